@@ -1,0 +1,37 @@
+"""Fuzzy kernel clustering for data larger than memory."""
+
+from importlib import import_module
+from typing import Any
+
+from bigfkc.version import __version__
+
+# Resolved on first use: scikit-learn alone costs seconds, and `bigfkc --help` must not pay for it.
+_HOMES = {
+    "cluster": "jobs.cluster",
+    "predict": "jobs.daily",
+    "update": "jobs.daily",
+    "export": "jobs.export",
+    "open_result": "jobs.result",
+    "Result": "jobs.result",
+    "Core": "protocol",
+    "Problem": "protocol",
+    "Hints": "protocol",
+    "Model": "model",
+    "BigfkcError": "errors",
+    "InputError": "errors",
+    "TemporaryError": "errors",
+    **dict.fromkeys(
+        ["FuzzyKernelClustering", "RseKFCM", "RseRFCMK", "SpKFCM", "SpRFCMK", "OKFCM"], "estimators"
+    ),
+}
+__all__ = ["__version__", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bigfkc' has no attribute {name!r}")
+    return getattr(import_module(f"bigfkc.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

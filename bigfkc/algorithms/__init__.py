@@ -1,0 +1,1 @@
+"""The cores: in-memory clusterers, one to a file, over one shared loop."""

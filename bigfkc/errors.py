@@ -1,0 +1,59 @@
+"""Faults that are not bugs. Each message names the cause and the remedy; the class sets the exit status."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class BigfkcError(Exception):
+    exit_status = 1
+
+
+class InputError(BigfkcError, ValueError):
+    """Bad input or options: running again will not help."""
+
+    exit_status = 2
+
+
+class TooFewRowsError(InputError):
+    """There are fewer distinct points than clusters."""
+
+
+class TemporaryError(BigfkcError):
+    """The run was stopped or lost a resource: running again resumes it."""
+
+    exit_status = 75
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a mistyped name, with the nearest match and what is there."""
+    by_folded = {option.casefold(): option for option in known}
+    close = get_close_matches(name.casefold(), by_folded, n=1)
+    guess = f" Did you mean {by_folded[close[0]]!r}?" if close else ""
+    choices = f"Choose from: {listing(by_folded.values())}." if by_folded else "There are none."
+    return InputError(f"Unknown {kind} {name!r}.{guess} {choices}")
+
+
+def listing(names: Iterable[str], most: int = 40) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Import a module that one of the package's extras provides."""
+    try:
+        return import_module(module)
+    except ImportError as fault:
+        raise InputError(
+            f'This needs {module}, which is not installed. Run `pip install ".[{extra}]"` in the bigfkc '
+            f"source folder, or `pip install {module.partition('.')[0]}`."
+        ) from fault
+
+
+def without_secrets(text: str) -> str:
+    """Drop the user information and the query, where tokens live, from every URL in the text."""
+    text = re.sub(r"(\w+://)[^\s/@]*:[^\s@]*@", r"\1", text)
+    return re.sub(r"(\w+://[^\s?]*)\?[^\s'\")]*", r"\1", text)

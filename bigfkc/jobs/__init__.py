@@ -1,0 +1,1 @@
+"""Whole runs, from an input to a result store."""

@@ -1,0 +1,1 @@
+"""Kernels, and cluster centres in their feature spaces."""

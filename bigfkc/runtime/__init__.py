@@ -1,0 +1,1 @@
+"""Executors, memory and progress: the only package that knows Dask's schedulers."""

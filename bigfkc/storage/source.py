@@ -1,0 +1,98 @@
+"""What every input looks like to the engine, whatever its format."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bigfkc.storage.blocks import Blocks, Box, Shape
+from bigfkc.values import Array
+
+if TYPE_CHECKING:
+    import zarr
+
+    from bigfkc.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which numbers of an input to cluster: the options of the same names."""
+
+    array: str | None = None
+    columns: tuple[str, ...] | None = None
+    feature_dim: str | None = None
+    weights: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    values: Any  # (n, n_features): a NumPy array of real numbers or a SciPy CSR array; NaN where missing
+    weights: Array | None = None  # (n,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What is known of an input before its rows are read."""
+
+    name: str  # for messages and the report; never holds credentials
+    grid: Shape  # the shape of the labels: (n_rows,) for a table
+    n_features: int
+    dtype: np.dtype[Any]  # of the values that `read` returns
+    chunks: Shape  # the part of the grid that is decoded at once; ones if any range is cheap
+    feature_names: tuple[str, ...] | None = None
+    dims: tuple[str, ...] | None = None  # names of the grid's axes
+    default_scale: str = "none"
+    weighted: bool = False
+    notes: tuple[str, ...] = ()  # what was chosen on the user's behalf, for the log
+    warnings: tuple[str, ...] = ()
+    fingerprint: dict[str, Any] = field(default_factory=dict)  # JSON; changes whenever the data does
+    library_bytes: int = 0  # resident size that the format's library adds to a process
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.grid)
+
+
+class Source(ABC):
+    """Rows in boxes. A source is small, can be pickled, and is read by several threads at once."""
+
+    layout: Layout
+
+    @abstractmethod
+    def read(self, box: Box) -> Rows:
+        """The box's rows in C order. Raises InputError for damaged data and OSError for a passing fault."""
+
+    def read_bytes(self, blocks: Blocks) -> int:
+        """Peak memory of reading one block: its rows, and the encoded and decoded chunks behind them."""
+        layout = self.layout
+        rows = max(blocks.rows, math.prod(map(min, layout.chunks, layout.grid)))
+        return (blocks.rows + 2 * rows) * layout.n_features * layout.dtype.itemsize
+
+    def part(self, box: Box) -> "Source":
+        """A source that can read at least this box. Data held in memory sends a worker no more than that."""
+        return self
+
+    def check_visible(self) -> None:  # noqa: B027
+        """Raise OSError or InputError if this process cannot reach the data. Runs on each worker."""
+
+    def staging_reason(self, blocks: Blocks) -> str | None:
+        """Why reading these blocks in place would be slow, if it would."""
+        return None
+
+    def staging_bytes(self, blocks: Blocks) -> int:
+        """Peak memory of `staged`."""
+        return self.read_bytes(blocks)
+
+    def staged_read_bytes(self, blocks: Blocks) -> int:
+        """`read_bytes` of the source that `staged` returns."""
+        return 3 * blocks.rows * self.layout.n_features * self.layout.dtype.itemsize
+
+    def staged(self, where: "Location", blocks: Blocks) -> "Source":
+        """Copy the rows once into Zarr at `where`, or reuse a finished copy, and return a source for it."""
+        raise NotImplementedError
+
+    def describe_grid(self, result: "zarr.Group") -> dict[str, Any]:
+        """Write the grid's coordinates and CRS into the result, and return attributes for its row arrays."""
+        return {}

@@ -1,0 +1,1 @@
+"""Which weighted points the core sees, and when; and the label pass."""

@@ -1,0 +1,95 @@
+"""Frozen values of plain arrays, and their form as JSON plus arrays. Nothing stored is ever pickled."""
+
+import dataclasses
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigfkc.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+
+ENTRY_POINTS = "bigfkc.models"
+_REGISTRY: dict[str, type["Value"]] = {}
+
+
+class Value:
+    """Base of every dataclass that can be stored. `class X(Value, name="x")` registers it under that name.
+
+    Fields may hold arrays, JSON scalars, tuples, dicts with string keys, and other values. The name and the
+    field names are part of the stored format: rename neither, and give a new field a default.
+    """
+
+    stored_name: ClassVar[str]
+
+    def __init_subclass__(cls, name: str | None = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls.stored_name = name or cls.__dict__.get("stored_name") or cls.__name__
+        _REGISTRY[cls.stored_name] = cls
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Cached tables are derived from the fields, and are cheaper to rebuild than to send to a worker.
+        return {field.name: getattr(self, field.name) for field in _fields(self)}
+
+
+def flatten(value: Any) -> tuple[Any, dict[str, Array]]:
+    """Split a value into a JSON document and the arrays that it names."""
+    arrays: dict[str, Array] = {}
+
+    def walk(item: Any, path: str) -> Any:
+        match item:
+            case np.ndarray():
+                arrays[path] = item
+                return {"array": path}
+            case Value():
+                fields = {f.name: walk(getattr(item, f.name), f"{path}.{f.name}") for f in _fields(item)}
+                return {"type": item.stored_name, "fields": fields}
+            case dict():
+                return {"items": {key: walk(item[key], f"{path}.{i}") for i, key in enumerate(item)}}
+            case tuple() | list():
+                return [walk(member, f"{path}.{i}") for i, member in enumerate(item)]
+            case np.generic():
+                return walk(item.item(), path)
+            case float() if not np.isfinite(item):
+                return {"float": repr(item)}  # strict JSON has no NaN or infinity
+            case None | bool() | int() | float() | str():
+                return item
+        raise TypeError(f"{path} is a {type(item).__name__}; a stored value holds only arrays and JSON.")
+
+    return walk(value, "value"), arrays
+
+
+def rebuild(document: Any, arrays: Mapping[str, Array]) -> Any:
+    """The inverse of `flatten`. Lists come back as tuples."""
+    match document:
+        case {"array": path}:
+            return arrays[path]
+        case {"type": name, "fields": fields}:
+            return _registered(name)(**{key: rebuild(item, arrays) for key, item in fields.items()})
+        case {"items": items}:
+            return {key: rebuild(item, arrays) for key, item in items.items()}
+        case {"float": text}:
+            return float(text)
+        case list():
+            return tuple(rebuild(item, arrays) for item in document)
+    return document
+
+
+def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(value)
+
+
+def _registered(name: str) -> type[Value]:
+    if name not in _REGISTRY:
+        # Installed packages say which modules define values; a store never does.
+        for entry in entry_points(group=ENTRY_POINTS):
+            entry.load()
+    if name not in _REGISTRY:
+        raise InputError(
+            f"The stored model is of a type, {name!r}, that is not known here. Import the module that "
+            f"defines it first, or install the package that lists it under the {ENTRY_POINTS} entry points."
+        )
+    return _REGISTRY[name]
