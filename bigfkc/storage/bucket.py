@@ -1,4 +1,4 @@
-"""Object stores through obstore, which takes endpoints and credentials from the usual environment variables."""
+"""Object stores through obstore, which takes endpoints and credentials from the environment."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

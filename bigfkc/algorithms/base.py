@@ -1,0 +1,108 @@
+"""What the built-in cores share: their settings, their kernel, and the way from a problem to a model."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Generic
+
+import numpy as np
+from pydantic import Field
+
+from bigfkc.algorithms.loop import Effort, P, Scheme, Step, solve
+from bigfkc.errors import InputError, listing
+from bigfkc.kernels.base import Centres, Kernel, Request
+from bigfkc.kernels.catalogue import KERNELS
+from bigfkc.model import KernelModel, Model
+from bigfkc.notes import Choice, Notes
+from bigfkc.protocol import Core, Problem
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelCore(Core, Generic[P]):
+    """A core that runs a Scheme in the shared loop. Fields after `landmarks` are set with `--param`."""
+
+    algorithm: ClassVar[str]  # its name on the command line
+    kernels: ClassVar[tuple[str, ...]] = ("rbf",)  # those it can use, the default first
+
+    kernel: str | None = None
+    m: float | None = None
+    gamma: float | None = None
+    landmarks: int | None = None
+
+    starts: Count | None = None
+    max_iterations: Count = 200
+    tolerance: NonNegative = 1e-4
+    degree: Count = 3  # of the polynomial kernel
+    coef0: NonNegative = 1.0
+
+    def __post_init__(self) -> None:
+        if self.kernel_name not in self.kernels:
+            raise InputError(
+                f"The {self.algorithm} algorithm cannot use the {self.kernel} kernel. "
+                f"Set --kernel to one of: {listing(self.kernels)}."
+            )
+
+    @abstractmethod
+    def scheme(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> Scheme[P]:
+        """The update equations on this problem."""
+
+    @abstractmethod
+    def centres(self, scheme: Any, step: Step[P]) -> tuple[Centres, Notes]:
+        """The solution's centres for new rows, and what else was learned."""
+
+    @property
+    def name(self) -> str:
+        return self.algorithm
+
+    @property
+    def kernel_name(self) -> str:
+        return self.kernel or self.kernels[0]
+
+    @property
+    def kernel_type(self) -> type[Kernel]:
+        return KERNELS[self.kernel_name]
+
+    @property
+    def sample_size(self) -> int:
+        return self.kernel_type.sample_size
+
+    @property
+    def wants_unit_rows(self) -> bool:
+        return self.kernel_name == "cosine"
+
+    def request(self, n_clusters: int) -> Request:
+        return Request(n_clusters, self.gamma, self.landmarks, self.degree, self.coef0)
+
+    def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
+        kernel = self.kernel_type.memory(n_points, n_features, self.request(n_clusters))
+        return kernel + 8 * 4 * n_points * (n_clusters + 2)
+
+    def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
+        kernel, m, notes = self.settings(problem, start, rng)
+        scheme = self.scheme(kernel, problem, rng)
+        starts = self.starts or int(np.clip(400 // problem.n_clusters, 1, 8))
+        step, solving = solve(
+            scheme, problem, start, m, Effort(starts, self.max_iterations, self.tolerance), rng
+        )
+        centres, learned = self.centres(scheme, step)
+        notes = notes + solving + learned
+        if problem.final:
+            centres, sizing = centres.for_labelling(problem.data, step.m, self.landmarks, problem.n_rows, rng)
+            notes += sizing
+        return KernelModel(kernel, centres, m=step.m, notes=notes)
+
+    def settings(
+        self, problem: Problem, start: Model | None, rng: np.random.Generator
+    ) -> tuple[Kernel, float | None, Notes]:
+        """The kernel, and m unless the loop is to choose it."""
+        if not problem.representative and isinstance(start, KernelModel):
+            inherited = tuple(choice for choice in start.notes.choices if choice.name != "landmarks")
+            return start.kernel, start.m, Notes(inherited)
+        request = replace(self.request(problem.n_clusters), memo=problem.memo)
+        kernel, notes = self.kernel_type.fit(problem.data, request, rng)
+        if self.m is None and (calibrated := kernel.calibrated_m()):
+            return kernel, calibrated[0], notes + Notes((Choice("m", *calibrated),))
+        return kernel, self.m, notes

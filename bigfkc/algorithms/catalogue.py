@@ -1,0 +1,61 @@
+"""The cores that `--algorithm` can name, and building one from the options."""
+
+import dataclasses
+from importlib.metadata import entry_points
+from typing import Any, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from bigfkc.algorithms.base import KernelCore
+from bigfkc.algorithms.kfcm import KFCM
+from bigfkc.algorithms.rfcmk import RFCMK
+from bigfkc.errors import InputError, unknown_name
+from bigfkc.kernels.catalogue import KERNELS
+from bigfkc.options import Options
+from bigfkc.protocol import Core
+
+ENTRY_POINTS = "bigfkc.cores"
+_BUILT_IN: list[type[KernelCore[Any]]] = [KFCM, RFCMK]
+CORES = {core.algorithm: core for core in _BUILT_IN}
+_SET_BY_OPTIONS = ("kernel", "m", "gamma", "landmarks")
+_KERNEL_PARAMETERS = ("degree", "coef0")
+
+
+def core_for(options: Options) -> Core:
+    name, params = options.algorithm, options.params
+    if isinstance(name, Core):
+        if params:
+            raise InputError("params only applies to an algorithm given by name. Set them on the core.")
+        return name
+    if name not in CORES:
+        installed = entry_points(group=ENTRY_POINTS)
+        if name not in installed.names:
+            raise unknown_name("--algorithm", name, [*CORES, *sorted(installed.names)])
+        try:
+            return installed[name].load()(**params)
+        except TypeError as fault:
+            raise InputError(f"The {name} algorithm rejects --param: {fault}.") from None
+    kind = CORES[name]
+    if options.kernel not in (None, *KERNELS, *kind.kernels):
+        raise unknown_name("--kernel", str(options.kernel), dict.fromkeys([*KERNELS, *kind.kernels]))
+    settings = {key: getattr(options, key) for key in _SET_BY_OPTIONS}
+    settings = {key: value for key, value in settings.items() if value != "auto"}
+    core = kind(**settings, **{key: _parameter(kind, key, value) for key, value in params.items()})
+    for key in ("gamma", *_KERNEL_PARAMETERS):
+        if key in settings | params and key not in core.kernel_type.parameters:
+            option = "--gamma" if key == "gamma" else f"--param {key}"
+            remedy = "polynomial" if key in _KERNEL_PARAMETERS else "rbf"
+            raise InputError(
+                f"The {core.kernel_name} kernel has no {key}. Leave out {option}, or add --kernel {remedy}."
+            )
+    return core
+
+
+def _parameter(kind: type[KernelCore[Any]], name: str, value: Any) -> Any:
+    known = [field.name for field in dataclasses.fields(kind) if field.name not in _SET_BY_OPTIONS]
+    if name not in known:
+        raise unknown_name(f"--param of {kind.algorithm}", name, known)
+    try:
+        return TypeAdapter(get_type_hints(kind, include_extras=True)[name]).validate_python(value)
+    except ValidationError as fault:
+        raise InputError(f"--param {name}={value}: {fault.errors()[0]['msg']}.") from None

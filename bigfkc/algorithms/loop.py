@@ -1,0 +1,172 @@
+"""The alternating iteration that every core shares, with its starts and its choice of m."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Generic, Self, TypeVar
+
+import numpy as np
+
+from bigfkc.model import Model
+from bigfkc.notes import Choice, Notes
+from bigfkc.numerics.distances import priority_sample
+from bigfkc.numerics.memberships import collapse, memberships
+from bigfkc.numerics.seeding import crisp, nearest_seeds
+from bigfkc.protocol import Problem
+from bigfkc.values import Array
+
+P = TypeVar("P")
+
+TRIAL_POINTS = 3000  # starts and m are tried on about this many points
+_TRIAL_ITERATIONS, _TRIAL_TOLERANCE = 25, 1e-2
+_FIRST_M, _HIGHER_M, _LOWER_M = 1.1, (1.2, 1.35, 1.5, 1.75, 2.0), (1.05, 1.02, 1.01)
+_LEAST_AGREEMENT, _LEAST_CERTAINTY = 0.97, 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Generic[P]):
+    """Where an iteration ended."""
+
+    prototypes: P
+    d2: Array
+    u: Array
+    m: float
+    history: tuple[float, ...]
+    converged: bool
+
+
+class Scheme(ABC, Generic[P]):
+    """An algorithm's update equations on a fixed set of points. P holds its centres and what it learns."""
+
+    weights: Array
+
+    @abstractmethod
+    def prototypes(self, u: Array, m: float, previous: P | None) -> P: ...
+
+    @abstractmethod
+    def sq_distances(self, prototypes: P) -> Array: ...
+
+    @abstractmethod
+    def to_points(self, indices: Array) -> Array:
+        """Squared distances from every point to these, for seeding."""
+
+    def memberships(self, d2: Array, m: float, previous: Array) -> Array:
+        return memberships(d2, m)
+
+    def objective(self, d2: Array, u: Array, m: float) -> float:
+        return float(self.weights @ np.einsum("ij,ij->i", u**m, d2) / self.weights.sum())
+
+    def seeded(self, n_clusters: int, rng: np.random.Generator) -> Array:
+        """Memberships to start from."""
+        return crisp(nearest_seeds(self.to_points, self.weights, n_clusters, rng), n_clusters)
+
+    def faults(self, step: Step[P]) -> float:
+        """Starts are ranked by this, then by objective."""
+        return 0.0
+
+    def subset(self, indices: Array, weights: Array) -> Self | None:
+        """The scheme on some of the points, if its prototypes mean the same there. Starts are tried on it."""
+        return None
+
+
+@dataclass(frozen=True)
+class Effort:
+    starts: int
+    max_iterations: int
+    tolerance: float  # on the largest change in a membership
+
+
+def iterate(scheme: Scheme[P], u: Array, m: float, most: int, tolerance: float) -> Step[P]:
+    prototypes, history = None, []
+    while True:
+        prototypes = scheme.prototypes(u, m, prototypes)
+        d2 = scheme.sq_distances(prototypes)
+        previous, u = u, scheme.memberships(d2, m, u)
+        history.append(scheme.objective(d2, u, m))
+        converged = bool(np.abs(u - previous).max() < tolerance)
+        if converged or len(history) >= most:
+            return Step(prototypes, d2, u, m, tuple(history), converged)
+
+
+def solve(
+    scheme: Scheme[P],
+    problem: Problem,
+    start: Model | None,
+    m: float | None,
+    effort: Effort,
+    rng: np.random.Generator,
+) -> tuple[Step[P], Notes]:
+    """Try the warm start and fresh ones, choose m if it is None, and iterate the best to convergence."""
+    trial, indices = _trial_scheme(scheme, problem.n_clusters, rng)
+    warm = None
+    if start is not None and start.n_clusters == problem.n_clusters:
+        warm = start.memberships(problem.points[indices])
+    n_fresh = effort.starts if problem.final else (0 if warm is not None else min(2, effort.starts))
+
+    def best_at(m: float) -> Step[P]:
+        best = None if warm is None else _ranked(trial, _try(trial, warm, m), problem.loyalty)
+        for _ in range(n_fresh):
+            fresh = _ranked(trial, _try(trial, trial.seeded(problem.n_clusters, rng), m), 0.0)
+            best = fresh if best is None or fresh[0] < best[0] else best
+        assert best is not None
+        return best[1]
+
+    notes = Notes()
+    if m is None:
+        step, reason = best_at(_FIRST_M), ""
+        for lower in _LOWER_M:
+            if not collapse(_settled(trial, step).u, trial.weights):
+                break
+            step, reason = best_at(lower), f"the memberships collapsed at {step.m}"
+        if not reason:
+            step, reason = _fuzziest(trial, step)
+        notes = Notes((Choice("m", step.m, reason),))
+    else:
+        step = best_at(m)
+
+    u = step.u if trial is scheme else memberships(scheme.sq_distances(step.prototypes), step.m)
+    most, tolerance = effort.max_iterations, effort.tolerance
+    if not problem.final:
+        most, tolerance = min(most, 2 * _TRIAL_ITERATIONS), max(tolerance, _TRIAL_TOLERANCE)
+    last = iterate(scheme, u, step.m, most, tolerance)
+    return last, notes + Notes(history=step.history * (trial is scheme) + last.history)
+
+
+def _trial_scheme(scheme: Scheme[P], n_clusters: int, rng: np.random.Generator) -> tuple[Scheme[P], Array]:
+    """A weighted subset that favours distant points, so that a small remote group still gets its seed."""
+    weights, size = scheme.weights, max(TRIAL_POINTS, 8 * n_clusters)
+    if len(weights) > 1.5 * size:
+        d2 = scheme.to_points(np.array([weights.argmax()]))[:, 0]
+        importance = weights * (1 + d2 / (np.average(d2, weights=weights) or 1))
+        indices, factors = priority_sample(importance, size, rng)
+        if (subset := scheme.subset(indices, weights[indices] * factors)) is not None:
+            return subset, indices
+    return scheme, np.arange(len(weights))
+
+
+def _try(scheme: Scheme[P], u: Array, m: float) -> Step[P]:
+    return iterate(scheme, u, m, _TRIAL_ITERATIONS, _TRIAL_TOLERANCE)
+
+
+def _settled(scheme: Scheme[P], step: Step[P]) -> Step[P]:
+    """A collapse is slow, so it only shows under a tighter tolerance."""
+    return iterate(scheme, step.u, step.m, 2 * _TRIAL_ITERATIONS, _TRIAL_TOLERANCE / 10)
+
+
+def _ranked(scheme: Scheme[P], step: Step[P], bonus: float) -> tuple[tuple[float, float], Step[P]]:
+    objective = step.history[-1]
+    return (scheme.faults(step), objective - bonus * abs(objective)), step
+
+
+def _fuzziest(scheme: Scheme[P], step: Step[P]) -> tuple[Step[P], str]:
+    """Raise m for as long as the partition stays put and the memberships still say something."""
+    labels, shares = step.u.argmax(axis=1), scheme.weights / scheme.weights.sum()
+    for m in _HIGHER_M:
+        higher = _settled(scheme, replace(step, m=m))
+        if collapse(higher.u, shares):
+            return step, f"the memberships collapse at {m}"
+        if shares @ higher.u.max(axis=1) < _LEAST_CERTAINTY:
+            return step, f"at {m} the mean top membership falls below {_LEAST_CERTAINTY}"
+        if shares @ (higher.u.argmax(axis=1) == labels) < _LEAST_AGREEMENT:
+            return step, f"at {m} over {1 - _LEAST_AGREEMENT:.0%} of the points change cluster"
+        step = higher
+    return step, "the usual value, which keeps these clusters apart"

@@ -1,0 +1,13 @@
+"""The kernels that `--kernel` can name."""
+
+from bigfkc.kernels.base import Kernel
+from bigfkc.kernels.classic import Gaussian, Laplacian, Polynomial
+from bigfkc.kernels.features import Cosine, Linear
+
+KERNELS: dict[str, type[Kernel]] = {
+    "rbf": Gaussian,
+    "linear": Linear,
+    "cosine": Cosine,
+    "polynomial": Polynomial,
+    "laplacian": Laplacian,
+}

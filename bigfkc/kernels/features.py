@@ -1,0 +1,132 @@
+"""Kernels with an explicit feature map, which need no n × n matrix."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from bigfkc.kernels.base import Centres, Kernel, Request, Space
+from bigfkc.notes import Notes
+from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.distances import sq_differences, sq_norms, unit_rows
+from bigfkc.numerics.frame import Frame
+from bigfkc.values import Array
+
+_MOST_DIFFERENCED = 64  # features; above this BLAS is faster, and cancellation matters less
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureSpace(Space):
+    features: Array  # (n, n_dimensions), float32
+    extend: Callable[[Array], Centres]
+    residuals: Array | None = None  # (n,): squared length of each point outside the features' span
+    sq_unit: float = 1.0
+
+    @cached_property
+    def _norms(self) -> Array:
+        return sq_norms(self.features)[:, None]
+
+    def centres(self, mass: Array) -> Array:
+        return mass.astype(np.float32, copy=False).T @ self.features
+
+    def sq_distances(self, centres: Array) -> Array:
+        d2 = self._within_span(centres)
+        if self.residuals is not None:
+            d2 += self.residuals[:, None]
+        return d2
+
+    def to_points(self, indices: Array) -> Array:
+        return self._within_span(self.features[indices])
+
+    def subset(self, indices: Array) -> Space:
+        residuals = None if self.residuals is None else self.residuals[indices]
+        return replace(self, features=self.features[indices], residuals=residuals)
+
+    def extended(self, centres: Array) -> Centres:
+        return self.extend(centres)
+
+    def _within_span(self, centres: Array) -> Array:
+        if self.features.shape[1] <= _MOST_DIFFERENCED:
+            return sq_differences(self.features, np.ascontiguousarray(centres))
+        d2 = self.features @ (-2 * centres.T)
+        d2 += self._norms
+        d2 += sq_norms(centres)
+        return np.maximum(d2, 0, out=d2)
+
+
+class FeatureKernel(Kernel):
+    sample_size = 100_000
+
+    @abstractmethod
+    def features(self, rows: Array) -> Array:
+        """φ(rows): float32 and C-ordered, in multiples of the square root of `sq_unit`."""
+
+    @property
+    def sq_unit(self) -> float:
+        return 1.0
+
+    @classmethod
+    def memory(cls, n_points: int, n_features: int, request: Request) -> int:
+        return 4 * n_points * n_features
+
+    def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
+        return FeatureSpace(self.features(data.points), lambda c: FeatureCentres(self, c), None, self.sq_unit)
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureCentres(Centres, name="feature-centres"):
+    kernel: FeatureKernel
+    positions: Array  # (n_clusters, n_dimensions), float32
+
+    @property
+    def n_clusters(self) -> int:
+        return len(self.positions)
+
+    @property
+    def sq_unit(self) -> float:
+        return self.kernel.sq_unit
+
+    def sq_distances(self, rows: Array) -> Array:
+        return sq_differences(self.features(rows), self.positions)
+
+    def features(self, rows: Array) -> Array:
+        return self.kernel.features(rows)
+
+    def moved_to(self, means: Array) -> Centres:
+        return replace(self, positions=np.ascontiguousarray(means, np.float32))
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(FeatureKernel, name="linear"):
+    """k(x, y) = x·y, which makes kernel FCM plain FCM."""
+
+    frame: Frame
+
+    @classmethod
+    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+        return cls(Frame.of(data.points)), Notes()
+
+    @property
+    def sq_unit(self) -> float:
+        return self.frame.unit**2
+
+    def features(self, rows: Array) -> Array:
+        return self.frame(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Cosine(FeatureKernel, name="cosine"):
+    """k(x, y) = x·y / (|x| |y|)."""
+
+    @classmethod
+    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+        return cls(), Notes()
+
+    def features(self, rows: Array) -> Array:
+        features = np.empty(rows.shape, np.float32)
+        for first in range(0, len(rows), 1024):
+            features[first : first + 1024] = unit_rows(rows[first : first + 1024])
+        return features

@@ -1,0 +1,58 @@
+"""The slowest modes of diffusion on one graph, and the features that they give for a number of clusters."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import linalg, sparse
+
+from bigfkc.values import Array
+
+_SPARE_MODES = 10  # iterated along with the wanted ones, which then converge sooner
+_ITERATIONS = 5
+_SHIFT = 1e-12  # makes the Laplacian definite; below the rate of any bridge
+_TIME = 0.6  # of diffusion, in lifetimes of the last mode that the clusters need
+_MINOR_SHARE = 0.15  # of a mean cluster's weight
+_CLEAR_GAP = 4.0
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrum:
+    """Solutions of (diag(G 1) - G) v = rate * diag(volume) v, slowest first."""
+
+    rates: Array  # (n_modes,), positive
+    modes: Array  # (n_landmarks, n_modes)
+
+    @classmethod
+    def of(cls, edges: sparse.csr_array, volume: Array, n_modes: int, rng: np.random.Generator) -> Self:
+        """Inverse iteration on a whole block, which unlike Lanczos never misses one of several equal rates."""
+        links = edges - sparse.diags_array(edges.diagonal())
+        scaling = sparse.diags_array(volume**-0.5)
+        laplacian = scaling @ (sparse.diags_array(links.sum(axis=1)) - links) @ scaling
+        if len(volume) <= 3 * (n_modes + _SPARE_MODES):
+            basis = np.eye(len(volume))
+        else:
+            shifted = laplacian.toarray(order="F")
+            np.fill_diagonal(shifted, laplacian.diagonal() * (1 + _SHIFT) + _SHIFT)
+            factor = linalg.cho_factor(shifted, lower=True, overwrite_a=True, check_finite=False)
+            basis = rng.standard_normal((len(volume), n_modes + _SPARE_MODES))
+            for _ in range(_ITERATIONS):
+                basis = np.linalg.qr(linalg.cho_solve(factor, basis, check_finite=False))[0]
+        rates, rotation = np.linalg.eigh(basis.T @ (laplacian @ basis))
+        return cls(np.maximum(rates[:n_modes], _SHIFT), scaling @ (basis @ rotation[:, :n_modes]))
+
+    def features(self, n_clusters: int, mass: Array) -> Array:
+        """Unit rows (n_landmarks, n_modes): the modes, each decayed for as long as suits `n_clusters`."""
+        rate = self.rates[self._modes_needed(n_clusters, mass) - 1]
+        features = self.modes * np.exp(-np.minimum(_TIME * self.rates / rate, 40))
+        return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-300)
+
+    def _modes_needed(self, n_clusters: int, mass: Array) -> int:
+        """One for each cluster, and one for each speck of outliers that would otherwise displace a cluster."""
+        energy = (self.modes / np.abs(self.modes).max(axis=0)) ** 2
+        share = (mass @ energy) ** 2 / (mass @ energy**2)  # of the data on which each mode lives
+        major = np.flatnonzero(share[:-1] >= _MINOR_SHARE / n_clusters)
+        if len(major) < n_clusters:
+            return n_clusters
+        last = major[n_clusters - 1]
+        return int(last) + 1 if self.rates[last + 1] >= _CLEAR_GAP * self.rates[last] else n_clusters

@@ -1,0 +1,32 @@
+"""What a fit has to say for itself: every automatic choice with its reason, and every doubt."""
+
+from dataclasses import dataclass, field
+
+from bigfkc.values import Array, Value
+
+
+@dataclass(frozen=True)
+class Choice(Value, name="choice"):
+    name: str
+    value: str | float
+    reason: str
+
+    def __str__(self) -> str:
+        value = f"{self.value:.4g}" if isinstance(self.value, float) else self.value
+        return f"{self.name} = {value}: {self.reason}"
+
+
+@dataclass(frozen=True, eq=False)
+class Notes(Value, name="notes"):
+    choices: tuple[Choice, ...] = ()
+    warnings: tuple[str, ...] = ()
+    history: tuple[float, ...] = ()  # the objective after each iteration
+    learned: dict[str, Array] = field(default_factory=dict)  # scales, kernel weights, feature weights, ...
+
+    def __add__(self, other: "Notes") -> "Notes":
+        return Notes(
+            self.choices + other.choices,
+            self.warnings + other.warnings,
+            self.history + other.history,
+            self.learned | other.learned,
+        )

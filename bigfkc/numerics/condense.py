@@ -1,0 +1,93 @@
+"""Many weighted points as few: one round of k-means whose seeds also cover small, distant groups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bigfkc.numerics.distances import distinct, draw_distinct
+from bigfkc.numerics.frame import Frame, as_float
+from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.neighbours import Neighbours, farthest_first
+from bigfkc.values import Array, Value
+
+_SEARCH_VALUES = 2**19  # framed at a time, which keeps them in cache
+
+
+@dataclass(frozen=True, eq=False)
+class Summary(Value, name="summary"):
+    """Weighted points that stand for rows."""
+
+    points: Array  # (n, n_features)
+    weights: Array  # (n,), positive: the weight of the rows that each point stands for
+    scatter: Array  # (n,): their mean squared distance from it; 0 for a point that is itself a row
+
+    @classmethod
+    def of_rows(cls, rows: Array, weights: Array | None = None) -> Self:
+        return cls(rows, np.ones(len(rows)) if weights is None else weights, np.zeros(len(rows)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Summary"]) -> Self:
+        return cls(*map(np.concatenate, zip(*((p.points, p.weights, p.scatter) for p in parts), strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, index: Array | slice) -> Self:
+        return type(self)(self.points[index], self.weights[index], self.scatter[index])
+
+    def reweighted(self, factor: float | Array) -> Self:
+        return replace(self, weights=self.weights * factor)
+
+
+def condense(summary: Summary, size: int, rng: np.random.Generator, rounds: int = 1) -> Summary:
+    """At most `size` points with the same total weight, mean and variance."""
+    if len(summary) <= size:
+        return summary
+    points, frame = as_float(summary.points), Frame.of(summary.points)
+    drawn = draw_distinct(summary.weights, 2 * size, rng)
+    seeds = drawn[distinct(points[drawn])[: size - size // 8]]
+    cell_of, d2 = _assign(points, points[seeds], frame)
+
+    # Seeds drawn by weight miss a small group however far away it is; seeds taken by distance find it first.
+    n_far = min(len(points), max(len(points) // 16, size // 2, 1))
+    far = np.sort(np.argpartition(d2, -n_far)[-n_far:])
+    far_cells = cell_of[far]
+    added = farthest_first(frame(points[far]), d2[far], far_cells, len(seeds), size - len(seeds))
+    cell_of[far] = far_cells
+    condensed = _means(summary, points, cell_of, points[np.r_[seeds, far[added]]])
+    for _ in range(rounds - 1):
+        condensed = _means(summary, points, _assign(points, condensed.points, frame)[0], condensed.points)
+    return condensed
+
+
+def _assign(points: Array, seeds: Array, frame: Frame) -> tuple[Array, Array]:
+    search, step = Neighbours(frame(seeds)), max(4096, _SEARCH_VALUES // points.shape[1])
+    found = [search(frame(points[first : first + step]), 1) for first in range(0, len(points), step)]
+    cell_of, d2 = zip(*found, strict=True)
+    return np.concatenate(cell_of).ravel(), np.concatenate(d2).ravel()
+
+
+def _means(summary: Summary, points: Array, cell_of: Array, seeds: Array) -> Summary:
+    """Sums are taken about the seeds, so that duplicates keep their exact value and variances do not cancel."""
+    seeds = seeds.astype(np.float64)
+    sums, squares = _offset_sums(points, summary.weights, cell_of, seeds)
+    weights = np.bincount(cell_of, summary.weights, len(seeds))
+    inner = np.bincount(cell_of, summary.weights * summary.scatter, len(seeds))
+    used = weights > 0
+    shift, weights = sums[used] / weights[used, None], weights[used]
+    variance = np.maximum(squares[used] / weights[:, None] - shift**2, 0).sum(axis=1)
+    return Summary(seeds[used] + shift, weights, variance + inner[used] / weights)
+
+
+@compiled
+def _offset_sums(points: Array, weights: Array, cell_of: Array, seeds: Array) -> tuple[Array, Array]:
+    sums, squares = np.zeros(seeds.shape), np.zeros(seeds.shape)
+    for i in range(len(points)):
+        cell, weight = np.uintp(cell_of[i]), weights[i]
+        for j in range(points.shape[1]):
+            offset = points[i, j] - seeds[cell, j]
+            sums[cell, j] += weight * offset
+            squares[cell, j] += weight * offset * offset
+    return sums, squares

@@ -1,0 +1,80 @@
+"""Pairwise distances, and weighted draws."""
+
+import numpy as np
+
+from bigfkc.numerics.lanes import WIDTH, compiled, fma, into_lanes, load, new_tile, out_of_lanes, splat, store
+from bigfkc.values import Array
+
+
+def sq_norms(rows: Array) -> Array:
+    return np.einsum("ij,ij->i", rows, rows)
+
+
+def sq_distances(a: Array, b: Array) -> Array:
+    """Squared distances, shape (len(a), len(b)). Centre the points first: the error goes with their norms."""
+    d2 = a @ (-2 * b.T)
+    d2 += sq_norms(a)[:, None]
+    d2 += sq_norms(b)
+    return np.maximum(d2, 0, out=d2)
+
+
+@compiled
+def sq_differences(rows: Array, centres: Array) -> Array:
+    """The same for float32, from differences: nothing cancels, and no row affects another's rounding."""
+    n_features, last = rows.shape[1], len(centres) - 1
+    d2 = np.empty((len(rows), len(centres)), np.float32)
+    tile, totals = new_tile(n_features), new_tile(len(centres) + 1)
+    for first in range(0, len(rows), WIDTH):
+        into_lanes(rows, first, tile)
+        for j in range(0, len(centres), 2):
+            a = b = splat(0.0)
+            other = np.uintp(min(j + 1, last))
+            for k in range(n_features):
+                p, q = load(tile, k) - centres[j, k], load(tile, k) - centres[other, k]
+                a, b = fma(p, p, a), fma(q, q, b)
+            store(totals, j, a)
+            store(totals, j + 1, b)
+        out_of_lanes(totals, d2, first)
+    return d2
+
+
+def unit_rows(rows: Array) -> Array:
+    """Rows of length 1, in float64. A row of zeros stays as it is."""
+    rows = rows.astype(np.float64)
+    lengths = np.sqrt(sq_norms(rows))[:, None]
+    return np.divide(rows, lengths, out=rows, where=lengths > 0)
+
+
+def weighted_median(values: Array, weights: Array) -> float:
+    order = np.argsort(values)
+    mass = np.cumsum(weights[order])
+    return float(values[order[np.searchsorted(mass, mass[-1] / 2)]])
+
+
+def draw(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    """Indices drawn with replacement, in proportion to the weights."""
+    mass = np.cumsum(weights, dtype=np.float64)
+    return np.minimum(np.searchsorted(mass, rng.random(count) * mass[-1], side="right"), len(mass) - 1)
+
+
+def draw_distinct(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    """At most `count` indices drawn without replacement, in the order of drawing."""
+    keys = rng.standard_exponential(len(weights)) / weights
+    chosen = np.argpartition(keys, count)[:count] if count < len(keys) else np.arange(len(keys))
+    return chosen[np.argsort(keys[chosen], kind="stable")]
+
+
+def priority_sample(importance: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """`count` sorted indices, and the factor on each one's weight that makes every weighted sum unbiased."""
+    if count >= len(importance):
+        return np.arange(len(importance)), np.ones(len(importance))
+    priority = importance / (1 - rng.random(len(importance)))
+    order = np.argpartition(-priority, count)
+    chosen = np.sort(order[:count])
+    return chosen, np.maximum(1, priority[order[count]] / importance[chosen])
+
+
+def distinct(points: Array) -> Array:
+    """The index of the first of each distinct row, in order."""
+    rows = np.ascontiguousarray(points + 0.0)  # adding zero turns -0.0 into 0.0
+    return np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])

@@ -1,0 +1,215 @@
+"""A vector of float32 values for compiled code, one row of data to a lane.
+
+numba vectorises neither `exp` nor register-blocked products by itself. These intrinsics emit portable LLVM
+vector operations, which become AVX-512, AVX2 or NEON code on the machine that compiles them. No lane
+affects another, so a row's result does not depend on its neighbours in the tile.
+
+numba's cache does not notice edits to this file: delete `__pycache__` after one.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, overload, register_model
+
+from bigfkc.values import Array
+
+# Two registers, so that a group of four sums and its operands fit in the register file.
+WIDTH = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 16
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
+
+Lanes = Any  # exists only inside compiled code
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile on first use, without the GIL, and keep the code on disk if any cache folder is writable."""
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:
+        return numba.njit(**options)(function)
+
+
+inlined: Any = numba.njit(forceinline=True, error_model="numpy")
+
+
+class _LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+_LANES = _LanesType()
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, front: Any) -> None:
+        super().__init__(manager, front, _FLOATS)
+
+
+def _spread(builder: Any, scalar: Any, kind: Any) -> Any:
+    first = builder.insert_element(kind(ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTS(None))
+
+
+def _ints(value: int) -> Any:
+    return _INTS([value] * WIDTH)
+
+
+def _lanewise(emit: Callable[..., Any], result: Any = _LANES) -> Any:
+    """An intrinsic of one to three operands, each of them lanes or a scalar to repeat in every lane."""
+
+    def typed(*kinds: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+            def widened(value: Any, kind: Any) -> Any:
+                if kind == _LANES:
+                    return value
+                return _spread(builder, context.cast(builder, value, kind, types.float32), _FLOATS)
+
+            return emit(builder, *map(widened, operands, signature.args))
+
+        return result(*kinds), generate
+
+    by_operands = {
+        1: lambda context, a: typed(a),
+        2: lambda context, a, b: typed(a, b),
+        3: lambda context, a, b, c: typed(a, b, c),
+    }
+    return intrinsic(by_operands[emit.__code__.co_argcount - 1])
+
+
+def _call(builder: Any, name: str, *operands: Any) -> Any:
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(operands))
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32")
+    return builder.call(function, operands)
+
+
+def _any_below(builder: Any, a: Any, b: Any) -> Any:
+    mask = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(WIDTH))
+    return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+
+def _exponent(builder: Any, a: Any) -> Any:
+    """round(log2(a)), near enough: adding to the bits carries into the exponent at a mantissa of √2."""
+    return builder.ashr(builder.sub(builder.bitcast(a, _INTS), _ints(0x3F3504F3)), _ints(23))
+
+
+def _times_power_of_two(builder: Any, a: Any, whole: Any) -> Any:
+    shifted = builder.shl(builder.fptosi(whole, _INTS), _ints(23))
+    return builder.bitcast(builder.add(builder.bitcast(a, _INTS), shifted), _FLOATS)
+
+
+splat = _lanewise(lambda ir, a: a)
+fma = _lanewise(lambda ir, a, b, c: _call(ir, "fmuladd", a, b, c))
+sqrt = _lanewise(lambda ir, a: _call(ir, "sqrt", a))
+lesser = _lanewise(lambda ir, a, b: ir.select(ir.fcmp_ordered("<", a, b), a, b))
+greater = _lanewise(lambda ir, a, b: ir.select(ir.fcmp_ordered(">", a, b), a, b))
+any_below = _lanewise(_any_below, types.boolean)
+_zero_below = _lanewise(lambda ir, a, b, value: ir.select(ir.fcmp_ordered("<", a, b), _FLOATS(None), value))
+_rounded = _lanewise(lambda ir, a: _call(ir, "rint", a))
+_scaled = _lanewise(_times_power_of_two)
+_power_of_two = _lanewise(lambda ir, a: ir.sitofp(_exponent(ir, a), _FLOATS))
+
+
+def _define(symbol: Callable[..., Any], emit: Callable[..., Any]) -> None:
+    operation = _lanewise(emit)
+    overload(symbol, jit_options={"forceinline": True})(
+        lambda a, b: (lambda a, b: operation(a, b)) if _LANES in (a, b) else None
+    )
+
+
+_define(operator.add, lambda ir, a, b: ir.fadd(a, b))
+_define(operator.sub, lambda ir, a, b: ir.fsub(a, b))
+_define(operator.mul, lambda ir, a, b: ir.fmul(a, b))
+_define(operator.truediv, lambda ir, a, b: ir.fdiv(a, b))
+
+
+def _row_address(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, operands[0]).data
+    return builder.gep(builder.bitcast(data, _FLOATS.as_pointer()), [operands[1]])
+
+
+@intrinsic
+def load(context: Any, tile: Any, row: Any) -> Any:
+    """Row `row` of a C-ordered float32 array of shape (n, WIDTH)."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return builder.load(_row_address(context, builder, signature, operands), align=4)
+
+    return _LANES(tile, types.intp), generate
+
+
+@intrinsic
+def store(context: Any, tile: Any, row: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        builder.store(operands[2], _row_address(context, builder, signature, operands), align=4)
+
+    return types.void(tile, types.intp, _LANES), generate
+
+
+@intrinsic
+def tagged(context: Any, value: Any, tag: Any, mask: Any) -> Any:
+    """Positive values with the low bits under `mask` replaced by `tag`, so that sorting carries the tag."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        value, tag, mask = operands
+        kept = builder.and_(builder.bitcast(value, _INTS), _spread(builder, builder.not_(mask), _INTS))
+        return builder.bitcast(builder.or_(kept, _spread(builder, tag, _INTS)), _FLOATS)
+
+    return _LANES(_LANES, types.int32, types.int32), generate
+
+
+# The Chebyshev interpolant of (2^f - 1) / f on [-1/2, 1/2], so that 2^0 is exactly 1.
+_nodes = np.cos(np.pi * (np.arange(6) + 0.5) / 6) / 2
+_EXP2 = tuple(np.polyfit(_nodes, np.expm1(_nodes * math.log(2)) / _nodes, 4).tolist())
+_LOG2 = tuple(2 / (math.log(2) * odd) for odd in (7, 5, 3, 1))  # the series of atanh
+LEAST_EXPONENT = -80.0  # smaller powers are zero, which keeps later products clear of subnormal numbers
+
+
+@inlined
+def exp2(x: Lanes) -> Lanes:
+    """2^x for x < 127, to a relative error of 3e-7."""
+    whole = _rounded(x)
+    f = x - whole
+    series = fma(fma(fma(fma(fma(f, _EXP2[0], _EXP2[1]), f, _EXP2[2]), f, _EXP2[3]), f, _EXP2[4]), f, 1.0)
+    return _zero_below(x, LEAST_EXPONENT, _scaled(series, whole))
+
+
+@inlined
+def log2(x: Lanes) -> Lanes:
+    """The logarithm of a positive normal number."""
+    whole = _power_of_two(x)
+    mantissa = _scaled(x, 0.0 - whole)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    s2 = s * s
+    return fma(s, fma(fma(fma(s2, _LOG2[0], _LOG2[1]), s2, _LOG2[2]), s2, _LOG2[3]), whole)
+
+
+@inlined
+def new_tile(rows: int) -> Array:
+    """Zeros of shape (rows, WIDTH), on a cache-line boundary."""
+    room = np.zeros(rows * WIDTH + 16, np.float32)
+    skip = (16 - np.int64(room.ctypes.data % 64) // 4) % 16
+    return room[skip : skip + rows * WIDTH].reshape((rows, WIDTH))
+
+
+@inlined
+def into_lanes(rows: Array, first: int, tile: Array) -> None:
+    """Transpose up to WIDTH rows into the tile. Lanes past the last row keep their old values."""
+    for lane in range(min(WIDTH, len(rows) - first)):
+        for column in range(rows.shape[1]):
+            tile[column, lane] = rows[np.uintp(first + lane), column]
+
+
+@inlined
+def out_of_lanes(tile: Array, rows: Array, first: int) -> None:
+    for lane in range(min(WIDTH, len(rows) - first)):
+        for column in range(rows.shape[1]):
+            rows[np.uintp(first + lane), column] = tile[column, lane]

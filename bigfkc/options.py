@@ -1,0 +1,196 @@
+"""The options of a run, declared once for the command line, job files, `cluster()` and the estimators."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import humanfriendly
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from bigfkc.errors import InputError, unknown_name, without_secrets
+
+MOST_CLUSTERS = 4096
+METHODS = {
+    "rseKFCM": ("rse", "kfcm"),
+    "rseRFCMK": ("rse", "rfcmk"),
+    "spKFCM": ("sp", "kfcm"),
+    "spRFCMK": ("sp", "rfcmk"),
+    "oKFCM": ("online", "kfcm"),
+    "akFCM": ("approx", "kfcm"),
+}
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Count = Annotated[int, Field(ge=1)]
+
+
+def flag(name: str) -> str:
+    """An option's spelling on the command line."""
+    return {"n_clusters": "--clusters", "params": "--param"}.get(name, "--" + name.replace("_", "-"))
+
+
+def _option(default: Any, metavar: str, description: str) -> Any:
+    return Field(default, description=description, json_schema_extra={"metavar": metavar})
+
+
+class _Validated(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Validate keywords. None means "not given"."""
+        for name in given.keys() - cls.model_fields.keys():
+            raise unknown_name("option", name, cls.model_fields)
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as fault:
+            problem = fault.errors()[0]
+            name = str(problem["loc"][0])
+            shown = "" if problem["type"] == "missing" else without_secrets(f" cannot be {given[name]!r}")
+            cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+            raise InputError(f"{flag(name)}{shown}: {cause}. {cls.model_fields[name].description}") from None
+
+
+class Resources(_Validated):
+    """Options that never change the result, and so may differ when a run is resumed."""
+
+    memory: int | None = _option(
+        None,
+        "SIZE",
+        "Peak memory of this run and of each Dask worker, as in 2GiB. Default: 3/4 of the limit.",
+    )
+    workers: _Count | None = _option(None, "N", "Blocks worked on at once. Default: one for each core.")
+    scheduler: Any = _option(
+        None, "WHERE", "threads (the default), processes, a tcp:// or tls:// address, or a scheduler file."
+    )
+    patience: Annotated[float, Field(gt=0)] = _option(
+        60.0, "SECONDS", "How long to wait for a Dask scheduler or its first worker. Default: 60."
+    )
+    overwrite: bool = _option(False, "", "Replace an existing bigfkc result.")
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _bytes(cls, value: Any) -> Any:
+        try:
+            return humanfriendly.parse_size(value) if isinstance(value, str) else value
+        except humanfriendly.InvalidSize:
+            raise ValueError("that is not a size") from None
+
+
+class LabelOptions(Resources):
+    """Options of every command that reads rows and writes labels."""
+
+    array: str | None = _option(None, "PATH", "Which array of a store or file to read, as in obsm/X_pca.")
+    columns: tuple[str, ...] | None = _option(
+        None, "A,B", "Columns or variables to use. Default: the numeric ones."
+    )
+    feature_dim: str | None = _option(None, "NAME", "The axis that holds the features. Default: the last.")
+    weights: Any = _option(None, "NAME", "A column or array of row weights.")
+    missing: Annotated[Literal["skip", "error"], _AnyCase] = _option(
+        "skip", "skip|error", "What to do with a row that has a missing or infinite value. Default: skip."
+    )
+    top: Annotated[int, Field(ge=0)] | None = _option(
+        None, "N", "Keep each row's N largest memberships; 0 keeps none. Default: all."
+    )
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        names = [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
+        if not names or "" in names or len(set(names)) < len(names):
+            raise ValueError("name each column once")
+        return names
+
+    @field_validator("feature_dim", mode="before")
+    @classmethod
+    def _axis(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, int) else value
+
+
+class UpdateOptions(LabelOptions):
+    decay: Annotated[float, Field(ge=0, lt=1)] = _option(
+        0.0, "SHARE", "The share of their weight that earlier rows lose, from 0 (the default) to below 1."
+    )
+
+
+class Options(LabelOptions):
+    """The options of `cluster`."""
+
+    n_clusters: tuple[int, int] = _option(..., "N|A:B", "How many clusters, or a range to choose from.")
+    method: str | None = _option(
+        None, "NAME", f"A strategy and an algorithm on Gaussian kernels: {', '.join(METHODS)}."
+    )
+    strategy: Annotated[Literal["auto", "exact", "rse", "sp", "online", "approx"], _AnyCase] = _option(
+        "auto", "NAME", "auto (the default), exact, rse, sp, online or approx."
+    )
+    algorithm: Annotated[Any, _AnyCase] = _option("kfcm", "NAME", "The core. Default: kfcm.")
+    kernel: Annotated[str | None, _AnyCase] = _option(
+        None, "NAME", "graph (kfcm's default), rbf, linear, cosine, polynomial or laplacian."
+    )
+    m: Annotated[Annotated[float, Field(gt=1, le=10)] | Literal["auto"], _AnyCase] = _option(
+        "auto", "M", "The fuzzifier: above 1, or auto (the default)."
+    )
+    gamma: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], _AnyCase] = _option(
+        "auto", "GAMMA", "The kernel's inverse width, as in exp(-gamma d²), or auto (the default)."
+    )
+    params: dict[str, Any] = _option({}, "NAME=VALUE", "An algorithm's own parameter. Repeat it for several.")
+    sample_size: _Count | None = _option(None, "N", "Points in a sample or a summary.")
+    batch_size: _Count | None = _option(None, "N", "New points in each batch of sp and online.")
+    landmarks: _Count | None = _option(None, "N", "The most points that a row is compared with.")
+    sampling: Annotated[Literal["uniform", "progressive", "importance"], _AnyCase] = _option(
+        "uniform", "NAME", "How rse samples: uniform (the default), progressive or importance."
+    )
+    prototypes: Annotated[Literal["summary", "medoids"], _AnyCase] = _option(
+        "summary", "NAME", "What sp and online carry: summary (the default), or medoids as in the papers."
+    )
+    scale: Annotated[Literal["none", "standard"] | None, _AnyCase] = _option(
+        None, "none|standard", "Default: standard for tables and several variables, none for arrays."
+    )
+    should_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong together.")
+    should_not_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong apart.")
+    known_labels: Any = _option(None, "FILE", "A CSV file of row,label pairs.")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = _option(0, "N", "The seed of all randomness. Default: 0.")
+
+    @field_validator("n_clusters", mode="before")
+    @classmethod
+    def _ends(cls, value: Any) -> Any:
+        if isinstance(value, range) and value and value.step == 1:
+            return value[0], value[-1]
+        ends = value.split(":") if isinstance(value, str) else value
+        ends = list(ends) if isinstance(ends, list | tuple) else [ends]
+        return ends * 2 if len(ends) == 1 else ends
+
+    @field_validator("n_clusters")
+    @classmethod
+    def _in_order(cls, ends: tuple[int, int]) -> tuple[int, int]:
+        low, high = ends
+        if low > high or low < (1 if low == high else 2):
+            raise ValueError("give a number from 1, or a rising range from 2")
+        if high > MOST_CLUSTERS:
+            raise ValueError(f"the limit is {MOST_CLUSTERS:,}")
+        return ends
+
+    @field_validator("algorithm")
+    @classmethod
+    def _name_or_core(cls, value: Any) -> Any:
+        if isinstance(value, type) or not (isinstance(value, str) or hasattr(value, "accepted_hints")):
+            raise ValueError("give a name, or an instance of a subclass of bigfkc.Core")
+        return value
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        options = super().parse(given)
+        if options.method is None:
+            return options
+        name = {name.lower(): name for name in METHODS}.get(options.method.lower())
+        if name is None:
+            raise unknown_name("--method", options.method, METHODS)
+        implied = dict(zip(("strategy", "algorithm"), METHODS[name], strict=True))
+        for key, value in implied.items():
+            if key in options.model_fields_set and getattr(options, key) not in (value, "auto"):
+                raise InputError(f"--method {name} means {flag(key)} {value}. Leave out one of the two.")
+        return options.model_copy(update={**implied, "method": name, "kernel": options.kernel or "rbf"})
+
+
+def scheduler_of(resources: Resources) -> Any:
+    """The scheduler that was asked for, by option or by environment."""
+    return resources.scheduler or os.environ.get("DASK_SCHEDULER_ADDRESS") or "threads"
