@@ -56,7 +56,7 @@ class Resources(_Validated):
     memory: int | None = _option(
         None,
         "SIZE",
-        "Peak memory of this run and of each Dask worker, as in 2GiB. Default: 3/4 of the limit.",
+        "Peak memory here and on each Dask worker, as in 2GiB. Default: 3/4 of the limit.",
     )
     workers: _Count | None = _option(None, "N", "Blocks worked on at once. Default: one for each core.")
     scheduler: Any = _option(

@@ -83,7 +83,7 @@ class KernelCore(Core, Generic[P]):
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
         kernel, m, notes = self.settings(problem, start, rng)
         scheme = self.scheme(kernel, problem, rng)
-        starts = self.starts or int(np.clip(400 // problem.n_clusters, 1, 8))
+        starts = self.starts or int(np.clip(200 // problem.n_clusters, 1, 6))
         step, solving = solve(
             scheme, problem, start, m, Effort(starts, self.max_iterations, self.tolerance), rng
         )

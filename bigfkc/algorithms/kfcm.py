@@ -15,7 +15,6 @@ from bigfkc.algorithms.base import KernelCore
 from bigfkc.algorithms.loop import Scheme, Step
 from bigfkc.kernels.base import Centres, Kernel, Space
 from bigfkc.kernels.catalogue import KERNELS
-from bigfkc.kernels.features import FeatureSpace
 from bigfkc.model import Model
 from bigfkc.notes import Notes
 from bigfkc.numerics.memberships import masses
@@ -38,7 +37,7 @@ class KernelMeans(Scheme[Array]):
         return self.space.to_points(indices)
 
     def subset(self, indices: Array, weights: Array) -> Self | None:
-        if not isinstance(self.space, FeatureSpace):
+        if not self.space.portable_centres:
             return None
         return replace(self, space=self.space.subset(indices), weights=weights)
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.distances import priority_sample
 from bigfkc.numerics.memberships import collapse, memberships
-from bigfkc.numerics.seeding import crisp, nearest_seeds
+from bigfkc.numerics.seeding import crisp, nearest_seeds, relocated
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -19,7 +20,8 @@ P = TypeVar("P")
 TRIAL_POINTS = 3000  # starts and m are tried on about this many points
 _TRIAL_ITERATIONS, _TRIAL_TOLERANCE = 25, 1e-2
 _FIRST_M, _HIGHER_M, _LOWER_M = 1.1, (1.2, 1.35, 1.5, 1.75, 2.0), (1.05, 1.02, 1.01)
-_LEAST_AGREEMENT, _LEAST_CERTAINTY = 0.97, 0.75
+_LEAST_AGREEMENT, _LEAST_CERTAINTY = 0.95, 0.75
+_LEAST_GAIN = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,9 @@ class Step(Generic[P]):
     m: float
     history: tuple[float, ...]
     converged: bool
+
+
+_Ranked = tuple[tuple[float, float], Step[P]]
 
 
 class Scheme(ABC, Generic[P]):
@@ -103,12 +108,10 @@ def solve(
     n_fresh = effort.starts if problem.final else (0 if warm is not None else min(2, effort.starts))
 
     def best_at(m: float) -> Step[P]:
-        best = None if warm is None else _ranked(trial, _try(trial, warm, m), problem.loyalty)
-        for _ in range(n_fresh):
-            fresh = _ranked(trial, _try(trial, trial.seeded(problem.n_clusters, rng), m), 0.0)
-            best = fresh if best is None or fresh[0] < best[0] else best
-        assert best is not None
-        return best[1]
+        ranked = [] if warm is None else [_ranked(trial, _try(trial, warm, m), problem.loyalty)]
+        if n_fresh:
+            ranked.append(_best_fresh(trial, problem.n_clusters, m, n_fresh, rng))
+        return min(ranked, key=itemgetter(0))[1]
 
     notes = Notes()
     if m is None:
@@ -143,6 +146,22 @@ def _trial_scheme(scheme: Scheme[P], n_clusters: int, rng: np.random.Generator) 
     return scheme, np.arange(len(weights))
 
 
+def _best_fresh(
+    scheme: Scheme[P], n_clusters: int, m: float, starts: int, rng: np.random.Generator
+) -> _Ranked[P]:
+    """The best of several starts, then improved by moving one centre at a time."""
+    tried = (_ranked(scheme, _try(scheme, scheme.seeded(n_clusters, rng), m)) for _ in range(starts))
+    best, failures = min(tried, key=itemgetter(0)), 0
+    for _ in range(3 * starts if n_clusters > 2 else 0):
+        labels = relocated(scheme.to_points, scheme.weights, best[1].d2, rng)
+        moved = _ranked(scheme, _try(scheme, crisp(labels, n_clusters), m))
+        if _ranked(scheme, best[1], _LEAST_GAIN)[0] > moved[0]:
+            best = moved
+        elif (failures := failures + 1) == 2:
+            break
+    return best
+
+
 def _try(scheme: Scheme[P], u: Array, m: float) -> Step[P]:
     return iterate(scheme, u, m, _TRIAL_ITERATIONS, _TRIAL_TOLERANCE)
 
@@ -152,7 +171,7 @@ def _settled(scheme: Scheme[P], step: Step[P]) -> Step[P]:
     return iterate(scheme, step.u, step.m, 2 * _TRIAL_ITERATIONS, _TRIAL_TOLERANCE / 10)
 
 
-def _ranked(scheme: Scheme[P], step: Step[P], bonus: float) -> tuple[tuple[float, float], Step[P]]:
+def _ranked(scheme: Scheme[P], step: Step[P], bonus: float = 0.0) -> _Ranked[P]:
     objective = step.history[-1]
     return (scheme.faults(step), objective - bonus * abs(objective)), step
 

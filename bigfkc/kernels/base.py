@@ -39,7 +39,7 @@ class Centres(Value, ABC):
         return 1.0
 
     def features(self, rows: Array) -> Array:
-        """Coordinates in which a centre is the weighted mean of its rows. The `approx` strategy needs them."""
+        """Coordinates in which a centre is the weighted mean of its rows. `approx` needs them."""
         raise NotImplementedError
 
     def moved_to(self, means: Array) -> "Centres":
@@ -57,6 +57,7 @@ class Space(ABC):
     """A fixed set of points in a kernel's feature space. Centres are held in the space's own form."""
 
     sq_unit: float = 1.0
+    portable_centres: ClassVar[bool] = False  # whether centres mean the same in a subset of the points
 
     @abstractmethod
     def centres(self, mass: Array) -> Array:

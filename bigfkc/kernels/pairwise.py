@@ -66,7 +66,7 @@ def spaces(
     points, size, matrices = data.points, _nystrom_size(request), kernels[0].matrices
     if len(points) <= max(MOST_EXACT_POINTS, size):
         grams = matrices(kernels, points, points)
-        return [GramSpace(kernel, points, gram) for kernel, gram in zip(kernels, grams, strict=True)]
+        return [GramSpace.of(kernel, points, gram) for kernel, gram in zip(kernels, grams, strict=True)]
     landmarks = condense(data, size, rng, rounds=2).points
     maps = [whitening(gram) for gram in matrices(kernels, landmarks, landmarks)]
     features = [np.empty((len(points), w.shape[1]), np.float32) for w in maps]
@@ -102,30 +102,44 @@ def _by_tiles(function: Callable[[Array], Array], rows: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class GramSpace(Space):
-    """The exact space. A centre is its column of masses."""
+    """The exact space, in which a centre is its column of masses a.
+
+    It holds the squared distances D between the points, with d²(x_i, a) = (D a)_i - aᵀ D a / 2. Unlike
+    kernel values, which are all near 1 within a tight cluster, these keep their digits in float32.
+    """
 
     kernel: PairwiseKernel
     points: Array
-    gram: Array
+    distances: Array
+    diagonal: Array
+
+    @classmethod
+    def of(cls, kernel: PairwiseKernel, points: Array, gram: Array) -> "GramSpace":
+        diagonal = np.diagonal(gram).copy()
+        gram *= -2
+        gram += diagonal
+        gram += diagonal[:, None]
+        return cls(kernel, points, np.maximum(gram, 0, out=gram).astype(np.float32), diagonal)
 
     def centres(self, mass: Array) -> Array:
-        return mass.astype(np.float64)
+        return mass.astype(np.float32, copy=False)
 
     def sq_distances(self, centres: Array) -> Array:
-        products = (centres.T @ self.gram).T
-        norms = np.einsum("ij,ij->j", centres, products)
-        return np.maximum(np.diagonal(self.gram)[:, None] - 2 * products + norms, 0, order="C")
+        d2 = self.distances @ centres
+        d2 -= np.einsum("ij,ij->j", centres, d2) / 2
+        return np.maximum(d2, 0, out=d2)
 
     def to_points(self, indices: Array) -> Array:
-        diagonal = np.diagonal(self.gram)
-        return np.maximum(diagonal[:, None] - 2 * self.gram[indices].T + diagonal[indices], 0)
+        return self.distances[indices].T
 
     def subset(self, indices: Array) -> Space:
-        return GramSpace(self.kernel, self.points[indices], self.gram[np.ix_(indices, indices)])
+        distances = self.distances[np.ix_(indices, indices)]
+        return GramSpace(self.kernel, self.points[indices], distances, self.diagonal[indices])
 
     def extended(self, centres: Array) -> Centres:
-        norms = np.einsum("ij,ij->j", centres, self.gram @ centres)
-        return Expansion.of(self.kernel, self.points, centres, norms)
+        mass = centres / np.maximum(centres.sum(axis=0, dtype=np.float64), 1e-300)
+        norms = self.diagonal @ mass - np.einsum("ij,ij->j", mass, self.distances @ centres) / 2
+        return Expansion.of(self.kernel, self.points, mass, norms)
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,7 +70,7 @@ def _assign(points: Array, seeds: Array, frame: Frame) -> tuple[Array, Array]:
 
 
 def _means(summary: Summary, points: Array, cell_of: Array, seeds: Array) -> Summary:
-    """Sums are taken about the seeds, so that duplicates keep their exact value and variances do not cancel."""
+    """Sums are taken about the seeds, so duplicates keep their exact value and nothing cancels."""
     seeds = seeds.astype(np.float64)
     sums, squares = _offset_sums(points, summary.weights, cell_of, seeds)
     weights = np.bincount(cell_of, summary.weights, len(seeds))

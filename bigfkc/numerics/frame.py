@@ -1,4 +1,4 @@
-"""Coordinates in which float32 is safe: map positions and scales of 1e±25 would otherwise lose every digit."""
+"""Coordinates in which float32 is safe, even for map positions and scales of 1e±25."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -43,7 +43,7 @@ def as_float(rows: Array) -> Array:
 
 
 def narrowest(rows: Array) -> Array:
-    """float32 if that holds these very values, else float64: the type of the file then makes no difference."""
+    """float32 if that holds these very values, else float64: so the file's dtype makes no difference."""
     with np.errstate(over="ignore"):
         narrow = np.ascontiguousarray(rows, np.float32)
     return narrow if np.array_equal(narrow, rows) else np.ascontiguousarray(rows, np.float64)
