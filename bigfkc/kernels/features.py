@@ -25,6 +25,8 @@ class FeatureSpace(Space):
     residuals: Array | None = None  # (n,): squared length of each point outside the features' span
     sq_unit: float = 1.0
 
+    portable_centres = True
+
     @cached_property
     def _norms(self) -> Array:
         return sq_norms(self.features)[:, None]

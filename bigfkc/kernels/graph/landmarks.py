@@ -16,6 +16,26 @@ _MOST_REMOTE = 200.0  # memberships are then all but equal, and float32 still te
 
 
 @dataclass(frozen=True, eq=False)
+class Placement:
+    """Rows as blends of landmarks."""
+
+    nearest: Array  # (n_rows, N_BLENDED) int32
+    shares: Array  # (n_rows, N_BLENDED) float32, summing to 1
+    remoteness: Array  # (n_rows,) float32: added to every squared distance; 0 for a row among the data
+
+    def __getitem__(self, index: Array) -> "Placement":
+        return Placement(self.nearest[index], self.shares[index], self.remoteness[index])
+
+    def blend(self, table: Array) -> Array:
+        """Interpolate float32 values at the landmarks (n_landmarks, n_columns) to the rows."""
+        return _blend(self.nearest, self.shares, np.zeros_like(self.remoteness), table)
+
+    def sq_distances(self, table: Array) -> Array:
+        """The rows' squared distances, from those of the landmarks."""
+        return _blend(self.nearest, self.shares, self.remoteness, table)
+
+
+@dataclass(frozen=True, eq=False)
 class Landmarks(Value, name="graph-landmarks"):
     projection: Projection
     points: Array  # (n_landmarks, n_coordinates) float32, projected
@@ -29,15 +49,10 @@ class Landmarks(Value, name="graph-landmarks"):
     def _search(self) -> Neighbours:
         return Neighbours(self.points)
 
-    def locate(self, rows: Array) -> tuple[Array, Array, Array]:
-        """Each row's nearest landmarks, their shares in it, and its remoteness: (n, K), (n, K), (n,)."""
+    def locate(self, rows: Array) -> Placement:
         placed, left_out = self.projection(rows)
         nearest, d2 = self._search(placed, min(N_BLENDED, len(self)))
-        return nearest, *_shares(nearest, d2, left_out, self.reach, self.isolation)
-
-    def interpolate(self, rows: Array, table: Array) -> Array:
-        """Blend the rows of `table` (n_landmarks, n_clusters), squared distances, and add the remoteness."""
-        return _blend(*self.locate(rows), np.ascontiguousarray(table, np.float32))
+        return Placement(nearest, *_shares(nearest, d2, left_out, self.reach, self.isolation))
 
 
 @compiled
@@ -65,11 +80,11 @@ def _shares(
 
 
 @compiled
-def _blend(nearest: Array, shares: Array, remoteness: Array, table: Array) -> Array:
+def _blend(nearest: Array, shares: Array, offsets: Array, table: Array) -> Array:
     blended = np.empty((len(nearest), table.shape[1]), np.float32)
     for i in range(len(nearest)):
         for j in range(table.shape[1]):
-            blended[i, j] = remoteness[i]
+            blended[i, j] = offsets[i]
         for rank in range(nearest.shape[1]):
             landmark, share = np.uintp(nearest[i, rank]), shares[i, rank]
             for j in range(table.shape[1]):

@@ -12,6 +12,7 @@ _SPARE_MODES = 10  # iterated along with the wanted ones, which then converge so
 _ITERATIONS = 5
 _SHIFT = 1e-12  # makes the Laplacian definite; below the rate of any bridge
 _TIME = 0.6  # of diffusion, in lifetimes of the last mode that the clusters need
+_FADED = 8.0  # modes that decay by more than e to this power are dropped
 _MINOR_SHARE = 0.15  # of a mean cluster's weight
 _CLEAR_GAP = 4.0
 
@@ -42,9 +43,11 @@ class Spectrum:
         return cls(np.maximum(rates[:n_modes], _SHIFT), scaling @ (basis @ rotation[:, :n_modes]))
 
     def features(self, n_clusters: int, mass: Array) -> Array:
-        """Unit rows (n_landmarks, n_modes): the modes, each decayed for as long as suits `n_clusters`."""
+        """One unit row for each landmark: the modes, each decayed for as long as suits `n_clusters`."""
         rate = self.rates[self._modes_needed(n_clusters, mass) - 1]
-        features = self.modes * np.exp(-np.minimum(_TIME * self.rates / rate, 40))
+        decay = _TIME * self.rates / rate
+        alive = decay < _FADED
+        features = self.modes[:, alive] * np.exp(-decay[alive])
         return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-300)
 
     def _modes_needed(self, n_clusters: int, mass: Array) -> int:

@@ -1,15 +1,13 @@
-"""Choose landmarks for weighted points, and measure everything about them that does not depend on k."""
+"""One draw of landmarks, and everything measured about them that does not depend on k."""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
-from bigfkc.kernels.graph.landmarks import Landmarks
-from bigfkc.kernels.graph.projection import Projection
 from bigfkc.numerics.condense import Summary, condense
 from bigfkc.numerics.distances import sq_distances
-from bigfkc.numerics.frame import as_float
 from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array
 
@@ -49,50 +47,44 @@ class Nearest:
         ties = np.exp(-d2 / (d2.mean(axis=1, keepdims=True) + _TINY))
         return ties / ties.sum(axis=1, keepdims=True)
 
+    def blending(self, n_landmarks: int) -> sparse.csr_array:
+        """The matrix that interpolates values at the landmarks to the points, by inverse squared distance."""
+        shares = 1 / (self.d2.astype(np.float64) + _TINY)
+        return tie_matrix(self.index, shares / shares.sum(axis=1, keepdims=True), n_landmarks)
+
+
+def tie_matrix(index: Array, values: Array, n_landmarks: int) -> sparse.csr_array:
+    """Shape (n_points, n_landmarks), from the landmarks that each point is tied to and a value for each tie."""
+    starts = np.arange(0, values.size + 1, values.shape[1])
+    return sparse.csr_array((values.ravel(), index.ravel(), starts), shape=(len(values), n_landmarks))
+
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    landmarks: Landmarks
-    weights: Array  # (n_points,) of the distinct points, summing to 1
-    nearest: Nearest  # of the distinct points
-    depth: float  # how many landmarks a point must be tied to for the graph to hold together
-    mass: Array  # (n_landmarks,) the weight that each stands for, summing to 1
+    points: Array  # (n_landmarks, n_coordinates) float32: the landmarks
+    mass: Array  # (n_landmarks,): the weight that each stands for
     density: Array  # (n_landmarks,) relative to the median landmark's
-    prominence: Array  # (n_landmarks,) density relative to the highest nearby: low in valleys
+    prominence: Array  # (n_landmarks,): density relative to the highest nearby, so low in valleys
+    reach: Array  # see Landmarks
+    isolation: Array
+    weights: Array  # (n_points,) of the data
+    nearest: Nearest  # of the data
+    depth: float  # how many landmarks a point must be tied to for the graph to hold together
 
     @classmethod
-    def of(cls, summary: Summary, n_landmarks: int, rng: np.random.Generator) -> Self:
-        summary = _without_repeats(summary)
-        weights = summary.weights / summary.weights.sum()
-        projection = Projection.of(summary.points, weights, rng)
-        placed, left_out = projection(summary.points)
-        spread = left_out + summary.scatter / projection.frame.unit / projection.frame.unit
-        cells = condense(Summary(placed, weights, spread), n_landmarks, rng, _ROUNDS)
+    def of(cls, data: Summary, n_landmarks: int, rng: np.random.Generator) -> Self:
+        """The points are distinct and projected, and their weights sum to 1."""
+        cells = condense(data, n_landmarks, rng, _ROUNDS)
         points = np.ascontiguousarray(cells.points, np.float32)
-
-        # The fewer points to a landmark, the more ties each needs to link every pair of adjacent landmarks.
-        depth = min(max(3.0, 8 * (len(points) / len(placed)) ** 0.6), max(2.0, len(points) / 4))
-        nearest = Nearest.of(placed, points, max(_COMPILED_DEPTH, round(4 * depth) if depth > 3 else 0))
         peers = Nearest.of(points, points, _N_PEERS)
         density = _density(cells.weights, peers)
-        landmarks = Landmarks(projection, points, *_reach_and_isolation(cells, peers))
         prominence = density / density[peers.index].max(axis=1)
-        return cls(landmarks, weights, nearest, depth, cells.weights, density, prominence)
+        reach, isolation = _reach_and_isolation(cells, peers)
 
-
-def _without_repeats(summary: Summary) -> Summary:
-    """Merge equal points, in order of first appearance, so that a weight acts exactly as repeats."""
-    words = as_float(summary.points).view(np.uint32)
-    factors = np.random.default_rng(0).integers(2**63, size=words.shape[1], dtype=np.uint64) * 2 + 1
-    # Sorting one hash a point needs no copy of the points.
-    hashes = np.einsum("ij,j->i", words, factors, dtype=np.uint64, casting="safe")
-    _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
-    if len(first) == len(summary):
-        return summary
-    weights = np.bincount(group, summary.weights)
-    scatter = np.bincount(group, summary.weights * summary.scatter) / weights
-    order = np.argsort(first)
-    return Summary(summary.points[first[order]], weights[order], scatter[order])
+        # The fewer points to a landmark, the more ties each needs to link every pair of adjacent landmarks.
+        depth = min(max(3.0, 8 * (len(points) / len(data)) ** 0.6), max(2.0, len(points) / 4))
+        nearest = Nearest.of(data.points, points, round(4 * depth) if depth > 3 else _COMPILED_DEPTH)
+        return cls(points, cells.weights, density, prominence, reach, isolation, data.weights, nearest, depth)
 
 
 def _density(mass: Array, peers: Nearest) -> Array:

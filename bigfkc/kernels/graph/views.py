@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
-from bigfkc.kernels.graph.survey import Survey
+from bigfkc.kernels.graph.survey import Survey, tie_matrix
 from bigfkc.numerics.distances import sq_distances
 from bigfkc.values import Array
 
@@ -39,15 +39,13 @@ def graph_of(survey: Survey, view: View) -> tuple[sparse.csr_array, Array]:
     weakened = sparse.csr_array(scaling @ edges @ scaling)
     volume = edges.sum(axis=1) ** (1 - view.volume_power) * weakened.sum(axis=1) ** view.volume_power
     volume = np.maximum(volume, 1e-12 * np.median(volume[volume > 0]))
-    return weakened + _bridges(weakened, volume, survey.landmarks.points), volume
+    return weakened + _bridges(weakened, volume, survey.points), volume
 
 
 def _shared_points(survey: Survey, depth: int) -> sparse.csr_array:
     """Zᵀ diag(w) Z: two landmarks are linked by the points that are tied to both."""
     ties = survey.nearest.ties(depth) * np.sqrt(survey.weights)[:, None]
-    starts = np.arange(0, ties.size + 1, ties.shape[1])
-    parts = ties.ravel(), survey.nearest.index[:, :depth].ravel(), starts
-    z = sparse.csr_array(parts, shape=(len(ties), len(survey.landmarks)))
+    z = tie_matrix(survey.nearest.index[:, :depth], ties, len(survey.points))
     return sparse.csr_array(z.T @ z)
 
 
