@@ -1,5 +1,6 @@
 """What every input looks like to the engine, whatever its format."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     import zarr
 
     from bigfkc.storage.location import Location
+
+MIB = 2**20
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,24 @@ class Layout:
     weighted: bool = False
     notes: tuple[str, ...] = ()  # what was chosen on the user's behalf, for the log
     warnings: tuple[str, ...] = ()
-    fingerprint: dict[str, Any] = field(default_factory=dict)  # JSON; changes whenever the data does
+    fingerprint: dict[str, Any] = field(default_factory=dict)  # JSON; see Source.fingerprint
     library_bytes: int = 0  # resident size that the format's library adds to a process
+    locations: tuple["Location", ...] = ()  # what the input occupies; none for data in memory
+    sparse_density: float | None = None  # stored entries / cells, if `read` returns CSR
 
     @property
     def n_rows(self) -> int:
         return math.prod(self.grid)
+
+    @property
+    def row_bytes(self) -> int:
+        """The mean size of a row as `read` returns it."""
+        if self.sparse_density is None:
+            return self.n_features * self.dtype.itemsize
+        return 8 + math.ceil(self.sparse_density * self.n_features * (self.dtype.itemsize + 4))
+
+    def rows_in(self, n_bytes: int) -> int:
+        return max(1, n_bytes // self.row_bytes)
 
 
 class Source(ABC):
@@ -63,6 +78,18 @@ class Source(ABC):
     @abstractmethod
     def read(self, box: Box) -> Rows:
         """The box's rows in C order. Raises InputError for damaged data and OSError for a passing fault."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """JSON that changes whenever the data does. Files are not read for it; data in memory is hashed."""
+        layout = self.layout
+        if layout.locations:
+            return layout.fingerprint
+        digest = hashlib.sha256()
+        for box in Blocks.following(layout.grid, layout.chunks, layout.rows_in(16 * MIB)):
+            rows = self.read(box).values
+            for part in [rows] if layout.sparse_density is None else [rows.indptr, rows.indices, rows.data]:
+                digest.update(np.ascontiguousarray(part))
+        return layout.fingerprint | {"content": digest.hexdigest()}
 
     def read_bytes(self, blocks: Blocks) -> int:
         """Peak memory of reading one block: its rows, and the encoded and decoded chunks behind them."""
@@ -87,7 +114,7 @@ class Source(ABC):
 
     def staged_read_bytes(self, blocks: Blocks) -> int:
         """`read_bytes` of the source that `staged` returns."""
-        return 3 * blocks.rows * self.layout.n_features * self.layout.dtype.itemsize
+        return 3 * blocks.rows * self.layout.row_bytes
 
     def staged(self, where: "Location", blocks: Blocks) -> "Source":
         """Copy the rows once into Zarr at `where`, or reuse a finished copy, and return a source for it."""

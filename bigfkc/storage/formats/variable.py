@@ -1,0 +1,104 @@
+"""A stored array seen as rows of features."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bigfkc.errors import InputError
+from bigfkc.storage.blocks import Box, Shape
+from bigfkc.storage.formats.packing import Packing
+from bigfkc.storage.formats.stored import Slices, StoredArray
+from bigfkc.values import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    array: StoredArray
+    axes: tuple[int | None, ...]  # the array's axis for each axis of the grid; None where it is constant
+    feature_axis: int | None  # None: the array is one feature
+    features: Sequence[int]  # positions along the feature axis, in the order wanted
+    packing: Packing
+
+    @classmethod
+    def of(
+        cls, array: StoredArray, feature_axis: int | None, axes: Sequence[int | None] | None = None
+    ) -> Self:
+        if not array.is_numeric:
+            raise InputError(
+                f"{array.name} holds {array.dtype} values, which are not numeric. "
+                "Choose or write an array of real numbers."
+            )
+        if not array.shape or 0 in array.shape:
+            raise InputError(f"{array.name} is empty: its shape is {array.shape}. Give it rows of numbers.")
+        if axes is None:
+            axes = [axis for axis in range(len(array.shape)) if axis != feature_axis]
+        width = 1 if feature_axis is None else array.shape[feature_axis]
+        return cls(array, tuple(axes), feature_axis, range(width), Packing.of(array))
+
+    @property
+    def grid(self) -> Shape:
+        return self._along_grid(self.array.shape)
+
+    @property
+    def chunks(self) -> Shape:
+        return self._along_grid(tuple(map(min, self.array.chunks, self.array.shape)))
+
+    @property
+    def chunk_width(self) -> int:
+        """Features in one chunk."""
+        return 1 if self.feature_axis is None else self.array.chunks[self.feature_axis]
+
+    def taking(self, features: Sequence[int]) -> Self:
+        return replace(self, features=features)
+
+    def part(self, box: Box) -> Self:
+        return replace(self, array=self.array.part(self._slices(box)))
+
+    def read(self, box: Box) -> Array:
+        """(box.size, n_features). An array that already has this form is not copied."""
+        span = self._span
+        stored = self.array.read(self._slices(box))
+        order = [axis for axis in (*self.axes, self.feature_axis) if axis is not None]
+        values = self.packing.unpack(stored.transpose(order), span)
+        if None in self.axes:
+            present = [1 if axis is None else n for axis, n in zip(self.axes, box.shape, strict=True)]
+            values = np.broadcast_to(values.reshape(*present, -1), (*box.shape, span.stop - span.start))
+        values = values.reshape(box.size, -1)
+        if isinstance(self.features, range):
+            return values
+        return values.take(np.subtract(self.features, span.start), axis=1)
+
+    def read_bytes(self, shape: Shape) -> int:
+        """Peak memory of reading a box of this shape that begins at a multiple of it."""
+        array, size = self.array, self.array.dtype.itemsize
+        slices = self._slices(Box((0,) * len(shape), shape))
+        cells = math.prod(span.stop - span.start for span in slices)
+        touched = math.prod(map(_decoded_length, slices, array.chunks, array.shape))
+        scratch = array.scratch_bytes(cells * size, touched * size, math.prod(array.chunks) * size)
+        in_order = self.feature_axis in (None, len(array.shape) - 1) and self.axes == tuple(range(len(shape)))
+        as_stored = in_order and self.packing.dtype == array.dtype and not self.packing.nodata
+        copies = (not as_stored) + (not isinstance(self.features, range))
+        return cells * size + max(scratch, copies * cells * (self.packing.dtype.itemsize + 1))
+
+    @property
+    def _span(self) -> slice:
+        if isinstance(self.features, range):
+            return slice(self.features.start, self.features.stop)
+        return slice(min(self.features), max(self.features) + 1)
+
+    def _slices(self, box: Box) -> Slices:
+        by_axis = dict(zip(self.axes, box.slices, strict=True)) | {self.feature_axis: self._span}
+        return tuple(by_axis[axis] for axis in range(len(self.array.shape)))
+
+    def _along_grid(self, lengths: Shape) -> Shape:
+        return tuple(1 if axis is None else lengths[axis] for axis in self.axes)
+
+
+def _decoded_length(span: slice, chunk: int, length: int) -> int:
+    """The most that whole chunks cover along one axis, over spans like this one."""
+    wanted = span.stop - span.start
+    straddles = wanted % chunk != 0 and chunk % wanted != 0
+    return int(chunk * min(-(-wanted // chunk) + straddles, -(-length // chunk)))

@@ -1,0 +1,124 @@
+"""Copying an input once into Zarr, when its own form makes ranges of rows expensive."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+
+from bigfkc.storage.blocks import Blocks, Box, Shape
+from bigfkc.storage.bucket import bucket_faults
+from bigfkc.storage.fingerprint import objects_digest
+from bigfkc.storage.formats.stored import StoredArray
+from bigfkc.storage.formats.zarr_array import open_node, zarr_array
+from bigfkc.storage.location import Location
+from bigfkc.storage.source import MIB, Layout, Rows, Source
+from bigfkc.values import Array
+
+SEAL = "bigfkc-staged"  # an attribute of the copy's group, written last
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    box: Box
+    columns: slice
+    values: Array  # (box.size, columns)
+
+
+@dataclass(frozen=True, eq=False)
+class StagedSource(Source):
+    layout: Layout
+    values: StoredArray  # grid + (n_features,)
+    original: Source | None = None  # knows the coordinates, which only the driver asks for
+
+    def read(self, box: Box) -> Rows:
+        values = self.values.read((*box.slices, slice(0, self.layout.n_features)))
+        return Rows(values.reshape(box.size, -1))
+
+    def read_bytes(self, blocks: Blocks) -> int:
+        return self.staged_read_bytes(blocks)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self.original.fingerprint() if self.original else self.layout.fingerprint
+
+    def part(self, box: Box) -> Source:
+        return replace(self, original=None)
+
+    def check_visible(self) -> None:
+        self.values.check_visible()
+
+    def describe_grid(self, result: zarr.Group) -> dict[str, Any]:
+        return self.original.describe_grid(result) if self.original else {}
+
+
+def stage_tiles(source: Source, tiles: Iterable[Tile], where: Location, blocks: Blocks, width: int) -> Source:
+    """Store the tiles, which cover the source, in chunks of one block by `width` features."""
+    layout = source.layout
+
+    def write(group: zarr.Group) -> None:
+        shape = (*layout.grid, layout.n_features)
+        copy = new_array(group, "values", shape, (*blocks.shape, width), layout.dtype)
+        for tile in tiles:
+            values = tile.values.reshape(*tile.box.shape, -1)
+            # A block at a time: Zarr would hold an encoded copy of many chunks at once.
+            for piece in _cut_at_blocks(tile.box, blocks):
+                inside = np.subtract([piece.start, piece.stop], tile.box.start)
+                copy[(*piece.slices, tile.columns)] = values[tuple(map(slice, *inside))]
+            del tile, values  # or two tiles would be held while the next is read
+
+    copy_once(source, where, blocks, write)
+    return StagedSource(layout, staged_array(where, "values"), source)
+
+
+def copy_once(source: Source, where: Location, blocks: Blocks, write: Callable[[zarr.Group], None]) -> None:
+    """Have `write` fill a group at `where`, unless a finished and untouched copy of this source is there."""
+    layout = source.layout
+
+    def seal() -> dict[str, Any]:
+        objects = objects_digest(entry for entry in where.entries() if entry.key != "zarr.json")
+        described = [layout.fingerprint, layout.feature_names, blocks.shape]
+        return {"of": json.dumps(described, sort_keys=True), "objects": objects}
+
+    if _stored_seal(where) == seal():
+        return
+    where.remove()
+    with bucket_faults(where):
+        group = zarr.create_group(where.zarr_store(read_only=False), zarr_format=3)
+        write(group)
+        group.attrs[SEAL] = seal()
+
+
+def new_array(group: zarr.Group, name: str, shape: Shape, chunks: Shape, dtype: Any) -> Any:
+    codecs = [BloscCodec(cname="lz4", clevel=1), Crc32cCodec()]
+    config: Any = {"write_empty_chunks": True}
+    return group.create_array(
+        name, shape=shape, chunks=chunks, dtype=dtype, compressors=codecs, config=config
+    )
+
+
+def staged_array(where: Location, name: str) -> StoredArray:
+    return zarr_array(open_node(where / name), where / name)
+
+
+def writing_bytes(chunk_bytes: int) -> int:
+    """Memory of writing one chunk: what was there, the merged values, their encoded and checksummed forms."""
+    return 4 * chunk_bytes + 16 * MIB
+
+
+def _stored_seal(where: Location) -> Any:
+    try:
+        return json.loads(where.get("zarr.json") or b"")["attributes"][SEAL]
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _cut_at_blocks(box: Box, blocks: Blocks) -> Iterable[Box]:
+    first = np.floor_divide(box.start, blocks.shape)
+    counts = -(-np.array(box.stop) // blocks.shape) - first
+    for index in np.ndindex(*counts):
+        start = (first + index) * blocks.shape
+        stop = np.minimum(start + blocks.shape, box.stop)
+        yield Box(tuple(np.maximum(start, box.start).tolist()), tuple(stop.tolist()))
