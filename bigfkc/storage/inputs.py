@@ -1,33 +1,149 @@
-"""Choosing the reader for an input."""
+"""Choosing the reader for an input. A reader, and the library behind it, is imported only when chosen."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import zarr
 
 from bigfkc.errors import InputError
+from bigfkc.storage.formats.containers import tree_source
 from bigfkc.storage.formats.gridded import gridded_source
-from bigfkc.storage.formats.memory import memory_array
 from bigfkc.storage.formats.variable import Variable
+from bigfkc.storage.formats.labelled import array_source
+from bigfkc.storage.formats.memory import memory_array
+from bigfkc.storage.formats.recognise import Found, recognise
+from bigfkc.storage.formats.stored import StoredArray
+from bigfkc.storage.formats.tree import Tree
 from bigfkc.storage.formats.zarr_array import location_of, open_node, zarr_array
+from bigfkc.storage.formats.zarr_group import zarr_tree
 from bigfkc.storage.location import Location, locate
 from bigfkc.storage.source import Selection, Source
 from bigfkc.storage.weighted import with_weights
 
+UNNAMED = "values"
+
 
 def open_source(data: Any, selection: Selection | None = None, *, weights: Any = None) -> Source:
     """Open a path, a URL, or an object in memory. `weights` gives row weights as an array, not by name."""
-    if isinstance(data, str | os.PathLike | Location):
-        node = open_node(locate(data))
-        if not isinstance(node, zarr.Array):
-            raise InputError(f"{data} is a group. Name an array in it.")
-        array: Any = zarr_array(node, locate(data))
-    elif isinstance(data, zarr.Array):
-        array = zarr_array(data, location_of(data))
-    else:
-        array = memory_array(data)
-    axis = len(array.shape) - 1 if len(array.shape) > 1 else None
-    source = gridded_source([Variable.of(array, axis)], name=array.name)
+    selection = selection or Selection()
+    if weights is not None and selection.weights is not None:
+        raise InputError("Weights are given both by name and as an array. Give one of the two.")
+    if selection.weights is not None and selection.weights.lower().rstrip("/").endswith((".npy", ".zarr")):
+        weights, selection = selection.weights, replace(selection, weights=None)
+    source = _open(data, selection)
     if weights is None:
         return source
-    return with_weights(source, gridded_source([Variable.of(memory_array(weights), None)], name="weights"))
+    # A last axis is not features here: weights have the shape of the labels.
+    return with_weights(source, _weights_source(weights, len(source.layout.grid)))
+
+
+def open_container(found: Found) -> Tree | StoredArray:
+    """A stored input that is not a table."""
+    match found.format:
+        case "npy":
+            from bigfkc.storage.formats.npy import npy_array
+
+            return npy_array(found.location)
+        case "hdf5":
+            from bigfkc.storage.formats.hdf5 import hdf5_tree
+
+            return hdf5_tree(found.location)
+        case "geotiff":
+            from bigfkc.storage.formats.geotiff import geotiff_tree
+
+            return geotiff_tree(found.location)
+    return _zarr_node(open_node(found.location), found.location)
+
+
+def _open(data: Any, selection: Selection) -> Source:
+    if not _is_path(data):
+        return _object_source(data, selection)
+    found = recognise(locate(data))
+    if found.format == "parquet":
+        from bigfkc.storage.formats.parquet import parquet_source
+
+        return parquet_source(found, selection)
+    if found.format == "csv":
+        from bigfkc.storage.formats.delimited import delimited_source
+
+        return delimited_source(found.location, selection)
+    source = _container_source(open_container(found), selection)
+    # The whole store, not only the arrays in use: a result must not be written among its other members.
+    locations = tuple(dict.fromkeys([found.location, *source.layout.locations]))
+    return replace(source, layout=replace(source.layout, locations=locations))  # type: ignore[type-var]
+
+
+def _object_source(data: Any, selection: Selection) -> Source:
+    kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(data).__mro__}
+    if isinstance(data, zarr.Array | zarr.Group):
+        return _container_source(_zarr_node(data, location_of(data)), selection)
+    if kinds & {"xarray.Dataset", "xarray.DataArray"}:
+        from bigfkc.storage.formats.xarray_objects import xarray_tree
+
+        if "xarray.DataArray" in kinds:
+            name = UNNAMED if data.name is None or data.name in data.coords else str(data.name)
+            data, selection = data.to_dataset(name=name), replace(selection, array=name)
+        return tree_source(xarray_tree(data, "the xarray object"), selection)
+    if "anndata.AnnData" in kinds:
+        from bigfkc.storage.formats.annotated import anndata_tree
+
+        if data.isbacked and not data.is_view:
+            return _open(data.filename, selection)
+        return tree_source(anndata_tree(data.to_memory() if data.isbacked else data), selection)
+    if hasattr(data, "tocsr"):
+        from bigfkc.storage.formats.annotated import add_sparse
+
+        return tree_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
+    if kinds & {"pandas.DataFrame", "polars.DataFrame"}:
+        from bigfkc.storage.formats.frames import frame_source
+
+        return frame_source(data, selection)
+    if kinds & {"polars.LazyFrame", "dask.DataFrame", "pyarrow.Table"}:
+        raise InputError(
+            f"A {type(data).__name__} is not read directly. Write it as Parquet and pass the path."
+        )
+    if "h5py.Dataset" in kinds:
+        return _open(data.file.filename, replace(selection, array=data.name))
+    return _container_source(_numeric_array(data, "the array"), selection)
+
+
+def _container_source(container: Tree | StoredArray, selection: Selection) -> Source:
+    if isinstance(container, Tree):
+        return tree_source(container, selection)
+    if selection.array is not None:
+        raise InputError(f"{container.name} is a single array, so --array does not apply. Leave it out.")
+    return array_source(container, selection)
+
+
+def _weights_source(weights: Any, rank: int) -> Source:
+    if _is_path(weights):
+        array = open_container(recognise(locate(weights)))
+    elif isinstance(weights, zarr.Array):
+        array = zarr_array(weights, location_of(weights))
+    else:
+        array = _numeric_array(weights, "the array of weights")
+    if isinstance(array, Tree):
+        raise InputError(f"{array.name} is a group. Give the weights as a single array.")
+    return gridded_source(
+        [Variable.of(array, rank if len(array.shape) == rank + 1 else None)], name=array.name
+    )
+
+
+def _numeric_array(data: Any, name: str) -> StoredArray:
+    array = memory_array(data, name)
+    if array.dtype.kind != "O" or not array.shape:
+        return array
+    try:
+        return memory_array(array.whole().astype(np.float64), name)
+    except (TypeError, ValueError) as fault:
+        raise InputError(f"Not every value of {name} is numeric: {fault}. Give it real numbers.") from None
+
+
+def _zarr_node(node: Any, location: Location | None) -> Tree | StoredArray:
+    return zarr_array(node, location) if isinstance(node, zarr.Array) else zarr_tree(node, location)
+
+
+def _is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike | Location)

@@ -8,10 +8,12 @@ from typing import Self
 import numpy as np
 
 from bigfkc.errors import InputError
-from bigfkc.storage.blocks import Box, Shape
+from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.formats.packing import Packing
 from bigfkc.storage.formats.stored import Slices, StoredArray
 from bigfkc.values import Array
+
+PIECE_BYTES = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +54,31 @@ class Variable:
         return 1 if self.feature_axis is None else self.array.chunks[self.feature_axis]
 
     def taking(self, features: Sequence[int]) -> Self:
-        return replace(self, features=features)
+        run = range(features[0], features[0] + len(features))
+        return replace(self, features=run if list(features) == list(run) else features)
 
     def part(self, box: Box) -> Self:
         return replace(self, array=self.array.part(self._slices(box)))
 
     def read(self, box: Box) -> Array:
         """(box.size, n_features). An array that already has this form is not copied."""
+        pieces = self._pieces(box.shape)
+        if len(pieces) == 1:
+            return self._read(box)
+        values = np.empty((*box.shape, len(self.features)), self.packing.dtype)
+        for piece in pieces:
+            start, stop = np.add([piece.start, piece.stop], box.start).tolist()
+            values[piece.slices] = self._read(Box(tuple(start), tuple(stop))).reshape(*piece.shape, -1)
+        return values.reshape(box.size, -1)
+
+    def _pieces(self, shape: Shape) -> Blocks:
+        """A few features that lie far apart are read with all between them, so a piece at a time."""
+        if isinstance(self.features, range):
+            return Blocks(shape, shape)
+        row = (self._span.stop - self._span.start) * self.packing.dtype.itemsize
+        return Blocks.following(shape, self.chunks, max(PIECE_BYTES // row, math.prod(self.chunks)))
+
+    def _read(self, box: Box) -> Array:
         span = self._span
         stored = self.array.read(self._slices(box))
         order = [axis for axis in (*self.axes, self.feature_axis) if axis is not None]
@@ -73,6 +93,9 @@ class Variable:
 
     def read_bytes(self, shape: Shape) -> int:
         """Peak memory of reading a box of this shape that begins at a multiple of it."""
+        if len(pieces := self._pieces(shape)) > 1:
+            whole = math.prod(shape) * len(self.features) * self.packing.dtype.itemsize
+            return whole + self.read_bytes(pieces.shape)
         array, size = self.array, self.array.dtype.itemsize
         slices = self._slices(Box((0,) * len(shape), shape))
         cells = math.prod(span.stop - span.start for span in slices)

@@ -1,12 +1,13 @@
 """One Zarr array, version 2 or 3."""
 
+import errno
 import gzip
 import itertools
 import math
 import re
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -45,8 +46,6 @@ class ZarrArray(StoredArray):
 
     def part(self, slices: Slices) -> StoredArray:
         if self.location is None and isinstance(self.handle.store, MemoryStore):
-            from dataclasses import replace
-
             origin = tuple(span.start for span in slices)
             return replace(memory_array(self.read(slices), self.name), shape=self.shape, origin=origin)  # type: ignore[call-arg]
         return self
@@ -98,7 +97,9 @@ class ZarrArray(StoredArray):
         except (InputError, MemoryError):
             raise
         except OSError as fault:
-            if fault.errno == 22:  # a seek before the start of a shard that is shorter than its index
+            if (
+                fault.errno == errno.EINVAL
+            ):  # a seek before the start of a shard that is shorter than its index
                 return fault
             raise
         except Exception as fault:

@@ -1,0 +1,99 @@
+"""Telling which format a path or a URL holds."""
+
+import glob
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from bigfkc.errors import InputError
+from bigfkc.storage.formats.binary import open_binary
+from bigfkc.storage.location import Folder, Location
+
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+SUFFIXES = {
+    "parquet": PARQUET_SUFFIXES,
+    "npy": (".npy",),
+    "hdf5": (".h5", ".hdf5", ".he5", ".h5ad", ".nc", ".nc4"),
+    "geotiff": (".tif", ".tiff"),
+    "csv": (*TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in TEXT_SUFFIXES)),
+}
+SIGNATURES = {
+    "parquet": (b"PAR1\x15",),
+    "npy": (b"\x93NUMPY",),
+    "hdf5": (b"\x89HDF",),
+    "geotiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+}
+FORMATS = "bigfkc reads Zarr, Parquet, CSV, TSV, NPY, HDF5, NetCDF-4, AnnData and GeoTIFF."
+
+
+@dataclass(frozen=True)
+class Found:
+    format: str  # "zarr", or a key of SUFFIXES
+    location: Location
+    files: tuple[Location, ...] = ()  # of a Parquet table, in the order of its rows
+
+
+def recognise(location: Location) -> Found:
+    if any(location.get(name) is not None for name in ZARR_METADATA):
+        return Found("zarr", location)
+    first = next(location.entries(), None)
+    if first is not None and not first.key:
+        if not first.size:
+            raise InputError(f"{location} is empty: it has 0 bytes. Copy or write it again.")
+        return Found(_file_format(location), location, (location,))
+    if first is not None:
+        keys = (entry.key for entry in location.entries())
+        if files := _in_order(location / key for key in keys if _is_parquet_part(key)):
+            return Found("parquet", location, files)
+        raise InputError(f"{location} holds neither a Zarr store nor Parquet files. Name a file. {FORMATS}")
+    if re.search(r"[*?[]", location.url) and (files := _in_order(_matches(location))):
+        if other := next((file for file in files if not file.url.lower().endswith(PARQUET_SUFFIXES)), None):
+            raise InputError(f"A pattern may match only Parquet files, but {location} matches {other}.")
+        return Found("parquet", location, files)
+    if isinstance(location, Folder) and location.path.is_dir():
+        raise InputError(f"{location} is an empty folder. Check the path.")
+    raise InputError(f"The input {location} does not exist. Check the path.")
+
+
+def _file_format(location: Location) -> str:
+    with open_binary(location) as file:
+        head = file.read(8)
+    if head.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05")):
+        raise InputError(
+            f"{location} is NetCDF-3. Convert it to NetCDF-4, for instance with `nccopy -k nc4`."
+        )
+    if head.startswith(b"PK\x03\x04"):
+        raise InputError(
+            f"{location} is a zip archive or a workbook. Unpack it, or save it as CSV. {FORMATS}"
+        )
+    by_content = (name for name, signatures in SIGNATURES.items() if head.startswith(signatures))
+    by_name = (name for name, suffixes in SUFFIXES.items() if location.url.lower().endswith(suffixes))
+    if found := next(by_content, None) or next(by_name, None):
+        return found
+    raise InputError(
+        f"The format of {location} is not known. {FORMATS} A text table must end in .csv or .tsv."
+    )
+
+
+def _is_parquet_part(key: str) -> bool:
+    """Spark and Hive keep unfinished and bookkeeping files under names that begin with _ or a dot."""
+    return key.lower().endswith(PARQUET_SUFFIXES) and not re.search(r"(^|/)[._]", key)
+
+
+def _matches(pattern: Location) -> Iterable[Location]:
+    if isinstance(pattern, Folder):
+        paths = glob.iglob(pattern.url, recursive=True)  # noqa: PTH207
+        return (Folder(path) for path in paths if Path(path).is_file())
+    root = type(pattern)(re.split(r"[*?[]", pattern.url)[0].rpartition("/")[0])
+    return (root / entry.key for entry in root.entries() if fnmatchcase(f"{root}/{entry.key}", pattern.url))
+
+
+def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:
+    """Sorted by name, with part-2 before part-10."""
+    return tuple(
+        sorted(files, key=lambda file: (re.sub(r"\d+", lambda m: m[0].zfill(20), file.url), file.url))
+    )
