@@ -8,9 +8,9 @@ import numpy as np
 
 from bigfkc.kernels.graph.landmarks import Landmarks
 from bigfkc.kernels.graph.projection import Projection
-from bigfkc.kernels.graph.spectrum import Spectrum
+from bigfkc.kernels.graph.spectrum import EXTRA_MODES, Spectrum
 from bigfkc.kernels.graph.survey import Nearest, Survey
-from bigfkc.kernels.graph.views import VIEWS, graph_of
+from bigfkc.kernels.graph.views import BROAD, MIDDLE, NARROW, graph_of
 from bigfkc.numerics.condense import Summary
 from bigfkc.numerics.frame import as_float
 from bigfkc.values import Array
@@ -18,8 +18,10 @@ from bigfkc.values import Array
 MOST_CLUSTERS = 300  # the modes cost n_landmarks * n_clusters², too much beyond this
 LEAST_PER_CLUSTER = 6  # landmarks; fewer cannot trace a shape
 _MODES_STEP = 20  # nearby numbers of clusters then share their spectra
-_COARSE = (0, 1, 2)
-_CW = 1.0
+_NO_EVIDENCE = 1e-3
+_FINE_VIEWS = (NARROW, MIDDLE, BROAD)
+_COARSE_VIEWS = (NARROW, NARROW)  # each on a draw of its own
+_SHARES = np.array([4] * len(_FINE_VIEWS) + [3] * len(_COARSE_VIEWS)) / 18  # of the kernel; they sum to 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,21 +54,29 @@ class Embedding:
         """Shape (n_landmarks, n_dimensions), with distinct clusters at a squared distance of about 2."""
         if not self.resolves(n_clusters):
             return self.landmarks.points / np.sqrt(np.median(self.landmarks.reach))
-        views = [spectrum.features(n_clusters, self.survey.mass) for spectrum in self.spectra(n_clusters)]
-        w = np.array([1.0] * 3 + [_CW] * (len(views) - 3))
-        return np.hstack([v * a for v, a in zip(views, np.sqrt(w / w.sum()))], dtype=np.float32)
+        spectra = zip(self.spectra(n_clusters), _SHARES, strict=True)
+        views = [np.sqrt(share) * view.features(n_clusters, self.survey.mass) for view, share in spectra]
+        return np.hstack(views, dtype=np.float32)
+
+    def separation(self, n_clusters: int) -> float:
+        """How clearly the graphs fall into just this many parts. Always positive."""
+        if not self.resolves(n_clusters):
+            return _NO_EVIDENCE
+        return _NO_EVIDENCE + float(
+            _SHARES @ [view.separation(n_clusters) for view in self.spectra(n_clusters)]
+        )
 
     def spectra(self, n_clusters: int) -> list[Spectrum]:
-        wanted = n_clusters + min(max(n_clusters, 10), 50)
-        n_modes = -(-wanted // _MODES_STEP) * _MODES_STEP
+        """One for each view, with the modes given at the landmarks."""
+        n_modes = -(-(n_clusters + EXTRA_MODES) // _MODES_STEP) * _MODES_STEP
         if n_modes not in self._spectra:
-            rng = np.random.default_rng(self.seed)
-            spectra = [Spectrum.of(*graph_of(self.survey, view), n_modes, rng) for view in VIEWS]
-            for survey, view in zip(self._coarse_surveys, _COARSE, strict=False):
-                spectrum = Spectrum.of(*graph_of(survey, VIEWS[view]), n_modes, rng)
-                carry = Nearest.of(self.survey.points, survey.points, 3).blending(len(survey.points))
-                spectra.append(Spectrum(spectrum.rates, carry @ spectrum.modes))
             self._spectra.clear()
+            rng = np.random.default_rng(self.seed)
+            spectra = [Spectrum.of(*graph_of(self.survey, view), n_modes, rng) for view in _FINE_VIEWS]
+            for survey, view in zip(self._coarse_surveys, _COARSE_VIEWS, strict=True):
+                coarse = Spectrum.of(*graph_of(survey, view), n_modes, rng)
+                blending = Nearest.of(self.survey.points, survey.points, 3).blending(len(survey.points))
+                spectra.append(Spectrum(coarse.rates, blending @ coarse.modes))
             self._spectra[n_modes] = spectra
         return self._spectra[n_modes]
 
@@ -74,7 +84,7 @@ class Embedding:
     def _coarse_surveys(self) -> list[Survey]:
         """Further draws of half as many landmarks, which average out the luck of the first at little cost."""
         rng = np.random.default_rng([self.seed, 1])
-        return [Survey.of(self.data, len(self.landmarks) // 2, rng) for _ in _COARSE]
+        return [Survey.of(self.data, len(self.landmarks) // 2, rng) for _ in _COARSE_VIEWS]
 
 
 def _without_repeats(data: Summary) -> Summary:

@@ -26,10 +26,9 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     from bigfkc.kernels.graph.embedding import Embedding
 
-MEMO_KEY = "graph"
+_MEMO_KEY = "graph"
 _N_LANDMARKS = 2000
 _LANDMARKS_PER_CLUSTER = 4
-_M = 1.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,18 +37,25 @@ class Graph(Kernel, name="graph"):
 
     landmarks: Landmarks
     features: Array  # (n_landmarks, n_dimensions) float32
+    m: float  # the fuzzifier that the features are calibrated for
+    separation: float  # how clearly the graphs fall into the number of clusters asked for
 
     sample_size = 40_000
 
     @classmethod
     def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
         # SciPy is slow to import, and labelling does not need it.
+        from bigfkc.kernels.graph.calibration import fuzzifier
         from bigfkc.kernels.graph.embedding import Embedding
 
-        if MEMO_KEY not in request.memo:
-            request.memo[MEMO_KEY] = Embedding.of(data, _n_landmarks(request), rng)
-        embedding = request.memo[MEMO_KEY]
-        return cls(embedding.landmarks, embedding.features(request.n_clusters)), _notes(embedding, request)
+        if _MEMO_KEY not in request.memo:
+            request.memo[_MEMO_KEY] = Embedding.of(data, _n_landmarks(request), rng)
+        embedding = request.memo[_MEMO_KEY]
+        features = embedding.features(request.n_clusters)
+        m = fuzzifier(embedding.survey, features, request.n_clusters, rng)
+        return cls(embedding.landmarks, features, m, embedding.separation(request.n_clusters)), _notes(
+            embedding, request
+        )
 
     @classmethod
     def memory(cls, n_points: int, n_features: int, request: Request) -> int:
@@ -59,7 +65,7 @@ class Graph(Kernel, name="graph"):
         return GraphSpace(self, self.landmarks.locate(data.points))
 
     def calibrated_m(self) -> tuple[float, str]:
-        return _M, "the graph kernel's memberships then follow the posterior of overlapping Gaussians"
+        return self.m, "as fuzzy as leaves the median row sure of its cluster, as a posterior would be"
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,7 +54,7 @@ class Nearest:
 
 
 def tie_matrix(index: Array, values: Array, n_landmarks: int) -> sparse.csr_array:
-    """Shape (n_points, n_landmarks), from the landmarks that each point is tied to and a value for each tie."""
+    """Shape (n_points, n_landmarks), from the landmarks that each point is tied to and the ties' values."""
     starts = np.arange(0, values.size + 1, values.shape[1])
     return sparse.csr_array((values.ravel(), index.ravel(), starts), shape=(len(values), n_landmarks))
 
@@ -90,7 +90,7 @@ class Survey:
 def _density(mass: Array, peers: Nearest) -> Array:
     """Nearby mass over the squared radius that holds it.
 
-    The true exponent is the dimension, but with many features it would let noise in the radius swamp all else.
+    The true exponent is the dimension, but a high one would let noise in the radius swamp all else.
     """
     index, d2 = peers.index[:, :_N_CLOSE_PEERS], peers.d2[:, :_N_CLOSE_PEERS].astype(np.float64)
     radius2 = d2.mean(axis=1) + _TINY

@@ -23,11 +23,9 @@ class View:
     volume_power: float  # 1 measures a cluster by its weakened edges, 0 by its weight
 
 
-VIEWS = (
-    View(0.5, 0.0, 2.5, 1.0),  # thin shapes and narrow valleys
-    View(1.0, 1.0, 1.0, 0.5),  # clusters of unequal size
-    View(2.0, 1.5, 0.0, 1.0),  # overlapping and noisy clusters
-)
+NARROW = View(0.5, 0.0, 2.5, 1.0)  # thin shapes and narrow valleys
+MIDDLE = View(1.0, 1.0, 1.0, 0.5)  # clusters of unequal size
+BROAD = View(2.0, 1.5, 0.0, 1.0)  # overlapping and noisy clusters
 
 
 def graph_of(survey: Survey, view: View) -> tuple[sparse.csr_array, Array]:

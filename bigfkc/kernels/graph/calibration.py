@@ -1,0 +1,41 @@
+"""The fuzzifier that makes the graph kernel's memberships read like posterior probabilities.
+
+No one value does. Two clusters in the plane have all but noiseless features and need m = 2 or more; ten in
+many dimensions are already vague at 1.3. What overlapping Gaussians share, at any number and dimension, is a
+median row whose posterior is in the high nineties. So m is set to give the median row that membership.
+"""
+
+import numpy as np
+
+from bigfkc.kernels.graph.landmarks import N_BLENDED
+from bigfkc.kernels.graph.survey import Nearest, Survey
+from bigfkc.numerics.distances import sq_distances, weighted_median
+from bigfkc.numerics.memberships import memberships
+from bigfkc.numerics.seeding import crisp, nearest_seeds
+from bigfkc.values import Array
+
+MEDIAN_MEMBERSHIP = 0.98
+_FUZZIFIERS = (2.25, 2.0, 1.8, 1.65, 1.5, 1.4, 1.3, 1.25, 1.2, 1.15)
+_N_POINTS = 2000
+_ROUNDS = 8
+
+
+def fuzzifier(survey: Survey, features: Array, n_clusters: int, rng: np.random.Generator) -> float:
+    """The largest m at which half of the data keeps MEDIAN_MEMBERSHIP in a rough partition."""
+    few = slice(None, None, 1 + len(survey.weights) // _N_POINTS)
+    nearest = Nearest(survey.nearest.index[few, :N_BLENDED], survey.nearest.d2[few, :N_BLENDED])
+    table = _k_means_distances(features, survey.mass, n_clusters, rng)
+    d2 = (nearest.blending(len(features)) @ table).astype(np.float32)
+    for m in _FUZZIFIERS:
+        if weighted_median(memberships(d2, m).max(axis=1), survey.weights[few]) >= MEDIAN_MEMBERSHIP:
+            break
+    return m
+
+
+def _k_means_distances(features: Array, mass: Array, n_clusters: int, rng: np.random.Generator) -> Array:
+    labels = nearest_seeds(lambda seeds: sq_distances(features, features[seeds]), mass, n_clusters, rng)
+    for _ in range(_ROUNDS):
+        shares = crisp(labels, n_clusters) * mass.astype(np.float32)[:, None]
+        d2 = sq_distances(features, (shares / np.maximum(shares.sum(axis=0), 1e-30)).T @ features)
+        labels = d2.argmin(axis=1)
+    return d2
