@@ -2,15 +2,16 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Generic
+from typing import Annotated, Any, ClassVar, Generic, Self
 
 import numpy as np
 from pydantic import Field
 
-from bigfkc.algorithms.loop import Effort, P, Scheme, Step, solve
+from bigfkc.algorithms.loop import Effort, P, Scheme, Step, iterate, solve
 from bigfkc.errors import InputError, listing
 from bigfkc.kernels.base import Centres, Kernel, Request
 from bigfkc.kernels.catalogue import KERNELS
+from bigfkc.kernels.precomputed import Precomputed
 from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.protocol import Core, Problem
@@ -18,11 +19,13 @@ from bigfkc.protocol import Core, Problem
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+AboveOne = Annotated[float, Field(gt=1, le=10)]
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class KernelCore(Core, Generic[P]):
-    """A core that runs a Scheme in the shared loop. Fields after `landmarks` are set with `--param`."""
+class BuiltIn(Core):
+    """A core of the catalogue. Fields after `landmarks` are set with `--param`."""
 
     algorithm: ClassVar[str]  # its name on the command line
     kernels: ClassVar[tuple[str, ...]] = ("rbf",)  # those it can use, the default first
@@ -32,26 +35,12 @@ class KernelCore(Core, Generic[P]):
     gamma: float | None = None
     landmarks: int | None = None
 
-    starts: Count | None = None
-    max_iterations: Count = 200
-    tolerance: NonNegative = 1e-4
-    degree: Count = 3  # of the polynomial kernel
-    coef0: NonNegative = 1.0
-
     def __post_init__(self) -> None:
         if self.kernel_name not in self.kernels:
             raise InputError(
                 f"The {self.algorithm} algorithm cannot use the {self.kernel} kernel. "
                 f"Set --kernel to one of: {listing(self.kernels)}."
             )
-
-    @abstractmethod
-    def scheme(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> Scheme[P]:
-        """The update equations on this problem."""
-
-    @abstractmethod
-    def centres(self, scheme: Any, step: Step[P]) -> tuple[Centres, Notes]:
-        """The solution's centres for new rows, and what else was learned."""
 
     @property
     def name(self) -> str:
@@ -63,36 +52,84 @@ class KernelCore(Core, Generic[P]):
 
     @property
     def kernel_type(self) -> type[Kernel]:
-        return KERNELS[self.kernel_name]
-
-    @property
-    def sample_size(self) -> int:
-        return self.kernel_type.sample_size
+        return Precomputed if self.takes_dissimilarities else KERNELS[self.kernel_name]
 
     @property
     def wants_unit_rows(self) -> bool:
         return self.kernel_name == "cosine"
 
+    @property
+    def takes_dissimilarities(self) -> bool:
+        return self.kernel_name == "precomputed"
+
+
+@dataclass(frozen=True, eq=False)
+class Solution(Generic[P]):
+    kernel: Kernel
+    scheme: Any
+    step: Step[P]
+    notes: Notes
+
+    def continued(self, scheme: Scheme[P], most: int, tolerance: float) -> Self:
+        """Iterate other equations from these memberships. The history is then that of their objective."""
+        step = iterate(scheme, self.step.u, self.step.m, most, tolerance)
+        return replace(self, scheme=scheme, step=step, notes=replace(self.notes, history=step.history))
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelCore(BuiltIn, Generic[P]):
+    """A core that runs a Scheme in the shared loop."""
+
+    starts: Count | None = None
+    max_iterations: Count = 200
+    tolerance: NonNegative = 1e-4
+    degree: Count = 3  # of the polynomial kernel
+    coef0: NonNegative = 1.0
+
+    @abstractmethod
+    def scheme(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> Scheme[P]:
+        """The update equations on this problem."""
+
+    @abstractmethod
+    def centres(self, scheme: Any, step: Step[P]) -> tuple[Centres, Notes]:
+        """The solution's centres for new rows, and what else was learned."""
+
+    def model(self, solution: Solution[P], centres: Centres) -> KernelModel:
+        """Override it if new rows get other memberships than those of fuzzy c-means."""
+        return KernelModel(solution.kernel, centres, m=solution.step.m)
+
+    @property
+    def sample_size(self) -> int:
+        return self.kernel_type.sample_size
+
     def request(self, n_clusters: int) -> Request:
         return Request(n_clusters, self.gamma, self.landmarks, self.degree, self.coef0)
+
+    def effort(self, n_clusters: int) -> Effort:
+        starts = self.starts or int(np.clip(200 // n_clusters, 1, 6))
+        return Effort(starts, self.max_iterations, self.tolerance)
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         kernel = self.kernel_type.memory(n_points, n_features, self.request(n_clusters))
         return kernel + 8 * 4 * n_points * (n_clusters + 2)
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
+        return self.finished(self.solved(problem, start, rng), problem, rng)
+
+    def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[P]:
         kernel, m, notes = self.settings(problem, start, rng)
         scheme = self.scheme(kernel, problem, rng)
-        starts = self.starts or int(np.clip(200 // problem.n_clusters, 1, 6))
-        step, solving = solve(
-            scheme, problem, start, m, Effort(starts, self.max_iterations, self.tolerance), rng
-        )
-        centres, learned = self.centres(scheme, step)
-        notes = notes + solving + learned
+        step, solving = solve(scheme, problem, start, m, self.effort(problem.n_clusters), rng)
+        return Solution(kernel, scheme, step, notes + solving)
+
+    def finished(self, solution: Solution[P], problem: Problem, rng: np.random.Generator) -> KernelModel:
+        step = solution.step
+        centres, learned = self.centres(solution.scheme, step)
+        notes = solution.notes + learned
         if problem.final:
             centres, sizing = centres.for_labelling(problem.data, step.m, self.landmarks, problem.n_rows, rng)
             notes += sizing
-        return KernelModel(kernel, centres, m=step.m, notes=notes)
+        return self.model(solution, centres).noting(notes)
 
     def settings(
         self, problem: Problem, start: Model | None, rng: np.random.Generator

@@ -6,16 +6,34 @@ from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from bigfkc.algorithms.base import KernelCore
+from bigfkc.algorithms.adaptive import Adaptive
+from bigfkc.algorithms.additive import Additive
+from bigfkc.algorithms.base import BuiltIn
+from bigfkc.algorithms.fcmk import FCMK
+from bigfkc.algorithms.fleck import FLeCK
+from bigfkc.algorithms.fsc import FSC
+from bigfkc.algorithms.it2 import IT2MKFCM
 from bigfkc.algorithms.kfcm import KFCM
+from bigfkc.algorithms.kifcm import KIFCM
+from bigfkc.algorithms.knerf import KNERF
+from bigfkc.algorithms.kpcm import KPCM
+from bigfkc.algorithms.lsl import LSL
+from bigfkc.algorithms.mkfcm import MKFCM
+from bigfkc.algorithms.msv import MSV
 from bigfkc.algorithms.rfcmk import RFCMK
-from bigfkc.errors import InputError, unknown_name
+from bigfkc.algorithms.semisupervised import SSFCMK, SSKFCM, SSLSL, SSRFCMK, SSFLeCK
+from bigfkc.algorithms.wkfca import WKFCA
+from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.kernels.catalogue import KERNELS
 from bigfkc.options import Options
 from bigfkc.protocol import Core
 
 ENTRY_POINTS = "bigfkc.cores"
-_BUILT_IN: list[type[KernelCore[Any]]] = [KFCM, RFCMK]
+_BUILT_IN: list[type[BuiltIn]] = [
+    *(KFCM, MKFCM, KNERF, LSL, FLeCK, FCMK, RFCMK, FSC),
+    *(SSKFCM, SSLSL, SSFLeCK, SSFCMK, SSRFCMK),
+    *(KPCM, WKFCA, Adaptive, KIFCM, IT2MKFCM, MSV, Additive),
+]
 CORES = {core.algorithm: core for core in _BUILT_IN}
 _SET_BY_OPTIONS = ("kernel", "m", "gamma", "landmarks")
 _KERNEL_PARAMETERS = ("degree", "coef0")
@@ -36,6 +54,11 @@ def core_for(options: Options) -> Core:
         except TypeError as fault:
             raise InputError(f"The {name} algorithm rejects --param: {fault}.") from None
     kind = CORES[name]
+    if options.kernel == "precomputed" and options.kernel not in kind.kernels:
+        relational = listing(key for key, core in CORES.items() if options.kernel in core.kernels)
+        raise InputError(
+            f"The {name} algorithm cannot use a precomputed matrix. Set --algorithm to one of: {relational}."
+        )
     if options.kernel not in (None, *KERNELS, *kind.kernels):
         raise unknown_name("--kernel", str(options.kernel), dict.fromkeys([*KERNELS, *kind.kernels]))
     settings = {key: getattr(options, key) for key in _SET_BY_OPTIONS}
@@ -44,14 +67,13 @@ def core_for(options: Options) -> Core:
     for key in ("gamma", *_KERNEL_PARAMETERS):
         if key in settings | params and key not in core.kernel_type.parameters:
             option = "--gamma" if key == "gamma" else f"--param {key}"
-            remedy = "polynomial" if key in _KERNEL_PARAMETERS else "rbf"
-            raise InputError(
-                f"The {core.kernel_name} kernel has no {key}. Leave out {option}, or add --kernel {remedy}."
-            )
+            other = "polynomial" if key in _KERNEL_PARAMETERS else "rbf"
+            remedy = f", or add --kernel {other}" if other in kind.kernels else ""
+            raise InputError(f"The {core.kernel_name} kernel has no {key}. Leave out {option}{remedy}.")
     return core
 
 
-def _parameter(kind: type[KernelCore[Any]], name: str, value: Any) -> Any:
+def _parameter(kind: type[BuiltIn], name: str, value: Any) -> Any:
     known = [field.name for field in dataclasses.fields(kind) if field.name not in _SET_BY_OPTIONS]
     if name not in known:
         raise unknown_name(f"--param of {kind.algorithm}", name, known)

@@ -43,19 +43,24 @@ class KernelMeans(Scheme[Array]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KFCM(KernelCore[Array]):
-    algorithm = "kfcm"
-    kernels = tuple(KERNELS)
+class MeansCore(KernelCore[Array]):
+    """A core that runs kernel FCM, or starts from it."""
 
-    def scheme(self, kernel: Kernel, problem: Problem, rng: np.random.Generator) -> KernelMeans:
+    def scheme(self, kernel: Kernel, problem: Problem, rng: np.random.Generator) -> Scheme[Array]:
         return KernelMeans(kernel.space(problem.data, self.request(problem.n_clusters), rng), problem.weights)
 
     def centres(self, scheme: KernelMeans, step: Step[Array]) -> tuple[Centres, Notes]:
         return scheme.space.extended(step.prototypes), Notes()
 
+
+@dataclass(frozen=True, kw_only=True)
+class KFCM(MeansCore):
+    algorithm = "kfcm"
+    kernels = tuple(KERNELS)
+
     @property
     def refinable(self) -> bool:
-        return type(self) is KFCM
+        return True
 
     def sums(self, model: Model, rows: Array, weights: Array) -> Array:
         return refinement.sums(model, rows, weights)

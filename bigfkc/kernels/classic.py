@@ -1,6 +1,6 @@
 """The rbf, laplacian and polynomial kernels, with scikit-learn's parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -66,12 +66,12 @@ class Gaussian(PairwiseKernel, name="rbf"):
         return self.gamma * self.frame.unit**2
 
     def matrix(self, a: Array, b: Array) -> Array:
-        return self.matrices([self], a, b)[0]
+        return next(self.matrices([self], a, b))
 
-    def matrices(self, kernels: Sequence[PairwiseKernel], a: Array, b: Array) -> list[Array]:
+    def matrices(self, kernels: Sequence[PairwiseKernel], a: Array, b: Array) -> Iterator[Array]:
         d2 = sq_distances(self.frame.precisely(a), self.frame.precisely(b))
-        exponents = [d2 * -kernel.framed_gamma for kernel in cast(Sequence[Gaussian], kernels)]
-        return [np.exp(exponent, out=exponent) for exponent in exponents]
+        exponents = (d2 * -kernel.framed_gamma for kernel in cast(Sequence[Gaussian], kernels))
+        return (np.exp(exponent, out=exponent) for exponent in exponents)
 
     @classmethod
     def summer(

@@ -1,7 +1,7 @@
 """Kernels known only by their values: exact on a few points, through Nyström features on many."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.condense import Summary, condense
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.memberships import memberships
+from bigfkc.numerics.tiles import by_tiles
 from bigfkc.values import Array
 
 MOST_EXACT_POINTS = 2000  # also the default cap on landmarks
@@ -42,21 +43,21 @@ class PairwiseKernel(Kernel):
         def tile_sums(rows: Array) -> Array:
             return sum(k.matrix(rows, support) @ c for k, c in zip(kernels, coefficients, strict=True))
 
-        return lambda rows: _by_tiles(tile_sums, rows)
+        return lambda rows: by_tiles(tile_sums, rows, _TILE_ROWS)
 
     @classmethod
     def memory(cls, n_points: int, n_features: int, request: Request) -> int:
         size = _nystrom_size(request)
         if n_points <= max(MOST_EXACT_POINTS, size):
-            return 8 * n_points * (2 * n_points + 3 * n_features)
+            return n_points * (20 * n_points + 24 * n_features)
         return 4 * size * (n_points + 4096) + 8 * size * (4 * size + 6 * n_features)
 
     def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
         return spaces([self], data, request, rng)[0]
 
-    def matrices(self, kernels: Sequence["PairwiseKernel"], a: Array, b: Array) -> list[Array]:
-        """The matrices of several kernels of this type, which may share work."""
-        return [kernel.matrix(a, b) for kernel in kernels]
+    def matrices(self, kernels: Sequence["PairwiseKernel"], a: Array, b: Array) -> Iterator[Array]:
+        """The matrices of several kernels of this type, which may share work. One is held at a time."""
+        return (kernel.matrix(a, b) for kernel in kernels)
 
 
 def spaces(
@@ -79,6 +80,12 @@ def spaces(
     ]
 
 
+def space_memory(n_points: int, request: Request) -> int:
+    """The bytes that each of `spaces` keeps."""
+    size = _nystrom_size(request)
+    return 4 * n_points**2 if n_points <= max(MOST_EXACT_POINTS, size) else 4 * size * (n_points + 2 * size)
+
+
 def whitening(gram: Array) -> Array:
     """W with W Wᵀ ≈ gram⁻¹, so that k(x, landmarks) W are Nyström features. Flat directions are dropped."""
     values, vectors = np.linalg.eigh(gram)
@@ -94,10 +101,6 @@ def _nystrom_space(kernel: PairwiseKernel, points: Array, landmarks: Array, w: A
     diagonal = kernel.diagonal(points)
     residuals = np.maximum((1 if diagonal is None else diagonal) - sq_norms(z), 0).astype(np.float32)
     return FeatureSpace(z, lambda c: Expansion.of(kernel, landmarks, w @ c.T, sq_norms(c)), residuals)
-
-
-def _by_tiles(function: Callable[[Array], Array], rows: Array) -> Array:
-    return np.concatenate([function(rows[i : i + _TILE_ROWS]) for i in range(0, len(rows) or 1, _TILE_ROWS)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ def nearest_seeds(
     d2 = to_points(draw(weights, 1, rng))[:, 0]
     nearest = np.zeros(len(weights), np.intp)
     for number in range(1, n_clusters):
-        closer = _with_one_more(to_points, weights, d2, n_clusters, rng)
+        closer = with_one_more(to_points, weights, d2, n_clusters, rng)
         nearest[closer < d2] = number
         d2 = closer
     return nearest
@@ -38,11 +38,11 @@ def relocated(
     without = np.where(np.arange(n_clusters) == spare, np.inf, d2)
     labels, least = without.argmin(axis=1), without.min(axis=1)
     elsewhere = np.where(least > two[:, 0], 0, least)
-    labels[_with_one_more(to_points, weights, elsewhere, n_clusters, rng) < elsewhere] = spare
+    labels[with_one_more(to_points, weights, elsewhere, n_clusters, rng) < elsewhere] = spare
     return labels
 
 
-def _with_one_more(
+def with_one_more(
     to_points: Callable[[Array], Array], weights: Array, d2: Array, n_clusters: int, rng: np.random.Generator
 ) -> Array:
     """Squared distances to the nearest seed, once the best of a few candidates is added."""

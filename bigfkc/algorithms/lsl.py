@@ -1,0 +1,30 @@
+"""Clustering with local scale learning: a cluster's kernel width follows the distances within it.
+
+    r̄_i = Σ_jk a_ij a_ik r_jk
+    σ_i = K r̄_i^exponent,   with K such that the geometric mean of the σ_i is 1 / gamma
+    d²_ij = (D_i a_i)_j - a_iᵀ D_i a_i / 2,   D_i = 2 - 2 exp(-r / σ_i)
+
+The published exponent is negative, -2 / (2 + n_features), which gives dense clusters the wide kernels.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from bigfkc.algorithms.relational import Relational
+from bigfkc.algorithms.scales import LocalScales
+from bigfkc.values import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class LSL(LocalScales):
+    algorithm = "lsl"
+
+    exponent: Annotated[float, Field(ge=-1, le=1)] = 0.5
+
+    def levels(self, scheme: Relational, alpha: Array, within: Array, powers: Array) -> Array:
+        # The widest kernel is all but linear in r, yet an outlier counts for no more than 2 in it.
+        log_spread = np.log2(within[0])
+        return self.exponent * (log_spread.mean() - log_spread)

@@ -1,0 +1,105 @@
+"""What the relational cores share: Gaussian kernels of several widths, of which each cluster takes a share.
+
+    α_gij = (D_g a_i)_j - a_iᵀ D_g a_i / 2,   D_g = 2 - 2 exp(-gamma_g r)
+    d²_ij = Σ_g shares_gi α_gij
+
+If the dissimilarities are not Euclidean, d² can be negative. The β-spread then adds the least constant to
+every non-zero dissimilarity that prevents it, which is one more kernel, of infinite gamma.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bigfkc.algorithms.base import KernelCore
+from bigfkc.algorithms.loop import Scheme, Step
+from bigfkc.kernels.base import Centres, Space
+from bigfkc.kernels.pairwise import Expansion, space_memory, spaces
+from bigfkc.kernels.precomputed import Precomputed, RelationalCentres
+from bigfkc.notes import Choice, Notes
+from bigfkc.numerics.memberships import masses
+from bigfkc.protocol import Problem
+from bigfkc.values import Array
+
+_ROUNDING = 1e-5  # a d² may be this far below 0 through float32 alone
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    mass: Array  # (n, n_clusters)
+    shares: Array  # (n_kernels, n_clusters)
+    spread: float  # the share of the kernel of infinite gamma
+    d2: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Relational(Scheme[Mixture]):
+    core: "RelationalCore"
+    spaces: list[Space]  # the widest kernel first
+    gammas: Array
+    weights: Array
+    discrete: Space | None  # under infinite gamma; None for rows, whose distances are Euclidean
+
+    def prototypes(self, u: Array, m: float, previous: Mixture | None) -> Mixture:
+        mass = masses(u, self.weights, m)
+        alpha = np.stack([space.sq_distances(space.centres(mass)) for space in self.spaces])
+        within = np.maximum(np.einsum("ji,gji->gi", mass, alpha, dtype=np.float64), 1e-7)
+        shares = self.core.shares(self, alpha, within, u**m)
+        d2 = np.einsum("gji,gi->ji", alpha, shares.astype(alpha.dtype))
+        spread = previous.spread if previous else 0.0
+        if self.discrete is not None and (spread or d2.min() < -_ROUNDING):
+            lever = self.discrete.sq_distances(self.discrete.centres(mass))
+            spread = max(spread, float(np.max(-d2 / np.maximum(lever, 1e-3))))
+            d2 += spread * lever
+        return Mixture(mass, shares, spread, np.maximum(d2, 0, out=d2))
+
+    def sq_distances(self, prototypes: Mixture) -> Array:
+        return prototypes.d2
+
+    def to_points(self, indices: Array) -> Array:
+        return self.spaces[0].to_points(indices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelationalCore(KernelCore[Mixture]):
+    kernels = ("rbf", "precomputed")
+
+    @property
+    @abstractmethod
+    def ratios(self) -> Array:
+        """Each kernel's gamma as a multiple of the fitted one, rising."""
+
+    @abstractmethod
+    def shares(self, scheme: Relational, alpha: Array, within: Array, powers: Array) -> Array:
+        """Shape (n_kernels, n_clusters), from α, its mean within each cluster, and u^m."""
+
+    def learned(self, gammas: Array, shares: Array) -> dict[str, Array]:
+        return {}
+
+    def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
+        request = self.request(n_clusters)
+        table = 4 * n_points**2 if self.takes_dissimilarities else space_memory(n_points, request)
+        each_kernel = table + 8 * n_points * n_clusters
+        return super().memory(n_points, n_features, n_clusters) + (len(self.ratios) + 1) * each_kernel
+
+    def scheme(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> Scheme[Mixture]:
+        gammas, data, request = kernel.gamma * self.ratios, problem.data, self.request(problem.n_clusters)
+        kernels = [replace(kernel, gamma=float(gamma)) for gamma in gammas]
+        if not self.takes_dissimilarities:
+            return Relational(self, spaces(kernels, data, request, rng), gammas, problem.weights, None)
+        *relations, discrete = (k.space(data, request, rng) for k in [*kernels, Precomputed(np.inf)])
+        return Relational(self, relations, gammas, problem.weights, discrete)
+
+    def centres(self, scheme: Relational, step: Step[Mixture]) -> tuple[Centres, Notes]:
+        mixture = step.prototypes
+        notes = Notes(learned=self.learned(scheme.gammas, mixture.shares))
+        used = [(s, share) for s, share in zip(scheme.spaces, mixture.shares, strict=True) if share.any()]
+        if scheme.discrete is not None and mixture.spread:
+            used.append((scheme.discrete, np.full(step.u.shape[1], mixture.spread)))
+            reason = "the dissimilarities are not Euclidean, and less would leave a squared distance negative"
+            notes += Notes((Choice("beta-spread", mixture.spread, reason),))
+        parts = [space.extended(space.centres(mixture.mass)) for space, _ in used]
+        kind = RelationalCentres if self.takes_dissimilarities else Expansion
+        return kind.mixed(parts, np.array([share for _, share in used])), notes

@@ -1,0 +1,121 @@
+"""The semi-supervised cores: an unsupervised core's equations under guidance."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bigfkc.algorithms.base import KernelCore, NonNegative, Positive
+from bigfkc.algorithms.fcmk import FCMK
+from bigfkc.algorithms.fleck import FLeCK
+from bigfkc.algorithms.guidance import Guided, Linked, Pinned, emphasised
+from bigfkc.algorithms.kfcm import MeansCore
+from bigfkc.algorithms.loop import Scheme
+from bigfkc.algorithms.lsl import LSL
+from bigfkc.algorithms.rfcmk import RFCMK
+from bigfkc.kernels.catalogue import KERNELS
+from bigfkc.model import KernelModel, Model
+from bigfkc.notes import Choice, Notes
+from bigfkc.protocol import Problem
+
+_NARROWER = (4, 16, 64)  # multiples of the automatic gamma
+_LEAST_GAIN = 0.03  # in the share of hints kept
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidedCore(KernelCore[Any]):
+    """Goes before the unsupervised core among a class's bases."""
+
+    trust: Positive = 0.5  # the weight of all the hinted rows, as a multiple of that of all the points
+
+    @abstractmethod
+    def guided(self, inner: Scheme[Any], problem: Problem) -> Guided[Any]: ...
+
+    def scheme(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> Scheme[Any]:
+        unguided = super().scheme  # type: ignore[safe-super]
+        if not problem.hints.kinds:
+            return unguided(kernel, problem, rng)
+        problem = emphasised(problem, self.trust)
+        return self.guided(unguided(kernel, problem, rng), problem)
+
+    def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
+        if not problem.hints.kinds:
+            warnings = (f"No hints were given, so {self.name} ran without guidance.",) * (start is None)
+            return super().fit(problem, start=start, rng=rng).noting(Notes(warnings=warnings))
+        least, best = self._judged(problem, start, rng)
+        gamma = getattr(best.kernel, "gamma", None)
+        inherited = start is not None and not problem.representative
+        if gamma is None or self.gamma is not None or inherited:
+            return best
+        # A narrower kernel can follow more winding borders, and the hints tell whether that is needed.
+        for ratio in _NARROWER:
+            margin = max(_LEAST_GAIN, 2 / len(problem.hints.rows))
+            if least <= margin:
+                break
+            faults, model = replace(self, gamma=ratio * gamma)._judged(problem, start, rng)
+            if faults < least - margin:
+                reason = f"{ratio} times the usual, which breaks {faults:.0%} of the hints, not {least:.0%}"
+                least, best = faults, model.noting(Notes((Choice("gamma", ratio * gamma, reason),)))
+        return best
+
+    def _judged(
+        self, problem: Problem, start: Model | None, rng: np.random.Generator
+    ) -> tuple[float, KernelModel]:
+        solution = self.solved(problem, start, rng)
+        guided = solution.scheme
+        return guided.faults(solution.step), self.finished(
+            replace(solution, scheme=guided.inner), problem, rng
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairGuided(GuidedCore):
+    strength: NonNegative = 1.0
+
+    @property
+    def accepted_hints(self) -> frozenset[str]:
+        return frozenset({"should_link", "should_not_link"})
+
+    def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
+        cells = min(16 * n_clusters, n_clusters + 200)
+        return super().memory(n_points, n_features, n_clusters) + 12 * cells * (n_points + 4 * cells)
+
+    def guided(self, inner: Scheme[Any], problem: Problem) -> Guided[Any]:
+        return Linked(inner, problem.weights, problem.hints, self.strength)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSKFCM(GuidedCore, MeansCore):
+    algorithm = "ss-kfcm"
+    kernels = ("rbf", *(name for name in KERNELS if name != "rbf"))
+
+    @property
+    def accepted_hints(self) -> frozenset[str]:
+        return frozenset({"known_labels"})
+
+    def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
+        return super().memory(n_points, n_features, n_clusters) + 1024 * n_points
+
+    def guided(self, inner: Scheme[Any], problem: Problem) -> Guided[Any]:
+        return Pinned(inner, problem.weights, problem.hints)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSLSL(PairGuided, LSL):
+    algorithm = "ss-lsl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSFLeCK(PairGuided, FLeCK):
+    algorithm = "ss-fleck"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSFCMK(PairGuided, FCMK):
+    algorithm = "ss-fcmk"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSRFCMK(PairGuided, RFCMK):
+    algorithm = "ss-rfcmk"

@@ -1,0 +1,153 @@
+"""Gaussian kernels on given dissimilarities, which need not be Euclidean.
+
+A "row" is one object's dissimilarities to the n objects that were clustered.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bigfkc.errors import InputError
+from bigfkc.kernels.base import Centres, Kernel, Request, Space
+from bigfkc.notes import Choice, Notes
+from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.distances import draw_distinct, priority_sample, weighted_median
+from bigfkc.numerics.tiles import by_tiles
+from bigfkc.values import Array
+
+_ROUNDING = 1e-3  # of the largest dissimilarity: what float32 leaves on a diagonal computed through norms
+_WIDTH_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Precomputed(Kernel, name="precomputed"):
+    """k = exp(-gamma d²). At infinite gamma it only tells whether d is 0."""
+
+    gamma: float
+
+    parameters = ("gamma",)
+
+    @classmethod
+    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+        _require_dissimilarities(data.points)
+        if request.gamma is not None:
+            return cls(request.gamma), Notes()
+        few = data.points[draw_distinct(data.weights, _WIDTH_ROWS, rng)].astype(np.float64)
+        weights = np.broadcast_to(data.weights, few.shape)[few > 0]
+        gamma = weighted_median(few[few > 0], weights) ** -2 if len(weights) else 1.0
+        return cls(gamma), Notes((Choice("gamma", gamma, "1 / the median squared dissimilarity"),))
+
+    @classmethod
+    def memory(cls, n_points: int, n_features: int, request: Request) -> int:
+        return 8 * n_points * (n_points + 8 * _WIDTH_ROWS)
+
+    def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
+        distances = by_tiles(self.gaps, data.points)
+        np.fill_diagonal(distances, 0)
+        return Relation(self, distances)
+
+    def gaps(self, dissimilarities: Array) -> Array:
+        """2 - 2 k, in float32."""
+        if self.gamma == np.inf:
+            return np.float32(2) * (dissimilarities > 0)
+        with np.errstate(over="ignore"):
+            exponents = np.square(dissimilarities * np.float64(self.gamma**0.5)).astype(np.float32)
+        return -2 * np.expm1(-exponents)
+
+
+def _require_dissimilarities(matrix: Array) -> None:
+    needs = "--kernel precomputed needs"
+    if matrix.shape[0] != matrix.shape[1]:
+        raise InputError(
+            f"{needs} a square matrix of dissimilarities with no missing value and no weight of 0, "
+            f"but the usable rows make a {matrix.shape[0]:,} × {matrix.shape[1]:,} matrix."
+        )
+    slack = _ROUNDING * float(matrix.max())
+    if matrix.min() < -slack:
+        raise InputError(f"{needs} dissimilarities, which are never negative, but one is {matrix.min():g}.")
+    if (own := np.diagonal(matrix)).max() > slack:
+        raise InputError(
+            f"{needs} zeros on the diagonal, but row {own.argmax()} has {own.max():g} there. If these are "
+            "similarities s, give sqrt(s_ii + s_jj - 2 s_ij) instead."
+        )
+    for i, row in enumerate(matrix):
+        if (mismatch := np.abs(row - matrix[:, i])).max() > slack:
+            j = mismatch.argmax()
+            raise InputError(
+                f"{needs} a symmetric matrix, but entry ({i}, {j}) is {row[j]:g} and ({j}, {i}) is "
+                f"{matrix[j, i]:g}. Average the matrix with its transpose."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Relation(Space):
+    """d²(x_i, a) = (D a)_i - aᵀ D a / 2, which is negative at times if D is not Euclidean."""
+
+    kernel: Precomputed
+    distances: Array
+
+    def centres(self, mass: Array) -> Array:
+        return mass.astype(np.float32, copy=False)
+
+    def sq_distances(self, centres: Array) -> Array:
+        means = self.distances @ centres
+        return means - np.einsum("ij,ij->j", centres, means) / 2
+
+    def to_points(self, indices: Array) -> Array:
+        return self.distances[indices].T
+
+    def subset(self, indices: Array) -> Space:
+        return replace(self, distances=self.distances[np.ix_(indices, indices)])
+
+    def extended(self, centres: Array) -> "RelationalCentres":
+        offsets = np.einsum("ij,ij->j", centres, self.distances @ centres) / 2
+        n, n_clusters = centres.shape
+        return RelationalCentres((self.kernel,), n, np.arange(n), centres, np.ones((1, n_clusters)), offsets)
+
+
+@dataclass(frozen=True, eq=False)
+class RelationalCentres(Centres, name="relational-centres"):
+    """d²(x, j) = Σ_g shares[g, j] Σ_l mass[l, j] (2 - 2 k_g(x, columns[l])) - offsets[j]."""
+
+    kernels: tuple[Precomputed, ...]
+    n_objects: int
+    columns: Array  # (n_support,)
+    mass: Array  # (n_support, n_clusters); columns sum to 1
+    shares: Array  # (n_kernels, n_clusters)
+    offsets: Array  # (n_clusters,)
+
+    @classmethod
+    def mixed(cls, parts: Sequence[Centres], shares: Array) -> "RelationalCentres":
+        singles = [part for part in parts if isinstance(part, RelationalCentres)]
+        kernels = tuple(part.kernels[0] for part in singles)
+        offsets = (shares * [part.offsets for part in singles]).sum(axis=0)
+        return replace(singles[0], kernels=kernels, shares=shares, offsets=offsets)
+
+    @property
+    def n_clusters(self) -> int:
+        return len(self.offsets)
+
+    def sq_distances(self, rows: Array) -> Array:
+        if rows.shape[1] != self.n_objects:
+            raise InputError(
+                f"Each row must hold its dissimilarities to the {self.n_objects:,} objects that were "
+                f"clustered, but these have {rows.shape[1]:,} values."
+            )
+        return np.maximum(by_tiles(self._mean_gaps, rows) - self.offsets, 0).astype(np.float32)
+
+    def for_labelling(
+        self, data: Summary, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
+    ) -> tuple[Centres, Notes]:
+        if landmarks is None or landmarks >= len(self.columns):
+            return self, Notes()
+        columns, factors = priority_sample(self.mass.sum(axis=1) + 1e-30, landmarks, rng)
+        mass = self.mass[columns] * factors[:, None] + 1e-300
+        fewer = replace(self, columns=columns, mass=mass / mass.sum(axis=0))
+        offsets = np.einsum("ij,ij->j", fewer.mass, by_tiles(fewer._mean_gaps, data.points[columns])) / 2
+        return replace(fewer, offsets=offsets), Notes((Choice("landmarks", landmarks, "the cap"),))
+
+    def _mean_gaps(self, rows: Array) -> Array:
+        near, mass = rows[:, self.columns], self.mass.astype(np.float64)
+        return sum(k.gaps(near) @ mass * share for k, share in zip(self.kernels, self.shares, strict=True))

@@ -1,0 +1,215 @@
+"""The conformance suite for cores. Call `check_core(MyCore())` from a test."""
+
+import json
+import pickle
+import tracemalloc
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+from bigfkc.errors import unknown_name
+from bigfkc.model import Model
+from bigfkc.numerics.distances import sq_norms
+from bigfkc.protocol import Core, Hints, Problem
+from bigfkc.values import Array, flatten, rebuild
+
+_K = 3
+_MEMORY_POINTS, _MEMORY_SLACK = 600, 2**20
+CHECKS: dict[str, Callable[["_Case"], None]] = {}
+
+
+def check_core(core: Core, *, skip: Collection[str] = ()) -> None:
+    """Raise an AssertionError that lists each promise the core breaks. `skip` names checks to leave out."""
+    for name in set(skip) - CHECKS.keys():
+        raise unknown_name("check", name, CHECKS)
+    case, faults = _Case.of(core, 30), {}
+    for name, check in CHECKS.items():
+        try:
+            if name not in skip:
+                check(case)
+        except Exception as fault:
+            faults[name] = fault
+    if faults:
+        lines = [f"- {name}: {CHECKS[name].__doc__}\n  {fault!r:.400}" for name, fault in faults.items()]
+        message = "\n".join([f"{core.name} fails {len(faults)} of the checks:", *lines])
+        raise AssertionError(message) from next(iter(faults.values()))
+
+
+@dataclass(frozen=True, eq=False)
+class _Case:
+    """Blobs that any clusterer should find, whether it goes by distance or by direction."""
+
+    core: Core
+    rows: Array
+    truth: Array
+
+    @classmethod
+    def of(cls, core: Core, per_cluster: int) -> "_Case":
+        truth = np.tile(np.arange(_K), per_cluster)
+        return cls(
+            core, 12 * np.eye(_K)[truth] + np.random.default_rng(0).normal(size=(len(truth), _K)), truth
+        )
+
+    def shown(self, rows: Array) -> Array:
+        """Rows in the form that the core takes. They are read-only, as the engine may share them."""
+        if self.core.takes_dissimilarities:
+            rows = np.array([np.sqrt(sq_norms(self.rows - row)) for row in rows]).reshape(-1, len(self.rows))
+        rows = rows.copy()
+        rows.flags.writeable = False
+        return rows
+
+    def problem(self, **fields: Any) -> Problem:
+        n = len(self.rows)
+        usual = {"weights": np.ones(n), "n_clusters": _K, "n_rows": n}
+        return Problem(points=self.shown(self.rows), **(usual | fields))
+
+    def fit(self, start: Model | None = None, **fields: Any) -> Model:
+        return self.core.fit(self.problem(**fields), start=start, rng=np.random.default_rng(0))
+
+    def memberships(self, model: Model, rows: Array | None = None) -> Array:
+        shown = self.shown(self.rows if rows is None else rows)
+        d2, u = model.evaluate(shown)
+        assert d2.shape == u.shape == (len(shown), model.n_clusters), f"shapes {d2.shape} and {u.shape}"
+        assert np.isfinite(d2).all() and (d2 >= 0).all(), "a squared distance is negative or not finite"
+        assert (u >= 0).all() and np.allclose(u.sum(axis=1), 1, atol=1e-4), "memberships do not sum to 1"
+        return u
+
+    def ordered(self, model: Model, rows: Array | None = None) -> Array:
+        """Memberships with the clusters in the true order, which they must have found."""
+        labels = self.memberships(model).argmax(axis=1)
+        order = np.array([np.bincount(labels[self.truth == j]).argmax() for j in range(_K)])
+        assert len(set(order)) == _K and (order[self.truth] == labels).mean() > 0.97, "the blobs were missed"
+        return self.memberships(model, rows)[:, order]
+
+
+def _check(function: Callable[[_Case], None]) -> Callable[[_Case], None]:
+    CHECKS[function.__name__.lstrip("_")] = function
+    return function
+
+
+@_check
+def _blobs(case: _Case) -> None:
+    """It finds three separate blobs, in float32 and in float64, and labels new rows near them."""
+    for rows in (case.rows, case.rows.astype(np.float32)):
+        typed = replace(case, rows=rows)
+        assert_array_equal(typed.ordered(typed.fit(), 12 * np.eye(_K)).argmax(axis=1), np.arange(_K))
+
+
+@_check
+def _determinism(case: _Case) -> None:
+    """The same problem and seed give the same model, also once the core has been pickled for a worker."""
+    copy = replace(case, core=pickle.loads(pickle.dumps(case.core)))
+    assert_array_equal(case.memberships(case.fit()), copy.memberships(copy.fit()))
+
+
+@_check
+def _storage(case: _Case) -> None:
+    """The model is the same after being stored as JSON and arrays, and after being sent to a worker."""
+    model = case.fit()
+    expected, (document, arrays) = case.memberships(model), flatten(model)
+    assert not any(array.dtype.hasobject for array in arrays.values()), "an array holds Python objects"
+    stored = rebuild(json.loads(json.dumps(document, allow_nan=False)), arrays)
+    for copy in (stored, pickle.loads(pickle.dumps(model))):
+        assert_array_equal(case.memberships(copy), expected)
+
+
+@_check
+def _rows_are_independent(case: _Case) -> None:
+    """A row's result does not depend on the rows beside it; there may be none, or remote ones."""
+    model = case.fit()
+    whole = case.memberships(model, np.r_[case.rows, 1e6 * case.rows])
+    for part in (slice(0, 0), slice(5, 6), slice(7, 40)):
+        assert_allclose(case.memberships(model, case.rows[part]), whole[part], atol=1e-5)
+    rows = case.shown(case.rows)
+    assert_allclose(model.sq_distances(rows), model.evaluate(rows)[0], rtol=1e-5)
+
+
+@_check
+def _weight_scale(case: _Case) -> None:
+    """Multiplying every weight by one number changes nothing."""
+    weights = 1.0 + np.arange(len(case.rows)) % 4
+    usual, *scaled = (case.ordered(case.fit(weights=weights * factor)) for factor in (1, 2.0**-40, 2.0**40))
+    for u in scaled:
+        assert_allclose(u, usual, atol=1e-3)
+
+
+@_check
+def _weights_are_repeats(case: _Case) -> None:
+    """A point of weight 6 acts as six copies of it."""
+    counts = np.where(case.rows[:, 0] > case.rows[:, 1] + 12 * (np.eye(_K)[case.truth] @ [1, -1, 0]), 6, 1)
+    repeated = _Case(case.core, case.rows.repeat(counts, axis=0), case.truth.repeat(counts))
+    expected = repeated.ordered(repeated.fit(), case.rows)
+    error = np.abs(case.ordered(case.fit(weights=counts.astype(np.float64))) - expected).mean()
+    assert error < 2e-3, f"memberships differ by {error:.2g} on average"
+
+
+@_check
+def _scales(case: _Case) -> None:
+    """Values near 1e-25 or 1e25 do no harm."""
+    for factor in (1e-25, 1e25):
+        scaled = replace(case, rows=case.rows * factor)
+        scaled.ordered(scaled.fit())
+
+
+@_check
+def _duplicates(case: _Case) -> None:
+    """Most of the points may be copies of one, and there may be only as many distinct ones as clusters."""
+    for index in (np.r_[np.arange(len(case.rows)), np.zeros(200, int)], np.arange(_K).repeat(5)):
+        piled = _Case(case.core, case.rows[index], case.truth[index])
+        piled.ordered(piled.fit())
+
+
+@_check
+def _extreme_counts(case: _Case) -> None:
+    """There may be one cluster, or as many clusters as points."""
+    assert case.memberships(case.fit(n_clusters=1)).shape[1] == 1
+    few = _Case(case.core, case.rows[:_K], case.truth[:_K])
+    few.ordered(few.fit())
+    one = _Case(case.core, case.rows[:1], case.truth[:1])
+    one.memberships(one.fit(n_clusters=1))
+
+
+@_check
+def _warm_start(case: _Case) -> None:
+    """It goes on from an earlier model, also one that was fitted as a mere step, on a part of the data."""
+    step = case.fit(final=False)
+    case.ordered(case.fit(case.fit(step, representative=False, final=False), representative=False))
+    case.ordered(case.fit(step, scatter=np.full(len(case.rows), 0.1), loyalty=0.05))
+
+
+@_check
+def _hints(case: _Case) -> None:
+    """It keeps the hints that it accepts, though each hinted point weighs a thousandth of the others."""
+    corner = np.arange(120) % 4
+    noise = np.random.default_rng(0).normal(size=(120, 2))
+    square = replace(case, rows=10 * np.c_[corner // 2, corner % 2] + noise)
+    weights, pairs = np.where(np.arange(120) < 24, 1.0, 1000.0), np.c_[np.arange(23), np.arange(1, 24)]
+    pairs = np.r_[pairs, pairs[:-1] + np.array([0, 1])]
+    for truth in (corner // 2, corner % 2) if case.core.accepted_hints else ():
+        same, known = truth[pairs[:, 0]] == truth[pairs[:, 1]], np.c_[np.arange(24), truth[:24]]
+        given = {"should_link": pairs[same], "should_not_link": pairs[~same], "known_labels": known}
+        hints = Hints(**{kind: given[kind] for kind in case.core.accepted_hints})
+        labels = square.memberships(square.fit(weights=weights, n_clusters=2, hints=hints)).argmax(axis=1)
+        assert hints.satisfied(labels) == 1, f"it keeps {hints.satisfied(labels):.0%} of the hints"
+
+
+@_check
+def _memory(case: _Case) -> None:
+    """`fit` allocates no more than `memory` declares."""
+    large = _Case.of(case.core, _MEMORY_POINTS // _K)
+    problem, traced = large.problem(), tracemalloc.is_tracing()
+    large.fit()  # imports and compilation are not the core's to declare
+    tracemalloc.start()
+    try:
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        case.core.fit(problem, start=None, rng=np.random.default_rng(0))
+        peak = tracemalloc.get_traced_memory()[1] - before
+    finally:
+        if not traced:
+            tracemalloc.stop()
+    declared = case.core.memory(*problem.points.shape, _K)
+    assert peak <= declared + _MEMORY_SLACK, f"it took {peak:,} bytes, and declares {declared:,}"
