@@ -37,6 +37,12 @@ class Summary(Value, name="summary"):
     def __getitem__(self, index: Array | slice) -> Self:
         return type(self)(self.points[index], self.weights[index], self.scatter[index])
 
+    def merged(self) -> Self:
+        """Sorted, with equal points as one. Neither the order of rows nor their repeats then leave a trace."""
+        points, inverse = np.unique(self.points + 0.0, axis=0, return_inverse=True)
+        weights = np.bincount(inverse, self.weights)
+        return type(self)(points, weights, np.bincount(inverse, self.weights * self.scatter) / weights)
+
     def reweighted(self, factor: float | Array) -> Self:
         return replace(self, weights=self.weights * factor)
 
@@ -47,7 +53,7 @@ def condense(summary: Summary, size: int, rng: np.random.Generator, rounds: int 
         return summary
     points, frame = as_float(summary.points), Frame.of(summary.points)
     drawn = draw_distinct(summary.weights, 2 * size, rng)
-    seeds = drawn[distinct(points[drawn])[: size - size // 8]]
+    seeds = drawn[distinct(points[drawn])[: max(1, size - max(1, size // 8))]]
     cell_of, d2 = _assign(points, points[seeds], frame)
 
     # Seeds drawn by weight miss a small group however far away it is; seeds taken by distance find it first.

@@ -49,7 +49,7 @@ class Bucket(Location):
             except FileNotFoundError:
                 return None
 
-    def put(self, key: str, content: bytes) -> None:
+    def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
         with bucket_faults(self):
             self.client.put(key, content)
 

@@ -13,6 +13,7 @@ from bigfkc.storage.location import Lock
 
 @contextmanager
 def file_lock(folder: Path) -> Iterator[Lock]:
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / Lock.NAME
     in_use = TemporaryError(f"{folder} is in use by another run. Wait for it to end, then run again.")
@@ -29,3 +30,5 @@ def file_lock(folder: Path) -> Iterator[Lock]:
         finally:
             with suppress(OSError):
                 path.unlink()
+                for made in created:
+                    made.rmdir()  # fails, as it should, unless the run has left nothing

@@ -46,8 +46,11 @@ class Location(ABC):
         """The object's content, or None if it is absent."""
 
     @abstractmethod
-    def put(self, key: str, content: bytes) -> None:
-        """Write an object whole or not at all."""
+    def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
+        """Write an object whole or not at all; if `durable`, even when the power fails."""
+
+    def check_writable(self) -> None:  # noqa: B027
+        """Raise OSError if it is known, without trying, that this process cannot write here."""
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]:
@@ -87,12 +90,20 @@ class Folder(Location):
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
-    def put(self, key: str, content: bytes) -> None:
+    def check_writable(self) -> None:
+        if not os.access(self.path, os.W_OK):
+            raise PermissionError(f"{self.url} is read-only")
+
+    def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
         target = self.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL}")
         try:
-            partial.write_bytes(content)
+            with partial.open("wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

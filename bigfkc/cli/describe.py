@@ -1,0 +1,90 @@
+"""Reports as text for people."""
+
+from typing import Any
+
+from bigfkc.runtime.memory import size
+
+_MOST_CLUSTERS_SHOWN = 30
+
+
+def _table(rows: dict[str, Any]) -> str:
+    shown = {name: value for name, value in rows.items() if value is not None}
+    width = max(map(len, shown))
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items())
+
+
+def _numbers(values: list[Any], form: str = ",") -> str:
+    more = " ..." if len(values) > _MOST_CLUSTERS_SHOWN else ""
+    return "  ".join(f"{value:{form}}" for value in values[:_MOST_CLUSTERS_SHOWN]) + more
+
+
+def _choices(report: dict[str, Any]) -> dict[str, str]:
+    def value(choice: dict[str, Any]) -> str:
+        return f"{choice['value']:.4g}" if isinstance(choice["value"], float) else str(choice["value"])
+
+    return {f"chose {choice['name']}": f"{value(choice)}: {choice['reason']}" for choice in report["choices"]}
+
+
+def _findings(report: dict[str, Any]) -> dict[str, Any]:
+    movement, satisfied = report["movement"] or {}, report["hints_satisfied"]
+    return {
+        "result": report["output"],
+        "rows": f"{report['rows']:,} ({report['rows_skipped']:,} skipped)",
+        "strategy": " with ".join(filter(None, [report["strategy"], report["prototypes"]])),
+        "clusters": report["n_clusters"],
+        "sizes": _numbers(report["cluster_sizes"]),
+        "moved by": _numbers(movement["moved"], ".3g") if movement else None,
+        "radius before": _numbers(movement["radius_before"], ".3g") if movement else None,
+        "hints satisfied": None if satisfied is None else f"{satisfied:.1%}",
+        **{
+            name.replace("_", " "): f"{value:.4g}"
+            for name, value in report["indices"].items()
+            if value is not None
+        },
+        "time": f"{report['seconds']:.1f} s",
+        "peak memory": size(report["peak_memory_bytes"]),
+    }
+
+
+def run(report: dict[str, Any]) -> str:
+    if report["status"] == "complete":
+        return _table(_findings(report))
+    seconds = report["estimated_seconds"]
+    return _table(
+        {
+            "input": f"{report['rows']:,} rows of {report['n_features']:,} features, in {report['blocks']:,} blocks",
+            "method": f"{report['algorithm']} under {report['strategy']}, on {report['sample_size']:,} points",
+            "passes": f"{report['passes']}{', and one for each iteration' * (report['strategy'] == 'approx')}",
+            "staged first": report["staged"],
+            "workers": report["workers"],
+            "memory": f"{size(report['projected_memory_bytes'])} of {size(report['memory_budget_bytes'])}",
+            "output size": f"at most {size(report['output_bytes'])}",
+            "estimated time": "unknown" if seconds is None else f"{seconds:,.1f} s",
+            **_choices(report),
+            **{f"warning {number}": text for number, text in enumerate(report["warnings"], 1)},
+        }
+    )
+
+
+def info(report: dict[str, Any]) -> str:
+    options = " ".join(
+        f"{name}={value}" for name, value in report["options"].items() if value not in (None, {})
+    )
+    rows = {"status": report["status"], "input": report["input"], "options": options}
+    if report["status"] != "complete":
+        return _table(rows | {"next": f"run the same `bigfkc {report['command']}` command to finish it"})
+    sweep = "  ".join(f"{tried['n_clusters']}: {tried['score']:.3g}" for tried in report["sweep"] or ())
+    warnings = {f"warning {number}": text for number, text in enumerate(report["warnings"], 1)}
+    return _table(rows | _findings(report) | _choices(report) | {"sweep": sweep or None} | warnings)
+
+
+def demo(report: dict[str, Any]) -> str:
+    return _table(
+        {
+            "data": f"{report['rows']:,} rows in two rings and two blobs, {size(report['data_bytes'])}",
+            "score": f"ARI {report['adjusted_rand_index']:.4f} against the generated classes",
+            "peak memory": f"{size(report['peak_memory_bytes'])} of a {size(report['memory_budget_bytes'])} budget",
+            "time": f"{report['seconds']:.1f} s to cluster",
+            "result": report["output"],
+        }
+    )

@@ -1,0 +1,85 @@
+"""The report of a finished run: what was found, what was chosen and why, and what to doubt."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from bigfkc.errors import listing
+from bigfkc.metrics.indices import validity_indices
+from bigfkc.metrics.tally import Tally
+from bigfkc.storage.source import Layout
+from bigfkc.strategies.fitted import Fitted
+
+_MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the store's arrays
+
+
+def findings(
+    command: str, layout: Layout, fitted: Fitted, tally: Tally, more_warnings: tuple[str, ...]
+) -> dict[str, Any]:
+    plan, notes, k = fitted.plan, fitted.notes, fitted.n_clusters
+    learned = dict(notes.learned)
+    sweep = [{"n_clusters": int(n), "score": score} for n, score in learned.pop("sweep", ())]
+    movement = {
+        name: learned.pop(name) for name in ("moved", "radius_before", "share_kept") if name in learned
+    }
+    indices = validity_indices(fitted.model, fitted.summary, tally) if tally.weights.any() else {}
+    report = {
+        "status": "complete",
+        "command": command,
+        "input": layout.name,
+        "rows": layout.n_rows,
+        "rows_skipped": tally.skipped,
+        "n_features": layout.n_features,
+        "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
+        "n_clusters": k,
+        "strategy": plan.strategy,
+        "prototypes": plan.prototypes if plan.streams else None,
+        "sampling": None if plan.streams or plan.strategy == "exact" else plan.sampling,
+        "m": fitted.m,
+        "cluster_sizes": tally.sizes,
+        "fuzzy_sizes": tally.fuzzy_sizes,
+        "feature_means": tally.feature_means if 0 < tally.feature_sums.size <= _MOST_LISTED else None,
+        "typical_rows": [rows[rows >= 0] for rows in tally.typical_rows],
+        "membership_histogram": tally.histogram,
+        "indices": indices,
+        "choices": [asdict(choice) for choice in notes.choices],
+        "notes": layout.notes,
+        "warnings": [*layout.warnings, *notes.warnings, *_doubts(command, layout, tally), *more_warnings],
+        "convergence": notes.history,
+        "sweep": sweep or None,
+        "learned": {name: array for name, array in learned.items() if array.size <= _MOST_LISTED},
+        "movement": movement if command == "update" else None,
+        "hints_satisfied": None,
+    }
+    if fitted.pinned is not None:
+        labels = fitted.model.memberships(fitted.pinned.points).argmax(axis=1)
+        report["hints_satisfied"] = fitted.hints.satisfied(labels)
+    return as_json(report)
+
+
+def _doubts(command: str, layout: Layout, tally: Tally) -> list[str]:
+    doubts = []
+    if tally.skipped:
+        doubts.append(
+            f"{tally.skipped:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for a missing value "
+            "(NaN, infinite, null or nodata)."
+        )
+    if command == "cluster" and len(empty := np.flatnonzero(tally.sizes == 0)):
+        doubts.append(f"No row is labelled with cluster {listing(map(str, empty))}. Try fewer clusters.")
+    return doubts
+
+
+def as_json(value: Any) -> Any:
+    """Plain lists and numbers, with null for NaN and infinity."""
+    match value:
+        case np.ndarray() | np.generic():
+            return as_json(value.tolist())
+        case dict():
+            return {str(key): as_json(item) for key, item in value.items()}
+        case list() | tuple():
+            return [as_json(item) for item in value]
+        case float() if not math.isfinite(value):
+            return None
+    return value

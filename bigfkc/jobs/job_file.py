@@ -1,0 +1,56 @@
+"""A job described in TOML."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Any, Self
+
+from bigfkc.errors import InputError, unknown_name
+from bigfkc.options import LabelOptions, Options, UpdateOptions
+
+COMMANDS: dict[str, type[LabelOptions]] = {
+    "cluster": Options,
+    "predict": LabelOptions,
+    "update": UpdateOptions,
+}
+_PATHS = ("result", "input", "output", "should_link", "should_not_link", "known_labels", "metrics_file")
+
+
+@dataclass(frozen=True)
+class JobFile:
+    command: str
+    arguments: dict[str, Any]  # the keywords of the function of that name
+    metrics_file: str | None
+
+    @classmethod
+    def read(cls, path: Path, day: date) -> Self:
+        """Relative paths start at the file's folder, since a scheduled job's working folder is anyone's guess."""
+        try:
+            keys = tomllib.loads(path.read_text("utf-8-sig"))
+        except (OSError, ValueError) as fault:
+            raise InputError(
+                f"The job file {path} cannot be read: {fault}. It must be TOML, in UTF-8."
+            ) from None
+        command = str(keys.pop("command", "cluster"))
+        if command not in COMMANDS:
+            raise unknown_name(f"command in {path}:", command, COMMANDS)
+        required = ["input", "output"] if command == "cluster" else ["result", "input", "output"]
+        known = [*required, *COMMANDS[command].model_fields, "command", "metrics_file"]
+        if command == "cluster":
+            known.append("dry_run")
+        for key in keys:
+            if key not in known:
+                raise unknown_name(f"key in {path}:", key, known)
+        for key in required:
+            if not isinstance(keys.get(key), str):
+                raise InputError(f'The job file {path} has no {key}. Add a line such as {key} = "name.zarr".')
+        for key in _PATHS:
+            if isinstance(text := keys.get(key), str):
+                text = text.replace("{date}", day.isoformat())
+                text = text.replace("{yesterday}", (day - timedelta(days=1)).isoformat())
+                if unknown := re.search(r"\{\w*\}", text):
+                    raise unknown_name(f"placeholder in {path}:", unknown[0], ["{date}", "{yesterday}"])
+                keys[key] = text if "://" in text else str(path.parent / Path(text).expanduser())
+        return cls(command, keys, keys.pop("metrics_file", None))

@@ -1,0 +1,44 @@
+"""A run's figures as a Prometheus text file, for the node exporter's textfile collector."""
+
+import time
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
+
+_FIGURES = {
+    "rows": ("rows", "Rows of the input, skipped ones included."),
+    "rows_skipped": ("rows_skipped", "Rows with a missing value."),
+    "n_clusters": ("clusters", "Number of clusters."),
+    "blocks_labelled": ("blocks_labelled", "Blocks that this run labelled."),
+    "blocks_reused": ("blocks_reused", "Blocks that an earlier run had finished."),
+    "seconds": ("duration_seconds", "Wall time of this run."),
+    "peak_memory_bytes": ("peak_memory_bytes", "Peak resident size of the driver."),
+}
+
+
+def write_metrics(path: str, exit_status: int, report: dict[str, Any]) -> None:
+    """The file is replaced atomically. A failed run has an empty report, and writes only its status."""
+    registry = CollectorRegistry()
+
+    def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"bigfkc_{name}", meaning, labels, registry=registry)
+
+    gauge("exit_status", "0 done, 2 bad input, 75 worth retrying, 1 a bug.").set(exit_status)
+    gauge("end_timestamp_seconds", "When the run ended.").set(time.time())
+    if report.get("status") == "complete":
+        for key, (name, meaning) in _FIGURES.items():
+            gauge(name, meaning).set(report[key])
+        gauge("warnings", "Number of warnings.").set(len(report["warnings"]))
+        by_label = {
+            ("cluster_rows", "Rows in each cluster.", "cluster"): dict(enumerate(report["cluster_sizes"])),
+            ("validity_index", "Validity indices.", "index"): report["indices"],
+            ("cluster_moved", "How far an update moved each centre.", "cluster"): dict(
+                enumerate((report["movement"] or {}).get("moved", ()))
+            ),
+        }
+        for description, values in by_label.items():
+            family = gauge(*description)
+            for label, value in values.items():
+                if value is not None:
+                    family.labels(label).set(value)
+    write_to_textfile(path, registry)

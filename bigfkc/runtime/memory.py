@@ -1,0 +1,77 @@
+"""The memory budget: what a run will need, and how many blocks it can therefore work on at once."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from bigfkc.errors import InputError
+
+MIB = 2**20
+LIBRARY_BYTES = 300 * MIB  # Python with NumPy, SciPy, Zarr, Dask and numba, which may have to compile
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Projected bytes, by where and when they are needed."""
+
+    libraries: int  # in every process
+    held: int  # on the driver throughout: the sample or summary, and the model
+    fit: int  # on the driver while no block is being worked on
+    task: int  # for each block being worked on
+    remedy: str  # how to lower `held` and `fit`
+
+    def peak(self, workers: int, *, processes: bool = False) -> int:
+        own = self.libraries + self.held
+        if processes:  # an idle process keeps what its allocator holds
+            return own + self.fit + workers * (self.libraries + self.task)
+        return own + max(self.fit, workers * self.task)
+
+    def workers_within(self, budget: int, wanted: int, *, processes: bool = False) -> int:
+        """A tight budget lowers concurrency or is refused. It never changes a size that shapes the result."""
+        for workers in range(wanted, 0, -1):
+            if self.peak(workers, processes=processes) <= budget:
+                return workers
+        least = self.peak(1, processes=processes)
+        if processes and self.peak(1) <= budget:
+            remedy = ", or use --scheduler threads"
+        elif self.libraries + self.task <= budget:
+            remedy = f", or {self.remedy}"
+        elif self.task > self.libraries:
+            remedy = ", or store the input in smaller chunks"
+        else:
+            remedy = ""
+        raise InputError(
+            f"This run needs {size(least)} of memory, of which {size(self.libraries)} is Python and its "
+            f"libraries, but the budget is {size(budget)}. Raise --memory to {-(-least // MIB)}MiB{remedy}."
+        )
+
+
+def size(n_bytes: float) -> str:
+    return f"{n_bytes / 2**30:,.1f} GiB" if n_bytes >= 10 * 2**30 else f"{n_bytes / MIB:,.0f} MiB"
+
+
+def default_budget() -> int:
+    """Three quarters of the machine's memory, or of the tightest control group above this process."""
+    import psutil
+
+    files = [Path(name) for name in _CGROUP_LIMITS]
+    if (own := Path("/proc/self/cgroup")).exists():
+        for line in own.read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            files += [top.parent / part / top.name for top in files[:2] for part in (group, *group.parents)]
+    texts = [file.read_text().strip() for file in files if file.is_file()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) * 3 // 4
+
+
+def peak_resident_bytes() -> int:
+    """The most that this process has held so far."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    if sys.platform == "linux":  # getrusage would count the parent's peak from before the exec
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,64 @@
+"""`approx`: iterate on all the rows through a low-rank kernel, one pass for each iteration."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bigfkc.model import Model
+from bigfkc.notes import Choice, Notes
+from bigfkc.numerics.condense import Summary
+from bigfkc.protocol import Refinable
+from bigfkc.strategies.plan import point_width, tile_rows
+from bigfkc.strategies.preparation import Preparation
+from bigfkc.strategies.reading import Stretch
+from bigfkc.strategies.scan import Scan
+from bigfkc.values import Array
+
+MOST_PASSES = 20
+TOLERANCE = 1e-3  # on the mean change in a sample point's most changed membership
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    core: Refinable
+    model: Model
+    preparation: Preparation
+    tile_rows: int
+
+
+def refine(scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Summary) -> Model:
+    """Start from the sample's solution, which already has the landmarks and is close to the fixed point."""
+    probe = sample.points[:: 1 + len(sample) // 4096]
+    rows = tile_rows(point_width(scan.source.layout), model.n_clusters)
+    done, model, change = scan.checkpoints.load("refined") or (0, model, np.inf)
+    while change >= TOLERANCE and done < MOST_PASSES:
+        done += 1
+        refined = core.refined(model, _total(scan, _Pass(core, model, preparation, rows), done))
+        change = float(np.abs(refined.memberships(probe) - model.memberships(probe)).max(axis=1).mean())
+        model = refined
+        scan.checkpoints.save("refined", (done, model, change))
+    notes = Notes((Choice("passes", done, f"the last moved memberships by {change:.1g} on average"),))
+    if change >= TOLERANCE:
+        notes = replace(
+            notes, warnings=(f"approx had not converged after {done} passes. Raise --sample-size.",)
+        )
+    return model.noting(notes)
+
+
+def _total(scan: Scan, how: _Pass, number: int) -> Array:
+    return scan.fold(
+        f"iteration {number}",
+        np.zeros(()),
+        work=_sums,
+        shared=lambda _: how,
+        absorb=lambda total, parts: sum(parts, total),
+        width=lambda _: scan.wave_tasks(16_000 * how.model.n_clusters),
+    )
+
+
+def _sums(how: _Pass, stretch: Stretch) -> Array:
+    total = np.zeros(())
+    for _, block in stretch:
+        for _, tile in block.weighty().tiles(how.tile_rows):
+            total = total + how.core.sums(how.model, how.preparation(tile.values), tile.weights)
+    return total

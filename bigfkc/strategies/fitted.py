@@ -1,0 +1,96 @@
+"""Everything that labelling and updating need, as one stored value."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bigfkc.errors import InputError
+from bigfkc.model import Model
+from bigfkc.notes import Notes
+from bigfkc.numerics.condense import Summary
+from bigfkc.protocol import Hints
+from bigfkc.strategies.plan import Plan
+from bigfkc.strategies.preparation import Preparation
+from bigfkc.values import Array, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Renumbered(Model, name="renumbered"):
+    """Cluster j is the inner model's cluster order[j]."""
+
+    inner: Model
+    order: Array
+
+    @property
+    def n_clusters(self) -> int:
+        return len(self.order)
+
+    def sq_distances(self, rows: Array) -> Array:
+        return self.inner.sq_distances(rows).take(self.order, axis=1)
+
+    def evaluate(self, rows: Array) -> tuple[Array, Array]:
+        d2, u = self.inner.evaluate(rows)
+        return d2.take(self.order, axis=1), u.take(self.order, axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted(Value, name="fitted"):
+    """A model for rows in the input's own units, with the weighted points that it was fitted on."""
+
+    preparation: Preparation
+    model: Model
+    summary: Summary  # prepared points
+    plan: Plan
+    n_features: int
+    feature_names: tuple[str, ...] | None = None
+    hints: Hints = field(default_factory=Hints)  # they index `pinned`
+    pinned: Summary | None = None
+
+    @property
+    def n_clusters(self) -> int:
+        return self.model.n_clusters
+
+    @property
+    def m(self) -> float:
+        return self.model.m
+
+    @property
+    def notes(self) -> Notes:
+        return Notes(self.plan.choices) + self.model.notes
+
+    @property
+    def core_model(self) -> Model:
+        """The model as the core returned it."""
+        return self.model.inner if isinstance(self.model, Renumbered) else self.model
+
+    def sq_distances(self, rows: Any) -> Array:
+        return self.model.sq_distances(self._points(rows))
+
+    def memberships(self, rows: Any) -> Array:
+        return self.model.memberships(self._points(rows))
+
+    def centres(self) -> Array:
+        """Each cluster's mean under the masses w u^m, in the input's units. A ring's lies in its hole."""
+        sums, totals = (
+            np.zeros((self.n_clusters, self.summary.points.shape[1])),
+            np.zeros((self.n_clusters, 1)),
+        )
+        for first in range(0, len(self.summary), 4096):
+            part = self.summary[first : first + 4096]
+            mass = (part.weights[:, None] * self.model.memberships(part.points) ** self.m).T
+            sums += mass @ part.points
+            totals += mass.sum(axis=1, keepdims=True)
+        return self.preparation.undone(sums / np.maximum(totals, 1e-300))
+
+    def _points(self, rows: Any) -> Array:
+        rows = rows if hasattr(rows, "toarray") else np.asarray(rows)
+        if rows.ndim != 2 or rows.shape[1] != self.n_features:
+            raise InputError(
+                f"The model takes rows of {self.n_features} features, not the shape {rows.shape}."
+            )
+        if not np.isfinite(rows.data if hasattr(rows, "toarray") else rows).all():
+            raise InputError(
+                "The rows hold NaN or infinity. Drop those rows, or use bigfkc.predict to skip them."
+            )
+        return self.preparation(rows)

@@ -1,0 +1,118 @@
+"""The label pass: a model applied to every row, block by block."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Self
+
+import numpy as np
+
+from bigfkc.metrics.tally import Tally
+from bigfkc.model import Model
+from bigfkc.numerics.largest import largest
+from bigfkc.storage.row_arrays import FILL_VALUES, RowArrays, trailing_shapes
+from bigfkc.strategies.fitted import Fitted
+from bigfkc.strategies.plan import tile_rows
+from bigfkc.strategies.preparation import Preparation
+from bigfkc.strategies.reading import Stretch, Usable
+from bigfkc.strategies.scan import Scan
+from bigfkc.values import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Labeller:
+    """The part of a fitted model that the workers need."""
+
+    preparation: Preparation
+    model: Model
+    n_features: int
+    tile_rows: int
+    top: int | None
+
+    @classmethod
+    def of(cls, fitted: Fitted, top: int | None) -> Self:
+        rows = tile_rows(fitted.summary.points.shape[1], fitted.n_clusters)
+        return cls(fitted.preparation, fitted.model, fitted.n_features, rows, top)
+
+    def __call__(self, rows: Usable) -> tuple[dict[str, Array], Tally]:
+        """The block's part of each of the result's arrays, skipped rows included, and its tally."""
+        k = self.model.n_clusters
+        shapes, n_rows = trailing_shapes(k, self.top), len(rows if rows.mask is None else rows.mask)
+        out = {name: np.empty((len(rows), *shape), FILL_VALUES[name].dtype) for name, shape in shapes.items()}
+        tally = Tally.empty(k, self.n_features, skipped=n_rows - len(rows))
+        for span, tile in rows.tiles(self.tile_rows):
+            d2, u = self.model.evaluate(self.preparation(tile.values))
+            out["labels"][span] = tally.add(tile.values, tile.numbers, tile.weights, d2, u, self.model.m)
+            if self.top is None:
+                out["memberships"][span] = u
+            elif self.top:
+                kept = largest(np.ascontiguousarray(u, np.float32), min(self.top, k))
+                out["memberships"][span], out["membership_clusters"][span] = kept
+        return {name: spread(array, rows.mask, FILL_VALUES[name]) for name, array in out.items()}, tally
+
+
+def spread(values: Array, mask: Array | None, fill: object) -> Array:
+    """Per-row values of the usable rows, with `fill` in the places of the others."""
+    if mask is None:
+        return values
+    full = np.full((len(mask), *values.shape[1:]), fill, values.dtype)
+    full[mask] = values
+    return full
+
+
+@dataclass(frozen=True)
+class Labelled:
+    tally: Tally
+    labelled: int = 0  # blocks
+    reused: int = 0
+
+    def merge(self, other: "Labelled") -> "Labelled":
+        return Labelled(
+            self.tally.merge(other.tally), self.labelled + other.labelled, self.reused + other.reused
+        )
+
+
+def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
+    """Write every block that is not already there and whole."""
+    empty = Labelled(Tally.empty(labeller.model.n_clusters, labeller.n_features))
+    context = labeller, arrays
+    return scan.fold(
+        "labelling",
+        empty,
+        work=_label,
+        shared=lambda _: context,
+        absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
+        width=lambda _: (
+            4 * scan.wave_tasks(4 * (empty.tally.feature_sums.nbytes + empty.tally.typical_keys.nbytes))
+        ),
+        resumable=False,  # each block's marker is its checkpoint
+    )
+
+
+def _label(context: tuple[Labeller, RowArrays], stretch: Stretch) -> Labelled:
+    labeller, arrays = context
+
+    def block(index: int) -> Labelled:
+        if tally := arrays.verified(index):
+            return Labelled(tally, reused=1)
+        values, tally = labeller(stretch.read(index))
+        arrays.write(index, values, tally)
+        return Labelled(tally, labelled=1)
+
+    return reduce(Labelled.merge, map(block, stretch.indices))
+
+
+def all_intact(scan: Scan, arrays: RowArrays) -> bool:
+    """Whether every block matches its marker. Nothing is written, and the input is not read."""
+    return scan.fold(
+        "verifying",
+        True,
+        work=_intact,
+        shared=lambda _: arrays,
+        absorb=lambda whole, parts: whole and all(parts),
+        width=lambda _: scan.wave_tasks(1),
+        resumable=False,
+    )
+
+
+def _intact(arrays: RowArrays, stretch: Stretch) -> bool:
+    return all(arrays.verified(index) for index in stretch.indices)

@@ -1,0 +1,26 @@
+"""A few rows from all over the file, read before the first pass to settle what that pass depends on."""
+
+import numpy as np
+
+from bigfkc.strategies.plan import PILOT_ROWS
+from bigfkc.strategies.reading import Usable
+from bigfkc.strategies.sampling import draw_candidates
+from bigfkc.strategies.scan import Scan, keyed_rng
+
+_RUNS = 64  # of consecutive rows; each costs at most a chunk or two of reading
+
+
+def read_pilot(scan: Scan, seed: int) -> Usable:
+    """Which rows depends on their numbers alone, so the chunking makes no difference."""
+    n_rows = scan.source.layout.n_rows
+    numbers = np.arange(min(n_rows, PILOT_ROWS))
+    if n_rows > PILOT_ROWS:
+        length, edges = PILOT_ROWS // _RUNS, np.arange(_RUNS + 1) * n_rows // _RUNS
+        starts = keyed_rng(seed, "pilot").integers(edges[:-1], edges[1:] - length, endpoint=True)
+        numbers = (starts[:, None] + np.arange(length)).ravel()
+    pilot = scan.gather("pilot", numbers).weighty()
+    if len(pilot) < len(numbers) // 8 or not len(pilot):  # most of the input is masked
+        found = draw_candidates(scan, PILOT_ROWS, seed, None, phase="searching for usable rows")
+        rows = scan.gather("pilot", np.sort(found.numbers))
+        return Usable(rows.values, np.ones(len(rows)), rows.numbers)  # the draw has applied the weights
+    return pilot

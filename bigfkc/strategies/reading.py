@@ -1,0 +1,110 @@
+"""Reading the usable rows of a block. Runs on the workers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from bigfkc.errors import InputError, TooFewRowsError
+from bigfkc.retry import retried
+from bigfkc.runtime.executor import check_stopped
+from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.source import Source
+from bigfkc.values import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Usable:
+    """The rows of a box that hold no missing value."""
+
+    values: Any  # as the source gave them: dense or CSR
+    weights: Array  # float64; zero for a row that is labelled but not learned from
+    numbers: Array  # ascending row numbers
+    mask: Array | None = None  # which of the box's rows these are; None for all
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Array | slice) -> Self:
+        return type(self)(self.values[index], self.weights[index], self.numbers[index])
+
+    def weighty(self) -> Self:
+        return self if self.weights.all() else self[self.weights > 0]
+
+    def tiles(self, rows: int) -> Iterator[tuple[slice, Self]]:
+        for first in range(0, len(self), rows):
+            check_stopped()
+            span = slice(first, min(first + rows, len(self)))
+            yield span, self[span]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One task's share of a pass: some consecutive blocks, and where to read them."""
+
+    indices: range
+    blocks: Blocks
+    sources: tuple[Source, ...]  # one for each block
+    refuse_missing: bool
+
+    def __iter__(self) -> Iterator[tuple[int, Usable]]:
+        return ((index, self.read(index)) for index in self.indices)
+
+    def read(self, index: int, box: Box | None = None) -> Usable:
+        """A block, or a box inside it."""
+        check_stopped()
+        source, box = self.sources[index - self.indices.start], box or self.blocks[index]
+        rows, numbers = retried(source.read)(box), box.row_numbers(self.blocks.grid)
+        weights = np.ones(box.size) if rows.weights is None else np.asarray(rows.weights, np.float64)
+        mask = _finite_rows(rows.values)
+        if rows.weights is not None:
+            if (negative := np.flatnonzero(weights < 0)).size:
+                raise InputError(
+                    f"Row {numbers[negative[0]]} has the weight {weights[negative[0]]:g}. "
+                    "Weights must be zero or positive."
+                )
+            if not (finite := np.isfinite(weights)).all():
+                mask = finite if mask is None else mask & finite
+        if mask is None:
+            return Usable(rows.values, weights, numbers)
+        if self.refuse_missing:
+            raise InputError(
+                f"Row {numbers[mask.argmin()]} of {source.layout.name} has a missing value (NaN, infinite, "
+                "null or nodata). Fill it in, or leave such rows out with --missing skip."
+            )
+        return Usable(rows.values[mask], weights[mask], numbers[mask], mask)
+
+
+def _finite_rows(values: Any) -> Array | None:
+    """None if every row is finite, which is the usual case and the cheap one."""
+    dense = isinstance(values, np.ndarray)
+    cells = values if dense else values.data
+    if (
+        cells.dtype.kind != "f"
+        or not cells.size
+        or (math.isfinite(cells.min()) and math.isfinite(cells.max()))
+    ):
+        return None
+    if dense:
+        return np.asarray(np.isfinite(cells).all(axis=1))
+    mask = np.ones(values.shape[0], bool)
+    mask[np.searchsorted(values.indptr, np.flatnonzero(~np.isfinite(cells)), side="right") - 1] = False
+    return mask
+
+
+def no_usable_rows(source: Source) -> TooFewRowsError:
+    return TooFewRowsError(
+        f"{source.layout.name} has no usable rows: each has a missing value (NaN, infinite, null or nodata) or "
+        "a weight of zero. If one column is empty, leave it out with --columns."
+    )
+
+
+def stacked(parts: list[Any]) -> Any:
+    """Dense or CSR rows, one part below another."""
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    from scipy.sparse import vstack
+
+    return vstack(parts, format="csr")

@@ -1,0 +1,123 @@
+"""Passes over the data: tasks go out in bounded waves, and their results are absorbed in file order."""
+
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bigfkc.runtime.executor import Executor
+from bigfkc.runtime.progress import Progress
+from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.checkpoints import Checkpoints
+from bigfkc.storage.location import Lock
+from bigfkc.storage.source import Source
+from bigfkc.strategies.reading import Stretch, Usable, stacked
+from bigfkc.values import Array
+
+State, Shared, Part = TypeVar("State"), TypeVar("Shared"), TypeVar("Part")
+
+WAVE_TASKS = 8  # for each slot: enough that little time is lost while a wave's last tasks finish
+WAVE_BYTES = 32 * 2**20  # of results held on the driver, unless one task for each slot is more
+_SAVING_SHARE = 0.05  # of a pass's time that may go into checkpoints
+_TASKS_PER_PASS, _MOST_BLOCKS_PER_TASK = 256, 32
+
+
+def keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
+    """Randomness that depends on what is being done, and never on who does it or when."""
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *position])
+
+
+@dataclass(frozen=True)
+class Scan:
+    source: Source
+    blocks: Blocks
+    executor: Executor
+    refuse_missing: bool = False
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    progress: Progress = field(default_factory=Progress)
+    lock: Lock = field(default_factory=Lock)
+
+    @property
+    def span(self) -> int:
+        """Blocks in a task. It grows with the data, which keeps the scheduler's share of the time small."""
+        return int(np.clip(len(self.blocks) // _TASKS_PER_PASS, 1, _MOST_BLOCKS_PER_TASK))
+
+    def stretch(self, first: int, count: int = 1) -> Stretch:
+        indices = range(first, min(first + count, len(self.blocks)))
+        sources = tuple(self.source.part(self.blocks[index]) for index in indices)
+        return Stretch(indices, self.blocks, sources, self.refuse_missing)
+
+    def wave_tasks(self, result_bytes: int) -> int:
+        return self.executor.slots * int(
+            np.clip(WAVE_BYTES // (self.executor.slots * result_bytes), 1, WAVE_TASKS)
+        )
+
+    def fold(
+        self,
+        phase: str,
+        state: State,
+        *,
+        work: Callable[[Shared, Stretch], Part],
+        shared: Callable[[State], Shared],
+        absorb: Callable[[State, list[Part]], State],
+        width: Callable[[int], int],
+        resumable: bool = True,
+    ) -> State:
+        """One pass. `width(tasks done)` sizes the next wave; the outcome must not depend on those sizes."""
+        checkpoints = self.checkpoints if resumable else Checkpoints()
+        done, state = checkpoints.load(phase) or (0, state)
+        span, total, save_after = self.span, len(self.blocks), 0.0
+        self.progress.begin(phase, total, done)
+        while done < total:
+            firsts = range(done, total, span)[: width(done // span)]
+            stretches = [self.stretch(first, span) for first in firsts]
+            state = absorb(state, self.map(work, shared(state), stretches, lambda s: len(s.indices)))
+            done = stretches[-1].indices.stop
+            if done == total or time.monotonic() >= save_after:
+                began = time.monotonic()
+                checkpoints.save(phase, (done, state))
+                save_after = began + (time.monotonic() - began) / _SAVING_SHARE
+        return state
+
+    def map(
+        self,
+        work: Callable[[Shared, Any], Part],
+        shared: Shared,
+        items: Sequence[Any],
+        steps: Callable[[Any], int] = lambda item: 0,
+    ) -> list[Part]:
+        def finished(position: int) -> None:
+            self.lock.check()
+            self.progress.advance(steps(items[position]))
+
+        return self.executor.map(work, shared, items, finished) if items else []
+
+    def once(self, name: str, compute: Callable[[], State]) -> State:
+        """A step that is not repeated when the run resumes."""
+        if saved := self.checkpoints.load(name):
+            return saved[0]
+        value = compute()
+        self.lock.check()
+        self.checkpoints.save(name, (value,))
+        return value
+
+    def gather(self, phase: str, numbers: Array) -> Usable:
+        """The usable rows among these, in order. Only the chunks that hold them are read."""
+        holders = self.blocks.holding(numbers)
+        items = [(self.stretch(int(index)), numbers[holders == index]) for index in np.unique(holders)]
+        self.progress.begin(phase, len(items))
+        parts: list[Usable] = []
+        for first in range(0, len(items), step := WAVE_TASKS * self.executor.slots):
+            parts += self.map(_pick, None, items[first : first + step], lambda item: 1)
+        values, weights, found = zip(*((p.values, p.weights, p.numbers) for p in parts), strict=True)
+        rows = Usable(stacked(list(values)), np.concatenate(weights), np.concatenate(found))
+        return rows if (np.diff(rows.numbers) > 0).all() else rows[np.argsort(rows.numbers)]
+
+
+def _pick(_: None, item: tuple[Stretch, Array]) -> Usable:
+    stretch, numbers = item
+    rows = stretch.read(stretch.indices.start, Box.around(numbers, stretch.blocks.grid))
+    return rows[np.isin(rows.numbers, numbers)]

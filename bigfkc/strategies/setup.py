@@ -1,0 +1,55 @@
+"""From options to an open source and a planned fit, for jobs and estimators alike. Nothing is written."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from bigfkc.options import LabelOptions, Options
+from bigfkc.protocol import Core, Hints
+from bigfkc.retry import retried
+from bigfkc.runtime.progress import log
+from bigfkc.runtime.schedulers import Allotment
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.inputs import open_source
+from bigfkc.storage.source import Selection, Source
+from bigfkc.strategies.fitted import Fitted
+from bigfkc.strategies.fitting import Fitting, Retained
+from bigfkc.strategies.hints import hints_for
+from bigfkc.strategies.plan import Plan, needs_of, plan_for
+from bigfkc.strategies.scan import Scan
+
+
+def source_for(data: Any, options: LabelOptions) -> Source:
+    named = isinstance(options.weights, str)
+    selection = Selection(
+        options.array, options.columns, options.feature_dim, options.weights if named else None
+    )
+    source = retried(open_source)(data, selection, weights=None if named else options.weights)
+    for note in source.layout.notes:
+        log.info(note)
+    return source
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    source: Source
+    options: Options
+    core: Core
+    hints: Hints
+    plan: Plan
+    allotment: Allotment
+
+    @classmethod
+    def of(cls, data: Any, options: Options, core: Core) -> Self:
+        source = source_for(data, options)
+        hints = hints_for(options, core, source.layout.n_rows)
+        plan = plan_for(options, source.layout, core)
+        needs = needs_of(plan, source, core, options.n_clusters[1], options.top, len(hints.rows))
+        return cls(source, options, core, hints, plan, Allotment.of(options, needs))
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.source.layout.grid, self.plan.block_shape)
+
+    def fit(self, scan: Scan) -> tuple[Fitted, Retained | None]:
+        plan = scan.once("plan", lambda: self.plan)  # a resumed run follows the plan that it began with
+        return Fitting(scan, plan, self.core, self.options.n_clusters, self.hints).run()

@@ -1,0 +1,125 @@
+"""`sp` and `online` with `--prototypes summary`: the workers condense the blocks, and the core sees few batches."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigfkc.model import Model
+from bigfkc.numerics.condense import Summary, condense
+from bigfkc.strategies.learner import Learner
+from bigfkc.strategies.plan import Plan, point_width
+from bigfkc.strategies.preparation import Preparation
+from bigfkc.strategies.reading import Stretch
+from bigfkc.strategies.scan import Scan, keyed_rng
+from bigfkc.strategies.tree import FAN_IN, reduce_as_tree
+
+_BATCHES = 3
+_LEAST_LEAF_POINTS, _ROWS_PER_LEAF_POINT = 256, 256
+
+
+def single_pass(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Summary]:
+    """Fold over the batches in order: the core runs on the carried summary plus the next, warm-started."""
+    batches = condensed_batches(scan, plan, preparation, learner.n_clusters[1])
+    done, data, model = scan.checkpoints.load("fold") or (1, batches[0], None)
+    scan.progress.begin("folding", len(batches), done - 1)
+    for number in range(done, len(batches)):
+        data, model = carried_forward(learner, data, model, plan.sample_size, number)
+        data = Summary.joined([data, batches[number]])
+        scan.checkpoints.save("fold", (number + 1, data, model))
+        scan.progress.advance(1)
+    model = learner.final(data, model)
+    scan.progress.advance(1)
+    return model, within_clusters(data, model, plan.sample_size, keyed_rng(plan.seed, "summary"))
+
+
+def online(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Summary]:
+    """Cluster the batches independently, on the workers, then cluster their prototypes."""
+    batches = condensed_batches(scan, plan, preparation, learner.n_clusters[1])
+    parts = prototypes_of(scan, learner, batches, plan.sample_size)
+    data = condense(Summary.joined(parts), plan.sample_size, keyed_rng(plan.seed, "summary"), rounds=2)
+    scan.progress.begin("fitting", 1)
+    return learner.final(data), data
+
+
+def prototypes_of(scan: Scan, learner: Learner, batches: list[Summary], size: int) -> list[Summary]:
+    """Each batch clustered on its own and condensed to its share of `size`."""
+    total = sum(map(len, batches))
+    items = [(number, batch, size * len(batch) // total) for number, batch in enumerate(batches)]
+    scan.progress.begin("clustering batches", len(items))
+    return list(scan.once("partials", lambda: scan.map(_prototypes, learner, items, lambda item: 1)))
+
+
+def carried_forward(
+    learner: Learner, data: Summary, start: Model | None, size: int, number: int
+) -> tuple[Summary, Model | None]:
+    """Cluster the points, and condense them to `size` along those clusters."""
+    model = learner.step(data, start, number)
+    return within_clusters(data, model, size, keyed_rng(learner.seed, "carry", number)), model or start
+
+
+def _prototypes(learner: Learner, item: tuple[int, Summary, int]) -> Summary:
+    number, batch, size = item
+    return carried_forward(learner, batch, None, max(size, 2 * learner.n_clusters[1]), number)[0]
+
+
+def within_clusters(data: Summary, model: Model | None, size: int, rng: np.random.Generator) -> Summary:
+    """Condense each cluster on its own, so that no point stands for rows on both sides of a border."""
+    if model is None or len(data) <= size:
+        return condense(data, size, rng, rounds=2)
+    labels = model.memberships(data.points).argmax(axis=1)
+    clusters = [data[labels == label] for label in np.unique(labels)]
+    spare = size - len(clusters)
+    return Summary.joined([condense(c, 1 + spare * len(c) // len(data), rng, rounds=2) for c in clusters])
+
+
+@dataclass(frozen=True, eq=False)
+class _Condensing:
+    preparation: Preparation
+    seed: int
+    points_per_row: float  # what each part of the file is owed
+    leaf_size: int
+    node_size: int
+
+
+def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int) -> list[Summary]:
+    """One pass over the file, which leaves a few batches of weighted points in file order."""
+    layout = scan.source.layout
+    wanted = max(_BATCHES * plan.batch_size, 2 * plan.sample_size)
+    leaf_size = max(_LEAST_LEAF_POINTS, scan.blocks.rows // _ROWS_PER_LEAF_POINT, 4 * n_clusters)
+    how = _Condensing(
+        preparation, plan.seed, wanted / layout.n_rows, min(leaf_size, wanted), plan.sample_size
+    )
+    largest = max(how.leaf_size, min(how.node_size, how.leaf_size * scan.span))
+    nodes = reduce_as_tree(scan, "condensing", how, _leaf, _merge, 8 * largest * (point_width(layout) + 2))
+
+    if sum(map(len, nodes)) > wanted:
+        # Half by weight and half by count, so neither heavy rows nor a masked region takes all the room.
+        weights, counts = np.array([(node.weights.sum(), len(node)) for node in nodes]).T
+        sizes = np.maximum(1, wanted * (weights / weights.sum() + counts / counts.sum()) // 2).astype(int)
+        nodes = scan.map(_resized, plan.seed, list(enumerate(zip(nodes, sizes.tolist(), strict=True))))
+    points = Summary.joined(nodes)
+    n_batches = math.ceil(len(points) / plan.batch_size)
+    return [points[indices] for indices in np.array_split(np.arange(len(points)), n_batches)]
+
+
+def _leaf(how: _Condensing, stretch: Stretch) -> Summary | None:
+    parts: list[Summary] = []
+    for index, block in stretch:
+        if len(rows := block.weighty()):
+            size = max(how.leaf_size, math.ceil(how.points_per_row * stretch.blocks[index].size))
+            points = Summary.of_rows(how.preparation(rows.values), rows.weights)
+            parts.append(condense(points, size, keyed_rng(how.seed, "leaf", index)))
+        if len(parts) > 1 and (len(parts) == FAN_IN or index == stretch.indices[-1]):
+            parts = [_merge(how, (-1, index, Summary.joined(parts)))]
+    return parts[0] if parts else None
+
+
+def _merge(how: _Condensing, item: tuple[int, int, Summary]) -> Summary:
+    level, first, union = item
+    return condense(union, how.node_size, keyed_rng(how.seed, "merge", level + 1, first), rounds=2)
+
+
+def _resized(seed: int, item: tuple[int, tuple[Summary, int]]) -> Summary:
+    number, (node, size) = item
+    return condense(node, size, keyed_rng(seed, "resize", number), rounds=2)

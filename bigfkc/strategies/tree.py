@@ -1,0 +1,62 @@
+"""A pass whose results merge as a tree, so that memory grows only with the logarithm of the rows."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from bigfkc.numerics.condense import Summary
+from bigfkc.strategies.reading import Stretch, no_usable_rows
+from bigfkc.strategies.scan import Scan
+
+Shared = TypeVar("Shared")
+
+FAN_IN = 8
+Node = tuple[int, Summary]  # the first block that it covers, and its points
+_Levels = tuple[tuple[Node, ...], ...]  # the nodes not yet merged, leaves first
+
+
+def reduce_as_tree(
+    scan: Scan,
+    phase: str,
+    shared: Shared,
+    leaf: Callable[[Shared, Stretch], Summary | None],
+    merge: Callable[[Shared, tuple[int, int, Summary]], Summary],
+    leaf_bytes: int,
+) -> list[Summary]:
+    """A few summaries that cover the file in order. `merge` gets the level, the first block and the union.
+
+    Leaves and merges both run on the workers. The tree's shape depends on the number of leaves alone.
+    """
+
+    def absorb(levels: _Levels, leaves: list[Node | None]) -> _Levels:
+        rising, kept = [node for node in leaves if node], []
+        while rising or len(kept) < len(levels):
+            level = len(kept)
+            nodes = [*(levels[level] if level < len(levels) else ()), *rising]
+            n_merged = max(0, len(nodes) - 1) // FAN_IN * FAN_IN
+            groups = [nodes[first : first + FAN_IN] for first in range(0, n_merged, FAN_IN)]
+            items = [(level, group[0][0], Summary.joined([node[1] for node in group])) for group in groups]
+            merged = scan.map(merge, shared, items)
+            rising = [(item[1], summary) for item, summary in zip(items, merged, strict=True)]
+            kept.append(tuple(nodes[n_merged:]))
+        return tuple(kept)
+
+    context = leaf, shared
+    levels: _Levels = scan.fold(
+        phase,
+        (),
+        work=_leaf,
+        shared=lambda _: context,
+        absorb=absorb,
+        width=lambda _: scan.wave_tasks(leaf_bytes),
+    )
+    if not levels:
+        raise no_usable_rows(scan.source)
+    return [summary for level in reversed(levels) for _, summary in level]
+
+
+def _leaf(
+    context: tuple[Callable[[Shared, Stretch], Summary | None], Shared], stretch: Stretch
+) -> Node | None:
+    leaf, shared = context
+    summary = leaf(shared, stretch)
+    return None if summary is None else (stretch.indices.start, summary)
