@@ -15,7 +15,8 @@ from bigfkc.numerics.seeding import crisp, nearest_seeds
 from bigfkc.values import Array
 
 MEDIAN_MEMBERSHIP = 0.98
-_FUZZIFIERS = (2.25, 2.0, 1.8, 1.65, 1.5, 1.4, 1.3, 1.25, 1.2, 1.15)
+_FUZZIFIERS = (2.25, 2.0, 1.8, 1.65, 1.5, 1.4, 1.3, 1.25, 1.2, 1.15, 1.1)
+_COLLAPSING, _LAST_RESORT = 0.8, 1.05  # a median below the first would sink to 1/C as the core iterates
 _N_POINTS = 2000
 _ROUNDS = 8
 
@@ -27,9 +28,10 @@ def fuzzifier(survey: Survey, features: Array, n_clusters: int, rng: np.random.G
     table = _k_means_distances(features, survey.mass, n_clusters, rng)
     d2 = (nearest.blending(len(features)) @ table).astype(np.float32)
     for m in _FUZZIFIERS:
-        if weighted_median(memberships(d2, m).max(axis=1), survey.weights[few]) >= MEDIAN_MEMBERSHIP:
-            break
-    return m
+        median = weighted_median(memberships(d2, m).max(axis=1), survey.weights[few])
+        if median >= MEDIAN_MEMBERSHIP:
+            return m
+    return m if median >= _COLLAPSING else _LAST_RESORT
 
 
 def _k_means_distances(features: Array, mass: Array, n_clusters: int, rng: np.random.Generator) -> Array:

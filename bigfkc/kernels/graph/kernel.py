@@ -19,7 +19,7 @@ from bigfkc.kernels.graph.landmarks import Landmarks, Placement
 from bigfkc.kernels.graph.projection import N_AXES, WIDEST
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.condense import Summary
-from bigfkc.numerics.distances import sq_differences, sq_distances
+from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.lanes import compiled
 from bigfkc.values import Array
 
@@ -59,7 +59,12 @@ class Graph(Kernel, name="graph"):
 
     @classmethod
     def memory(cls, n_points: int, n_features: int, request: Request) -> int:
-        return 8 * min(n_points, _N_LANDMARKS) ** 2 + n_points * (8 * n_features + 1000)
+        graphs = (
+            26 * min(n_points, _n_landmarks(request), _N_LANDMARKS) ** 2
+        )  # with many features, all but dense
+        ties = n_points * (400 + 8 * min(n_features, WIDEST))
+        copies = 4 * n_points * n_features  # without repeats, or for the principal axes
+        return graphs + ties + copies + 2**23
 
     def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
         return GraphSpace(self, self.landmarks.locate(data.points))
@@ -92,9 +97,8 @@ class GraphSpace(Space):
         return GraphCentres(self.kernel, np.ascontiguousarray(centres, np.float32))
 
     def _table(self, centres: Array) -> Array:
-        if centres.shape[1] <= WIDEST:
-            return sq_differences(self.kernel.features, np.ascontiguousarray(centres))
-        return sq_distances(self.kernel.features, centres)
+        # Distances from norms would carry enough rounding noise to keep crisp clusters from converging.
+        return sq_differences(self.kernel.features, np.ascontiguousarray(centres))
 
 
 @dataclass(frozen=True, eq=False)

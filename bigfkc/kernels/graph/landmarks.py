@@ -11,7 +11,7 @@ from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array, Value
 
 N_BLENDED = 4
-_ORDINARY = 2.0  # rows within this many reaches of a landmark, in squared distance, are not remote at all
+_ORDINARY = 3.0  # rows within this many reaches of a landmark, in squared distance, are not remote at all
 _MOST_REMOTE = 200.0  # memberships are then all but equal, and float32 still tells which centre is nearest
 
 

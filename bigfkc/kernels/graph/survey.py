@@ -15,6 +15,7 @@ _ROUNDS = 3  # of k-means
 _COMPILED_DEPTH = 8  # beyond it, selection in NumPy is the faster
 _N_PEERS = 64
 _N_CLOSE_PEERS = 12
+_PILE = 4.0
 _TILE = 256
 _TINY = 1e-30
 
@@ -68,6 +69,7 @@ class Survey:
     reach: Array  # see Landmarks
     isolation: Array
     weights: Array  # (n_points,) of the data
+    tie_weights: Array  # (n_points,): how much of its weight each point puts into its ties
     nearest: Nearest  # of the data
     depth: float  # how many landmarks a point must be tied to for the graph to hold together
 
@@ -77,14 +79,22 @@ class Survey:
         cells = condense(data, n_landmarks, rng, _ROUNDS)
         points = np.ascontiguousarray(cells.points, np.float32)
         peers = Nearest.of(points, points, _N_PEERS)
-        density = _density(cells.weights, peers)
+        density = _density(_levelled(cells.weights, cells.weights, peers), peers)
         prominence = density / density[peers.index].max(axis=1)
         reach, isolation = _reach_and_isolation(cells, peers)
 
         # The fewer points to a landmark, the more ties each needs to link every pair of adjacent landmarks.
         depth = min(max(3.0, 8 * (len(points) / len(data)) ** 0.6), max(2.0, len(points) / 4))
         nearest = Nearest.of(data.points, points, round(4 * depth) if depth > 3 else _COMPILED_DEPTH)
-        return cls(points, cells.weights, density, prominence, reach, isolation, data.weights, nearest, depth)
+        of_landmarks = points, cells.weights, density, prominence, reach, isolation
+        return cls(
+            *of_landmarks, data.weights, _levelled(data.weights, cells.weights, nearest), nearest, depth
+        )
+
+
+def _levelled(weights: Array, mass: Array, nearest: Nearest) -> Array:
+    """Weights capped near the mass of the landmarks around, which a pile of equal rows would else swamp."""
+    return np.minimum(weights, _PILE * np.median(mass[nearest.index[:, :_COMPILED_DEPTH]], axis=1))
 
 
 def _density(mass: Array, peers: Nearest) -> Array:

@@ -32,7 +32,11 @@ def graph_of(survey: Survey, view: View) -> tuple[sparse.csr_array, Array]:
     """A connected graph's edge weights (n_landmarks, n_landmarks), and the volume of each landmark."""
     depth = max(2, round(view.breadth * survey.depth))
     edges = _shared_points(survey, depth) + _HALO * _shared_points(survey, 2 * depth)
+    untied = np.bincount(survey.nearest.index[:, 0], survey.weights - survey.tie_weights, len(survey.points))
+    edges += sparse.diags_array(untied)
     strength = np.sqrt(survey.density**view.density_power * survey.prominence**view.prominence_power)
+    # A pile of equal rows is dense however empty its surroundings are.
+    strength = np.maximum(strength, np.minimum(untied / survey.mass, 1))
     scaling = sparse.diags_array(np.clip(strength, _FAINTEST, 1 / _FAINTEST))
     weakened = sparse.csr_array(scaling @ edges @ scaling)
     volume = edges.sum(axis=1) ** (1 - view.volume_power) * weakened.sum(axis=1) ** view.volume_power
@@ -42,7 +46,7 @@ def graph_of(survey: Survey, view: View) -> tuple[sparse.csr_array, Array]:
 
 def _shared_points(survey: Survey, depth: int) -> sparse.csr_array:
     """Zᵀ diag(w) Z: two landmarks are linked by the points that are tied to both."""
-    ties = survey.nearest.ties(depth) * np.sqrt(survey.weights)[:, None]
+    ties = survey.nearest.ties(depth) * np.sqrt(survey.tie_weights)[:, None]
     z = tie_matrix(survey.nearest.index[:, :depth], ties, len(survey.points))
     return sparse.csr_array(z.T @ z)
 
