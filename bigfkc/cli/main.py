@@ -124,6 +124,21 @@ def info(result: str, as_json: bool) -> None:
     Outcome(as_json).of(work, describe.info)
 
 
+@commands.command()
+@click.argument("result")
+@click.argument("file")
+@click.option("--keep", metavar="A,B", multiple=True, help="Columns of the input to write too, such as an id.")
+@click.option("--input", metavar="PATH", help="Where the input is, if it has moved. Only --keep reads it.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+def export(result: str, file: str, keep: tuple[str, ...], input: str | None, **flags: Any) -> None:
+    """Write a result's labels and memberships to a .parquet, .csv, .csv.gz or .tif FILE."""
+    Outcome.taken_from(flags).of(
+        lambda progress: bigfkc.export(result, file, keep=",".join(keep) or (), input=input),
+        lambda report: f"Wrote {report['rows']:,} rows to {report['file']}",
+    )
+
+
 def main() -> None:
     preset_one_blas_thread()
     stop_on_signals()

@@ -10,12 +10,12 @@ import zarr
 from bigfkc.errors import InputError
 from bigfkc.storage.formats.containers import tree_source
 from bigfkc.storage.formats.gridded import gridded_source
-from bigfkc.storage.formats.variable import Variable
 from bigfkc.storage.formats.labelled import array_source
 from bigfkc.storage.formats.memory import memory_array
 from bigfkc.storage.formats.recognise import Found, recognise
 from bigfkc.storage.formats.stored import StoredArray
 from bigfkc.storage.formats.tree import Tree
+from bigfkc.storage.formats.variable import Variable
 from bigfkc.storage.formats.zarr_array import location_of, open_node, zarr_array
 from bigfkc.storage.formats.zarr_group import zarr_tree
 from bigfkc.storage.location import Location, locate
@@ -72,7 +72,7 @@ def _open(data: Any, selection: Selection) -> Source:
     source = _container_source(open_container(found), selection)
     # The whole store, not only the arrays in use: a result must not be written among its other members.
     locations = tuple(dict.fromkeys([found.location, *source.layout.locations]))
-    return replace(source, layout=replace(source.layout, locations=locations))  # type: ignore[type-var]
+    return source.described(name=str(found.location), locations=locations)
 
 
 def _object_source(data: Any, selection: Selection) -> Source:

@@ -1,10 +1,11 @@
 """What every input looks like to the engine, whatever its format."""
 
+import copy
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -78,6 +79,12 @@ class Source(ABC):
     @abstractmethod
     def read(self, box: Box) -> Rows:
         """The box's rows in C order. Raises InputError for damaged data and OSError for a passing fault."""
+
+    def described(self, **fields: Any) -> Self:
+        """The same rows, with these fields of the layout changed."""
+        other = copy.copy(self)
+        vars(other)["layout"] = replace(self.layout, **fields)
+        return other
 
     def fingerprint(self) -> dict[str, Any]:
         """JSON that changes whenever the data does. Files are not read for it; data in memory is hashed."""

@@ -44,7 +44,7 @@ def annotated_source(tree: Tree, path: str | None, selection: Selection) -> Sour
     source = _matrix_source(tree, chosen, replace(selection, weights=None))
     if path is None and (others := [tree.describe(name) for name in offered if name not in ("X", "obs")]):
         notes = (f"Using X; --array chooses from {listing(others)}.", *source.layout.notes)
-        source = replace(source, layout=replace(source.layout, notes=notes))  # type: ignore[type-var]
+        source = source.described(notes=notes)
     return with_weights(source, weights and gridded_source([Variable.of(weights, None)], name="weights"))
 
 

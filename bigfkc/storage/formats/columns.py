@@ -104,7 +104,7 @@ def _numeric_columns(columns: Sequence[Column], table: str) -> Choice:
     if not numeric:
         raise InputError(
             " ".join([f"{table} has no numeric column. Its columns are: {others or 'none'}.", *doubts[:3]])
-            + " Give it columns that hold only numbers."
+            + " Give it columns that hold only numbers; in text, separate them by commas, semicolons or tabs."
         )
     names = tuple(column.name for column in numeric)
     note = f"Using the numeric columns {listing(names)}." + (f" Left out: {others}." if others else "")
@@ -118,10 +118,11 @@ def _numeric_columns(columns: Sequence[Column], table: str) -> Choice:
 
 
 def _looks_like_id(column: Column) -> bool:
-    if column.first is None or len(column.first) < 3:
+    if column.first is None:
         return False
     values = np.asarray(column.first, np.float64)
-    if not np.isfinite(values).all() or (values != values.round()).any():
+    values = values[np.isfinite(values)]
+    if len(values) < 3 or (values != values.round()).any():
         return False
     steps = np.diff(values)
     named = ID_NAME.fullmatch(column.name) or column.name.endswith(("ID", "Id"))

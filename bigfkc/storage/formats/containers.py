@@ -38,7 +38,7 @@ def _group_source(tree: Tree, group: str, selection: Selection) -> Source:
     if len(candidates) == 1 and not names_variables:
         source = tree_source(tree, replace(selection, array=candidates[0]))
         notes = (f"Using the array {tree.describe(candidates[0])}.", *source.layout.notes)
-        return replace(source, layout=replace(source.layout, notes=notes))  # type: ignore[type-var]
+        return source.described(notes=notes)
     grids = {frozenset(siblings.arrays[name].dims or ()) - {selection.feature_dim} for name in variables}
     on_one_grid = _has_dims(siblings, variables) and len(grids) == 1
     if on_one_grid or (selection.columns is not None and variables):

@@ -162,7 +162,7 @@ def _column(name: str, cells: Any) -> Column:
         values, stray = POINT.parse(cells)
         return Column(name, "number", values if stray is None else None)
     # 12%, $3.50 and 4 kg are measures that the user will expect to count.
-    with_unit = pc.match_substring_regex(cells, r"^-?[$€£¥]? ?-?\d[\d,.]* ?[%€a-z°]{0,3}$")
+    with_unit = pc.match_substring_regex(cells, r"^-?[$€£¥]? ?-?\d[\d,]*(\.\d+)? ?[%€a-z°]{0,3}$")
     if not numeric.any() and 2 * pc.sum(with_unit).as_py() < present.sum():
         return Column(name, "other")
     row = int(np.flatnonzero(present & ~numeric)[0])

@@ -1,0 +1,1 @@
+"""Writing a result as Parquet, CSV or GeoTIFF."""

@@ -1,0 +1,37 @@
+"""Writing a file whole or not at all."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bigfkc.errors import InputError
+from bigfkc.storage.bucket import Bucket, bucket_faults
+from bigfkc.storage.location import PARTIAL, Folder, Location
+
+
+@contextmanager
+def replacing(target: Location) -> Iterator[Path]:
+    """A local path to write. What is at the target stays until the block ends without a fault."""
+    if not isinstance(target, Folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch, "export")
+            folder, _, name = target.url.rpartition("/")
+            with bucket_faults(target):
+                Bucket(folder).client.put(name, Path(scratch, "export"))
+        return
+    if target.path.exists() and not target.path.is_file():
+        raise InputError(f"{target} exists and is not a file. Choose another name.")
+    if not target.path.parent.is_dir():
+        raise InputError(f"The folder {target.path.parent} does not exist. Create it first.")
+    partial = target.path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    partial.touch()  # an unwritable folder is named here, not by a library deep in the work
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(target.path)
+    finally:
+        partial.unlink(missing_ok=True)
