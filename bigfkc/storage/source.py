@@ -95,7 +95,7 @@ class Source(ABC):
         for box in Blocks.following(layout.grid, layout.chunks, layout.rows_in(16 * MIB)):
             rows = self.read(box).values
             for part in [rows] if layout.sparse_density is None else [rows.indptr, rows.indices, rows.data]:
-                digest.update(np.ascontiguousarray(part))
+                digest.update(np.ascontiguousarray(part).data)
         return layout.fingerprint | {"content": digest.hexdigest()}
 
     def read_bytes(self, blocks: Blocks) -> int:

@@ -8,14 +8,12 @@ import numpy as np
 
 from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.formats.coordinates import as_text
-from bigfkc.storage.formats.gridded import gridded_source
-from bigfkc.storage.formats.labelled import Siblings, array_source, variables_source
+from bigfkc.storage.formats.labelled import Siblings, array_source, variables_source, weighted_by
 from bigfkc.storage.formats.memory import memory_array
 from bigfkc.storage.formats.stored import StoredArray
 from bigfkc.storage.formats.tree import SPARSE_ENCODINGS, Tree
 from bigfkc.storage.formats.variable import Variable
 from bigfkc.storage.source import Selection, Source
-from bigfkc.storage.weighted import with_weights
 
 
 def annotated_source(tree: Tree, path: str | None, selection: Selection) -> Source:
@@ -45,7 +43,7 @@ def annotated_source(tree: Tree, path: str | None, selection: Selection) -> Sour
     if path is None and (others := [tree.describe(name) for name in offered if name not in ("X", "obs")]):
         notes = (f"Using X; --array chooses from {listing(others)}.", *source.layout.notes)
         source = source.described(notes=notes)
-    return with_weights(source, weights and gridded_source([Variable.of(weights, None)], name="weights"))
+    return weighted_by(source, None if weights is None else Variable.of(weights, None))
 
 
 def index_of(tree: Tree, frame: str) -> StoredArray | None:

@@ -55,7 +55,6 @@ class TextTable:
         )
         parsing = arrow_csv.ParseOptions(
             delimiter=dialect.delimiter,
-            quote_char=dialect.quote,
             escape_char=dialect.escape or False,
             newlines_in_values=True,
             invalid_row_handler=on_ragged,
@@ -74,8 +73,8 @@ class TextTable:
             except pa.ArrowInvalid as fault:
                 if ragged:
                     raise InputError(
-                        f"Row {ragged[0].number:,} of {self.location} has {ragged[0].actual_columns} cells instead "
-                        f"of {len(dialect.names)}: {ragged[0].text[:80]!r}. Correct or remove it."
+                        f"Row {ragged[0].number:,} of {self.location} has {ragged[0].actual_columns} "
+                        f"cells instead of {len(dialect.names)}: {ragged[0].text[:80]!r}. Correct or remove it."
                     ) from None
                 if "Empty CSV" not in str(fault):
                     raise

@@ -3,12 +3,11 @@
 import codecs
 import csv
 import io
+import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from bigfkc.errors import InputError, optional
 from bigfkc.storage.formats.binary import damaged, is_passing, open_binary
@@ -25,7 +24,6 @@ MOST_PREAMBLE_ROWS = 20
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    quote: str
     escape: str | None
     names: tuple[str, ...]
     offset: int  # of the first row of data, in bytes
@@ -50,55 +48,69 @@ def text_stream(location: Location) -> Iterator[Any]:
 
 
 def sniff(location: Location) -> Dialect:
+    lines, offsets = _first_lines(location)
+    delimiter, escape, skip, has_header = _duckdb_sniff(lines, location)
+    reader = csv.reader(lines[skip:], delimiter=delimiter, escapechar=escape, skipinitialspace=True)
+    rows, ends = [], []
+    try:
+        for row in itertools.islice(reader, MOST_PREAMBLE_ROWS):
+            rows.append(row)
+            ends.append(skip + reader.line_num)
+    except csv.Error as fault:
+        raise damaged(location, "a text table", fault) from None
+    _refuse_ragged(lines, skip, delimiter, len(rows[0]), location)
+    header, notes = _header(rows, has_header), []
+    if header is None:
+        names, start = [""] * len(rows[0]), skip
+        notes.append("The first row is read as data, not as a header; the columns are named by position.")
+    else:
+        names, start = [name.strip() for name in rows[header]], ends[header]
+        names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes a header
+        if _kinds(names)[0]:
+            notes.append(f"The first row, {lines[start - 1].strip()[:60]!r}, is read as the columns' names.")
+    if above := skip + (header or 0):
+        notes.append(f"Skipped {above} line(s) above the table, beginning {lines[0].strip()[:60]!r}.")
+    block_bytes = max(MIB // 2, 8 * max(map(len, lines)))
+    return Dialect(delimiter, escape, tuple(distinct(names)), offsets[start], block_bytes, tuple(notes))
+
+
+def _first_lines(location: Location) -> tuple[list[str], list[int]]:
+    """Lines that are not blank, with the offset of the first and of the end of each."""
     with text_stream(location) as stream:
         head, cut = stream.read(HEAD_BYTES), bool(stream.read(1))
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         raise InputError(f"{location} is encoded as UTF-16 or UTF-32. Save it as UTF-8.")
-    raw_lines = head.splitlines(keepends=True)
-    raw_lines = raw_lines[: min(HEAD_LINES, len(raw_lines) - cut)]
-    ends = np.cumsum([len(line) for line in raw_lines])
-    decoded = (
-        (line.decode("utf-8-sig", "replace").rstrip("\r\n"), int(end))
-        for line, end in zip(raw_lines, ends, strict=True)
-    )
-    kept = [(f"{line}\n", end) for line, end in decoded if line.strip(" ")]
-    if not kept:
+    body = head.removeprefix(codecs.BOM_UTF8)
+    whole = body.splitlines(keepends=True)[: -1 if cut else None]
+    position = len(head) - len(body)
+    lines, offsets = [], [position]
+    for line in whole[:HEAD_LINES]:
+        position += len(line)
+        if line.strip(b" \r\n"):
+            lines.append(line.rstrip(b"\r\n").decode(errors="replace") + "\n")
+            offsets.append(position)
+    if not lines:
         cause = f"has a line of over {HEAD_BYTES // MIB} MiB" if cut else "is empty"
         raise InputError(f"{location} {cause}. Give it rows of numbers, or use Parquet or NPY for wide rows.")
-    lines = [line for line, _ in kept]
-    delimiter, quote, escape, skip, has_header = _duckdb_sniff(lines, location)
-    reader = csv.reader(
-        lines[skip:], delimiter=delimiter, quotechar=quote, escapechar=escape, skipinitialspace=True
-    )
-    try:
-        rows = [
-            (row, skip + reader.line_num) for _, row in zip(range(MOST_PREAMBLE_ROWS), reader, strict=False)
-        ]
-    except csv.Error as fault:
-        raise damaged(location, "a text table", fault) from None
-    for number, line in enumerate(lines[:skip]):
+    return lines, offsets
+
+
+def _refuse_ragged(lines: list[str], skip: int, delimiter: str, width: int, location: Location) -> None:
+    """The sniffer meets rows of unequal length by skipping them, or by seeing one column. Neither will do."""
+    suspects = lines[:skip]
+    if width == 1:
+        delimiter = max(",;\t", key=lines[skip].count)
+        suspects, width = lines[skip:], lines[skip].count(delimiter) + 1
+    for line in suspects if width > 1 else ():
         cells = line.split(delimiter)
-        if len(cells) > 1 and _kinds(cells)[0] > len(cells) / 2:  # not a title: the sniffer would drop data
+        if len(cells) != width and (len(cells) > 1 or not skip) and 2 * _kinds(cells)[0] >= len(cells):
             raise InputError(
-                f"Line {number + 1} of {location} has {len(cells)} cells, but later lines have "
-                f"{len(rows[0][0])}. Give every row the same number of cells."
+                f"The row {line.strip()[:80]!r} of {location} has {len(cells)} cells, but others have "
+                f"{width}. Give every row the same number of cells."
             )
-    header = _header([row for row, _ in rows], has_header)
-    notes = []
-    if header is None:
-        names, start = [""] * len(rows[0][0]), skip
-        notes.append("The first row is read as data, not as a header; the columns are named by position.")
-    else:
-        names, start = [name.strip() for name in rows[header][0]], rows[header][1]
-        names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes a header
-    if above := skip + (header or 0):
-        notes.append(f"Skipped {above} line(s) above the table, beginning {lines[0].strip()[:60]!r}.")
-    offset = kept[start - 1][1] if start else len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-    block_bytes = max(MIB // 2, 8 * max(map(len, lines)))
-    return Dialect(delimiter, quote, escape, tuple(distinct(names)), offset, block_bytes, tuple(notes))
 
 
-def _duckdb_sniff(lines: list[str], location: Location) -> tuple[str, str, str | None, int, bool]:
+def _duckdb_sniff(lines: list[str], location: Location) -> tuple[str, str | None, int, bool]:
     """DuckDB is shown the text, not the path, in which it would expand wildcards."""
     duckdb = optional("duckdb", "tables")
     from fsspec.implementations.memory import MemoryFileSystem
@@ -109,25 +121,25 @@ def _duckdb_sniff(lines: list[str], location: Location) -> tuple[str, str, str |
 
     files = Sample()
     files.pipe("/sample.csv", "".join(lines).encode())
-    query = """SELECT Delimiter, Quote, Escape, SkipRows, HasHeader FROM sniff_csv('memory:///sample.csv',
-        comment = '', buffer_size = 4194304, max_line_size = 2097152,
+    query = """SELECT Delimiter, Escape, SkipRows, HasHeader FROM sniff_csv('memory:///sample.csv',
+        quote = '"', comment = '', buffer_size = 4194304, max_line_size = 2097152,
         nullstr = ['', 'NA', 'N/A', 'n/a', 'null', 'NULL'])"""
     with duckdb.connect(config={"threads": 1, "temp_directory": ""}) as connection:
         connection.register_filesystem(files)
         try:
-            delimiter, quote, escape, skip, has_header = connection.execute(query).fetchone()
+            delimiter, escape, skip, has_header = connection.execute(query).fetchone()
         except duckdb.Error:
             raise InputError(
                 f"No separator splits the first rows of {location} into equal numbers of cells. "
                 "Look for a row with too many or too few, or for a quote that is not closed."
             ) from None
-    return delimiter[0], "'" if quote == "'" else '"', "\\" if escape == "\\" else None, skip, has_header
+    return delimiter[0], "\\" if escape == "\\" else None, skip, has_header
 
 
 def _header(rows: list[list[str]], sniffed: bool) -> int | None:
     """Which row names the columns. A spreadsheet pads a title with separators, which makes it a row too."""
-    if rows[0] in ([str(i) for i in range(len(rows[0]))], ["", *map(str, range(len(rows[0]) - 1))]):
-        return 0 if len(rows[0]) > 2 or sniffed else None  # pandas numbers the columns that have no names
+    if _numbers_name_columns(rows):
+        return 0
     kinds = [_kinds(row) for row in rows]
     first_numbers = next((i for i, (numbers, _) in enumerate(kinds) if numbers), len(rows))
     if first_numbers == 0:
@@ -135,6 +147,18 @@ def _header(rows: list[list[str]], sniffed: bool) -> int | None:
     # A row that is at most half filled is a title, or names groups of columns.
     full = (i for i in range(first_numbers) if 2 * len(set(filter(str.strip, rows[i]))) > len(rows[i]))
     return next(full, first_numbers - 1 if first_numbers < len(rows) else 0)
+
+
+def _numbers_name_columns(rows: list[list[str]]) -> bool:
+    """Whether the first row is the 0, 1, 2 that pandas writes, or years or wavelengths above fractions."""
+    first = rows[0][0 if rows[0][0].isdecimal() else 1 :]
+    if len(first) < 2 or not all(cell.isdecimal() and len(cell) < 10 for cell in first):
+        return False
+    if len(first) > 2 and first == [str(position) for position in range(len(first))]:
+        return True
+    below = [row[-len(first) :] for row in rows[1:]]
+    fractions = bool(below) and all("." in cell or "," in cell for row in below[:3] for cell in row)
+    return fractions and all(int(a) < int(b) for a, b in itertools.pairwise(first))
 
 
 def _kinds(row: list[str]) -> tuple[int, int]:

@@ -41,7 +41,7 @@ def _values(series: Any) -> Array:
         return series.to_numpy(np.float64, na_value=np.nan)
     if series.dtype.name == "category":
         return series.astype(str).to_numpy(object)  # codes of a kind, even when they are written as numbers
-    return np.where(series.isna(), None, series.to_numpy(object))
+    return series.to_numpy(object, na_value=None, copy=True)
 
 
 def _column(name: str, first: Array) -> Column:

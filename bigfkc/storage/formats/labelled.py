@@ -63,7 +63,7 @@ def array_source(
     labels: Sequence[str] | None = None,
     weights: StoredArray | None = None,
 ) -> Source:
-    """One array, with its features along one axis. `weights` is the array that the selection names, if any."""
+    """One array, with its features along one axis. `weights` is the array that the selection names."""
     siblings = siblings or Siblings(array.name, {})
     axis, notes, warnings = _feature_axis(array, selection.feature_dim)
     variable = Variable.of(array, axis)
@@ -90,7 +90,7 @@ def array_source(
         notes=notes,
         warnings=warnings,
     )
-    return with_weights(source, weighing and gridded_source([weighing], name="weights", grid=variable.grid))
+    return weighted_by(source, weighing)
 
 
 def variables_source(siblings: Siblings, selection: Selection, weights: StoredArray | None) -> Source:
@@ -124,8 +124,14 @@ def variables_source(siblings: Siblings, selection: Selection, weights: StoredAr
         default_scale="standard" if len({id(array) for array in arrays}) > 1 else "none",
         notes=notes,
     )
-    weighing = weights and gridded_source([_on_grid(weights, dims, grid)], name="weights", grid=grid)
-    return with_weights(source, weighing)
+    return weighted_by(source, None if weights is None else _on_grid(weights, dims, grid))
+
+
+def weighted_by(source: Source, weights: Variable | None) -> Source:
+    if weights is None:
+        return source
+    grid = source.layout.grid if None in weights.axes else weights.grid
+    return with_weights(source, gridded_source([weights], name="weights", grid=grid))
 
 
 def _features(siblings: Siblings, feature_dim: str | None) -> dict[str, tuple[str, int]]:
@@ -133,7 +139,7 @@ def _features(siblings: Siblings, feature_dim: str | None) -> dict[str, tuple[st
     all_dims = dict.fromkeys(dim for array in siblings.arrays.values() for dim in array.dims or ())
     if feature_dim is not None and feature_dim not in all_dims:
         raise unknown_name("dimension", feature_dim, all_dims)
-    offered = {}
+    offered: dict[str, tuple[str, int]] = {}
     for name, array in siblings.arrays.items():
         if array.dims and feature_dim in array.dims and name != feature_dim:
             labels = siblings.labels(feature_dim) or range(array.shape[array.dims.index(feature_dim)])

@@ -43,10 +43,11 @@ class DaskArray(MemoryArray):
 
     def part(self, slices: Slices) -> StoredArray:
         import dask
+        from dask.array import from_array
 
         if self.client is not None:  # neither a client nor its futures can travel inside a task
             values = self.read(slices)
-            piece = dask.array.from_array(values, chunks=values.shape, name=False)
+            piece = from_array(values, chunks=values.shape, name=False)
         else:
             (piece,) = dask.optimize(self._cut(slices))  # drops the chunks that the slice does not need
         return replace(self, held=piece, origin=_starts(slices), client=None)
@@ -107,5 +108,5 @@ def _unmasked_dtype(values: Any) -> np.dtype[Any]:
 
 def _unmasked(values: Any, dtype: np.dtype[Any]) -> Array:
     if isinstance(values, np.ma.MaskedArray):
-        return values.astype(np.promote_types(dtype, np.float32)).filled(np.nan)
+        return np.ma.filled(values.astype(np.promote_types(dtype, np.float32)), np.nan)
     return np.asarray(values)

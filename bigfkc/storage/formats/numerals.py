@@ -46,7 +46,7 @@ POINT, COMMA = Numerals(".", ","), Numerals(",", ".")
 
 
 def as_text(cells: Any) -> Any:
-    """Cells of bytes as UTF-8 text. Bytes of another encoding are replaced, and so never pass for a number."""
+    """Bytes as UTF-8 text. Those of another encoding are replaced, and so never pass for a number."""
     try:
         return pc.cast(cells, pa.string())
     except pa.ArrowInvalid:
@@ -66,8 +66,8 @@ def is_present(cells: Any) -> Array:
 
 def stray_word(table: object, column: str, row: int, cell: object) -> InputError:
     return InputError(
-        f"Row {row + 1:,} of the column {column!r} in {table} holds {str(cell)[:80]!r}, which is not a number. "
-        "Correct or empty that cell, or choose other columns with --columns."
+        f"Row {row + 1:,} of the column {column!r} in {table} holds {str(cell)[:80]!r}, which is not a "
+        "number. Correct or empty that cell, or choose other columns with --columns."
     )
 
 

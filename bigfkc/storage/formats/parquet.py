@@ -113,7 +113,8 @@ class ParquetSource(TableSource):
             if (wrong := np.flatnonzero((lengths != width) & (lengths != 0))).size:
                 raise InputError(
                     f"Row {first_row + wrong[0] + 1:,} of the column {name!r} in {file.location} has "
-                    f"{lengths[wrong[0]]} values, but earlier rows have {width}. Give every list the same length."
+                    f"{lengths[wrong[0]]} values, but earlier rows have {width}. "
+                    "Give every list the same length."
                 )
             values = np.full((len(cells), width), np.nan, self.layout.dtype)
             values[lengths > 0] = _plain_numbers(cells.flatten()).reshape(-1, width)
@@ -210,7 +211,8 @@ def _dtype(field: Any, location: Location) -> np.dtype[Any]:
     kind = _storage(field.type).value_type if _is_list(field.type) else field.type
     if not (_is_number(kind) or _is_text(field.type) or pa.types.is_null(kind)):
         raise InputError(
-            f"The column {field.name!r} of {location} holds {field.type}, which is not numeric. Choose other columns with --columns."
+            f"The column {field.name!r} of {location} holds {field.type}, which is not numeric. "
+            "Choose other columns with --columns."
         )
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return np.promote_types(kind.to_pandas_dtype(), np.float32)

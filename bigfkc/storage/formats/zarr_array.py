@@ -152,8 +152,8 @@ def zarr_array(array: Any, location: Location | None) -> ZarrArray:
     dims = attrs.pop("_ARRAY_DIMENSIONS", None)
     if dims is not None and array.metadata.zarr_format == 2 and array.fill_value is not None:
         attrs.setdefault("_FillValue", array.fill_value)  # where xarray keeps it in version 2
-    dims = dims or getattr(array.metadata, "dimension_names", None)
-    named = dims and all(dims) and len(set(dims)) == array.ndim
+    dims = dims or getattr(array.metadata, "dimension_names", None) or ()
+    named = array.ndim and all(dims) and len(set(dims)) == array.ndim
     return ZarrArray(
         name=str(location) if location else without_secrets(f"the Zarr array {array.path}".strip()),
         shape=array.shape,

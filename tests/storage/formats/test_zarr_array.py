@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import zarr
+from numcodecs import GZip
+from numpy.testing import assert_array_equal
+
+from bigfkc.errors import InputError
+from tests.storage.formats.reading import opened, read_all, values_of
+
+X = np.random.default_rng(0).random((200, 4)) + 1
+LAYOUTS = {
+    "c/1/0": {"chunks": (50, 4)},
+    "c/1/0 ": {"chunks": (10, 4), "shards": (50, 4)},
+    "1.0": {"chunks": (50, 4), "zarr_format": 2, "compressors": GZip()},
+}
+
+
+@pytest.mark.parametrize("key", LAYOUTS)
+@pytest.mark.parametrize("content", [b"", b"not a chunk"])
+def test_a_damaged_chunk_is_named(key, content, tmp_path):
+    zarr.create_array(tmp_path, data=X, **LAYOUTS[key])
+    (tmp_path / key.strip()).write_bytes(content)
+    with pytest.raises(InputError, match=f"Chunk {key.strip()} of .* is damaged"):
+        values_of(tmp_path)
+
+
+@pytest.mark.parametrize("key", LAYOUTS)
+def test_absent_chunks_are_counted(key, tmp_path):
+    zarr.create_array(tmp_path, data=X, **LAYOUTS[key])
+    assert not opened(tmp_path).layout.warnings
+    (tmp_path / key.strip()).unlink()
+    assert opened(tmp_path).layout.warnings[0].startswith("1 of 4 chunks")
+
+
+def test_broken_metadata_is_refused(tmp_path):
+    (tmp_path / "zarr.json").write_text("{")
+    with pytest.raises(InputError, match="metadata"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stored", "read"), [("uint16", "uint16"), ("bool", "uint8"), ("float16", "float32")]
+)
+def test_values_keep_their_type_where_they_can(stored, read, tmp_path):
+    zarr.create_array(tmp_path, data=X.astype(stored))
+    assert opened(tmp_path).layout.dtype == read
+    assert_array_equal(values_of(tmp_path), X.astype(stored))
+
+
+def test_a_rewritten_array_is_opened_afresh(tmp_path):
+    for rows in (X, X[:30, :2]):
+        zarr.create_array(tmp_path, data=rows, overwrite=True)
+        assert_array_equal(values_of(tmp_path), rows)
+
+
+def test_a_column_can_hold_the_weights(tmp_path):
+    zarr.create_array(tmp_path, data=X)
+    source = opened(tmp_path, weights="1")
+    assert_array_equal(read_all(source), X[:, [0, 2, 3]])
+    assert_array_equal(read_all(source, weights=True), X[:, 1])
