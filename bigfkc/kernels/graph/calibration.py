@@ -1,8 +1,8 @@
 """The fuzzifier that makes the graph kernel's memberships read like posterior probabilities.
 
-No one value does. Two clusters in the plane have all but noiseless features and need m = 2 or more; ten in
-many dimensions are already vague at 1.3. What overlapping Gaussians share, at any number and dimension, is a
-median row whose posterior is in the high nineties. So m is set to give the median row that membership.
+No one value does. Two clusters in the plane have all but noiseless features and need m near 2; ten in
+many dimensions are too vague at 1.5. What overlapping Gaussians share, at any number and dimension, is a
+median row whose posterior is close to 1. So m is set to give the median row that membership.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.seeding import crisp, nearest_seeds
 from bigfkc.values import Array
 
-MEDIAN_MEMBERSHIP = 0.98
+MEDIAN_MEMBERSHIP = 0.99
 _FUZZIFIERS = (2.25, 2.0, 1.8, 1.65, 1.5, 1.4, 1.3, 1.25, 1.2, 1.15, 1.1)
 _COLLAPSING, _LAST_RESORT = 0.8, 1.05  # a median below the first would sink to 1/C as the core iterates
 _N_POINTS = 2000

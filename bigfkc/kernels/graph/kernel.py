@@ -59,9 +59,8 @@ class Graph(Kernel, name="graph"):
 
     @classmethod
     def memory(cls, n_points: int, n_features: int, request: Request) -> int:
-        graphs = (
-            26 * min(n_points, _n_landmarks(request), _N_LANDMARKS) ** 2
-        )  # with many features, all but dense
+        # With many features the graphs are all but dense. More landmarks than usual means no graphs at all.
+        graphs = 28 * min(n_points, _n_landmarks(request), _N_LANDMARKS) ** 2
         ties = n_points * (400 + 8 * min(n_features, WIDEST))
         copies = 4 * n_points * n_features  # without repeats, or for the principal axes
         return graphs + ties + copies + 2**23
