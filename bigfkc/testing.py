@@ -63,7 +63,7 @@ class _Case:
 
     def problem(self, **fields: Any) -> Problem:
         n = len(self.rows)
-        usual = {"weights": np.ones(n), "n_clusters": _K, "n_rows": n}
+        usual: dict[str, Any] = {"weights": np.ones(n), "n_clusters": _K, "n_rows": n}
         return Problem(points=self.shown(self.rows), **(usual | fields))
 
     def fit(self, start: Model | None = None, **fields: Any) -> Model:
@@ -211,5 +211,5 @@ def _memory(case: _Case) -> None:
     finally:
         if not traced:
             tracemalloc.stop()
-    declared = case.core.memory(*problem.points.shape, _K)
+    declared = case.core.memory(len(problem.points), problem.points.shape[1], _K)
     assert peak <= declared + _MEMORY_SLACK, f"it took {peak:,} bytes, and declares {declared:,}"

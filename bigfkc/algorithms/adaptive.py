@@ -19,7 +19,7 @@ from bigfkc.values import Array
 class Adaptive(FeatureWeighting):
     algorithm = "adaptive"
 
-    smoothing: Positive = 0.02
+    smoothing: Positive = 0.03
 
     def factors(self, dispersions: Array) -> Array:
         return np.exp(np.log(dispersions).mean(axis=1, keepdims=True)) / dispersions

@@ -63,7 +63,7 @@ class WeightedMeans(Scheme[WeightedFeatures]):
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureWeighting(KernelCore[WeightedFeatures]):
-    smoothing: Positive = 0.1  # a feature's δ averages about 0.6 over all the rows
+    smoothing: Positive = 0.25  # a feature's δ averages about 0.6 over all the rows
 
     @abstractmethod
     def factors(self, dispersions: Array) -> Array:

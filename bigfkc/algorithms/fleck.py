@@ -1,7 +1,7 @@
 """Fuzzy clustering with learnable cluster-dependent kernels: a cluster takes the width that sets it off best.
 
     σ_i = argmax (mean D_i between cluster i and the rest - mean D_i within it),   D_i = 2 - 2 exp(-r / σ_i)
-    d²_ij = (D_i a_i)_j - a_iᵀ D_i a_i / 2
+    d²_ij = (D_i a_i)_j - a_iᵀ D_i a_i / 2 + offset_i
 
 The published fixed-point update for σ drives it to 0, so the maximum is searched for directly.
 """
@@ -20,9 +20,9 @@ from bigfkc.values import Array
 class FLeCK(LocalScales):
     algorithm = "fleck"
 
-    def levels(self, scheme: Relational, alpha: Array, within: Array, powers: Array) -> Array:
+    def levels(self, scheme: Relational, alpha: Array, within: Array, members: Array) -> Array:
         # The mean D from cluster i to point j is α_ij + within_i, so the contrast is a difference of mean α.
-        outside = masses(np.maximum(1 - powers, 0), scheme.weights, 1)
+        outside = masses(np.maximum(1 - members, 0), scheme.weights, 1)
         return RUNGS[0] + _peaks(np.einsum("ji,gji->gi", outside, alpha, dtype=np.float64) - within)
 
 

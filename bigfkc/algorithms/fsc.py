@@ -72,8 +72,8 @@ class FSC(BuiltIn):
     algorithm = "fsc"
     kernels = ("graph",)
 
-    neighbours: Count = 10
-    smoothing: NonNegative = 0.5  # added to each d², as a multiple of the mean over the point's neighbours
+    neighbours: Count = 15
+    smoothing: NonNegative = 2.0  # added to each d², as a multiple of the mean over the point's neighbours
     max_iterations: Count = 60
 
     @property
@@ -90,7 +90,10 @@ class FSC(BuiltIn):
         points, index = np.unique(frame(problem.points), axis=0, return_inverse=True)
         weights = np.bincount(index.ravel(), problem.weights)
         count = min(self.neighbours, len(points) // k - 1)
-        notes = Notes((Choice("m", m, "the graph is less steady at higher values"),) * (self.m is None))
+        notes = Notes(
+            (Choice("m", m, "the default of fsc, whose graph it makes sparse without breaking it up"),)
+            * (self.m is None)
+        )
         if count < 1:
             labels, reach = _joined(points, weights, np.arange(len(points)), k), np.ones(len(points))
             shares = crisp(labels, k)

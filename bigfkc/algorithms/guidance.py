@@ -43,6 +43,9 @@ class Guided(Scheme[P]):
     def to_points(self, indices: Array) -> Array:
         return self.inner.to_points(indices)
 
+    def objective(self, d2: Array, u: Array, m: float) -> float:
+        return self.inner.objective(d2, u, m)
+
     def faults(self, step: Step[P]) -> float:
         """The share of hints that the centres alone would break, were each hinted row left out of them.
 

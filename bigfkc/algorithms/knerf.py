@@ -27,5 +27,5 @@ class KNERF(RelationalCore):
     def ratios(self) -> Array:
         return np.ones(1)
 
-    def shares(self, scheme: Relational, alpha: Array, within: Array, powers: Array) -> Array:
+    def shares(self, scheme: Relational, alpha: Array, within: Array, members: Array) -> Array:
         return np.ones(within.shape)

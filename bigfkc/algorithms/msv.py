@@ -1,9 +1,9 @@
 """Multisphere support vector clustering: each cluster is the least sphere in kernel space that holds it.
 
     min R_i² + Σ_j a_ij max(0, |φ(x_j) - c_i|² - R_i²) / ν,   a_i the weights of its rows, summing to 1
-    d_ij = R̄ |φ(x_j) - c_i| / R_i inside the sphere, and R̄ + the distance to its surface outside
+    d²_ij = |φ(x_j) - c_i|² / R_i² + log(R_i² / the least R²)
 
-So two clusters meet midway between their surfaces, not their centres. It starts from kernel FCM.
+Without the logarithm, the largest sphere grows until it holds everything. It starts from kernel FCM.
 """
 
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ from bigfkc.values import Array
 
 _MOST_ROUNDS, _MOST_STEPS = 20, 40
 _DUALITY_GAP = 2e-3  # of the objective
-_LEAST_RADIUS = 1e-4
+_LEAST_RADIUS = 1e-3  # float32 cannot resolve less
+_TIGHTEST = 0.1  # of the largest radius, in distances: a pile of duplicates still claims the rows beside it
 
 
-def surface_distances(d2: Array, radii: Array) -> Array:
-    radii = radii.astype(d2.dtype)
-    distances = np.sqrt(d2)
-    return (radii.mean() * np.minimum(distances / radii, 1) + np.maximum(distances - radii, 0)) ** 2
+def in_radii(d2: Array, radii: Array) -> Array:
+    sq_radii = np.maximum(radii, _TIGHTEST * radii.max()).astype(d2.dtype) ** 2
+    return d2 / sq_radii + np.log(sq_radii / sq_radii.min())
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class SupportSpheres(Scheme[Spheres]):
         return Spheres(self.space.centres(beta), np.sqrt(np.maximum(sq_radii, _LEAST_RADIUS**2)))
 
     def sq_distances(self, prototypes: Spheres) -> Array:
-        return surface_distances(self.space.sq_distances(prototypes.centres), prototypes.radii)
+        return in_radii(self.space.sq_distances(prototypes.centres), prototypes.radii)
 
     def to_points(self, indices: Array) -> Array:
         return self.space.to_points(indices)
@@ -90,7 +90,7 @@ class SphereModel(KernelModel, name="sphere-model"):
         return self.centres.sq_distances(rows) <= self.radii**2
 
     def sq_distances(self, rows: Array) -> Array:
-        return surface_distances(self.centres.sq_distances(rows), self.radii)
+        return in_radii(self.centres.sq_distances(rows), self.radii)
 
     def evaluate(self, rows: Array) -> tuple[Array, Array]:
         d2 = self.sq_distances(rows)

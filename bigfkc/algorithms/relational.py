@@ -9,7 +9,7 @@ every non-zero dissimilarity that prevents it, which is one more kernel, of infi
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,6 +30,7 @@ _ROUNDING = 1e-5  # a d² may be this far below 0 through float32 alone
 class Mixture:
     mass: Array  # (n, n_clusters)
     shares: Array  # (n_kernels, n_clusters)
+    offsets: Array  # (n_clusters,)
     spread: float  # the share of the kernel of infinite gamma
     d2: Array
 
@@ -45,15 +46,25 @@ class Relational(Scheme[Mixture]):
     def prototypes(self, u: Array, m: float, previous: Mixture | None) -> Mixture:
         mass = masses(u, self.weights, m)
         alpha = np.stack([space.sq_distances(space.centres(mass)) for space in self.spaces])
-        within = np.maximum(np.einsum("ji,gji->gi", mass, alpha, dtype=np.float64), 1e-7)
-        shares = self.core.shares(self, alpha, within, u**m)
+        members = self.members(u, m)
+        within = np.einsum("ji,gji->gi", masses(members, self.weights, 1), alpha, dtype=np.float64)
+        shares = self.core.shares(self, alpha, np.maximum(within, 1e-7), members)
         d2 = np.einsum("gji,gi->ji", alpha, shares.astype(alpha.dtype))
         spread = previous.spread if previous else 0.0
         if self.discrete is not None and (spread or d2.min() < -_ROUNDING):
             lever = self.discrete.sq_distances(self.discrete.centres(mass))
             spread = max(spread, float(np.max(-d2 / np.maximum(lever, 1e-3))))
             d2 += spread * lever
-        return Mixture(mass, shares, spread, np.maximum(d2, 0, out=d2))
+        offsets = self.offsets(shares, within, members)
+        return Mixture(mass, shares, offsets, spread, np.maximum(d2 + offsets.astype(d2.dtype), 0))
+
+    def members(self, u: Array, m: float) -> Array:
+        """How much each point counts when a cluster's kernel is learned."""
+        return u**m
+
+    def offsets(self, shares: Array, within: Array, members: Array) -> Array:
+        """What each cluster adds to all its d²."""
+        return np.zeros(members.shape[1])
 
     def sq_distances(self, prototypes: Mixture) -> Array:
         return prototypes.d2
@@ -65,6 +76,7 @@ class Relational(Scheme[Mixture]):
 @dataclass(frozen=True, kw_only=True)
 class RelationalCore(KernelCore[Mixture]):
     kernels = ("rbf", "precomputed")
+    scheme_type: ClassVar[type[Relational]] = Relational
 
     @property
     @abstractmethod
@@ -72,8 +84,8 @@ class RelationalCore(KernelCore[Mixture]):
         """Each kernel's gamma as a multiple of the fitted one, rising."""
 
     @abstractmethod
-    def shares(self, scheme: Relational, alpha: Array, within: Array, powers: Array) -> Array:
-        """Shape (n_kernels, n_clusters), from α, its mean within each cluster, and u^m."""
+    def shares(self, scheme: Relational, alpha: Array, within: Array, members: Array) -> Array:
+        """Shape (n_kernels, n_clusters), from α, its mean within each cluster, and `Relational.members`."""
 
     def learned(self, gammas: Array, shares: Array) -> dict[str, Array]:
         return {}
@@ -88,9 +100,9 @@ class RelationalCore(KernelCore[Mixture]):
         gammas, data, request = kernel.gamma * self.ratios, problem.data, self.request(problem.n_clusters)
         kernels = [replace(kernel, gamma=float(gamma)) for gamma in gammas]
         if not self.takes_dissimilarities:
-            return Relational(self, spaces(kernels, data, request, rng), gammas, problem.weights, None)
+            return self.scheme_type(self, spaces(kernels, data, request, rng), gammas, problem.weights, None)
         *relations, discrete = (k.space(data, request, rng) for k in [*kernels, Precomputed(np.inf)])
-        return Relational(self, relations, gammas, problem.weights, discrete)
+        return self.scheme_type(self, relations, gammas, problem.weights, discrete)
 
     def centres(self, scheme: Relational, step: Step[Mixture]) -> tuple[Centres, Notes]:
         mixture = step.prototypes
@@ -102,4 +114,5 @@ class RelationalCore(KernelCore[Mixture]):
             notes += Notes((Choice("beta-spread", mixture.spread, reason),))
         parts = [space.extended(space.centres(mixture.mass)) for space, _ in used]
         kind = RelationalCentres if self.takes_dissimilarities else Expansion
-        return kind.mixed(parts, np.array([share for _, share in used])), notes
+        centres = kind.mixed(parts, np.array([share for _, share in used]))
+        return replace(centres, offsets=centres.offsets + mixture.offsets), notes

@@ -24,7 +24,7 @@ class RFCMK(SeveralWidths, RelationalCore):
     def sample_size(self) -> int:
         return 4000
 
-    def shares(self, scheme: Relational, alpha: Array, within: Array, powers: Array) -> Array:
+    def shares(self, scheme: Relational, alpha: Array, within: Array, members: Array) -> Array:
         return kernel_weights(within) ** 2
 
     def learned(self, gammas: Array, shares: Array) -> dict[str, Array]:

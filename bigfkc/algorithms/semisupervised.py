@@ -1,6 +1,7 @@
 """The semi-supervised cores: an unsupervised core's equations under guidance."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,20 +45,22 @@ class GuidedCore(KernelCore[Any]):
             warnings = (f"No hints were given, so {self.name} ran without guidance.",) * (start is None)
             return super().fit(problem, start=start, rng=rng).noting(Notes(warnings=warnings))
         least, best = self._judged(problem, start, rng)
-        gamma = getattr(best.kernel, "gamma", None)
-        inherited = start is not None and not problem.representative
-        if gamma is None or self.gamma is not None or inherited:
-            return best
-        # A narrower kernel can follow more winding borders, and the hints tell whether that is needed.
-        for ratio in _NARROWER:
-            margin = max(_LEAST_GAIN, 2 / len(problem.hints.rows))
+        settled = self.gamma is not None or (start is not None and not problem.representative)
+        margin = max(_LEAST_GAIN, 2 / len(problem.hints.rows))
+        for core, choices in self.alternatives(None if settled else getattr(best.kernel, "gamma", None)):
             if least <= margin:
                 break
-            faults, model = replace(self, gamma=ratio * gamma)._judged(problem, start, rng)
+            faults, model = core._judged(problem, start, rng)
             if faults < least - margin:
-                reason = f"{ratio} times the usual, which breaks {faults:.0%} of the hints, not {least:.0%}"
-                least, best = faults, model.noting(Notes((Choice("gamma", ratio * gamma, reason),)))
+                least, best = faults, model.noting(Notes(choices))
         return best
+
+    def alternatives(self, gamma: float | None) -> Iterator[tuple["GuidedCore", tuple[Choice, ...]]]:
+        """What to try while hints are broken. A narrower kernel can follow a more winding border."""
+        if gamma is not None:
+            for ratio in _NARROWER:
+                reason = f"{ratio} times the usual value, since wider kernels break more of the hints"
+                yield replace(self, gamma=ratio * gamma), (Choice("gamma", ratio * gamma, reason),)
 
     def _judged(
         self, problem: Problem, start: Model | None, rng: np.random.Generator
@@ -114,6 +117,25 @@ class SSFLeCK(PairGuided, FLeCK):
 @dataclass(frozen=True, kw_only=True)
 class SSFCMK(PairGuided, FCMK):
     algorithm = "ss-fcmk"
+
+    @property
+    def sample_size(self) -> int:
+        return self._in_feature_space.sample_size
+
+    def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
+        sizes = n_points, n_features, n_clusters
+        return max(super().memory(*sizes), self._in_feature_space.memory(*sizes))
+
+    def alternatives(self, gamma: float | None) -> Iterator[tuple[GuidedCore, tuple[Choice, ...]]]:
+        """One point cannot stand for a cluster that the hints draw around several groups."""
+        moved = Choice("centres", "in feature space", "centres in the input space break more of the hints")
+        yield self._in_feature_space, (moved,)
+        for core, choices in self._in_feature_space.alternatives(gamma):
+            yield core, (moved, *choices)
+
+    @property
+    def _in_feature_space(self) -> "SSRFCMK":
+        return SSRFCMK(**vars(self))
 
 
 @dataclass(frozen=True, kw_only=True)

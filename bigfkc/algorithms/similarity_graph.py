@@ -75,7 +75,8 @@ def learned_parts(
     """Each point's component, F, β, and the objective's history. The count of components may be off."""
     weights = weights / weights.mean()
     s = similarities(d2, np.zeros_like(d2), m)
-    parts, f, beta, history = parts_of(s, nearest), np.zeros((len(s), 1)), 0.0, []
+    history: list[float] = []
+    parts, f, beta = parts_of(s, nearest), np.zeros((len(s), 1)), 0.0
     if parts.max() + 1 >= n_clusters:
         return parts, f, beta, history
     beta, finest = float(np.average(d2.mean(axis=1), weights=weights)), None

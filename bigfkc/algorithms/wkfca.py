@@ -16,7 +16,7 @@ from bigfkc.values import Array
 class WKFCA(FeatureWeighting):
     algorithm = "wkfca"
 
-    beta: AboveOne = 2.0  # nearer 1, a cluster leans on fewer features
+    beta: AboveOne = 2.5  # nearer 1, a cluster leans on fewer features
 
     def factors(self, dispersions: Array) -> Array:
         return memberships(dispersions, self.beta) ** self.beta

@@ -102,14 +102,14 @@ class Relation(Space):
         return replace(self, distances=self.distances[np.ix_(indices, indices)])
 
     def extended(self, centres: Array) -> "RelationalCentres":
-        offsets = np.einsum("ij,ij->j", centres, self.distances @ centres) / 2
+        offsets = -np.einsum("ij,ij->j", centres, self.distances @ centres) / 2
         n, n_clusters = centres.shape
         return RelationalCentres((self.kernel,), n, np.arange(n), centres, np.ones((1, n_clusters)), offsets)
 
 
 @dataclass(frozen=True, eq=False)
 class RelationalCentres(Centres, name="relational-centres"):
-    """d²(x, j) = Σ_g shares[g, j] Σ_l mass[l, j] (2 - 2 k_g(x, columns[l])) - offsets[j]."""
+    """d²(x, j) = Σ_g shares[g, j] Σ_l mass[l, j] (2 - 2 k_g(x, columns[l])) + offsets[j]."""
 
     kernels: tuple[Precomputed, ...]
     n_objects: int
@@ -135,7 +135,7 @@ class RelationalCentres(Centres, name="relational-centres"):
                 f"Each row must hold its dissimilarities to the {self.n_objects:,} objects that were "
                 f"clustered, but these have {rows.shape[1]:,} values."
             )
-        return np.maximum(by_tiles(self._mean_gaps, rows) - self.offsets, 0).astype(np.float32)
+        return np.maximum(by_tiles(self._mean_gaps, rows) + self.offsets, 0).astype(np.float32)
 
     def for_labelling(
         self, data: Summary, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
@@ -145,8 +145,11 @@ class RelationalCentres(Centres, name="relational-centres"):
         columns, factors = priority_sample(self.mass.sum(axis=1) + 1e-30, landmarks, rng)
         mass = self.mass[columns] * factors[:, None] + 1e-300
         fewer = replace(self, columns=columns, mass=mass / mass.sum(axis=0))
-        offsets = np.einsum("ij,ij->j", fewer.mass, by_tiles(fewer._mean_gaps, data.points[columns])) / 2
+        offsets = self.offsets + self._within(data.points) - fewer._within(data.points)
         return replace(fewer, offsets=offsets), Notes((Choice("landmarks", landmarks, "the cap"),))
+
+    def _within(self, matrix: Array) -> Array:
+        return np.einsum("ij,ij->j", self.mass, by_tiles(self._mean_gaps, matrix)[self.columns]) / 2
 
     def _mean_gaps(self, rows: Array) -> Array:
         near, mass = rows[:, self.columns], self.mass.astype(np.float64)
