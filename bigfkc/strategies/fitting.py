@@ -50,6 +50,7 @@ class Fitting:
     core: Core
     n_clusters: tuple[int, int]
     hints: Hints
+    n_rows: int  # that the model will label
 
     def run(self) -> tuple[Fitted, Retained | None]:
         preparation, pilot = Preparation(unit=self.core.wants_unit_rows), None
@@ -95,6 +96,10 @@ class Fitting:
             preparation = self._preparation(rows.points, rows.weights)
         late, learner = Preparation() if plan.project else preparation, self._learner(preparation)
 
+        reporter = learner
+        if self.core.takes_dissimilarities:  # rows must keep the columns' order, so hinted ones cannot lead
+            learner = replace(learner, hints=self.hints, pinned=None)
+
         def sample_of(rows: Summary, numbers: Array) -> Summary:
             if learner.pinned is not None:
                 rows = rows[~np.isin(numbers, self.hints.rows)]
@@ -114,10 +119,10 @@ class Fitting:
             model = approx.refine(scan, self.core, preparation, model, sample)
         keeps = plan.strategy == "exact" and not (plan.project or layout.weighted)
         retained = Retained(layout, rows.points, numbers) if keeps else None
-        return self._fitted(preparation, learner, model, sample), retained
+        return self._fitted(preparation, reporter, model, sample), retained
 
     def _learner(self, preparation: Preparation) -> Learner:
-        learner = Learner(self.core, self.n_clusters, self.plan.seed, self.scan.source.layout.n_rows)
+        learner = Learner(self.core, self.n_clusters, self.plan.seed, self.n_rows)
         if not self.hints.kinds:
             return learner
         pinned = self.scan.once("hinted rows", lambda: self._hinted_rows(preparation))
