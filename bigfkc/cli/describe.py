@@ -52,9 +52,11 @@ def run(report: dict[str, Any]) -> str:
     seconds = report["estimated_seconds"]
     return _table(
         {
-            "input": f"{report['rows']:,} rows of {report['n_features']:,} features, in {report['blocks']:,} blocks",
-            "method": f"{report['algorithm']} under {report['strategy']}, on {report['sample_size']:,} points",
-            "passes": f"{report['passes']}{', and one for each iteration' * (report['strategy'] == 'approx')}",
+            "input": f"{report['rows']:,} rows of {report['n_features']:,} features",
+            "blocks": f"{report['blocks']:,}",
+            "method": f"{report['algorithm']} under {report['strategy']}",
+            "points": f"{report['sample_size']:,}",
+            "passes": f"{report['passes']}" + ", and one an iteration" * (report["strategy"] == "approx"),
             "staged first": report["staged"],
             "workers": report["workers"],
             "memory": f"{size(report['projected_memory_bytes'])} of {size(report['memory_budget_bytes'])}",
@@ -83,7 +85,8 @@ def demo(report: dict[str, Any]) -> str:
         {
             "data": f"{report['rows']:,} rows in two rings and two blobs, {size(report['data_bytes'])}",
             "score": f"ARI {report['adjusted_rand_index']:.4f} against the generated classes",
-            "peak memory": f"{size(report['peak_memory_bytes'])} of a {size(report['memory_budget_bytes'])} budget",
+            "budget": size(report["memory_budget_bytes"]),
+            "peak memory": size(report["peak_memory_bytes"]),
             "time": f"{report['seconds']:.1f} s to cluster",
             "result": report["output"],
         }

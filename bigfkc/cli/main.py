@@ -127,7 +127,9 @@ def info(result: str, as_json: bool) -> None:
 @commands.command()
 @click.argument("result")
 @click.argument("file")
-@click.option("--keep", metavar="A,B", multiple=True, help="Columns of the input to write too, such as an id.")
+@click.option(
+    "--keep", metavar="A,B", multiple=True, help="Columns of the input to write too, such as an id."
+)
 @click.option("--input", metavar="PATH", help="Where the input is, if it has moved. Only --keep reads it.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
@@ -137,6 +139,14 @@ def export(result: str, file: str, keep: tuple[str, ...], input: str | None, **f
         lambda progress: bigfkc.export(result, file, keep=",".join(keep) or (), input=input),
         lambda report: f"Wrote {report['rows']:,} rows to {report['file']}",
     )
+
+
+@commands.command()
+@click.argument("result")
+@click.argument("file")
+def report(result: str, file: str) -> None:
+    """Write one self-contained HTML page about RESULT to FILE."""
+    Outcome().of(lambda _: bigfkc.write_report(result, file) or {}, lambda _: file)
 
 
 def main() -> None:

@@ -50,6 +50,6 @@ def cluster(
         )
         if dry_run:
             check_output(job)
-            return dry_run_report(setup)
+            return dry_run_report(setup, began)
         result: Result = run(job)
         return result

@@ -1,19 +1,39 @@
-"""`--dry-run`: the plan, with a time estimated by trying each step once on one block."""
+"""`--dry-run`: the plan, with a time that is estimated by rehearsing each step on a few blocks."""
 
-from dataclasses import asdict
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
+import numpy as np
+from dask.system import CPU_COUNT
+
+from bigfkc.errors import TooFewRowsError
+from bigfkc.numerics.condense import Summary, condense
+from bigfkc.protocol import Hints
+from bigfkc.runtime.executor import one_blas_thread
+from bigfkc.runtime.local import Threads
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.inputs import open_source
+from bigfkc.strategies.fitted import Fitted
+from bigfkc.strategies.fitting import Fitting
+from bigfkc.strategies.labelling import Labeller
 from bigfkc.strategies.plan import written_row_bytes
+from bigfkc.strategies.reading import Usable, stacked
+from bigfkc.strategies.scan import Scan
 from bigfkc.strategies.setup import Setup
+from bigfkc.strategies.summaries import leaf_size
 
 T = TypeVar("T")
 
-_WRITE_BYTES_PER_SECOND = 5e8  # assumed, since a dry run writes nothing
-_OVERHEAD_SECONDS = 0.3  # of creating and closing the result
-_TYPICAL_ITERATIONS = 3  # of approx
+_REHEARSED_BLOCKS = 4
+# Assumed, since a dry run writes nothing and does not iterate.
+_LOCAL_BYTES_PER_SECOND, _CLOSING_SECONDS, _APPROX_PASSES = 1e9, 0.3, 6
 
 
-def dry_run_report(setup: Setup) -> dict[str, Any]:
+def dry_run_report(setup: Setup, began: float) -> dict[str, Any]:
     layout, plan, allotment = setup.source.layout, setup.plan, setup.allotment
     most, top = setup.options.n_clusters[1], setup.options.top
     return {
@@ -30,11 +50,79 @@ def dry_run_report(setup: Setup) -> dict[str, Any]:
         "memory_budget_bytes": allotment.budget,
         "projected_memory_bytes": allotment.peak,
         "output_bytes": layout.n_rows * written_row_bytes(most, top),
-        "estimated_seconds": _seconds(setup),
+        "estimated_seconds": _seconds(setup, time.monotonic() - began),
         "choices": [asdict(choice) for choice in plan.choices],
         "warnings": list(layout.warnings),
     }
 
 
-def _seconds(setup: Setup) -> float | None:
-    return None
+def _seconds(setup: Setup, opening: float) -> float | None:
+    """None if the rehearsal would not fit in the budget, or its blocks hold too few usable rows."""
+    source, blocks, plan, allotment = setup.source, setup.blocks, setup.plan, setup.allotment
+    if allotment.needs.libraries + source.read_bytes(blocks) > allotment.budget:
+        return None
+    staged, layout = source.staging_reason(blocks) is not None, source.layout
+    indices = np.unique(
+        np.linspace(0, len(blocks) - 1, 1 if staged else _REHEARSED_BLOCKS, endpoint=False).astype(int)
+    )
+    with one_blas_thread(), closing(Threads(1)) as executor:
+        scan = Scan(source, blocks, executor)
+        quota = math.ceil(max(plan.core_points, 3 * plan.batch_size * plan.streams) / len(indices))
+        parts, reads, block = [], [], None
+        for index in indices.tolist():
+            rows, seconds = _timed(lambda i=index: scan.stretch(i).read(i))  # type: ignore[misc]
+            reads.append(seconds / blocks[index].size)
+            parts.append(rows[np.arange(0, len(rows), 1 + len(rows) // (quota + 1))].values)
+            if block is None or len(rows) > len(block):
+                block, size = rows, blocks[index].size
+        assert block is not None
+        if not len(block):
+            return None
+        try:
+            fitted, fitting = _rehearsed_fit(setup, scan, stacked(parts))
+        except TooFewRowsError:
+            return None
+        labeller = Labeller.of(fitted, setup.options.top)
+        loading = _timed(lambda: labeller(block[:64]))[1]
+        labelling = _timed(lambda: labeller(block))[1] / size
+        condensing = _condensing(setup, fitted, block) / size if plan.streams else 0.0
+
+    reading, staging = float(np.median(reads)), 0.0
+    if staged:
+        staging = reading * size * layout.n_rows / max(size, math.prod(layout.chunks))
+        reading = layout.row_bytes / _LOCAL_BYTES_PER_SECOND
+    writing = written_row_bytes(fitted.n_clusters, setup.options.top) / _LOCAL_BYTES_PER_SECOND
+    per_row = plan.passes * reading + condensing + labelling + writing
+    if plan.strategy == "approx":
+        per_row += _APPROX_PASSES * (reading + 3 * labelling)
+    workers = min(allotment.workers or CPU_COUNT, len(blocks))
+    if allotment.scheduler in ("threads", "processes"):
+        workers = min(workers, CPU_COUNT)
+    return round(
+        opening + staging + fitting + loading + layout.n_rows * per_row / workers + _CLOSING_SECONDS, 1
+    )
+
+
+def _rehearsed_fit(setup: Setup, scan: Scan, values: Any) -> tuple[Fitted, float]:
+    """The real strategy on about as many rows as its core will see, and that time scaled to the real run."""
+    plan, n_rows, n_few = setup.plan, setup.source.layout.n_rows, values.shape[0]
+    few = replace(scan, source=open_source(values), blocks=Blocks((n_few,), (n_few,)))
+    strategy = "rse" if plan.strategy == "approx" else plan.strategy
+    fitting = Fitting(
+        few, replace(plan, strategy=strategy), setup.core, setup.options.n_clusters, Hints(), n_rows
+    )
+    (fitted, _), seconds = _timed(fitting.run)
+    # The published methods run the core on every row; the others on a fixed number.
+    return fitted, seconds * (
+        n_rows if plan.prototypes == "medoids" else max(n_few, min(plan.core_points, n_rows))
+    ) / n_few
+
+
+def _condensing(setup: Setup, fitted: Fitted, block: Usable) -> float:
+    size, rng = leaf_size(setup.blocks, fitted.n_clusters), np.random.default_rng(0)
+    return _timed(lambda: condense(Summary.of_rows(fitted.preparation(block.values)), size, rng))[1]
+
+
+def _timed(step: Callable[[], T]) -> tuple[T, float]:
+    began = time.perf_counter()
+    return step(), time.perf_counter() - began

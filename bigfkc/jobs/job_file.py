@@ -26,7 +26,7 @@ class JobFile:
 
     @classmethod
     def read(cls, path: Path, day: date) -> Self:
-        """Relative paths start at the file's folder, since a scheduled job's working folder is anyone's guess."""
+        """Relative paths start at the file's folder, since a scheduler may start the job anywhere."""
         try:
             keys = tomllib.loads(path.read_text("utf-8-sig"))
         except (OSError, ValueError) as fault:

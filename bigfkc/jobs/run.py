@@ -68,27 +68,30 @@ def check_output(job: Job) -> dict[str, Any]:
 
 def run(job: Job) -> Result:
     header, store = check_output(job), ResultStore(job.output)
-    with job.allotment.executor() as executor, job.output.locked() as lock:
-        executor.require_visible(job.source.layout.name, job.source.part(job.blocks[0]).check_visible)
-        executor.require_visible(str(job.output), store.check_visible)
+    with job.output.locked() as lock:
         found = _existing(job, header)  # again, now that nobody else can change it
-        ours = found is not None and found["run"] == header["run"]
-        ours = ours and not (job.options.overwrite and found is not None and found["status"] == "complete")
-        if ours and found is not None:
-            header["block_shape"] = found["block_shape"]
-        checkpoints = Checkpoints(store.work(header["run"]))
-        blocks = Blocks(job.blocks.grid, tuple(header["block_shape"]))
-        refuse = job.options.missing == "error"
-        scan = Scan(job.source, blocks, executor, refuse, checkpoints, job.progress, lock)
+        own = found if found and found["run"] == header["run"] else None
+        if own and own["status"] == "complete" and job.options.overwrite:
+            own = None
+        if own:
+            header["block_shape"] = own["block_shape"]
+        work, blocks = store.work(header["run"]), Blocks(job.blocks.grid, tuple(header["block_shape"]))
         try:
-            return _Attempt(job, store, scan, header).finish(found, ours)
+            with job.allotment.executor() as executor:
+                executor.require_visible(job.source.layout.name, job.source.part(blocks[0]).check_visible)
+                executor.require_visible(str(job.output), store.check_visible)
+                if found is None:
+                    store.mark(header)
+                refuse = job.options.missing == "error"
+                scan = Scan(job.source, blocks, executor, refuse, Checkpoints(work), job.progress, lock)
+                return _Attempt(job, store, scan, header).finish(own)
         except InputError:
             # Running again cannot help, so leave nothing that the corrected command would have to overwrite.
             with suppress(OSError):
                 if found is None:
                     store.discard()
-                elif not ours:
-                    store.work(header["run"]).remove()
+                elif own is None:
+                    store.discard_work(header["run"])
             raise
 
 
@@ -99,21 +102,19 @@ class _Attempt:
     scan: Scan
     header: dict[str, Any]
 
-    def finish(self, found: dict[str, Any] | None, ours: bool) -> Result:
+    def finish(self, own: dict[str, Any] | None) -> Result:
+        """`own` is the header that an earlier attempt at this very job has left."""
         job, store, scan = self.job, self.store, self.scan
-        fitted = store.load("model") if ours else None
-        if fitted and found and found.get("model") != digest_of(fitted):
+        fitted = store.load("model") if own else None
+        if fitted and own and own.get("model") != digest_of(fitted):
             fitted = None  # an overwritten result's, which a kill left behind
-        if fitted and found and found["status"] == "complete":
-            arrays = self._arrays(fitted)
-            if arrays.intact() and store.load("statistics") and all_intact(scan, arrays):
+        if own and own["status"] == "complete":
+            if fitted and self._is_whole(self._arrays(fitted)):
                 log.info(f"{job.output} is already complete")
-                return Result(store, found, self._effort(0, len(scan.blocks)))
+                return Result(store, own, self._effort(0, len(scan.blocks)))
             log.warning(f"Part of {job.output} is damaged, and will be redone")
-        # A result that is being overwritten stays whole until the new model is ready.
-        if found is None or (ours and found["status"] == "complete"):
-            store.mark(self.header | {"model": found and found["model"]})
-        elif ours:
+            store.mark(self.header | {"model": own["model"]})
+        elif own:
             log.info(f"Resuming {job.output}")
 
         state = self._input_state()
@@ -124,7 +125,7 @@ class _Attempt:
         for choice in fitted.notes.choices * (job.command != "predict"):
             log.info(choice)
         if fresh or not arrays.intact():
-            scan.lock.check()
+            scan.lock.check()  # a result that is being overwritten has stayed whole until now
             store.mark(self.header | {"model": arrays.owner})
             store.lay_out(arrays, job.source, fitted)
 
@@ -142,6 +143,9 @@ class _Attempt:
         store.save("statistics", labelled.tally)
         store.complete(header)
         return Result(store, header)
+
+    def _is_whole(self, arrays: RowArrays) -> bool:
+        return arrays.intact() and self.store.load("statistics") is not None and all_intact(self.scan, arrays)
 
     def _arrays(self, fitted: Fitted) -> RowArrays:
         shapes = trailing_shapes(fitted.n_clusters, self.job.options.top)

@@ -1,0 +1,1 @@
+"""`bigfkc report`: one self-contained HTML page about a result."""
