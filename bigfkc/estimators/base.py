@@ -31,7 +31,7 @@ from bigfkc.strategies.setup import Setup, source_for
 class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     method: ClassVar[str | None] = None
 
-    n_clusters: Any = 8
+    n_clusters: Any = 2
     _: KW_ONLY
     kernel: str | None = None
     m: float | str = "auto"
@@ -68,7 +68,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             model = setup.fit(scan)[0]
             if lazy:
                 self.n_features_in_ = model.n_features
-                vars(self).pop("feature_names_in_", None)
+                self.__dict__.pop("feature_names_in_", None)
             return self._adopt(model, scan, lazy)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, **hints: Any) -> Any:

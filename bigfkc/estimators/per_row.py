@@ -72,7 +72,13 @@ def lazily(scan: Scan, fitted: Fitted, answer: Answer) -> Any:
 
     question, blocks = _Question(Labeller.of(fitted, 0), answer), scan.blocks
     shape = blocks.grid + question.trailing
-    block = _LazyBlock(question, scan.source, blocks, scan.refuse_missing)
+    source, refuse_missing = scan.source, scan.refuse_missing
+
+    # A closure, because Dask looks inside a dataclass, and would compute a Dask array that it found there.
+    def block(block_id: tuple[int, ...]) -> Array:
+        index = int(np.ravel_multi_index(block_id[: len(blocks.grid)], blocks.counts))
+        return question(Stretch(range(index, index + 1), blocks, (source,), refuse_missing))
+
     return da.map_blocks(
         block,
         chunks=da.core.normalize_chunks(blocks.shape + question.trailing, shape),
@@ -80,20 +86,6 @@ def lazily(scan: Scan, fitted: Fitted, answer: Answer) -> Any:
         dtype=_DTYPES[answer],
         name=f"bigfkc-{answer}-{uuid.uuid4().hex}",
     )
-
-
-@dataclass(frozen=True, eq=False)
-class _LazyBlock:
-    question: _Question
-    source: Source
-    blocks: Blocks
-    refuse_missing: bool
-
-    def __call__(self, block_id: tuple[int, ...]) -> Array:
-        index = int(np.ravel_multi_index(block_id[: len(self.blocks.grid)], self.blocks.counts))
-        return self.question(
-            Stretch(range(index, index + 1), self.blocks, (self.source,), self.refuse_missing)
-        )
 
 
 def objective(scan: Scan, fitted: Fitted) -> float:

@@ -41,7 +41,8 @@ class PairwiseKernel(Kernel):
         """The function rows -> Σ_g kernels[g](rows, support) @ coefficients[g]."""
 
         def tile_sums(rows: Array) -> Array:
-            return sum(k.matrix(rows, support) @ c for k, c in zip(kernels, coefficients, strict=True))
+            terms = [k.matrix(rows, support) @ c for k, c in zip(kernels, coefficients, strict=True)]
+            return np.sum(terms, axis=0)
 
         return lambda rows: by_tiles(tile_sums, rows, _TILE_ROWS)
 

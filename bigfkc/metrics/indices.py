@@ -47,7 +47,7 @@ def centre_gaps(model: Model, sample: Summary) -> Array:
 
 
 def fuzzy_silhouette(points: Array, weights: Array, u: Array) -> float | None:
-    """The mean Euclidean silhouette, each point weighted by the lead of its first membership over its second."""
+    """The mean Euclidean silhouette, each point weighted by its first membership minus its second."""
     clusters, labels = np.unique(u.argmax(axis=1), return_inverse=True)
     if len(clusters) < 2:
         return None

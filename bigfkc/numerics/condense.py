@@ -38,7 +38,7 @@ class Summary(Value, name="summary"):
         return type(self)(self.points[index], self.weights[index], self.scatter[index])
 
     def merged(self) -> Self:
-        """Sorted, with equal points as one. Neither the order of rows nor their repeats then leave a trace."""
+        """Sorted, with equal points as one. Neither the order of rows nor their repeats leave a trace."""
         points, inverse = np.unique(self.points + 0.0, axis=0, return_inverse=True)
         weights = np.bincount(inverse, self.weights)
         return type(self)(points, weights, np.bincount(inverse, self.weights * self.scatter) / weights)

@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from bigfkc.values import Array
 
@@ -37,6 +37,7 @@ def compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(**options)(function)
 
 
+intrinsic: Any = numba.extending.intrinsic  # untyped: it drops the first parameter, which mypy cannot see
 inlined: Any = numba.njit(forceinline=True, error_model="numpy")
 
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,8 @@ class Cluster(Executor):
             self._threads = (room - needs.libraries) // needs.task
             if self._threads < 1:
                 raise InputError(
-                    f"Each Dask worker needs {size(needs.libraries + needs.task)} of memory, but may use only "
-                    f"{size(room)}. Raise --memory, and the workers' own --memory-limit to 4/3 of it."
+                    f"Each Dask worker needs {size(needs.libraries + needs.task)} of memory, but may use "
+                    f"only {size(room)}. Raise --memory, and the workers' own --memory-limit to 4/3 of it."
                 )
             self._count_slots(workers)
         except BaseException:
@@ -69,7 +69,7 @@ class Cluster(Executor):
                 for n_ended in range(len(items)):
                     while len(futures) < min(len(items), n_ended + (self._most or len(items))):
                         futures.append(self._submit(_run, *context, _Sealed(items[len(futures)])))
-                        futures[-1].add_done_callback(lambda _, i=len(futures) - 1: ended.put(i))
+                        futures[-1].add_done_callback(partial(_announce, ended, len(futures) - 1))
                     position = self._next(ended)
                     if futures[position].status != "finished":
                         futures[position].result(timeout=self._patience)
@@ -173,8 +173,8 @@ class Cluster(Executor):
             raise _other_version(listing(wrong), ours["bigfkc"])
         if drifted := [worker for worker, found in theirs.items() if found != ours]:
             self.warnings = (
-                f"Dask workers {listing(drifted)} have other versions of numba, NumPy, SciPy or Zarr than the "
-                "driver, so results may differ in the last digits from run to run.",
+                f"Dask workers {listing(drifted)} have other versions of numba, NumPy, SciPy or Zarr than "
+                "the driver, so results may differ in the last digits from run to run.",
             )
 
     @contextmanager
@@ -200,6 +200,10 @@ class _Sealed:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+def _announce(ended: "queue.SimpleQueue[int]", position: int, future: Future) -> None:
+    ended.put(position)
 
 
 def _opened(sealed: _Sealed) -> _Sealed:

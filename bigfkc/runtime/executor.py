@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 from bigfkc.errors import TemporaryError
 
-S, T, R = TypeVar("S"), TypeVar("T"), TypeVar("R")
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
 
 this_thread = threading.local()
 _blas_was_preset = False

@@ -86,8 +86,8 @@ class Processes(_Local):
         self._restarts += 1
         if self._restarts > _MOST_RESTARTS:
             raise TemporaryError(
-                f"Worker processes died {self._restarts} times, most likely for lack of memory. Lower --memory "
-                'or --workers and run again. In a script, start the run under `if __name__ == "__main__":`.'
+                f"Worker processes died {self._restarts} times, most likely for lack of memory. Lower "
+                '--workers and run again. In a script, start the run under `if __name__ == "__main__":`.'
             )
         log.warning("A worker process died; its work is being redone.")
         self.close()

@@ -48,7 +48,9 @@ class Needs:
 
 
 def size(n_bytes: float) -> str:
-    return f"{n_bytes / 2**30:,.1f} GiB" if n_bytes >= 10 * 2**30 else f"{n_bytes / MIB:,.0f} MiB"
+    if n_bytes >= 10 * 2**30:
+        return f"{n_bytes / 2**30:,.1f} GiB"
+    return f"{n_bytes / MIB:,.0f} MiB" if n_bytes >= MIB else f"{n_bytes / 1024:,.1f} KiB"
 
 
 def default_budget() -> int:

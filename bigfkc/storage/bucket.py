@@ -1,5 +1,6 @@
 """Object stores through obstore, which takes endpoints and credentials from the environment."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
 
 SCHEMES = ("s3", "gs", "az")
+_REFUSALS = ("PermissionDeniedError", "UnauthenticatedError")
 
 
 class Bucket(Location):
@@ -112,6 +114,13 @@ def bucket_faults(where: object) -> Iterator[None]:
         if not kind.__module__.startswith(("obstore", "pyo3_object_store")):
             raise
         cause = without_secrets(str(fault).partition("\n")[0])
-        if kind.__name__ in {"PermissionDeniedError", "UnauthenticatedError"}:
-            raise InputError(f"Access to {where} was refused: {cause}. Check the credentials.") from None
+        # A failed listing comes as a generic error, whose text is all that tells a lasting fault apart.
+        if kind.__name__ in _REFUSALS or re.search(r"status code: 40[13]\b", cause):
+            raise InputError(
+                f"Access to {where} was refused. Check the credentials in the environment."
+            ) from None
+        if re.search(r"status code: 404\b", cause):
+            raise InputError(
+                f"The bucket of {where} does not exist. Check its name, and the endpoint."
+            ) from None
         raise OSError(f"{where}: {cause}") from None

@@ -89,9 +89,8 @@ class ResultStore:
     def complete(self, header: dict[str, Any]) -> None:
         """Tidy up, and then, in the last write of all, say that the result is whole."""
         (self.location / _WORK).remove()
-        for entry in list(self.location.entries()):
-            if entry.key.endswith(PARTIAL):
-                (self.location / entry.key).remove()
+        for key in [entry.key for entry in self.location.entries() if entry.key.endswith(PARTIAL)]:
+            (self.location / key).remove()
         with bucket_faults(self.location), warnings.catch_warnings():
             warnings.simplefilter(
                 "ignore"
@@ -106,8 +105,9 @@ class ResultStore:
         self._remove_all_but(_ROOT, Lock.NAME)
         (self.location / _ROOT).remove()
 
-    def discard_work(self) -> None:
-        (self.location / _WORK).remove()
+    def discard_work(self, run: str) -> None:
+        others = set((self.location / _WORK).children()) - {run}
+        (self.work(run) if others else self.location / _WORK).remove()
 
     @retried
     def save(self, name: str, value: Any) -> None:

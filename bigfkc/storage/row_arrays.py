@@ -22,7 +22,7 @@ FILL_VALUES: dict[str, Any] = {
     "memberships": np.float32("nan"),
     "membership_clusters": np.int32(-1),
 }
-MARKERS = "progress"
+MARKERS = "progress"  # a subgroup; the markers lie a folder deeper, where consolidation does not probe each
 
 
 def trailing_shapes(n_clusters: int, top: int | None) -> dict[str, tuple[int, ...]]:
@@ -87,12 +87,12 @@ class RowArrays:
                 if box.shape != self.blocks.shape:  # Zarr may read an edge chunk first, and fail on damage
                     (self.location / f"{name}/{self._chunk_key(name, index)}").remove()
                 array[box.slices] = values[name].reshape(box.shape + self.shapes[name])
-        self.location.put(f"{MARKERS}/{index}", pack((self.owner, self._digest(values), record)))
+        self.location.put(f"{MARKERS}/blocks/{index}", pack((self.owner, self._digest(values), record)))
 
     @retried
     def verified(self, index: int) -> Any:
         """The record of a block whose stored values match its marker, or else None."""
-        marker = unpack(self.location.get(f"{MARKERS}/{index}"))
+        marker = unpack(self.location.get(f"{MARKERS}/blocks/{index}"))
         if marker is None or marker[0] != self.owner:
             return None
         try:

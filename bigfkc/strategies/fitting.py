@@ -132,7 +132,7 @@ class Fitting:
         rows = self.scan.gather("reading hinted rows", self.hints.rows).weighty()
         if len(unusable := np.setdiff1d(self.hints.rows, rows.numbers)):
             raise InputError(
-                f"A hint names row {unusable[0]}, which has a missing value or a weight of zero. Remove that hint."
+                f"A hint names row {unusable[0]}, which has a missing value or no weight. Remove that hint."
             )
         return Summary.of_rows(narrowest(preparation(rows.values)), rows.weights)
 
@@ -144,7 +144,8 @@ class Fitting:
 
 def _progressive(learner: Learner, whole: Summary, nested: Callable[[int], Summary]) -> tuple[Model, Summary]:
     """Double the sample until its partition agrees with the one before on the whole sample's points."""
-    size, labels, model = max(_SMALLEST_STAGE, 10 * learner.n_clusters[1]), None, None
+    size, model = max(_SMALLEST_STAGE, 10 * learner.n_clusters[1]), None
+    labels: Array | None = None
     probe = whole[:: 1 + len(whole) // 8192]
     while size < len(whole):
         sample = nested(size)

@@ -95,8 +95,8 @@ def _doubts(model: Model, data: Summary) -> tuple[str, ...]:
     few, doubts = data[:: 1 + len(data) // max(_INSPECTED_POINTS, 4 * model.n_clusters)], []
     if fault := collapse(model.memberships(few.points), few.weights):
         doubts.append(
-            f"The clusters have collapsed at m = {model.m:g}: {fault}. Lower --m or leave it at auto, or ask for "
-            "fewer clusters."
+            f"The clusters have collapsed at m = {model.m:g}: {fault}. Lower --m or leave it at auto, "
+            "or ask for fewer clusters."
         )
     if 2 * (n_distinct := len(distinct(few.points))) < len(few):
         doubts.append(

@@ -69,8 +69,8 @@ def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:
     """Blocks whose rows, and whose memberships, take about 16 MiB."""
     if layout.n_features > MOST_FEATURES:
         raise InputError(
-            f"{layout.name} has {layout.n_features:,} features, and the limit is {MOST_FEATURES:,}. Choose some "
-            "with --columns, or if rows and features are swapped, set --feature-dim."
+            f"{layout.name} has {layout.n_features:,} features, and the limit is {MOST_FEATURES:,}. "
+            "Choose some with --columns, or if rows and features are swapped, set --feature-dim."
         )
     row_bytes = max(layout.row_bytes, 4 * point_width(layout), written_row_bytes(n_clusters, top) - 4)
     return Blocks.following(layout.grid, layout.chunks, min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // row_bytes)))

@@ -96,8 +96,8 @@ def _finite_rows(values: Any) -> Array | None:
 
 def no_usable_rows(source: Source) -> TooFewRowsError:
     return TooFewRowsError(
-        f"{source.layout.name} has no usable rows: each has a missing value (NaN, infinite, null or nodata) or "
-        "a weight of zero. If one column is empty, leave it out with --columns."
+        f"{source.layout.name} has no usable rows: each has a missing value (NaN, infinite, null or "
+        "nodata) or a weight of zero. If one column is empty, leave it out with --columns."
     )
 
 

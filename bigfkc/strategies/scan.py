@@ -17,17 +17,24 @@ from bigfkc.storage.source import Source
 from bigfkc.strategies.reading import Stretch, Usable, stacked
 from bigfkc.values import Array
 
-State, Shared, Part = TypeVar("State"), TypeVar("Shared"), TypeVar("Part")
+State = TypeVar("State")
+Shared = TypeVar("Shared")
+Part = TypeVar("Part")
 
 WAVE_TASKS = 8  # for each slot: enough that little time is lost while a wave's last tasks finish
 WAVE_BYTES = 32 * 2**20  # of results held on the driver, unless one task for each slot is more
 _SAVING_SHARE = 0.05  # of a pass's time that may go into checkpoints
-_TASKS_PER_PASS, _MOST_BLOCKS_PER_TASK = 256, 32
+_TASKS_PER_PASS, _MOST_BLOCKS_PER_TASK = 256, 64
 
 
 def keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
     """Randomness that depends on what is being done, and never on who does it or when."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *position])
+
+
+def blocks_per_task(n_blocks: int) -> int:
+    """It grows with the data, which keeps the driver's and the scheduler's share of the time small."""
+    return int(np.clip(n_blocks // _TASKS_PER_PASS, 1, _MOST_BLOCKS_PER_TASK))
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,7 @@ class Scan:
 
     @property
     def span(self) -> int:
-        """Blocks in a task. It grows with the data, which keeps the scheduler's share of the time small."""
-        return int(np.clip(len(self.blocks) // _TASKS_PER_PASS, 1, _MOST_BLOCKS_PER_TASK))
+        return blocks_per_task(len(self.blocks))
 
     def stretch(self, first: int, count: int = 1) -> Stretch:
         indices = range(first, min(first + count, len(self.blocks)))

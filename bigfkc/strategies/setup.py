@@ -52,4 +52,6 @@ class Setup:
 
     def fit(self, scan: Scan) -> tuple[Fitted, Retained | None]:
         plan = scan.once("plan", lambda: self.plan)  # a resumed run follows the plan that it began with
-        return Fitting(scan, plan, self.core, self.options.n_clusters, self.hints).run()
+        return Fitting(
+            scan, plan, self.core, self.options.n_clusters, self.hints, self.source.layout.n_rows
+        ).run()

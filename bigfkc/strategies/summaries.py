@@ -1,4 +1,4 @@
-"""`sp` and `online` with `--prototypes summary`: the workers condense the blocks, and the core sees few batches."""
+"""`sp` and `online` with `--prototypes summary`: workers condense blocks, and the core sees few batches."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import numpy as np
 
 from bigfkc.model import Model
 from bigfkc.numerics.condense import Summary, condense
+from bigfkc.storage.blocks import Blocks
 from bigfkc.strategies.learner import Learner
 from bigfkc.strategies.plan import Plan, point_width
 from bigfkc.strategies.preparation import Preparation
@@ -82,14 +83,17 @@ class _Condensing:
     node_size: int
 
 
+def leaf_size(blocks: Blocks, n_clusters: int) -> int:
+    """The points that a block is condensed to, unless the file is so short that it is owed more."""
+    return max(_LEAST_LEAF_POINTS, blocks.rows // _ROWS_PER_LEAF_POINT, 4 * n_clusters)
+
+
 def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int) -> list[Summary]:
     """One pass over the file, which leaves a few batches of weighted points in file order."""
     layout = scan.source.layout
     wanted = max(_BATCHES * plan.batch_size, 2 * plan.sample_size)
-    leaf_size = max(_LEAST_LEAF_POINTS, scan.blocks.rows // _ROWS_PER_LEAF_POINT, 4 * n_clusters)
-    how = _Condensing(
-        preparation, plan.seed, wanted / layout.n_rows, min(leaf_size, wanted), plan.sample_size
-    )
+    leaf = min(leaf_size(scan.blocks, n_clusters), wanted)
+    how = _Condensing(preparation, plan.seed, wanted / layout.n_rows, leaf, plan.sample_size)
     largest = max(how.leaf_size, min(how.node_size, how.leaf_size * scan.span))
     nodes = reduce_as_tree(scan, "condensing", how, _leaf, _merge, 8 * largest * (point_width(layout) + 2))
 

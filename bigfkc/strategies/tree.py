@@ -28,7 +28,8 @@ def reduce_as_tree(
     """
 
     def absorb(levels: _Levels, leaves: list[Node | None]) -> _Levels:
-        rising, kept = [node for node in leaves if node], []
+        rising = [node for node in leaves if node]
+        kept: list[tuple[Node, ...]] = []
         while rising or len(kept) < len(levels):
             level = len(kept)
             nodes = [*(levels[level] if level < len(levels) else ()), *rising]

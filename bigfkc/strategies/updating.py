@@ -28,7 +28,7 @@ def update_plan(old: Fitted) -> Plan:
 
 
 def updated(old: Fitted, core: Core, scan: Scan, decay: float = 0.0, loyalty: float = _LOYALTY) -> Fitted:
-    """The scaling and the hints stay as they were. A summary's kernel is fitted anew; that of medoids is kept."""
+    """The scaling and the hints stay. A summary's kernel is fitted anew; that of medoids is kept."""
     size, seed, k = old.plan.summary_size, old.plan.seed, old.n_clusters
     learner = Learner(core, (k, k), seed, scan.source.layout.n_rows, old.hints, old.pinned)
     batches = condensed_batches(scan, update_plan(old), old.preparation, k)

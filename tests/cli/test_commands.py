@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import bigfkc
+from bigfkc.options import Options, flag
+from tests.support import blobs, command, report_of, stored
+
+
+@pytest.fixture
+def source(tmp_path):
+    return stored(tmp_path / "2030-01-02.zarr", blobs(600)[0])
+
+
+def metrics(path):
+    families = text_string_to_metric_families(path.read_text())
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_help_lists_every_option_and_loads_no_engine():
+    script = "import sys, bigfkc.cli.main; print(sorted({'numpy', 'zarr', 'dask'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    text = command("cluster", "--help").stdout
+    assert [name for name in Options.model_fields if flag(name) not in text] == []
+
+
+def test_a_run_speaks_json_and_info_repeats_it(tmp_path, source):
+    more = ["--param", "starts=2", "--log-format", "json", "--metrics-file", tmp_path / "run.prom", "--json"]
+    done = command("cluster", source, tmp_path / "out", "-k", 4, "--method", "okfcm", *more)
+    report, lines = json.loads(done.stdout), [json.loads(line) for line in done.stderr.splitlines()]
+    assert (report["status"], report["rows"], sum(report["cluster_sizes"])) == ("complete", 600, 600)
+    assert {"phase": "labelling", "done": 1, "total": 1}.items() <= lines[-1].items()
+    figures = metrics(tmp_path / "run.prom")
+    assert (figures["bigfkc_exit_status",], figures["bigfkc_rows",]) == (0, 600)
+    assert figures["bigfkc_cluster_rows", "2"] == report["cluster_sizes"][2]
+    assert report_of("info", tmp_path / "out") == report
+    assert "chose gamma" in command("info", tmp_path / "out").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["-k", "three"], "--clusters"),
+        (["-k", 3, "--param", "starts"], "NAME=VALUE"),
+        (["-k", 3, "--kernal", "rbf"], "--kernel"),
+        (["-k", 3, "--metrics-file", "absent/run.prom"], "--metrics-file"),
+    ],
+)
+def test_a_mistake_exits_2_without_a_traceback(tmp_path, source, arguments, cause):
+    done = command("cluster", source, "out", *arguments, cwd=tmp_path)
+    assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_credentials_in_a_url_are_refused_and_not_repeated(tmp_path, source):
+    done = command("cluster", source, "s3://key:hunter2@bucket/out", "-k", 3, "--json")
+    assert (done.returncode, "hunter2" in done.stdout + done.stderr) == (2, False)
+
+
+def test_job_files_run_day_after_day(tmp_path, source):
+    job = tmp_path / "job.toml"
+    job.write_text('input = "{date}.zarr"\noutput = "out/{date}"\nn_clusters = 4\n[params]\nstarts = 1\n')
+    assert report_of("run", job, "--date", "2030-01-02")["output"] == str(tmp_path / "out/2030-01-02")
+    stored(tmp_path / "2030-01-03.zarr", blobs(300, seed=1)[0])
+    job.write_text(
+        'command = "update"\nresult = "out/{yesterday}"\ninput = "{date}.zarr"\noutput = "out/{date}"\n'
+        'decay = 0.5\nmetrics_file = "job.prom"\n'
+    )
+    assert "moved by" in command("run", job, "--date", "2030-01-03").stdout
+    assert bigfkc.open_result(tmp_path / "out/2030-01-03").model.summary.weights.sum() == pytest.approx(600)
+    assert command("run", job, "--date", "2030-01-04").returncode == 2
+    assert metrics(tmp_path / "job.prom")["bigfkc_exit_status",] == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('input = "a"\noutput = "b"\nclusters = 3', "n_clusters"),
+        ('input = "{day}"\noutput = "b"', "{date}"),
+        ('input = "a"', "no output"),
+        ("input = a", "line 1"),
+    ],
+)
+def test_a_faulty_job_file_is_explained(tmp_path, text, cause):
+    (tmp_path / "job.toml").write_text(text)
+    done = command("run", tmp_path / "job.toml")
+    assert (done.returncode, cause in done.stderr) == (2, True)
+
+
+def test_the_demo_finds_its_rings(tmp_path):
+    assert report_of("demo", "--rows", 60_000, "--output", tmp_path / "out")["adjusted_rand_index"] > 0.99

@@ -1,0 +1,31 @@
+import os
+
+import numpy as np
+import pytest
+
+from bigfkc.strategies import plan
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Blocks of 200 rows, so that a small input exercises waves, trees and checkpoints."""
+    monkeypatch.setattr(plan, "_BLOCK_ROWS", 200)
+
+
+@pytest.fixture(scope="module")
+def dask_client():
+    from tests.support import local_cluster
+
+    with local_cluster() as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def no_outside_scheduler(monkeypatch):
+    if "DASK_SCHEDULER_ADDRESS" in os.environ:
+        monkeypatch.delenv("DASK_SCHEDULER_ADDRESS")
