@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# sbatch deploy/slurm.sh JOB.toml, with bigfkc's environment active. One Dask worker runs in each task.
+#SBATCH --job-name=bigfkc
+#SBATCH --ntasks=4
+#SBATCH --cpus-per-task=4
+#SBATCH --mem-per-cpu=2G
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --signal=B:TERM@60
+set -euo pipefail
+
+job=${1:?name a job file}
+private=$(mktemp -d "$PWD/.bigfkc-dask.XXXXXX") # must be on storage that every node sees
+trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$private"' EXIT
+
+# Other users share the network, so the cluster admits only holders of this job's own key.
+openssl req -x509 -newkey rsa:2048 -nodes -days 7 -subj /CN=bigfkc \
+    -keyout "$private/key.pem" -out "$private/cert.pem" 2>/dev/null
+export DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION=true
+export DASK_DISTRIBUTED__COMM__TLS__CA_FILE=$private/cert.pem
+for role in SCHEDULER WORKER CLIENT; do
+    export "DASK_DISTRIBUTED__COMM__TLS__${role}__CERT=$private/cert.pem"
+    export "DASK_DISTRIBUTED__COMM__TLS__${role}__KEY=$private/key.pem"
+done
+
+common=(--protocol tls --scheduler-file "$private/scheduler.json" --no-dashboard --dashboard-address 127.0.0.1:0)
+dask scheduler --host "${SCHEDULER_HOST:-$(hostname)}" --port 0 "${common[@]}" &
+srun --overlap dask worker --nthreads "$SLURM_CPUS_PER_TASK" --memory-limit 4GiB "${common[@]}" &
+
+DASK_SCHEDULER_ADDRESS=$private/scheduler.json bigfkc run "$job" &
+driver=$!
+trap 'kill -TERM "$driver"' TERM
+status=0
+wait "$driver" || status=$?
+if ((status > 128)); then # the trap cut the wait short
+    status=0
+    wait "$driver" || status=$?
+fi
+
+if ((status == 75 && ${SLURM_RESTART_COUNT:-0} < 8)); then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,109 @@
+"""The commands in deploy/, run here on loopback and in a temporary folder."""
+
+import configparser
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+import yaml
+
+import bigfkc
+from tests.support import ROOT, blobs, free_ports, running, stored, wait_for
+
+DEPLOY = ROOT / "deploy"
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    for days in (0, 1):  # the test may run over midnight
+        stored(tmp_path / f"{datetime.now(UTC).date() + timedelta(days)}.zarr", blobs(500, clusters=10)[0])
+    (port,) = free_ports(1)
+    replacements = {
+        "/opt/bigfkc/bin/": "",
+        "bigfkc-scheduler:": "127.0.0.1:",
+        "scheduler:": "127.0.0.1:",
+        "8786": str(port),
+        **dict.fromkeys(
+            ["/data/", "s3://example-bucket/", "/etc/bigfkc/", "/var/lib/bigfkc/"], f"{tmp_path}/"
+        ),
+    }
+
+    def moved(text):
+        for old, new in replacements.items():
+            text = text.replace(old, new)
+        return text
+
+    (tmp_path / "job.toml").write_text(moved((DEPLOY / "job.toml").read_text()))
+    return moved
+
+
+def finished(folder):
+    (result,) = (folder / "clusters").iterdir()
+    return bigfkc.open_result(result).report["n_clusters"] == 10
+
+
+def run_on_cluster(moved, scheduler, worker, job, address):
+    quiet, loopback = {"stderr": subprocess.DEVNULL}, ["--host", "127.0.0.1"]
+    with (
+        running(*map(moved, scheduler), *loopback, **quiet),
+        running(*map(moved, worker), *loopback, "--dashboard-address", "127.0.0.1:0", "--no-nanny", **quiet),
+    ):
+        environment = {**os.environ, "DASK_SCHEDULER_ADDRESS": moved(address)}
+        subprocess.run(list(map(moved, job)), env=environment, check=True, timeout=240)
+
+
+def test_the_compose_services_run_the_job(tmp_path, here):
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    lines = [
+        services[name]["entrypoint"] + services[name]["command"] for name in ("scheduler", "worker", "job")
+    ]
+    run_on_cluster(here, *lines, services["job"]["environment"]["DASK_SCHEDULER_ADDRESS"])
+    assert finished(tmp_path)
+
+
+def test_the_kubernetes_pods_run_the_job_and_retry_only_what_may_pass(tmp_path, here):
+    files, cron, scheduler, _, worker, _ = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    job = cron["spec"]["jobTemplate"]
+    pods = [owner["spec"]["template"]["spec"]["containers"][0] for owner in (scheduler, worker, job)]
+    (tmp_path / "job.toml").write_text(here(files["data"]["job.toml"]))
+    run_on_cluster(here, *(pod["command"] for pod in pods), pods[2]["env"][0]["value"])
+    assert finished(tmp_path)
+    fatal = job["spec"]["podFailurePolicy"]["rules"][1]["onExitCodes"]["values"]
+    assert fatal == [bigfkc.BigfkcError.exit_status, bigfkc.InputError.exit_status]
+
+
+def test_the_systemd_service_runs_the_job(tmp_path, here):
+    unit = configparser.ConfigParser()
+    unit.read(DEPLOY / "bigfkc.service")
+    subprocess.run(shlex.split(here(unit["Service"]["ExecStart"])), check=True, timeout=240)
+    assert finished(tmp_path)
+    assert "bigfkc_exit_status 0" in (tmp_path / "bigfkc.prom").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="the Slurm script needs openssl")
+def test_the_slurm_script_requeues_when_stopped_and_then_finishes_over_tls(tmp_path, here):
+    stand_ins = {"srun": 'shift; exec "$@" --host 127.0.0.1', "scontrol": 'echo "$@" > requeued'}
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7", "SCHEDULER_HOST": "127.0.0.1"}
+    line, how = (
+        ["bash", DEPLOY / "slurm.sh", "job.toml"],
+        {"env": os.environ | slurm, "stderr": subprocess.DEVNULL},
+    )
+    with running(*line, **how) as script:
+        wait_for((tmp_path / "clusters").exists)
+        script.send_signal(signal.SIGTERM)
+        assert script.wait(120) == 75
+    assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+    subprocess.run(line, check=True, timeout=240, **how)
+    assert finished(tmp_path)
+    assert not list(tmp_path.glob(".bigfkc-dask.*"))
