@@ -1,0 +1,1 @@
+"""Speed, memory and quality, measured beside peers. `python -m benchmarks --help` lists them."""

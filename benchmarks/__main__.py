@@ -1,0 +1,36 @@
+"""Run benchmarks, and rewrite their tables and plots in docs/. Use a quiet machine with 45 GB free."""
+
+import argparse
+import subprocess
+import sys
+
+from benchmarks.common import ENVIRONMENT
+
+# Each runs in a process of its own, so that none inherits another's memory or BLAS settings.
+MODULES = {
+    "speed": ["speed"],
+    "hot-loops": ["hot_loops"],
+    "rows": ["scale", "rows"],
+    "beyond-memory": ["scale", "beyond-memory"],
+    "shapes": ["scale", "shapes"],
+    "cluster": ["distributed_cost"],
+    "soak": ["soak"],
+    "formats": ["formats"],
+    "gallery": ["gallery"],
+    "quality": ["quality", "--write", "--picture"],
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MODULES)}; default: all")
+parser.add_argument("--data", metavar="FOLDER", help="labelled data sets for `quality`; see docs/quality.md")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(MODULES):
+    parser.error(f"unknown benchmark {', '.join(unknown)}")
+for name in arguments.names or MODULES:
+    module, *more = MODULES[name]
+    if name == "quality" and arguments.data is None:
+        print("quality: skipped, for want of --data")
+        continue
+    print(f"\n{name}\n", flush=True)
+    more += ["--data", arguments.data] * (name == "quality")
+    subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *more], env=ENVIRONMENT, check=True)

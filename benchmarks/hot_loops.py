@@ -1,0 +1,93 @@
+"""The label pass and the condensing of a block, on one core and in memory, beside that core's sgemm peak."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import bigfkc
+from benchmarks.common import generated, ours, publish, scored, table
+from bigfkc.kernels.classic import Gaussian
+from bigfkc.kernels.pairwise import Expansion
+from bigfkc.model import KernelModel
+from bigfkc.numerics.condense import Summary, condense
+from bigfkc.numerics.frame import Frame
+from bigfkc.numerics.gaussian import GaussianSums
+from bigfkc.storage.blocks import Blocks
+from bigfkc.strategies.labelling import Labeller
+from bigfkc.strategies.reading import Usable
+from bigfkc.strategies.summaries import leaf_size
+
+LANDMARKS, CLUSTERS, SIDE = 512, 10, 2048
+
+
+def fastest(step: Callable[[], object], repeats: int = 7) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def sgemm_peak(threads: int) -> float:
+    """Operations a second, with each thread on a product of its own."""
+    a = np.ones((threads, 3, SIDE, SIDE), np.float32)
+    with ThreadPoolExecutor(threads) as pool:
+        return threads * 2 * SIDE**3 / fastest(lambda: list(pool.map(lambda m: np.matmul(*m), a)))
+
+
+def row_of(features: int, peak: float) -> list[object]:
+    rng, n = np.random.default_rng(0), min(2**19, 2**22 // features)
+    x = 4 * rng.standard_normal((CLUSTERS, features))[rng.integers(CLUSTERS, size=n)]
+    x = (x + rng.standard_normal(x.shape)).astype(np.float32)
+    block = Usable(x, np.ones(n), np.arange(n))
+    graph = Labeller.of(bigfkc.FuzzyKernelClustering(CLUSTERS).fit(x).model_, None)
+
+    # A fitted model would shed most landmarks on such easy data, so this one is built with them all.
+    kernel, masses = Gaussian(Frame.of(x), 1 / (32 * features)), rng.dirichlet(np.ones(LANDMARKS), CLUSTERS).T
+    rbf = replace(
+        graph, model=KernelModel(kernel, Expansion.of(kernel, x[:LANDMARKS], masses, np.ones(CLUSTERS)))
+    )
+    framed = kernel.frame(x)
+    sums = GaussianSums(framed[:LANDMARKS], np.array([kernel.framed_gamma]), masses[None])
+    seconds, size = fastest(lambda: rbf(block)), leaf_size(Blocks((n,), (n,)), CLUSTERS)
+    return [
+        features,
+        f"{n / seconds / 1e6:.2f}",
+        f"{n * 2 * LANDMARKS * (features + CLUSTERS) / seconds / peak:.0%}",
+        f"{fastest(lambda: sums.tiled(framed)) / fastest(lambda: sums.fused(framed)):.1f}",
+        f"{n / fastest(lambda: graph(block)) / 1e6:.2f}",
+        f"{n / fastest(lambda: condense(Summary.of_rows(x), size, rng)) / 1e6:.2f}",
+    ]
+
+
+def main() -> None:
+    with threadpool_limits(1):
+        peak = sgemm_peak(1)
+        scaling = sgemm_peak(2) / peak
+        rows = [row_of(features, peak) for features in (2, 8, 16, 32, 64, 784)]
+    header = [
+        "Features",
+        "rbf, M rows/s",
+        "of sgemm peak",
+        "Fused ÷ NumPy tiles",
+        "graph, M rows/s",
+        "Condensing, M rows/s",
+    ]
+    publish("hot-loops", f"The sgemm peak of one core is {peak / 1e9:.0f} GFLOP/s.\n\n" + table(header, rows))
+
+    with generated("blobs", 40_000_000, 32, CLUSTERS) as data:
+        one, two = (scored(data, *ours(data, "--workers", workers))[0].seconds for workers in (1, 2))
+    publish(
+        "two-workers",
+        f"With the defaults on 40M × 32, one worker takes {one:.1f} s and two take {two:.1f} s: "
+        f"{one / two:.2f} times as fast. Plain sgemm on two threads scales by {scaling:.2f}.\n",
+    )
+
+
+if __name__ == "__main__":
+    main()

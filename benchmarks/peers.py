@@ -1,0 +1,98 @@
+"""Other libraries' ways to label a Zarr array, each as its own process: peers.py NAME INPUT OUTPUT K.
+
+Each writes hard labels only, on two threads.
+"""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import zarr
+
+THREADS = 2
+Predict = Callable[[np.ndarray], np.ndarray]
+
+
+def sample(x: zarr.Array, size: int = 20_000) -> np.ndarray:
+    return x.oindex[np.sort(np.random.default_rng(0).choice(x.shape[0], size, replace=False))]
+
+
+def nystroem(x: zarr.Array, k: int) -> Predict:
+    from sklearn.cluster import KMeans
+    from sklearn.kernel_approximation import Nystroem
+
+    rows = sample(x)
+    features = Nystroem(gamma=0.5 / rows.var(axis=0).sum(), n_components=512, random_state=0).fit(rows)
+    means = KMeans(k, n_init=3, random_state=0).fit(features.transform(rows))
+    return lambda chunk: means.predict(features.transform(chunk))
+
+
+def minibatch(x: zarr.Array, k: int) -> Predict:
+    from sklearn.cluster import MiniBatchKMeans
+
+    means = MiniBatchKMeans(k, random_state=0)
+    for first in range(0, x.shape[0], x.chunks[0]):
+        means.partial_fit(x[first : first + x.chunks[0]])
+    return means.predict
+
+
+def faiss_kmeans(x: zarr.Array, k: int) -> Predict:
+    import faiss
+
+    means = faiss.Kmeans(x.shape[1], k, nredo=3)
+    means.train(sample(x))
+    return lambda chunk: means.assign(chunk)[1]
+
+
+def dask_kmeans(x: zarr.Array, k: int) -> np.ndarray:
+    import dask.array as da
+    from dask_ml.cluster import KMeans
+
+    return np.asarray(KMeans(k, random_state=0, max_iter=30).fit(da.from_zarr(x)).labels_)
+
+
+def dask_spectral(x: zarr.Array, k: int) -> np.ndarray:
+    import dask.array as da
+    from dask_ml.cluster import SpectralClustering
+
+    gamma = 0.5 / float(x[:20_000].var(axis=0).sum())
+    how = {"persist_embedding": True, "random_state": 0, "kmeans_params": {"max_iter": 30}}
+    return np.asarray(SpectralClustering(k, gamma=gamma, **how).fit(da.from_zarr(x)).labels_)
+
+
+def scikit_fuzzy(x: zarr.Array, k: int) -> np.ndarray:
+    from skfuzzy import cmeans
+
+    return cmeans(x[:].T, k, m=1.5, error=0.005, maxiter=100, seed=0)[1].argmax(axis=0)
+
+
+PEERS = {
+    "scikit-learn Nystroem + KMeans": nystroem,
+    "scikit-learn MiniBatchKMeans": minibatch,
+    "faiss k-means on a sample": faiss_kmeans,
+    "dask-ml KMeans": dask_kmeans,
+    "dask-ml SpectralClustering": dask_spectral,
+    "scikit-fuzzy": scikit_fuzzy,
+}
+
+
+def main(name: str, source: str, output: str, k: str) -> None:
+    from threadpoolctl import ThreadpoolController
+
+    x = zarr.open_array(source, mode="r")
+    found, step = PEERS[name](x, int(k)), x.chunks[0]
+    labels = zarr.create_array(output, name="labels", shape=x.shape[:1], chunks=(step,), dtype="int32")
+    pools = ThreadpoolController()
+
+    def label(first: int) -> None:
+        rows = slice(first, first + step)
+        with pools.limit(limits=1, user_api="openmp"):
+            labels[rows] = found(x[rows]) if callable(found) else found[rows]
+
+    with pools.limit(limits=1, user_api="blas"), ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(label, range(0, x.shape[0], step)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
