@@ -16,7 +16,7 @@ from bigfkc.values import Array
 _HEAVIEST_ROW = 0.05  # of a mean cluster's weight: a few hints must not become the centres
 _MOST_CELLS_PER_CLUSTER, _MOST_SPARE_CELLS = 16, 200
 _MOST_SWEEPS = 6
-_RAMP = (0.125, 0.25, 0.5, 1.0)
+_RAMP = (0.125, 0.25, 0.5, 1.0, 1.0)
 _TILE = 64
 
 

@@ -23,6 +23,7 @@ from bigfkc.numerics.memberships import masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
+_NEGLIGIBLE = 1e-20  # smaller masses make denormal products, which are many times slower
 _ROUNDING = 1e-5  # a d² may be this far below 0 through float32 alone
 
 
@@ -45,6 +46,7 @@ class Relational(Scheme[Mixture]):
 
     def prototypes(self, u: Array, m: float, previous: Mixture | None) -> Mixture:
         mass = masses(u, self.weights, m)
+        mass[mass < _NEGLIGIBLE] = 0
         alpha = np.stack([space.sq_distances(space.centres(mass)) for space in self.spaces])
         members = self.members(u, m)
         within = np.einsum("ji,gji->gi", masses(members, self.weights, 1), alpha, dtype=np.float64)

@@ -53,6 +53,8 @@ class GuidedCore(KernelCore[Any]):
             faults, model = core._judged(problem, start, rng)
             if faults < least - margin:
                 least, best = faults, model.noting(Notes(choices))
+            elif faults > least + 2 * margin:
+                break
         return best
 
     def alternatives(self, gamma: float | None) -> Iterator[tuple["GuidedCore", tuple[Choice, ...]]]:

@@ -41,9 +41,7 @@ def parts_of(s: Array, nearest: Array) -> Array:
     return components(np.c_[rows, nearest[rows, ranks]], len(s))
 
 
-def embedding(
-    s: Array, nearest: Array, weights: Array, n_modes: int, rng: np.random.Generator
-) -> tuple[Array, Array]:
+def embedding(s: Array, nearest: Array, weights: Array, n_modes: int, rng: np.random.Generator) -> Array:
     """The lowest solutions of L f = λ diag(weights) f, where a point's edges count as often as it weighs."""
     from scipy import sparse
     from scipy.sparse.linalg import splu
@@ -59,8 +57,8 @@ def embedding(
     basis = rng.standard_normal((n, min(n, n_modes + _SPARE_MODES)))
     for _ in range(_INVERSE_ITERATIONS):
         basis = np.linalg.qr(factor.solve(basis))[0]
-    values, rotation = np.linalg.eigh(basis.T @ (laplacian @ basis))
-    return basis @ rotation[:, :n_modes] / root[:, None], values[:n_modes]
+    rotation = np.linalg.eigh(basis.T @ (laplacian @ basis))[1]
+    return basis @ rotation[:, :n_modes] / root[:, None]
 
 
 def learned_parts(
@@ -82,7 +80,7 @@ def learned_parts(
     beta, finest = float(np.average(d2.mean(axis=1), weights=weights)), None
     for _ in range(rounds):
         if parts.max() + 1 < n_clusters:
-            f = embedding(s, nearest, weights, n_clusters, rng)[0]
+            f = embedding(s, nearest, weights, n_clusters, rng)
         apart = np.stack([sq_norms(f - f[column]) for column in nearest.T], axis=1)
         s = similarities(d2, beta * apart, m)
         history.append(float(np.average((s**m * d2 + beta * apart * s).sum(axis=1), weights=weights)))
