@@ -114,7 +114,7 @@ def test_memberships_follow_the_posterior_of_overlapping_gaussians(centres):
     centres = np.array(centres, float)
     points, _ = make_blobs(10_000, centers=centres, random_state=0)
     posterior = softmax(points @ centres.T - (centres**2).sum(axis=1) / 2, axis=1).max(axis=1)
-    top = fit(points, len(centres), landmarks=1000).memberships(points).max(axis=1)
+    top = fit(points, len(centres), landmarks=None).memberships(points).max(axis=1)
     assert np.abs(top - posterior).mean() < 0.08
     for level in (0.6, 0.9):
         assert top[np.abs(posterior - level) < 0.05].mean() == pytest.approx(level, abs=0.12)
