@@ -121,7 +121,7 @@ class Source(ABC):
 
     def staged_read_bytes(self, blocks: Blocks) -> int:
         """`read_bytes` of the source that `staged` returns."""
-        return 3 * blocks.rows * self.layout.row_bytes
+        return 4 * blocks.rows * self.layout.row_bytes
 
     def staged(self, where: "Location", blocks: Blocks) -> "Source":
         """Copy the rows once into Zarr at `where`, or reuse a finished copy, and return a source for it."""

@@ -30,7 +30,7 @@ from bigfkc.storage.source import MIB, Layout, Selection, Source
 from bigfkc.storage.weighted import with_weights
 from bigfkc.values import Array
 
-LIBRARY_BYTES = 130 * MIB  # Arrow and DuckDB
+LIBRARY_BYTES = 190 * MIB  # Arrow, DuckDB, and what their allocators keep after parsing
 BLOCKS_HELD = 64  # Arrow reads 32 blocks of text ahead, and a parsed block is many times its text
 TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
@@ -74,7 +74,8 @@ class TextTable:
                 if ragged:
                     raise InputError(
                         f"Row {ragged[0].number:,} of {self.location} has {ragged[0].actual_columns} "
-                        f"cells instead of {len(dialect.names)}: {ragged[0].text[:80]!r}. Correct or remove it."
+                        f"cells instead of {len(dialect.names)}: {ragged[0].text[:80]!r}. "
+                        "Correct or remove it."
                     ) from None
                 if "Empty CSV" not in str(fault):
                     raise

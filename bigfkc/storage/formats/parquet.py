@@ -26,7 +26,7 @@ from bigfkc.values import Array
 
 pq = optional("pyarrow.parquet", "tables")
 
-LIBRARY_BYTES = 100 * MIB
+LIBRARY_BYTES = 120 * MIB
 STRIP_COLUMNS = 8  # each open column holds a page and a dictionary
 BATCH_CELLS = 2**17
 FIRST_ROWS = 256

@@ -51,9 +51,10 @@ class ZarrArray(StoredArray):
         return self
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
+        # Each chunk encoded and decoded, and as much again that the heaps of Zarr's threads keep afterwards.
         if self.stored_chunks != self.chunks:
-            return wanted + 2 * decoded  # a shard's part is put together before it is copied out
-        return 2 * min(decoded, chunk * zarr.config.get("async.concurrency"))
+            return wanted + 3 * decoded  # a shard's part is put together before it is copied out
+        return 3 * min(decoded, chunk * zarr.config.get("async.concurrency"))
 
     def survey(self) -> Survey:
         if self.location is None:
