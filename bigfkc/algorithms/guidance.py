@@ -31,7 +31,7 @@ def emphasised(problem: Problem, trust: float) -> Problem:
 @dataclass(frozen=True, eq=False)
 class Guided(Scheme[P]):
     inner: Scheme[P]
-    weights: Array
+    weights: Array  # without emphasis, so that m is judged on the data and not on the hinted rows
     hints: Hints
 
     def prototypes(self, u: Array, m: float, previous: P | None) -> P:
@@ -52,7 +52,7 @@ class Guided(Scheme[P]):
         Taking a point of mass a out of a mean moves the mean 1 / (1 - a) times as far from it.
         """
         rows = self.hints.rows
-        mass = masses(step.u, self.weights, step.m)[rows]
+        mass = masses(step.u, self.inner.weights, step.m)[rows]
         labels = np.zeros(len(step.u), np.intp)
         labels[rows] = (step.d2[rows] / np.maximum(1 - mass, 0.5) ** 2).argmin(axis=1)
         return 1 - self.hints.satisfied(labels)

@@ -37,8 +37,7 @@ class GuidedCore(KernelCore[Any]):
         unguided = super().scheme  # type: ignore[safe-super]
         if not problem.hints.kinds:
             return unguided(kernel, problem, rng)
-        problem = emphasised(problem, self.trust)
-        return self.guided(unguided(kernel, problem, rng), problem)
+        return self.guided(unguided(kernel, emphasised(problem, self.trust), rng), problem)
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
         if not problem.hints.kinds:

@@ -153,4 +153,5 @@ class RelationalCentres(Centres, name="relational-centres"):
 
     def _mean_gaps(self, rows: Array) -> Array:
         near, mass = rows[:, self.columns], self.mass.astype(np.float64)
-        return sum(k.gaps(near) @ mass * share for k, share in zip(self.kernels, self.shares, strict=True))
+        terms = [k.gaps(near) @ mass * share for k, share in zip(self.kernels, self.shares, strict=True)]
+        return np.sum(terms, axis=0)

@@ -9,6 +9,7 @@ numba's cache does not notice edits to this file: delete `__pycache__` after one
 
 import math
 import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from numba.extending import models, overload, register_model
 from bigfkc.values import Array
 
 # Two registers, so that a group of four sums and its operands fit in the register file.
-WIDTH = 32 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 16
+WIDTH = 32 if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", get_host_cpu_features()) else 16
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
 
 Lanes = Any  # exists only inside compiled code

@@ -75,7 +75,7 @@ class Neighbours:
 
 def _cells(landmarks: Array, count: int) -> tuple[Array, Array]:
     """Farthest-first cells, so that none spans two distant groups, each about its mean."""
-    cell_of = np.zeros(len(landmarks), np.int32)
+    cell_of: Array = np.zeros(len(landmarks), np.int32)
     farthest_first(landmarks, np.full(len(landmarks), np.inf, np.float32), cell_of, 0, count)
     cell_of = np.unique(cell_of, return_inverse=True)[1]
     counts = np.bincount(cell_of)
@@ -102,7 +102,7 @@ def farthest_first(points: Array, d2: Array, nearest: Array, first_number: int, 
     tiles, distances = new_tile(-(-n // WIDTH) * n_features), new_tile(1)
     for first in range(0, n, WIDTH):
         into_lanes(points, first, tiles[first // WIDTH * n_features :])
-    seeds, seed = np.empty(count, np.int64), d2.argmax()
+    seeds, seed = np.empty(count, np.int64), int(d2.argmax())
     for step in range(count):
         if d2[seed] <= 0:
             return seeds[:step]

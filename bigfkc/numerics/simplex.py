@@ -24,7 +24,7 @@ def nearest_blends(d2: Array, between: Array) -> Array:
         for i in range(len(slope)):
             slope[i] = d2[row, i] - between[nearest, i]
         for _ in range(_MOST_MOVES):
-            taker = giver = slope.argmin()
+            taker = giver = int(slope.argmin())
             gain = amount = 0.0
             for i in range(len(slope)):
                 drop = slope[i] - slope[taker]
