@@ -17,7 +17,7 @@ MODULES = {
     "soak": ["soak"],
     "formats": ["formats"],
     "gallery": ["gallery"],
-    "quality": ["quality", "--write", "--picture"],
+    "quality": ["quality"],
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -28,9 +28,7 @@ if unknown := set(arguments.names) - set(MODULES):
     parser.error(f"unknown benchmark {', '.join(unknown)}")
 for name in arguments.names or MODULES:
     module, *more = MODULES[name]
-    if name == "quality" and arguments.data is None:
-        print("quality: skipped, for want of --data")
-        continue
     print(f"\n{name}\n", flush=True)
-    more += ["--data", arguments.data] * (name == "quality")
+    if name == "quality":
+        more += ["--data", arguments.data] if arguments.data else []
     subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *more], env=ENVIRONMENT, check=True)

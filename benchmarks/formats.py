@@ -1,29 +1,18 @@
-"""Peak memory of a whole run for each input format, at some rows and at ten times as many.
+"""Peak memory of a whole run for each input format, at some rows and at ten times as many."""
 
-    python benchmarks/formats.py [--rows N] [CASE ...]
-
-Data is written to a temporary folder by another process, one case at a time, and deleted.
-"""
-
-import argparse
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-import psutil
 
+from benchmarks.common import BIGFKC, measured, publish, scratch, table
+
+SIZES = (1_000_000, 10_000_000)
 FEATURES, CLUSTERS, STEP, WIDTH = 16, 5, 100_000, 1000
 NAMES = [f"f{i}" for i in range(FEATURES)]
 SPARSE_SHAPE, SPARSE_PER_ROW = (100_000, 30_000), 1500
-MIB = 2**20
-TIMEOUT_SECONDS = 600
 
 
 def batches(rows: int) -> Iterator[tuple[slice, np.ndarray]]:
@@ -116,69 +105,51 @@ def write_npy(path: Path, rows: int) -> None:
     np.save(path, whole(rows).copy("F" if "fortran" in path.name else "C"))
 
 
-CASES: dict[str, Callable[[Path, int], None]] = {
-    "array.zarr": write_zarr,
-    "variables.zarr": write_xarray,
-    "variables.nc": write_xarray,
-    "c.npy": write_npy,
-    "fortran.npy": write_npy,
-    "array.h5": write_hdf5,
-    "tiled.tif": write_geotiff,
-    "columns.parquet": write_table,
-    "one-group.parquet": write_table,
-    "list.parquet": write_table,
-    "table.csv": write_table,
-    "csr.h5": write_cells,
-    "csc.h5": write_cells,
-    "wide.h5ad": write_wide_cells,
+Writer = Callable[[Path, int], None]
+CASES: dict[str, tuple[str, Writer]] = {
+    "Zarr array": ("array.zarr", write_zarr),
+    "xarray Zarr, 16 variables": ("variables.zarr", write_xarray),
+    "NetCDF-4, 16 variables": ("variables.nc", write_xarray),
+    "NPY, C order": ("c.npy", write_npy),
+    "NPY, Fortran order": ("fortran.npy", write_npy),
+    "HDF5": ("array.h5", write_hdf5),
+    "GeoTIFF, tiled": ("tiled.tif", write_geotiff),
+    "Parquet, row groups of 100,000": ("columns.parquet", write_table),
+    "Parquet, one row group": ("one-group.parquet", write_table),
+    "Parquet, a list column": ("list.parquet", write_table),
+    "CSV": ("table.csv", write_table),
+    "CSR in HDF5": ("csr.h5", write_cells),
+    "CSC in HDF5": ("csc.h5", write_cells),
 }
 
 
-def peak_and_time(budget_mib: int, *arguments: object) -> tuple[float, float]:
-    """Run the command, sampling its resident size. One that takes twice its budget is killed."""
-    command = [sys.executable, "-m", "bigfkc", *map(str, arguments), "--quiet"]
-    process, peak, began = psutil.Popen(command, stdout=subprocess.DEVNULL), 0.0, time.perf_counter()
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, process.memory_info().rss / MIB)
-        if peak > 2 * budget_mib or time.perf_counter() - began > TIMEOUT_SECONDS:
-            process.kill()
-        time.sleep(0.01)
-    if process.returncode:
-        sys.exit(f"{' '.join(command)} ended with {process.returncode} at {peak:.0f} MiB")
-    return peak, time.perf_counter() - began
-
-
-def measure(case: str, rows: int, budget_mib: int) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        path, result = Path(folder, case), Path(folder, "result.zarr")
-        with ProcessPoolExecutor(1, get_context("spawn")) as writer:
-            writer.submit(CASES[case], path, rows).result()
-        method = ["-k", CLUSTERS, "--method", "rseKFCM", "--sample-size", 2000, "--workers", 1]
-        peak, seconds = peak_and_time(
-            budget_mib, "cluster", path, result, *method, "--memory", f"{budget_mib}MiB"
-        )
-        figures = f"{peak:.0f} MiB, {seconds:.0f} s"
-        if case == "columns.parquet":
-            exported, _ = peak_and_time(
-                budget_mib, "export", result, Path(folder, "x.parquet"), "--keep", "f0"
-            )
-            figures += f"; export {exported:.0f} MiB"
-        return figures
+def peaks(name: str, write: Writer, rows: int, budget_mib: int) -> list[int]:
+    """Of clustering the file, and for a table also of exporting the result."""
+    with scratch() as folder:
+        with ProcessPoolExecutor(1, get_context("spawn")) as writer:  # which gives its memory back
+            writer.submit(write, folder / name, rows).result()
+        options = ["-k", CLUSTERS, "--workers", 1, "--memory", f"{budget_mib}MiB"]
+        commands = [["cluster", folder / name, folder / "out", *options]]
+        if name == "columns.parquet":
+            commands.append(["export", folder / "out", folder / "x.parquet", "--keep", "f0"])
+        return [round(measured(*BIGFKC, *words, cap_mib=2 * budget_mib).peak_mib) for words in commands]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--rows", type=int, default=1_000_000, help=f"a multiple of {WIDTH}")
-    arguments = parser.parse_args()
-    print(f"| Input | {arguments.rows:,} rows | {10 * arguments.rows:,} rows |\n| --- | --- | --- |")
-    for case in arguments.cases or CASES:
-        if case == "wide.h5ad":
-            print(f"\nCSR of the shape {SPARSE_SHAPE}, --memory 2GiB: {measure(case, 0, 2048)}", flush=True)
-        else:
-            figures = [measure(case, rows, 1024) for rows in (arguments.rows, 10 * arguments.rows)]
-            print(f"| {case} | {' | '.join(figures)} |", flush=True)
+    rows = []
+    for title, case in CASES.items():
+        found = zip(*(peaks(*case, size, 1024) for size in SIZES), strict=True)
+        rows += [
+            [name, *pair] for name, pair in zip([title, "Its export with `--keep`"], found, strict=False)
+        ]
+    (wide,) = peaks("wide.h5ad", write_wide_cells, 0, 2048)
+    publish(
+        "formats",
+        table(["Input", *(f"{size:,} rows" for size in SIZES)], rows)
+        + f"\nA CSR `.h5ad` of {SPARSE_SHAPE[0]:,} cells by {SPARSE_SHAPE[1]:,} genes, with "
+        f"{SPARSE_PER_ROW:,} entries a cell, peaks at {wide} MiB under `--memory 2GiB`.\n",
+        "formats.md",
+    )
 
 
 if __name__ == "__main__":

@@ -1,11 +1,4 @@
-"""Each algorithm on data that it is made for, and all of them on the same data.
-
-python benchmarks/gallery.py            docs/images/gallery.png
-python benchmarks/gallery.py --table    the measurements in docs/algorithms.md
-"""
-
-import argparse
-from pathlib import Path
+"""Each algorithm on data that it is made for, and all of them on the same data."""
 
 import numpy as np
 from matplotlib import colormaps
@@ -16,13 +9,13 @@ from sklearn import datasets
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import scale
 
+from benchmarks.common import DOCS, publish, table
 from bigfkc import Core, Hints, Model, Problem
 from bigfkc.algorithms.catalogue import CORES
 from bigfkc.algorithms.relational import Relational
 from bigfkc.values import Array
 
 Data = tuple[Array, Array]
-PICTURE = Path(__file__).resolve().parent.parent / "docs/images/gallery.png"
 PLAIN = CORES["kfcm"](kernel="rbf")
 N_HINTS = 100
 PALETTE = np.array(colormaps["tab10"].colors)
@@ -115,7 +108,7 @@ def draw() -> None:
         axes.set(
             xticks=[], yticks=[], xlabel=f"{example}: ARI {score:z.2f} (rbf {fitted(PLAIN, x, y)[2]:z.2f})"
         )
-    figure.savefig(PICTURE, dpi=90)
+    figure.savefig(DOCS / "images/gallery.png", dpi=90)
 
 
 def without_offsets(name: str) -> Core:
@@ -142,17 +135,25 @@ def tabulate() -> None:
     cores |= {f"`{name}`, search": CORES[name](search=True) for name in ("kifcm", "it2-mkfcm")}
     cores |= {f"`{name}`, no offsets": without_offsets(name) for name in ("lsl", "fleck")}
     cores["`lsl`, exponent=-0.5"] = CORES["lsl"](exponent=-0.5)
-    print("| ARI |", " | ".join(data), "|\n" + "| --- " * (len(data) + 1) + "|")
-    for name, core in cores.items():
-        print(f"| {name} |", " | ".join(f"{fitted(core, *d)[2]:z.2f}" for d in data.values()), "|")
+    rows = [[name, *(f"{fitted(core, *d)[2]:z.2f}" for d in data.values())] for name, core in cores.items()]
+    publish("gallery", table(["ARI", *data], rows), "algorithms.md")
+
     x, y = made["densities"]
-    print("FLeCK's published σ:", [f"{published_fleck_scale(x, y == 1, n):.1g}" for n in (1, 5, 20)])
-    print(
-        "rfcmk's kernel weights:", fitted(CORES["rfcmk"](), x, y)[0].notes.learned["kernel_weights"].round(2)
+    scales = ", ".join(f"{published_fleck_scale(x, y == 1, n):.1g}" for n in (1, 5, 20))
+    publish(
+        "fleck",
+        f'On "densities", 1, 5 and 20 rounds of Eq 19-21 leave σ at {scales} of the median r.\n',
+        "algorithms.md",
+    )
+    weights = fitted(CORES["rfcmk"](), x, y)[0].notes.learned["kernel_weights"]
+    first, second = (", ".join(f"{weight:.2f}" for weight in row) for row in weights)
+    publish(
+        "rfcmk",
+        f'On "densities", the dense and the sparse cluster get the weights ({first}) and ({second}).\n',
+        "algorithms.md",
     )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--table", action="store_true")
-    (tabulate if parser.parse_args().table else draw)()
+    draw()
+    tabulate()

@@ -1,18 +1,15 @@
 """Quality and time of the defaults beside k-means, fuzzy c-means, spectral clustering and Genie.
 
-    python benchmarks/quality.py --data DIR [--write]     the tables of docs/quality.md
-    python benchmarks/quality.py --picture                docs/images/shapes.png
-
+It draws docs/images/shapes.png, and with `--data DIR` rewrites the tables of docs/quality.md.
 DIR holds NAME.npz for each of SETS, and suite/*.npz. Each file has the rows in `X` and the reference labels
-in `y`, where -1 marks a row that is clustered but not scored. Needs `pip install -e '.[bench]'`.
+in `y`, where -1 marks a row that is clustered but not scored.
 """
 
 import argparse
-import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,9 +23,9 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 from threadpoolctl import threadpool_limits
 
 import bigfkc
+from benchmarks.common import DOCS, publish, table
 from bigfkc.values import Array
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 SETS = ("pendigits", "usps", "letters", "mnist", "indian_pines")
 nmi = partial(normalized_mutual_info_score, average_method="max")
 
@@ -100,21 +97,18 @@ def trials(file: Path, metric: Callable[[Array, Array], float], most_rows: int) 
     return results
 
 
-def table(rows: dict[str, list[Trial | None]], timed: bool) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return "| " + " | ".join(cells) + " |"
-
+def ranked(rows: dict[str, list[Trial | None]], timed: bool) -> str:
     def cell(trial: Trial | None, best: float) -> str:
         if trial is None:
             return "not run"
         score = f"**{trial.score:.3f}**" if round(trial.score, 3) == best else f"{trial.score:.3f}"
         return f"{score} ({trial.seconds:.1f} s)" if timed else score
 
-    lines = [line(["Data", *(method.name for method in METHODS)]), line(["---"] * (1 + len(METHODS)))]
+    lines = []
     for name, row in rows.items():
         best = max(round(trial.score, 3) for trial in row if trial)
-        lines.append(line([name, *(cell(trial, best) for trial in row)]))
-    return "\n".join(lines)
+        lines.append([name, *(cell(trial, best) for trial in row)])
+    return table(["Data", *(method.name for method in METHODS)], lines)
 
 
 def tables(data: Path, most_rows: int) -> dict[str, str]:
@@ -129,13 +123,7 @@ def tables(data: Path, most_rows: int) -> dict[str, str]:
         for column in zip(*suite.values(), strict=True)
     ]
     real[f"suite of {len(suite)}, mean ARI (total time)"] = overall
-    return {"summary": table(real, timed=True), "suite": table(suite, timed=False)}
-
-
-def rewrite(page: Path, name: str, text: str) -> None:
-    """Replace what lies between <!-- name --> and <!-- /name -->."""
-    between = rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)"
-    page.write_text(re.sub(between, lambda _: text + "\n", page.read_text("utf-8"), flags=re.DOTALL), "utf-8")
+    return {"summary": ranked(real, timed=True), "suite": ranked(suite, timed=False)}
 
 
 def shapes() -> dict[str, tuple[Array, int]]:
@@ -171,7 +159,6 @@ def draw(path: Path) -> None:
         panel.set_aspect("equal", adjustable="datalim")
     axes[0, 0].set_ylabel("bigfkc (grey: unsure)", fontsize=13)
     axes[1, 0].set_ylabel("k-means", fontsize=13)
-    path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
@@ -182,21 +169,16 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="run the benchmark on the sets in this folder"
     )
-    parser.add_argument("--write", action="store_true", help="also put the tables into docs/quality.md")
-    parser.add_argument("--picture", action="store_true", help="draw docs/images/shapes.png")
     parser.add_argument("--most-rows", type=int, default=25_000, help="for spectral clustering and Genie")
     options = parser.parse_args()
-    if not (options.data or options.picture):
-        parser.error("give --data DIR, --picture, or both")
-    if options.picture:
-        draw(DOCS / "images" / "shapes.png")
-    if options.data:
+    draw(DOCS / "images/shapes.png")
+    if options.data is None:
+        print("Only the picture was drawn: the tables need --data.")
+    else:
         with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
             results = tables(options.data, options.most_rows)
         for name, text in results.items():
-            print(text, end="\n\n")
-            if options.write:
-                rewrite(DOCS / "quality.md", name, text)
+            publish(name, text, "quality.md")
 
 
 if __name__ == "__main__":
