@@ -13,7 +13,7 @@ from bigfkc.cli.declared import flags_of
 from bigfkc.cli.outcome import Outcome, Stopped, output_flags, stop_on_signals
 from bigfkc.errors import InputError, TemporaryError
 from bigfkc.options import LabelOptions, Options, UpdateOptions
-from bigfkc.runtime.executor import preset_one_blas_thread
+from bigfkc.runtime.process import tune_own_process
 from bigfkc.runtime.progress import Progress
 
 
@@ -150,7 +150,7 @@ def report(result: str, file: str) -> None:
 
 
 def main() -> None:
-    preset_one_blas_thread()
+    tune_own_process()
     stop_on_signals()
     try:
         commands(prog_name="bigfkc")

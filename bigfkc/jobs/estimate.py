@@ -13,8 +13,8 @@ from dask.system import CPU_COUNT
 from bigfkc.errors import TooFewRowsError
 from bigfkc.numerics.condense import Summary, condense
 from bigfkc.protocol import Hints
-from bigfkc.runtime.executor import one_blas_thread
 from bigfkc.runtime.local import Threads
+from bigfkc.runtime.process import one_blas_thread
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
 from bigfkc.strategies.fitted import Fitted

@@ -17,8 +17,9 @@ from distributed import Client, Future, KilledWorker
 
 import bigfkc
 from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
-from bigfkc.runtime.executor import Executor, R, S, T, one_blas_thread
+from bigfkc.runtime.executor import Executor, R, S, T
 from bigfkc.runtime.memory import Needs, size
+from bigfkc.runtime.process import one_blas_thread
 
 _STALLED = 15  # times the patience, without any task finishing
 _PAUSING_SHARE = 0.75  # Dask pauses a worker at 80% of its memory limit

@@ -1,12 +1,9 @@
 """What the strategies know of a scheduler."""
 
-import os
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from bigfkc.errors import TemporaryError
 
@@ -15,7 +12,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 this_thread = threading.local()
-_blas_was_preset = False
 
 
 class Executor(ABC):
@@ -43,23 +39,3 @@ def check_stopped() -> None:
     """Long tasks call this now and then, since a thread cannot be interrupted from outside."""
     if (stop := getattr(this_thread, "stop", None)) and stop.is_set():
         raise TemporaryError("The run was stopped.")
-
-
-def preset_one_blas_thread() -> None:
-    """For a process of our own that has not loaded NumPy yet. It spares `one_blas_thread` a slow import."""
-    global _blas_was_preset
-    if "numpy" not in sys.modules:
-        for library in ("OPENBLAS", "MKL", "BLIS", "OMP"):
-            os.environ[f"{library}_NUM_THREADS"] = "1"
-        os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
-        _blas_was_preset = True
-
-
-def one_blas_thread() -> AbstractContextManager[Any]:
-    """Blocks run in parallel, so BLAS must not; nor may its rounding depend on the number of cores."""
-    if _blas_was_preset:
-        return nullcontext()
-    import scipy.linalg  # noqa: F401  It has a BLAS of its own, and only loaded ones can be limited.
-    from threadpoolctl import threadpool_limits
-
-    return threadpool_limits(1, user_api="blas")

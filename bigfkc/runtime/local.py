@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 from bigfkc.errors import BigfkcError, TemporaryError
-from bigfkc.runtime.executor import Executor, R, S, T, one_blas_thread, preset_one_blas_thread, this_thread
+from bigfkc.runtime.executor import Executor, R, S, T, this_thread
+from bigfkc.runtime.process import one_blas_thread, tune_own_process
 from bigfkc.runtime.progress import log
 
 _MOST_RESTARTS = 3
@@ -104,7 +105,7 @@ def _caught(function: Callable[[S, T], R], shared: S, item: T) -> R | Exception:
 
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the driver deals with it
-    preset_one_blas_thread()
+    tune_own_process()
     one_blas_thread().__enter__()
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

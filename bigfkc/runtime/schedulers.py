@@ -11,9 +11,10 @@ from dask.system import CPU_COUNT
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
 from bigfkc.options import Resources, scheduler_of
-from bigfkc.runtime.executor import Executor, one_blas_thread
+from bigfkc.runtime.executor import Executor
 from bigfkc.runtime.local import Processes, Threads
 from bigfkc.runtime.memory import Needs, default_budget
+from bigfkc.runtime.process import one_blas_thread
 from bigfkc.runtime.progress import log
 
 _LOCAL = {"threads": Threads, "processes": Processes}

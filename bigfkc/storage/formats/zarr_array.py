@@ -2,7 +2,6 @@
 
 import errno
 import gzip
-import itertools
 import math
 import re
 import uuid
@@ -20,7 +19,8 @@ from bigfkc.storage.bucket import bucket_faults
 from bigfkc.storage.fingerprint import objects_digest
 from bigfkc.storage.formats.memory import memory_array
 from bigfkc.storage.formats.stored import Slices, StoredArray, Survey
-from bigfkc.storage.location import PARTIAL, Entry, Location, locate
+from bigfkc.storage.formats.zarr_chunks import PlainChunks, chunks_under
+from bigfkc.storage.location import PARTIAL, Entry, Folder, Location, locate
 from bigfkc.values import Array
 
 CHUNK_KEY = re.compile(r"(c[./])?\d+([./]\d+)*|c")
@@ -39,10 +39,13 @@ class ZarrArray(StoredArray):
         return self.handle if self.location is None else _opened(self.location, self.opening)
 
     def read(self, slices: Slices) -> Array:
-        values = self._attempt(slices)
-        if isinstance(values, Exception):
-            raise self._damage(slices, values)
-        return values
+        plain = _plain_chunks(self.location, self.opening) if isinstance(self.location, Folder) else None
+        if plain and (values := plain.read(slices)) is not None:
+            return values
+        outcome = self._attempt(slices)
+        if isinstance(outcome, Exception):
+            raise self._damage(slices, outcome)
+        return outcome
 
     def part(self, slices: Slices) -> StoredArray:
         if self.location is None and isinstance(self.handle.store, MemoryStore):
@@ -98,20 +101,14 @@ class ZarrArray(StoredArray):
         except (InputError, MemoryError):
             raise
         except OSError as fault:
-            if (
-                fault.errno == errno.EINVAL
-            ):  # a seek before the start of a shard that is shorter than its index
+            if fault.errno == errno.EINVAL:  # a seek in a shard that is shorter than its index
                 return fault
             raise
         except Exception as fault:
             return fault
 
     def _damage(self, slices: Slices, fault: Exception) -> InputError:
-        steps = self.stored_chunks
-        spans = (range(s.start // n, -(-s.stop // n)) for s, n in zip(slices, steps, strict=True))
-        for index in itertools.product(*spans):
-            inside = zip(slices, index, steps, strict=True)
-            piece = tuple(slice(max(s.start, i * n), min(s.stop, (i + 1) * n)) for s, i, n in inside)
+        for index, piece in chunks_under(slices, self.stored_chunks):
             if isinstance(self._attempt(piece), Exception):
                 key = self.array.metadata.encode_chunk_key(index)
                 return InputError(f"Chunk {key} of {self.name} is damaged ({fault}). {REMEDY}")
@@ -141,6 +138,11 @@ def open_node(location: Location) -> Any:
 def _opened(location: Location, opening: str) -> Any:
     """Keyed by the opening too, so that a long-lived worker never reads with an earlier run's metadata."""
     return open_node(location)
+
+
+@lru_cache(maxsize=256)
+def _plain_chunks(location: Folder, opening: str) -> PlainChunks | None:
+    return PlainChunks.of(_opened(location, opening), location.path)
 
 
 def location_of(node: Any) -> Location | None:

@@ -1,0 +1,53 @@
+"""Settings for the whole process. All but `one_blas_thread` are only for processes of our own."""
+
+import atexit
+import ctypes
+import gc
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
+_blas_was_preset = False
+
+
+def tune_own_process() -> None:
+    """Call it before NumPy is imported, and before any thread starts."""
+    _preset_one_blas_thread()
+    _share_one_heap()
+    # Nearly all objects are the libraries' own and live to the end, so searching them is wasted time.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """Blocks run in parallel, so BLAS must not; nor may its rounding depend on the number of cores."""
+    if _blas_was_preset:
+        return nullcontext()
+    import scipy.linalg  # noqa: F401  It has a BLAS of its own, and only loaded ones can be limited.
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1, user_api="blas")
+
+
+def _preset_one_blas_thread() -> None:
+    """It spares `one_blas_thread` a slow import."""
+    global _blas_was_preset
+    if "numpy" not in sys.modules:
+        for library in ("OPENBLAS", "MKL", "BLIS", "OMP"):
+            os.environ[f"{library}_NUM_THREADS"] = "1"
+        os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
+        _blas_was_preset = True
+
+
+def _share_one_heap() -> None:
+    """Let each block reuse the memory of the one before.
+
+    By default glibc gives each of Zarr's many threads a heap that keeps its own freed chunks, and hands other
+    large buffers back to the system, which must then clear them again.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 24 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
