@@ -30,6 +30,8 @@ class PlainChunks:
     @classmethod
     def of(cls, array: Any, folder: Path) -> Self | None:
         metadata, dtype = array.metadata.to_dict(), np.dtype(array.dtype)
+        if dtype.kind not in "biuf":
+            return None
         if metadata["zarr_format"] == 2:
             plain = metadata["order"] == "C" and not metadata["filters"]
             names = [metadata["compressor"]["id"]] if metadata["compressor"] else []
@@ -38,7 +40,7 @@ class PlainChunks:
             plain = first["name"] == "bytes" and not metadata.get("storage_transformers")
             dtype = dtype.newbyteorder(">" if first.get("configuration", {}).get("endian") == "big" else "<")
             names = [codec["name"] for codec in later]
-        if not plain or dtype.kind not in "fiub" or len(names) > 1 or not set(names) <= set(_COMPRESSORS):
+        if not plain or len(names) > 1 or not set(names) <= set(_COMPRESSORS):
             return None
         decode = numcodecs.get_codec({"id": names[0]}).decode if names else bytes
         return cls(folder, array.metadata.encode_chunk_key, array.chunks, dtype, decode)
