@@ -64,20 +64,23 @@ class Threads(_Local):
 
 class Processes(_Local):
     def __init__(self, slots: int) -> None:
-        self.slots, self._restarts = slots, 0
+        self.slots, self._restarts, self._busy = slots, 0, False
         self._pool = self._new_pool()
 
     def _compute(self, graph: dict[Any, Any], **how: Any) -> None:
         from dask.multiprocessing import get
 
+        self._busy = True
         try:
             get(graph, list(graph), pool=self._pool, optimize_graph=False, **how)
         except BrokenProcessPool:
             self._restart()
+        self._busy = False
 
     def close(self) -> None:
-        for process in list((self._pool._processes or {}).values()):
-            process.kill()  # every write is atomic, so nothing is gained by waiting
+        # Every write is atomic, so no task need be waited for. Idle workers get to free their semaphores.
+        for process in list((self._pool._processes or {}).values()) if self._busy else ():
+            process.kill()
         self._pool.shutdown(cancel_futures=True)
 
     def _new_pool(self) -> ProcessPoolExecutor:
