@@ -51,7 +51,7 @@ class Neighbours:
         slots = np.arange(len(order)) + (np.cumsum(room - counts) - (room - counts))[cell_of[order]]
         self._numbers = np.zeros(room.sum(), np.int32)
         self._numbers[slots] = order
-        self._groups = _grouped(landmarks[order], slots, room.sum())
+        self._groups = _grouped(landmarks[order], slots, len(self._numbers))
         self._centres = _grouped(centres, np.arange(len(centres)), -(-len(centres) // _GROUP) * _GROUP)
         self._mask = 2 ** int(room.sum() - 1).bit_length() - 1
 

@@ -51,7 +51,7 @@ def cells(matrix):
 WRITERS = {
     "v2-columns.zarr": lambda p: zarr.create_array(p, data=X, chunks=(400, 1), zarr_format=2),
     "shards.zarr": lambda p: zarr.create_array(p, data=X, chunks=(20, 11), shards=(100, 11)),
-    "variables.zarr": lambda p: xr.Dataset({n: ("i", FRAME[n]) for n in NAMES}).to_array().to_zarr(p),
+    "variables.zarr": lambda p: xr.Dataset({n: ("i", FRAME[n]) for n in NAMES}).to_dataarray().to_zarr(p),
     "c.npy": lambda p: np.save(p, X),
     "fortran-big-endian.npy": lambda p: np.save(p, np.asfortranarray(X.astype(">f8"))),
     "x.h5": hdf5,

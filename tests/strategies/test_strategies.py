@@ -5,12 +5,13 @@ import cloudpickle
 import numpy as np
 import pytest
 import scipy.sparse
-import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
 from bigfkc.options import METHODS
+from bigfkc.storage.formats.zarr_array import ZarrArray
+from bigfkc.storage.formats.zarr_chunks import chunks_under
 from tests.support import blobs, same_result, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -146,13 +147,13 @@ def test_a_weight_acts_as_repeats(tmp_path, rng, way):
 @pytest.mark.parametrize(("way", "passes"), [("exact", 1), ("rse", 2), ("sp", 2), ("online", 2)])
 @pytest.mark.parametrize("k", [4, "2:6"])
 def test_the_data_is_read_no_more_often_than_planned(tmp_path, monkeypatch, way, passes, k):
-    source, reads, get = stored(tmp_path / "x", blobs(1000)[0]), [], zarr.storage.LocalStore.get
+    source, reads, read = stored(tmp_path / "x", blobs(1000)[0]), [], ZarrArray.read
 
-    async def counted(store, key, *arguments, **keywords):
-        reads.append(store.root == source and key.startswith("c/"))
-        return await get(store, key, *arguments, **keywords)
+    def counted(array, slices):
+        reads.append(len(list(chunks_under(slices, array.chunks))))
+        return read(array, slices)
 
-    monkeypatch.setattr(zarr.storage.LocalStore, "get", counted)
+    monkeypatch.setattr(ZarrArray, "read", counted)
     assert bigfkc.cluster(source, tmp_path / "out", k, **SIZES, **WAYS[way]).report["n_clusters"] == 4
     assert sum(reads) == 10 * passes
 
