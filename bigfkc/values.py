@@ -38,28 +38,29 @@ class Value:
 def flatten(value: Any) -> tuple[Any, dict[str, Array]]:
     """Split a value into a JSON document and the arrays that it names."""
     arrays: dict[str, Array] = {}
+    return _document(value, "value", arrays), arrays
 
-    def walk(item: Any, path: str) -> Any:
-        match item:
-            case np.ndarray():
-                arrays[path] = item
-                return {"array": path}
-            case Value():
-                fields = {f.name: walk(getattr(item, f.name), f"{path}.{f.name}") for f in _fields(item)}
-                return {"type": item.stored_name, "fields": fields}
-            case dict():
-                return {"items": {key: walk(item[key], f"{path}.{i}") for i, key in enumerate(item)}}
-            case tuple() | list():
-                return [walk(member, f"{path}.{i}") for i, member in enumerate(item)]
-            case np.generic():
-                return walk(item.item(), path)
-            case float() if not np.isfinite(item):
-                return {"float": repr(item)}  # strict JSON has no NaN or infinity
-            case None | bool() | int() | float() | str():
-                return item
-        raise TypeError(f"{path} is a {type(item).__name__}; a stored value holds only arrays and JSON.")
 
-    return walk(value, "value"), arrays
+def _document(item: Any, path: str, arrays: dict[str, Array]) -> Any:
+    match item:
+        case np.ndarray():
+            arrays[path] = item
+            return {"array": path}
+        case Value():
+            names = [field.name for field in _fields(item)]
+            fields = {name: _document(getattr(item, name), f"{path}.{name}", arrays) for name in names}
+            return {"type": item.stored_name, "fields": fields}
+        case dict():
+            return {"items": {key: _document(item[key], f"{path}.{i}", arrays) for i, key in enumerate(item)}}
+        case tuple() | list():
+            return [_document(member, f"{path}.{i}", arrays) for i, member in enumerate(item)]
+        case np.generic():
+            return _document(item.item(), path, arrays)
+        case float() if not np.isfinite(item):
+            return {"float": repr(item)}  # strict JSON has no NaN or infinity
+        case None | bool() | int() | float() | str():
+            return item
+    raise TypeError(f"{path} is a {type(item).__name__}; a stored value holds only arrays and JSON.")
 
 
 def rebuild(document: Any, arrays: Mapping[str, Array]) -> Any:

@@ -22,7 +22,8 @@ from bigfkc.runtime.schedulers import Allotment
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Source
 from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.plan import blocks_for, labelling_needs
+from bigfkc.strategies.needs import labelling_needs
+from bigfkc.strategies.plan import blocks_for
 from bigfkc.strategies.scan import Scan
 from bigfkc.strategies.setup import Setup, source_for
 

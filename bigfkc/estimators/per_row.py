@@ -96,7 +96,7 @@ def objective(scan: Scan, fitted: Fitted) -> float:
         work=_objective,
         shared=lambda _: labeller,
         absorb=lambda total, parts: sum(parts, total),
-        width=lambda _: scan.wave_tasks(8),
+        width=scan.wave_tasks(8),
     )
 
 

@@ -20,7 +20,8 @@ from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.location import locate
 from bigfkc.storage.source import Source
 from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.plan import blocks_for, labelling_needs, needs_of
+from bigfkc.strategies.needs import labelling_needs, needs_of
+from bigfkc.strategies.plan import blocks_for
 from bigfkc.strategies.scan import Scan
 from bigfkc.strategies.setup import source_for
 from bigfkc.strategies.updating import update_plan, updated

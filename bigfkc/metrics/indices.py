@@ -39,7 +39,7 @@ def centre_gaps(model: Model, sample: Summary) -> Array:
     If centre i is the mean of the points under masses a_i, then Σ_h a_ih d²(h, j) - Σ_h a_ih d²(h, i) is its
     squared distance from centre j, in any inner-product space.
     """
-    few = thinned(sample, max(SILHOUETTE_POINTS, 2**20 // model.n_clusters))
+    few = thinned(sample, max(SILHOUETTE_POINTS, 2**20 // max(model.n_clusters, sample.points.shape[1])))
     d2, u = model.evaluate(few.points)
     mean_d2 = masses(u.astype(np.float64), few.weights, model.m).T @ d2
     gaps = mean_d2 - np.diagonal(mean_d2)[:, None]

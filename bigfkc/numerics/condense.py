@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.numerics.distances import distinct, draw_distinct
+from bigfkc.numerics.distances import distinct, draw_distinct, sq_norms
 from bigfkc.numerics.frame import Frame, as_float
 from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.neighbours import Neighbours, farthest_first
@@ -48,7 +48,7 @@ class Summary(Value, name="summary"):
 
 
 def condense(summary: Summary, size: int, rng: np.random.Generator, rounds: int = 1) -> Summary:
-    """At most `size` points with the same total weight, mean and variance."""
+    """At most `size` points with the same total weight, mean and variance, to the points' own precision."""
     if len(summary) <= size:
         return summary
     points, frame = as_float(summary.points), Frame.of(summary.points)
@@ -77,14 +77,14 @@ def _assign(points: Array, seeds: Array, frame: Frame) -> tuple[Array, Array]:
 
 def _means(summary: Summary, points: Array, cell_of: Array, seeds: Array) -> Summary:
     """Sums are taken about the seeds, so duplicates keep their exact value and nothing cancels."""
-    seeds = seeds.astype(np.float64)
-    sums, squares = _offset_sums(points, summary.weights, cell_of, seeds)
+    shift, squares = _offset_sums(points, summary.weights, cell_of, seeds)
     weights = np.bincount(cell_of, summary.weights, len(seeds))
     inner = np.bincount(cell_of, summary.weights * summary.scatter, len(seeds))
-    used = weights > 0
-    shift, weights = sums[used] / weights[used, None], weights[used]
-    variance = np.maximum(squares[used] / weights[:, None] - shift**2, 0).sum(axis=1)
-    return Summary(seeds[used] + shift, weights, variance + inner[used] / weights)
+    divisors = np.where(weights > 0, weights, 1)
+    shift /= divisors[:, None]
+    scatter = np.maximum(squares.sum(axis=1) / divisors - sq_norms(shift), 0) + inner / divisors
+    shift += seeds
+    return Summary(shift.astype(points.dtype), weights, scatter)[weights > 0]
 
 
 @compiled
@@ -93,7 +93,7 @@ def _offset_sums(points: Array, weights: Array, cell_of: Array, seeds: Array) ->
     for i in range(len(points)):
         cell, weight = np.uintp(cell_of[i]), weights[i]
         for j in range(points.shape[1]):
-            offset = points[i, j] - seeds[cell, j]
+            offset = np.float64(points[i, j]) - seeds[cell, j]
             sums[cell, j] += weight * offset
             squares[cell, j] += weight * offset * offset
     return sums, squares

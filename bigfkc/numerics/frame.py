@@ -44,6 +44,8 @@ def as_float(rows: Array) -> Array:
 
 def narrowest(rows: Array) -> Array:
     """float32 if that holds these very values, else float64: so the file's dtype makes no difference."""
+    if np.can_cast(rows.dtype, np.float32):
+        return as_float(rows)
     with np.errstate(over="ignore"):
         narrow = np.ascontiguousarray(rows, np.float32)
     return narrow if np.array_equal(narrow, rows) else np.ascontiguousarray(rows, np.float64)

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from bigfkc.numerics.distances import sq_distances, sq_norms
+from bigfkc.numerics.distances import sq_differences, sq_distances, sq_norms
 from bigfkc.numerics.lanes import (
     WIDTH,
     Lanes,
@@ -57,7 +57,8 @@ class Neighbours:
 
         exact = centres.astype(np.float64)
         radii = np.zeros(len(centres))
-        np.maximum.at(radii, cell_of, np.sqrt(sq_norms(landmarks - exact[cell_of])))
+        from_centre = sq_differences(landmarks, centres)[np.arange(len(cell_of)), cell_of]
+        np.maximum.at(radii, cell_of, np.sqrt(from_centre))
         norms = sq_norms(exact)
         apart = np.sqrt(np.maximum(sq_distances(exact, exact) - 1e-12 * (norms[:, None] + norms), 0))
         gaps = apart * 0.9999 - radii * 1.0001

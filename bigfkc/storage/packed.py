@@ -24,8 +24,10 @@ def unpack(content: bytes | None) -> Any:
     """None for an object that is absent or damaged: the work behind it is then done again."""
     try:
         with zipfile.ZipFile(io.BytesIO(content or b"")) as archive:
+            if archive.testzip():
+                return None
             members = {
-                name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
+                name.removesuffix(".npy"): np.load(archive.open(name), allow_pickle=False)
                 for name in archive.namelist()
             }
         return rebuild(json.loads(members[_DOCUMENT].tobytes()), members)

@@ -20,6 +20,7 @@ from bigfkc.values import Array, flatten, rebuild
 
 FORMAT = 1
 _ROOT, _MARK, _WORK = "zarr.json", "bigfkc", "work"
+_CHUNK_BYTES = 2**21
 
 
 def digest_of(value: Any) -> str:
@@ -92,9 +93,8 @@ class ResultStore:
         for key in [entry.key for entry in self.location.entries() if entry.key.endswith(PARTIAL)]:
             (self.location / key).remove()
         with bucket_faults(self.location), warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # of the lock and the markers, and that consolidation is an extension
+            # Zarr warns of the lock and the markers, and that consolidation is an extension.
+            warnings.simplefilter("ignore")
             zarr.consolidate_metadata(self.location.zarr_store(read_only=False), zarr_format=3)
         root = json.loads(self.location.get(_ROOT) or b"")
         root["attributes"][_MARK] = {"format": FORMAT, **header}
@@ -118,8 +118,7 @@ class ResultStore:
             attributes = {"value": document, "arrays": list(arrays), "digest": _digest(document, arrays)}
             group = self._group("r+").create_group(name, attributes=attributes)
             for key, array in arrays.items():
-                chunks = tuple(max(1, length) for length in array.shape)
-                group.create_array(key, data=array, chunks=chunks, compressors=[Crc32cCodec()])
+                group.create_array(key, data=array, chunks=_chunks_of(array), compressors=[Crc32cCodec()])
 
     @retried
     def load(self, name: str) -> Any:
@@ -156,6 +155,12 @@ class ResultStore:
         for name in self.location.children():
             if name not in kept:
                 (self.location / name).remove()
+
+
+def _chunks_of(array: Array) -> tuple[int, ...]:
+    """Small ones, since Zarr holds several copies of each chunk that it is writing."""
+    parts = (1 + array.nbytes // _CHUNK_BYTES, *[1] * array.ndim)
+    return tuple(max(1, -(-length // count)) for length, count in zip(array.shape, parts, strict=False))
 
 
 def _is_partial_root(name: str) -> bool:

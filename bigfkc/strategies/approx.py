@@ -52,7 +52,7 @@ def _total(scan: Scan, how: _Pass, number: int) -> Array:
         work=_sums,
         shared=lambda _: how,
         absorb=lambda total, parts: sum(parts, total),
-        width=lambda _: scan.wave_tasks(16_000 * how.model.n_clusters),
+        width=scan.wave_tasks(16_000 * how.model.n_clusters),
     )
 
 

@@ -90,6 +90,8 @@ class Fitting:
         early = preparation if plan.project else Preparation()
         candidates = draw_candidates(scan, plan.sample_size, plan.seed, early, remoteness)
         rows, numbers = candidates.sample(plan.sample_size)
+        if plan.sampling != "progressive":
+            candidates = replace(candidates, values=np.empty(0))  # frees as much as the sample takes
         if self.core.takes_dissimilarities and len(rows) < layout.n_rows:
             raise InputError("A precomputed matrix must hold no missing value, and no row may weigh zero.")
         if not plan.project:
@@ -106,6 +108,9 @@ class Fitting:
             return replace(rows, points=narrowest(late(rows.points)))
 
         sample = sample_of(rows, numbers)
+        keeps = plan.strategy == "exact" and not (plan.project or layout.weighted)
+        retained = Retained(layout, rows.points, numbers) if keeps else None
+        del rows
         scan.progress.begin("fitting", 1)
         if plan.sampling == "progressive":
             model, sample = _progressive(learner, sample, lambda size: sample_of(*candidates.sample(size)))
@@ -117,8 +122,6 @@ class Fitting:
         if plan.strategy == "approx":
             assert isinstance(self.core, Refinable)
             model = approx.refine(scan, self.core, preparation, model, sample)
-        keeps = plan.strategy == "exact" and not (plan.project or layout.weighted)
-        retained = Retained(layout, rows.points, numbers) if keeps else None
         return self._fitted(preparation, reporter, model, sample), retained
 
     def _learner(self, preparation: Preparation) -> Learner:

@@ -81,9 +81,7 @@ def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
         work=_label,
         shared=lambda _: context,
         absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
-        width=lambda _: (
-            4 * scan.wave_tasks(4 * (empty.tally.feature_sums.nbytes + empty.tally.typical_keys.nbytes))
-        ),
+        width=4 * scan.wave_tasks(4 * (empty.tally.feature_sums.nbytes + empty.tally.typical_keys.nbytes)),
         resumable=False,  # each block's marker is its checkpoint
     )
 
@@ -109,7 +107,7 @@ def all_intact(scan: Scan, arrays: RowArrays) -> bool:
         work=_intact,
         shared=lambda _: arrays,
         absorb=lambda whole, parts: whole and all(parts),
-        width=lambda _: scan.wave_tasks(1),
+        width=scan.wave_tasks(1),
         resumable=False,
     )
 

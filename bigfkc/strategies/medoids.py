@@ -10,7 +10,7 @@ from bigfkc.model import Model
 from bigfkc.numerics.condense import Summary
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.strategies.learner import Learner
-from bigfkc.strategies.plan import Plan, point_width
+from bigfkc.strategies.plan import Plan, point_bytes
 from bigfkc.strategies.preparation import Preparation
 from bigfkc.strategies.reading import Stretch, no_usable_rows
 from bigfkc.strategies.scan import Scan
@@ -60,7 +60,7 @@ def single_pass(scan: Scan, plan: Plan, how: Batching) -> tuple[Model, Summary]:
         work=_fold,
         shared=lambda carried: (how, carried),
         absorb=lambda _, results: results[0],
-        width=lambda _: 1,
+        width=1,
     )
     if data is None:
         raise no_usable_rows(scan.source)
@@ -77,7 +77,7 @@ def _fold(context: tuple[Batching, _Carried], stretch: Stretch) -> _Carried:
 
 
 def online(scan: Scan, plan: Plan, how: Batching) -> tuple[Model, Summary]:
-    leaf_bytes = 8 * plan.batch_size * (point_width(scan.source.layout) + 2)
+    leaf_bytes = plan.batch_size * point_bytes(scan.source.layout)
     data, *others = reduce_as_tree(scan, "clustering batches", how, _leaf, _merge, leaf_bytes)
     for number, node in enumerate(others):
         data = Summary.joined([_merge(how, (-2, number, data)), node])

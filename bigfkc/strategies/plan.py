@@ -1,18 +1,19 @@
-"""The sizes that shape a result, resolved from the options and the data's shape alone, and their memory."""
+"""The sizes that shape a result, resolved from the options and the data's shape alone."""
 
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from bigfkc.errors import InputError, TooFewRowsError
-from bigfkc.metrics.tally import MOST_MEANS
 from bigfkc.notes import Choice
 from bigfkc.options import Options, flag
 from bigfkc.protocol import Core, Refinable
-from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, Needs
+from bigfkc.runtime.memory import MIB
 from bigfkc.runtime.progress import log
 from bigfkc.storage.blocks import Blocks, Shape
 from bigfkc.storage.row_arrays import trailing_shapes
-from bigfkc.storage.source import Layout, Source
+from bigfkc.storage.source import Layout
 from bigfkc.strategies.preparation import COMPONENTS, MOST_PLAIN_FEATURES
 from bigfkc.values import Value
 
@@ -20,7 +21,7 @@ MOST_FEATURES = 2**17
 PILOT_ROWS = 4096
 SUMMARY_POINTS = 4000
 _BLOCK_ROWS, _BLOCK_BYTES = 2**19, 16 * MIB
-_SAMPLE_VALUES = 2**25
+_SAMPLE_VALUES, _SAMPLE_MEMBERSHIPS = 2**25, 2**22
 _POINTS_PER_CLUSTER = 10
 _USED_BY = {
     "sample_size": ("rse", "sp", "online", "approx"),
@@ -80,6 +81,11 @@ def point_width(layout: Layout) -> int:
     return COMPONENTS if layout.n_features > MOST_PLAIN_FEATURES else layout.n_features
 
 
+def point_bytes(layout: Layout) -> int:
+    """Of one point of a sample or a summary, with its weight and the like."""
+    return point_width(layout) * (4 if np.can_cast(layout.dtype, np.float32) else 8) + 48
+
+
 def written_row_bytes(n_clusters: int, top: int | None) -> int:
     return 4 * sum(map(math.prod, trailing_shapes(n_clusters, top).values()))
 
@@ -100,7 +106,8 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
         if (size := getattr(options, name)) and size < most and options.strategy in ("auto", *_USED_BY[name]):
             raise InputError(f"{flag(name)} {size} is less than the {most} clusters. Raise it, or lower -k.")
     project = layout.n_features > MOST_PLAIN_FEATURES and not core.takes_dissimilarities
-    usual = max(min(core.sample_size, _SAMPLE_VALUES // point_width(layout)), _POINTS_PER_CLUSTER * most)
+    usual = min(core.sample_size, _SAMPLE_VALUES // point_width(layout), _SAMPLE_MEMBERSHIPS // most)
+    usual = max(usual, _POINTS_PER_CLUSTER * most)
     strategy, choices = _strategy(options, layout, core, options.sample_size or usual)
     streams = strategy in ("sp", "online")
     summary = max(min(usual, SUMMARY_POINTS), _POINTS_PER_CLUSTER * most // 2)
@@ -156,47 +163,3 @@ def _strategy(options: Options, layout: Layout, core: Core, sample_size: int) ->
             Choice("strategy", "exact", f"all {n_rows:,} rows fit in a sample of {sample_size:,}")
         ]
     return "rse", [Choice("strategy", "rse", f"{n_rows:,} rows are more than a sample of {sample_size:,}")]
-
-
-def labelling_needs(source: Source, blocks: Blocks, n_clusters: int, top: int | None, held: int = 0) -> Needs:
-    """The memory of a label pass, with `held` bytes of model."""
-    layout, width = source.layout, point_width(source.layout)
-    staged = source.staging_reason(blocks) is not None
-    reading = source.staged_read_bytes(blocks) if staged else source.read_bytes(blocks)
-    # Beside the rows as read: their numbers and weights, a copy without the missing ones, the output twice.
-    block = blocks.rows * (24 + layout.row_bytes + 2 * written_row_bytes(n_clusters, top))
-    tile = tile_rows(width, n_clusters) * (12 * width + 24 * n_clusters + 256) + 8 * MIB
-    tallies = 24 * min(n_clusters * layout.n_features, MOST_MEANS)
-    projection = 12 * layout.n_features * COMPONENTS * (width != layout.n_features)
-    return Needs(
-        libraries=LIBRARY_BYTES + layout.library_bytes,
-        held=held + tallies + projection,
-        fit=source.staging_bytes(blocks) if staged else 0,
-        task=reading + block + tile + tallies + projection,
-        remedy="store the input in smaller chunks",
-    )
-
-
-def needs_of(plan: Plan, source: Source, core: Core, n_clusters: int, top: int | None, hinted: int) -> Needs:
-    layout = source.layout
-    width = layout.n_features if core.takes_dissimilarities else point_width(layout)
-    labelling = labelling_needs(source, Blocks(layout.grid, plan.block_shape), n_clusters, top)
-    points = min(plan.core_points, layout.n_rows) + hinted
-    itemsize = 8 if plan.streams or layout.dtype.itemsize > 4 or layout.dtype.name.endswith("int32") else 4
-    sample = points * (width * itemsize + 48)
-    fit = core.memory(points, width, n_clusters)
-    pilot = (
-        3 * min(PILOT_ROWS, layout.n_rows) * layout.row_bytes + 40 * layout.n_features * width * plan.project
-    )
-    # A pass holds the sample, a wave's candidates and their union; a tree holds a few levels of summaries.
-    held = sample * (10 if plan.streams else 3)
-    on_workers = plan.strategy == "online" or plan.prototypes == "medoids"
-    task = labelling.task + (8 * sample + fit * on_workers if plan.streams else 0)
-    smaller = "use --strategy rse" if plan.strategy == "exact" else "lower --sample-size"
-    return Needs(
-        libraries=labelling.libraries,
-        held=labelling.held + held,
-        fit=max(labelling.fit, fit, pilot * plan.needs_pilot),
-        task=task,
-        remedy=f"{smaller} and --batch-size" if plan.streams else smaller,
-    )

@@ -13,9 +13,10 @@ from bigfkc.numerics.condense import Summary, condense
 from bigfkc.numerics.frame import Frame
 from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.neighbours import Neighbours
+from bigfkc.strategies.plan import point_bytes
 from bigfkc.strategies.preparation import Preparation
 from bigfkc.strategies.reading import Stretch, Usable, no_usable_rows
-from bigfkc.strategies.scan import WAVE_TASKS, Scan, keyed_rng
+from bigfkc.strategies.scan import WAVE_BYTES, Scan, keyed_rng
 from bigfkc.values import Array, Value
 
 _ROUGH_CENTRES = 32
@@ -56,14 +57,8 @@ class Candidates(Value, name="candidates"):
     importance: Array
     priority: Array
     numbers: Array
-    seen_weight: float  # of all the rows that they were chosen from
-
-    def __getitem__(self, index: Array) -> "Candidates":
-        arrays = self.values, self.weights, self.importance, self.priority, self.numbers
-        return Candidates(*(array[index] for array in arrays), self.seen_weight)  # type: ignore[call-arg,arg-type]
-
-    def highest(self, count: int) -> "Candidates":
-        return self if len(self.numbers) <= count else self[_highest(self.priority, count)]
+    seen_rows: int  # that they were chosen from
+    seen_weight: float
 
     def sample(self, size: int) -> tuple[Summary, Array]:
         """The nested sample of this size, in row order, and its rows' numbers."""
@@ -74,9 +69,7 @@ class Candidates(Value, name="candidates"):
             kept, threshold = ranked[:size], self.priority[ranked[size]]
         kept = kept[np.argsort(self.numbers[kept])]
         weights = self.weights[kept] * np.maximum(1, threshold / self.importance[kept])
-        if (
-            threshold and (self.importance == 1).all()
-        ):  # the count is known exactly, so nothing need be estimated
+        if threshold and (self.importance == 1).all():  # the count is known, and need not be estimated
             weights = self.weights[kept] * (self.seen_weight / size)
         return Summary.of_rows(self.values[kept], weights), self.numbers[kept]
 
@@ -105,15 +98,20 @@ def draw_candidates(
         full = kept is not None and len(kept.numbers) == draw.count
         return replace(draw, threshold=float(kept.priority.min())) if kept and full else draw
 
-    slots = scan.executor.slots
+    def ration(kept: Candidates | None) -> int:
+        """As many blocks as yield a wave's bytes. Of n rows more, about count · n / seen_rows make it."""
+        rows = scan.blocks.rows
+        each = rows * draw.count / max(kept.seen_rows if kept else 0, draw.count, rows)
+        return max(2, int(WAVE_BYTES / (each * point_bytes(scan.source.layout))))
+
     candidates = scan.fold(
         phase,
         None,
         work=_draw,
         shared=with_threshold,
         absorb=lambda kept, parts: _merged([kept, *parts], draw.count),
-        # A wave as large as all before it yields about one more sample's worth of candidates.
-        width=lambda done: min(max(2, done), WAVE_TASKS * slots),
+        width=scan.wave_tasks(1),
+        ration=ration,
     )
     if candidates is None:
         raise no_usable_rows(scan.source)
@@ -133,7 +131,7 @@ def _draw(draw: _Draw, stretch: Stretch) -> Candidates | None:
         few = rows[chosen]
         values = draw.preparation(few.values) if draw.preparation else np.empty((len(few), 0))
         found = values, few.weights, importance[chosen], priority[chosen], few.numbers
-        kept = _merged([kept, Candidates(*found, float(rows.weights.sum()))], draw.count)
+        kept = _merged([kept, Candidates(*found, len(rows), float(rows.weights.sum()))], draw.count)
     return kept
 
 
@@ -141,10 +139,18 @@ def _merged(parts: list[Candidates | None], count: int) -> Candidates | None:
     found = [part for part in parts if part is not None]
     if len(found) < 2:
         return found[0] if found else None
-    columns = zip(*((p.values, p.weights, p.importance, p.priority, p.numbers) for p in found), strict=True)
-    values, weights, importance, priority, numbers = map(np.concatenate, columns)
-    seen_weight = sum(part.seen_weight for part in found)
-    return Candidates(values, weights, importance, priority, numbers, seen_weight).highest(count)
+    columns = zip(*((p.weights, p.importance, p.priority, p.numbers) for p in found), strict=True)
+    weights, importance, priority, numbers = map(np.concatenate, columns)
+    kept = np.sort(_highest(priority, count))
+    # The values are the bulk, so those that stay are copied just once: `clip` needs no buffer.
+    values = np.empty((len(kept), found[0].values.shape[1]), found[0].values.dtype)
+    first = 0
+    for part in found:
+        start, stop = np.searchsorted(kept, [first, first + len(part.numbers)])
+        part.values.take(kept[start:stop] - first, axis=0, out=values[start:stop], mode="clip")
+        first += len(part.numbers)
+    seen = sum(part.seen_rows for part in found), sum(part.seen_weight for part in found)
+    return Candidates(values, weights[kept], importance[kept], priority[kept], numbers[kept], *seen)
 
 
 def _highest(priority: Array, count: int) -> Array:

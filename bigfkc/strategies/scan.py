@@ -69,16 +69,22 @@ class Scan:
         work: Callable[[Shared, Stretch], Part],
         shared: Callable[[State], Shared],
         absorb: Callable[[State, list[Part]], State],
-        width: Callable[[int], int],
+        width: int,
+        ration: Callable[[State], int] | None = None,
         resumable: bool = True,
     ) -> State:
-        """One pass. `width(tasks done)` sizes the next wave; the outcome must not depend on those sizes."""
+        """One pass, in waves of `width` tasks, or of fewer or shorter ones to keep to a `ration` of blocks.
+
+        The outcome must not depend on those sizes.
+        """
         checkpoints = self.checkpoints if resumable else Checkpoints()
         done, state = checkpoints.load(phase) or (0, state)
-        span, total, save_after = self.span, len(self.blocks), 0.0
+        total, save_after = len(self.blocks), 0.0
         self.progress.begin(phase, total, done)
         while done < total:
-            firsts = range(done, total, span)[: width(done // span)]
+            count = min(width * self.span, ration(state) if ration else total)
+            span = max(1, count // width) if ration else self.span
+            firsts = range(done, min(done + count, total), span)[:width]
             stretches = [self.stretch(first, span) for first in firsts]
             state = absorb(state, self.map(work, shared(state), stretches, lambda s: len(s.indices)))
             done = stretches[-1].indices.stop

@@ -14,7 +14,8 @@ from bigfkc.storage.source import Selection, Source
 from bigfkc.strategies.fitted import Fitted
 from bigfkc.strategies.fitting import Fitting, Retained
 from bigfkc.strategies.hints import hints_for
-from bigfkc.strategies.plan import Plan, needs_of, plan_for
+from bigfkc.strategies.needs import needs_of
+from bigfkc.strategies.plan import Plan, plan_for
 from bigfkc.strategies.scan import Scan
 
 

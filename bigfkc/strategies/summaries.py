@@ -1,21 +1,25 @@
 """`sp` and `online` with `--prototypes summary`: workers condense blocks, and the core sees few batches."""
 
+import itertools
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from bigfkc.model import Model
 from bigfkc.numerics.condense import Summary, condense
 from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.source import Layout
 from bigfkc.strategies.learner import Learner
-from bigfkc.strategies.plan import Plan, point_width
+from bigfkc.strategies.plan import Plan, point_bytes, point_width
 from bigfkc.strategies.preparation import Preparation
 from bigfkc.strategies.reading import Stretch
 from bigfkc.strategies.scan import Scan, keyed_rng
 from bigfkc.strategies.tree import FAN_IN, reduce_as_tree
 
 _BATCHES = 3
+_CHEAP_VALUES = 2**18  # in one node of the tree
 _LEAST_LEAF_POINTS, _ROWS_PER_LEAF_POINT = 256, 256
 
 
@@ -74,44 +78,67 @@ def within_clusters(data: Summary, model: Model | None, size: int, rng: np.rando
     return Summary.joined([condense(c, 1 + spare * len(c) // len(data), rng, rounds=2) for c in clusters])
 
 
-@dataclass(frozen=True, eq=False)
-class _Condensing:
-    preparation: Preparation
-    seed: int
-    points_per_row: float  # what each part of the file is owed
-    leaf_size: int
-    node_size: int
-
-
 def leaf_size(blocks: Blocks, n_clusters: int) -> int:
     """The points that a block is condensed to, unless the file is so short that it is owed more."""
     return max(_LEAST_LEAF_POINTS, blocks.rows // _ROWS_PER_LEAF_POINT, 4 * n_clusters)
 
 
+@dataclass(frozen=True)
+class TreeSizes:
+    """Each part of the file is owed its share of the points, and keeps more for as long as that is cheap."""
+
+    wanted: int  # of the whole file
+    n_rows: int
+    block_rows: int
+    least_leaf: int
+    least_node: int
+    most_node: int
+
+    @classmethod
+    def of(cls, plan: Plan, layout: Layout, blocks: Blocks, n_clusters: int) -> Self:
+        wanted = max(_BATCHES * plan.batch_size, 2 * plan.sample_size)
+        leaf = min(leaf_size(blocks, n_clusters), wanted)
+        node = max(leaf, _CHEAP_VALUES // point_width(layout))
+        return cls(wanted, layout.n_rows, blocks.rows, leaf, node, plan.sample_size)
+
+    def leaf(self, rows: int) -> int:
+        return max(self.least_leaf, math.ceil(self.wanted * rows / self.n_rows))
+
+    def node(self, blocks: int) -> int:
+        return min(self.most_node, max(self.least_node, self.leaf(blocks * self.block_rows)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Condensing:
+    preparation: Preparation
+    seed: int
+    sizes: TreeSizes
+    span: int  # blocks in a task
+
+
 def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int) -> list[Summary]:
     """One pass over the file, which leaves a few batches of weighted points in file order."""
-    layout = scan.source.layout
-    wanted = max(_BATCHES * plan.batch_size, 2 * plan.sample_size)
-    leaf = min(leaf_size(scan.blocks, n_clusters), wanted)
-    how = _Condensing(preparation, plan.seed, wanted / layout.n_rows, leaf, plan.sample_size)
-    largest = max(how.leaf_size, min(how.node_size, how.leaf_size * scan.span))
-    nodes = reduce_as_tree(scan, "condensing", how, _leaf, _merge, 8 * largest * (point_width(layout) + 2))
+    sizes = TreeSizes.of(plan, scan.source.layout, scan.blocks, n_clusters)
+    how, wanted = _Condensing(preparation, plan.seed, sizes, scan.span), sizes.wanted
+    largest = sizes.node(scan.span) if scan.span > 1 else sizes.leaf(scan.blocks.rows)
+    nodes = reduce_as_tree(scan, "condensing", how, _leaf, _merge, largest * point_bytes(scan.source.layout))
 
     if sum(map(len, nodes)) > wanted:
         # Half by weight and half by count, so neither heavy rows nor a masked region takes all the room.
         weights, counts = np.array([(node.weights.sum(), len(node)) for node in nodes]).T
-        sizes = np.maximum(1, wanted * (weights / weights.sum() + counts / counts.sum()) // 2).astype(int)
-        nodes = scan.map(_resized, plan.seed, list(enumerate(zip(nodes, sizes.tolist(), strict=True))))
+        shares = np.maximum(1, wanted * (weights / weights.sum() + counts / counts.sum()) // 2).astype(int)
+        nodes = scan.map(_resized, plan.seed, list(enumerate(zip(nodes, shares.tolist(), strict=True))))
     points = Summary.joined(nodes)
     n_batches = math.ceil(len(points) / plan.batch_size)
-    return [points[indices] for indices in np.array_split(np.arange(len(points)), n_batches)]
+    edges = np.arange(n_batches + 1) * len(points) // n_batches
+    return [points[first:stop] for first, stop in itertools.pairwise(edges)]
 
 
 def _leaf(how: _Condensing, stretch: Stretch) -> Summary | None:
     parts: list[Summary] = []
     for index, block in stretch:
         if len(rows := block.weighty()):
-            size = max(how.leaf_size, math.ceil(how.points_per_row * stretch.blocks[index].size))
+            size = how.sizes.leaf(stretch.blocks[index].size)
             points = Summary.of_rows(how.preparation(rows.values), rows.weights)
             parts.append(condense(points, size, keyed_rng(how.seed, "leaf", index)))
         if len(parts) > 1 and (len(parts) == FAN_IN or index == stretch.indices[-1]):
@@ -121,7 +148,8 @@ def _leaf(how: _Condensing, stretch: Stretch) -> Summary | None:
 
 def _merge(how: _Condensing, item: tuple[int, int, Summary]) -> Summary:
     level, first, union = item
-    return condense(union, how.node_size, keyed_rng(how.seed, "merge", level + 1, first), rounds=2)
+    size = how.sizes.node(how.span * FAN_IN ** (level + 1))
+    return condense(union, size, keyed_rng(how.seed, "merge", level + 1, first), rounds=2)
 
 
 def _resized(seed: int, item: tuple[int, tuple[Summary, int]]) -> Summary:

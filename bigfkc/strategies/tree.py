@@ -48,7 +48,7 @@ def reduce_as_tree(
         work=_leaf,
         shared=lambda _: context,
         absorb=absorb,
-        width=lambda _: scan.wave_tasks(leaf_bytes),
+        width=scan.wave_tasks(leaf_bytes),
     )
     if not levels:
         raise no_usable_rows(scan.source)
