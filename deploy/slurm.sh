@@ -11,7 +11,8 @@ set -euo pipefail
 
 job=${1:?name a job file}
 private=$(mktemp -d "$PWD/.bigfkc-dask.XXXXXX") # must be on storage that every node sees
-trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$private"' EXIT
+# The cluster holds nothing worth saving, and a worker that is still connecting may outlast a TERM.
+trap 'kill -KILL $(jobs -p) 2>/dev/null || true; wait; rm -rf "$private"' EXIT
 
 # Other users share the network, so the cluster admits only holders of this job's own key.
 openssl req -x509 -newkey rsa:2048 -nodes -days 7 -subj /CN=bigfkc \
