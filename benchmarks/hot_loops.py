@@ -40,7 +40,7 @@ def sgemm_peak(threads: int) -> float:
         return threads * 2 * SIDE**3 / fastest(lambda: list(pool.map(lambda m: np.matmul(*m), a)))
 
 
-def row_of(features: int, peak: float) -> list[object]:
+def row_of(features: int) -> list[object]:
     rng, n = np.random.default_rng(0), min(2**19, 2**22 // features)
     x = 4 * rng.standard_normal((CLUSTERS, features))[rng.integers(CLUSTERS, size=n)]
     x = (x + rng.standard_normal(x.shape)).astype(np.float32)
@@ -54,7 +54,10 @@ def row_of(features: int, peak: float) -> list[object]:
     )
     framed = kernel.frame(x)
     sums = GaussianSums(framed[:LANDMARKS], np.array([kernel.framed_gamma]), masses[None])
-    seconds, size = fastest(lambda: rbf(block)), leaf_size(Blocks((n,), (n,)), CLUSTERS)
+    # In turns, because a shared machine's speed drifts.
+    turns = [(fastest(lambda: rbf(block), 3), sgemm_peak(1)) for _ in range(4)]
+    seconds, peak = min(seconds for seconds, _ in turns), max(peak for _, peak in turns)
+    size = leaf_size(Blocks((n,), (n,)), CLUSTERS)
     return [
         features,
         f"{n / seconds / 1e6:.2f}",
@@ -69,7 +72,7 @@ def main() -> None:
     with threadpool_limits(1):
         peak = sgemm_peak(1)
         scaling = sgemm_peak(2) / peak
-        rows = [row_of(features, peak) for features in (2, 8, 16, 32, 64, 784)]
+        rows = [row_of(features) for features in (2, 8, 16, 32, 64, 784)]
     header = [
         "Features",
         "rbf, M rows/s",

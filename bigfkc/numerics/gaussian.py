@@ -28,10 +28,11 @@ from bigfkc.values import Array
 
 TILE_ROWS = 256
 # Beyond these, BLAS's own blocking wins.
-MOST_FUSED_FEATURES = 1024 if WIDTH == 32 else 64
+MOST_FUSED_FEATURES = 2**15 // WIDTH
 MOST_FUSED_CLUSTERS = 64
-_GROUP = 4  # columns of a product computed at once, each in its own registers
-_STRIP = 64  # support points whose kernel values wait in the first-level cache
+# Columns of a product computed at once, each in its own registers. Six fill those of AVX2; clusters are few.
+_SUPPORT_GROUP, _CLUSTER_GROUP = 6, 4
+_STRIP = 60  # support points whose kernel values wait in the first-level cache
 
 
 class GaussianSums:
@@ -46,9 +47,9 @@ class GaussianSums:
         self._ratios = (gammas / gammas[0]).astype(np.float32)
         self._coefficients = coefficients.astype(np.float32)
         self._fuses = support.shape[1] <= MOST_FUSED_FEATURES and self.n_clusters <= MOST_FUSED_CLUSTERS
-        self._grouped_factors = _grouped(_padded(self._factors, 0, _GROUP).T)
-        padded = _padded(self._coefficients, 1, _GROUP)
-        self._grouped_coefficients = np.stack([_grouped(padded[g]) for g in range(n_widths)])
+        self._grouped_factors = _grouped(self._factors.T, _SUPPORT_GROUP)
+        padded = _padded(self._coefficients, 1, _SUPPORT_GROUP)
+        self._grouped_coefficients = np.stack([_grouped(padded[g], _CLUSTER_GROUP) for g in range(n_widths)])
 
     def __call__(self, rows: Array) -> Array:
         return self.fused(rows) if self._fuses else self.tiled(rows)
@@ -79,13 +80,23 @@ def _padded(array: Array, axis: int, multiple: int) -> Array:
     return np.pad(array, widths)
 
 
-def _grouped(matrix: Array) -> Array:
-    """(depth, columns) as (groups, depth, _GROUP), the order in which `_products` reads it."""
-    return np.ascontiguousarray(_padded(matrix, 1, _GROUP).reshape(len(matrix), -1, _GROUP).swapaxes(0, 1))
+def _grouped(matrix: Array, group: int) -> Array:
+    """(depth, columns) as (groups, depth, group), the order in which the products read it."""
+    return np.ascontiguousarray(_padded(matrix, 1, group).reshape(len(matrix), -1, group).swapaxes(0, 1))
 
 
 @inlined
-def _products(tile: Array, matrix: Array, first: int, depth: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+def _six_products(tile: Array, matrix: Array) -> tuple[Lanes, ...]:
+    a = b = c = d = e = f = splat(0.0)
+    for k in range(len(matrix)):
+        x = load(tile, k)
+        a, b, c = fma(x, matrix[k, 0], a), fma(x, matrix[k, 1], b), fma(x, matrix[k, 2], c)
+        d, e, f = fma(x, matrix[k, 3], d), fma(x, matrix[k, 4], e), fma(x, matrix[k, 5], f)
+    return a, b, c, d, e, f
+
+
+@inlined
+def _four_products(tile: Array, matrix: Array, first: int, depth: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     a = b = c = d = splat(0.0)
     for k in range(depth):
         x, row = load(tile, k), np.uintp(first + k)
@@ -96,10 +107,10 @@ def _products(tile: Array, matrix: Array, first: int, depth: int) -> tuple[Lanes
 
 @compiled
 def _fused(rows: Array, factors: Array, ratios: Array, coefficients: Array, n_clusters: int) -> Array:
-    n_features, n_support = rows.shape[1], len(factors) * _GROUP
+    n_features, n_support = rows.shape[1], len(factors) * _SUPPORT_GROUP
     cluster_groups = coefficients.shape[1]
     sums = np.empty((len(rows), n_clusters), np.float32)
-    tile, totals = new_tile(n_features + 2), new_tile(cluster_groups * _GROUP)
+    tile, totals = new_tile(n_features + 2), new_tile(cluster_groups * _CLUSTER_GROUP)
     exponents, values = new_tile(_STRIP), new_tile(_STRIP)
     store(tile, n_features + 1, splat(1.0))
     for first in range(0, len(rows), WIDTH):
@@ -111,16 +122,17 @@ def _fused(rows: Array, factors: Array, ratios: Array, coefficients: Array, n_cl
         totals[:] = 0
         for start in range(0, n_support, _STRIP):
             length = min(_STRIP, n_support - start)
-            for at in range(0, length, _GROUP):
-                four = _products(tile, factors[(start + at) // _GROUP], 0, n_features + 2)
-                for j in range(_GROUP):
-                    store(exponents, at + j, four[j])
+            for at in range(0, length, _SUPPORT_GROUP):
+                six = _six_products(tile, factors[(start + at) // _SUPPORT_GROUP])
+                for j in range(_SUPPORT_GROUP):
+                    store(exponents, at + j, six[j])
             for width in range(len(ratios)):
                 for at in range(length):
                     store(values, at, exp2(lesser(load(exponents, at), 0.0) * ratios[width]))
                 for group in range(cluster_groups):
-                    four = _products(values, coefficients[width, group], start, length)
-                    for j in range(_GROUP):
-                        store(totals, group * _GROUP + j, load(totals, group * _GROUP + j) + four[j])
+                    four = _four_products(values, coefficients[width, group], start, length)
+                    for j in range(_CLUSTER_GROUP):
+                        cluster = group * _CLUSTER_GROUP + j
+                        store(totals, cluster, load(totals, cluster) + four[j])
         out_of_lanes(totals, sums, first)
     return sums

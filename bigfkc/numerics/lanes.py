@@ -22,7 +22,7 @@ from numba.extending import models, overload, register_model
 
 from bigfkc.values import Array
 
-# Two registers, so that a group of four sums and its operands fit in the register file.
+# Two registers, so that a group of six sums and its operands fit in the register file.
 WIDTH = 32 if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", get_host_cpu_features()) else 16
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
 
