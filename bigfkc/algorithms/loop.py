@@ -22,6 +22,8 @@ _TRIAL_ITERATIONS, _TRIAL_TOLERANCE = 25, 1e-2
 _FIRST_M, _HIGHER_M, _LOWER_M = 1.1, (1.2, 1.35, 1.5, 1.75, 2.0), (1.05, 1.02, 1.01)
 _LEAST_AGREEMENT, _LEAST_CERTAINTY = 0.95, 0.75
 _LEAST_GAIN = 1e-3
+# Among more clusters some pair is always trading a point, so a level objective also ends the iteration.
+_MANY_CLUSTERS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +90,8 @@ def iterate(scheme: Scheme[P], u: Array, m: float, most: int, tolerance: float) 
         previous, u = u, scheme.memberships(d2, m, u)
         history.append(scheme.objective(d2, u, m))
         converged = bool(np.abs(u - previous).max() < tolerance)
+        if u.shape[1] > _MANY_CLUSTERS and len(history) > 2:
+            converged |= bool(np.ptp(history[-3:]) < tolerance / 100 * abs(history[-1]))
         if converged or len(history) >= most:
             return Step(prototypes, d2, u, m, tuple(history), converged)
 

@@ -155,3 +155,10 @@ def test_known_labels_number_the_clusters_and_leave_the_rest_to_be_found():
 
 def test_a_guided_core_without_hints_says_so():
     assert "No hints" in fit(CORES["ss-fcmk"](), RINGS[0], 2).notes.warnings[0]
+
+
+def test_many_clusters_stop_once_the_objective_is_level():
+    x = np.random.default_rng(0).uniform(size=(3000, 2))
+    early, late = (fit(KFCM(kernel="linear", m=1.5, tolerance=t), x, 100).notes.history for t in (1e-2, 0))
+    assert np.ptp(early[-3:]) < 1e-4 * early[-1] < np.ptp(early[-6:-3])
+    assert early[-1] == pytest.approx(late[-1], rel=0.02)
