@@ -115,17 +115,6 @@ def without_offsets(name: str) -> Core:
     return type("WithoutOffsets", (CORES[name],), {"scheme_type": Relational})()
 
 
-def published_fleck_scale(x: Array, inside: Array, rounds: int) -> float:
-    """σ after the survey's Eq 19-21, from the true memberships, as a share of the median squared distance."""
-    r = cdist(x, x, "sqeuclidean")
-    within, sigma = np.outer(inside, inside), np.median(r)
-    across = np.outer(inside, ~inside) | np.outer(~inside, inside)
-    for _ in range(rounds):
-        terms = r * np.exp(-r / sigma)
-        sigma = (r * terms)[within].sum() / terms[within | across].sum()
-    return sigma / np.median(r)
-
-
 def tabulate() -> None:
     made, (wine, cultivar) = examples(), datasets.load_wine(return_X_y=True)
     data = {name: made[name] for name in ("moons", "densities", "sizes", "bars", "noise")}
@@ -139,12 +128,6 @@ def tabulate() -> None:
     publish("gallery", table(["ARI", *data], rows), "algorithms.md")
 
     x, y = made["densities"]
-    scales = ", ".join(f"{published_fleck_scale(x, y == 1, n):.1g}" for n in (1, 5, 20))
-    publish(
-        "fleck",
-        f'On "densities", 1, 5 and 20 rounds of Eq 19-21 leave σ at {scales} of the median r.\n',
-        "algorithms.md",
-    )
     weights = fitted(CORES["rfcmk"](), x, y)[0].notes.learned["kernel_weights"]
     first, second = (", ".join(f"{weight:.2f}" for weight in row) for row in weights)
     publish(

@@ -3,7 +3,7 @@
     σ_i = argmax (mean D_i between cluster i and the rest - mean D_i within it),   D_i = 2 - 2 exp(-r / σ_i)
     d²_ij = (D_i a_i)_j - a_iᵀ D_i a_i / 2 + offset_i
 
-The published fixed-point update for σ drives it to 0, so the maximum is searched for directly.
+The published fixed-point update can run down to σ = 0, so the maximum is searched for directly.
 """
 
 from dataclasses import dataclass
