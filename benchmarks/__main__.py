@@ -8,7 +8,8 @@ from benchmarks.common import ENVIRONMENT
 
 # Each runs in a process of its own, so that none inherits another's memory or BLAS settings.
 MODULES = {
-    "speed": ["speed"],
+    "speed": ["speed", "speed"],
+    "million": ["speed", "million"],
     "hot-loops": ["hot_loops"],
     "rows": ["scale", "rows"],
     "beyond-memory": ["scale", "beyond-memory"],

@@ -23,9 +23,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 MIB = 2**20
 BIGFKC = [sys.executable, "-m", "bigfkc"]
 # Some machines pin OpenBLAS to old kernels, which would slow the peers and the yardstick alike.
-ENVIRONMENT = {
-    name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "OMP_"))
-}
+# Without bytecode, a checkout would start more slowly than an installed copy.
+_UNSET = ("OPENBLAS_", "OMP_", "PYTHONDONTWRITEBYTECODE")
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(_UNSET)}
 
 
 @dataclass(frozen=True)

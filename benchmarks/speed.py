@@ -52,12 +52,15 @@ def draw(panels: dict[str, dict[str, tuple[float, float]]]) -> None:
     figure.savefig(DOCS / "images/speed.png", dpi=110)
 
 
-def main() -> None:
+def eight_million() -> None:
     with generated("blobs", 8_000_000, 32, 10) as data:
         blobs = compared("speed-blobs", data, [*OURS, NYSTROEM, MINIBATCH, FAISS])
     with generated("rings", 8_000_000, 2, 2) as data:
         rings = compared("speed-rings", data, ["bigfkc, defaults", NYSTROEM, MINIBATCH, FAISS])
     draw({"Ten blobs, 8M × 32": blobs, "Two rings, 8M × 2": rings})
+
+
+def million() -> None:
     with generated("blobs", 1_000_000, 32, 10) as data:
         compared(
             "speed-million", data, ["bigfkc, defaults", "bigfkc, linear kernel", FAISS, *WHOLE_DATA_PEERS]
@@ -67,4 +70,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    {"speed": eight_million, "million": million}[sys.argv[1]]()
