@@ -12,6 +12,8 @@ from dask.system import CPU_COUNT
 
 from bigfkc.errors import TooFewRowsError
 from bigfkc.numerics.condense import Summary, condense
+from bigfkc.numerics.frame import Frame
+from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.protocol import Hints
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.process import one_blas_thread
@@ -20,15 +22,16 @@ from bigfkc.storage.inputs import open_source
 from bigfkc.strategies.fitted import Fitted
 from bigfkc.strategies.fitting import Fitting
 from bigfkc.strategies.labelling import Labeller
-from bigfkc.strategies.plan import written_row_bytes
+from bigfkc.strategies.plan import Plan, written_row_bytes
 from bigfkc.strategies.reading import Usable, stacked
 from bigfkc.strategies.scan import Scan
 from bigfkc.strategies.setup import Setup
 from bigfkc.strategies.summaries import leaf_size
+from bigfkc.values import Array
 
 T = TypeVar("T")
 
-_REHEARSED_BLOCKS = 4
+_REHEARSED_BLOCKS, _PADDING_NEIGHBOURS = 4, 16
 # Assumed, since a dry run writes nothing and does not iterate.
 _LOCAL_BYTES_PER_SECOND, _CLOSING_SECONDS, _APPROX_PASSES = 1e9, 0.3, 6
 
@@ -67,7 +70,7 @@ def _seconds(setup: Setup, opening: float) -> float | None:
     )
     with one_blas_thread(), closing(Threads(1)) as executor:
         scan = Scan(source, blocks, executor)
-        quota = math.ceil(max(plan.core_points, 3 * plan.batch_size * plan.streams) / len(indices))
+        quota = math.ceil(_rehearsed_points(setup) / len(indices))
         parts, reads, block = [], [], None
         for index in indices.tolist():
             rows, seconds = _timed(lambda i=index: scan.stretch(i).read(i))  # type: ignore[misc]
@@ -78,8 +81,12 @@ def _seconds(setup: Setup, opening: float) -> float | None:
         assert block is not None
         if not len(block):
             return None
+        few = _in_memory(scan, stacked(parts))
         try:
-            fitted, fitting = _rehearsed_fit(setup, scan, stacked(parts))
+            if plan.project:
+                fitted, fitting = _rehearsed_projection(setup, few if staged else scan)
+            else:
+                fitted, fitting = _rehearsed_fit(setup, few, plan)
         except TooFewRowsError:
             return None
         labeller = Labeller.of(fitted, setup.options.top)
@@ -95,6 +102,9 @@ def _seconds(setup: Setup, opening: float) -> float | None:
     per_row = plan.passes * reading + condensing + labelling + writing
     if plan.strategy == "approx":
         per_row += _APPROX_PASSES * (reading + 3 * labelling)
+    if plan.project and not plan.streams:  # every row that is a candidate for a while is projected too
+        share = plan.sample_size / layout.n_rows
+        per_row += labelling * share * (1 - math.log(share))
     workers = min(allotment.workers or CPU_COUNT, len(blocks))
     if allotment.scheduler in ("threads", "processes"):
         workers = min(workers, CPU_COUNT)
@@ -103,19 +113,47 @@ def _seconds(setup: Setup, opening: float) -> float | None:
     )
 
 
-def _rehearsed_fit(setup: Setup, scan: Scan, values: Any) -> tuple[Fitted, float]:
+def _rehearsed_points(setup: Setup) -> int:
+    plan = setup.plan
+    return min(max(plan.core_points, 3 * plan.batch_size * plan.streams), setup.source.layout.n_rows)
+
+
+def _rehearsed_fit(setup: Setup, few: Scan, plan: Plan) -> tuple[Fitted, float]:
     """The real strategy on about as many rows as its core will see, and that time scaled to the real run."""
-    plan, n_rows, n_few = setup.plan, setup.source.layout.n_rows, values.shape[0]
-    few = replace(scan, source=open_source(values), blocks=Blocks((n_few,), (n_few,)))
+    n_rows, n_few = setup.source.layout.n_rows, few.source.layout.n_rows
     strategy = "rse" if plan.strategy == "approx" else plan.strategy
-    fitting = Fitting(
-        few, replace(plan, strategy=strategy), setup.core, setup.options.n_clusters, Hints(), n_rows
-    )
-    (fitted, _), seconds = _timed(fitting.run)
+    (fitted, _), seconds = _timed(_fitting(setup, few, replace(plan, strategy=strategy)).run)
     # The published methods run the core on every row; the others on a fixed number.
-    return fitted, seconds * (
-        n_rows if plan.prototypes == "medoids" else max(n_few, min(plan.core_points, n_rows))
-    ) / n_few
+    seen = n_rows if plan.prototypes == "medoids" else max(n_few, min(plan.core_points, n_rows))
+    return fitted, seconds * seen / n_few
+
+
+def _rehearsed_projection(setup: Setup, scan: Scan) -> tuple[Fitted, float]:
+    """A few blocks of wide rows are too few to scale a time from, so the core gets a padded pilot."""
+    (preparation, pilot), piloting = _timed(_fitting(setup, scan, setup.plan).piloted)
+    padded = _in_memory(scan, _padded(pilot.points, _rehearsed_points(setup)))
+    fitted, fitting = _rehearsed_fit(setup, padded, replace(setup.plan, project=False, standard=False))
+    fitted = replace(fitted, preparation=preparation, n_features=setup.source.layout.n_features)
+    return fitted, piloting + fitting
+
+
+def _padded(points: Array, size: int) -> Array:
+    """The points, and up to `size` in all that lie between neighbours, so that the clusters stay apart."""
+    rng, framed, extra = np.random.default_rng(0), Frame.of(points)(points), max(size - len(points), 0)
+    nearest = Neighbours(framed)(framed, min(_PADDING_NEIGHBOURS, len(points)))[0]
+    ends = rng.integers(len(points), size=extra)
+    others = nearest[ends, rng.integers(nearest.shape[1], size=extra)]
+    between = points[ends] + rng.random((extra, 1), np.float32) * (points[others] - points[ends])
+    return np.concatenate([points, between])
+
+
+def _in_memory(scan: Scan, values: Any) -> Scan:
+    grid = values.shape[:1]
+    return replace(scan, source=open_source(values), blocks=Blocks(grid, grid))
+
+
+def _fitting(setup: Setup, scan: Scan, plan: Plan) -> Fitting:
+    return Fitting(scan, plan, setup.core, setup.options.n_clusters, Hints(), setup.source.layout.n_rows)
 
 
 def _condensing(setup: Setup, fitted: Fitted, block: Usable) -> float:

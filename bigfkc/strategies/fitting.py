@@ -55,12 +55,12 @@ class Fitting:
     def run(self) -> tuple[Fitted, Retained | None]:
         preparation, pilot = Preparation(unit=self.core.wants_unit_rows), None
         if self.plan.needs_pilot:
-            preparation, pilot = self.scan.once("pilot", self._piloted)
+            preparation, pilot = self.scan.once("pilot", self.piloted)
         if self.plan.streams:
             return self._streamed(preparation, pilot), None
         return self._sampled(preparation, pilot)
 
-    def _piloted(self) -> tuple[Preparation, Summary]:
+    def piloted(self) -> tuple[Preparation, Summary]:
         rows = read_pilot(self.scan, self.plan.seed)
         preparation = self._preparation(rows.values, rows.weights)
         return preparation, Summary.of_rows(narrowest(preparation(rows.values)), rows.weights)

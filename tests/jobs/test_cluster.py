@@ -2,12 +2,14 @@ import json
 
 import numpy as np
 import pytest
+import scipy.sparse
 import xarray as xr
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
+from bigfkc.algorithms.kfcm import KFCM
 from tests.support import blobs, same_result, snapshot, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -170,6 +172,22 @@ def test_a_dry_run_plans_and_writes_nothing(tmp_path, source, strategy):
     assert (plan["passes"], plan["output_bytes"]) == (1 + (strategy != "exact"), 900 * 20)
     assert plan["estimated_seconds"] > 0
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("stored_as", [np.asarray, scipy.sparse.csr_array])
+def test_a_dry_run_on_wide_rows_rehearses_the_core_at_its_real_size(tmp_path, monkeypatch, stored_as):
+    seen, fit = [], KFCM.fit
+
+    def watched(core, problem, **more):
+        seen.append(problem.points.shape)
+        return fit(core, problem, **more)
+
+    monkeypatch.setattr(KFCM, "fit", watched)
+    monkeypatch.setattr("bigfkc.strategies.pilot.PILOT_ROWS", 256)
+    x = np.random.default_rng(0).poisson(0.05, (900, 2100)).astype("float32")
+    plan = bigfkc.cluster(stored_as(x), tmp_path / "out", 3, kernel="linear", sample_size=700, dry_run=True)
+    assert seen == [(700, 128)]
+    assert plan["estimated_seconds"] > 0
 
 
 def test_a_tight_budget_lowers_concurrency_and_nothing_else(tmp_path, source):
