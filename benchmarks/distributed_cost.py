@@ -13,7 +13,7 @@ import psutil
 
 import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
-from bigfkc.storage.location import locate
+from bigfkc.storage.places.location import locate
 from bigfkc.strategies.scan import blocks_per_task
 
 SMALL, LARGE, FEATURES, BLOCK_ROWS = 4_000_000, 32_000_000, 32, 2**17

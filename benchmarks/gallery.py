@@ -12,7 +12,7 @@ from sklearn.preprocessing import scale
 from benchmarks.common import DOCS, publish, table
 from bigfkc import Core, Hints, Model, Problem
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.relational import Relational
+from bigfkc.algorithms.learned_kernels.relational import Relational
 from bigfkc.values import Array
 
 Data = tuple[Array, Array]

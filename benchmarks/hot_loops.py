@@ -13,8 +13,8 @@ from benchmarks.common import generated, ours, publish, scored, table
 from bigfkc.kernels.classic import Gaussian
 from bigfkc.kernels.pairwise import Expansion
 from bigfkc.model import KernelModel
-from bigfkc.numerics.condense import Summary, condense
-from bigfkc.numerics.frame import Frame
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.gaussian import GaussianSums
 from bigfkc.storage.blocks import Blocks
 from bigfkc.strategies.labelling import Labeller
@@ -48,7 +48,10 @@ def row_of(features: int) -> list[object]:
     graph = Labeller.of(bigfkc.FuzzyKernelClustering(CLUSTERS).fit(x).model_, None)
 
     # A fitted model would shed most landmarks on such easy data, so this one is built with them all.
-    kernel, masses = Gaussian(Frame.of(x), 1 / (32 * features)), rng.dirichlet(np.ones(LANDMARKS), CLUSTERS).T
+    kernel, masses = (
+        Gaussian(Centring.of(x), 1 / (32 * features)),
+        rng.dirichlet(np.ones(LANDMARKS), CLUSTERS).T,
+    )
     rbf = replace(
         graph, model=KernelModel(kernel, Expansion.of(kernel, x[:LANDMARKS], masses, np.ones(CLUSTERS)))
     )
@@ -64,7 +67,7 @@ def row_of(features: int) -> list[object]:
         f"{n * 2 * LANDMARKS * (features + CLUSTERS) / seconds / peak:.0%}",
         f"{fastest(lambda: sums.tiled(framed)) / fastest(lambda: sums.fused(framed)):.1f}",
         f"{n / fastest(lambda: graph(block)) / 1e6:.2f}",
-        f"{n / fastest(lambda: condense(Summary.of_rows(x), size, rng)) / 1e6:.2f}",
+        f"{n / fastest(lambda: coreset_of(Coreset.of_rows(x), size, rng)) / 1e6:.2f}",
     ]
 
 

@@ -50,7 +50,7 @@ class _Validated(BaseModel):
             raise InputError(f"{flag(name)}{shown}: {cause}. {cls.model_fields[name].description}") from None
 
 
-class Resources(_Validated):
+class ResourceOptions(_Validated):
     """Options that never change the result, and so may differ when a run is resumed."""
 
     memory: int | None = _option(
@@ -76,7 +76,7 @@ class Resources(_Validated):
             raise ValueError("that is not a size") from None
 
 
-class LabelOptions(Resources):
+class LabelOptions(ResourceOptions):
     """Options of every command that reads rows and writes labels."""
 
     array: str | None = _option(None, "PATH", "Which array of a store or file to read, as in obsm/X_pca.")
@@ -191,6 +191,6 @@ class Options(LabelOptions):
         return options.model_copy(update={**implied, "method": name, "kernel": options.kernel or "rbf"})
 
 
-def scheduler_of(resources: Resources) -> Any:
+def scheduler_of(resources: ResourceOptions) -> Any:
     """The scheduler that was asked for, by option or by environment."""
     return resources.scheduler or os.environ.get("DASK_SCHEDULER_ADDRESS") or "threads"

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from bigfkc.model import Model
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.values import Array, Value
 
 
@@ -68,9 +68,9 @@ class Problem:
     memo: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def data(self) -> Summary:
+    def data(self) -> Coreset:
         scatter = np.zeros(len(self.points)) if self.scatter is None else self.scatter
-        return Summary(self.points, self.weights, scatter)
+        return Coreset(self.points, self.weights, scatter)
 
 
 class Core(ABC):

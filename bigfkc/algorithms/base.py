@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Generic, Self
 import numpy as np
 from pydantic import Field
 
-from bigfkc.algorithms.loop import Effort, P, Scheme, Step, iterate, solve
+from bigfkc.algorithms.loop import P, Restarts, Step, UpdateRule, iterate, solve
 from bigfkc.errors import InputError, listing
-from bigfkc.kernels.base import Centres, Kernel, Request
+from bigfkc.kernels.base import Centres, Kernel, KernelSettings
 from bigfkc.kernels.catalogue import KERNELS
 from bigfkc.kernels.precomputed import Precomputed
 from bigfkc.model import KernelModel, Model
@@ -66,19 +66,19 @@ class BuiltIn(Core):
 @dataclass(frozen=True, eq=False)
 class Solution(Generic[P]):
     kernel: Kernel
-    scheme: Any
+    rule: Any
     step: Step[P]
     notes: Notes
 
-    def continued(self, scheme: Scheme[P], most: int, tolerance: float) -> Self:
+    def continued(self, rule: UpdateRule[P], most: int, tolerance: float) -> Self:
         """Iterate other equations from these memberships. The history is then that of their objective."""
-        step = iterate(scheme, self.step.u, self.step.m, most, tolerance)
-        return replace(self, scheme=scheme, step=step, notes=replace(self.notes, history=step.history))
+        step = iterate(rule, self.step.u, self.step.m, most, tolerance)
+        return replace(self, rule=rule, step=step, notes=replace(self.notes, history=step.history))
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelCore(BuiltIn, Generic[P]):
-    """A core that runs a Scheme in the shared loop."""
+    """A core that runs an UpdateRule in the shared loop."""
 
     starts: Count | None = None
     max_iterations: Count = 200
@@ -87,11 +87,11 @@ class KernelCore(BuiltIn, Generic[P]):
     coef0: NonNegative = 1.0
 
     @abstractmethod
-    def scheme(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> Scheme[P]:
+    def rule(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> UpdateRule[P]:
         """The update equations on this problem."""
 
     @abstractmethod
-    def centres(self, scheme: Any, step: Step[P]) -> tuple[Centres, Notes]:
+    def centres(self, rule: Any, step: Step[P]) -> tuple[Centres, Notes]:
         """The solution's centres for new rows, and what else was learned."""
 
     def model(self, solution: Solution[P], centres: Centres) -> KernelModel:
@@ -102,12 +102,12 @@ class KernelCore(BuiltIn, Generic[P]):
     def sample_size(self) -> int:
         return self.kernel_type.sample_size
 
-    def request(self, n_clusters: int) -> Request:
-        return Request(n_clusters, self.gamma, self.landmarks, self.degree, self.coef0)
+    def request(self, n_clusters: int) -> KernelSettings:
+        return KernelSettings(n_clusters, self.gamma, self.landmarks, self.degree, self.coef0)
 
-    def effort(self, n_clusters: int) -> Effort:
+    def restarts(self, n_clusters: int) -> Restarts:
         starts = self.starts or int(np.clip(200 // n_clusters, 1, 6))
-        return Effort(starts, self.max_iterations, self.tolerance)
+        return Restarts(starts, self.max_iterations, self.tolerance)
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         kernel = self.kernel_type.memory(n_points, n_features, self.request(n_clusters))
@@ -118,13 +118,13 @@ class KernelCore(BuiltIn, Generic[P]):
 
     def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[P]:
         kernel, m, notes = self.settings(problem, start, rng)
-        scheme = self.scheme(kernel, problem, rng)
-        step, solving = solve(scheme, problem, start, m, self.effort(problem.n_clusters), rng)
-        return Solution(kernel, scheme, step, notes + solving)
+        rule = self.rule(kernel, problem, rng)
+        step, solving = solve(rule, problem, start, m, self.restarts(problem.n_clusters), rng)
+        return Solution(kernel, rule, step, notes + solving)
 
     def finished(self, solution: Solution[P], problem: Problem, rng: np.random.Generator) -> KernelModel:
         step = solution.step
-        centres, learned = self.centres(solution.scheme, step)
+        centres, learned = self.centres(solution.rule, step)
         notes = solution.notes + learned
         if problem.final:
             centres, sizing = centres.for_labelling(problem.data, step.m, self.landmarks, problem.n_rows, rng)

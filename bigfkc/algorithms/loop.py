@@ -41,7 +41,7 @@ class Step(Generic[P]):
 _Ranked = tuple[tuple[float, float], Step[P]]
 
 
-class Scheme(ABC, Generic[P]):
+class UpdateRule(ABC, Generic[P]):
     """An algorithm's update equations on a fixed set of points. P holds its centres and what it learns."""
 
     weights: Array
@@ -71,24 +71,24 @@ class Scheme(ABC, Generic[P]):
         return 0.0
 
     def subset(self, indices: Array, weights: Array) -> Self | None:
-        """The scheme on some of the points, if its prototypes mean the same there. Starts are tried on it."""
+        """The rule on some of the points, if its prototypes mean the same there. Starts are tried on it."""
         return None
 
 
 @dataclass(frozen=True)
-class Effort:
+class Restarts:
     starts: int
     max_iterations: int
     tolerance: float  # on the largest change in a membership
 
 
-def iterate(scheme: Scheme[P], u: Array, m: float, most: int, tolerance: float) -> Step[P]:
+def iterate(rule: UpdateRule[P], u: Array, m: float, most: int, tolerance: float) -> Step[P]:
     prototypes, history = None, []
     while True:
-        prototypes = scheme.prototypes(u, m, prototypes)
-        d2 = scheme.sq_distances(prototypes)
-        previous, u = u, scheme.memberships(d2, m, u)
-        history.append(scheme.objective(d2, u, m))
+        prototypes = rule.prototypes(u, m, prototypes)
+        d2 = rule.sq_distances(prototypes)
+        previous, u = u, rule.memberships(d2, m, u)
+        history.append(rule.objective(d2, u, m))
         converged = bool(np.abs(u - previous).max() < tolerance)
         if u.shape[1] > _MANY_CLUSTERS and len(history) > 2:
             converged |= bool(np.ptp(history[-3:]) < tolerance / 100 * abs(history[-1]))
@@ -97,19 +97,19 @@ def iterate(scheme: Scheme[P], u: Array, m: float, most: int, tolerance: float) 
 
 
 def solve(
-    scheme: Scheme[P],
+    rule: UpdateRule[P],
     problem: Problem,
     start: Model | None,
     m: float | None,
-    effort: Effort,
+    restarts: Restarts,
     rng: np.random.Generator,
 ) -> tuple[Step[P], Notes]:
     """Try the warm start and fresh ones, choose m if it is None, and iterate the best to convergence."""
-    trial, indices = _trial_scheme(scheme, problem.n_clusters, rng)
+    trial, indices = _trial_rule(rule, problem.n_clusters, rng)
     warm = None
     if start is not None and start.n_clusters == problem.n_clusters:
         warm = start.memberships(problem.points[indices])
-    n_fresh = effort.starts if problem.final else (0 if warm is not None else min(2, effort.starts))
+    n_fresh = restarts.starts if problem.final else (0 if warm is not None else min(2, restarts.starts))
 
     def best_at(m: float) -> Step[P]:
         ranked = [] if warm is None else [_ranked(trial, _try(trial, warm, m), problem.loyalty)]
@@ -130,61 +130,63 @@ def solve(
     else:
         step = best_at(m)
 
-    u = step.u if trial is scheme else memberships(scheme.sq_distances(step.prototypes), step.m)
-    most, tolerance = effort.max_iterations, effort.tolerance
+    u = step.u if trial is rule else memberships(rule.sq_distances(step.prototypes), step.m)
+    most, tolerance = restarts.max_iterations, restarts.tolerance
     if not problem.final:
         most, tolerance = min(most, 2 * _TRIAL_ITERATIONS), max(tolerance, _TRIAL_TOLERANCE)
-    last = iterate(scheme, u, step.m, most, tolerance)
-    return last, notes + Notes(history=step.history * (trial is scheme) + last.history)
+    last = iterate(rule, u, step.m, most, tolerance)
+    return last, notes + Notes(history=step.history * (trial is rule) + last.history)
 
 
-def _trial_scheme(scheme: Scheme[P], n_clusters: int, rng: np.random.Generator) -> tuple[Scheme[P], Array]:
+def _trial_rule(
+    rule: UpdateRule[P], n_clusters: int, rng: np.random.Generator
+) -> tuple[UpdateRule[P], Array]:
     """A weighted subset that favours distant points, so that a small remote group still gets its seed."""
-    weights, size = scheme.weights, max(TRIAL_POINTS, 8 * n_clusters)
+    weights, size = rule.weights, max(TRIAL_POINTS, 8 * n_clusters)
     if len(weights) > 1.5 * size:
-        d2 = scheme.to_points(np.array([weights.argmax()]))[:, 0]
+        d2 = rule.to_points(np.array([weights.argmax()]))[:, 0]
         importance = weights * (1 + d2 / (np.average(d2, weights=weights) or 1))
         indices, factors = priority_sample(importance, size, rng)
-        if (subset := scheme.subset(indices, weights[indices] * factors)) is not None:
+        if (subset := rule.subset(indices, weights[indices] * factors)) is not None:
             return subset, indices
-    return scheme, np.arange(len(weights))
+    return rule, np.arange(len(weights))
 
 
 def _best_fresh(
-    scheme: Scheme[P], n_clusters: int, m: float, starts: int, rng: np.random.Generator
+    rule: UpdateRule[P], n_clusters: int, m: float, starts: int, rng: np.random.Generator
 ) -> _Ranked[P]:
     """The best of several starts, then improved by moving one centre at a time."""
-    tried = (_ranked(scheme, _try(scheme, scheme.seeded(n_clusters, rng), m)) for _ in range(starts))
+    tried = (_ranked(rule, _try(rule, rule.seeded(n_clusters, rng), m)) for _ in range(starts))
     best, failures = min(tried, key=itemgetter(0)), 0
     for _ in range(3 * starts if n_clusters > 2 else 0):
-        labels = relocated(scheme.to_points, scheme.weights, best[1].d2, rng)
-        moved = _ranked(scheme, _try(scheme, crisp(labels, n_clusters), m))
-        if _ranked(scheme, best[1], _LEAST_GAIN)[0] > moved[0]:
+        labels = relocated(rule.to_points, rule.weights, best[1].d2, rng)
+        moved = _ranked(rule, _try(rule, crisp(labels, n_clusters), m))
+        if _ranked(rule, best[1], _LEAST_GAIN)[0] > moved[0]:
             best = moved
         elif (failures := failures + 1) == 2:
             break
     return best
 
 
-def _try(scheme: Scheme[P], u: Array, m: float) -> Step[P]:
-    return iterate(scheme, u, m, _TRIAL_ITERATIONS, _TRIAL_TOLERANCE)
+def _try(rule: UpdateRule[P], u: Array, m: float) -> Step[P]:
+    return iterate(rule, u, m, _TRIAL_ITERATIONS, _TRIAL_TOLERANCE)
 
 
-def _settled(scheme: Scheme[P], step: Step[P]) -> Step[P]:
+def _settled(rule: UpdateRule[P], step: Step[P]) -> Step[P]:
     """A collapse is slow, so it only shows under a tighter tolerance."""
-    return iterate(scheme, step.u, step.m, 2 * _TRIAL_ITERATIONS, _TRIAL_TOLERANCE / 10)
+    return iterate(rule, step.u, step.m, 2 * _TRIAL_ITERATIONS, _TRIAL_TOLERANCE / 10)
 
 
-def _ranked(scheme: Scheme[P], step: Step[P], bonus: float = 0.0) -> _Ranked[P]:
+def _ranked(rule: UpdateRule[P], step: Step[P], bonus: float = 0.0) -> _Ranked[P]:
     objective = step.history[-1]
-    return (scheme.faults(step), objective - bonus * abs(objective)), step
+    return (rule.faults(step), objective - bonus * abs(objective)), step
 
 
-def _fuzziest(scheme: Scheme[P], step: Step[P]) -> tuple[Step[P], str]:
+def _fuzziest(rule: UpdateRule[P], step: Step[P]) -> tuple[Step[P], str]:
     """Raise m for as long as the partition stays put and the memberships still say something."""
-    labels, shares = step.u.argmax(axis=1), scheme.weights / scheme.weights.sum()
+    labels, shares = step.u.argmax(axis=1), rule.weights / rule.weights.sum()
     for m in _HIGHER_M:
-        higher = _settled(scheme, replace(step, m=m))
+        higher = _settled(rule, replace(step, m=m))
         if collapse(higher.u, shares):
             return step, f"the memberships collapse at {m}"
         if shares @ higher.u.max(axis=1) < _LEAST_CERTAINTY:

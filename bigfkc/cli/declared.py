@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import click
 
 from bigfkc.errors import InputError
-from bigfkc.options import Resources, flag
+from bigfkc.options import ResourceOptions, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def flags_of(options: type[Resources]) -> Callable[[Command], Command]:
+def flags_of(options: type[ResourceOptions]) -> Callable[[Command], Command]:
     """Values stay text, and None if absent, so that validation and defaults have one home."""
 
     def decorate(command: Command) -> Command:

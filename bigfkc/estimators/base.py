@@ -18,7 +18,7 @@ from bigfkc.algorithms.catalogue import core_for
 from bigfkc.errors import InputError
 from bigfkc.estimators.per_row import Answer, gathered, lazily, objective, readable
 from bigfkc.options import Options
-from bigfkc.runtime.schedulers import Allotment
+from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Source
 from bigfkc.strategies.fitted import Fitted
@@ -65,7 +65,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             seed = check_random_state(seed).randint(2**31)
         options = self._options(weights=weights, seed=seed, **hints)
         setup = Setup.of(data, options, core_for(options))
-        with self._started(setup.source, setup.blocks, setup.allotment) as scan:
+        with self._started(setup.source, setup.blocks, setup.resources) as scan:
             model = setup.fit(scan)[0]
             if lazy:
                 self.n_features_in_ = model.n_features
@@ -126,9 +126,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return X, weights, False
 
     @contextmanager
-    def _started(self, source: Source, blocks: Blocks, allotment: Allotment) -> Iterator[Scan]:
+    def _started(self, source: Source, blocks: Blocks, resources: Resources) -> Iterator[Scan]:
         source = readable(source, blocks)
-        with allotment.executor() as executor:
+        with resources.executor() as executor:
             executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
             yield Scan(source, blocks, executor, refuse_missing=self.missing == "error")
 
@@ -145,8 +145,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 f"{model.n_features} features as input."
             )
         blocks = blocks_for(source.layout, model.n_clusters, None)
-        allotment = Allotment.of(options, labelling_needs(source, blocks, model.n_clusters, None))
-        with self._started(source, blocks, allotment) as scan:
+        resources = Resources.of(options, labelling_needs(source, blocks, model.n_clusters, None))
+        with self._started(source, blocks, resources) as scan:
             yield scan, lazy
 
     def _answer(self, X: Any, answer: Answer) -> Any:

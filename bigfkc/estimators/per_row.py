@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.location import locate
+from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source
 from bigfkc.strategies.fitted import Fitted
 from bigfkc.strategies.labelling import Labeller, spread
-from bigfkc.strategies.reading import Stretch
+from bigfkc.strategies.reading import BlockRange
 from bigfkc.strategies.scan import Scan
 from bigfkc.values import Array
 
@@ -41,9 +41,9 @@ class _Question:
     def trailing(self) -> tuple[int, ...]:
         return () if self.answer == "labels" else (self.labeller.model.n_clusters,)
 
-    def __call__(self, stretch: Stretch) -> Array:
-        (index,), labeller = stretch.indices, self.labeller
-        rows = stretch.read(index)
+    def __call__(self, block_range: BlockRange) -> Array:
+        (index,), labeller = block_range.indices, self.labeller
+        rows = block_range.read(index)
         values = np.empty((len(rows), *self.trailing), _DTYPES[self.answer])
         for span, tile in rows.tiles(labeller.tile_rows):
             d2, u = labeller.model.evaluate(labeller.preparation(tile.values))
@@ -54,15 +54,15 @@ class _Question:
                     u.astype(np.float32, copy=False).argmax(axis=1) if self.answer == "labels" else u
                 )
         filled = spread(values, rows.mask, -1 if self.answer == "labels" else np.nan)
-        return filled.reshape(stretch.blocks[index].shape + self.trailing)
+        return filled.reshape(block_range.blocks[index].shape + self.trailing)
 
 
 def gathered(scan: Scan, fitted: Fitted, answer: Answer) -> Array:
     question, blocks = _Question(Labeller.of(fitted, 0), answer), scan.blocks
     values = np.empty(blocks.grid + question.trailing, _DTYPES[answer])
     for first in range(0, len(blocks), step := scan.wave_tasks(values.nbytes // len(blocks) + 1)):
-        stretches = [scan.stretch(index) for index in range(len(blocks))[first : first + step]]
-        for index, part in enumerate(scan.map(_Question.__call__, question, stretches), first):
+        block_ranges = [scan.block_range(index) for index in range(len(blocks))[first : first + step]]
+        for index, part in enumerate(scan.map(_Question.__call__, question, block_ranges), first):
             values[blocks[index].slices] = part
     return values
 
@@ -77,7 +77,7 @@ def lazily(scan: Scan, fitted: Fitted, answer: Answer) -> Any:
     # A closure, because Dask looks inside a dataclass, and would compute a Dask array that it found there.
     def block(block_id: tuple[int, ...]) -> Array:
         index = int(np.ravel_multi_index(block_id[: len(blocks.grid)], blocks.counts))
-        return question(Stretch(range(index, index + 1), blocks, (source,), refuse_missing))
+        return question(BlockRange(range(index, index + 1), blocks, (source,), refuse_missing))
 
     return da.map_blocks(
         block,
@@ -100,5 +100,5 @@ def objective(scan: Scan, fitted: Fitted) -> float:
     )
 
 
-def _objective(labeller: Labeller, stretch: Stretch) -> float:
-    return sum(labeller(rows)[1].objective for _, rows in stretch)
+def _objective(labeller: Labeller, block_range: BlockRange) -> float:
+    return sum(labeller(rows)[1].objective for _, rows in block_range)

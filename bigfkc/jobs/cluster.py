@@ -12,7 +12,7 @@ from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, check_output, run
 from bigfkc.options import Options
 from bigfkc.runtime.progress import Progress
-from bigfkc.storage.location import locate
+from bigfkc.storage.places.location import locate
 from bigfkc.strategies.setup import Setup
 
 
@@ -43,7 +43,7 @@ def cluster(
             options=parsed,
             recorded=recorded_options(parsed, setup.hints),
             blocks=setup.blocks,
-            allotment=setup.allotment,
+            resources=setup.resources,
             fit=setup.fit,
             progress=progress or Progress(),
             began=began,

@@ -13,11 +13,11 @@ from bigfkc.jobs.result import Result, open_result
 from bigfkc.jobs.run import Job, run
 from bigfkc.options import LabelOptions, Options, UpdateOptions
 from bigfkc.protocol import Core
-from bigfkc.runtime.memory import Needs
+from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.runtime.progress import Progress
-from bigfkc.runtime.schedulers import Allotment
+from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.location import locate
+from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source
 from bigfkc.strategies.fitted import Fitted
 from bigfkc.strategies.needs import labelling_needs, needs_of
@@ -38,7 +38,7 @@ def predict(
     earlier = open_result(result)
     parsed = LabelOptions.parse(_inheriting(options, earlier, "top"))
 
-    def needs(source: Source, blocks: Blocks) -> Needs:
+    def needs(source: Source, blocks: Blocks) -> MemoryEstimate:
         held = 3 * sum(array.nbytes for array in flatten(earlier.model)[1].values())
         return labelling_needs(source, blocks, earlier.model.n_clusters, parsed.top, held)
 
@@ -66,7 +66,7 @@ def update(
             "A model of a precomputed matrix cannot be updated. Cluster the enlarged matrix instead."
         )
 
-    def needs(source: Source, blocks: Blocks) -> Needs:
+    def needs(source: Source, blocks: Blocks) -> MemoryEstimate:
         old = earlier.model
         plan = replace(update_plan(old), block_shape=blocks.shape)
         return needs_of(plan, source, core, old.n_clusters, parsed.top, len(old.summary))
@@ -83,7 +83,7 @@ def _run(
     data: Any,
     output: Path,
     options: LabelOptions,
-    needs: Callable[[Source, Blocks], Needs],
+    needs: Callable[[Source, Blocks], MemoryEstimate],
     fit: Callable[[Scan], Fitted],
     progress: Progress | None,
 ) -> Result:
@@ -98,7 +98,7 @@ def _run(
             options=options,
             recorded={"model": earlier.header["model"]} | inherited | recorded_options(options),
             blocks=blocks,
-            allotment=Allotment.of(options, needs(source, blocks)),
+            resources=Resources.of(options, needs(source, blocks)),
             fit=lambda scan: (fit(scan), None),
             progress=progress or Progress(),
             also_reads=(earlier.store.location,),

@@ -11,7 +11,7 @@ from bigfkc.jobs.faults import explained_faults
 from bigfkc.metrics.matching import adjusted_rand_index
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.generated import write_rows
-from bigfkc.storage.location import locate
+from bigfkc.storage.places.location import locate
 from bigfkc.values import Array
 
 BUDGET = 640 * 2**20

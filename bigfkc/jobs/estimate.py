@@ -11,8 +11,8 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from bigfkc.errors import TooFewRowsError
-from bigfkc.numerics.condense import Summary, condense
-from bigfkc.numerics.frame import Frame
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.protocol import Hints
 from bigfkc.runtime.local import Threads
@@ -37,7 +37,7 @@ _LOCAL_BYTES_PER_SECOND, _CLOSING_SECONDS, _APPROX_PASSES = 1e9, 0.3, 6
 
 
 def dry_run_report(setup: Setup, began: float) -> dict[str, Any]:
-    layout, plan, allotment = setup.source.layout, setup.plan, setup.allotment
+    layout, plan, resources = setup.source.layout, setup.plan, setup.resources
     most, top = setup.options.n_clusters[1], setup.options.top
     return {
         "status": "planned",
@@ -49,9 +49,9 @@ def dry_run_report(setup: Setup, began: float) -> dict[str, Any]:
         "passes": plan.passes,
         "staged": setup.source.staging_reason(setup.blocks),
         "blocks": len(setup.blocks),
-        "workers": allotment.workers,
-        "memory_budget_bytes": allotment.budget,
-        "projected_memory_bytes": allotment.peak,
+        "workers": resources.workers,
+        "memory_budget_bytes": resources.budget,
+        "projected_memory_bytes": resources.peak,
         "output_bytes": layout.n_rows * written_row_bytes(most, top),
         "estimated_seconds": _seconds(setup, time.monotonic() - began),
         "choices": [asdict(choice) for choice in plan.choices],
@@ -61,8 +61,8 @@ def dry_run_report(setup: Setup, began: float) -> dict[str, Any]:
 
 def _seconds(setup: Setup, opening: float) -> float | None:
     """None if the rehearsal would not fit in the budget, or its blocks hold too few usable rows."""
-    source, blocks, plan, allotment = setup.source, setup.blocks, setup.plan, setup.allotment
-    if allotment.needs.libraries + source.read_bytes(blocks) > allotment.budget:
+    source, blocks, plan, resources = setup.source, setup.blocks, setup.plan, setup.resources
+    if resources.needs.libraries + source.read_bytes(blocks) > resources.budget:
         return None
     staged, layout = source.staging_reason(blocks) is not None, source.layout
     indices = np.unique(
@@ -73,7 +73,7 @@ def _seconds(setup: Setup, opening: float) -> float | None:
         quota = math.ceil(_rehearsed_points(setup) / len(indices))
         parts, reads, block = [], [], None
         for index in indices.tolist():
-            rows, seconds = _timed(lambda i=index: scan.stretch(i).read(i))  # type: ignore[misc]
+            rows, seconds = _timed(lambda i=index: scan.block_range(i).read(i))  # type: ignore[misc]
             reads.append(seconds / blocks[index].size)
             parts.append(rows[np.arange(0, len(rows), 1 + len(rows) // (quota + 1))].values)
             if block is None or len(rows) > len(block):
@@ -105,8 +105,8 @@ def _seconds(setup: Setup, opening: float) -> float | None:
     if plan.project and not plan.streams:  # every row that is a candidate for a while is projected too
         share = plan.sample_size / layout.n_rows
         per_row += labelling * share * (1 - math.log(share))
-    workers = min(allotment.workers or CPU_COUNT, len(blocks))
-    if allotment.scheduler in ("threads", "processes"):
+    workers = min(resources.workers or CPU_COUNT, len(blocks))
+    if resources.scheduler in ("threads", "processes"):
         workers = min(workers, CPU_COUNT)
     return round(
         opening + staging + fitting + loading + layout.n_rows * per_row / workers + _CLOSING_SECONDS, 1
@@ -139,7 +139,7 @@ def _rehearsed_projection(setup: Setup, scan: Scan) -> tuple[Fitted, float]:
 
 def _padded(points: Array, size: int) -> Array:
     """The points, and up to `size` in all that lie between neighbours, so that the clusters stay apart."""
-    rng, framed, extra = np.random.default_rng(0), Frame.of(points)(points), max(size - len(points), 0)
+    rng, framed, extra = np.random.default_rng(0), Centring.of(points)(points), max(size - len(points), 0)
     nearest = Neighbours(framed)(framed, min(_PADDING_NEIGHBOURS, len(points)))[0]
     ends = rng.integers(len(points), size=extra)
     others = nearest[ends, rng.integers(nearest.shape[1], size=extra)]
@@ -158,7 +158,7 @@ def _fitting(setup: Setup, scan: Scan, plan: Plan) -> Fitting:
 
 def _condensing(setup: Setup, fitted: Fitted, block: Usable) -> float:
     size, rng = leaf_size(setup.blocks, fitted.n_clusters), np.random.default_rng(0)
-    return _timed(lambda: condense(Summary.of_rows(fitted.preparation(block.values)), size, rng))[1]
+    return _timed(lambda: coreset_of(Coreset.of_rows(fitted.preparation(block.values)), size, rng))[1]
 
 
 def _timed(step: Callable[[], T]) -> tuple[T, float]:

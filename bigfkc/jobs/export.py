@@ -12,7 +12,7 @@ from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.export.target import replacing
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES, recognise
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.location import Location, locate
+from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Selection
 
 if TYPE_CHECKING:

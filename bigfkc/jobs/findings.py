@@ -8,7 +8,7 @@ import numpy as np
 
 from bigfkc.errors import listing
 from bigfkc.metrics.indices import validity_indices
-from bigfkc.metrics.tally import Tally
+from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.source import Layout
 from bigfkc.strategies.fitted import Fitted
 
@@ -16,7 +16,7 @@ _MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in th
 
 
 def findings(
-    command: str, layout: Layout, fitted: Fitted, tally: Tally, more_warnings: tuple[str, ...]
+    command: str, layout: Layout, fitted: Fitted, statistics: Statistics, more_warnings: tuple[str, ...]
 ) -> dict[str, Any]:
     plan, notes, k = fitted.plan, fitted.notes, fitted.n_clusters
     learned = dict(notes.learned)
@@ -24,13 +24,13 @@ def findings(
     movement = {
         name: learned.pop(name) for name in ("moved", "radius_before", "share_kept") if name in learned
     }
-    indices = validity_indices(fitted.model, fitted.summary, tally) if tally.weights.any() else {}
+    indices = validity_indices(fitted.model, fitted.summary, statistics) if statistics.weights.any() else {}
     report = {
         "status": "complete",
         "command": command,
         "input": layout.name,
         "rows": layout.n_rows,
-        "rows_skipped": tally.skipped,
+        "rows_skipped": statistics.skipped,
         "n_features": layout.n_features,
         "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
         "n_clusters": k,
@@ -38,15 +38,22 @@ def findings(
         "prototypes": plan.prototypes if plan.streams else None,
         "sampling": None if plan.streams or plan.strategy == "exact" else plan.sampling,
         "m": fitted.m,
-        "cluster_sizes": tally.sizes,
-        "fuzzy_sizes": tally.fuzzy_sizes,
-        "feature_means": tally.feature_means if 0 < tally.feature_sums.size <= _MOST_LISTED else None,
-        "typical_rows": [rows[rows >= 0] for rows in tally.typical_rows],
-        "membership_histogram": tally.histogram,
+        "cluster_sizes": statistics.sizes,
+        "fuzzy_sizes": statistics.fuzzy_sizes,
+        "feature_means": statistics.feature_means
+        if 0 < statistics.feature_sums.size <= _MOST_LISTED
+        else None,
+        "typical_rows": [rows[rows >= 0] for rows in statistics.typical_rows],
+        "membership_histogram": statistics.histogram,
         "indices": indices,
         "choices": [asdict(choice) for choice in notes.choices],
         "notes": layout.notes,
-        "warnings": [*layout.warnings, *notes.warnings, *_doubts(command, layout, tally), *more_warnings],
+        "warnings": [
+            *layout.warnings,
+            *notes.warnings,
+            *_doubts(command, layout, statistics),
+            *more_warnings,
+        ],
         "convergence": notes.history,
         "sweep": sweep or None,
         "learned": {name: array for name, array in learned.items() if array.size <= _MOST_LISTED},
@@ -59,14 +66,14 @@ def findings(
     return as_json(report)
 
 
-def _doubts(command: str, layout: Layout, tally: Tally) -> list[str]:
+def _doubts(command: str, layout: Layout, statistics: Statistics) -> list[str]:
     doubts = []
-    if tally.skipped:
+    if statistics.skipped:
         doubts.append(
-            f"{tally.skipped:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for a missing value "
-            "(NaN, infinite, null or nodata)."
+            f"{statistics.skipped:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for a missing "
+            "value (NaN, infinite, null or nodata)."
         )
-    if command == "cluster" and len(empty := np.flatnonzero(tally.sizes == 0)):
+    if command == "cluster" and len(empty := np.flatnonzero(statistics.sizes == 0)):
         doubts.append(f"No row is labelled with cluster {listing(map(str, empty))}. Try fewer clusters.")
     return doubts
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from bigfkc.jobs.findings import as_json
-from bigfkc.options import LabelOptions, Resources
+from bigfkc.options import LabelOptions, ResourceOptions
 from bigfkc.protocol import Core, Hints
-from bigfkc.storage.result_store import digest_of
+from bigfkc.storage.results.store import digest_of
 from bigfkc.values import Value
 
 _HINTS = tuple(vars(Hints()))
@@ -15,7 +15,7 @@ _HINTS = tuple(vars(Hints()))
 
 def recorded_options(options: LabelOptions, hints: Hints | None = None) -> dict[str, Any]:
     """Hints, weights in memory and a user's own core are recorded by their digests."""
-    record = {name: value for name, value in options if name not in (*Resources.model_fields, "method")}
+    record = {name: value for name, value in options if name not in (*ResourceOptions.model_fields, "method")}
     if hints is not None:
         record |= {kind: digest_of(getattr(hints, kind)) if kind in hints.kinds else None for kind in _HINTS}
     if not isinstance(options.weights, str | None):

@@ -8,9 +8,9 @@ from typing import Any
 import bigfkc.algorithms.catalogue  # noqa: F401  It registers the types that a stored model may name.
 from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
-from bigfkc.metrics.tally import Tally
-from bigfkc.storage.location import Location, locate
-from bigfkc.storage.result_store import ResultStore
+from bigfkc.metrics.statistics import Statistics
+from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.results.store import ResultStore
 from bigfkc.strategies.fitted import Fitted
 
 _REPAIR = "Run the command that made it again, which mends it."
@@ -63,7 +63,7 @@ class Result:
         return self._loaded("model")
 
     @cached_property
-    def statistics(self) -> Tally:
+    def statistics(self) -> Statistics:
         return self._loaded("statistics")
 
     def _loaded(self, name: str) -> Any:

@@ -15,13 +15,13 @@ from bigfkc.retry import retried
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import peak_resident_bytes
 from bigfkc.runtime.progress import Progress, log
-from bigfkc.runtime.schedulers import Allotment
+from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.checkpoints import Checkpoints
-from bigfkc.storage.fingerprint import objects_digest
-from bigfkc.storage.location import Location
-from bigfkc.storage.result_store import ResultStore, digest_of
-from bigfkc.storage.row_arrays import RowArrays, trailing_shapes
+from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.location import Location
+from bigfkc.storage.results.checkpoints import Checkpoints
+from bigfkc.storage.results.row_arrays import RowArrays, trailing_shapes
+from bigfkc.storage.results.store import ResultStore, digest_of
 from bigfkc.storage.source import Source
 from bigfkc.strategies.fitted import Fitted
 from bigfkc.strategies.labelling import Labelled, Labeller, all_intact, label_into
@@ -37,7 +37,7 @@ class Job:
     options: LabelOptions
     recorded: dict[str, Any]  # the options that shape the result, as JSON
     blocks: Blocks
-    allotment: Allotment
+    resources: Resources
     # The model, and the rows themselves if fitting has left all of them in memory.
     fit: Callable[[Scan], tuple[Fitted, Source | None]]
     progress: Progress
@@ -77,7 +77,7 @@ def run(job: Job) -> Result:
             header["block_shape"] = own["block_shape"]
         work, blocks = store.work(header["run"]), Blocks(job.blocks.grid, tuple(header["block_shape"]))
         try:
-            with job.allotment.executor() as executor:
+            with job.resources.executor() as executor:
                 executor.require_visible(job.source.layout.name, job.source.part(blocks[0]).check_visible)
                 executor.require_visible(str(job.output), store.check_visible)
                 if found is None:
@@ -134,13 +134,13 @@ class _Attempt:
             raise InputError(
                 f"{job.source.layout.name} changed while it was being read. Run again when it is at rest."
             )
-        report = findings(job.command, job.source.layout, fitted, labelled.tally, scan.executor.warnings)
+        report = findings(job.command, job.source.layout, fitted, labelled.statistics, scan.executor.warnings)
         for warning in report["warnings"]:
             log.warning(warning)
         header = self.header | {"status": "complete", "model": arrays.owner}
         header["report"] = report | self._effort(labelled.labelled, labelled.reused)
         scan.lock.check()
-        store.save("statistics", labelled.tally)
+        store.save("statistics", labelled.statistics)
         store.complete(header)
         return Result(store, header)
 
@@ -175,7 +175,7 @@ class _Attempt:
             "blocks_reused": reused,
             "seconds": round(time.monotonic() - self.job.began, 3),
             "peak_memory_bytes": peak_resident_bytes(),
-            "projected_memory_bytes": self.job.allotment.peak,
+            "projected_memory_bytes": self.job.resources.peak,
         }
 
 

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from bigfkc.notes import Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.values import Array, Value
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class KernelSettings:
     """What a kernel is fitted for. None asks for an automatic choice."""
 
     n_clusters: int
@@ -47,7 +47,7 @@ class Centres(Value, ABC):
         raise NotImplementedError
 
     def for_labelling(
-        self, data: Summary, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
+        self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
     ) -> tuple["Centres", Notes]:
         """These centres in the form that labels `n_rows` rows fastest, within the cap on landmarks."""
         return self, Notes()
@@ -83,19 +83,19 @@ class Kernel(Value, ABC):
     """A kernel whose width, scaling and landmarks are settled."""
 
     sample_size: ClassVar[int] = 10_000  # the default
-    parameters: ClassVar[tuple[str, ...]] = ()  # fields of Request, beyond landmarks, that it obeys
+    parameters: ClassVar[tuple[str, ...]] = ()  # fields of KernelSettings, beyond landmarks, that it obeys
 
     @classmethod
     @abstractmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]: ...
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]: ...
 
     @classmethod
     @abstractmethod
-    def memory(cls, n_points: int, n_features: int, request: Request) -> int:
+    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
         """Peak bytes of `fit` and `space`, the points themselves left out."""
 
     @abstractmethod
-    def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space: ...
+    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space: ...
 
     def calibrated_m(self) -> tuple[float, str] | None:
         """The fuzzifier that this kernel's distances are made for, with the reason, if there is one."""

@@ -6,10 +6,11 @@ from typing import Self, cast
 
 import numpy as np
 
-from bigfkc.kernels.base import Request
+from bigfkc.kernels.base import KernelSettings
 from bigfkc.kernels.pairwise import PairwiseKernel
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import (
     distinct,
     draw_distinct,
@@ -18,14 +19,13 @@ from bigfkc.numerics.distances import (
     sq_norms,
     weighted_median,
 )
-from bigfkc.numerics.frame import Frame
 from bigfkc.numerics.gaussian import GaussianSums
 from bigfkc.values import Array
 
 _WIDTH_POINTS = 400
 
 
-def median_distance(data: Summary, distances: Callable[[Summary], Array], rng: np.random.Generator) -> float:
+def median_distance(data: Coreset, distances: Callable[[Coreset], Array], rng: np.random.Generator) -> float:
     """The weighted median of the non-zero pairwise distances, so that duplicates cannot make it 0."""
     few = data
     if len(data) > _WIDTH_POINTS:
@@ -42,18 +42,18 @@ def median_distance(data: Summary, distances: Callable[[Summary], Array], rng: n
 class Gaussian(PairwiseKernel, name="rbf"):
     """k(x, y) = exp(-gamma |x - y|²)."""
 
-    frame: Frame
+    frame: Centring
     gamma: float
 
     parameters = ("gamma",)
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
-        frame = Frame.of(data.points)
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+        frame = Centring.of(data.points)
         if request.gamma is not None:
             return cls(frame, request.gamma), Notes()
 
-        def between_rows(few: Summary) -> Array:
+        def between_rows(few: Coreset) -> Array:
             framed, scatter = frame(few.points), few.scatter / frame.unit**2
             d2 = sq_differences(framed, framed)
             return np.where(d2 > 0, d2 + scatter[:, None] + scatter, 0)
@@ -92,7 +92,7 @@ class Laplacian(PairwiseKernel, name="laplacian"):
     parameters = ("gamma",)
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         if request.gamma is not None:
             return cls(request.gamma), Notes()
         gamma = 1 / median_distance(data, lambda few: _manhattan(few.points, few.points), rng)
@@ -119,7 +119,7 @@ class Polynomial(PairwiseKernel, name="polynomial"):
     parameters = ("gamma", "degree", "coef0")
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         if request.gamma is not None:
             return cls(request.gamma, request.degree, request.coef0), Notes()
         lengths = np.einsum("ij,ij->i", data.points, data.points, dtype=np.float64) + data.scatter

@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.kernels.base import Centres, Kernel, Request, Space
+from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.notes import Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_differences, sq_norms, unit_rows
-from bigfkc.numerics.frame import Frame
 from bigfkc.values import Array
 
 _MOST_DIFFERENCED = 64  # features; above this BLAS is faster, and cancellation matters less
@@ -71,10 +71,10 @@ class FeatureKernel(Kernel):
         return 1.0
 
     @classmethod
-    def memory(cls, n_points: int, n_features: int, request: Request) -> int:
+    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
         return 4 * n_points * n_features
 
-    def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
+    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space:
         return FeatureSpace(self.features(data.points), lambda c: FeatureCentres(self, c), None, self.sq_unit)
 
 
@@ -105,11 +105,11 @@ class FeatureCentres(Centres, name="feature-centres"):
 class Linear(FeatureKernel, name="linear"):
     """k(x, y) = x·y, which makes kernel FCM plain FCM."""
 
-    frame: Frame
+    frame: Centring
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
-        return cls(Frame.of(data.points)), Notes()
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+        return cls(Centring.of(data.points)), Notes()
 
     @property
     def sq_unit(self) -> float:
@@ -124,7 +124,7 @@ class Cosine(FeatureKernel, name="cosine"):
     """k(x, y) = x·y / (|x| |y|)."""
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         return cls(), Notes()
 
     def features(self, rows: Array) -> Array:

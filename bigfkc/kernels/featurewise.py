@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.kernels.base import Centres, Request
+from bigfkc.kernels.base import Centres, KernelSettings
 from bigfkc.kernels.features import FeatureKernel
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary
-from bigfkc.numerics.frame import FARTHEST
+from bigfkc.numerics.centring import FARTHEST
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.tiles import by_tiles
 from bigfkc.values import Array
 
@@ -26,7 +26,7 @@ class Featurewise(FeatureKernel, name="featurewise"):
     parameters = ("gamma",)
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         origin, spread = np.array([_moments(column, data.weights) for column in data.points.T]).T
         scales = np.divide(0.5**0.5, spread, out=np.zeros(len(spread)), where=spread > 0)
         if request.gamma is not None:

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from bigfkc.kernels.base import Centres, Kernel, Request, Space
+from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.kernels.features import FeatureSpace
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary, condense
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.tiles import by_tiles
@@ -47,13 +47,13 @@ class PairwiseKernel(Kernel):
         return lambda rows: by_tiles(tile_sums, rows, _TILE_ROWS)
 
     @classmethod
-    def memory(cls, n_points: int, n_features: int, request: Request) -> int:
+    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
         size = _nystrom_size(request)
         if n_points <= max(MOST_EXACT_POINTS, size):
             return n_points * (20 * n_points + 24 * n_features)
         return 4 * size * (n_points + 4096) + 8 * size * (4 * size + 6 * n_features)
 
-    def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
+    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space:
         return spaces([self], data, request, rng)[0]
 
     def matrices(self, kernels: Sequence["PairwiseKernel"], a: Array, b: Array) -> Iterator[Array]:
@@ -62,14 +62,14 @@ class PairwiseKernel(Kernel):
 
 
 def spaces(
-    kernels: Sequence[PairwiseKernel], data: Summary, request: Request, rng: np.random.Generator
+    kernels: Sequence[PairwiseKernel], data: Coreset, request: KernelSettings, rng: np.random.Generator
 ) -> list[Space]:
     """The points in the space of each kernel. The kernels are of one type, and share their landmarks."""
     points, size, matrices = data.points, _nystrom_size(request), kernels[0].matrices
     if len(points) <= max(MOST_EXACT_POINTS, size):
         grams = matrices(kernels, points, points)
         return [GramSpace.of(kernel, points, gram) for kernel, gram in zip(kernels, grams, strict=True)]
-    landmarks = condense(data, size, rng, rounds=2).points
+    landmarks = coreset_of(data, size, rng, rounds=2).points
     maps = [whitening(gram) for gram in matrices(kernels, landmarks, landmarks)]
     features = [np.empty((len(points), w.shape[1]), np.float32) for w in maps]
     for first in range(0, len(points), _TILE_ROWS):
@@ -81,7 +81,7 @@ def spaces(
     ]
 
 
-def space_memory(n_points: int, request: Request) -> int:
+def space_memory(n_points: int, request: KernelSettings) -> int:
     """The bytes that each of `spaces` keeps."""
     size = _nystrom_size(request)
     return 4 * n_points**2 if n_points <= max(MOST_EXACT_POINTS, size) else 4 * size * (n_points + 2 * size)
@@ -94,7 +94,7 @@ def whitening(gram: Array) -> Array:
     return vectors[:, kept] / np.sqrt(values[kept])
 
 
-def _nystrom_size(request: Request) -> int:
+def _nystrom_size(request: KernelSettings) -> int:
     return request.landmarks or max(NYSTROM_LANDMARKS, min(2 * request.n_clusters, MOST_EXACT_POINTS))
 
 
@@ -211,7 +211,7 @@ class Expansion(Centres, name="expansion"):
         return replace(self, support=landmarks, coefficients=np.stack(coefficients))
 
     def for_labelling(
-        self, data: Summary, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
+        self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
     ) -> tuple[Centres, Notes]:
         cap = landmarks or MOST_EXACT_POINTS
         if n_rows >= _WORTH_REDUCING:
@@ -219,13 +219,15 @@ class Expansion(Centres, name="expansion"):
             exact = memberships(self.sq_distances(probe), m)
             size = max(32, 2 * self.n_clusters)
             while size < min(cap, 0.75 * len(self.support)):
-                fewer = self.projected(condense(data, size, rng, rounds=3).points)
+                fewer = self.projected(coreset_of(data, size, rng, rounds=3).points)
                 error = np.abs(memberships(fewer.sq_distances(probe), m) - exact).max(axis=1)
                 if error.mean() < _MEAN_ERROR and error.max() < _WORST_ERROR:
                     reason = f"enough to keep the sample's memberships within {error.max():.1g}"
                     return fewer, Notes((Choice("landmarks", len(fewer.support), reason),))
                 size *= 2
-        kept = self if len(self.support) <= cap else self.projected(condense(data, cap, rng, rounds=2).points)
+        kept = (
+            self if len(self.support) <= cap else self.projected(coreset_of(data, cap, rng, rounds=2).points)
+        )
         reason = "the cap" if kept is not self else "all those that the centres were fitted on"
         return kept, Notes((Choice("landmarks", len(kept.support), reason),))
 

@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 
 from bigfkc.errors import InputError
-from bigfkc.kernels.base import Centres, Kernel, Request, Space
+from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import draw_distinct, priority_sample, weighted_median
 from bigfkc.numerics.tiles import by_tiles
 from bigfkc.values import Array
@@ -30,7 +30,7 @@ class Precomputed(Kernel, name="precomputed"):
     parameters = ("gamma",)
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         _require_dissimilarities(data.points)
         if request.gamma is not None:
             return cls(request.gamma), Notes()
@@ -40,10 +40,10 @@ class Precomputed(Kernel, name="precomputed"):
         return cls(gamma), Notes((Choice("gamma", gamma, "1 / the median squared dissimilarity"),))
 
     @classmethod
-    def memory(cls, n_points: int, n_features: int, request: Request) -> int:
+    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
         return 8 * n_points * (n_points + 8 * _WIDTH_ROWS)
 
-    def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
+    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space:
         distances = by_tiles(self.gaps, data.points)
         np.fill_diagonal(distances, 0)
         return Relation(self, distances)
@@ -138,7 +138,7 @@ class RelationalCentres(Centres, name="relational-centres"):
         return np.maximum(by_tiles(self._mean_gaps, rows) + self.offsets, 0).astype(np.float32)
 
     def for_labelling(
-        self, data: Summary, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
+        self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
     ) -> tuple[Centres, Notes]:
         if landmarks is None or landmarks >= len(self.columns):
             return self, Notes()

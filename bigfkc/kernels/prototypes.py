@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfkc.kernels.base import Centres
+from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.frame import Frame
 from bigfkc.values import Array
 
 
@@ -23,7 +23,7 @@ def kernel_gaps(r: Array, gamma: float) -> Array:
 class Prototypes(Centres, name="prototypes"):
     """d²(x, j) = Σ_g shares[g, j] (2 - 2 exp(-gammas[g] |x - positions[j]|²)), all within the frame."""
 
-    frame: Frame
+    frame: Centring
     positions: Array  # (n_clusters, n_features), float32
     gammas: Array  # (n_kernels,)
     shares: Array  # (n_kernels, n_clusters), float32

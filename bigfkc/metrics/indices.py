@@ -1,39 +1,41 @@
-"""Validity indices that need the weighted sample as well as the tally."""
+"""Validity indices that need the weighted sample as well as the statistics."""
 
 import numpy as np
 
-from bigfkc.metrics.tally import Tally
+from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import Model
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample, sq_distances
-from bigfkc.numerics.frame import Frame
 from bigfkc.numerics.memberships import masses
 from bigfkc.values import Array
 
 SILHOUETTE_POINTS = 2000
 
 
-def validity_indices(model: Model, sample: Summary, tally: Tally) -> dict[str, float | None]:
+def validity_indices(model: Model, sample: Coreset, statistics: Statistics) -> dict[str, float | None]:
     """None stands for an index that these clusters leave undefined."""
-    k, coefficient = model.n_clusters, tally.partition_coefficient
+    k, coefficient = model.n_clusters, statistics.partition_coefficient
     few = thinned(sample, SILHOUETTE_POINTS)
     gap = centre_gaps(model, sample)[~np.eye(k, dtype=bool)].min(initial=np.inf)
     return {
-        "objective": tally.objective,
+        "objective": statistics.objective,
         "partition_coefficient": coefficient,
         "normalised_partition_coefficient": (k * coefficient - 1) / (k - 1) if k > 1 else None,
-        "partition_entropy": tally.partition_entropy,
-        "xie_beni": float(tally.objective / (tally.weights.sum() * gap)) if 0 < gap < np.inf else None,
+        "partition_entropy": statistics.partition_entropy,
+        "xie_beni": float(statistics.objective / (statistics.weights.sum() * gap))
+        if 0 < gap < np.inf
+        else None,
         "fuzzy_silhouette": fuzzy_silhouette(few.points, few.weights, model.memberships(few.points)),
     }
 
 
-def thinned(sample: Summary, size: int) -> Summary:
+def thinned(sample: Coreset, size: int) -> Coreset:
     indices, factors = priority_sample(sample.weights, size, np.random.default_rng(0))
     return sample[indices].reweighted(factors)
 
 
-def centre_gaps(model: Model, sample: Summary) -> Array:
+def centre_gaps(model: Model, sample: Coreset) -> Array:
     """Squared distances between the centres, from nothing but the model's distances to the sample.
 
     If centre i is the mean of the points under masses a_i, then Σ_h a_ih d²(h, j) - Σ_h a_ih d²(h, i) is its
@@ -51,7 +53,7 @@ def fuzzy_silhouette(points: Array, weights: Array, u: Array) -> float | None:
     clusters, labels = np.unique(u.argmax(axis=1), return_inverse=True)
     if len(clusters) < 2:
         return None
-    framed, everyone = Frame.of(points).precisely(points), np.arange(len(points))
+    framed, everyone = Centring.of(points).precisely(points), np.arange(len(points))
     members = np.zeros((len(points), len(clusters)))
     members[everyone, labels] = weights
     tiles = np.array_split(framed, 1 + len(framed) // 256)

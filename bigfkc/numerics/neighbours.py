@@ -35,7 +35,7 @@ _TINY = 1e-36
 
 
 class Neighbours:
-    """An index of landmarks. Landmarks and rows are float32, C-ordered and framed (see `Frame`).
+    """An index of landmarks. Landmarks and rows are float32, C-ordered and framed (see `Centring`).
 
     A landmark's number travels in the low bits of its squared distance, which therefore has a relative
     error of about n_landmarks / 2^22; distances closer than that count as ties.

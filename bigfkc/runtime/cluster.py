@@ -18,7 +18,7 @@ from distributed import Client, Future, KilledWorker
 import bigfkc
 from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
 from bigfkc.runtime.executor import Executor, R, S, T
-from bigfkc.runtime.memory import Needs, size
+from bigfkc.runtime.memory import MemoryEstimate, size
 from bigfkc.runtime.process import one_blas_thread
 
 _STALLED = 15  # times the patience, without any task finishing
@@ -26,7 +26,9 @@ _PAUSING_SHARE = 0.75  # Dask pauses a worker at 80% of its memory limit
 
 
 class Cluster(Executor):
-    def __init__(self, scheduler: Any, needs: Needs, budget: int, most: int | None, patience: float) -> None:
+    def __init__(
+        self, scheduler: Any, needs: MemoryEstimate, budget: int, most: int | None, patience: float
+    ) -> None:
         self._patience, self._most, self._owned = patience, most, not isinstance(scheduler, Client)
         self._name = without_secrets(
             os.fspath(scheduler) if self._owned else str(scheduler.scheduler.address)

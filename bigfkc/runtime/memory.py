@@ -12,7 +12,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryEstimate:
     """Projected bytes, by where and when they are needed."""
 
     libraries: int  # in every process

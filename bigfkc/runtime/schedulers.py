@@ -10,10 +10,10 @@ from typing import Any, Self
 from dask.system import CPU_COUNT
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
-from bigfkc.options import Resources, scheduler_of
+from bigfkc.options import ResourceOptions, scheduler_of
 from bigfkc.runtime.executor import Executor
 from bigfkc.runtime.local import Processes, Threads
-from bigfkc.runtime.memory import Needs, default_budget
+from bigfkc.runtime.memory import MemoryEstimate, default_budget
 from bigfkc.runtime.process import one_blas_thread
 from bigfkc.runtime.progress import log
 
@@ -21,27 +21,27 @@ _LOCAL = {"threads": Threads, "processes": Processes}
 
 
 @dataclass(frozen=True)
-class Allotment:
+class Resources:
     """What a run may use. Building one refuses a run that cannot fit, and starts nothing."""
 
     scheduler: Any
-    needs: Needs
+    needs: MemoryEstimate
     budget: int
     workers: int | None  # None: all that a cluster has
     patience: float
 
     @classmethod
-    def of(cls, resources: Resources, needs: Needs) -> Self:
-        scheduler = _checked(scheduler_of(resources))
-        budget = default_budget() if resources.memory is None else resources.memory
-        wanted = resources.workers or CPU_COUNT
+    def of(cls, options: ResourceOptions, needs: MemoryEstimate) -> Self:
+        scheduler = _checked(scheduler_of(options))
+        budget = default_budget() if options.memory is None else options.memory
+        wanted = options.workers or CPU_COUNT
         if scheduler not in _LOCAL:
             needs.workers_within(budget, 1)
-            return cls(scheduler, needs, budget, resources.workers, resources.patience)
+            return cls(scheduler, needs, budget, options.workers, options.patience)
         workers = needs.workers_within(budget, wanted, processes=scheduler == "processes")
         if workers < wanted:
             log.info(f"workers = {workers}: {wanted} would not fit in the memory budget")
-        return cls(scheduler, needs, budget, workers, resources.patience)
+        return cls(scheduler, needs, budget, workers, options.patience)
 
     @property
     def peak(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import zarr
 
-from bigfkc.storage.location import Location
+from bigfkc.storage.places.location import Location
 from bigfkc.values import Array
 
 

@@ -8,17 +8,17 @@ import numpy as np
 import zarr
 
 from bigfkc.errors import InputError
+from bigfkc.storage.formats.arrays.memory import memory_array
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.arrays.tree import Tree
+from bigfkc.storage.formats.arrays.zarr_array import location_of, open_node, zarr_array
+from bigfkc.storage.formats.arrays.zarr_group import zarr_tree
 from bigfkc.storage.formats.containers import tree_source
-from bigfkc.storage.formats.gridded import gridded_source
-from bigfkc.storage.formats.labelled import array_source
-from bigfkc.storage.formats.memory import memory_array
+from bigfkc.storage.formats.grids.gridded import gridded_source
+from bigfkc.storage.formats.grids.labelled import array_source
+from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.formats.recognise import Found, recognise
-from bigfkc.storage.formats.stored import StoredArray
-from bigfkc.storage.formats.tree import Tree
-from bigfkc.storage.formats.variable import Variable
-from bigfkc.storage.formats.zarr_array import location_of, open_node, zarr_array
-from bigfkc.storage.formats.zarr_group import zarr_tree
-from bigfkc.storage.location import Location, locate
+from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Selection, Source
 from bigfkc.storage.weighted import with_weights
 
@@ -43,15 +43,15 @@ def open_container(found: Found) -> Tree | StoredArray:
     """A stored input that is not a table."""
     match found.format:
         case "npy":
-            from bigfkc.storage.formats.npy import npy_array
+            from bigfkc.storage.formats.arrays.npy import npy_array
 
             return npy_array(found.location)
         case "hdf5":
-            from bigfkc.storage.formats.hdf5 import hdf5_tree
+            from bigfkc.storage.formats.arrays.hdf5 import hdf5_tree
 
             return hdf5_tree(found.location)
         case "geotiff":
-            from bigfkc.storage.formats.geotiff import geotiff_tree
+            from bigfkc.storage.formats.grids.geotiff import geotiff_tree
 
             return geotiff_tree(found.location)
     return _zarr_node(open_node(found.location), found.location)
@@ -62,11 +62,11 @@ def _open(data: Any, selection: Selection) -> Source:
         return _object_source(data, selection)
     found = recognise(locate(data))
     if found.format == "parquet":
-        from bigfkc.storage.formats.parquet import parquet_source
+        from bigfkc.storage.formats.tables.parquet import parquet_source
 
         return parquet_source(found, selection)
     if found.format == "csv":
-        from bigfkc.storage.formats.delimited import delimited_source
+        from bigfkc.storage.formats.tables.delimited import delimited_source
 
         return delimited_source(found.location, selection)
     source = _container_source(open_container(found), selection)
@@ -80,24 +80,24 @@ def _object_source(data: Any, selection: Selection) -> Source:
     if isinstance(data, zarr.Array | zarr.Group):
         return _container_source(_zarr_node(data, location_of(data)), selection)
     if kinds & {"xarray.Dataset", "xarray.DataArray"}:
-        from bigfkc.storage.formats.xarray_objects import xarray_tree
+        from bigfkc.storage.formats.grids.xarray_objects import xarray_tree
 
         if "xarray.DataArray" in kinds:
             name = UNNAMED if data.name is None or data.name in data.coords else str(data.name)
             data, selection = data.to_dataset(name=name), replace(selection, array=name)
         return tree_source(xarray_tree(data, "the xarray object"), selection)
     if "anndata.AnnData" in kinds:
-        from bigfkc.storage.formats.annotated import anndata_tree
+        from bigfkc.storage.formats.cells.annotated import anndata_tree
 
         if data.isbacked and not data.is_view:
             return _open(data.filename, selection)
         return tree_source(anndata_tree(data.to_memory() if data.isbacked else data), selection)
     if hasattr(data, "tocsr"):
-        from bigfkc.storage.formats.annotated import add_sparse
+        from bigfkc.storage.formats.cells.annotated import add_sparse
 
         return tree_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
     if kinds & {"pandas.DataFrame", "polars.DataFrame"}:
-        from bigfkc.storage.formats.frames import frame_source
+        from bigfkc.storage.formats.tables.frames import frame_source
 
         return frame_source(data, selection)
     if kinds & {"polars.LazyFrame", "dask.DataFrame", "pyarrow.Table"}:

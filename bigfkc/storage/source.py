@@ -15,7 +15,7 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     import zarr
 
-    from bigfkc.storage.location import Location
+    from bigfkc.storage.places.location import Location
 
 MIB = 2**20
 

@@ -10,11 +10,11 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.storage.bucket import bucket_faults
-from bigfkc.storage.fingerprint import objects_digest
-from bigfkc.storage.formats.stored import StoredArray
-from bigfkc.storage.formats.zarr_array import open_node, zarr_array
-from bigfkc.storage.location import Location
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.arrays.zarr_array import open_node, zarr_array
+from bigfkc.storage.places.bucket import bucket_faults
+from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, Layout, Rows, Source
 from bigfkc.values import Array
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.location import Location
+from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import Layout, Rows, Source
 
 if TYPE_CHECKING:

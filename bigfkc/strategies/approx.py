@@ -6,11 +6,11 @@ import numpy as np
 
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Refinable
 from bigfkc.strategies.plan import point_width, tile_rows
 from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import Stretch
+from bigfkc.strategies.reading import BlockRange
 from bigfkc.strategies.scan import Scan
 from bigfkc.values import Array
 
@@ -26,7 +26,7 @@ class _Pass:
     tile_rows: int
 
 
-def refine(scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Summary) -> Model:
+def refine(scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Coreset) -> Model:
     """Start from the sample's solution, which already has the landmarks and is close to the fixed point."""
     probe = sample.points[:: 1 + len(sample) // 4096]
     rows = tile_rows(point_width(scan.source.layout), model.n_clusters)
@@ -56,9 +56,9 @@ def _total(scan: Scan, how: _Pass, number: int) -> Array:
     )
 
 
-def _sums(how: _Pass, stretch: Stretch) -> Array:
+def _sums(how: _Pass, block_range: BlockRange) -> Array:
     total = np.zeros(())
-    for _, block in stretch:
+    for _, block in block_range:
         for _, tile in block.weighty().tiles(how.tile_rows):
             total = total + how.core.sums(how.model, how.preparation(tile.values), tile.weights)
     return total

@@ -8,7 +8,7 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.model import Model
 from bigfkc.notes import Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Hints
 from bigfkc.strategies.plan import Plan
 from bigfkc.strategies.preparation import Preparation
@@ -40,12 +40,12 @@ class Fitted(Value, name="fitted"):
 
     preparation: Preparation
     model: Model
-    summary: Summary  # prepared points
+    summary: Coreset  # prepared points
     plan: Plan
     n_features: int
     feature_names: tuple[str, ...] | None = None
     hints: Hints = field(default_factory=Hints)  # they index `pinned`
-    pinned: Summary | None = None
+    pinned: Coreset | None = None
 
     @property
     def n_clusters(self) -> int:

@@ -9,8 +9,8 @@ from bigfkc.errors import InputError
 from bigfkc.metrics.matching import agreement
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary
-from bigfkc.numerics.frame import narrowest
+from bigfkc.numerics.centring import narrowest
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Core, Hints, Refinable
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.source import Layout, Rows, Source
@@ -60,16 +60,16 @@ class Fitting:
             return self._streamed(preparation, pilot), None
         return self._sampled(preparation, pilot)
 
-    def piloted(self) -> tuple[Preparation, Summary]:
+    def piloted(self) -> tuple[Preparation, Coreset]:
         rows = read_pilot(self.scan, self.plan.seed)
         preparation = self._preparation(rows.values, rows.weights)
-        return preparation, Summary.of_rows(narrowest(preparation(rows.values)), rows.weights)
+        return preparation, Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
 
     def _preparation(self, values: Array, weights: Array) -> Preparation:
         plan, unit = self.plan, self.core.wants_unit_rows
         return prepared_for(values, weights, standard=plan.standard, unit=unit, project=plan.project)
 
-    def _streamed(self, preparation: Preparation, pilot: Summary | None) -> Fitted:
+    def _streamed(self, preparation: Preparation, pilot: Coreset | None) -> Fitted:
         scan, plan, learner = self.scan, self.plan, self._learner(preparation)
         if plan.prototypes == "summary":
             strategy = summaries.single_pass if plan.strategy == "sp" else summaries.online
@@ -81,7 +81,7 @@ class Fitting:
         published = medoids.single_pass if plan.strategy == "sp" else medoids.online
         return self._fitted(preparation, learner, *published(scan, plan, how))
 
-    def _sampled(self, preparation: Preparation, pilot: Summary | None) -> tuple[Fitted, Retained | None]:
+    def _sampled(self, preparation: Preparation, pilot: Coreset | None) -> tuple[Fitted, Retained | None]:
         scan, plan, layout = self.scan, self.plan, self.scan.source.layout
         remoteness = None
         if plan.sampling == "importance" and pilot is not None:
@@ -102,7 +102,7 @@ class Fitting:
         if self.core.takes_dissimilarities:  # rows must keep the columns' order, so hinted ones cannot lead
             learner = replace(learner, hints=self.hints, pinned=None)
 
-        def sample_of(rows: Summary, numbers: Array) -> Summary:
+        def sample_of(rows: Coreset, numbers: Array) -> Coreset:
             if learner.pinned is not None:
                 rows = rows[~np.isin(numbers, self.hints.rows)]
             return replace(rows, points=narrowest(late(rows.points)))
@@ -131,21 +131,21 @@ class Fitting:
         pinned = self.scan.once("hinted rows", lambda: self._hinted_rows(preparation))
         return replace(learner, hints=self.hints.compacted(), pinned=pinned)
 
-    def _hinted_rows(self, preparation: Preparation) -> Summary:
+    def _hinted_rows(self, preparation: Preparation) -> Coreset:
         rows = self.scan.gather("reading hinted rows", self.hints.rows).weighty()
         if len(unusable := np.setdiff1d(self.hints.rows, rows.numbers)):
             raise InputError(
                 f"A hint names row {unusable[0]}, which has a missing value or no weight. Remove that hint."
             )
-        return Summary.of_rows(narrowest(preparation(rows.values)), rows.weights)
+        return Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
 
-    def _fitted(self, preparation: Preparation, learner: Learner, model: Model, summary: Summary) -> Fitted:
+    def _fitted(self, preparation: Preparation, learner: Learner, model: Model, summary: Coreset) -> Fitted:
         layout = self.scan.source.layout
         described = layout.n_features, layout.feature_names
         return Fitted(preparation, model, summary, self.plan, *described, learner.hints, learner.pinned)
 
 
-def _progressive(learner: Learner, whole: Summary, nested: Callable[[int], Summary]) -> tuple[Model, Summary]:
+def _progressive(learner: Learner, whole: Coreset, nested: Callable[[int], Coreset]) -> tuple[Model, Coreset]:
     """Double the sample until its partition agrees with the one before on the whole sample's points."""
     size, model = max(_SMALLEST_STAGE, 10 * learner.n_clusters[1]), None
     labels: Array | None = None

@@ -6,14 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.metrics.tally import Tally
+from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import Model
 from bigfkc.numerics.largest import largest
-from bigfkc.storage.row_arrays import FILL_VALUES, RowArrays, trailing_shapes
+from bigfkc.storage.results.row_arrays import FILL_VALUES, RowArrays, trailing_shapes
 from bigfkc.strategies.fitted import Fitted
 from bigfkc.strategies.plan import tile_rows
 from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import Stretch, Usable
+from bigfkc.strategies.reading import BlockRange, Usable
 from bigfkc.strategies.scan import Scan
 from bigfkc.values import Array
 
@@ -33,21 +33,21 @@ class Labeller:
         rows = tile_rows(fitted.summary.points.shape[1], fitted.n_clusters)
         return cls(fitted.preparation, fitted.model, fitted.n_features, rows, top)
 
-    def __call__(self, rows: Usable) -> tuple[dict[str, Array], Tally]:
-        """The block's part of each of the result's arrays, skipped rows included, and its tally."""
+    def __call__(self, rows: Usable) -> tuple[dict[str, Array], Statistics]:
+        """The block's part of each of the result's arrays, skipped rows included, and its statistics."""
         k = self.model.n_clusters
         shapes, n_rows = trailing_shapes(k, self.top), len(rows if rows.mask is None else rows.mask)
         out = {name: np.empty((len(rows), *shape), FILL_VALUES[name].dtype) for name, shape in shapes.items()}
-        tally = Tally.empty(k, self.n_features, skipped=n_rows - len(rows))
+        statistics = Statistics.empty(k, self.n_features, skipped=n_rows - len(rows))
         for span, tile in rows.tiles(self.tile_rows):
             d2, u = self.model.evaluate(self.preparation(tile.values))
-            out["labels"][span] = tally.add(tile.values, tile.numbers, tile.weights, d2, u, self.model.m)
+            out["labels"][span] = statistics.add(tile.values, tile.numbers, tile.weights, d2, u, self.model.m)
             if self.top is None:
                 out["memberships"][span] = u
             elif self.top:
                 kept = largest(np.ascontiguousarray(u, np.float32), min(self.top, k))
                 out["memberships"][span], out["membership_clusters"][span] = kept
-        return {name: spread(array, rows.mask, FILL_VALUES[name]) for name, array in out.items()}, tally
+        return {name: spread(array, rows.mask, FILL_VALUES[name]) for name, array in out.items()}, statistics
 
 
 def spread(values: Array, mask: Array | None, fill: object) -> Array:
@@ -61,19 +61,21 @@ def spread(values: Array, mask: Array | None, fill: object) -> Array:
 
 @dataclass(frozen=True)
 class Labelled:
-    tally: Tally
+    statistics: Statistics
     labelled: int = 0  # blocks
     reused: int = 0
 
     def merge(self, other: "Labelled") -> "Labelled":
         return Labelled(
-            self.tally.merge(other.tally), self.labelled + other.labelled, self.reused + other.reused
+            self.statistics.merge(other.statistics),
+            self.labelled + other.labelled,
+            self.reused + other.reused,
         )
 
 
 def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
     """Write every block that is not already there and whole."""
-    empty = Labelled(Tally.empty(labeller.model.n_clusters, labeller.n_features))
+    empty = Labelled(Statistics.empty(labeller.model.n_clusters, labeller.n_features))
     context = labeller, arrays
     return scan.fold(
         "labelling",
@@ -81,22 +83,23 @@ def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
         work=_label,
         shared=lambda _: context,
         absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
-        width=4 * scan.wave_tasks(4 * (empty.tally.feature_sums.nbytes + empty.tally.typical_keys.nbytes)),
+        width=4
+        * scan.wave_tasks(4 * (empty.statistics.feature_sums.nbytes + empty.statistics.typical_keys.nbytes)),
         resumable=False,  # each block's marker is its checkpoint
     )
 
 
-def _label(context: tuple[Labeller, RowArrays], stretch: Stretch) -> Labelled:
+def _label(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labelled:
     labeller, arrays = context
 
     def block(index: int) -> Labelled:
-        if tally := arrays.verified(index):
-            return Labelled(tally, reused=1)
-        values, tally = labeller(stretch.read(index))
-        arrays.write(index, values, tally)
-        return Labelled(tally, labelled=1)
+        if statistics := arrays.verified(index):
+            return Labelled(statistics, reused=1)
+        values, statistics = labeller(block_range.read(index))
+        arrays.write(index, values, statistics)
+        return Labelled(statistics, labelled=1)
 
-    return reduce(Labelled.merge, map(block, stretch.indices))
+    return reduce(Labelled.merge, map(block, block_range.indices))
 
 
 def all_intact(scan: Scan, arrays: RowArrays) -> bool:
@@ -112,5 +115,5 @@ def all_intact(scan: Scan, arrays: RowArrays) -> bool:
     )
 
 
-def _intact(arrays: RowArrays, stretch: Stretch) -> bool:
-    return all(arrays.verified(index) for index in stretch.indices)
+def _intact(arrays: RowArrays, block_range: BlockRange) -> bool:
+    return all(arrays.verified(index) for index in block_range.indices)

@@ -7,7 +7,7 @@ import numpy as np
 from bigfkc.errors import TooFewRowsError
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import distinct
 from bigfkc.numerics.memberships import collapse
 from bigfkc.protocol import Core, Hints, Problem
@@ -25,10 +25,10 @@ class Learner:
     seed: int
     n_rows: int
     hints: Hints = field(default_factory=Hints)  # they index `pinned`
-    pinned: Summary | None = None  # the hinted rows, which lead every problem
+    pinned: Coreset | None = None  # the hinted rows, which lead every problem
 
     def step(
-        self, data: Summary, start: Model | None, *position: int, representative: bool = True
+        self, data: Coreset, start: Model | None, *position: int, representative: bool = True
     ) -> Model | None:
         """A quick fit on the way, with the most clusters; None if the points are too few for them."""
         data, most = self._with_pinned(data), self.n_clusters[1]
@@ -38,7 +38,7 @@ class Learner:
         return self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "step", *position))
 
     def final(
-        self, data: Summary, start: Model | None = None, *, representative: bool = True, loyalty: float = 0.0
+        self, data: Coreset, start: Model | None = None, *, representative: bool = True, loyalty: float = 0.0
     ) -> Model:
         """The model that will label the rows: the best over the range of k, with its warnings."""
         given, (fewest, most) = data, self.n_clusters
@@ -68,10 +68,10 @@ class Learner:
             notes += Notes((choice,), learned={"sweep": np.array(list(scores.items()), np.float64)})
         return best.noting(notes)
 
-    def _with_pinned(self, data: Summary) -> Summary:
-        return data if self.pinned is None else Summary.joined([self.pinned, data])
+    def _with_pinned(self, data: Coreset) -> Coreset:
+        return data if self.pinned is None else Coreset.joined([self.pinned, data])
 
-    def _problem(self, data: Summary, n_clusters: int, **more: object) -> Problem:
+    def _problem(self, data: Coreset, n_clusters: int, **more: object) -> Problem:
         return Problem(
             points=data.points,
             weights=data.weights,
@@ -83,7 +83,7 @@ class Learner:
         )
 
 
-def _distinct_up_to(data: Summary, most: int) -> int:
+def _distinct_up_to(data: Coreset, most: int) -> int:
     """The first few points nearly always settle it, which spares sorting them all."""
     if not len(data):
         return 0
@@ -91,7 +91,7 @@ def _distinct_up_to(data: Summary, most: int) -> int:
     return min(most, found if found >= most else len(distinct(data.points)))
 
 
-def _doubts(model: Model, data: Summary) -> tuple[str, ...]:
+def _doubts(model: Model, data: Coreset) -> tuple[str, ...]:
     few, doubts = data[:: 1 + len(data) // max(_INSPECTED_POINTS, 4 * model.n_clusters)], []
     if fault := collapse(model.memberships(few.points), few.weights):
         doubts.append(

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from bigfkc.metrics.tally import MOST_MEANS
+from bigfkc.metrics.statistics import MOST_MEANS
 from bigfkc.protocol import Core
-from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, Needs
+from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
 from bigfkc.strategies.plan import PILOT_ROWS, Plan, point_bytes, point_width, tile_rows, written_row_bytes
@@ -17,7 +17,9 @@ from bigfkc.strategies.tree import FAN_IN
 _CONDENSING_BYTES = 28  # for each value of the outcome: the seeds, their index, and two float64 sums
 
 
-def labelling_needs(source: Source, blocks: Blocks, n_clusters: int, top: int | None, held: int = 0) -> Needs:
+def labelling_needs(
+    source: Source, blocks: Blocks, n_clusters: int, top: int | None, held: int = 0
+) -> MemoryEstimate:
     """The memory of a label pass, with `held` bytes of model."""
     layout, width = source.layout, point_width(source.layout)
     staged = source.staging_reason(blocks) is not None
@@ -27,7 +29,7 @@ def labelling_needs(source: Source, blocks: Blocks, n_clusters: int, top: int | 
     tile = tile_rows(width, n_clusters) * (12 * width + 24 * n_clusters + 256) + 8 * MIB
     tallies = 24 * min(n_clusters * layout.n_features, MOST_MEANS)
     projection = 12 * layout.n_features * COMPONENTS * (width != layout.n_features)
-    return Needs(
+    return MemoryEstimate(
         libraries=LIBRARY_BYTES + layout.library_bytes,
         held=held + tallies + projection,
         fit=source.staging_bytes(blocks) if staged else 0,
@@ -36,7 +38,9 @@ def labelling_needs(source: Source, blocks: Blocks, n_clusters: int, top: int | 
     )
 
 
-def needs_of(plan: Plan, source: Source, core: Core, n_clusters: int, top: int | None, hinted: int) -> Needs:
+def needs_of(
+    plan: Plan, source: Source, core: Core, n_clusters: int, top: int | None, hinted: int
+) -> MemoryEstimate:
     layout, blocks = source.layout, Blocks(source.layout.grid, plan.block_shape)
     width = layout.n_features if core.takes_dissimilarities else point_width(layout)
     each = 8 * width if core.takes_dissimilarities else point_bytes(layout)
@@ -57,11 +61,11 @@ def needs_of(plan: Plan, source: Source, core: Core, n_clusters: int, top: int |
     )
 
 
-def _sampling(plan: Plan, core: Core, sample: int, fit: int, task: int) -> Needs:
+def _sampling(plan: Plan, core: Core, sample: int, fit: int, task: int) -> MemoryEstimate:
     """A pass holds the candidates, a wave's, and their union. By the fit, the union's room is free again."""
     prepared = plan.standard or core.wants_unit_rows
     kept_twice = plan.sampling == "progressive" or (plan.strategy == "exact" and prepared)
-    return Needs(
+    return MemoryEstimate(
         libraries=0,
         held=sample * (2 + kept_twice),
         fit=max(fit - sample * (not kept_twice), 0),
@@ -72,7 +76,7 @@ def _sampling(plan: Plan, core: Core, sample: int, fit: int, task: int) -> Needs
 
 def _streaming(
     plan: Plan, layout: Layout, blocks: Blocks, n_clusters: int, sample: int, fit: int, reading: int
-) -> Needs:
+) -> MemoryEstimate:
     """A pass holds the tree and a copy of it. The fold then holds the batches and copies of its points."""
     sizes, each = TreeSizes.of(plan, layout, blocks, n_clusters), point_bytes(layout)
     nodes = min(len(blocks), FAN_IN * (1 + int(math.log(len(blocks), FAN_IN))))
@@ -81,7 +85,7 @@ def _streaming(
     leaf = blocks.rows * each + condensing * min(blocks.rows, sizes.leaf(blocks.rows))
     merge = condensing * plan.sample_size + sample
     clustering = (max(fit, merge) + sample) * (plan.strategy == "online" or plan.prototypes == "medoids")
-    return Needs(
+    return MemoryEstimate(
         libraries=0,
         held=2 * tree + max(2 * sample, min(tree, WAVE_BYTES)),
         fit=max(fit, merge),

@@ -12,7 +12,7 @@ from bigfkc.protocol import Core, Refinable
 from bigfkc.runtime.memory import MIB
 from bigfkc.runtime.progress import log
 from bigfkc.storage.blocks import Blocks, Shape
-from bigfkc.storage.row_arrays import trailing_shapes
+from bigfkc.storage.results.row_arrays import trailing_shapes
 from bigfkc.storage.source import Layout
 from bigfkc.strategies.preparation import COMPONENTS, MOST_PLAIN_FEATURES
 from bigfkc.values import Value

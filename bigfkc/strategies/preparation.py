@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.numerics.centring import as_float
 from bigfkc.numerics.distances import unit_rows
-from bigfkc.numerics.frame import as_float
 from bigfkc.values import Array, Value
 
 MOST_PLAIN_FEATURES = 2048  # wider rows are projected, whether they are dense or sparse

@@ -41,7 +41,7 @@ class Usable:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class BlockRange:
     """One task's share of a pass: some consecutive blocks, and where to read them."""
 
     indices: range

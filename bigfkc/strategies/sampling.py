@@ -9,13 +9,13 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.numerics.condense import Summary, condense
-from bigfkc.numerics.frame import Frame
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.strategies.plan import point_bytes
 from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import Stretch, Usable, no_usable_rows
+from bigfkc.strategies.reading import BlockRange, Usable, no_usable_rows
 from bigfkc.strategies.scan import WAVE_BYTES, Scan, keyed_rng
 from bigfkc.values import Array, Value
 
@@ -27,15 +27,15 @@ class Remoteness(Value, name="remoteness"):
     """Importance for a row of weight 1: one plus its squared distance from a pilot, over the pilot's mean."""
 
     preparation: Preparation
-    frame: Frame
+    frame: Centring
     centres: Array
     mean_d2: float
 
     @classmethod
-    def from_pilot(cls, pilot: Summary, preparation: Preparation, seed: int) -> Self:
-        frame, size = Frame.of(pilot.points), max(1, min(_ROUGH_CENTRES, len(pilot) // 64))
+    def from_pilot(cls, pilot: Coreset, preparation: Preparation, seed: int) -> Self:
+        frame, size = Centring.of(pilot.points), max(1, min(_ROUGH_CENTRES, len(pilot) // 64))
         # Cells of a few outliers are left out: a rare group must stay remote even if the pilot met it.
-        cells = condense(pilot, size, keyed_rng(seed, "importance"), rounds=3)
+        cells = coreset_of(pilot, size, keyed_rng(seed, "importance"), rounds=3)
         common = cells[cells.weights >= cells.weights.mean() / 4]
         centres = frame(common.points)
         d2 = Neighbours(centres)(frame(pilot.points), 1)[1][:, 0]
@@ -60,7 +60,7 @@ class Candidates(Value, name="candidates"):
     seen_rows: int  # that they were chosen from
     seen_weight: float
 
-    def sample(self, size: int) -> tuple[Summary, Array]:
+    def sample(self, size: int) -> tuple[Coreset, Array]:
         """The nested sample of this size, in row order, and its rows' numbers."""
         if len(self.numbers) <= size:
             kept, threshold = np.arange(len(self.numbers)), 0.0
@@ -71,7 +71,7 @@ class Candidates(Value, name="candidates"):
         weights = self.weights[kept] * np.maximum(1, threshold / self.importance[kept])
         if threshold and (self.importance == 1).all():  # the count is known, and need not be estimated
             weights = self.weights[kept] * (self.seen_weight / size)
-        return Summary.of_rows(self.values[kept], weights), self.numbers[kept]
+        return Coreset.of_rows(self.values[kept], weights), self.numbers[kept]
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,9 +118,9 @@ def draw_candidates(
     return candidates
 
 
-def _draw(draw: _Draw, stretch: Stretch) -> Candidates | None:
+def _draw(draw: _Draw, block_range: BlockRange) -> Candidates | None:
     kept = None
-    for _, block in stretch:
+    for _, block in block_range:
         rows = block.weighty()
         if not len(rows):
             continue
@@ -164,6 +164,6 @@ def _priorities(numbers: Array, importance: Array, key: np.uint64) -> Array:
         z = key + np.uint64(numbers[i]) * np.uint64(0x9E3779B97F4A7C15)  # the SplitMix64 generator
         z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        luck = (np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11)) + 1) * 2.0**-53
-        priority[i] = importance[i] / luck
+        uniform = (np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11)) + 1) * 2.0**-53
+        priority[i] = importance[i] / uniform
     return priority

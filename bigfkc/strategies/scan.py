@@ -11,10 +11,10 @@ import numpy as np
 from bigfkc.runtime.executor import Executor
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.checkpoints import Checkpoints
-from bigfkc.storage.location import Lock
+from bigfkc.storage.places.location import Lock
+from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.source import Source
-from bigfkc.strategies.reading import Stretch, Usable, stacked
+from bigfkc.strategies.reading import BlockRange, Usable, stacked
 from bigfkc.values import Array
 
 State = TypeVar("State")
@@ -51,10 +51,10 @@ class Scan:
     def span(self) -> int:
         return blocks_per_task(len(self.blocks))
 
-    def stretch(self, first: int, count: int = 1) -> Stretch:
+    def block_range(self, first: int, count: int = 1) -> BlockRange:
         indices = range(first, min(first + count, len(self.blocks)))
         sources = tuple(self.source.part(self.blocks[index]) for index in indices)
-        return Stretch(indices, self.blocks, sources, self.refuse_missing)
+        return BlockRange(indices, self.blocks, sources, self.refuse_missing)
 
     def wave_tasks(self, result_bytes: int) -> int:
         return self.executor.slots * int(
@@ -66,7 +66,7 @@ class Scan:
         phase: str,
         state: State,
         *,
-        work: Callable[[Shared, Stretch], Part],
+        work: Callable[[Shared, BlockRange], Part],
         shared: Callable[[State], Shared],
         absorb: Callable[[State, list[Part]], State],
         width: int,
@@ -85,9 +85,9 @@ class Scan:
             count = min(width * self.span, ration(state) if ration else total)
             span = max(1, count // width) if ration else self.span
             firsts = range(done, min(done + count, total), span)[:width]
-            stretches = [self.stretch(first, span) for first in firsts]
-            state = absorb(state, self.map(work, shared(state), stretches, lambda s: len(s.indices)))
-            done = stretches[-1].indices.stop
+            block_ranges = [self.block_range(first, span) for first in firsts]
+            state = absorb(state, self.map(work, shared(state), block_ranges, lambda s: len(s.indices)))
+            done = block_ranges[-1].indices.stop
             if done == total or time.monotonic() >= save_after:
                 began = time.monotonic()
                 checkpoints.save(phase, (done, state))
@@ -119,7 +119,7 @@ class Scan:
     def gather(self, phase: str, numbers: Array) -> Usable:
         """The usable rows among these, in order. Only the chunks that hold them are read."""
         holders = self.blocks.holding(numbers)
-        items = [(self.stretch(int(index)), numbers[holders == index]) for index in np.unique(holders)]
+        items = [(self.block_range(int(index)), numbers[holders == index]) for index in np.unique(holders)]
         self.progress.begin(phase, len(items))
         parts: list[Usable] = []
         for first in range(0, len(items), step := WAVE_TASKS * self.executor.slots):
@@ -129,7 +129,7 @@ class Scan:
         return rows if (np.diff(rows.numbers) > 0).all() else rows[np.argsort(rows.numbers)]
 
 
-def _pick(_: None, item: tuple[Stretch, Array]) -> Usable:
-    stretch, numbers = item
-    rows = stretch.read(stretch.indices.start, Box.around(numbers, stretch.blocks.grid))
+def _pick(_: None, item: tuple[BlockRange, Array]) -> Usable:
+    block_range, numbers = item
+    rows = block_range.read(block_range.indices.start, Box.around(numbers, block_range.blocks.grid))
     return rows[np.isin(rows.numbers, numbers)]

@@ -7,7 +7,7 @@ from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core, Hints
 from bigfkc.retry import retried
 from bigfkc.runtime.progress import log
-from bigfkc.runtime.schedulers import Allotment
+from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.source import Selection, Source
@@ -37,7 +37,7 @@ class Setup:
     core: Core
     hints: Hints
     plan: Plan
-    allotment: Allotment
+    resources: Resources
 
     @classmethod
     def of(cls, data: Any, options: Options, core: Core) -> Self:
@@ -45,7 +45,7 @@ class Setup:
         hints = hints_for(options, core, source.layout.n_rows)
         plan = plan_for(options, source.layout, core)
         needs = needs_of(plan, source, core, options.n_clusters[1], options.top, len(hints.rows))
-        return cls(source, options, core, hints, plan, Allotment.of(options, needs))
+        return cls(source, options, core, hints, plan, Resources.of(options, needs))
 
     @property
     def blocks(self) -> Blocks:

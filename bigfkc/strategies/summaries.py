@@ -8,13 +8,13 @@ from typing import Self
 import numpy as np
 
 from bigfkc.model import Model
-from bigfkc.numerics.condense import Summary, condense
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout
 from bigfkc.strategies.learner import Learner
 from bigfkc.strategies.plan import Plan, point_bytes, point_width
 from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import Stretch
+from bigfkc.strategies.reading import BlockRange
 from bigfkc.strategies.scan import Scan, keyed_rng
 from bigfkc.strategies.tree import FAN_IN, reduce_as_tree
 
@@ -23,14 +23,14 @@ _CHEAP_VALUES = 2**18  # in one node of the tree
 _LEAST_LEAF_POINTS, _ROWS_PER_LEAF_POINT = 256, 256
 
 
-def single_pass(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Summary]:
+def single_pass(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Coreset]:
     """Fold over the batches in order: the core runs on the carried summary plus the next, warm-started."""
     batches = condensed_batches(scan, plan, preparation, learner.n_clusters[1])
     done, data, model = scan.checkpoints.load("fold") or (1, batches[0], None)
     scan.progress.begin("folding", len(batches), done - 1)
     for number in range(done, len(batches)):
         data, model = carried_forward(learner, data, model, plan.sample_size, number)
-        data = Summary.joined([data, batches[number]])
+        data = Coreset.joined([data, batches[number]])
         scan.checkpoints.save("fold", (number + 1, data, model))
         scan.progress.advance(1)
     model = learner.final(data, model)
@@ -38,16 +38,16 @@ def single_pass(scan: Scan, plan: Plan, preparation: Preparation, learner: Learn
     return model, within_clusters(data, model, plan.sample_size, keyed_rng(plan.seed, "summary"))
 
 
-def online(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Summary]:
+def online(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Coreset]:
     """Cluster the batches independently, on the workers, then cluster their prototypes."""
     batches = condensed_batches(scan, plan, preparation, learner.n_clusters[1])
     parts = prototypes_of(scan, learner, batches, plan.sample_size)
-    data = condense(Summary.joined(parts), plan.sample_size, keyed_rng(plan.seed, "summary"), rounds=2)
+    data = coreset_of(Coreset.joined(parts), plan.sample_size, keyed_rng(plan.seed, "summary"), rounds=2)
     scan.progress.begin("fitting", 1)
     return learner.final(data), data
 
 
-def prototypes_of(scan: Scan, learner: Learner, batches: list[Summary], size: int) -> list[Summary]:
+def prototypes_of(scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
     """Each batch clustered on its own and condensed to its share of `size`."""
     total = sum(map(len, batches))
     items = [(number, batch, size * len(batch) // total) for number, batch in enumerate(batches)]
@@ -56,26 +56,26 @@ def prototypes_of(scan: Scan, learner: Learner, batches: list[Summary], size: in
 
 
 def carried_forward(
-    learner: Learner, data: Summary, start: Model | None, size: int, number: int
-) -> tuple[Summary, Model | None]:
+    learner: Learner, data: Coreset, start: Model | None, size: int, number: int
+) -> tuple[Coreset, Model | None]:
     """Cluster the points, and condense them to `size` along those clusters."""
     model = learner.step(data, start, number)
     return within_clusters(data, model, size, keyed_rng(learner.seed, "carry", number)), model or start
 
 
-def _prototypes(learner: Learner, item: tuple[int, Summary, int]) -> Summary:
+def _prototypes(learner: Learner, item: tuple[int, Coreset, int]) -> Coreset:
     number, batch, size = item
     return carried_forward(learner, batch, None, max(size, 2 * learner.n_clusters[1]), number)[0]
 
 
-def within_clusters(data: Summary, model: Model | None, size: int, rng: np.random.Generator) -> Summary:
+def within_clusters(data: Coreset, model: Model | None, size: int, rng: np.random.Generator) -> Coreset:
     """Condense each cluster on its own, so that no point stands for rows on both sides of a border."""
     if model is None or len(data) <= size:
-        return condense(data, size, rng, rounds=2)
+        return coreset_of(data, size, rng, rounds=2)
     labels = model.memberships(data.points).argmax(axis=1)
     clusters = [data[labels == label] for label in np.unique(labels)]
     spare = size - len(clusters)
-    return Summary.joined([condense(c, 1 + spare * len(c) // len(data), rng, rounds=2) for c in clusters])
+    return Coreset.joined([coreset_of(c, 1 + spare * len(c) // len(data), rng, rounds=2) for c in clusters])
 
 
 def leaf_size(blocks: Blocks, n_clusters: int) -> int:
@@ -116,7 +116,7 @@ class _Condensing:
     span: int  # blocks in a task
 
 
-def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int) -> list[Summary]:
+def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int) -> list[Coreset]:
     """One pass over the file, which leaves a few batches of weighted points in file order."""
     sizes = TreeSizes.of(plan, scan.source.layout, scan.blocks, n_clusters)
     how, wanted = _Condensing(preparation, plan.seed, sizes, scan.span), sizes.wanted
@@ -128,30 +128,30 @@ def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_cluste
         weights, counts = np.array([(node.weights.sum(), len(node)) for node in nodes]).T
         shares = np.maximum(1, wanted * (weights / weights.sum() + counts / counts.sum()) // 2).astype(int)
         nodes = scan.map(_resized, plan.seed, list(enumerate(zip(nodes, shares.tolist(), strict=True))))
-    points = Summary.joined(nodes)
+    points = Coreset.joined(nodes)
     n_batches = math.ceil(len(points) / plan.batch_size)
     edges = np.arange(n_batches + 1) * len(points) // n_batches
     return [points[first:stop] for first, stop in itertools.pairwise(edges)]
 
 
-def _leaf(how: _Condensing, stretch: Stretch) -> Summary | None:
-    parts: list[Summary] = []
-    for index, block in stretch:
+def _leaf(how: _Condensing, block_range: BlockRange) -> Coreset | None:
+    parts: list[Coreset] = []
+    for index, block in block_range:
         if len(rows := block.weighty()):
-            size = how.sizes.leaf(stretch.blocks[index].size)
-            points = Summary.of_rows(how.preparation(rows.values), rows.weights)
-            parts.append(condense(points, size, keyed_rng(how.seed, "leaf", index)))
-        if len(parts) > 1 and (len(parts) == FAN_IN or index == stretch.indices[-1]):
-            parts = [_merge(how, (-1, index, Summary.joined(parts)))]
+            size = how.sizes.leaf(block_range.blocks[index].size)
+            points = Coreset.of_rows(how.preparation(rows.values), rows.weights)
+            parts.append(coreset_of(points, size, keyed_rng(how.seed, "leaf", index)))
+        if len(parts) > 1 and (len(parts) == FAN_IN or index == block_range.indices[-1]):
+            parts = [_merge(how, (-1, index, Coreset.joined(parts)))]
     return parts[0] if parts else None
 
 
-def _merge(how: _Condensing, item: tuple[int, int, Summary]) -> Summary:
+def _merge(how: _Condensing, item: tuple[int, int, Coreset]) -> Coreset:
     level, first, union = item
     size = how.sizes.node(how.span * FAN_IN ** (level + 1))
-    return condense(union, size, keyed_rng(how.seed, "merge", level + 1, first), rounds=2)
+    return coreset_of(union, size, keyed_rng(how.seed, "merge", level + 1, first), rounds=2)
 
 
-def _resized(seed: int, item: tuple[int, tuple[Summary, int]]) -> Summary:
+def _resized(seed: int, item: tuple[int, tuple[Coreset, int]]) -> Coreset:
     number, (node, size) = item
-    return condense(node, size, keyed_rng(seed, "resize", number), rounds=2)
+    return coreset_of(node, size, keyed_rng(seed, "resize", number), rounds=2)

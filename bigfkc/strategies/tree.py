@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from bigfkc.numerics.condense import Summary
-from bigfkc.strategies.reading import Stretch, no_usable_rows
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.strategies.reading import BlockRange, no_usable_rows
 from bigfkc.strategies.scan import Scan
 
 Shared = TypeVar("Shared")
 
 FAN_IN = 8
-Node = tuple[int, Summary]  # the first block that it covers, and its points
+Node = tuple[int, Coreset]  # the first block that it covers, and its points
 _Levels = tuple[tuple[Node, ...], ...]  # the nodes not yet merged, leaves first
 
 
@@ -18,10 +18,10 @@ def reduce_as_tree(
     scan: Scan,
     phase: str,
     shared: Shared,
-    leaf: Callable[[Shared, Stretch], Summary | None],
-    merge: Callable[[Shared, tuple[int, int, Summary]], Summary],
+    leaf: Callable[[Shared, BlockRange], Coreset | None],
+    merge: Callable[[Shared, tuple[int, int, Coreset]], Coreset],
     leaf_bytes: int,
-) -> list[Summary]:
+) -> list[Coreset]:
     """A few summaries that cover the file in order. `merge` gets the level, the first block and the union.
 
     Leaves and merges both run on the workers. The tree's shape depends on the number of leaves alone.
@@ -35,7 +35,7 @@ def reduce_as_tree(
             nodes = [*(levels[level] if level < len(levels) else ()), *rising]
             n_merged = max(0, len(nodes) - 1) // FAN_IN * FAN_IN
             groups = [nodes[first : first + FAN_IN] for first in range(0, n_merged, FAN_IN)]
-            items = [(level, group[0][0], Summary.joined([node[1] for node in group])) for group in groups]
+            items = [(level, group[0][0], Coreset.joined([node[1] for node in group])) for group in groups]
             merged = scan.map(merge, shared, items)
             rising = [(item[1], summary) for item, summary in zip(items, merged, strict=True)]
             kept.append(tuple(nodes[n_merged:]))
@@ -56,8 +56,8 @@ def reduce_as_tree(
 
 
 def _leaf(
-    context: tuple[Callable[[Shared, Stretch], Summary | None], Shared], stretch: Stretch
+    context: tuple[Callable[[Shared, BlockRange], Coreset | None], Shared], block_range: BlockRange
 ) -> Node | None:
     leaf, shared = context
-    summary = leaf(shared, stretch)
-    return None if summary is None else (stretch.indices.start, summary)
+    summary = leaf(shared, block_range)
+    return None if summary is None else (block_range.indices.start, summary)

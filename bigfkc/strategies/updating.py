@@ -6,7 +6,7 @@ import numpy as np
 
 from bigfkc.metrics.matching import best_order
 from bigfkc.notes import Notes
-from bigfkc.numerics.condense import Summary, condense
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.memberships import masses
 from bigfkc.protocol import Core
@@ -35,12 +35,12 @@ def updated(old: Fitted, core: Core, scan: Scan, decay: float = 0.0, loyalty: fl
     if old.plan.strategy == "online":
         batches = prototypes_of(scan, learner, batches, size)
     rng, published = keyed_rng(seed, "update"), old.plan.prototypes == "medoids"
-    new = condense(Summary.joined(batches), size, rng, rounds=2)
+    new = coreset_of(Coreset.joined(batches), size, rng, rounds=2)
     earlier = (
         medoids(old.summary, old.model) if published else within_clusters(old.summary, old.model, size, rng)
     )
     faded = np.maximum(earlier.weights * (1 - decay), 1e-12 * new.weights.max())
-    data = Summary.joined([replace(earlier, weights=faded), new])
+    data = Coreset.joined([replace(earlier, weights=faded), new])
 
     scan.progress.begin("fitting", 1)
     model = learner.final(data, old.core_model, representative=not published, loyalty=loyalty)
@@ -52,7 +52,7 @@ def updated(old: Fitted, core: Core, scan: Scan, decay: float = 0.0, loyalty: fl
     return replace(old, model=model, summary=within_clusters(data, model, size, rng))
 
 
-def _movement(old: Fitted, data: Summary, before: Array, after: Array, m: float) -> dict[str, Array]:
+def _movement(old: Fitted, data: Coreset, before: Array, after: Array, m: float) -> dict[str, Array]:
     """Measured among the prepared points, since the two models' kernel spaces differ."""
     points = old.summary.points.astype(np.float64)
     mass = masses(old.model.memberships(old.summary.points).astype(np.float64), old.summary.weights, old.m)

@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize, minimize_scalar
 
-from bigfkc.algorithms import similarity_graph
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.guidance import emphasised
+from bigfkc.algorithms.semisupervised.guidance import emphasised
+from bigfkc.algorithms.spectral import similarity_graph
 from bigfkc.numerics.intervals import extreme_mean
 from bigfkc.protocol import Hints, Problem
 from tests.algorithms.cases import groups, naive_kernel_d2, naive_masses, naive_memberships, sq

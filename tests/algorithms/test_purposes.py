@@ -6,7 +6,7 @@ from sklearn.datasets import make_circles, make_moons
 from sklearn.metrics import adjusted_rand_score
 
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.kfcm import KFCM
+from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.protocol import Hints
 from tests.algorithms.cases import PLAIN, fit, groups, score, sq
 

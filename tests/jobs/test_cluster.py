@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
-from bigfkc.algorithms.kfcm import KFCM
+from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from tests.support import blobs, same_result, snapshot, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")

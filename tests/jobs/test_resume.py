@@ -16,9 +16,9 @@ from zarr.storage import LocalStore
 
 import bigfkc
 from bigfkc import InputError, TemporaryError
-from bigfkc.storage.location import Folder
+from bigfkc.storage.places.location import Folder
 from bigfkc.strategies import scan
-from bigfkc.strategies.reading import Stretch
+from bigfkc.strategies.reading import BlockRange
 from tests.support import BIGFKC, blobs, command, report_of, running, same_result, stored, wait_for
 
 WAYS = {
@@ -89,15 +89,15 @@ def test_a_run_killed_before_any_write_resumes_to_the_same_result(tmp_path, sour
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_resumed_run_reads_almost_nothing_twice(tmp_path, source, monkeypatch, way):
-    options, read, reads = {**QUICK, "workers": 1, **WAYS[way]}, Stretch.read, []
+    options, read, reads = {**QUICK, "workers": 1, **WAYS[way]}, BlockRange.read, []
 
-    def counted(stretch, index, box=None):
+    def counted(block_range, index, box=None):
         reads.append(index)
         if len(reads) == fatal:
             raise Killed
-        return read(stretch, index, box)
+        return read(block_range, index, box)
 
-    monkeypatch.setattr(Stretch, "read", counted)
+    monkeypatch.setattr(BlockRange, "read", counted)
     fatal = None
     bigfkc.cluster(source, tmp_path / "whole", 3, **options)
     needed = len(reads)

@@ -3,9 +3,9 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import pairwise_kernels
 
-from bigfkc.kernels.base import Request
+from bigfkc.kernels.base import KernelSettings
 from bigfkc.kernels.catalogue import KERNELS
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.memberships import masses, memberships
 from tests.support import blobs
 
@@ -30,7 +30,7 @@ def naive_sq_distances(name, rows, points, mass):
 
 
 def embedded(name, x, y, rng):
-    data, request = Summary.of_rows(x), Request(4, **PARAMETERS[name])
+    data, request = Coreset.of_rows(x), KernelSettings(4, **PARAMETERS[name])
     space = KERNELS[name].fit(data, request, rng)[0].space(data, request, rng)
     return data, space, masses(np.eye(4)[y], data.weights, 2)
 
@@ -63,4 +63,4 @@ def test_a_large_job_gets_fewer_landmarks_and_the_same_memberships(rng):
 
 def test_duplicates_do_not_shrink_the_width(rng):
     x = np.r_[np.zeros((9000, 2)), np.full((1000, 2), 3.0)]
-    assert_allclose(KERNELS["rbf"].fit(Summary.of_rows(x), Request(2), rng)[0].gamma, 1 / 18)
+    assert_allclose(KERNELS["rbf"].fit(Coreset.of_rows(x), KernelSettings(2), rng)[0].gamma, 1 / 18)

@@ -7,7 +7,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import bigfkc
 from bigfkc.metrics.matching import adjusted_rand_index
-from bigfkc.metrics.tally import Tally
+from bigfkc.metrics.statistics import Statistics
 from bigfkc.numerics.memberships import memberships
 from tests.support import blobs
 
@@ -16,10 +16,10 @@ from tests.support import blobs
 def test_the_tally_matches_naive_sums_wherever_the_rows_are_cut(rng, cut):
     x, w, d2 = rng.random((200, 3)), rng.uniform(0.5, 2, 200), rng.random((200, 4)) * 1e60
     u, numbers = memberships(d2, 1.6), np.arange(200) + 2**40
-    first, second = Tally.empty(4, 3), Tally.empty(4, 3, skipped=2**33)
-    for tally, part in [(first, slice(cut)), (second, slice(cut, None))]:
+    first, second = Statistics.empty(4, 3), Statistics.empty(4, 3, skipped=2**33)
+    for statistics, part in [(first, slice(cut)), (second, slice(cut, None))]:
         assert_array_equal(
-            tally.add(x[part], numbers[part], w[part], d2[part], u[part], 1.6), u[part].argmax(1)
+            statistics.add(x[part], numbers[part], w[part], d2[part], u[part], 1.6), u[part].argmax(1)
         )
     total, labels = first.merge(second), u.argmax(1)
     assert total.skipped == 2**33

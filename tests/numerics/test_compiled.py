@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
+from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.frame import Frame
 from bigfkc.numerics.gaussian import GaussianSums
 from bigfkc.numerics.largest import largest
 from bigfkc.numerics.memberships import collapse, memberships
@@ -38,7 +38,7 @@ def test_both_gaussian_paths_match_float64(n_rows, n_support, n_features, n_clus
 
 def test_a_very_distant_row_has_kernel_values_of_zero():
     sums = GaussianSums(points(0, 10, 2), np.ones(1), np.ones((1, 10, 3)))
-    far = Frame(np.zeros(2), 1.0)(np.array([[1e300, -1e300], [1e4, 0]]))
+    far = Centring(np.zeros(2), 1.0)(np.array([[1e300, -1e300], [1e4, 0]]))
     assert_array_equal(sums.fused(far), 0)
     assert sums.tiled(far).max() < 1e-20
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from bigfkc.numerics.condense import Summary, condense
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.distances import priority_sample
 
 
@@ -10,7 +10,7 @@ from bigfkc.numerics.distances import priority_sample
 @pytest.mark.parametrize("rounds", [1, 3])
 def test_weight_mean_and_variance_are_kept(rng, size, rounds):
     x, w = rng.standard_normal((2000, 3)) + 1e6, rng.uniform(0.1, 5, 2000)
-    few = condense(condense(Summary.of_rows(x, w), 600, rng), size, rng, rounds)
+    few = coreset_of(coreset_of(Coreset.of_rows(x, w), 600, rng), size, rng, rounds)
     mean = np.average(x, axis=0, weights=w)
     assert len(few) <= size
     assert_allclose(few.weights.sum(), w.sum())
@@ -22,13 +22,13 @@ def test_weight_mean_and_variance_are_kept(rng, size, rounds):
 
 def test_three_distant_rows_keep_a_point_of_their_own(rng):
     x = np.r_[rng.standard_normal((50_000, 4)), 40 + rng.standard_normal((3, 4))]
-    few = condense(Summary.of_rows(x), 64, rng)
+    few = coreset_of(Coreset.of_rows(x), 64, rng)
     assert few.weights[few.points[:, 0] > 30].sum() == 3
 
 
 def test_duplicates_stay_exact(rng):
     values = rng.random((5, 3))
-    few = condense(Summary.of_rows(np.tile(values, (999, 1))), 50, rng)
+    few = coreset_of(Coreset.of_rows(np.tile(values, (999, 1))), 50, rng)
     assert sorted(few.points.tolist()) == sorted(values.tolist())
 
 

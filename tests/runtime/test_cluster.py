@@ -92,7 +92,7 @@ def test_an_absent_cluster_is_given_up_on(tmp_path, source, monkeypatch):
 def test_unfit_workers_are_named_before_work_starts(tmp_path, source):
     def misdirect(path):
         """As if that folder were on the driver's own disk."""
-        from bigfkc.storage.location import Folder
+        from bigfkc.storage.places.location import Folder
 
         Folder.path = property(lambda self: Path(self.url.replace(path, f"{path}-elsewhere")))
 

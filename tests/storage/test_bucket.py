@@ -14,8 +14,8 @@ import zarr
 
 import bigfkc
 from bigfkc import InputError, TemporaryError
-from bigfkc.storage import lease
-from bigfkc.storage.location import Lock, locate
+from bigfkc.storage.places import lease
+from bigfkc.storage.places.location import Lock, locate
 from tests.support import BIGFKC, blobs, command, free_ports, running, same_result, stored, wait_for
 
 pytestmark = pytest.mark.skipif(

@@ -22,7 +22,7 @@ from numpy.testing import assert_array_equal
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.location import locate
+from bigfkc.storage.places.location import locate
 from tests.storage.formats.reading import blocks_of, opened, read_all, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

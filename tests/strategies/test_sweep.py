@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import make_blobs, make_circles
 
-from bigfkc.algorithms.kfcm import KFCM
+from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.kernels.graph.embedding import Embedding
 from bigfkc.protocol import Problem
 from bigfkc.strategies import sweep

@@ -12,8 +12,8 @@ from bigfkc.errors import InputError, optional
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.metrics.indices import thinned
-from bigfkc.numerics.frame import Frame
-from bigfkc.storage.location import locate
+from bigfkc.numerics.centring import Centring
+from bigfkc.storage.places.location import locate
 from bigfkc.values import Array
 
 _MAP_POINTS, _EMBEDDED_POINTS, _RASTER_PIXELS = 5000, 2000, 1000
@@ -88,7 +88,7 @@ def _shown(n_points: int, most: int) -> Array:
 def _plane(points: Array, u: Array) -> tuple[Array, str]:
     if points.shape[1] <= 2:
         return (points, "plane") if points.shape[1] == 2 else (np.c_[points, u.max(axis=1)], "line")
-    framed = Frame.of(points).precisely(points)
+    framed = Centring.of(points).precisely(points)
     framed -= framed.mean(axis=0)
     variances, axes = np.linalg.eigh(framed.T @ framed)
     components = framed @ axes[:, :-51:-1]
@@ -120,24 +120,24 @@ def _raster_layer(result: Result) -> tuple[Array | None, str]:
 
 def _profiles(result: Result, colours: Array) -> dict[str, Any]:
     """A row for each cluster, with its means on the features that tell the clusters apart most."""
-    report, tally, fitted = result.report, result.statistics, result.model
-    means, sample = tally.feature_means, thinned(fitted.summary, 500)
+    report, statistics, fitted = result.report, result.statistics, result.model
+    means, sample = statistics.feature_means, thinned(fitted.summary, 500)
     columns, scores = np.arange(0), means
-    if means.size and tally.weights.any():
+    if means.size and statistics.weights.any():
         rows = fitted.preparation.undone(sample.points.astype(np.float64))
-        overall = tally.feature_sums.sum(axis=0) / tally.weights.sum()
+        overall = statistics.feature_sums.sum(axis=0) / statistics.weights.sum()
         spread = np.sqrt(np.average((rows - overall) ** 2, axis=0, weights=sample.weights))
         scores = np.nan_to_num((means - overall) / np.where(spread > 0, spread, np.inf))
-        columns = np.sort(np.argsort(-(tally.weights @ scores**2), kind="stable")[:_PROFILE_FEATURES])
-    listed = np.sort(np.argsort(-tally.sizes, kind="stable")[:_LISTED_CLUSTERS])
+        columns = np.sort(np.argsort(-(statistics.weights @ scores**2), kind="stable")[:_PROFILE_FEATURES])
+    listed = np.sort(np.argsort(-statistics.sizes, kind="stable")[:_LISTED_CLUSTERS])
     clusters = [
         {
             "number": cluster,
             "colour": "#" + bytes((255 * colours[cluster]).astype(np.uint8)).hex(),
-            "size": int(tally.sizes[cluster]),
-            "share": tally.sizes[cluster] / max(1, tally.sizes.sum()),
-            "bar": tally.sizes[cluster] / max(1, tally.sizes.max()),
-            "fuzzy_size": tally.fuzzy_sizes[cluster],
+            "size": int(statistics.sizes[cluster]),
+            "share": statistics.sizes[cluster] / max(1, statistics.sizes.sum()),
+            "bar": statistics.sizes[cluster] / max(1, statistics.sizes.max()),
+            "fuzzy_size": statistics.fuzzy_sizes[cluster],
             "typical": report["typical_rows"][cluster],
             "cells": [(means[cluster, c], float(np.clip(scores[cluster, c] / 2, -1, 1))) for c in columns],
         }

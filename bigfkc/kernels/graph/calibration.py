@@ -7,8 +7,8 @@ median row whose posterior is close to 1. So m is set to give the median row tha
 
 import numpy as np
 
+from bigfkc.kernels.graph.landmark_graph import LandmarkGraph, Nearest
 from bigfkc.kernels.graph.landmarks import N_BLENDED
-from bigfkc.kernels.graph.survey import Nearest, Survey
 from bigfkc.numerics.distances import sq_distances, weighted_median
 from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.seeding import crisp, nearest_seeds
@@ -21,14 +21,14 @@ _N_POINTS = 2000
 _ROUNDS = 8
 
 
-def fuzzifier(survey: Survey, features: Array, n_clusters: int, rng: np.random.Generator) -> float:
+def fuzzifier(graph: LandmarkGraph, features: Array, n_clusters: int, rng: np.random.Generator) -> float:
     """The largest m at which half of the data keeps MEDIAN_MEMBERSHIP in a rough partition."""
-    few = slice(None, None, 1 + len(survey.weights) // _N_POINTS)
-    nearest = Nearest(survey.nearest.index[few, :N_BLENDED], survey.nearest.d2[few, :N_BLENDED])
-    table = _k_means_distances(features, survey.mass, n_clusters, rng)
+    few = slice(None, None, 1 + len(graph.weights) // _N_POINTS)
+    nearest = Nearest(graph.nearest.index[few, :N_BLENDED], graph.nearest.d2[few, :N_BLENDED])
+    table = _k_means_distances(features, graph.mass, n_clusters, rng)
     d2 = (nearest.blending(len(features)) @ table).astype(np.float32)
     for m in _FUZZIFIERS:
-        median = weighted_median(memberships(d2, m).max(axis=1), survey.weights[few])
+        median = weighted_median(memberships(d2, m).max(axis=1), graph.weights[few])
         if median >= MEDIAN_MEMBERSHIP:
             return m
     return m if median >= _COLLAPSING else _LAST_RESORT

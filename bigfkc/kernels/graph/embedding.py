@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.kernels.graph.landmark_graph import LandmarkGraph, Nearest
 from bigfkc.kernels.graph.landmarks import Landmarks
 from bigfkc.kernels.graph.projection import Projection
 from bigfkc.kernels.graph.spectrum import EXTRA_MODES, Spectrum
-from bigfkc.kernels.graph.survey import Nearest, Survey
 from bigfkc.kernels.graph.views import BROAD, MIDDLE, NARROW, graph_of
-from bigfkc.numerics.condense import Summary
-from bigfkc.numerics.frame import as_float
+from bigfkc.numerics.centring import as_float
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.values import Array
 
 MOST_CLUSTERS = 300  # the modes cost n_landmarks * n_clusters², too much beyond this
@@ -28,23 +28,23 @@ _SHARES = np.array([4] * len(_FINE_VIEWS) + [3] * len(_COARSE_VIEWS)) / 18  # of
 class Embedding:
     """Serves every number of clusters from one survey, and gives the same answers in any order of asking."""
 
-    data: Summary  # distinct and projected, with weights that sum to 1
-    survey: Survey
+    data: Coreset  # distinct and projected, with weights that sum to 1
+    graph: LandmarkGraph
     landmarks: Landmarks
     seed: int
     _spectra: dict[int, list[Spectrum]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, data: Summary, n_landmarks: int, rng: np.random.Generator) -> Self:
+    def of(cls, data: Coreset, n_landmarks: int, rng: np.random.Generator) -> Self:
         data = _without_repeats(data)
         weights = data.weights / data.weights.sum()
         projection = Projection.of(data.points, weights, rng)
         placed, left_out = projection(data.points)
         unit = projection.frame.unit
-        data = Summary(placed, weights, left_out + data.scatter / unit / unit)
-        survey = Survey.of(data, n_landmarks, rng)
-        landmarks = Landmarks(projection, survey.points, survey.reach, survey.isolation)
-        return cls(data, survey, landmarks, int(rng.integers(2**63)))
+        data = Coreset(placed, weights, left_out + data.scatter / unit / unit)
+        graph = LandmarkGraph.of(data, n_landmarks, rng)
+        landmarks = Landmarks(projection, graph.points, graph.reach, graph.isolation)
+        return cls(data, graph, landmarks, int(rng.integers(2**63)))
 
     def resolves(self, n_clusters: int) -> bool:
         """Whether the graph is fine enough to say anything about the shapes of this many clusters."""
@@ -55,7 +55,7 @@ class Embedding:
         if not self.resolves(n_clusters):
             return self.landmarks.points / np.sqrt(np.median(self.landmarks.reach))
         spectra = zip(self.spectra(n_clusters), _SHARES, strict=True)
-        views = [np.sqrt(share) * view.features(n_clusters, self.survey.mass) for view, share in spectra]
+        views = [np.sqrt(share) * view.features(n_clusters, self.graph.mass) for view, share in spectra]
         return np.hstack(views, dtype=np.float32)
 
     def separation(self, n_clusters: int) -> float:
@@ -72,22 +72,22 @@ class Embedding:
         if n_modes not in self._spectra:
             self._spectra.clear()
             rng = np.random.default_rng(self.seed)
-            spectra = [Spectrum.of(*graph_of(self.survey, view), n_modes, rng) for view in _FINE_VIEWS]
-            for survey, view in zip(self._coarse_surveys, _COARSE_VIEWS, strict=True):
-                coarse = Spectrum.of(*graph_of(survey, view), n_modes, rng)
-                blending = Nearest.of(self.survey.points, survey.points, 3).blending(len(survey.points))
+            spectra = [Spectrum.of(*graph_of(self.graph, view), n_modes, rng) for view in _FINE_VIEWS]
+            for graph, view in zip(self._coarse_surveys, _COARSE_VIEWS, strict=True):
+                coarse = Spectrum.of(*graph_of(graph, view), n_modes, rng)
+                blending = Nearest.of(self.graph.points, graph.points, 3).blending(len(graph.points))
                 spectra.append(Spectrum(coarse.rates, blending @ coarse.modes))
             self._spectra[n_modes] = spectra
         return self._spectra[n_modes]
 
     @cached_property
-    def _coarse_surveys(self) -> list[Survey]:
+    def _coarse_surveys(self) -> list[LandmarkGraph]:
         """Further draws of half as many landmarks, which average out the luck of the first at little cost."""
         rng = np.random.default_rng([self.seed, 1])
-        return [Survey.of(self.data, len(self.landmarks) // 2, rng) for _ in _COARSE_VIEWS]
+        return [LandmarkGraph.of(self.data, len(self.landmarks) // 2, rng) for _ in _COARSE_VIEWS]
 
 
-def _without_repeats(data: Summary) -> Summary:
+def _without_repeats(data: Coreset) -> Coreset:
     """Merge equal points, in order of first appearance, so that a weight acts exactly as repeats."""
     words = as_float(data.points).view(np.uint32)
     factors = np.random.default_rng(0).integers(2**63, size=words.shape[1], dtype=np.uint64) * 2 + 1
@@ -99,4 +99,4 @@ def _without_repeats(data: Summary) -> Summary:
     weights = np.bincount(group, data.weights)
     scatter = np.bincount(group, data.weights * data.scatter) / weights
     order = np.argsort(first)
-    return Summary(data.points[first[order]], weights[order], scatter[order])
+    return Coreset(data.points[first[order]], weights[order], scatter[order])

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from bigfkc.kernels.base import Centres, Kernel, Request, Space
+from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.kernels.graph.landmarks import Landmarks, Placement
 from bigfkc.kernels.graph.projection import N_AXES, WIDEST
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.lanes import compiled
 from bigfkc.values import Array
@@ -43,7 +43,7 @@ class Graph(Kernel, name="graph"):
     sample_size = 40_000
 
     @classmethod
-    def fit(cls, data: Summary, request: Request, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         # SciPy is slow to import, and labelling does not need it.
         from bigfkc.kernels.graph.calibration import fuzzifier
         from bigfkc.kernels.graph.embedding import Embedding
@@ -52,20 +52,20 @@ class Graph(Kernel, name="graph"):
             request.memo[_MEMO_KEY] = Embedding.of(data, _n_landmarks(request), rng)
         embedding = request.memo[_MEMO_KEY]
         features = embedding.features(request.n_clusters)
-        m = fuzzifier(embedding.survey, features, request.n_clusters, rng)
+        m = fuzzifier(embedding.graph, features, request.n_clusters, rng)
         return cls(embedding.landmarks, features, m, embedding.separation(request.n_clusters)), _notes(
             embedding, request
         )
 
     @classmethod
-    def memory(cls, n_points: int, n_features: int, request: Request) -> int:
+    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
         # With many features the graphs are all but dense. More landmarks than usual means no graphs at all.
         graphs = 28 * min(n_points, _n_landmarks(request), _N_LANDMARKS) ** 2
         ties = n_points * (400 + 8 * min(n_features, WIDEST))
         copies = 4 * n_points * n_features  # without repeats, or for the principal axes
         return graphs + ties + copies + 2**23
 
-    def space(self, data: Summary, request: Request, rng: np.random.Generator) -> Space:
+    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space:
         return GraphSpace(self, self.landmarks.locate(data.points))
 
     def calibrated_m(self) -> tuple[float, str]:
@@ -123,13 +123,13 @@ class GraphCentres(Centres, name="graph-centres"):
         return replace(self, positions=np.ascontiguousarray(means, np.float32))
 
 
-def _n_landmarks(request: Request) -> int:
+def _n_landmarks(request: KernelSettings) -> int:
     most_clusters = request.memo.get("most_clusters", request.n_clusters)
     wanted = max(_N_LANDMARKS, _LANDMARKS_PER_CLUSTER * most_clusters)
     return min(wanted, request.landmarks or wanted)
 
 
-def _notes(embedding: "Embedding", request: Request) -> Notes:
+def _notes(embedding: "Embedding", request: KernelSettings) -> Notes:
     count = len(embedding.landmarks)
     if count == len(embedding.data):
         reason = "every distinct point"

@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import draw
-from bigfkc.numerics.frame import Frame
 from bigfkc.numerics.lanes import WIDTH, compiled, fma, into_lanes, load, new_tile, out_of_lanes, splat, store
 from bigfkc.values import Array, Value
 
@@ -18,12 +18,12 @@ _BLOCK_VALUES = 2**20  # framed at a time
 
 @dataclass(frozen=True, eq=False)
 class Projection(Value, name="graph-projection"):
-    frame: Frame
+    frame: Centring
     axes: Array | None  # (n_features, N_AXES), orthonormal; None keeps every feature
 
     @classmethod
     def of(cls, points: Array, weights: Array, rng: np.random.Generator) -> Self:
-        frame = Frame.of(points)
+        frame = Centring.of(points)
         if points.shape[1] <= WIDEST:
             return cls(frame, None)
         count = max(_AXES_VALUES // points.shape[1], 8 * N_AXES)
@@ -35,7 +35,9 @@ class Projection(Value, name="graph-projection"):
         mean = share @ rows
         rows -= mean
         rows *= np.sqrt(share)[:, None]
-        return cls(Frame(frame.origin + frame.unit * mean.astype(np.float64), frame.unit), _axes(rows, rng))
+        return cls(
+            Centring(frame.origin + frame.unit * mean.astype(np.float64), frame.unit), _axes(rows, rng)
+        )
 
     def __call__(self, rows: Array) -> tuple[Array, Array]:
         """The rows' coordinates, and the squared length of what the projection leaves out; both float32."""

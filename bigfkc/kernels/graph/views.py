@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
-from bigfkc.kernels.graph.survey import Survey, tie_matrix
+from bigfkc.kernels.graph.landmark_graph import LandmarkGraph, tie_matrix
 from bigfkc.numerics.distances import sq_distances
 from bigfkc.values import Array
 
@@ -28,26 +28,26 @@ MIDDLE = View(1.0, 1.0, 1.0, 0.5)  # clusters of unequal size
 BROAD = View(2.0, 1.5, 0.0, 1.0)  # overlapping and noisy clusters
 
 
-def graph_of(survey: Survey, view: View) -> tuple[sparse.csr_array, Array]:
+def graph_of(graph: LandmarkGraph, view: View) -> tuple[sparse.csr_array, Array]:
     """A connected graph's edge weights (n_landmarks, n_landmarks), and the volume of each landmark."""
-    depth = max(2, round(view.breadth * survey.depth))
-    edges = _shared_points(survey, depth) + _HALO * _shared_points(survey, 2 * depth)
-    untied = np.bincount(survey.nearest.index[:, 0], survey.weights - survey.tie_weights, len(survey.points))
+    depth = max(2, round(view.breadth * graph.depth))
+    edges = _shared_points(graph, depth) + _HALO * _shared_points(graph, 2 * depth)
+    untied = np.bincount(graph.nearest.index[:, 0], graph.weights - graph.tie_weights, len(graph.points))
     edges += sparse.diags_array(untied)
-    strength = np.sqrt(survey.density**view.density_power * survey.prominence**view.prominence_power)
+    strength = np.sqrt(graph.density**view.density_power * graph.prominence**view.prominence_power)
     # A pile of equal rows is dense however empty its surroundings are.
-    strength = np.maximum(strength, np.minimum(untied / survey.mass, 1))
+    strength = np.maximum(strength, np.minimum(untied / graph.mass, 1))
     scaling = sparse.diags_array(np.clip(strength, _FAINTEST, 1 / _FAINTEST))
     weakened = sparse.csr_array(scaling @ edges @ scaling)
     volume = edges.sum(axis=1) ** (1 - view.volume_power) * weakened.sum(axis=1) ** view.volume_power
     volume = np.maximum(volume, 1e-12 * np.median(volume[volume > 0]))
-    return weakened + _bridges(weakened, volume, survey.points), volume
+    return weakened + _bridges(weakened, volume, graph.points), volume
 
 
-def _shared_points(survey: Survey, depth: int) -> sparse.csr_array:
+def _shared_points(graph: LandmarkGraph, depth: int) -> sparse.csr_array:
     """Zᵀ diag(w) Z: two landmarks are linked by the points that are tied to both."""
-    ties = survey.nearest.ties(depth) * np.sqrt(survey.tie_weights)[:, None]
-    z = tie_matrix(survey.nearest.index[:, :depth], ties, len(survey.points))
+    ties = graph.nearest.ties(depth) * np.sqrt(graph.tie_weights)[:, None]
+    z = tie_matrix(graph.nearest.index[:, :depth], ties, len(graph.points))
     return sparse.csr_array(z.T @ z)
 
 

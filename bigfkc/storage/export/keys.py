@@ -7,17 +7,17 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box, Shape
-from bigfkc.storage.formats.annotated import index_of
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.arrays.tree import Tree
+from bigfkc.storage.formats.cells.annotated import index_of
 from bigfkc.storage.formats.columns import positions
-from bigfkc.storage.formats.coordinates import as_text
-from bigfkc.storage.formats.delimited import TextTable
-from bigfkc.storage.formats.dialect import sniff
-from bigfkc.storage.formats.numerals import pa, pc
-from bigfkc.storage.formats.packing import Packing
-from bigfkc.storage.formats.parquet import parquet_files
+from bigfkc.storage.formats.grids.coordinates import as_text
+from bigfkc.storage.formats.grids.packing import Packing
 from bigfkc.storage.formats.recognise import Found
-from bigfkc.storage.formats.stored import StoredArray
-from bigfkc.storage.formats.tree import Tree
+from bigfkc.storage.formats.tables.delimited import TextTable
+from bigfkc.storage.formats.tables.dialect import sniff
+from bigfkc.storage.formats.tables.numerals import pa, pc
+from bigfkc.storage.formats.tables.parquet import parquet_files
 from bigfkc.storage.inputs import open_container
 
 Keys = Callable[[Box], dict[str, Any]]  # Arrow arrays by name; boxes are asked for in order

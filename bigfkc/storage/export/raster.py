@@ -9,7 +9,7 @@ import numpy as np
 from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.export.stored_result import StoredResult
-from bigfkc.storage.formats.geotiff import CACHE_BYTES
+from bigfkc.storage.formats.grids.geotiff import CACHE_BYTES
 from bigfkc.storage.source import MIB
 
 TILE = 256

@@ -5,10 +5,10 @@ from typing import Self
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.stored import StoredArray
-from bigfkc.storage.formats.zarr_array import open_node
-from bigfkc.storage.formats.zarr_group import zarr_tree
-from bigfkc.storage.location import Location
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.arrays.zarr_array import open_node
+from bigfkc.storage.formats.arrays.zarr_group import zarr_tree
+from bigfkc.storage.places.location import Location
 from bigfkc.values import Array
 
 ROW_ARRAYS = ("labels", "memberships", "membership_clusters")

@@ -12,7 +12,7 @@ from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.keys import Keys, arrow_values
 from bigfkc.storage.export.stored_result import StoredResult
-from bigfkc.storage.formats.numerals import pa, pc
+from bigfkc.storage.formats.tables.numerals import pa, pc
 
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"

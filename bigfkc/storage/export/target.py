@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bigfkc.errors import InputError
-from bigfkc.storage.bucket import Bucket, bucket_faults
-from bigfkc.storage.location import PARTIAL, Folder, Location
+from bigfkc.storage.places.bucket import Bucket, bucket_faults
+from bigfkc.storage.places.location import PARTIAL, Folder, Location
 
 
 @contextmanager

@@ -4,15 +4,15 @@ import posixpath
 from dataclasses import replace
 
 from bigfkc.errors import InputError, listing, unknown_name
-from bigfkc.storage.formats.labelled import Siblings, array_source, variables_source
-from bigfkc.storage.formats.tree import SPARSE_ENCODINGS, Tree
+from bigfkc.storage.formats.arrays.tree import SPARSE_ENCODINGS, Tree
+from bigfkc.storage.formats.grids.labelled import Siblings, array_source, variables_source
 from bigfkc.storage.source import Selection, Source
 
 
 def tree_source(tree: Tree, selection: Selection) -> Source:
     path = None if selection.array is None else selection.array.strip("/")
     if tree.encoding("") == "anndata" or tree.encoding(path or "") in SPARSE_ENCODINGS:
-        from bigfkc.storage.formats.annotated import annotated_source
+        from bigfkc.storage.formats.cells.annotated import annotated_source
 
         return annotated_source(tree, path, selection)
     if path is None or (path in tree.groups and path not in tree.arrays):

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bigfkc.errors import InputError
-from bigfkc.storage.formats.binary import open_binary
-from bigfkc.storage.location import Folder, Location
+from bigfkc.storage.places.binary import open_binary
+from bigfkc.storage.places.location import Folder, Location
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")

@@ -7,10 +7,10 @@ from scipy.special import softmax
 from sklearn.datasets import make_blobs, make_circles, make_moons
 from sklearn.metrics import adjusted_rand_score
 
-from bigfkc.algorithms.kfcm import KFCM
-from bigfkc.kernels.base import Request
+from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.kernels.base import KernelSettings
 from bigfkc.kernels.graph.kernel import Graph
-from bigfkc.numerics.condense import Summary, condense
+from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.protocol import Problem
 from bigfkc.values import flatten, rebuild
 
@@ -145,7 +145,7 @@ def test_rows_far_from_the_principal_axes_are_not_confident():
 
 def test_a_summary_labels_its_rows_with_confidence():
     points, truth = make_circles(100_000, noise=0.05, factor=0.5, shuffle=False, random_state=0)
-    summary = condense(Summary.of_rows(points), 800, np.random.default_rng(0))
+    summary = coreset_of(Coreset.of_rows(points), 800, np.random.default_rng(0))
     model = fit(summary.points, 2, weights=summary.weights, scatter=summary.scatter)
     assert agreement(model, points, truth) > 0.99
     assert np.mean(model.memberships(points).max(axis=1) > 0.9) > 0.999
@@ -186,14 +186,17 @@ def test_centres_are_weighted_means_of_the_feature_map(blobs):
     points, _, model = blobs
     rng = np.random.default_rng(0)
     mass = rng.dirichlet(np.ones(len(points)), 3).T.astype(np.float32)
-    space = model.kernel.space(Summary.of_rows(points), Request(4), rng)
+    space = model.kernel.space(Coreset.of_rows(points), KernelSettings(4), rng)
     assert_allclose(space.centres(mass), mass.T @ model.centres.features(points), atol=1e-5)
 
 
 def test_the_fit_stays_within_its_projected_memory():
     rng = np.random.default_rng(0)
-    data, request = Summary.of_rows(rng.random((1000, 50))), Request(5)  # no structure, so the densest graphs
-    Graph.fit(data[:100], Request(5), rng)
+    data, request = (
+        Coreset.of_rows(rng.random((1000, 50))),
+        KernelSettings(5),
+    )  # no structure, so the densest graphs
+    Graph.fit(data[:100], KernelSettings(5), rng)
     tracemalloc.start()
     Graph.fit(data, request, rng)
     peak = tracemalloc.get_traced_memory()[1]

@@ -9,17 +9,17 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import make_blobs
 
 from bigfkc.kernels.graph.embedding import Embedding
+from bigfkc.kernels.graph.landmark_graph import Nearest
 from bigfkc.kernels.graph.landmarks import N_BLENDED
 from bigfkc.kernels.graph.projection import N_AXES, Projection
 from bigfkc.kernels.graph.spectrum import Spectrum
-from bigfkc.kernels.graph.survey import Nearest
 from bigfkc.kernels.graph.views import BROAD, MIDDLE, NARROW, graph_of
-from bigfkc.numerics.condense import Summary
+from bigfkc.numerics.coreset import Coreset
 
 
 def embedded():
     points, _ = make_blobs(2000, 3, centers=6, cluster_std=0.5, random_state=0)
-    return Embedding.of(Summary.of_rows(points), 250, np.random.default_rng(0))
+    return Embedding.of(Coreset.of_rows(points), 250, np.random.default_rng(0))
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_placement_matches_the_plain_formula(embedding):
 
 @pytest.mark.parametrize("view", [NARROW, MIDDLE, BROAD])
 def test_graphs_are_connected_and_their_spectra_match_a_dense_solver(embedding, view):
-    edges, volume = graph_of(embedding.survey, view)
+    edges, volume = graph_of(embedding.graph, view)
     assert connected_components(edges)[0] == 1
     dense = edges.toarray()
     assert_allclose(dense, dense.T)

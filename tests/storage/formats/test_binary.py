@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import bigfkc
-from bigfkc.storage.location import locate
+from bigfkc.storage.places.location import locate
 from tests.storage.formats.reading import values_of
 from tests.storage.test_bucket import prefix, pytestmark, server  # noqa: F401
 from tests.storage.test_inputs import FRAME, WRITERS, X

@@ -9,7 +9,7 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigfkc.errors import InputError
-from bigfkc.storage.formats import variable
+from bigfkc.storage.formats.grids import variable
 from tests.storage.formats.reading import opened, read_all, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

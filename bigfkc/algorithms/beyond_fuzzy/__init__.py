@@ -1,0 +1,1 @@
+"""Possibilistic, intuitionistic, type-2, support vector and additive cores."""

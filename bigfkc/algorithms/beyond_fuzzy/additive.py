@@ -1,0 +1,71 @@
+"""The additive fuzzy model in kernel space: memberships are the proportions of a blend of the clusters.
+
+    K_jk ≈ Σ_ih u_ij B_ih u_hk,   B_ih = ⟨c_i, c_h⟩ the similarity that clusters i and h contribute
+    u_j = argmin |φ(x_j) - Σ_i u_ij c_i|²,   u ≥ 0, Σ_i u_ij = 1
+    c_i = Σ_j w_j u_ij^m φ(x_j) / Σ_j w_j u_ij^m
+
+Least-squares centres would drift apart without limit, so they are held to means. It starts from kernel FCM.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bigfkc.algorithms.base import Solution
+from bigfkc.algorithms.kernel_fcm.kfcm import KernelMeans, MeansCore
+from bigfkc.kernels.base import Centres
+from bigfkc.model import KernelModel, Model
+from bigfkc.notes import Notes
+from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.simplex import nearest_blends
+from bigfkc.protocol import Problem
+from bigfkc.values import Array
+
+_M = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Blends(KernelMeans):
+    def memberships(self, d2: Array, m: float, previous: Array) -> Array:
+        return nearest_blends(d2, self.between(d2, previous, m))
+
+    def objective(self, d2: Array, u: Array, m: float) -> float:
+        blended = np.einsum("ji,ji->j", u, d2 - u @ self.between(d2, u, m) / 2)
+        return float(np.average(blended, weights=self.weights))
+
+    def between(self, d2: Array, u: Array, m: float) -> Array:
+        """Squared distances between the centres that these memberships give, from the points' to them."""
+        means = masses(u, self.weights, m).T.astype(np.float64) @ d2
+        gaps = means - np.diagonal(means)[:, None]
+        return np.maximum(gaps + gaps.T, 0) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class BlendModel(KernelModel, name="blend-model"):
+    between: Array
+
+    def evaluate(self, rows: Array) -> tuple[Array, Array]:
+        d2 = self.centres.sq_distances(rows)
+        return self._in_kernel_units(d2), nearest_blends(d2, self.between)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Additive(MeansCore):
+    algorithm = "additive"
+    kernels = ("rbf", "laplacian", "linear", "cosine")
+
+    @property
+    def sample_size(self) -> int:
+        return 10_000
+
+    def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Array]:
+        # Here m only shapes the centres, and the start need not be as fuzzy.
+        fuzzy = MeansCore.solved(replace(self, m=None), problem, start, rng)
+        fuzzy = replace(fuzzy, step=replace(fuzzy.step, m=self.m or _M))
+        return fuzzy.continued(Blends(**vars(fuzzy.rule)), self.max_iterations, self.tolerance)
+
+    def model(self, solution: Solution[Array], centres: Centres) -> KernelModel:
+        step = solution.step
+        between = solution.rule.between(step.d2, step.u, step.m)
+        notes = Notes(learned={"centre_distances": np.sqrt(between * centres.sq_unit)})
+        return BlendModel(solution.kernel, centres, between, m=step.m, notes=notes)

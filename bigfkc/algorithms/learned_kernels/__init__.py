@@ -1,0 +1,1 @@
+"""Relational cores, and those in which each cluster learns its own kernel."""

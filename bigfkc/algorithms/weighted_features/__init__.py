@@ -1,0 +1,1 @@
+"""Cores in which each cluster weighs the features."""

@@ -1,0 +1,168 @@
+"""Sums over labelled rows, from which the validity indices and the clusters' statistics follow."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from bigfkc.numerics.centring import as_float
+from bigfkc.numerics.lanes import (
+    WIDTH,
+    compiled,
+    exp2,
+    fma,
+    greater,
+    into_lanes,
+    lesser,
+    load,
+    log2,
+    new_tile,
+    splat,
+    store,
+)
+from bigfkc.values import Array, Value
+
+TYPICAL_ROWS = 5
+MOST_MEANS = 2**21  # clusters × features; beyond this the feature means are not gathered
+HISTOGRAM_BINS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics(Value, name="tally"):
+    """Merges in any grouping. Counts are integers, and other sums float64."""
+
+    skipped: int
+    sums: Array  # Σ w u², -Σ w u ln u, Σ w u^m d²
+    sizes: Array  # (n_clusters,): rows
+    weights: Array  # (n_clusters,): their weight
+    fuzzy_sizes: Array  # (n_clusters,): Σ w u
+    feature_sums: Array  # (n_clusters, n_features or 0): Σ w x in the input's units
+    histogram: Array  # (HISTOGRAM_BINS,): rows by their largest membership
+    typical_keys: Array  # (n_clusters, TYPICAL_ROWS, 2): -u and d², ascending
+    typical_rows: Array  # (n_clusters, TYPICAL_ROWS): -1 where a cluster has fewer rows
+
+    @classmethod
+    def empty(cls, n_clusters: int, n_features: int, skipped: int = 0) -> Self:
+        return cls(
+            skipped,
+            np.zeros(3),
+            np.zeros(n_clusters, np.int64),
+            np.zeros(n_clusters),
+            np.zeros(n_clusters),
+            np.zeros((n_clusters, n_features if n_clusters * n_features <= MOST_MEANS else 0)),
+            np.zeros(HISTOGRAM_BINS, np.int64),
+            np.full((n_clusters, TYPICAL_ROWS, 2), np.inf),
+            np.full((n_clusters, TYPICAL_ROWS), -1, np.int64),
+        )
+
+    def add(self, values: Any, numbers: Array, weights: Array, d2: Array, u: Array, m: float) -> Array:
+        """Count these rows, whose numbers exceed those counted so far, and return their labels."""
+        scale = 1.0
+        if d2.dtype != np.float32:  # distances in the user's units may be beyond float32
+            scale = float(d2.max(initial=0)) or 1.0
+            d2 = (d2 / scale).astype(np.float32)
+        d2, u = np.ascontiguousarray(d2), np.ascontiguousarray(u, np.float32)
+        labels, top, per_row = _per_row(d2, u, m)
+        self.sums[:] += (per_row @ weights) * (1, -np.log(2), scale)
+        heaviest = weights.max() or 1.0
+        self.fuzzy_sizes[:] += heaviest * ((weights / heaviest).astype(np.float32) @ u).astype(np.float64)
+        _count(labels, top, weights, self.sizes, self.weights, self.histogram)
+        _keep_typical(labels, top, d2, scale, numbers, self.typical_keys, self.typical_rows)
+        if self.feature_sums.size and isinstance(values, np.ndarray):
+            _sum_features(labels, as_float(values), weights, self.feature_sums)
+        elif self.feature_sums.size:
+            owner = np.repeat(np.arange(len(labels)), np.diff(values.indptr))
+            np.add.at(self.feature_sums, (labels[owner], values.indices), weights[owner] * values.data)
+        return labels
+
+    def merge(self, other: "Statistics") -> "Statistics":
+        keys = np.concatenate([self.typical_keys, other.typical_keys], axis=1)
+        rows = np.concatenate([self.typical_rows, other.typical_rows], axis=1)
+        best = np.lexsort((rows, keys[..., 1], keys[..., 0]))[:, :TYPICAL_ROWS]
+        added = ("skipped", "sums", "sizes", "weights", "fuzzy_sizes", "feature_sums", "histogram")
+        return replace(
+            self,
+            typical_keys=np.take_along_axis(keys, best[..., None], axis=1),
+            typical_rows=np.take_along_axis(rows, best, axis=1),
+            **{name: getattr(self, name) + getattr(other, name) for name in added},
+        )
+
+    @property
+    def objective(self) -> float:
+        return float(self.sums[2])
+
+    @property
+    def partition_coefficient(self) -> float:
+        return float(self.sums[0] / self.weights.sum())
+
+    @property
+    def partition_entropy(self) -> float:
+        return max(0.0, float(self.sums[1] / self.weights.sum()))
+
+    @property
+    def feature_means(self) -> Array:
+        """NaN for an empty cluster."""
+        with np.errstate(invalid="ignore"):
+            return self.feature_sums / self.weights[:, None]
+
+
+@compiled
+def _per_row(d2: Array, u: Array, m: float) -> tuple[Array, Array, Array]:
+    """Each row's label, its largest membership, and its Σ u², Σ u log₂ u and Σ u^m d²."""
+    n, n_clusters = u.shape
+    labels, top, per_row = np.empty(n, np.int32), np.empty(n, np.float32), np.empty((3, n))
+    distances, shares, out = new_tile(n_clusters), new_tile(n_clusters), new_tile(5)
+    for first in range(0, n, WIDTH):
+        into_lanes(d2, first, distances)
+        into_lanes(u, first, shares)
+        squares = entropy = objective = largest = splat(0.0)
+        for j in range(n_clusters):
+            share = load(shares, j)
+            logarithm = log2(greater(share, 1e-37))
+            squares, entropy = fma(share, share, squares), fma(share, logarithm, entropy)
+            objective = fma(exp2(logarithm * m), load(distances, j), objective)
+            largest = greater(largest, share)
+        label = splat(n_clusters - 1)
+        for j in range(n_clusters):  # the first j whose share is the largest: any shortfall outweighs j
+            label = lesser(label, fma(largest - load(shares, j), 1e30, j))
+        for row, value in enumerate((squares, entropy, objective, largest, label)):
+            store(out, row, value)
+        for lane in range(min(WIDTH, n - first)):
+            i = np.uintp(first + lane)
+            per_row[0, i], per_row[1, i], per_row[2, i] = out[0, lane], out[1, lane], out[2, lane]
+            top[i], labels[i] = out[3, lane], out[4, lane]
+    return labels, top, per_row
+
+
+@compiled
+def _count(labels: Array, top: Array, weights: Array, sizes: Array, totals: Array, histogram: Array) -> None:
+    for i in range(len(labels)):
+        sizes[np.uintp(labels[i])] += 1
+        totals[np.uintp(labels[i])] += weights[i]
+        histogram[min(np.uintp(top[i] * HISTOGRAM_BINS), np.uintp(HISTOGRAM_BINS - 1))] += 1
+
+
+@compiled
+def _sum_features(labels: Array, values: Array, weights: Array, sums: Array) -> None:
+    for i in range(len(labels)):
+        label, weight = np.uintp(labels[i]), weights[i]
+        for j in range(values.shape[1]):
+            sums[label, j] += weight * values[i, j]
+
+
+@compiled
+def _keep_typical(
+    labels: Array, top: Array, d2: Array, scale: float, numbers: Array, keys: Array, rows: Array
+) -> None:
+    """Rows rank by membership and then, since many may have a membership of 1, by distance."""
+    for i in range(len(labels)):
+        c, at = np.uintp(labels[i]), TYPICAL_ROWS
+        first, second = -np.float64(top[i]), d2[i, c] * scale
+        while at and (
+            first < keys[c, at - 1, 0] or (first == keys[c, at - 1, 0] and second < keys[c, at - 1, 1])
+        ):
+            at -= 1
+            if at + 1 < TYPICAL_ROWS:
+                keys[c, at + 1, 0], keys[c, at + 1, 1] = keys[c, at, 0], keys[c, at, 1]
+                rows[c, at + 1] = rows[c, at]
+            keys[c, at, 0], keys[c, at, 1], rows[c, at] = first, second, numbers[i]

@@ -1,0 +1,99 @@
+"""Many weighted points as few: one round of k-means whose seeds also cover small, distant groups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bigfkc.numerics.centring import Centring, as_float
+from bigfkc.numerics.distances import distinct, draw_distinct, sq_norms
+from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.neighbours import Neighbours, farthest_first
+from bigfkc.values import Array, Value
+
+_SEARCH_VALUES = 2**19  # framed at a time, which keeps them in cache
+
+
+@dataclass(frozen=True, eq=False)
+class Coreset(Value, name="summary"):
+    """Weighted points that stand for rows."""
+
+    points: Array  # (n, n_features)
+    weights: Array  # (n,), positive: the weight of the rows that each point stands for
+    scatter: Array  # (n,): their mean squared distance from it; 0 for a point that is itself a row
+
+    @classmethod
+    def of_rows(cls, rows: Array, weights: Array | None = None) -> Self:
+        return cls(rows, np.ones(len(rows)) if weights is None else weights, np.zeros(len(rows)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Coreset"]) -> Self:
+        return cls(*map(np.concatenate, zip(*((p.points, p.weights, p.scatter) for p in parts), strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, index: Array | slice) -> Self:
+        return type(self)(self.points[index], self.weights[index], self.scatter[index])
+
+    def merged(self) -> Self:
+        """Sorted, with equal points as one. Neither the order of rows nor their repeats leave a trace."""
+        points, inverse = np.unique(self.points + 0.0, axis=0, return_inverse=True)
+        weights = np.bincount(inverse, self.weights)
+        return type(self)(points, weights, np.bincount(inverse, self.weights * self.scatter) / weights)
+
+    def reweighted(self, factor: float | Array) -> Self:
+        return replace(self, weights=self.weights * factor)
+
+
+def coreset_of(summary: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> Coreset:
+    """At most `size` points with the same total weight, mean and variance, to the points' own precision."""
+    if len(summary) <= size:
+        return summary
+    points, frame = as_float(summary.points), Centring.of(summary.points)
+    drawn = draw_distinct(summary.weights, 2 * size, rng)
+    seeds = drawn[distinct(points[drawn])[: max(1, size - max(1, size // 8))]]
+    cell_of, d2 = _assign(points, points[seeds], frame)
+
+    # Seeds drawn by weight miss a small group however far away it is; seeds taken by distance find it first.
+    n_far = min(len(points), max(len(points) // 16, size // 2, 1))
+    far = np.sort(np.argpartition(d2, -n_far)[-n_far:])
+    far_cells = cell_of[far]
+    added = farthest_first(frame(points[far]), d2[far], far_cells, len(seeds), size - len(seeds))
+    cell_of[far] = far_cells
+    condensed = _means(summary, points, cell_of, points[np.r_[seeds, far[added]]])
+    for _ in range(rounds - 1):
+        condensed = _means(summary, points, _assign(points, condensed.points, frame)[0], condensed.points)
+    return condensed
+
+
+def _assign(points: Array, seeds: Array, frame: Centring) -> tuple[Array, Array]:
+    search, step = Neighbours(frame(seeds)), max(4096, _SEARCH_VALUES // points.shape[1])
+    found = [search(frame(points[first : first + step]), 1) for first in range(0, len(points), step)]
+    cell_of, d2 = zip(*found, strict=True)
+    return np.concatenate(cell_of).ravel(), np.concatenate(d2).ravel()
+
+
+def _means(summary: Coreset, points: Array, cell_of: Array, seeds: Array) -> Coreset:
+    """Sums are taken about the seeds, so duplicates keep their exact value and nothing cancels."""
+    shift, squares = _offset_sums(points, summary.weights, cell_of, seeds)
+    weights = np.bincount(cell_of, summary.weights, len(seeds))
+    inner = np.bincount(cell_of, summary.weights * summary.scatter, len(seeds))
+    divisors = np.where(weights > 0, weights, 1)
+    shift /= divisors[:, None]
+    scatter = np.maximum(squares.sum(axis=1) / divisors - sq_norms(shift), 0) + inner / divisors
+    shift += seeds
+    return Coreset(shift.astype(points.dtype), weights, scatter)[weights > 0]
+
+
+@compiled
+def _offset_sums(points: Array, weights: Array, cell_of: Array, seeds: Array) -> tuple[Array, Array]:
+    sums, squares = np.zeros(seeds.shape), np.zeros(seeds.shape)
+    for i in range(len(points)):
+        cell, weight = np.uintp(cell_of[i]), weights[i]
+        for j in range(points.shape[1]):
+            offset = np.float64(points[i, j]) - seeds[cell, j]
+            sums[cell, j] += weight * offset
+            squares[cell, j] += weight * offset * offset
+    return sums, squares

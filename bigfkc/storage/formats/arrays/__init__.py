@@ -1,0 +1,1 @@
+"""N-dimensional arrays and their containers: Zarr, HDF5, NPY and memory."""

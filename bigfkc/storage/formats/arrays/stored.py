@@ -1,0 +1,69 @@
+"""An N-dimensional array that is read in slices, wherever it is kept."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bigfkc.storage.blocks import Shape
+from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.location import Location
+from bigfkc.values import Array
+
+Slices = tuple[slice, ...]  # one per axis, each with a start and a stop
+
+
+@dataclass(frozen=True)
+class ChunkListing:
+    """What a listing of an array's objects shows."""
+
+    digest: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoredArray(ABC):
+    name: str  # for messages
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape  # the part that is decoded at once; ones if any range is cheap
+    dims: tuple[str, ...] | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+    location: Location | None = None
+    library_bytes: int = 0
+
+    @abstractmethod
+    def read(self, slices: Slices) -> Array:
+        """Raises InputError for damaged data and OSError for a passing fault."""
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
+
+    def whole(self) -> Array:
+        return self.read(tuple(slice(0, length) for length in self.shape))
+
+    def part(self, slices: Slices) -> "StoredArray":
+        """An array that can read at least these slices, and is cheap to send to a worker."""
+        return self
+
+    def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
+        """Memory, besides the result, of reading `wanted` bytes out of `decoded` bytes of chunks."""
+        return 2 * chunk
+
+    def survey(self) -> ChunkListing:
+        return ChunkListing(objects_digest(self.location.entries()) if self.location else None)
+
+    def check_visible(self) -> None:
+        if self.location is not None and next(self.location.entries(), None) is None:
+            raise FileNotFoundError(f"{self.location} does not exist")
+
+
+def computing_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The stored type, unless compiled code cannot take it: booleans, foreign byte order, odd widths."""
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    if dtype.kind == "f":
+        return np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
+    return dtype.newbyteorder("=")

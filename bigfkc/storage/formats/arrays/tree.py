@@ -1,0 +1,36 @@
+"""A container of named arrays: a Zarr group, an HDF5 file, or an xarray or AnnData object."""
+
+import posixpath
+from dataclasses import dataclass, field
+from typing import Any
+
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.places.location import Location
+
+SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    name: str
+    arrays: dict[str, StoredArray]  # by path
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # attributes by path; the root's is ""
+    location: Location | None = None
+
+    def encoding(self, path: str) -> str | None:
+        """How AnnData says that a group is to be read."""
+        return self.groups.get(path, {}).get("encoding-type")
+
+    def inside(self, group: str) -> dict[str, StoredArray]:
+        members = ((*posixpath.split(path), array) for path, array in self.arrays.items())
+        return {name: array for parent, name, array in members if parent == group}
+
+    def matrices(self) -> list[str]:
+        """Paths of the numeric arrays and the sparse matrices."""
+        sparse = [path for path in self.groups if self.encoding(path) in SPARSE_ENCODINGS]
+        dense = (path for path, array in self.arrays.items() if array.is_numeric and array.shape)
+        return sorted([*sparse, *(path for path in dense if posixpath.dirname(path) not in sparse)])
+
+    def describe(self, path: str) -> str:
+        shape = self.arrays[path].shape if path in self.arrays else self.groups[path].get("shape", ())
+        return f"{path} ({' x '.join(map(str, shape))})" if len(shape) else path

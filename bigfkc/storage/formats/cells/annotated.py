@@ -1,0 +1,104 @@
+"""AnnData's layout, in Zarr, in HDF5 or in memory: cells are rows, and `var` names the columns."""
+
+import posixpath
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bigfkc.errors import InputError, listing, unknown_name
+from bigfkc.storage.formats.arrays.memory import memory_array
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.arrays.tree import SPARSE_ENCODINGS, Tree
+from bigfkc.storage.formats.grids.coordinates import as_text
+from bigfkc.storage.formats.grids.labelled import Siblings, array_source, variables_source, weighted_by
+from bigfkc.storage.formats.grids.variable import Variable
+from bigfkc.storage.source import Selection, Source
+
+
+def annotated_source(tree: Tree, path: str | None, selection: Selection) -> Source:
+    """Also reads a sparse matrix that AnnData wrote on its own, or into another container."""
+    matrices = tree.matrices()
+    frames = [group for group in tree.groups if tree.encoding(group) == "dataframe"]
+    offered = [
+        name
+        for name in (*matrices, *frames)
+        if name in ("X", "raw/X", "obs") or posixpath.dirname(name) in ("layers", "obsm")
+    ]
+    chosen = path if path is not None else "" if "" in matrices else "X"
+    if chosen not in (*matrices, *frames):
+        if path is None:
+            raise InputError(f"{tree.name} has no X. Choose with --array from: {listing(offered)}.")
+        raise unknown_name("array", path, offered)
+    weights = _weights(tree, selection.weights)
+    if chosen in frames:
+        columns = {name: tree.inside(chosen).get(name) for name in _column_order(tree, chosen)}
+        numeric = {name: array for name, array in columns.items() if array is not None and array.is_numeric}
+        if not numeric:
+            raise InputError(
+                f"{chosen} in {tree.name} has no numeric column. Choose from: {listing(offered)}."
+            )
+        return variables_source(Siblings(f"{chosen} in {tree.name}", numeric), selection, weights)
+    source = _matrix_source(tree, chosen, replace(selection, weights=None))
+    if path is None and (others := [tree.describe(name) for name in offered if name not in ("X", "obs")]):
+        notes = (f"Using X; --array chooses from {listing(others)}.", *source.layout.notes)
+        source = source.described(notes=notes)
+    return weighted_by(source, None if weights is None else Variable.of(weights, None))
+
+
+def index_of(tree: Tree, frame: str) -> StoredArray | None:
+    path = f"{frame}/{tree.groups.get(frame, {}).get('_index', '_index')}"
+    return tree.arrays.get(path) or tree.arrays.get(f"{path}/values")
+
+
+def anndata_tree(data: Any) -> Tree:
+    """The tree that the object would be written as, without a copy of its matrices."""
+    tree = Tree("the AnnData object", {}, {"": {"encoding-type": "anndata"}})
+    members = {"X": data.X, "obs": data.obs} | {f"obsm/{name}": value for name, value in data.obsm.items()}
+    members |= {f"layers/{name}": value for name, value in data.layers.items() if name is not None}
+    members["var/_index"] = data.var_names.to_numpy()
+    if data.raw is not None:
+        members |= {"raw/X": data.raw.X, "raw/var/_index": data.raw.var_names.to_numpy()}
+    for path, value in members.items():
+        if hasattr(value, "tocsr"):
+            add_sparse(tree, path, value)
+        elif hasattr(value, "columns"):
+            tree.groups[path] = {"encoding-type": "dataframe", "column-order": list(map(str, value.columns))}
+            for name, column in value.select_dtypes(["number", "bool"]).items():
+                tree.arrays[f"{path}/{name}"] = memory_array(column.to_numpy(float, na_value=np.nan), name)
+        elif hasattr(value, "dtype"):
+            tree.arrays[path] = memory_array(value, f"{path} in {tree.name}")
+    return tree
+
+
+def add_sparse(tree: Tree, path: str, matrix: Any) -> Tree:
+    """Put a SciPy matrix into the tree as CSR."""
+    rows = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
+    tree.groups[path] = {"encoding-type": "csr_matrix", "shape": rows.shape}
+    for part in ("data", "indices", "indptr"):
+        tree.arrays[posixpath.join(path, part)] = memory_array(getattr(rows, part), tree.name)
+    return tree
+
+
+def _matrix_source(tree: Tree, path: str, selection: Selection) -> Source:
+    var = "raw/var" if path == "raw/X" else "var" if path == "X" or path.startswith("layers/") else None
+    index = var and index_of(tree, var)
+    labels = as_text(index.whole()) if index else None
+    if tree.encoding(path) not in SPARSE_ENCODINGS:
+        return array_source(replace(tree.arrays[path], dims=None), selection, labels=labels)
+    from bigfkc.storage.formats.cells.sparse import sparse_source
+
+    return sparse_source(tree, path, selection, labels)
+
+
+def _column_order(tree: Tree, frame: str) -> list[str]:
+    return as_text(np.asarray(tree.groups[frame].get("column-order", ())))
+
+
+def _weights(tree: Tree, name: str | None) -> StoredArray | None:
+    if name is None:
+        return None
+    array = tree.arrays.get(f"obs/{name}") or tree.arrays.get(name.strip("/"))
+    if array is None:
+        raise unknown_name("weights column", name, (k for k, a in tree.inside("obs").items() if a.is_numeric))
+    return array

@@ -1,0 +1,1 @@
+"""Rows on a grid with coordinates: cubes and rasters."""

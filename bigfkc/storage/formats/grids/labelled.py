@@ -1,0 +1,197 @@
+"""Choosing the features, the weights and the coordinates among arrays that may have named dimensions."""
+
+import itertools
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bigfkc.errors import InputError, listing, unknown_name
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.columns import positions
+from bigfkc.storage.formats.grids.coordinates import Coordinates, as_text
+from bigfkc.storage.formats.grids.gridded import gridded_source
+from bigfkc.storage.formats.grids.variable import Variable
+from bigfkc.storage.source import Selection, Source
+from bigfkc.storage.weighted import with_weights
+
+FEATURE_DIMS = {"band", "bands", "channel", "channels", "wavelength", "feature", "features", "variable"}
+SPATIAL_DIMS = {"x", "y", "lat", "lon", "latitude", "longitude"}
+
+
+@dataclass(frozen=True, eq=False)
+class Siblings:
+    """The arrays of one group, which refer to each other by name."""
+
+    name: str
+    arrays: dict[str, StoredArray]
+    declared_coordinates: str = ""
+
+    def data_variables(self) -> list[str]:
+        """Numeric arrays that are not there to describe others."""
+        describing = self._auxiliary() | self._named_in("bounds")
+        for array in self.arrays.values():
+            describing.update(array.dims or ())
+        return [k for k, a in self.arrays.items() if a.is_numeric and a.shape and k not in describing]
+
+    def labels(self, dim: str | None) -> list[str] | None:
+        array = self.arrays.get(dim or "")
+        return as_text(array.whole()) if array is not None and array.dims == (dim,) else None
+
+    def coordinates(self, dims: Sequence[str], of: StoredArray) -> Coordinates:
+        names = {*dims, *self._auxiliary()}
+        found = {k: a for k, a in self.arrays.items() if k in names and set(a.dims or ()) <= set(dims)}
+        found = {name: array for name, array in found.items() if array.dims or not array.shape}
+        mappings = [of.attrs.get("grid_mapping"), "spatial_ref", "crs"]
+        return Coordinates(found, next((name for name in mappings if name in found), None))
+
+    def _auxiliary(self) -> set[str]:
+        scalars = {name for name in ("spatial_ref", "crs") if name in self.arrays}
+        linked = self._named_in("coordinates") | self._named_in("grid_mapping")
+        return {*self.declared_coordinates.split(), *linked, *scalars}
+
+    def _named_in(self, attribute: str) -> set[str]:
+        return {
+            name for array in self.arrays.values() for name in str(array.attrs.get(attribute, "")).split()
+        }
+
+
+def array_source(
+    array: StoredArray,
+    selection: Selection,
+    siblings: Siblings | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    weights: StoredArray | None = None,
+) -> Source:
+    """One array, with its features along one axis. `weights` is the array that the selection names."""
+    siblings = siblings or Siblings(array.name, {})
+    axis, notes, warnings = _feature_axis(array, selection.feature_dim)
+    variable = Variable.of(array, axis)
+    dims = array.dims and tuple(dim for i, dim in enumerate(array.dims) if i != axis)
+    if array.dims and axis is not None:
+        labels = labels or siblings.labels(array.dims[axis])
+    weighing = None if weights is None else _on_grid(weights, dims, variable.grid)
+    if selection.columns is not None or (selection.weights is not None and weights is None):
+        known = labels or [str(position) for position in variable.features]
+        picks = None if selection.columns is None else positions(selection.columns, known)
+        if selection.weights is not None and weights is None:
+            column = positions([selection.weights], known, "weights column")
+            weighing = variable.taking(column)
+            picks = picks or [position for position in variable.features if position != column[0]]
+        if not picks:
+            raise InputError(f"{array.name} has only the column of weights. Give it features too.")
+        variable, labels = variable.taking(picks), labels and [labels[position] for position in picks]
+    source = gridded_source(
+        [variable],
+        siblings.coordinates(dims, array) if dims else None,
+        name=array.name,
+        dims=dims,
+        feature_names=tuple(labels) if labels else None,
+        notes=notes,
+        warnings=warnings,
+    )
+    return weighted_by(source, weighing)
+
+
+def variables_source(siblings: Siblings, selection: Selection, weights: StoredArray | None) -> Source:
+    """Several arrays side by side. Each is one feature, or several if it has the feature dimension."""
+    offered = _features(siblings, selection.feature_dim)
+    notes: tuple[str, ...] = ()
+    if selection.columns is None:
+        names = [name for name in siblings.data_variables() if siblings.arrays[name] is not weights]
+        notes = (f"Using the variables {listing(names)}; --columns chooses others.",)
+    else:
+        known = list(dict.fromkeys([*siblings.data_variables(), *offered]))
+        names = [known[position] for position in positions(selection.columns, known, "variable")]
+    # A variable's name stands for all of its features.
+    chosen = [k for name in names for k in ([name] if name in offered else _of_variable(name, offered))]
+    arrays = [siblings.arrays[offered[name][0]] for name in chosen]
+    fullest = max(arrays, key=lambda array: len(set(array.dims or array.shape) - {selection.feature_dim}))
+    dims = fullest.dims and tuple(dim for dim in fullest.dims if dim != selection.feature_dim)
+    grid = tuple(fullest.shape[fullest.dims.index(dim)] for dim in dims) if dims and fullest.dims else None
+    grid = grid or fullest.shape
+    variables = []
+    for owner, run in itertools.groupby((offered[name] for name in chosen), key=lambda pair: pair[0]):
+        variable = _on_grid(siblings.arrays[owner], dims, grid, selection.feature_dim)
+        variables.append(variable.taking([position for _, position in run]))
+    source = gridded_source(
+        variables,
+        siblings.coordinates(dims, fullest) if dims else None,
+        name=siblings.name,
+        grid=grid,
+        dims=dims,
+        feature_names=tuple(chosen),
+        default_scale="standard" if len({id(array) for array in arrays}) > 1 else "none",
+        notes=notes,
+    )
+    return weighted_by(source, None if weights is None else _on_grid(weights, dims, grid))
+
+
+def weighted_by(source: Source, weights: Variable | None) -> Source:
+    if weights is None:
+        return source
+    grid = source.layout.grid if None in weights.axes else weights.grid
+    return with_weights(source, gridded_source([weights], name="weights", grid=grid))
+
+
+def _features(siblings: Siblings, feature_dim: str | None) -> dict[str, tuple[str, int]]:
+    """Each feature's name, with its variable and its position in that."""
+    all_dims = dict.fromkeys(dim for array in siblings.arrays.values() for dim in array.dims or ())
+    if feature_dim is not None and feature_dim not in all_dims:
+        raise unknown_name("dimension", feature_dim, all_dims)
+    offered: dict[str, tuple[str, int]] = {}
+    for name, array in siblings.arrays.items():
+        if array.dims and feature_dim in array.dims and name != feature_dim:
+            labels = siblings.labels(feature_dim) or range(array.shape[array.dims.index(feature_dim)])
+            offered |= {f"{name}[{label}]": (name, position) for position, label in enumerate(labels)}
+        elif array.is_numeric and array.shape:
+            offered[name] = (name, 0)
+    return offered
+
+
+def _of_variable(name: str, offered: dict[str, tuple[str, int]]) -> list[str]:
+    return [feature for feature, (owner, _) in offered.items() if owner == name]
+
+
+def _on_grid(
+    array: StoredArray, dims: Sequence[str] | None, grid: tuple[int, ...], feature_dim: str | None = None
+) -> Variable:
+    """The array with its axes in the grid's order, repeated along those that it lacks."""
+    if dims and array.dims and set(array.dims) <= {*dims, feature_dim}:
+        axes = [array.dims.index(dim) if dim in array.dims else None for dim in dims]
+        axis = array.dims.index(feature_dim) if feature_dim in array.dims else None
+        if all(a is None or array.shape[a] == length for a, length in zip(axes, grid, strict=True)):
+            return Variable.of(array, axis, axes)
+    elif array.shape == grid and not (dims and array.dims):
+        return Variable.of(array, None)
+    ours = dict(zip(array.dims, array.shape, strict=True)) if array.dims else array.shape
+    theirs = dict(zip(dims, grid, strict=True)) if dims else grid
+    raise InputError(
+        f"{array.name} has the shape {ours}, but the rows have the shape {theirs}. "
+        "Choose arrays on one grid with --columns and --weights."
+    )
+
+
+def _feature_axis(
+    array: StoredArray, wanted: str | None
+) -> tuple[int | None, tuple[str, ...], tuple[str, ...]]:
+    """The axis, with the notes and the warnings about choosing it."""
+    rank, dims = len(array.shape), array.dims or ()
+    if wanted is not None:
+        numbered = {str(number): number % rank for number in range(-rank, rank)}
+        axes = numbered | {dim: axis for axis, dim in enumerate(dims)}
+        if str(wanted) not in axes:
+            raise unknown_name("dimension", str(wanted), dims or map(str, range(rank)))
+        if rank == 1:
+            raise InputError(f"{array.name} has one axis, which must be the rows. Leave --feature-dim out.")
+        return axes[str(wanted)], (), ()
+    if rank < 2:
+        return None, (), ()
+    if not dims:
+        return rank - 1, (), ()
+    axis = next((i for i in reversed(range(rank)) if dims[i].lower() in FEATURE_DIMS), rank - 1)
+    said = f"The features lie along the dimension {dims[axis]!r}; --feature-dim chooses another"
+    if dims[axis].lower() in SPATIAL_DIMS:
+        name = posixpath.basename(array.name.partition(" in ")[0]).removeprefix("the variable ")
+        return axis, (), (f"{said}, and --columns {name} makes each cell a row.",)
+    return axis, (f"{said}.",), ()

@@ -1,0 +1,127 @@
+"""A stored array seen as rows of features."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bigfkc.errors import InputError
+from bigfkc.storage.blocks import Blocks, Box, Shape
+from bigfkc.storage.formats.arrays.stored import Slices, StoredArray
+from bigfkc.storage.formats.grids.packing import Packing
+from bigfkc.values import Array
+
+PIECE_BYTES = 2**23
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    array: StoredArray
+    axes: tuple[int | None, ...]  # the array's axis for each axis of the grid; None where it is constant
+    feature_axis: int | None  # None: the array is one feature
+    features: Sequence[int]  # positions along the feature axis, in the order wanted
+    packing: Packing
+
+    @classmethod
+    def of(
+        cls, array: StoredArray, feature_axis: int | None, axes: Sequence[int | None] | None = None
+    ) -> Self:
+        if not array.is_numeric:
+            raise InputError(
+                f"{array.name} holds {array.dtype} values, which are not numeric. "
+                "Choose or write an array of real numbers."
+            )
+        if not array.shape or 0 in array.shape:
+            raise InputError(f"{array.name} is empty: its shape is {array.shape}. Give it rows of numbers.")
+        if axes is None:
+            axes = [axis for axis in range(len(array.shape)) if axis != feature_axis]
+        width = 1 if feature_axis is None else array.shape[feature_axis]
+        return cls(array, tuple(axes), feature_axis, range(width), Packing.of(array))
+
+    @property
+    def grid(self) -> Shape:
+        return self._along_grid(self.array.shape)
+
+    @property
+    def chunks(self) -> Shape:
+        return self._along_grid(tuple(map(min, self.array.chunks, self.array.shape)))
+
+    @property
+    def chunk_width(self) -> int:
+        """Features in one chunk."""
+        return 1 if self.feature_axis is None else self.array.chunks[self.feature_axis]
+
+    def taking(self, features: Sequence[int]) -> Self:
+        run = range(features[0], features[0] + len(features))
+        return replace(self, features=run if list(features) == list(run) else features)
+
+    def part(self, box: Box) -> Self:
+        return replace(self, array=self.array.part(self._slices(box)))
+
+    def read(self, box: Box) -> Array:
+        """(box.size, n_features). An array that already has this form is not copied."""
+        pieces = self._pieces(box.shape)
+        if len(pieces) == 1:
+            return self._read(box)
+        values = np.empty((*box.shape, len(self.features)), self.packing.dtype)
+        for piece in pieces:
+            start, stop = np.add([piece.start, piece.stop], box.start).tolist()
+            values[piece.slices] = self._read(Box(tuple(start), tuple(stop))).reshape(*piece.shape, -1)
+        return values.reshape(box.size, -1)
+
+    def _pieces(self, shape: Shape) -> Blocks:
+        """A few features that lie far apart are read with all between them, so a piece at a time."""
+        if isinstance(self.features, range):
+            return Blocks(shape, shape)
+        row = (self._span.stop - self._span.start) * self.packing.dtype.itemsize
+        return Blocks.following(shape, self.chunks, max(PIECE_BYTES // row, math.prod(self.chunks)))
+
+    def _read(self, box: Box) -> Array:
+        span = self._span
+        stored = self.array.read(self._slices(box))
+        order = [axis for axis in (*self.axes, self.feature_axis) if axis is not None]
+        values = self.packing.unpack(stored.transpose(order), span)
+        if None in self.axes:
+            present = [1 if axis is None else n for axis, n in zip(self.axes, box.shape, strict=True)]
+            values = np.broadcast_to(values.reshape(*present, -1), (*box.shape, span.stop - span.start))
+        values = values.reshape(box.size, -1)
+        if isinstance(self.features, range):
+            return values
+        return values.take(np.subtract(self.features, span.start), axis=1)
+
+    def read_bytes(self, shape: Shape) -> int:
+        """Peak memory of reading a box of this shape that begins at a multiple of it."""
+        if len(pieces := self._pieces(shape)) > 1:
+            whole = math.prod(shape) * len(self.features) * self.packing.dtype.itemsize
+            return whole + self.read_bytes(pieces.shape)
+        array, size = self.array, self.array.dtype.itemsize
+        slices = self._slices(Box((0,) * len(shape), shape))
+        cells = math.prod(span.stop - span.start for span in slices)
+        touched = math.prod(map(_decoded_length, slices, array.chunks, array.shape))
+        scratch = array.scratch_bytes(cells * size, touched * size, math.prod(array.chunks) * size)
+        in_order = self.feature_axis in (None, len(array.shape) - 1) and self.axes == tuple(range(len(shape)))
+        as_stored = in_order and self.packing.dtype == array.dtype and not self.packing.nodata
+        copies = (not as_stored) + (not isinstance(self.features, range))
+        return cells * size + max(scratch, copies * cells * (self.packing.dtype.itemsize + 1))
+
+    @property
+    def _span(self) -> slice:
+        if isinstance(self.features, range):
+            return slice(self.features.start, self.features.stop)
+        return slice(min(self.features), max(self.features) + 1)
+
+    def _slices(self, box: Box) -> Slices:
+        by_axis = dict(zip(self.axes, box.slices, strict=True)) | {self.feature_axis: self._span}
+        return tuple(by_axis[axis] for axis in range(len(self.array.shape)))
+
+    def _along_grid(self, lengths: Shape) -> Shape:
+        return tuple(1 if axis is None else lengths[axis] for axis in self.axes)
+
+
+def _decoded_length(span: slice, chunk: int, length: int) -> int:
+    """The most that whole chunks cover along one axis, over spans like this one."""
+    wanted = span.stop - span.start
+    straddles = wanted % chunk != 0 and chunk % wanted != 0
+    return int(chunk * min(-(-wanted // chunk) + straddles, -(-length // chunk)))

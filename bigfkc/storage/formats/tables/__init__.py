@@ -1,0 +1,1 @@
+"""Readers of rows and named columns: CSV, Parquet and frames."""

@@ -1,0 +1,1 @@
+"""Where objects are kept: folders and buckets, and their locks."""

@@ -1,0 +1,22 @@
+"""The state of each phase of a fit, kept so that a stopped run redoes little."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bigfkc.retry import retried
+from bigfkc.storage.places.location import Location
+from bigfkc.storage.results.packed import pack, unpack
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    location: Location | None = None  # None keeps nothing
+
+    @retried
+    def load(self, name: str) -> Any:
+        return unpack(self.location.get(name)) if self.location else None
+
+    @retried
+    def save(self, name: str, value: Any) -> None:
+        if self.location:
+            self.location.put(name, pack(value))

@@ -1,0 +1,122 @@
+"""The result's per-row arrays, written a whole block at a time, each with a marker that proves it."""
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+
+from bigfkc.errors import TemporaryError
+from bigfkc.retry import retried
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.places.bucket import bucket_faults
+from bigfkc.storage.places.location import Location
+from bigfkc.storage.results.packed import pack, unpack
+from bigfkc.values import Array
+
+FILL_VALUES: dict[str, Any] = {
+    "labels": np.int32(-1),
+    "memberships": np.float32("nan"),
+    "membership_clusters": np.int32(-1),
+}
+MARKERS = "progress"  # a subgroup; the markers lie a folder deeper, where consolidation does not probe each
+
+
+def trailing_shapes(n_clusters: int, top: int | None) -> dict[str, tuple[int, ...]]:
+    """The arrays that a result has, each with its shape beyond the grid."""
+    if top is None:
+        return {"labels": (), "memberships": (n_clusters,)}
+    kept = dict.fromkeys(["memberships", "membership_clusters"], (min(top, n_clusters),)) if top else {}
+    return {"labels": (), **kept}
+
+
+@dataclass(frozen=True)
+class RowArrays:
+    """Small, and sent to every worker."""
+
+    location: Location
+    blocks: Blocks
+    shapes: dict[str, tuple[int, ...]]
+    owner: str  # the digest of the model whose labels these are
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+
+    def create(self, group: zarr.Group, dims: tuple[str, ...] | None, attributes: dict[str, Any]) -> None:
+        grid = self.blocks.grid
+        dims = dims or (("row",) if len(grid) == 1 else tuple(f"dim_{axis}" for axis in range(len(grid))))
+        last = "rank" if "membership_clusters" in self.shapes else "cluster"
+        while last in dims:
+            last += "_"
+        for name, trailing in self.shapes.items():
+            # Memberships hardly compress, and any codec would cost more than it saves.
+            packing = (
+                [] if name == "memberships" else [BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle")]
+            )
+            group.create_array(
+                name,
+                shape=grid + trailing,
+                chunks=self.blocks.shape + trailing,
+                dtype=FILL_VALUES[name].dtype,
+                fill_value=FILL_VALUES[name],
+                compressors=[*packing, Crc32cCodec()],
+                dimension_names=dims + (last,) * len(trailing),
+                attributes=attributes,
+            )
+        group.create_group(MARKERS)
+        self.location.put(f"{MARKERS}/owner", self.owner.encode())
+
+    def intact(self) -> bool:
+        """Whether `create` finished for this model, and every array's metadata still opens."""
+        try:
+            return self._owned() and bool(self._arrays)
+        except (FileNotFoundError, ValueError):
+            return False
+
+    @retried
+    def write(self, index: int, values: dict[str, Array], record: Any) -> None:
+        """Write a block, and only then its marker, which holds `record` and a digest of the values."""
+        if not self._owned():  # Dask cannot stop a task, so one may outlive its run
+            raise TemporaryError(f"{self.location} was replaced or removed while this run was writing to it.")
+        box = self.blocks[index]
+        with bucket_faults(self.location):
+            for name, array in self._arrays.items():
+                if box.shape != self.blocks.shape:  # Zarr may read an edge chunk first, and fail on damage
+                    (self.location / f"{name}/{self._chunk_key(name, index)}").remove()
+                array[box.slices] = values[name].reshape(box.shape + self.shapes[name])
+        self.location.put(f"{MARKERS}/blocks/{index}", pack((self.owner, self._digest(values), record)))
+
+    @retried
+    def verified(self, index: int) -> Any:
+        """The record of a block whose stored values match its marker, or else None."""
+        marker = unpack(self.location.get(f"{MARKERS}/blocks/{index}"))
+        if marker is None or marker[0] != self.owner:
+            return None
+        try:
+            with bucket_faults(self.location):
+                values = {name: array[self.blocks[index].slices] for name, array in self._arrays.items()}
+        except (ValueError, RuntimeError):  # how the codecs report damage
+            return None
+        return marker[2] if self._digest(values) == marker[1] else None
+
+    @cached_property
+    def _arrays(self) -> dict[str, Any]:
+        with bucket_faults(self.location):
+            store = self.location.zarr_store(read_only=False)
+            opened = {
+                name: zarr.open_array(store, path=name, mode="r+", zarr_format=3) for name in self.shapes
+            }
+        return {name: array.with_config({"write_empty_chunks": True}) for name, array in opened.items()}
+
+    def _owned(self) -> bool:
+        return self.location.get(f"{MARKERS}/owner") == self.owner.encode()
+
+    def _chunk_key(self, name: str, index: int) -> str:
+        position = (*map(int, np.unravel_index(index, self.blocks.counts)), *[0] * len(self.shapes[name]))
+        return self._arrays[name].metadata.encode_chunk_key(position)
+
+    def _digest(self, values: dict[str, Array]) -> tuple[int, ...]:
+        return tuple(zlib.crc32(np.ascontiguousarray(values[name]).data) for name in self.shapes)
