@@ -13,8 +13,8 @@ import psutil
 
 import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
+from bigfkc.engine.scan import blocks_per_task
 from bigfkc.storage.places.location import locate
-from bigfkc.strategies.scan import blocks_per_task
 
 SMALL, LARGE, FEATURES, BLOCK_ROWS = 4_000_000, 32_000_000, 32, 2**17
 PROJECTED_ROWS, WORKERS = 10**11, (10, 100, 1000)

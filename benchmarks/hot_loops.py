@@ -10,6 +10,9 @@ from threadpoolctl import threadpool_limits
 
 import bigfkc
 from benchmarks.common import generated, ours, publish, scored, table
+from bigfkc.engine.label import Labeller
+from bigfkc.engine.reading import Usable
+from bigfkc.engine.strategies.coresets import leaf_size
 from bigfkc.kernels.classic import Gaussian
 from bigfkc.kernels.pairwise import Expansion
 from bigfkc.model import KernelModel
@@ -17,9 +20,6 @@ from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.gaussian import GaussianSums
 from bigfkc.storage.blocks import Blocks
-from bigfkc.strategies.labelling import Labeller
-from bigfkc.strategies.reading import Usable
-from bigfkc.strategies.summaries import leaf_size
 
 LANDMARKS, CLUSTERS, SIDE = 512, 10, 2048
 

@@ -6,10 +6,37 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.cluster_tree import ClusterTree
 from bigfkc.kernels.base import Centres, Kernel
 from bigfkc.notes import Notes
 from bigfkc.numerics.memberships import memberships
 from bigfkc.values import Array, Value
+
+
+@dataclass(frozen=True)
+class Output:
+    """An array with an entry for each row, which results, exports and estimators carry under its name."""
+
+    name: str
+    dtype: str = "float32"
+    shape: tuple[int, ...] = ()  # of one row's entry
+    fill: float = float("nan")  # for a skipped row
+    per_cluster: bool = False  # shaped as memberships instead: it follows --top, and any renumbering
+
+
+LEAVES = Output("leaves", "int32", fill=-1)  # every model with a tree declares it
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """All that a model says of some rows, from one search."""
+
+    sq_distances: Array  # (n_rows, n_clusters)
+    memberships: Array
+    outputs: dict[str, Array] = field(default_factory=dict)  # one for each that the model declares
+    # (n_rows,), finite, on any scale that rises as a row lies farther out; the engine turns it into outlier
+    # scores. It is calibrated on the fitted points, so one of those must get what a new row like it would.
+    distance_from_data: Array | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,6 +66,20 @@ class Model(Value, ABC):
     def memberships(self, rows: Array) -> Array:
         """Shape (n_rows, n_clusters); each row sums to 1."""
         return self.evaluate(rows)[1]
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        """What `answer` gives beside distances and memberships."""
+        return ()
+
+    def answer(self, rows: Array) -> Answer:
+        """What the label pass calls. Override it to add outputs, or a distance from the data."""
+        return Answer(*self.evaluate(rows))
+
+    @property
+    def tree(self) -> ClusterTree | None:
+        """With a tree, declare LEAVES, and put each row in a leaf of its cluster of largest membership."""
+        return None
 
     def noting(self, notes: Notes) -> Self:
         return replace(self, notes=self.notes + notes)

@@ -1,14 +1,18 @@
 """The seam between strategies and cores. A strategy knows a core by nothing but this file."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.values import Array, Value
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def _no_pairs() -> Array:
@@ -48,6 +52,29 @@ class Hints(Value, name="hints"):
         return float(kept.mean()) if len(kept) else 1.0
 
 
+class Stages:
+    """What the run offers a long fit. This one is inert, and the outcome must be the same with any other."""
+
+    workers: int = 1  # threads behind `map`
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        """Show a stage as progress, and keep its value so that a killed fit resumes after it.
+
+        The value must be storable (see `Value`); a list comes back as a tuple. A resumed fit skips `compute`,
+        so give it a generator of its own, spawned outside it.
+        """
+        self.check()
+        return compute()
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """In order, on the driver's threads, which only helps code that releases the GIL."""
+        self.check()
+        return [function(item) for item in items]
+
+    def check(self) -> None:
+        """Raise if the run has been stopped. Long loops call it now and then."""
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """Weighted points to cluster in memory. It may gain fields, so build it with keywords."""
@@ -64,7 +91,11 @@ class Problem:
     # By what share of its objective a fresh start must beat the one from `start` to replace it.
     loyalty: float = 0.0
     n_rows: int = 0  # how many rows the model will label
-    # Scratch space for fits of the same points with other numbers of clusters; "most_clusters" is their top.
+    # For a core that chooses: the fewest and the most clusters. `n_clusters` is then the fewest.
+    cluster_range: tuple[int, int] | None = None
+    min_cluster_size: float | None = None  # as a weight; None leaves it to the core
+    stages: Stages = field(default_factory=Stages)
+    # The core's own scratch space, for its fits of the same points. The engine leaves it empty.
     memo: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -81,7 +112,7 @@ class Core(ABC):
         """Cluster the points. `start` is an earlier model of this core; `rng` is the only randomness."""
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
-        """Peak bytes of `fit`, the problem's own arrays left out."""
+        """Peak bytes of `fit`, the problem's own arrays left out. For a range, n_clusters is its top."""
         return 8 * n_points * (2 * n_features + 6 * n_clusters)
 
     @property
@@ -92,6 +123,15 @@ class Core(ABC):
     def sample_size(self) -> int:
         """How many points it does well with, in reasonable time: the default size of a sample."""
         return 10_000
+
+    @property
+    def chooses_n_clusters(self) -> bool:
+        """True if `fit` obeys `Problem.cluster_range`.
+
+        It notes a Choice named "n_clusters", any doubt as a warning, and under `learned["sweep"]` the rows
+        (k, score) that it weighed. Its sample keeps `sample_size` whatever k is, and holds the rare rows.
+        """
+        return False
 
     @property
     def accepted_hints(self) -> frozenset[str]:

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from bigfkc.strategies import plan
+from bigfkc.engine import plan
 
 
 @pytest.fixture

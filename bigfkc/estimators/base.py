@@ -15,17 +15,17 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, check_random_state, validate_data
 
 from bigfkc.algorithms.catalogue import core_for
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.memory import labelling_needs
+from bigfkc.engine.plan import blocks_for
+from bigfkc.engine.run import Setup, source_for
+from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
 from bigfkc.estimators.per_row import Answer, gathered, lazily, objective, readable
 from bigfkc.options import Options
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Source
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.needs import labelling_needs
-from bigfkc.strategies.plan import blocks_for
-from bigfkc.strategies.scan import Scan
-from bigfkc.strategies.setup import Setup, source_for
 
 
 @dataclass(repr=False, eq=False)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from bigfkc.algorithms.catalogue import core_for
+from bigfkc.engine.update import updated
 from bigfkc.estimators.base import Clusterer
-from bigfkc.strategies.updating import updated
 
 _LOYALTY = (
     0.01  # early batches may be one corner of the data, so their solution gets little benefit of the doubt

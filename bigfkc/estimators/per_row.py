@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.label import Labeller, spread
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.scan import Scan
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.labelling import Labeller, spread
-from bigfkc.strategies.reading import BlockRange
-from bigfkc.strategies.scan import Scan
 from bigfkc.values import Array
 
 Answer = Literal["labels", "memberships", "distances"]

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from bigfkc.algorithms.catalogue import core_for
+from bigfkc.engine.run import Setup
 from bigfkc.jobs.estimate import dry_run_report
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
@@ -13,7 +14,6 @@ from bigfkc.jobs.run import Job, check_output, run
 from bigfkc.options import Options
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.places.location import locate
-from bigfkc.strategies.setup import Setup
 
 
 def cluster(

@@ -6,6 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from bigfkc.algorithms.catalogue import core_for
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.memory import labelling_needs, needs_of
+from bigfkc.engine.plan import blocks_for
+from bigfkc.engine.run import source_for
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.update import update_plan, updated
 from bigfkc.errors import InputError, listing
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
@@ -19,12 +25,6 @@ from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.needs import labelling_needs, needs_of
-from bigfkc.strategies.plan import blocks_for
-from bigfkc.strategies.scan import Scan
-from bigfkc.strategies.setup import source_for
-from bigfkc.strategies.updating import update_plan, updated
 from bigfkc.values import flatten
 
 Path = str | os.PathLike[str]

@@ -10,6 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 from dask.system import CPU_COUNT
 
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.label import Labeller
+from bigfkc.engine.plan import Plan, written_row_bytes
+from bigfkc.engine.reading import Usable, stacked
+from bigfkc.engine.run import Setup
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies.coresets import leaf_size
+from bigfkc.engine.strategies.fitting import Fitting
 from bigfkc.errors import TooFewRowsError
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset, coreset_of
@@ -19,14 +27,6 @@ from bigfkc.runtime.local import Threads
 from bigfkc.runtime.process import one_blas_thread
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.fitting import Fitting
-from bigfkc.strategies.labelling import Labeller
-from bigfkc.strategies.plan import Plan, written_row_bytes
-from bigfkc.strategies.reading import Usable, stacked
-from bigfkc.strategies.scan import Scan
-from bigfkc.strategies.setup import Setup
-from bigfkc.strategies.summaries import leaf_size
 from bigfkc.values import Array
 
 T = TypeVar("T")

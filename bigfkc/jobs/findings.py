@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import listing
 from bigfkc.metrics.indices import validity_indices
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.source import Layout
-from bigfkc.strategies.fitted import Fitted
 
 _MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the store's arrays
 

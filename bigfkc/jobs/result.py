@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import bigfkc.algorithms.catalogue  # noqa: F401  It registers the types that a stored model may name.
+from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.store import ResultStore
-from bigfkc.strategies.fitted import Fitted
 
 _REPAIR = "Run the command that made it again, which mends it."
 

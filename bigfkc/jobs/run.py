@@ -7,6 +7,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.label import Labelled, Labeller, all_intact, label_into
+from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, listing
 from bigfkc.jobs.findings import findings
 from bigfkc.jobs.result import Result
@@ -23,9 +26,6 @@ from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RowArrays, trailing_shapes
 from bigfkc.storage.results.store import ResultStore, digest_of
 from bigfkc.storage.source import Source
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.labelling import Labelled, Labeller, all_intact, label_into
-from bigfkc.strategies.scan import Scan
 from bigfkc.version import __version__
 
 
@@ -83,7 +83,16 @@ def run(job: Job) -> Result:
                 if found is None:
                     store.mark(header)
                 refuse = job.options.missing == "error"
-                scan = Scan(job.source, blocks, executor, refuse, Checkpoints(work), job.progress, lock)
+                scan = Scan(
+                    job.source,
+                    blocks,
+                    executor,
+                    refuse,
+                    Checkpoints(work),
+                    job.progress,
+                    lock,
+                    job.resources.workers or 1,
+                )
                 return _Attempt(job, store, scan, header).finish(own)
         except InputError:
             # Running again cannot help, so leave nothing that the corrected command would have to overwrite.

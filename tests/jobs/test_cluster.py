@@ -183,7 +183,7 @@ def test_a_dry_run_on_wide_rows_rehearses_the_core_at_its_real_size(tmp_path, mo
         return fit(core, problem, **more)
 
     monkeypatch.setattr(KFCM, "fit", watched)
-    monkeypatch.setattr("bigfkc.strategies.pilot.PILOT_ROWS", 256)
+    monkeypatch.setattr("bigfkc.engine.pilot.PILOT_ROWS", 256)
     x = np.random.default_rng(0).poisson(0.05, (900, 2100)).astype("float32")
     plan = bigfkc.cluster(stored_as(x), tmp_path / "out", 3, kernel="linear", sample_size=700, dry_run=True)
     assert seen == [(700, 128)]

@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 
 import bigfkc
 from bigfkc.cli.main import commands
+from bigfkc.engine import plan
 from bigfkc.errors import InputError
-from bigfkc.strategies import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

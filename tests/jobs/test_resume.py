@@ -16,9 +16,9 @@ from zarr.storage import LocalStore
 
 import bigfkc
 from bigfkc import InputError, TemporaryError
+from bigfkc.engine import scan
+from bigfkc.engine.reading import BlockRange
 from bigfkc.storage.places.location import Folder
-from bigfkc.strategies import scan
-from bigfkc.strategies.reading import BlockRange
 from tests.support import BIGFKC, blobs, command, report_of, running, same_result, stored, wait_for
 
 WAYS = {

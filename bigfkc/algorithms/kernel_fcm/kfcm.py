@@ -5,13 +5,14 @@ d²_ij = K_jj - 2 (K a_i)_j + a_iᵀ K a_i
 u_ij ∝ (d²_ij)^(-1/(m-1))
 """
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from bigfkc.algorithms.base import KernelCore
-from bigfkc.algorithms.kernel_fcm import refinement
+from bigfkc.algorithms.kernel_fcm import refinement, sweep
 from bigfkc.algorithms.loop import Step, UpdateRule
 from bigfkc.kernels.base import Centres, Kernel, Space
 from bigfkc.kernels.catalogue import KERNELS
@@ -57,6 +58,15 @@ class MeansCore(KernelCore[Array]):
 class KFCM(MeansCore):
     algorithm = "kfcm"
     kernels = tuple(KERNELS)
+
+    @property
+    def chooses_n_clusters(self) -> bool:
+        return self.kernel_name == "graph"
+
+    def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
+        if problem.cluster_range is None:
+            return super().fit(problem, start=start, rng=rng)
+        return sweep.best_of_range(problem, lambda fixed: self.fit(fixed, start=start, rng=deepcopy(rng)))
 
     @property
     def refinable(self) -> bool:

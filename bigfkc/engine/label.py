@@ -6,15 +6,15 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.plan import tile_rows
+from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.reading import BlockRange, Usable
+from bigfkc.engine.scan import Scan
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import Model
 from bigfkc.numerics.largest import largest
 from bigfkc.storage.results.row_arrays import FILL_VALUES, RowArrays, trailing_shapes
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.plan import tile_rows
-from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import BlockRange, Usable
-from bigfkc.strategies.scan import Scan
 from bigfkc.values import Array
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bigfkc.engine.preparation import COMPONENTS, MOST_PLAIN_FEATURES
 from bigfkc.errors import InputError, TooFewRowsError
 from bigfkc.notes import Choice
 from bigfkc.options import Options, flag
@@ -14,7 +15,6 @@ from bigfkc.runtime.progress import log
 from bigfkc.storage.blocks import Blocks, Shape
 from bigfkc.storage.results.row_arrays import trailing_shapes
 from bigfkc.storage.source import Layout
-from bigfkc.strategies.preparation import COMPONENTS, MOST_PLAIN_FEATURES
 from bigfkc.values import Value
 
 MOST_FEATURES = 2**17

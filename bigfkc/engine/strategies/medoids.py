@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bigfkc.engine.learner import Learner
+from bigfkc.engine.plan import Plan, point_bytes
+from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.reading import BlockRange, no_usable_rows
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies.tree import reduce_as_tree
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.runtime.executor import check_stopped
-from bigfkc.strategies.learner import Learner
-from bigfkc.strategies.plan import Plan, point_bytes
-from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import BlockRange, no_usable_rows
-from bigfkc.strategies.scan import Scan
-from bigfkc.strategies.tree import reduce_as_tree
 
 _Carried = tuple[Coreset | None, Model | None]  # the medoids plus the batch that is next; the last solution
 
@@ -64,7 +64,7 @@ def single_pass(scan: Scan, plan: Plan, how: Batching) -> tuple[Model, Coreset]:
     )
     if data is None:
         raise no_usable_rows(scan.source)
-    return how.learner.final(data, model, representative=False), data
+    return how.learner.final(scan, data, model, representative=False), data
 
 
 def _fold(context: tuple[Batching, _Carried], block_range: BlockRange) -> _Carried:
@@ -81,7 +81,7 @@ def online(scan: Scan, plan: Plan, how: Batching) -> tuple[Model, Coreset]:
     data, *others = reduce_as_tree(scan, "clustering batches", how, _leaf, _merge, leaf_bytes)
     for number, node in enumerate(others):
         data = Coreset.joined([_merge(how, (-2, number, data)), node])
-    return how.learner.final(data, how.pilot, representative=False), data
+    return how.learner.final(scan, data, how.pilot, representative=False), data
 
 
 def _leaf(how: Batching, block_range: BlockRange) -> Coreset | None:

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from sklearn.datasets import make_blobs, make_circles
 
+from bigfkc.algorithms.kernel_fcm import sweep
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.kernels.graph.embedding import Embedding
 from bigfkc.protocol import Problem
-from bigfkc.strategies import sweep
 
 FIVE = 8 * np.eye(5)
 THREE_PAIRS = [[x + step, 0] for x in (0, 40, 80) for step in (0, 5)]

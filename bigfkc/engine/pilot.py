@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from bigfkc.strategies.plan import PILOT_ROWS
-from bigfkc.strategies.reading import Usable
-from bigfkc.strategies.sampling import draw_candidates
-from bigfkc.strategies.scan import Scan, keyed_rng
+from bigfkc.engine.plan import PILOT_ROWS
+from bigfkc.engine.reading import Usable
+from bigfkc.engine.sampling import draw_candidates
+from bigfkc.engine.scan import Scan, keyed_rng
 
 _RUNS = 64  # of consecutive rows; each costs at most a chunk or two of reading
 

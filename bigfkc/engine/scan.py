@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bigfkc.engine.reading import BlockRange, Usable, stacked
 from bigfkc.runtime.executor import Executor
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.places.location import Lock
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.source import Source
-from bigfkc.strategies.reading import BlockRange, Usable, stacked
 from bigfkc.values import Array
 
 State = TypeVar("State")
@@ -46,6 +46,7 @@ class Scan:
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     progress: Progress = field(default_factory=Progress)
     lock: Lock = field(default_factory=Lock)
+    threads: int = 1  # that a fit may use on the driver
 
     @property
     def span(self) -> int:

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.hints import hints_for
+from bigfkc.engine.memory import needs_of
+from bigfkc.engine.plan import Plan, plan_for
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies.fitting import Fitting, Retained
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core, Hints
 from bigfkc.retry import retried
@@ -11,12 +17,6 @@ from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.source import Selection, Source
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.fitting import Fitting, Retained
-from bigfkc.strategies.hints import hints_for
-from bigfkc.strategies.needs import needs_of
-from bigfkc.strategies.plan import Plan, plan_for
-from bigfkc.strategies.scan import Scan
 
 
 def source_for(data: Any, options: LabelOptions) -> Source:

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bigfkc.engine.plan import point_width, tile_rows
+from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.scan import Scan
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Refinable
-from bigfkc.strategies.plan import point_width, tile_rows
-from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import BlockRange
-from bigfkc.strategies.scan import Scan
 from bigfkc.values import Array
 
 MOST_PASSES = 20

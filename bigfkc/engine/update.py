@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from bigfkc.engine.fitted import Fitted, Renumbered
+from bigfkc.engine.learner import Learner
+from bigfkc.engine.plan import Plan
+from bigfkc.engine.scan import Scan, keyed_rng
+from bigfkc.engine.strategies.coresets import condensed_batches, prototypes_of, within_clusters
+from bigfkc.engine.strategies.medoids import medoids
 from bigfkc.metrics.matching import best_order
 from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.memberships import masses
 from bigfkc.protocol import Core
-from bigfkc.strategies.fitted import Fitted, Renumbered
-from bigfkc.strategies.learner import Learner
-from bigfkc.strategies.medoids import medoids
-from bigfkc.strategies.plan import Plan
-from bigfkc.strategies.scan import Scan, keyed_rng
-from bigfkc.strategies.summaries import condensed_batches, prototypes_of, within_clusters
 from bigfkc.values import Array
 
 _LOYALTY = 0.25  # a fresh start replaces the old clusters only if its objective is lower by this share
@@ -42,8 +42,7 @@ def updated(old: Fitted, core: Core, scan: Scan, decay: float = 0.0, loyalty: fl
     faded = np.maximum(earlier.weights * (1 - decay), 1e-12 * new.weights.max())
     data = Coreset.joined([replace(earlier, weights=faded), new])
 
-    scan.progress.begin("fitting", 1)
-    model = learner.final(data, old.core_model, representative=not published, loyalty=loyalty)
+    model = learner.final(scan, data, old.core_model, representative=not published, loyalty=loyalty)
     before, after = old.model.memberships(data.points), model.memberships(data.points)
     order = best_order((before.T * data.weights) @ after)
     movement = _movement(old, data, before, after[:, order], model.m)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from bigfkc.engine.reading import BlockRange, no_usable_rows
+from bigfkc.engine.scan import Scan
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.strategies.reading import BlockRange, no_usable_rows
-from bigfkc.strategies.scan import Scan
 
 Shared = TypeVar("Shared")
 

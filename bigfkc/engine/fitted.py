@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.plan import Plan
+from bigfkc.engine.preparation import Preparation
 from bigfkc.errors import InputError
 from bigfkc.model import Model
 from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Hints
-from bigfkc.strategies.plan import Plan
-from bigfkc.strategies.preparation import Preparation
 from bigfkc.values import Array, Value
 
 

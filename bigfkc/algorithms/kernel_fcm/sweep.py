@@ -1,13 +1,34 @@
 """Choosing the number of clusters: a score for each fitted model, of which the largest wins."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
 from bigfkc.kernels.graph.kernel import Graph
 from bigfkc.model import KernelModel, Model
+from bigfkc.notes import Choice, Notes
 from bigfkc.protocol import Problem
 
 CRITERION = "separation score"
 _TILE_VALUES = 2**20
+_MOST_TRIED = 20
+
+
+def best_of_range(problem: Problem, fit: Callable[[Problem], Model]) -> Model:
+    """Fit the first numbers of the problem's range, and keep the best."""
+    assert problem.cluster_range is not None
+    fewest, most = problem.cluster_range
+    most = min(most, fewest + _MOST_TRIED)
+    best, scores, memo = None, {}, {"most_clusters": most}
+    for k in range(fewest, most + 1):
+        model = fit(replace(problem, n_clusters=k, cluster_range=None, memo=memo))
+        scores[k] = score(model, problem)
+        if best is None or scores[k] > scores[best.n_clusters]:
+            best = model
+    assert best is not None
+    choice = Choice("n_clusters", best.n_clusters, f"the best {CRITERION} from {fewest} to {most}")
+    return best.noting(Notes((choice,), learned={"sweep": np.array(list(scores.items()), np.float64)}))
 
 
 def score(model: Model, problem: Problem) -> float:

@@ -7,16 +7,16 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.learner import Learner
+from bigfkc.engine.plan import Plan, point_bytes, point_width
+from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.scan import Scan, keyed_rng
+from bigfkc.engine.strategies.tree import FAN_IN, reduce_as_tree
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout
-from bigfkc.strategies.learner import Learner
-from bigfkc.strategies.plan import Plan, point_bytes, point_width
-from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import BlockRange
-from bigfkc.strategies.scan import Scan, keyed_rng
-from bigfkc.strategies.tree import FAN_IN, reduce_as_tree
 
 _BATCHES = 3
 _CHEAP_VALUES = 2**18  # in one node of the tree
@@ -25,7 +25,7 @@ _LEAST_LEAF_POINTS, _ROWS_PER_LEAF_POINT = 256, 256
 
 def single_pass(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Coreset]:
     """Fold over the batches in order: the core runs on the carried summary plus the next, warm-started."""
-    batches = condensed_batches(scan, plan, preparation, learner.n_clusters[1])
+    batches = condensed_batches(scan, plan, preparation, learner.working_clusters)
     done, data, model = scan.checkpoints.load("fold") or (1, batches[0], None)
     scan.progress.begin("folding", len(batches), done - 1)
     for number in range(done, len(batches)):
@@ -33,18 +33,17 @@ def single_pass(scan: Scan, plan: Plan, preparation: Preparation, learner: Learn
         data = Coreset.joined([data, batches[number]])
         scan.checkpoints.save("fold", (number + 1, data, model))
         scan.progress.advance(1)
-    model = learner.final(data, model)
+    model = learner.final(scan, data, model)
     scan.progress.advance(1)
     return model, within_clusters(data, model, plan.sample_size, keyed_rng(plan.seed, "summary"))
 
 
 def online(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Coreset]:
     """Cluster the batches independently, on the workers, then cluster their prototypes."""
-    batches = condensed_batches(scan, plan, preparation, learner.n_clusters[1])
+    batches = condensed_batches(scan, plan, preparation, learner.working_clusters)
     parts = prototypes_of(scan, learner, batches, plan.sample_size)
     data = coreset_of(Coreset.joined(parts), plan.sample_size, keyed_rng(plan.seed, "summary"), rounds=2)
-    scan.progress.begin("fitting", 1)
-    return learner.final(data), data
+    return learner.final(scan, data), data
 
 
 def prototypes_of(scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
@@ -65,7 +64,7 @@ def carried_forward(
 
 def _prototypes(learner: Learner, item: tuple[int, Coreset, int]) -> Coreset:
     number, batch, size = item
-    return carried_forward(learner, batch, None, max(size, 2 * learner.n_clusters[1]), number)[0]
+    return carried_forward(learner, batch, None, max(size, 2 * learner.working_clusters), number)[0]
 
 
 def within_clusters(data: Coreset, model: Model | None, size: int, rng: np.random.Generator) -> Coreset:

@@ -9,14 +9,14 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.plan import point_bytes
+from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.reading import BlockRange, Usable, no_usable_rows
+from bigfkc.engine.scan import WAVE_BYTES, Scan, keyed_rng
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.neighbours import Neighbours
-from bigfkc.strategies.plan import point_bytes
-from bigfkc.strategies.preparation import Preparation
-from bigfkc.strategies.reading import BlockRange, Usable, no_usable_rows
-from bigfkc.strategies.scan import WAVE_BYTES, Scan, keyed_rng
 from bigfkc.values import Array, Value
 
 _ROUGH_CENTRES = 32

@@ -3,8 +3,8 @@ import pytest
 
 from bigfkc import InputError
 from bigfkc.algorithms.catalogue import CORES
+from bigfkc.engine.hints import TAKERS, hints_for
 from bigfkc.options import Options
-from bigfkc.strategies.hints import TAKERS, hints_for
 
 
 def hints(core=None, n_clusters=3, **given):

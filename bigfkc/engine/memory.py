@@ -3,16 +3,16 @@
 import math
 from dataclasses import replace
 
+from bigfkc.engine.plan import PILOT_ROWS, Plan, point_bytes, point_width, tile_rows, written_row_bytes
+from bigfkc.engine.preparation import COMPONENTS
+from bigfkc.engine.scan import WAVE_BYTES
+from bigfkc.engine.strategies.coresets import TreeSizes
+from bigfkc.engine.strategies.tree import FAN_IN
 from bigfkc.metrics.statistics import MOST_MEANS
 from bigfkc.protocol import Core
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
-from bigfkc.strategies.plan import PILOT_ROWS, Plan, point_bytes, point_width, tile_rows, written_row_bytes
-from bigfkc.strategies.preparation import COMPONENTS
-from bigfkc.strategies.scan import WAVE_BYTES
-from bigfkc.strategies.summaries import TreeSizes
-from bigfkc.strategies.tree import FAN_IN
 
 _CONDENSING_BYTES = 28  # for each value of the outcome: the seeds, their index, and two float64 sums
 

@@ -5,6 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.learner import Learner
+from bigfkc.engine.pilot import read_pilot
+from bigfkc.engine.plan import Plan
+from bigfkc.engine.preparation import Preparation, prepared_for
+from bigfkc.engine.sampling import Remoteness, draw_candidates
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies import approx, coresets, medoids
 from bigfkc.errors import InputError
 from bigfkc.metrics.matching import agreement
 from bigfkc.model import Model
@@ -14,14 +23,6 @@ from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Core, Hints, Refinable
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.source import Layout, Rows, Source
-from bigfkc.strategies import approx, medoids, summaries
-from bigfkc.strategies.fitted import Fitted
-from bigfkc.strategies.learner import Learner
-from bigfkc.strategies.pilot import read_pilot
-from bigfkc.strategies.plan import Plan
-from bigfkc.strategies.preparation import Preparation, prepared_for
-from bigfkc.strategies.sampling import Remoteness, draw_candidates
-from bigfkc.strategies.scan import Scan
 from bigfkc.values import Array
 
 _SMALLEST_STAGE, _SETTLED = 500, 0.98
@@ -72,7 +73,7 @@ class Fitting:
     def _streamed(self, preparation: Preparation, pilot: Coreset | None) -> Fitted:
         scan, plan, learner = self.scan, self.plan, self._learner(preparation)
         if plan.prototypes == "summary":
-            strategy = summaries.single_pass if plan.strategy == "sp" else summaries.online
+            strategy = coresets.single_pass if plan.strategy == "sp" else coresets.online
             return self._fitted(preparation, learner, *strategy(scan, plan, preparation, learner))
         assert pilot is not None
         few = pilot[:: -(-len(pilot) // plan.core_points)]
@@ -111,14 +112,14 @@ class Fitting:
         keeps = plan.strategy == "exact" and not (plan.project or layout.weighted)
         retained = Retained(layout, rows.points, numbers) if keeps else None
         del rows
-        scan.progress.begin("fitting", 1)
         if plan.sampling == "progressive":
-            model, sample = _progressive(learner, sample, lambda size: sample_of(*candidates.sample(size)))
+            model, sample = _progressive(
+                scan, learner, sample, lambda size: sample_of(*candidates.sample(size))
+            )
         elif plan.strategy == "approx":
-            model = scan.once("sample model", lambda: learner.final(sample))
+            model = scan.once("sample model", lambda: learner.final(scan, sample))
         else:
-            model = learner.final(sample)
-        scan.progress.advance(1)
+            model = learner.final(scan, sample)
         if plan.strategy == "approx":
             assert isinstance(self.core, Refinable)
             model = approx.refine(scan, self.core, preparation, model, sample)
@@ -126,6 +127,8 @@ class Fitting:
 
     def _learner(self, preparation: Preparation) -> Learner:
         learner = Learner(self.core, self.n_clusters, self.plan.seed, self.n_rows)
+        if not self.core.chooses_n_clusters:
+            learner = replace(learner, chooser=KFCM())
         if not self.hints.kinds:
             return learner
         pinned = self.scan.once("hinted rows", lambda: self._hinted_rows(preparation))
@@ -145,9 +148,11 @@ class Fitting:
         return Fitted(preparation, model, summary, self.plan, *described, learner.hints, learner.pinned)
 
 
-def _progressive(learner: Learner, whole: Coreset, nested: Callable[[int], Coreset]) -> tuple[Model, Coreset]:
+def _progressive(
+    scan: Scan, learner: Learner, whole: Coreset, nested: Callable[[int], Coreset]
+) -> tuple[Model, Coreset]:
     """Double the sample until its partition agrees with the one before on the whole sample's points."""
-    size, model = max(_SMALLEST_STAGE, 10 * learner.n_clusters[1]), None
+    size, model = max(_SMALLEST_STAGE, 10 * learner.working_clusters), None
     labels: Array | None = None
     probe = whole[:: 1 + len(whole) // 8192]
     while size < len(whole):
@@ -158,9 +163,9 @@ def _progressive(learner: Learner, whole: Coreset, nested: Callable[[int], Cores
                 reason = (
                     f"progressive sampling: {kept:.1%} of the points kept their cluster from half that size"
                 )
-                return learner.final(sample, model).noting(
+                return learner.final(scan, sample, model).noting(
                     Notes((Choice("sample_size", size, reason),))
                 ), sample
         size *= 2
     choice = Choice("sample_size", len(whole), "progressive sampling reached its limit before it settled")
-    return learner.final(whole, model).noting(Notes((choice,))), whole
+    return learner.final(scan, whole, model).noting(Notes((choice,))), whole
