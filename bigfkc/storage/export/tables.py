@@ -10,15 +10,15 @@ import numpy as np
 
 from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.export.keys import Keys, arrow_values
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.tables.numerals import pa, pc
+from bigfkc.storage.named_columns import ColumnReader, arrow_values
 
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
-def result_tables(result: StoredResult, keys: Keys | None) -> Iterator[Any]:
+def result_tables(result: StoredResult, keys: ColumnReader | None) -> Iterator[Any]:
     for box in result.blocks:
         values = {name: pa.array(column, from_pandas=True) for name, column in result.read(box).items()}
         ours = {"row": pa.array(box.row_numbers(result.blocks.grid))}

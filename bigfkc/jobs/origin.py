@@ -1,0 +1,54 @@
+"""Finding the input that a result was made from, and making sure that its rows are still the same."""
+
+import os
+from typing import Any
+
+from bigfkc.errors import InputError
+from bigfkc.jobs.result import Result
+from bigfkc.storage.inputs import open_source
+from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.source import Selection, Source
+
+
+def origin_of(result: Result) -> Location | None:
+    """Where the input was, unless it was an object in memory."""
+    name = result.header["input"]["name"]
+    return locate(name) if "://" in name or os.path.isabs(name) else None  # noqa: PTH117
+
+
+def selection_of(result: Result) -> Selection:
+    """The options that chose the clustered features."""
+    options = result.options
+    weights = options["weights"] if isinstance(options["weights"], str) else None
+    columns = options["columns"] and tuple(options["columns"])
+    return Selection(options["array"], columns, options["feature_dim"], weights)
+
+
+def clustered_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, Source]:
+    """The input, as a Location or an object in memory, and its clustered features.
+
+    The user vouches for the order of the rows of an input that is `given`.
+    """
+    data = locate(given) if isinstance(given, str | os.PathLike) else given
+    if data is None and (data := origin_of(result)) is None:
+        raise InputError(
+            f"{result.path} was made from data in memory, and {wanted_by} needs to read it again. "
+            "Give it with --input, or in Python with input=."
+        )
+    try:
+        source = open_source(data, selection_of(result))
+    except InputError as fault:
+        remedy = f" The input is read again for {wanted_by}; if it has moved, give --input."
+        raise InputError(f"{fault}{remedy * (given is None)}") from None
+    layout = source.layout
+    if layout.grid != result.labels.shape:
+        raise InputError(
+            f"{layout.name} has rows of the shape {layout.grid}, but the result has {result.labels.shape}. "
+            "Give the input that was clustered, or cluster this one."
+        )
+    if given is None and layout.fingerprint["objects"] != result.header["input"]["fingerprint"]["objects"]:
+        raise InputError(
+            f"{data} has changed since it was clustered, so its values may belong to other rows. Cluster it "
+            "again, or if its rows are the same and in the same order, name it with --input."
+        )
+    return data, source

@@ -1,0 +1,256 @@
+"""Columns of an input, read again by name beside its result: to join an export back, or to describe it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bigfkc.errors import InputError
+from bigfkc.storage.blocks import Box, Shape
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.arrays.tree import Tree
+from bigfkc.storage.formats.cells.annotated import index_of
+from bigfkc.storage.formats.columns import distinct, positions
+from bigfkc.storage.formats.grids.coordinates import as_text
+from bigfkc.storage.formats.grids.packing import Packing
+from bigfkc.storage.formats.recognise import Found, recognise
+from bigfkc.storage.formats.tables.delimited import TextTable
+from bigfkc.storage.formats.tables.dialect import sniff
+from bigfkc.storage.formats.tables.numerals import pa, pc
+from bigfkc.storage.formats.tables.parquet import ParquetFile, parquet_files
+from bigfkc.storage.inputs import open_container
+from bigfkc.storage.places.location import Location
+
+ColumnReader = Callable[[Box], dict[str, Any]]  # Arrow arrays by name; boxes are asked for in order
+
+BATCH_ROWS, BATCH_BYTES = 8192, 2**22
+FIRST_ROWS = 16
+CELL_NAMES = "obs_names"
+PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"  # 007 is a code, and stays text
+
+
+@dataclass(frozen=True)
+class NamedColumns:
+    """The columns that an input has for each row, of any type, whether or not they were clustered."""
+
+    names: list[str]
+    # Takes some of the names, and the number of characters that text is cut to, or None to leave it whole.
+    open: Callable[[list[str], int | None], ColumnReader]
+    vectors: frozenset[str] = frozenset()  # those that hold a list of numbers in each row
+    categorical: frozenset[str] = frozenset()  # those that the input itself declares to be categories
+    untyped: bool = False  # whether numbers come as the text that they were written in
+
+    def reader(self, wanted: Sequence[str], most_characters: int | None = None) -> ColumnReader:
+        chosen = [self.names[position] for position in positions(wanted, self.names)]
+        return self.open(chosen, most_characters)
+
+
+def named_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColumns:
+    """Those of a Location or of an object in memory. A bare array has none."""
+    if not isinstance(data, Location):
+        return _object_columns(data, grid, dims)
+    found = recognise(data)
+    if found.format == "parquet":
+        return _parquet_columns(found)
+    if found.format == "csv":
+        table = TextTable(found.location, sniff(found.location))
+        return NamedColumns(
+            list(table.dialect.names),
+            lambda names, most: _in_order(_text_batches(table, names), most),
+            untyped=True,
+        )
+    tree = open_container(found)
+    if not isinstance(tree, Tree):
+        return _array_columns({})
+    if tree.encoding("") != "anndata":
+        return _array_columns(_grid_columns(tree, grid, dims))
+    declared = (path.removeprefix("obs/") for path in tree.groups if tree.encoding(path) == "categorical")
+    return replace(_array_columns(_cell_columns(tree)), categorical=frozenset(declared))
+
+
+def arrow_values(array: StoredArray, slices: tuple[slice, ...]) -> Any:
+    """A slice of an array, flat, with the CF conventions decoded."""
+    values = array.read(slices).ravel()
+    if array.dtype.kind in "bM":
+        return pa.array(values)
+    if not array.is_numeric:
+        return pa.array(as_text(values), pa.string())
+    values = Packing.of(array).unpack(values)
+    if " since " in str(array.attrs.get("units")):
+        return _dates(values, array.attrs)
+    return pa.array(values, from_pandas=True)
+
+
+def _dates(values: Any, attrs: dict[str, Any]) -> Any:
+    """Timestamps, or the stored numbers where xarray is absent or the calendar is not the usual one."""
+    try:
+        from xarray.coding.times import decode_cf_datetime
+
+        return pa.array(decode_cf_datetime(values, attrs["units"], attrs.get("calendar"), use_cftime=False))
+    except (ImportError, ValueError, OverflowError):
+        return pa.array(values)
+
+
+def _clipped(cells: Any, most_characters: int | None) -> Any:
+    if most_characters is None or cells.type not in (pa.string(), pa.large_string()):
+        return cells
+    if (pc.max(pc.binary_length(cells)).as_py() or 0) <= most_characters:
+        return cells
+    return pc.utf8_slice_codeunits(cells, 0, most_characters)
+
+
+def _holds_vectors(kind: Any) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    inner = kind.value_type if pa.types.is_nested(kind) and hasattr(kind, "value_type") else pa.null()
+    return pa.types.is_floating(inner) or pa.types.is_integer(inner)
+
+
+def _array_columns(readers: dict[str, Callable[[Box], Any]]) -> NamedColumns:
+    def opened(names: list[str], most: int | None) -> ColumnReader:
+        return lambda box: {name: _clipped(readers[name](box), most) for name in names}
+
+    return NamedColumns(list(readers), opened)
+
+
+def _object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColumns:
+    if hasattr(data, "obs_names"):
+        return _frame_columns(data.obs.assign(**{CELL_NAMES: data.obs_names}))
+    if hasattr(data, "data_vars"):
+        from bigfkc.storage.formats.grids.xarray_objects import xarray_tree
+
+        return _array_columns(_grid_columns(xarray_tree(data, "the xarray object"), grid, dims))
+    return _frame_columns(data) if hasattr(data, "columns") else _array_columns({})
+
+
+def _frame_columns(frame: Any) -> NamedColumns:
+    def arrow(series: Any, rows: slice) -> Any:
+        if hasattr(series, "to_arrow"):
+            return series[rows].to_arrow()
+        try:
+            return pa.array(series.iloc[rows], from_pandas=True)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):  # objects of several types
+            return pa.array(series.iloc[rows].astype("string"), pa.string(), from_pandas=True)
+
+    members = frame.get_columns() if hasattr(frame, "get_columns") else [s for _, s in frame.items()]
+    series = dict(zip(distinct([str(name) for name in frame.columns]), members, strict=True))
+    readers = {name: lambda box, s=s: arrow(s, box.slices[0]) for name, s in series.items()}
+    vectors = (name for name, s in series.items() if _holds_vectors(arrow(s, slice(FIRST_ROWS)).type))
+    return replace(_array_columns(dict(readers)), vectors=frozenset(vectors))
+
+
+def _in_order(batches: Iterator[Any], most_characters: int | None) -> ColumnReader:
+    held: list[Any] = []
+
+    def take(box: Box) -> dict[str, Any]:
+        while sum(map(len, held)) < box.size:
+            if (batch := next(batches, None)) is None:
+                raise InputError("The input has fewer rows than the result. Cluster it again.")
+            held.append(pa.table([_clipped(c, most_characters) for c in batch.columns], batch.schema.names))
+        table = pa.concat_tables(held)
+        held[:] = [table.slice(box.size)]
+        return {name: table[name].slice(0, box.size).combine_chunks() for name in table.column_names}
+
+    return take
+
+
+def _parquet_columns(found: Found) -> NamedColumns:
+    files = parquet_files(found)
+    with files[0].opened() as first:
+        schema = first.schema_arrow
+    return NamedColumns(
+        schema.names,
+        lambda names, most: _in_order(_parquet_batches(found, files, names), most),
+        frozenset(field.name for field in schema if _holds_vectors(field.type)),
+    )
+
+
+def _parquet_batches(found: Found, files: list[ParquetFile], names: list[str]) -> Iterator[Any]:
+    schemas, row_bytes = [], 1
+    try:
+        for file in files:
+            with file.opened() as opened:
+                schemas.append(pa.schema([field for field in opened.schema_arrow if field.name in names]))
+                row_bytes = max(row_bytes, _stored_row_bytes(opened.metadata, names))
+        common = pa.unify_schemas(schemas, promote_options="permissive")
+    except (pa.ArrowTypeError, pa.ArrowInvalid) as fault:
+        raise InputError(f"The files of {found.location} disagree about a column: {fault}") from None
+    # Text that repeats is stored once, so the footer understates it.
+    with closing(files[0].batches(names, FIRST_ROWS)) as batches:
+        _, first = next(batches)
+    rows = int(np.clip(BATCH_BYTES // max(row_bytes, first.nbytes // len(first)), 1, BATCH_ROWS))
+    schema = pa.schema([common.field(name) for name in names])
+    return (batch.select(names).cast(schema) for f in files for _, batch in f.batches(names, rows))
+
+
+def _stored_row_bytes(footer: Any, names: list[str]) -> int:
+    """The mean size of these columns in a row, in the row group where that is largest."""
+    paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
+    own = [i for i, path in enumerate(paths) if path in names or path.partition(".")[0] in names]
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return max(sum(g.column(i).total_uncompressed_size for i in own) // max(1, g.num_rows) for g in groups)
+
+
+def _text_batches(table: TextTable, names: list[str]) -> Iterator[Any]:
+    """Cells exactly as they were written, but a column of plain integers as integers."""
+    as_strings = pa.schema(dict.fromkeys(names, pa.string()))
+    integers = set(names)
+    for batch in table.batches(names):
+        try:
+            text = batch.cast(as_strings)
+        except pa.ArrowInvalid:
+            raise InputError(f"A column of {table.location} is not UTF-8. Save it as UTF-8.") from None
+        matches = {name: pc.match_substring_regex(text[name], PLAIN_INTEGER) for name in integers}
+        integers = {name for name in integers if pc.all(matches[name], min_count=0).as_py()}
+    schema = pa.schema({name: pa.int64() if name in integers else pa.string() for name in names})
+    return (batch.cast(as_strings).cast(schema) for batch in table.batches(names))
+
+
+def _grid_columns(tree: Tree, grid: Shape, dims: tuple[str, ...]) -> dict[str, Callable[[Box], Any]]:
+    def reader(array: StoredArray, axes: list[int]) -> Callable[[Box], Any]:
+        def read(box: Box) -> Any:
+            shape = [box.shape[axis] for axis in axes]
+            cells = np.unravel_index(np.arange(box.size), box.shape)
+            values = arrow_values(array, tuple(box.slices[axis] for axis in axes))
+            return values.take(np.ravel_multi_index([cells[axis] for axis in axes], shape))
+
+        return read
+
+    columns = {}
+    for path, array in tree.arrays.items():
+        by_name = array.dims is not None and set(array.dims) <= set(dims)
+        axes = [dims.index(dim) for dim in array.dims or ()] if by_name else list(range(len(grid)))
+        if array.shape and array.shape == tuple(grid[axis] for axis in axes):
+            columns[path] = reader(array, axes)
+    return columns
+
+
+def _cell_columns(tree: Tree) -> dict[str, Callable[[Box], Any]]:
+    def plain(array: StoredArray) -> Callable[[Box], Any]:
+        return lambda box: arrow_values(array, box.slices)
+
+    def categorical(codes: StoredArray, categories: StoredArray) -> Callable[[Box], Any]:
+        def read(box: Box) -> Any:
+            found = codes.read(box.slices)
+            return arrow_values(categories, (slice(0, categories.shape[0]),)).take(
+                pa.array(found, mask=found < 0)
+            )
+
+        return read
+
+    def nullable(values: StoredArray, mask: StoredArray) -> Callable[[Box], Any]:
+        return lambda box: pc.if_else(mask.read(box.slices), None, arrow_values(values, box.slices))
+
+    columns = {name: plain(array) for name, array in tree.inside("obs").items()}
+    for path in tree.groups:
+        parent, _, name = path.partition("/")
+        if parent != "obs" or not name or "/" in name:
+            continue
+        parts = tree.inside(path)
+        if categories := parts.get("categories") or tree.arrays.get(f"{path}/categories/values"):
+            columns[name] = categorical(parts["codes"], categories)
+        elif {"values", "mask"} <= set(parts):
+            columns[name] = nullable(parts["values"], parts["mask"])
+    index = index_of(tree, "obs")
+    return ({CELL_NAMES: plain(index)} if index else {}) | columns
