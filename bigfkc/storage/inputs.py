@@ -13,8 +13,9 @@ from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import Tree
 from bigfkc.storage.formats.arrays.zarr_array import location_of, open_node, zarr_array
 from bigfkc.storage.formats.arrays.zarr_group import zarr_tree
-from bigfkc.storage.formats.containers import tree_source
+from bigfkc.storage.formats.cells.annotated import add_sparse, anndata_tree, annotated_source
 from bigfkc.storage.formats.grids.gridded import gridded_source
+from bigfkc.storage.formats.grids.groups import group_source
 from bigfkc.storage.formats.grids.labelled import array_source
 from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.formats.recognise import Found, recognise
@@ -85,17 +86,13 @@ def _object_source(data: Any, selection: Selection) -> Source:
         if "xarray.DataArray" in kinds:
             name = UNNAMED if data.name is None or data.name in data.coords else str(data.name)
             data, selection = data.to_dataset(name=name), replace(selection, array=name)
-        return tree_source(xarray_tree(data, "the xarray object"), selection)
+        return group_source(xarray_tree(data, "the xarray object"), selection)
     if "anndata.AnnData" in kinds:
-        from bigfkc.storage.formats.cells.annotated import anndata_tree
-
         if data.isbacked and not data.is_view:
             return _open(data.filename, selection)
-        return tree_source(anndata_tree(data.to_memory() if data.isbacked else data), selection)
+        return annotated_source(anndata_tree(data.to_memory() if data.isbacked else data), selection)
     if hasattr(data, "tocsr"):
-        from bigfkc.storage.formats.cells.annotated import add_sparse
-
-        return tree_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
+        return group_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
     if kinds & {"pandas.DataFrame", "polars.DataFrame"}:
         from bigfkc.storage.formats.tables.frames import frame_source
 
@@ -111,7 +108,9 @@ def _object_source(data: Any, selection: Selection) -> Source:
 
 def _container_source(container: Tree | StoredArray, selection: Selection) -> Source:
     if isinstance(container, Tree):
-        return tree_source(container, selection)
+        return (annotated_source if container.encoding("") == "anndata" else group_source)(
+            container, selection
+        )
     if selection.array is not None:
         raise InputError(f"{container.name} is a single array, so --array does not apply. Leave it out.")
     return array_source(container, selection)

@@ -1,4 +1,4 @@
-"""NumPy's .npy files. They are read, not mapped: mapped pages count as resident memory."""
+"""NumPy's .npy files. NumPy parses the header; `np.memmap` is not used, as mapped pages count as resident."""
 
 import math
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """Plainly encoded chunks in a local folder, decoded on the calling thread.
 
-That takes half the time of Zarr's own pipeline, whose one event loop copies the chunks of every thread.
-Anything unusual, damage included, is left to Zarr.
+Against Zarr's own pipeline that saves 15% of the CPU time on zstd chunks of 8 MiB, half on chunks of 512 KiB,
+and three quarters on chunks of 32 KiB. Anything unusual, damage included, is left to Zarr.
 """
 
 import itertools

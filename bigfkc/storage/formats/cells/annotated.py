@@ -1,4 +1,7 @@
-"""AnnData's layout, in Zarr, in HDF5 or in memory: cells are rows, and `var` names the columns."""
+"""AnnData's layout, in Zarr, in HDF5 or in memory: cells are rows, and `var` names the columns.
+
+The anndata package is not used: importing it adds 170 MiB to every worker, and its `read_elem` loads whole.
+"""
 
 import posixpath
 from dataclasses import replace
@@ -11,13 +14,14 @@ from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import SPARSE_ENCODINGS, Tree
 from bigfkc.storage.formats.grids.coordinates import as_text
-from bigfkc.storage.formats.grids.labelled import Siblings, array_source, variables_source, weighted_by
+from bigfkc.storage.formats.grids.groups import variables_source
+from bigfkc.storage.formats.grids.labelled import Siblings, array_source, weighted_by
 from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.source import Selection, Source
 
 
-def annotated_source(tree: Tree, path: str | None, selection: Selection) -> Source:
-    """Also reads a sparse matrix that AnnData wrote on its own, or into another container."""
+def annotated_source(tree: Tree, selection: Selection) -> Source:
+    path = selection.array and selection.array.strip("/")
     matrices = tree.matrices()
     frames = [group for group in tree.groups if tree.encoding(group) == "dataframe"]
     offered = [
@@ -25,7 +29,7 @@ def annotated_source(tree: Tree, path: str | None, selection: Selection) -> Sour
         for name in (*matrices, *frames)
         if name in ("X", "raw/X", "obs") or posixpath.dirname(name) in ("layers", "obsm")
     ]
-    chosen = path if path is not None else "" if "" in matrices else "X"
+    chosen = path or "X"
     if chosen not in (*matrices, *frames):
         if path is None:
             raise InputError(f"{tree.name} has no X. Choose with --array from: {listing(offered)}.")
@@ -43,7 +47,7 @@ def annotated_source(tree: Tree, path: str | None, selection: Selection) -> Sour
     if path is None and (others := [tree.describe(name) for name in offered if name not in ("X", "obs")]):
         notes = (f"Using X; --array chooses from {listing(others)}.", *source.layout.notes)
         source = source.described(notes=notes)
-    return weighted_by(source, None if weights is None else Variable.of(weights, None))
+    return weighted_by(source, weights and Variable.of(weights, None))
 
 
 def index_of(tree: Tree, frame: str) -> StoredArray | None:

@@ -1,5 +1,6 @@
 """Copying a grid's coordinates and CRS into the result, in the form that xarray reads."""
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -40,9 +41,7 @@ def as_text(values: Array) -> list[str]:
 def _copy(array: StoredArray, result: "zarr.Group", name: str) -> None:
     decoding = packing.Packing.of(array) if array.is_numeric else None
     if decoding and decoding.scale is None and array.dims == (name,):
-        decoding = packing.Packing(
-            array.dtype.newbyteorder("=")
-        )  # an index has no gaps, and times stay exact
+        decoding = packing.Packing(array.dtype.newbyteorder("="))  # an index has no gaps; times stay exact
     pieces = Blocks.following(array.shape, (1,) * len(array.shape), PIECE_CELLS)
     copy = result.create_array(
         name,
@@ -50,7 +49,7 @@ def _copy(array: StoredArray, result: "zarr.Group", name: str) -> None:
         chunks=pieces.shape,
         dtype=decoding.dtype if decoding else str,
         dimension_names=array.dims or (),
-        attributes={key: _plain(value) for key, value in array.attrs.items() if key not in NOT_COPIED},
+        attributes=_strict_json({key: value for key, value in array.attrs.items() if key not in NOT_COPIED}),
         overwrite=True,
     )
     for slices in (box.slices for box in pieces) if array.shape else [()]:
@@ -59,13 +58,8 @@ def _copy(array: StoredArray, result: "zarr.Group", name: str) -> None:
         copy[slices or ...] = values.reshape(stored.shape)
 
 
-def _plain(value: Any) -> Any:
-    """An attribute as strict JSON."""
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    if isinstance(value, list | tuple):
-        return [_plain(member) for member in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if isinstance(value, float) and not np.isfinite(value):
-        return str(value)
-    return value if isinstance(value, str | int | float | dict | None) else str(value)
+def _strict_json(attrs: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else as_text(np.array(value))[0]
+
+    return dict(json.loads(json.dumps(attrs, default=plain), parse_constant=str))

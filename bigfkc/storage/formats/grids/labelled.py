@@ -1,11 +1,10 @@
-"""Choosing the features, the weights and the coordinates among arrays that may have named dimensions."""
+"""The reader of one array: its axis of features, its weights and its coordinates."""
 
-import itertools
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bigfkc.errors import InputError, listing, unknown_name
+from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.formats.grids.coordinates import Coordinates, as_text
@@ -70,16 +69,15 @@ def array_source(
     dims = array.dims and tuple(dim for i, dim in enumerate(array.dims) if i != axis)
     if array.dims and axis is not None:
         labels = labels or siblings.labels(array.dims[axis])
-    weighing = None if weights is None else _on_grid(weights, dims, variable.grid)
-    if selection.columns is not None or (selection.weights is not None and weights is None):
-        known = labels or [str(position) for position in variable.features]
-        picks = None if selection.columns is None else positions(selection.columns, known)
-        if selection.weights is not None and weights is None:
-            column = positions([selection.weights], known, "weights column")
-            weighing = variable.taking(column)
-            picks = picks or [position for position in variable.features if position != column[0]]
-        if not picks:
+    weighing = None if weights is None else on_grid(weights, dims, variable.grid)
+    known = labels or list(map(str, variable.features if selection.columns or selection.weights else ()))
+    picks = None if selection.columns is None else positions(selection.columns, known)
+    if selection.weights is not None and weights is None:
+        column = positions([selection.weights], known, "weights column")
+        weighing = variable.taking(column)
+        if not (picks := picks or [position for position in variable.features if position != column[0]]):
             raise InputError(f"{array.name} has only the column of weights. Give it features too.")
+    if picks:
         variable, labels = variable.taking(picks), labels and [labels[position] for position in picks]
     source = gridded_source(
         [variable],
@@ -93,40 +91,6 @@ def array_source(
     return weighted_by(source, weighing)
 
 
-def variables_source(siblings: Siblings, selection: Selection, weights: StoredArray | None) -> Source:
-    """Several arrays side by side. Each is one feature, or several if it has the feature dimension."""
-    offered = _features(siblings, selection.feature_dim)
-    notes: tuple[str, ...] = ()
-    if selection.columns is None:
-        names = [name for name in siblings.data_variables() if siblings.arrays[name] is not weights]
-        notes = (f"Using the variables {listing(names)}; --columns chooses others.",)
-    else:
-        known = list(dict.fromkeys([*siblings.data_variables(), *offered]))
-        names = [known[position] for position in positions(selection.columns, known, "variable")]
-    # A variable's name stands for all of its features.
-    chosen = [k for name in names for k in ([name] if name in offered else _of_variable(name, offered))]
-    arrays = [siblings.arrays[offered[name][0]] for name in chosen]
-    fullest = max(arrays, key=lambda array: len(set(array.dims or array.shape) - {selection.feature_dim}))
-    dims = fullest.dims and tuple(dim for dim in fullest.dims if dim != selection.feature_dim)
-    grid = tuple(fullest.shape[fullest.dims.index(dim)] for dim in dims) if dims and fullest.dims else None
-    grid = grid or fullest.shape
-    variables = []
-    for owner, run in itertools.groupby((offered[name] for name in chosen), key=lambda pair: pair[0]):
-        variable = _on_grid(siblings.arrays[owner], dims, grid, selection.feature_dim)
-        variables.append(variable.taking([position for _, position in run]))
-    source = gridded_source(
-        variables,
-        siblings.coordinates(dims, fullest) if dims else None,
-        name=siblings.name,
-        grid=grid,
-        dims=dims,
-        feature_names=tuple(chosen),
-        default_scale="standard" if len({id(array) for array in arrays}) > 1 else "none",
-        notes=notes,
-    )
-    return weighted_by(source, None if weights is None else _on_grid(weights, dims, grid))
-
-
 def weighted_by(source: Source, weights: Variable | None) -> Source:
     if weights is None:
         return source
@@ -134,26 +98,7 @@ def weighted_by(source: Source, weights: Variable | None) -> Source:
     return with_weights(source, gridded_source([weights], name="weights", grid=grid))
 
 
-def _features(siblings: Siblings, feature_dim: str | None) -> dict[str, tuple[str, int]]:
-    """Each feature's name, with its variable and its position in that."""
-    all_dims = dict.fromkeys(dim for array in siblings.arrays.values() for dim in array.dims or ())
-    if feature_dim is not None and feature_dim not in all_dims:
-        raise unknown_name("dimension", feature_dim, all_dims)
-    offered: dict[str, tuple[str, int]] = {}
-    for name, array in siblings.arrays.items():
-        if array.dims and feature_dim in array.dims and name != feature_dim:
-            labels = siblings.labels(feature_dim) or range(array.shape[array.dims.index(feature_dim)])
-            offered |= {f"{name}[{label}]": (name, position) for position, label in enumerate(labels)}
-        elif array.is_numeric and array.shape:
-            offered[name] = (name, 0)
-    return offered
-
-
-def _of_variable(name: str, offered: dict[str, tuple[str, int]]) -> list[str]:
-    return [feature for feature, (owner, _) in offered.items() if owner == name]
-
-
-def _on_grid(
+def on_grid(
     array: StoredArray, dims: Sequence[str] | None, grid: tuple[int, ...], feature_dim: str | None = None
 ) -> Variable:
     """The array with its axes in the grid's order, repeated along those that it lacks."""

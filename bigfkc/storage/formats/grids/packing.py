@@ -1,4 +1,8 @@
-"""The CF conventions' nodata values, scale and offset."""
+"""The CF conventions' nodata values, scale and offset.
+
+xarray's decoder is not used: importing it adds 80 MiB to every worker, and it takes NetCDF's default fill, a
+rounded nodata and values outside `valid_range` for data.
+"""
 
 import base64
 import struct
