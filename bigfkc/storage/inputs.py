@@ -14,9 +14,11 @@ from bigfkc.storage.formats.arrays.tree import Tree
 from bigfkc.storage.formats.arrays.zarr_array import location_of, open_node, zarr_array
 from bigfkc.storage.formats.arrays.zarr_group import zarr_tree
 from bigfkc.storage.formats.cells.annotated import add_sparse, anndata_tree, annotated_source
+from bigfkc.storage.formats.cells.older_layouts import modernise
 from bigfkc.storage.formats.grids.gridded import gridded_source
 from bigfkc.storage.formats.grids.groups import group_source
 from bigfkc.storage.formats.grids.labelled import array_source
+from bigfkc.storage.formats.grids.ome import image_above, name_images
 from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.formats.recognise import Found, recognise
 from bigfkc.storage.places.location import Location, locate
@@ -50,7 +52,7 @@ def open_container(found: Found) -> Tree | StoredArray:
         case "hdf5":
             from bigfkc.storage.formats.arrays.hdf5 import hdf5_tree
 
-            return hdf5_tree(found.location)
+            return _understood(hdf5_tree(found.location))
         case "geotiff":
             from bigfkc.storage.formats.grids.geotiff import geotiff_tree
 
@@ -70,7 +72,13 @@ def _open(data: Any, selection: Selection) -> Source:
         from bigfkc.storage.formats.tables.delimited import delimited_source
 
         return delimited_source(found.location, selection)
-    source = _container_source(open_container(found), selection)
+    container = open_container(found)
+    if found.format == "zarr" and not isinstance(container, Tree) and (image := image_above(found.location)):
+        container, selection = (
+            _zarr_node(open_node(image), image),
+            replace(selection, array=found.location.url[len(image.url) :]),
+        )
+    source = _container_source(container, selection)
     # The whole store, not only the arrays in use: a result must not be written among its other members.
     locations = tuple(dict.fromkeys([found.location, *source.layout.locations]))
     return source.described(name=str(found.location), locations=locations)
@@ -88,9 +96,8 @@ def _object_source(data: Any, selection: Selection) -> Source:
             data, selection = data.to_dataset(name=name), replace(selection, array=name)
         return group_source(xarray_tree(data, "the xarray object"), selection)
     if "anndata.AnnData" in kinds:
-        if data.isbacked and not data.is_view:
-            return _open(data.filename, selection)
-        return annotated_source(anndata_tree(data.to_memory() if data.isbacked else data), selection)
+        source = annotated_source(anndata_tree(data, (selection.array or "X").strip("/")), selection)
+        return source.described(name=str(source.layout.locations[0])) if source.layout.locations else source
     if hasattr(data, "tocsr"):
         return group_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
     if kinds & {"pandas.DataFrame", "polars.DataFrame"}:
@@ -108,9 +115,8 @@ def _object_source(data: Any, selection: Selection) -> Source:
 
 def _container_source(container: Tree | StoredArray, selection: Selection) -> Source:
     if isinstance(container, Tree):
-        return (annotated_source if container.encoding("") == "anndata" else group_source)(
-            container, selection
-        )
+        reader = annotated_source if container.encoding("") == "anndata" else group_source
+        return reader(container, selection)
     if selection.array is not None:
         raise InputError(f"{container.name} is a single array, so --array does not apply. Leave it out.")
     return array_source(container, selection)
@@ -141,7 +147,16 @@ def _numeric_array(data: Any, name: str) -> StoredArray:
 
 
 def _zarr_node(node: Any, location: Location | None) -> Tree | StoredArray:
-    return zarr_array(node, location) if isinstance(node, zarr.Array) else zarr_tree(node, location)
+    if isinstance(node, zarr.Array):
+        return zarr_array(node, location)
+    return _understood(zarr_tree(node, location, lenient=True))
+
+
+def _understood(tree: Tree) -> Tree:
+    """With what the conventions of older AnnData and of OME-Zarr say about its arrays."""
+    modernise(tree)
+    name_images(tree)
+    return tree
 
 
 def _is_path(data: Any) -> bool:

@@ -3,87 +3,155 @@
 import math
 import posixpath
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import optional
-from bigfkc.storage.formats.arrays.stored import ChunkListing, Slices, StoredArray
+from bigfkc.errors import InputError, optional
+from bigfkc.storage.formats.arrays.hdf5_sources import source_files
+from bigfkc.storage.formats.arrays.stored import ChunkListing, Slices, StoredArray, netcdf_fill
 from bigfkc.storage.formats.arrays.tree import Tree
 from bigfkc.storage.places.binary import damaged, is_passing, open_binary
-from bigfkc.storage.places.location import Folder, Location
+from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.location import Folder, Location, locate
 from bigfkc.storage.source import MIB
 from bigfkc.values import Array
 
 BOOKKEEPING = ("CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4", "_nc")
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+FAULTS = (OSError, KeyError, RuntimeError, TypeError, ValueError)  # h5py's, for what it cannot decode
+MOST_LINKS = 4  # from file to file; links can form a circle
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Hdf5Array(StoredArray):
     location: Location
     path: str
-    library_bytes: int = 24 * MIB
+    library_bytes: int = 40 * MIB
 
     def read(self, slices: Slices) -> Array:
         spans = ", ".join(f"{span.start}:{span.stop}" for span in slices)
         with _opened(self.location, f"A chunk in [{spans}] of {self.name}") as file:
-            return np.asarray(file[self.path][slices])
+            try:
+                return np.asarray(file[self.path][slices])
+            except OSError:
+                self._require_filters(file[self.path])
+                raise
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
         return 3 * chunk + 8 * MIB  # the inflating buffer grows by doubling; then there is the chunk cache
 
     def survey(self) -> ChunkListing:
-        digest = super().survey().digest
         with _opened(self.location, self.name) as file:
             dataset = file[self.path]
-            if not dataset.chunks:
-                return ChunkListing(digest)
+            return ChunkListing(self._digest(dataset), tuple(self._gaps(dataset)))
+
+    def _digest(self, dataset: Any) -> str:
+        entries = list(self.location.entries())
+        if dataset.is_virtual or dataset.external:
+            if not isinstance(self.location, Folder):
+                raise InputError(f"The values of {self.name} lie in other files. Copy them all to a folder.")
+            # Stored fingerprints leave out the sources that were written before the file that joins them.
+            joined = self.location.path.stat().st_mtime_ns
+            later = (file for file in source_files(dataset, self.name) if file.stat().st_mtime_ns > joined)
+            entries += [entry for file in later for entry in locate(file).entries()]
+        return objects_digest(entries)
+
+    def _gaps(self, dataset: Any) -> Iterator[str]:
+        unit, expected, present = "cells", dataset.size, dataset.size
+        if dataset.is_virtual:
+            with suppress(*FAULTS):  # an unlimited selection has no count
+                present = sum(source.vspace.get_select_npoints() for source in dataset.virtual_sources())
+        elif dataset.chunks:
             expected = math.prod(-(-n // step) for n, step in zip(self.shape, self.chunks, strict=True))
-            absent, fill = expected - dataset.id.get_num_chunks(), dataset.fillvalue
-        warning = f"{absent:,} of {expected:,} chunks of {self.name} are absent and read as {fill}."
-        return ChunkListing(digest, (warning,) if absent > 0 else ())
+            unit, present = "chunks", dataset.id.get_num_chunks()
+        elif not dataset.external and not dataset.id.get_storage_size():
+            present = 0
+        if 0 <= present < expected:
+            absent = f"{expected - present:,} of {expected:,} {unit}"
+            yield f"{absent} of {self.name} are absent and read as {dataset.fillvalue}."
+
+    def _require_filters(self, dataset: Any) -> None:
+        settings = dataset.id.get_create_plist()
+        for number, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+            if not optional("h5py", "hdf5").h5z.filter_avail(number):
+                raise InputError(
+                    f"{self.name} needs the HDF5 filter {number} {name.decode(errors='replace')}".strip()
+                    + ". Install hdf5plugin, or name the folder of the filter's plugin in HDF5_PLUGIN_PATH."
+                )
 
 
 def hdf5_tree(location: Location) -> Tree:
-    h5py = optional("h5py", "hdf5")
-    arrays: dict[str, StoredArray] = {}
-    groups: dict[str, dict[str, Any]] = {}
+    h5py, tree = optional("h5py", "hdf5"), Tree(str(location), {}, {}, location)
 
-    def visit(path: str, node: Any) -> None:
-        if isinstance(node, h5py.Group):
-            groups[path] = _attributes(node)
-        elif isinstance(node, h5py.Dataset) and BARE_DIMENSION not in str(node.attrs.get("NAME")):
-            shape = node.shape or ()
-            arrays[path] = Hdf5Array(
-                name=f"{path} in {location}",
-                shape=shape,
-                dtype=node.dtype,
-                chunks=node.chunks or (1,) * len(shape),
-                dims=_dimensions(node) if shape else None,
-                attrs=_attributes(node),
-                location=location,
-                path=path,
-            )
+    def add(path: str, node: Any, home: Location, links: int) -> None:
+        if isinstance(node, h5py.Dataset) and BARE_DIMENSION not in str(node.attrs.get("NAME")):
+            tree.arrays[path] = _array(node, f"{path} in {location}", home)
+        elif isinstance(node, h5py.Group) and node.id not in seen:
+            seen.add(node.id)
+            tree.groups[path] = _attributes(node)
+            for name in sorted(node, key=str):
+                follow(posixpath.join(path, str(name)), node, name, home, links)
 
+    def follow(path: str, group: Any, name: str, home: Location, links: int) -> None:
+        link = None
+        try:
+            link = group.get(name, getlink=True)
+            if isinstance(link, h5py.HardLink) and (node := group[name]).id not in seen:
+                add(path, node, home, links)
+                seen.add(node.id)
+            elif isinstance(link, h5py.ExternalLink) and links < MOST_LINKS:
+                if not isinstance(home, Folder):
+                    raise ValueError("links are followed only in a folder")
+                add(path, group[name], locate(group[name].file.filename), links + 1)
+        except FAULTS as fault:
+            if isinstance(link, h5py.ExternalLink):
+                tree.unreadable[path] = f"it links to {link.path} in {link.filename}: {fault}"
+            elif is_passing(fault):
+                raise
+            else:
+                tree.unreadable[path] = str(fault)
+
+    seen: set[Any] = set()  # an object may have several names
     with _opened(location, str(location)) as file:
-        visit("", file)
-        file.visititems(visit)
-    return Tree(str(location), arrays, groups, location)
+        add("", file, location, 0)
+        seen.clear()
+    return tree
+
+
+def _array(dataset: Any, name: str, location: Location) -> Hdf5Array:
+    shape, attrs = dataset.shape or (), _attributes(dataset)
+    dims = _dimensions(dataset) if shape else None
+    is_netcdf = "_NCProperties" in dataset.file.attrs or (
+        dims and dataset.fillvalue == netcdf_fill(dataset.dtype)
+    )
+    return Hdf5Array(
+        name=name,
+        shape=shape,
+        dtype=dataset.dtype,
+        chunks=dataset.chunks or (1,) * len(shape),
+        dims=dims,
+        attrs=attrs,
+        default_fill=netcdf_fill(dataset.dtype) if is_netcdf and "_FillValue" not in attrs else None,
+        location=location,
+        path=dataset.name,
+    )
 
 
 @contextmanager
 def _opened(location: Location, what: str) -> Iterator[Any]:
     """Open for one read only: a file that stayed open could not be rewritten by its owner."""
     h5py = optional("h5py", "hdf5")
+    with suppress(ImportError):  # most files need none of its filters, and `read` names one that is missing
+        import hdf5plugin  # noqa: F401
     try:
         with ExitStack() as stack:
             local = isinstance(location, Folder)
             file = location.url if local else stack.enter_context(open_binary(location))
             yield stack.enter_context(h5py.File(file, "r"))
-    except (OSError, KeyError, RuntimeError, ValueError) as fault:
+    except FAULTS as fault:
         if is_passing(fault):
             raise
         raise damaged(what, "HDF5 that h5py can decode", fault) from None
@@ -97,8 +165,13 @@ def _dimensions(dataset: Any) -> tuple[str, ...] | None:
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-    return {key: plain(node.attrs[key]) for key in node.attrs if not key.startswith(BOOKKEEPING)}
+    found = {}
+    for key in node.attrs:
+        with suppress(OSError, TypeError):  # of a type that NumPy lacks, so none that decoding needs
+            if not key.startswith(BOOKKEEPING):
+                value = node.attrs[key]
+                value = (
+                    value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
+                )
+                found[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return found

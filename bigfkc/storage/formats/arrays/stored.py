@@ -30,6 +30,8 @@ class StoredArray(ABC):
     chunks: Shape  # the part that is decoded at once; ones if any range is cheap
     dims: tuple[str, ...] | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
+    default_fill: Any = None  # what marks a missing cell although no attribute says so
+    feature_dim: str | None = None  # where the format says that the features lie; "" if the array is one
     location: Location | None = None
     library_bytes: int = 0
 
@@ -67,3 +69,13 @@ def computing_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.kind == "f":
         return np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
     return dtype.newbyteorder("=")
+
+
+def netcdf_fill(dtype: np.dtype[Any]) -> Any:
+    """What NetCDF stores in a cell that was never written. Bytes have too few values to spare one."""
+    if dtype.kind == "f":
+        return 9.969209968386869e36
+    if dtype.kind not in "iu" or dtype.itemsize == 1:
+        return None
+    wide = dtype.itemsize == 8
+    return np.iinfo(dtype).min + 1 + wide if dtype.kind == "i" else np.iinfo(dtype).max - wide

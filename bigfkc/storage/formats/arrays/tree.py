@@ -4,6 +4,7 @@ import posixpath
 from dataclasses import dataclass, field
 from typing import Any
 
+from bigfkc.errors import InputError
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.places.location import Location
 
@@ -16,6 +17,19 @@ class Tree:
     arrays: dict[str, StoredArray]  # by path
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # attributes by path; the root's is ""
     location: Location | None = None
+    unreadable: dict[str, str] = field(default_factory=dict)  # why a member could not be opened, by path
+    images: dict[str, str] = field(
+        default_factory=dict
+    )  # each pyramid's finest level, by the path of its group
+
+    def require_readable(self, *paths: str) -> None:
+        """Refuse a member that could not be opened, or that holds or lies in one."""
+        for lost, cause in self.unreadable.items():
+            if any(f"{lost}/".startswith(f"{path}/") or path.startswith(f"{lost}/") for path in paths):
+                raise InputError(
+                    f"{lost} in {self.name} cannot be read ({cause}). Restore it or install its codec, or "
+                    "choose other arrays with --array or --columns."
+                )
 
     def encoding(self, path: str) -> str | None:
         """How AnnData says that a group is to be read."""

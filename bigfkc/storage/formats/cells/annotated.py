@@ -4,6 +4,7 @@ The anndata package is not used: importing it adds 170 MiB to every worker, and 
 """
 
 import posixpath
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +14,12 @@ from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import SPARSE_ENCODINGS, Tree
+from bigfkc.storage.formats.cells.older_layouts import modernise
 from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.formats.grids.groups import variables_source
 from bigfkc.storage.formats.grids.labelled import Siblings, array_source, weighted_by
 from bigfkc.storage.formats.grids.variable import Variable
+from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Selection, Source
 
 
@@ -30,6 +33,8 @@ def annotated_source(tree: Tree, selection: Selection) -> Source:
         if name in ("X", "raw/X", "obs") or posixpath.dirname(name) in ("layers", "obsm")
     ]
     chosen = path or "X"
+    if chosen != "obs" or not selection.columns:
+        tree.require_readable(chosen)
     if chosen not in (*matrices, *frames):
         if path is None:
             raise InputError(f"{tree.name} has no X. Choose with --array from: {listing(offered)}.")
@@ -55,14 +60,19 @@ def index_of(tree: Tree, frame: str) -> StoredArray | None:
     return tree.arrays.get(path) or tree.arrays.get(f"{path}/values")
 
 
-def anndata_tree(data: Any) -> Tree:
+def anndata_tree(data: Any, wanted: str | None = None) -> Tree:
     """The tree that the object would be written as, without a copy of its matrices."""
     tree = Tree("the AnnData object", {}, {"": {"encoding-type": "anndata"}})
-    members = {"X": data.X, "obs": data.obs} | {f"obsm/{name}": value for name, value in data.obsm.items()}
+    members = {"obs": data.obs} | {f"obsm/{name}": value for name, value in data.obsm.items()}
     members |= {f"layers/{name}": value for name, value in data.layers.items() if name is not None}
     members["var/_index"] = data.var_names.to_numpy()
+    holders = {"X": data}
     if data.raw is not None:
-        members |= {"raw/X": data.raw.X, "raw/var/_index": data.raw.var_names.to_numpy()}
+        holders["raw/X"], members["raw/var/_index"] = data.raw, data.raw.var_names.to_numpy()
+    if data.isbacked and not data.is_view:
+        _add_backed(tree, locate(data.filename))
+    else:  # a backed view loads its matrix when that is touched
+        members |= {path: of.X for path, of in holders.items() if not data.isbacked or wanted in (path, None)}
     for path, value in members.items():
         if hasattr(value, "tocsr"):
             add_sparse(tree, path, value)
@@ -73,6 +83,16 @@ def anndata_tree(data: Any) -> Tree:
         elif hasattr(value, "dtype"):
             tree.arrays[path] = memory_array(value, f"{path} in {tree.name}")
     return tree
+
+
+def _add_backed(tree: Tree, file: Location) -> None:
+    """Only X and raw's X are kept in the file. The rest is in memory, where it may have been changed."""
+    from bigfkc.storage.formats.arrays.hdf5 import hdf5_tree
+
+    modernise(stored := hdf5_tree(file))
+    backed = re.compile(r"(raw/)?X(/|$)").match
+    tree.arrays.update({path: array for path, array in stored.arrays.items() if backed(path)})
+    tree.groups.update({path: attrs for path, attrs in stored.groups.items() if backed(path)})
 
 
 def add_sparse(tree: Tree, path: str, matrix: Any) -> Tree:
@@ -87,6 +107,8 @@ def add_sparse(tree: Tree, path: str, matrix: Any) -> Tree:
 def _matrix_source(tree: Tree, path: str, selection: Selection) -> Source:
     var = "raw/var" if path == "raw/X" else "var" if path == "X" or path.startswith("layers/") else None
     index = var and index_of(tree, var)
+    if var and not index and selection.columns:
+        tree.require_readable(var)
     labels = as_text(index.whole()) if index else None
     if tree.encoding(path) not in SPARSE_ENCODINGS:
         return array_source(replace(tree.arrays[path], dims=None), selection, labels=labels)
@@ -104,5 +126,6 @@ def _weights(tree: Tree, name: str | None) -> StoredArray | None:
         return None
     array = tree.arrays.get(f"obs/{name}") or tree.arrays.get(name.strip("/"))
     if array is None:
+        tree.require_readable(f"obs/{name}")
         raise unknown_name("weights column", name, (k for k, a in tree.inside("obs").items() if a.is_numeric))
     return array

@@ -199,7 +199,7 @@ def sparse_source(tree: Tree, path: str, selection: Selection, labels: list[str]
             "objects": [survey.digest for survey in surveys],
         },
         library_bytes=data.library_bytes + 20 * MIB,  # SciPy's sparse package
-        locations=(tree.location,) if tree.location else (),
+        locations=(place,) if (place := tree.location or data.location) else (),
         # Whole rows are read before columns are picked, so every stored entry counts towards a block.
         sparse_density=data.shape[0] / (n_rows * n_features),
     )

@@ -40,7 +40,11 @@ def as_text(values: Array) -> list[str]:
 
 def _copy(array: StoredArray, result: "zarr.Group", name: str) -> None:
     decoding = packing.Packing.of(array) if array.is_numeric else None
-    if decoding and decoding.scale is None and array.dims == (name,):
+    if (
+        decoding
+        and decoding.scale is None
+        and (array.dims == (name,) or decoding.nodata == (array.default_fill,))
+    ):
         decoding = packing.Packing(array.dtype.newbyteorder("="))  # an index has no gaps; times stay exact
     pieces = Blocks.following(array.shape, (1,) * len(array.shape), PIECE_CELLS)
     copy = result.create_array(

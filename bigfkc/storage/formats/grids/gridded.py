@@ -113,7 +113,7 @@ def gridded_source(
         library_bytes=max(array.library_bytes for array in arrays),
         fingerprint={
             "shape": [*grid, n_features],
-            "dtype": dtype.name,
+            "dtype": np.result_type(*(variable.recorded_dtype for variable in variables)).name,
             "chunks": [list(array.chunks) for array in arrays],
             "objects": [survey.digest for survey in surveys],
         },

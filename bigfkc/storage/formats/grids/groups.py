@@ -15,8 +15,22 @@ from bigfkc.storage.source import Selection, Source
 
 def group_source(tree: Tree, selection: Selection) -> Source:
     group = (selection.array or "").strip("/")
+    asked = [name.partition("[")[0] for name in (*(selection.columns or ()), selection.weights) if name]
+    tree.require_readable(*asked, *(posixpath.join(group, name) for name in asked))
     if group in tree.arrays or tree.encoding(group) in SPARSE_ENCODINGS:
         return _member_source(tree, group, selection)
+    if group not in tree.groups:
+        tree.require_readable(group)
+    source = _chosen_source(tree, group, selection)
+    lost = [
+        f"{path} in {tree.name} cannot be read ({cause}), and is left out."
+        for path, cause in tree.unreadable.items()
+        if posixpath.dirname(path) == group and not selection.columns
+    ]
+    return source.described(warnings=(*source.layout.warnings, *lost))
+
+
+def _chosen_source(tree: Tree, group: str, selection: Selection) -> Source:
     if group and group not in tree.groups:
         raise unknown_name("array", group, tree.matrices())
     siblings, weights = _siblings(tree, group), _weights_path(tree, group, selection)
@@ -25,10 +39,14 @@ def group_source(tree: Tree, selection: Selection) -> Source:
     variables.pop(weights or "", None)
     named = bool(variables) and all(array.dims for array in variables.values())
     candidates = list(variables if named else dict.fromkeys([*variables, *below]))
+    if images := _images(tree, group):
+        candidates, variables, named = images, {}, False
     if not candidates:
+        tree.require_readable(*tree.unreadable)
         held = listing(map(tree.describe, tree.arrays)) or "nothing"
         raise InputError(f"{tree.name} has no numeric array to cluster. It holds: {held}.")
-    names_variables = any(name.partition("[")[0] in siblings.arrays for name in selection.columns or ())
+    owners = {name.partition("[")[0] for name in selection.columns or ()}
+    names_variables = not images and not owners.isdisjoint(siblings.arrays)
     if len(candidates) == 1 and not names_variables:
         source = _member_source(tree, candidates[0], selection)
         return source.described(
@@ -76,7 +94,16 @@ def variables_source(siblings: Siblings, selection: Selection, weights: StoredAr
     return weighted_by(source, weights and on_grid(weights, dims, grid))
 
 
+def _images(tree: Tree, group: str) -> list[str]:
+    """The finest level of the group's own image, or else of those below it, without their label images."""
+    if group in tree.images:
+        return [tree.images[group]]
+    below = {name: level for name, level in tree.images.items() if name.startswith(group and f"{group}/")}
+    return [level for name, level in below.items() if "labels" not in name[len(group) :].split("/")]
+
+
 def _member_source(tree: Tree, path: str, selection: Selection) -> Source:
+    tree.require_readable(path)
     group = posixpath.dirname(path)
     siblings, weights = _siblings(tree, group), tree.arrays.get(_weights_path(tree, group, selection) or "")
     array, others = tree.arrays.get(path), [other for other in tree.matrices() if other != path]

@@ -1,10 +1,12 @@
 """The reader of one array: its axis of features, its weights and its coordinates."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bigfkc.errors import InputError, unknown_name
+from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.formats.grids.coordinates import Coordinates, as_text
@@ -40,8 +42,15 @@ class Siblings:
         names = {*dims, *self._auxiliary()}
         found = {k: a for k, a in self.arrays.items() if k in names and set(a.dims or ()) <= set(dims)}
         found = {name: array for name, array in found.items() if array.dims or not array.shape}
-        mappings = [of.attrs.get("grid_mapping"), "spatial_ref", "crs"]
-        return Coordinates(found, next((name for name in mappings if name in found), None))
+        # CF's long form is "utm: x y wgs84: lat lon". Only the attributes count, whatever the array holds.
+        linked = re.findall(r"([^\s:]+):?([^:]*?)(?=\s+\S+:|$)", str(of.attrs.get("grid_mapping", "")))
+        linked.sort(key=lambda link: set(link[1].split()).isdisjoint(dims))
+        for name in (*(name for name, _ in linked), "spatial_ref", "crs"):
+            if name in self.arrays and name not in dims:
+                return Coordinates(found | {name: memory_array(0, attrs=self.arrays[name].attrs)}, name)
+        if isinstance(crs := of.attrs.get("_CRS"), dict) and "wkt" in crs:  # as GDAL writes Zarr
+            return Coordinates(found | {"crs": memory_array(0, attrs={"crs_wkt": crs["wkt"]})}, "crs")
+        return Coordinates(found)
 
     def _auxiliary(self) -> set[str]:
         scalars = {name for name in ("spatial_ref", "crs") if name in self.arrays}
@@ -49,9 +58,8 @@ class Siblings:
         return {*self.declared_coordinates.split(), *linked, *scalars}
 
     def _named_in(self, attribute: str) -> set[str]:
-        return {
-            name for array in self.arrays.values() for name in str(array.attrs.get(attribute, "")).split()
-        }
+        texts = (str(array.attrs.get(attribute, "")) for array in self.arrays.values())
+        return {name.rstrip(":") for text in texts for name in text.split()}
 
 
 def array_source(
@@ -130,11 +138,13 @@ def _feature_axis(
         if rank == 1:
             raise InputError(f"{array.name} has one axis, which must be the rows. Leave --feature-dim out.")
         return axes[str(wanted)], (), ()
-    if rank < 2:
+    if rank < 2 or array.feature_dim == "":
         return None, (), ()
     if not dims:
         return rank - 1, (), ()
-    axis = next((i for i in reversed(range(rank)) if dims[i].lower() in FEATURE_DIMS), rank - 1)
+    usual = {array.feature_dim.lower()} if array.feature_dim else FEATURE_DIMS
+    usual = usual | {"c"} if {"y", "x"} <= set(dims) else usual
+    axis = next((i for i in reversed(range(rank)) if dims[i].lower() in usual), rank - 1)
     said = f"The features lie along the dimension {dims[axis]!r}; --feature-dim chooses another"
     if dims[axis].lower() in SPATIAL_DIMS:
         name = posixpath.basename(array.name.partition(" in ")[0]).removeprefix("the variable ")

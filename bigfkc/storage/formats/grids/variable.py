@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -38,7 +38,13 @@ class Variable:
         if axes is None:
             axes = [axis for axis in range(len(array.shape)) if axis != feature_axis]
         width = 1 if feature_axis is None else array.shape[feature_axis]
-        return cls(array, tuple(axes), feature_axis, range(width), Packing.of(array))
+        packing = Packing.of(array)
+        if {np.size(packing.scale), np.size(packing.offset)} - {1, width}:
+            raise InputError(
+                f"The scale_factor and add_offset of {array.name} must be one number, or one for each of "
+                f"its {width} features. Correct them, or choose their axis with --feature-dim."
+            )
+        return cls(array, tuple(axes), feature_axis, range(width), packing)
 
     @property
     def grid(self) -> Shape:
@@ -47,6 +53,12 @@ class Variable:
     @property
     def chunks(self) -> Shape:
         return self._along_grid(tuple(map(min, self.array.chunks, self.array.shape)))
+
+    @property
+    def recorded_dtype(self) -> np.dtype[Any]:
+        """The type in stored fingerprints, which neither a default fill nor a valid range widens."""
+        attrs = {key: value for key, value in self.array.attrs.items() if not key.startswith("valid_")}
+        return Packing.declared(attrs, self.array.dtype, self.array.name).dtype
 
     @property
     def chunk_width(self) -> int:
@@ -102,7 +114,7 @@ class Variable:
         touched = math.prod(map(_decoded_length, slices, array.chunks, array.shape))
         scratch = array.scratch_bytes(cells * size, touched * size, math.prod(array.chunks) * size)
         in_order = self.feature_axis in (None, len(array.shape) - 1) and self.axes == tuple(range(len(shape)))
-        as_stored = in_order and self.packing.dtype == array.dtype and not self.packing.nodata
+        as_stored = in_order and self.packing.dtype == array.dtype and self.packing.is_plain
         copies = (not as_stored) + (not isinstance(self.features, range))
         return cells * size + max(scratch, copies * cells * (self.packing.dtype.itemsize + 1))
 
