@@ -20,6 +20,9 @@ SPELLINGS = {
     "trailing separator": PLAIN.replace("\n", ",\n"),
     "line break in a cell": PLAIN.replace("Ann", '"Ann,\n""Lee"""'),
     "comments": "# made by a probe\n# on a Monday\n" + PLAIN,
+    "single spaces": PLAIN.replace(",", " "),
+    "a comment with as many commas": "# Monday, 9 am, dry\n" + PLAIN,
+    "escaped quotes": PLAIN.replace("Ann", r'"A \"big\", Ann"'),
     "apostrophes": PLAIN.replace("Ann", "'t Hart").replace("Bo", "Jones'"),
 }
 
@@ -41,7 +44,7 @@ def test_ordinary_spellings_give_the_same_table(text, name):
 
 
 def test_text_in_a_windows_code_page_does_not_disturb_the_numbers(text):
-    assert_array_equal(values_of(text(PLAIN, "cp1252")), VALUES)
+    assert_array_equal(values_of(text("Zoë's notes\n" + PLAIN, "cp1252")), VALUES)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +60,8 @@ def test_text_in_a_windows_code_page_does_not_disturb_the_numbers(text):
         ("site,2020,2021\na,1.5,2.5\nb,3.5,4.5\n", [[1.5, 2.5], [3.5, 4.5]]),
         ("a\n1\n2\n", [[1], [2]]),
         ("a,a\n1,2\n", [[1, 2]]),
+        ("130 170 220\n220 130 170\n", [[130, 170, 220], [220, 130, 170]]),
+        ("mass\n1 300\n22\n", [[1300], [22]]),
     ],
 )
 def test_a_header_is_told_from_data(text, content, expected):
@@ -85,6 +90,8 @@ def test_a_stray_word_is_named_with_its_row(text, row):
         ("a;b\n1,234;2\n5,678;3\n", "decimals or thousands"),
         (PLAIN + "Total,1205.75,4108\n", "totals"),
         ("a,b\n" + "1,2\n" * 3000 + "3\n", "Row 3,001 .* has 1 cells"),
+        ("130 170 220\n 20 130 170\n", "spaces"),
+        ("mass\n1,5\n2,25\n", "cells"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "cells"),
         ("a,b\n1,2\n3,4\n5,6,7\n8,9,1\n2,3,4\n", "cells"),
     ],

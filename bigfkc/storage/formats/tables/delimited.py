@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.columns import Column, choose_columns, positions
 from bigfkc.storage.formats.tables.dialect import Dialect, sniff, text_stream
@@ -30,7 +30,7 @@ from bigfkc.storage.source import MIB, Layout, Selection, Source
 from bigfkc.storage.weighted import with_weights
 from bigfkc.values import Array
 
-LIBRARY_BYTES = 190 * MIB  # Arrow, DuckDB, and what their allocators keep after parsing
+LIBRARY_BYTES = 150 * MIB  # Arrow, and what its allocator keeps after parsing
 BLOCKS_HELD = 64  # Arrow reads 32 blocks of text ahead, and a parsed block is many times its text
 TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
@@ -42,7 +42,7 @@ class TextTable:
 
     def batches(self, names: Sequence[str]) -> Generator[Any, None, None]:
         """Arrow batches of these columns' bytes, with null for an empty cell."""
-        arrow_csv, dialect, ragged = optional("pyarrow.csv", "tables"), self.dialect, []
+        dialect, above, ragged = self.dialect, self.dialect.header_rows, []
 
         def on_ragged(row: Any) -> str:
             if not row.text.strip(f"{dialect.delimiter} \t\x1a") or row.text.startswith("# "):
@@ -50,35 +50,25 @@ class TextTable:
             ragged.append(row)
             return "error"
 
-        reading = arrow_csv.ReadOptions(
-            column_names=dialect.names, block_size=dialect.block_bytes, use_threads=False
-        )
-        parsing = arrow_csv.ParseOptions(
-            delimiter=dialect.delimiter,
-            escape_char=dialect.escape or False,
-            newlines_in_values=True,
-            invalid_row_handler=on_ragged,
-        )
-        converting = arrow_csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.binary()),
-            include_columns=list(names),
-            null_values=[""],
-            strings_can_be_null=True,
-        )
         with text_stream(self.location) as stream:
-            stream.read(dialect.offset)
             try:
-                with arrow_csv.open_csv(stream, reading, parsing, converting) as reader:
-                    yield from (batch for batch in reader if batch.num_rows)
+                for batch in dialect.reader(stream, names, on_ragged):
+                    if batch.num_rows > above:
+                        yield batch.slice(above)
+                    above = max(0, above - batch.num_rows)
             except pa.ArrowInvalid as fault:
                 if ragged:
                     raise InputError(
-                        f"Row {ragged[0].number:,} of {self.location} has {ragged[0].actual_columns} "
-                        f"cells instead of {len(dialect.names)}: {ragged[0].text[:80]!r}. "
-                        "Correct or remove it."
+                        f"Row {ragged[0].number - dialect.title_lines - dialect.header_rows:,} of "
+                        f"{self.location} has {ragged[0].actual_columns} cells instead of "
+                        f"{len(dialect.names)}: {ragged[0].text[:80]!r}. Correct or remove it."
                     ) from None
-                if "Empty CSV" not in str(fault):
-                    raise
+                if "straddl" in str(fault):
+                    raise InputError(
+                        f"{self.location} has a quote that is not closed, or a row of over "
+                        f"{dialect.block_bytes:,} bytes. Close the quote, or use Parquet for long texts."
+                    ) from None
+                raise
 
     def numbers(self, batch: Any, names: Sequence[str], numerals: Numerals, first_row: int) -> Array:
         """(rows, names). All cells are parsed in one call, which is what keeps a wide table quick."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -15,11 +15,11 @@ from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.columns import Column, choose_columns, positions
 from bigfkc.storage.formats.grids.gridded import MOST_DECODES
 from bigfkc.storage.formats.recognise import Found
+from bigfkc.storage.formats.tables.dialect import arrow_file
 from bigfkc.storage.formats.tables.numerals import POINT, is_present, pa, pc, stray_word, tidied
 from bigfkc.storage.formats.tables.table import TableSource
-from bigfkc.storage.places.binary import damaged, is_passing, open_binary
 from bigfkc.storage.places.fingerprint import objects_digest
-from bigfkc.storage.places.location import Folder, Location
+from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, Layout, Selection, Source
 from bigfkc.storage.weighted import with_weights
 from bigfkc.values import Array
@@ -42,7 +42,7 @@ class ParquetFile:
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
-        with _source(self.location) as source:
+        with arrow_file(self.location, "Parquet") as source:
             footer = _footer(self.location, self.version)
             yield pq.ParquetFile(
                 source, metadata=footer, buffer_size=2**17, pre_buffer=False, page_checksum_verification=True
@@ -261,17 +261,5 @@ def _is_text(kind: Any) -> bool:
 
 @lru_cache(maxsize=2)
 def _footer(location: Location, version: str) -> Any:
-    with _source(location) as source:
+    with arrow_file(location, "Parquet") as source:
         return pq.read_metadata(source)
-
-
-@contextmanager
-def _source(location: Location) -> Iterator[Any]:
-    try:
-        with ExitStack() as stack:
-            file = stack.enter_context(open_binary(location))
-            yield stack.enter_context(pa.OSFile(location.url)) if isinstance(location, Folder) else file
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as fault:
-        if is_passing(fault):
-            raise
-        raise damaged(location, "Parquet", fault) from None
