@@ -11,6 +11,7 @@ _HOMES = {
     "predict": "jobs.daily",
     "update": "jobs.daily",
     "export": "jobs.export",
+    "describe": "jobs.describing.describe",
     "write_report": "jobs.report.page",
     "open_result": "jobs.result",
     "Result": "jobs.result",

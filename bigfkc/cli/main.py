@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import bigfkc
-from bigfkc.cli import describe
+from bigfkc.cli import describe, describing
 from bigfkc.cli.declared import flags_of
 from bigfkc.cli.outcome import Outcome, Stopped, output_flags, stop_on_signals
 from bigfkc.errors import InputError, TemporaryError
@@ -147,6 +147,9 @@ def export(result: str, file: str, keep: tuple[str, ...], input: str | None, **f
 def report(result: str, file: str) -> None:
     """Write one self-contained HTML page about RESULT to FILE."""
     Outcome().of(lambda _: bigfkc.write_report(result, file) or {}, lambda _: file)
+
+
+commands.add_command(describing.describe)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""What sets each cluster apart, and which rows show it: the passes, their sketches, and the scores."""

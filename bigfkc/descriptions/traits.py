@@ -1,0 +1,107 @@
+"""From samples and counts to each cluster's traits."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bigfkc.descriptions.measures import Measures
+from bigfkc.descriptions.separation import separations
+from bigfkc.descriptions.wording import Trait
+from bigfkc.values import Array
+
+if TYPE_CHECKING:
+    from bigfkc.descriptions.terms import TermCounts
+
+TRAITS = 10
+_QUANTILE_VALUES = 2**24  # that are sorted, in all, for the quartiles of the other rows
+
+
+def number_traits(
+    measures: Measures, rows: Array, clusters: Array, weights: Array, n_clusters: int
+) -> list[list[Trait]]:
+    """Each cluster's strongest numbers, from a weighted sample of these rows."""
+    values = measures.at(rows)
+    values = values if isinstance(values, np.ndarray) else values.tocsc()
+    best = np.empty((5, n_clusters, 0))
+    for first, above, under, gap in separations(values, clusters, weights, n_clusters):
+        score = np.maximum(above, (above + under) * (0.5 if measures.abundances else 1)).clip(0, 1)
+        columns = np.broadcast_to(first + np.arange(gap.shape[1]), gap.shape)
+        best = np.concatenate([best, [score.round(4), np.abs(gap), columns, above, under]], axis=2)
+        # Several numbers may each part a cluster from the rest entirely, and then the widest gap wins.
+        best = np.take_along_axis(best, np.lexsort((-best[1], -best[0]))[None, :, :TRAITS], axis=2)
+
+    traits: list[list[Trait]] = [[] for _ in range(n_clusters)]
+    stride = 1 + len(rows) * n_clusters * best.shape[2] // _QUANTILE_VALUES
+    for cluster, found in enumerate(traits):
+        here, others = np.flatnonzero(clusters == cluster), np.flatnonzero(clusters != cluster)
+        for score, gap, column, above, under in best[:, cluster].T[best[0, cluster] > 0].tolist():
+            x = values[:, [int(column)]]
+            x = (x if isinstance(x, np.ndarray) else x.toarray())[:, 0]
+            sides = [(x[side], weights[side]) for side in (here, others[::stride])]
+            own, other = (_quartiles(*side) for side in sides)
+            trait = {"column": measures.names[int(column)], "value": None, "score": score}
+            trait["kind"] = "time" if measures.times else "number"
+            trait["direction"] = _direction(above, under, own, other)
+            trait["gap"] = round(gap, 4)
+            if measures.times:
+                own, other = ([str(np.datetime64(round(q), "s")) for q in side] for side in (own, other))
+            trait |= {"quartiles": own, "quartiles_elsewhere": other}
+            if not isinstance(values, np.ndarray):
+                shares = (float(np.average(part != 0, weights=mass)) for part, mass in sides)
+                trait |= zip(("share", "share_elsewhere"), shares, strict=True)
+            found.append(trait)
+    return traits
+
+
+def term_traits(column: str, kind: str, terms: "TermCounts", counts: Any, sizes: Array) -> list[list[Trait]]:
+    """The levels or words that are commoner in each cluster than elsewhere. `counts` is by these clusters."""
+    totals, vocabulary = counts.sum(axis=0), terms.terms.to_numpy(zero_copy_only=False)
+    weights = _word_weights(vocabulary) if kind == "word" else None
+    traits = []
+    for cluster, size in enumerate(sizes):
+        span = slice(*counts.indptr[cluster : cluster + 2])
+        held, own = counts.indices[span], counts.data[span]
+        here, elsewhere = own / max(1, size), (totals[held] - own) / max(1, sizes.sum() - size)
+        scores = (here - elsewhere) * ((own > 1) & (size < sizes.sum()))
+        if weights is not None:  # a word that is common everywhere says little, whatever the gap
+            scores *= np.abs(here - elsewhere) / (here + elsewhere) * weights[held]
+        best = np.argsort(-scores, kind="stable")[:TRAITS]
+        traits.append(
+            [
+                {
+                    "column": column,
+                    "value": vocabulary[held[i]],
+                    "score": round(float(scores[i]), 4),
+                    "kind": kind,
+                    "share": float(here[i]),
+                    "share_elsewhere": float(elsewhere[i]),
+                }
+                for i in best[scores[best] > 0]
+            ]
+        )
+    return traits
+
+
+def strongest(traits: list[Trait]) -> list[Trait]:
+    return sorted(traits, key=lambda trait: (-trait["score"], -trait.get("gap", 0)))[:TRAITS]
+
+
+def _quartiles(values: Array, weights: Array) -> list[Any]:
+    finite = np.isfinite(values)
+    if not finite.any():
+        return [None] * 3
+    found = np.quantile(values[finite], [0.25, 0.5, 0.75], weights=weights[finite], method="inverted_cdf")
+    return found.astype(np.float64).tolist()
+
+
+def _direction(above: float, under: float, here: list[Any], elsewhere: list[Any]) -> str:
+    if min(above, under) < 0.3 * max(above, under) or None in elsewhere:
+        return "high" if above > under else "low"
+    return "middling" if here[2] - here[0] <= elsewhere[2] - elsewhere[0] else "extreme"
+
+
+def _word_weights(vocabulary: Array) -> Array:
+    """Stop words are kept, at a third of their score, since the list has such words as "top" and "bill"."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    return np.array([1 / 3 if word.partition("'")[0] in ENGLISH_STOP_WORDS else 1.0 for word in vocabulary])

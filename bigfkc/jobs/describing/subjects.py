@@ -1,0 +1,112 @@
+"""From the names in `--using` to the columns and the arrays of the input that they mean."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from bigfkc.errors import InputError, unknown_name
+from bigfkc.jobs.origin import selection_of
+from bigfkc.jobs.result import Result
+from bigfkc.storage.formats.columns import positions
+from bigfkc.storage.inputs import open_source
+from bigfkc.storage.source import Selection, Source
+
+if TYPE_CHECKING:
+    from bigfkc.storage.named_columns import NamedColumns
+
+
+@dataclass(frozen=True, eq=False)
+class NamedArray:
+    source: Source
+    name: str = "feature"
+    genes: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        layout = self.source.layout
+        return layout.feature_names or numbered(self.name, layout.n_features)
+
+    @property
+    def row_values(self) -> int:
+        """The numbers that a row holds, less the zeros that a sparse one leaves out."""
+        layout = self.source.layout
+        return 1 + round(layout.n_features * (1 if layout.sparse_density is None else layout.sparse_density))
+
+
+@dataclass(frozen=True, eq=False)
+class Subjects:
+    """What the clusters are described by."""
+
+    arrays: list[NamedArray] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    offered: "NamedColumns | None" = None
+
+
+def numbered(name: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{name}[{position}]" for position in range(count))
+
+
+def features_name(result: Result) -> str:
+    """What to call clustered features that have no names of their own."""
+    columns = result.options["columns"] or ()
+    return result.options["array"] or (columns[0] if len(columns) == 1 else "feature")
+
+
+def clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
+    cells = hasattr(data, "obs_names") or source.layout.name.endswith(".h5ad")
+    return NamedArray(source, features_name(result), _holds_genes(result.options["array"] or "X" * cells))
+
+
+def named_array(data: Any, name: str, like: Source) -> NamedArray | None:
+    """The array of this name, if the input has one with the rows of `like`."""
+    with suppress(InputError):
+        source = open_source(data, Selection(array=name))
+        if source.layout.grid == like.layout.grid:
+            return NamedArray(source, name, _holds_genes(name))
+    return None
+
+
+def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[str]) -> Subjects:
+    """A name is looked for among the columns, then the arrays, then the clustered features and the genes."""
+    if not using:
+        return Subjects([clustered])
+    from bigfkc.storage.named_columns import named_columns
+
+    like = clustered.source
+    offered = named_columns(data, like.layout.grid, result.labels.metadata.dimension_names)
+    arrays, columns, features = [], [], []
+    for name in using:
+        column = _match(name, offered.names)
+        if column in offered.vectors:
+            arrays.append(NamedArray(open_source(data, Selection(columns=(column,))), column))
+        elif column is not None:
+            columns.append(column)
+        elif array := named_array(data, name, like) or named_array(data, f"obsm/{name}", like):
+            arrays.append(array)
+        else:
+            features.append(name)
+    if features:
+        arrays.append(_features(result, data, like, features, offered.names))
+    return Subjects(arrays, list(dict.fromkeys(columns)), offered)
+
+
+def _features(result: Result, data: Any, like: Source, names: list[str], columns: list[str]) -> NamedArray:
+    """Some bands or genes, whether or not they were clustered."""
+    own, known = replace(selection_of(result), columns=None, weights=None), []
+    for selection in (own, Selection(array="X")):
+        with suppress(InputError):
+            return NamedArray(open_source(data, replace(selection, columns=tuple(names))))
+        with suppress(InputError):
+            known += open_source(data, selection).layout.feature_names or ()
+    absent = next((name for name in names if _match(name, known) is None), names[0])
+    raise unknown_name("column or array", absent, [*columns, *known])
+
+
+def _match(name: str, known: list[str]) -> str | None:
+    with suppress(InputError):
+        return known[positions([name], known)[0]]
+    return None
+
+
+def _holds_genes(array: str) -> bool:
+    return array in ("X", "raw/X") or array.startswith("layers/")
