@@ -1,6 +1,7 @@
 """Frozen values of plain arrays, and their form as JSON plus arrays. Nothing stored is ever pickled."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any, ClassVar, TypeAlias
@@ -28,11 +29,25 @@ class Value:
     def __init_subclass__(cls, name: str | None = None, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         cls.stored_name = name or cls.__dict__.get("stored_name") or cls.__name__
+        known = _REGISTRY.get(cls.stored_name)
+        if known and not _may_replace(known, cls):
+            raise TypeError(
+                f"{cls.__module__}.{cls.__name__} and {known.__module__}.{known.__name__} would both be "
+                f'stored as {cls.stored_name!r}. Name yours otherwise: class {cls.__name__}(..., name="...").'
+            )
         _REGISTRY[cls.stored_name] = cls
 
     def __getstate__(self) -> dict[str, Any]:
         # Cached tables are derived from the fields, and are cheaper to rebuild than to send to a worker.
         return {field.name: getattr(self, field.name) for field in _fields(self)}
+
+
+def _may_replace(known: type[Value], new: type[Value]) -> bool:
+    """A cell that is run again, or a script that is also imported, defines the same type a second time."""
+    if known.stored_name == known.__name__ and inspect.isabstract(known):
+        return True  # a base, which no store names
+    modules = {known.__module__, new.__module__}
+    return known.__name__ == new.__name__ and len(modules - {"__main__", "__mp_main__"}) <= 1
 
 
 def flatten(value: Any) -> tuple[Any, dict[str, Array]]:
@@ -69,7 +84,7 @@ def rebuild(document: Any, arrays: Mapping[str, Array]) -> Any:
         case {"array": path}:
             return arrays[path]
         case {"type": name, "fields": fields}:
-            return _registered(name)(**{key: rebuild(item, arrays) for key, item in fields.items()})
+            return registered(name)(**{key: rebuild(item, arrays) for key, item in fields.items()})
         case {"items": items}:
             return {key: rebuild(item, arrays) for key, item in items.items()}
         case {"float": text}:
@@ -83,7 +98,8 @@ def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(value)
 
 
-def _registered(name: str) -> type[Value]:
+def registered(name: str) -> type[Value]:
+    """The type that is stored under this name."""
     if name not in _REGISTRY:
         # Installed packages say which modules define values; a store never does.
         for entry in entry_points(group=ENTRY_POINTS):

@@ -6,7 +6,7 @@ import pytest
 
 from bigfkc.errors import InputError, without_secrets
 from bigfkc.storage.results.packed import pack, unpack
-from bigfkc.values import Value, flatten, rebuild
+from bigfkc.values import Value, flatten, rebuild, registered
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,18 @@ def test_a_value_comes_back_through_strict_json():
     back = rebuild(json.loads(json.dumps(document, allow_nan=False)), arrays).content["a/b"]
     assert back[0].tolist() == [0, 1, 2]
     assert back[1:] == (None, float("inf"), "text", Holder(0.5))
+
+
+def test_two_types_cannot_share_a_name_but_one_may_be_defined_again():
+    def define(name, module):
+        return type(name, (Value,), {"__module__": module}, name="test-twice")
+
+    define("Mine", "lab.models")
+    for name, module in [("Other", "lab.models"), ("Mine", "another.package")]:
+        with pytest.raises(TypeError, match="both be stored as 'test-twice'"):
+            define(name, module)
+    for module in ("lab.models", "__main__", "__main__"):
+        assert define("Mine", module) is registered("test-twice")
 
 
 def test_a_store_cannot_name_something_to_import():
