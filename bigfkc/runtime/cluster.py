@@ -17,7 +17,7 @@ from distributed import Client, Future, KilledWorker
 
 import bigfkc
 from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
-from bigfkc.runtime.executor import Executor, R, S, T
+from bigfkc.runtime.executor import Executor, Finished, R, S, T, unnoticed
 from bigfkc.runtime.memory import MemoryEstimate, size
 from bigfkc.runtime.process import one_blas_thread
 
@@ -55,11 +55,7 @@ class Cluster(Executor):
             raise
 
     def map(
-        self,
-        function: Callable[[S, T], R],
-        shared: S,
-        items: Sequence[T],
-        finished: Callable[[int], None] = lambda position: None,
+        self, function: Callable[[S, T], R], shared: S, items: Sequence[T], finished: Finished = unnoticed
     ) -> list[R]:
         futures: list[Future] = []
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -233,7 +229,6 @@ _gate_lock = threading.Lock()
 @cache
 def _gate(threads: int) -> threading.Semaphore:
     """Holds a worker with more threads than its budget allows to that many tasks at once."""
-    one_blas_thread().__enter__()
     return threading.Semaphore(threads)
 
 
@@ -242,5 +237,5 @@ def _run(version: str, threads: int, function: Callable[[Any, Any], R], shared: 
         raise _other_version(f"one that joined late has {bigfkc.__version__}", version)
     with _gate_lock:
         gate = _gate(threads)
-    with gate:
+    with gate, one_blas_thread():
         return function(shared.value, item.value)

@@ -11,7 +11,12 @@ S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
 
+Finished = Callable[[int], None]  # told the position of each item that is done, on the caller's thread
+
 this_thread = threading.local()
+
+
+def unnoticed(position: int) -> None: ...
 
 
 class Executor(ABC):
@@ -20,11 +25,7 @@ class Executor(ABC):
 
     @abstractmethod
     def map(
-        self,
-        function: Callable[[S, T], R],
-        shared: S,
-        items: Sequence[T],
-        finished: Callable[[int], None] = lambda position: None,
+        self, function: Callable[[S, T], R], shared: S, items: Sequence[T], finished: Finished = unnoticed
     ) -> list[R]:
         """`function(shared, item)` for each item, in order. A task may run more than once."""
 

@@ -1,6 +1,10 @@
 """The memory budget: what a run will need, and how many blocks it can therefore work on at once."""
 
+import math
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +12,7 @@ from bigfkc.errors import InputError
 
 MIB = 2**20
 LIBRARY_BYTES = 300 * MIB  # Python with NumPy, SciPy, Zarr, Dask and numba, which may have to compile
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_PROC, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")  # either may be missing, as in a bare chroot
 
 
 @dataclass(frozen=True)
@@ -55,15 +59,21 @@ def size(n_bytes: float) -> str:
 
 def default_budget() -> int:
     """Three quarters of the machine's memory, or of the tightest control group above this process."""
-    import psutil
+    if sys.platform == "win32":
+        import psutil
 
-    files = [Path(name) for name in _CGROUP_LIMITS]
-    if (own := Path("/proc/self/cgroup")).exists():
-        for line in own.read_text().splitlines():
-            group = Path(line.split(":", 2)[2].lstrip("/"))
-            files += [top.parent / part / top.name for top in files[:2] for part in (group, *group.parents)]
-    texts = [file.read_text().strip() for file in files if file.is_file()]
-    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) * 3 // 4
+        total = psutil.virtual_memory().total
+    else:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    return min([total, *(limit for (limit,) in limits)]) * 3 // 4
+
+
+def usable_cores() -> int:
+    """Dask and joblib know this too, but importing either takes a tenth of a short run."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def peak_resident_bytes() -> int:
@@ -72,8 +82,22 @@ def peak_resident_bytes() -> int:
         import psutil
 
         return int(psutil.Process().memory_info().peak_wset)
-    if sys.platform == "linux":  # getrusage would count the parent's peak from before the exec
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    with suppress(OSError, IndexError):  # getrusage would count the parent's peak from before the exec
+        return 1024 * int((_PROC / "status").read_bytes().partition(b"VmHWM:")[2].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group at or above this process that sets them."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in os.fsdecode((_PROC / "cgroup").read_bytes()).splitlines():
+            own = Path(line.split(":", 2)[2].lstrip("/"))
+            groups |= {own, *own.parents}
+    for group in groups:
+        with suppress(OSError):
+            words = " ".join((_CGROUPS / controller / group / file).read_text() for file in files).split()
+            if words and all(map(str.isdigit, words)):
+                yield list(map(int, words))

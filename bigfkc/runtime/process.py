@@ -5,7 +5,10 @@ import ctypes
 import gc
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
@@ -21,14 +24,44 @@ def tune_own_process() -> None:
     atexit.register(gc.freeze)
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
     """Blocks run in parallel, so BLAS must not; nor may its rounding depend on the number of cores."""
     if _blas_was_preset:
-        return nullcontext()
-    import scipy.linalg  # noqa: F401  It has a BLAS of its own, and only loaded ones can be limited.
-    from threadpoolctl import threadpool_limits
+        yield
+        return
+    with _SHARED_LIMIT as libraries, libraries.limit(limits=1):  # MKL's limit is each thread's own
+        yield
 
-    return threadpool_limits(1, user_api="blas")
+
+class _SharedLimit:
+    """OpenBLAS's limit is the process's. Of calls that overlap, the first sets it and the last lifts it."""
+
+    def __init__(self) -> None:
+        self._counting, self._n_calls, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> Any:
+        with self._counting:
+            if not self._n_calls:
+                import scipy.linalg  # noqa: F401  It has a BLAS of its own, and only loaded ones can be limited.
+                from threadpoolctl import ThreadpoolController
+
+                self._libraries = ThreadpoolController().select(user_api="blas")
+                # threadpoolctl lets only the thread that set the limit lift it.
+                keeper = self._undo.enter_context(ThreadPoolExecutor(1))
+                limit = keeper.submit(self._libraries.limit, limits=1).result()
+                self._undo.callback(keeper.submit, limit.restore_original_limits)
+            self._n_calls += 1
+            return self._libraries
+
+    def __exit__(self, *fault: object) -> None:
+        with self._counting:
+            self._n_calls -= 1
+            if not self._n_calls:
+                self._undo.close()
+
+
+_SHARED_LIMIT = _SharedLimit()
 
 
 def _preset_one_blas_thread() -> None:

@@ -7,13 +7,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dask.system import CPU_COUNT
-
 from bigfkc.errors import InputError, unknown_name, without_secrets
 from bigfkc.options import ResourceOptions, scheduler_of
 from bigfkc.runtime.executor import Executor
 from bigfkc.runtime.local import Processes, Threads
-from bigfkc.runtime.memory import MemoryEstimate, default_budget
+from bigfkc.runtime.memory import MemoryEstimate, default_budget, usable_cores
 from bigfkc.runtime.process import one_blas_thread
 from bigfkc.runtime.progress import log
 
@@ -34,7 +32,7 @@ class Resources:
     def of(cls, options: ResourceOptions, needs: MemoryEstimate) -> Self:
         scheduler = _checked(scheduler_of(options))
         budget = default_budget() if options.memory is None else options.memory
-        wanted = options.workers or CPU_COUNT
+        wanted = options.workers or usable_cores()
         if scheduler not in _LOCAL:
             needs.workers_within(budget, 1)
             return cls(scheduler, needs, budget, options.workers, options.patience)
