@@ -1,6 +1,8 @@
 """A run's figures as a Prometheus text file, for the node exporter's textfile collector."""
 
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
@@ -19,9 +21,14 @@ _FIGURES = {
 def write_metrics(path: str, exit_status: int, report: dict[str, Any]) -> None:
     """The file is replaced atomically. A failed run has an empty report, and writes only its status."""
     registry = CollectorRegistry()
+    # The collector rejects a series that two files share. A job's output changes by the day; this does not.
+    file = os.fsencode(Path(path).absolute()).decode(errors="backslashreplace")
 
-    def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(f"bigfkc_{name}", meaning, labels, registry=registry)
+    def family(name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"bigfkc_{name}", meaning, ("file", *labels), registry=registry)
+
+    def gauge(name: str, meaning: str) -> Gauge:
+        return family(name, meaning).labels(file)
 
     gauge("exit_status", "0 done, 2 bad input, 75 worth retrying, 1 a bug.").set(exit_status)
     gauge("end_timestamp_seconds", "When the run ended.").set(time.time())
@@ -37,8 +44,8 @@ def write_metrics(path: str, exit_status: int, report: dict[str, Any]) -> None:
             ),
         }
         for description, values in by_label.items():
-            family = gauge(*description)
+            series = family(*description)
             for label, value in values.items():
                 if value is not None:
-                    family.labels(label).set(value)
+                    series.labels(file, label).set(value)
     write_to_textfile(path, registry)

@@ -17,7 +17,9 @@ def source(tmp_path):
 
 def metrics(path):
     families = text_string_to_metric_families(path.read_text())
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    samples = [sample for family in families for sample in family.samples]
+    assert {sample.labels.pop("file") for sample in samples} == {str(path)}  # which tells two jobs apart
+    return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
 
 
 def test_help_lists_every_option_and_loads_no_engine():

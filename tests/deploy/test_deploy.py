@@ -85,7 +85,7 @@ def test_the_systemd_service_runs_the_job(tmp_path, here):
     unit.read(DEPLOY / "bigfkc.service")
     subprocess.run(shlex.split(here(unit["Service"]["ExecStart"])), check=True, timeout=240)
     assert finished(tmp_path)
-    assert "bigfkc_exit_status 0" in (tmp_path / "bigfkc.prom").read_text()
+    assert f'bigfkc_exit_status{{file="{tmp_path}/bigfkc.prom"}} 0' in (tmp_path / "bigfkc.prom").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="the Slurm script needs openssl")

@@ -6,16 +6,19 @@ import shutil
 import signal
 import subprocess
 import time
+import urllib.request
 import uuid
 from unittest import mock
 
+import obstore.store
+import pandas as pd
 import pytest
 import zarr
 
 import bigfkc
 from bigfkc import InputError, TemporaryError
-from bigfkc.storage.places import lease
-from bigfkc.storage.places.location import Lock, locate
+from bigfkc.storage.places import bucket, client, lease
+from bigfkc.storage.places.location import Lock, locate, matches
 from tests.support import BIGFKC, blobs, command, free_ports, running, same_result, stored, wait_for
 
 pytestmark = pytest.mark.skipif(
@@ -29,7 +32,8 @@ KEY, SECRET = "dummy-key", "dummy-secret"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
     user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    anyone = {"name": "anonymous", "actions": ["Read:public", "List:public", "Write:public"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [user, anyone]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     flags = [f"-{name}={port}" for name, port in ports.items()]
@@ -41,6 +45,7 @@ def server(tmp_path_factory):
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_REGION": "us-east-1",
         "AWS_ALLOW_HTTP": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
     }
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
 
@@ -127,3 +132,91 @@ def test_a_killed_run_resumes(tmp_path, prefix, monkeypatch):
     assert same_result(
         resumed, bigfkc.cluster(stored(tmp_path / "x", x, 2**17), tmp_path / "out", 4, method="rseKFCM")
     )
+
+
+@pytest.fixture
+def public(server):
+    locate("s3://public").put("ready", b"1")
+    return f"s3://public/{uuid.uuid4().hex}"
+
+
+def mark_folder(url):
+    """As a console's "Create folder" does. obstore cannot write a key that ends in a slash."""
+    address = f"{os.environ['AWS_ENDPOINT_URL']}/{url.removeprefix('s3://')}/"
+    urllib.request.urlopen(urllib.request.Request(address, b"", method="PUT"), timeout=10).close()
+
+
+def test_a_partitioned_table_is_read_as_from_a_folder_through_one_client(tmp_path, public):
+    table = pd.DataFrame(blobs(600)[0], columns=list("abcd"))
+    parts = ["at=2024-01-01 00%3A00/p-0", "at=S%C3%A3o/p-1", "at=é #1+[x]/p-2", "top", "_temporary/0/p", ".p"]
+    for number, part in enumerate(parts):
+        for root in (public, tmp_path):
+            locate(root).put(
+                f"t/{part}.parquet", table[100 * number : 100 * number + 100].to_parquet(index=False)
+            )
+    mark_folder(f"{public}/t")
+    client._client.cache_clear()
+    with mock.patch.object(obstore.store, "from_url", wraps=obstore.store.from_url) as opened:
+        for number, (pattern, rows) in enumerate([("t/**/*.parquet", 400), ("t/*.parquet", 100)]):
+            results = [
+                bigfkc.cluster(f"{root}/{pattern}", f"{root}/out-{number}", 4, kernel="linear")
+                for root in (public, tmp_path)
+            ]
+            assert results[0].report["rows"] == rows
+            assert same_result(*results)
+    assert opened.call_count == 1
+    for pattern in ("t/*/p-?.parquet", "t/_temporary/*/*", "t/**", "*/at=S*/*", "t/.*"):
+        keys = [
+            {str(f).removeprefix(str(root)) for f in matches(locate(f"{root}/{pattern}"))}
+            for root in (public, tmp_path)
+        ]
+        assert keys[0] == keys[1] != set()
+
+
+def test_folder_markers_are_not_data(public):
+    source = uploaded(f"{public}/a%20b.zarr", blobs(300)[0])
+    before = set(locate(source).entries())
+    for folder in ("", "/c", "/c/1", "/c/7"):
+        mark_folder(source.replace("%", "%25") + folder)
+    locate(source).put("c_$folder$", b"")
+    mark_folder(f"{public}/out")
+    assert set(locate(source).entries()) == before
+    assert bigfkc.cluster(source, f"{public}/out", 4, kernel="linear").report["warnings"] == []
+    locate(source).put("c/1/0", b"")
+    with pytest.raises(InputError, match=r"c/1/0 .* is empty"):
+        bigfkc.cluster(source, f"{public}/other", 4, kernel="linear")
+
+
+def test_a_long_listing_is_split_and_loses_nothing(prefix, monkeypatch):
+    monkeypatch.setattr(bucket, "_PAGE", 3)
+    keys = sorted([*(f"c/{number}/0" for number in range(120)), "a", "c/x", "zarr.json"])
+    for key in keys:
+        locate(prefix).put(key, b"1")
+    listings = locate(prefix).listings()
+    assert len(listings) > 50
+    assert sorted(entry.key for listing in listings for entry in listing()) == keys
+    assert sorted(entry.key for entry in locate(prefix).entries()) == keys
+
+
+def test_without_keys_a_public_bucket_opens_and_a_private_one_is_refused(
+    tmp_path, prefix, public, monkeypatch
+):
+    x = blobs(300)[0]
+    open_to_all, private = uploaded(f"{public}/x.zarr", x), uploaded(f"{prefix}/x.zarr", x)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    real = obstore.store.from_url
+
+    def with_an_identity(url, **how):
+        """Keys stand in for the machine's role, so that no metadata service is ever asked."""
+        keys = {} if how.get("skip_signature") else {"access_key_id": KEY, "secret_access_key": SECRET}
+        return real(url, **how, **keys)
+
+    with mock.patch.object(obstore.store, "from_url", side_effect=with_an_identity) as opened:
+        first = bigfkc.cluster(open_to_all, tmp_path / "public", 4, kernel="linear")
+        with pytest.raises(InputError, match="credentials"):
+            bigfkc.cluster(private, tmp_path / "private", 4, kernel="linear")
+        assert all(call.kwargs["skip_signature"] for call in opened.call_args_list)
+        monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
+        assert zarr.open_array(locate(private).zarr_store(read_only=True), mode="r").shape == x.shape
+        assert same_result(bigfkc.cluster(private, f"{prefix}/out", 4, kernel="linear"), first)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bigfkc.errors import InputError
-from bigfkc.storage.places.bucket import Bucket, bucket_faults
+from bigfkc.storage.places.bucket import Bucket
 from bigfkc.storage.places.location import PARTIAL, Folder, Location
 
 
@@ -18,9 +18,7 @@ def replacing(target: Location) -> Iterator[Path]:
     if not isinstance(target, Folder):
         with tempfile.TemporaryDirectory() as scratch:
             yield Path(scratch, "export")
-            folder, _, name = target.url.rpartition("/")
-            with bucket_faults(target):
-                Bucket(folder).client.put(name, Path(scratch, "export"))
+            Bucket(target.url).ask("put", Path(scratch, "export"))
         return
     if target.path.exists() and not target.path.is_file():
         raise InputError(f"{target} exists and is not a file. Choose another name.")

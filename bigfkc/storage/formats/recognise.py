@@ -1,15 +1,12 @@
 """Telling which format a path or a URL holds."""
 
-import glob
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from pathlib import Path
 
 from bigfkc.errors import InputError
 from bigfkc.storage.places.binary import open_binary
-from bigfkc.storage.places.location import Folder, Location
+from bigfkc.storage.places.location import Folder, Location, is_hidden, matches
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
@@ -50,7 +47,7 @@ def recognise(location: Location) -> Found:
         if files := _in_order(location / key for key in keys if _is_parquet_part(key)):
             return Found("parquet", location, files)
         raise InputError(f"{location} holds neither a Zarr store nor Parquet files. Name a file. {FORMATS}")
-    if re.search(r"[*?[]", location.url) and (files := _in_order(_matches(location))):
+    if re.search(r"[*?[]", location.url) and (files := _in_order(matches(location))):
         if other := next((file for file in files if not file.url.lower().endswith(PARQUET_SUFFIXES)), None):
             raise InputError(f"A pattern may match only Parquet files, but {location} matches {other}.")
         return Found("parquet", location, files)
@@ -80,16 +77,7 @@ def _file_format(location: Location) -> str:
 
 
 def _is_parquet_part(key: str) -> bool:
-    """Spark and Hive keep unfinished and bookkeeping files under names that begin with _ or a dot."""
-    return key.lower().endswith(PARQUET_SUFFIXES) and not re.search(r"(^|/)[._]", key)
-
-
-def _matches(pattern: Location) -> Iterable[Location]:
-    if isinstance(pattern, Folder):
-        paths = glob.iglob(pattern.url, recursive=True)  # noqa: PTH207
-        return (Folder(path) for path in paths if Path(path).is_file())
-    root = type(pattern)(re.split(r"[*?[]", pattern.url)[0].rpartition("/")[0])
-    return (root / entry.key for entry in root.entries() if fnmatchcase(f"{root}/{entry.key}", pattern.url))
+    return key.lower().endswith(PARQUET_SUFFIXES) and not is_hidden(key)
 
 
 def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:

@@ -4,16 +4,14 @@ import io
 from typing import Any, BinaryIO
 
 from bigfkc.errors import InputError
-from bigfkc.storage.places.bucket import Bucket, bucket_faults
+from bigfkc.storage.places.bucket import Bucket
 from bigfkc.storage.places.location import Location
 
 
 class _RangeReader(io.RawIOBase):
-    def __init__(self, location: Location) -> None:
-        folder, _, self._key = location.url.rpartition("/")
-        self._location, self._client, self._position = location, Bucket(folder).client, 0
-        with bucket_faults(location):
-            self._size: int = self._client.head(self._key)["size"]
+    def __init__(self, location: Bucket) -> None:
+        self._location, self._position = location, 0
+        self._size: int = location.ask("head")["size"]
 
     def readable(self) -> bool:
         return True
@@ -29,8 +27,7 @@ class _RangeReader(io.RawIOBase):
         target = memoryview(buffer).cast("B")
         length = max(0, min(len(target), self._size - self._position))
         if length:
-            with bucket_faults(self._location):
-                target[:length] = self._client.get_range(self._key, start=self._position, length=length)
+            target[:length] = self._location.ask("get_range", start=self._position, length=length)
         self._position += length
         return length
 

@@ -1,5 +1,6 @@
 """One run at a time in a local folder. The system releases the lock when its process dies."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 import portalocker
 
 from bigfkc.errors import TemporaryError
-from bigfkc.storage.places.location import Lock
+from bigfkc.storage.places.base import Lock
 
 
 @contextmanager
@@ -23,8 +24,13 @@ def file_lock(folder: Path) -> Iterator[Lock]:
             # A run that was ending may have unlinked the file between our opening and our locking it.
             if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 raise in_use
-        except (portalocker.LockException, FileNotFoundError):
+        except (portalocker.AlreadyLocked, FileNotFoundError):
             raise in_use from None
+        except portalocker.LockException as fault:  # as on Lustre without `flock`, or NFS without its daemon
+            logging.getLogger("bigfkc").warning(
+                f"The file system of {folder} has no locks ({fault.__cause__}), so nothing keeps a second "
+                "run out. Start only one at a time."
+            )
         try:
             yield Lock()
         finally:

@@ -11,19 +11,18 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from obstore.exceptions import AlreadyExistsError, PreconditionError
-
 from bigfkc.errors import InputError, TemporaryError
-from bigfkc.storage.places.bucket import Bucket, bucket_faults
-from bigfkc.storage.places.location import Lock
+from bigfkc.storage.places.base import Location, Lock
+from bigfkc.storage.places.client import bucket_faults, client_and_key
 
 TERM_SECONDS = 20.0
 _RENEWALS_PER_TERM = 10
 
 
 class Lease(Lock):
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(self, bucket: Location) -> None:
         self._bucket, self._holder = bucket, uuid.uuid4().hex
+        self._client, self._key = client_and_key(f"{bucket.url}/{self.NAME}")
         self._version: dict[str, str] = {}
         self._renewed, self._lost = time.monotonic(), False
         self._writing = threading.Lock()
@@ -64,27 +63,29 @@ class Lease(Lock):
     def release(self) -> None:
         self.check()
         with bucket_faults(self._bucket):
-            self._bucket.client.delete(self.NAME)
+            self._client.ask(lambda store: store.delete(self._key))
 
     def _in_use(self) -> TemporaryError:
         return TemporaryError(f"{self._bucket} is in use by another run. Wait for it to end, then run again.")
 
     def _read(self) -> tuple[bytes, dict[str, str]] | None:
         with bucket_faults(self._bucket), suppress(FileNotFoundError):
-            found = self._bucket.client.get(self.NAME)
+            found = self._client.ask(lambda store: store.get(self._key))
             version = _version(found.meta)
             return bytes(found.bytes()), version
         return None
 
     def _write(self, condition: str | dict[str, str]) -> bool:
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
+
         content = json.dumps({"holder": self._holder, "beat": uuid.uuid4().hex}).encode()
         began = time.monotonic()
         with bucket_faults(self._bucket):
             try:
-                self._version = _version(self._bucket.client.put(self.NAME, content, mode=condition))
+                written = self._client.ask(lambda store: store.put(self._key, content, mode=condition))
             except (AlreadyExistsError, PreconditionError):
                 return False
-        self._renewed = began
+        self._version, self._renewed = _version(written), began
         return True
 
 
@@ -93,7 +94,7 @@ def _version(meta: dict[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def lease(bucket: Bucket) -> Iterator[Lock]:
+def lease(bucket: Location) -> Iterator[Lock]:
     held, ended = Lease(bucket), threading.Event()
     held.acquire()
 

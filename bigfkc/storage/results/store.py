@@ -13,7 +13,7 @@ from zarr.codecs import Crc32cCodec
 from bigfkc.errors import InputError
 from bigfkc.retry import retried
 from bigfkc.storage.places.bucket import bucket_faults
-from bigfkc.storage.places.location import PARTIAL, Location, Lock
+from bigfkc.storage.places.location import PARTIAL, Location, Lock, is_litter
 from bigfkc.storage.results.row_arrays import MARKERS, RowArrays
 from bigfkc.storage.source import Source
 from bigfkc.values import Array, flatten, rebuild
@@ -58,7 +58,8 @@ class ResultStore:
     @retried
     def is_vacant(self) -> bool:
         """Whether there is nothing here but what a run leaves before its first write."""
-        ours = [name == Lock.NAME or _is_partial_root(name) for name in self.location.children()]
+        names = self.location.children()
+        ours = [name == Lock.NAME or _is_partial_root(name) or is_litter(name) for name in names]
         return all(ours) and (bool(ours) or not any(self.location.entries()))
 
     def work(self, run: str) -> Location:

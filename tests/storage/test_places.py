@@ -1,0 +1,73 @@
+import errno
+import json
+import os
+import pickle
+
+import pytest
+
+import bigfkc
+from bigfkc.storage.places import folder
+from bigfkc.storage.places.fingerprint import joined_digest, objects_digest, unchanged
+from bigfkc.storage.places.location import locate, matches
+from tests.support import blobs, stored
+
+
+def place_with(root, *keys):
+    for key in keys:
+        locate(root).put(key, b"1")
+    return locate(root)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("*.pq", ["a.pq"]),
+        ("*/*.pq", ["_id=1/d.pq", "y/b.pq"]),
+        ("**/*.pq", ["_id=1/d.pq", "a.pq", "y/b.pq", "y/z/c.pq"]),
+        ("y/**", ["y/b.pq", "y/z/c.pq"]),
+        ("_temporary/*/?.pq", ["_temporary/0/e.pq"]),
+        ("_*.pq", ["_f.pq"]),
+    ],
+)
+def test_a_pattern_stays_between_slashes_and_skips_what_is_hidden(tmp_path, pattern, found):
+    hidden = ["_temporary/0/e.pq", "_f.pq", "y/._b.pq", "y/.staging/g.pq", "@eaDir/h.pq"]
+    place_with(tmp_path, "a.pq", "y/b.pq", "y/z/c.pq", "_id=1/d.pq", *hidden)
+    assert matches(locate(tmp_path / pattern)) == {locate(tmp_path / key) for key in found}
+
+
+@pytest.mark.parametrize("keys", [[f"c/{n}/0" for n in range(40)], [f"{n}.0" for n in range(40)]])
+def test_the_parts_of_a_listing_make_up_the_whole(tmp_path, monkeypatch, keys):
+    monkeypatch.setattr(folder, "_KEYS_PER_LISTING", 5)
+    place = place_with(tmp_path, "zarr.json", *keys)
+    (tmp_path / "dangling").symlink_to("absent")
+    listings = pickle.loads(pickle.dumps(place.listings()))
+    assert len(listings) > 5
+    assert sorted(entry.key for listing in listings for entry in listing()) == sorted(["zarr.json", *keys])
+    assert joined_digest(objects_digest(listing()) for listing in listings) == objects_digest(place.entries())
+
+
+def test_browsing_changes_neither_an_input_nor_an_empty_output(tmp_path):
+    source = stored(tmp_path / "x", blobs(300)[0])
+    place_with(tmp_path / "out", ".DS_Store")
+    bigfkc.cluster(source, tmp_path / "out", 4, kernel="linear")
+    place_with(source, ".DS_Store", "c/._0", "c/1/Thumbs.db", "desktop.ini", ".ipynb_checkpoints/zarr.json")
+    assert bigfkc.cluster(source, tmp_path / "out", 4, kernel="linear").report["blocks_labelled"] == 0
+
+
+def test_a_fingerprint_that_counted_litter_still_matches(tmp_path):
+    now = {"objects": [objects_digest(place_with(tmp_path, "0.0", ".DS_Store").entries())], "shape": (3, 2)}
+    assert unchanged(json.loads(json.dumps(now)), now)
+    assert unchanged({"objects": [now["objects"][0].with_litter], "shape": [3, 2]}, now)
+    assert not unchanged({"objects": [objects_digest([])], "shape": [3, 2]}, now)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_a_warning(tmp_path, monkeypatch, code):
+    def flock(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    warned = []
+    monkeypatch.setattr("portalocker.portalocker.LOCKER", flock)
+    monkeypatch.setattr("bigfkc.runtime.progress.log.warning", warned.append)
+    assert bigfkc.cluster(blobs(300)[0], tmp_path / "out", 4, kernel="linear").report["status"] == "complete"
+    assert ["has no locks" in line for line in warned] == [True]
