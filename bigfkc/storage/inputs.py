@@ -15,6 +15,7 @@ from bigfkc.storage.formats.arrays.zarr_array import location_of, open_node, zar
 from bigfkc.storage.formats.arrays.zarr_group import zarr_tree
 from bigfkc.storage.formats.cells.annotated import add_sparse, anndata_tree, annotated_source
 from bigfkc.storage.formats.cells.older_layouts import modernise
+from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.formats.grids.gridded import gridded_source
 from bigfkc.storage.formats.grids.groups import group_source
 from bigfkc.storage.formats.grids.labelled import array_source
@@ -35,7 +36,14 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
         raise InputError("Weights are given both by name and as an array. Give one of the two.")
     if selection.weights is not None and selection.weights.lower().rstrip("/").endswith((".npy", ".zarr")):
         weights, selection = selection.weights, replace(selection, weights=None)
+    if selection.columns is not None and (selection.all_columns or selection.exclude):
+        raise InputError("--columns names the columns itself. Leave out --all-columns and --exclude.")
     source = _open(data, selection)
+    if selection.exclude and source.layout.kinds is None:  # a table has left them out already
+        names = source.layout.feature_names or tuple(map(str, range(source.layout.n_features)))
+        excluded = set(positions(selection.exclude, names))
+        kept = tuple(name for position, name in enumerate(names) if position not in excluded)
+        source = _open(data, replace(selection, columns=kept, exclude=()))
     if weights is None:
         return source
     # A last axis is not features here: weights have the shape of the labels.

@@ -1,7 +1,6 @@
 """Columns of an input, read again by name beside its result: to join an export back, or to describe it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +11,16 @@ from bigfkc.storage.blocks import Box, Shape
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import Tree
 from bigfkc.storage.formats.cells.annotated import index_of
+from bigfkc.storage.formats.cells.frames import CellColumn, frame_columns
 from bigfkc.storage.formats.columns import distinct, positions
 from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.formats.grids.packing import Packing
 from bigfkc.storage.formats.recognise import Found, recognise
 from bigfkc.storage.formats.tables.delimited import TextTable
 from bigfkc.storage.formats.tables.dialect import sniff
+from bigfkc.storage.formats.tables.lakes import parquet_files
 from bigfkc.storage.formats.tables.numerals import pa, pc
-from bigfkc.storage.formats.tables.parquet import ParquetFile, parquet_files
+from bigfkc.storage.formats.tables.parquet_file import DOCUMENT_BYTES, ParquetFile
 from bigfkc.storage.inputs import open_container
 from bigfkc.storage.places.location import Location
 
@@ -157,39 +158,28 @@ def _in_order(batches: Iterator[Any], most_characters: int | None) -> ColumnRead
 
 def _parquet_columns(found: Found) -> NamedColumns:
     files = parquet_files(found)
-    with files[0].opened() as first:
-        schema = first.schema_arrow
+    types = files[0].types()
     return NamedColumns(
-        schema.names,
+        list(types),
         lambda names, most: _in_order(_parquet_batches(found, files, names), most),
-        frozenset(field.name for field in schema if _holds_vectors(field.type)),
+        frozenset(name for name, kind in types.items() if _holds_vectors(kind)),
     )
 
 
 def _parquet_batches(found: Found, files: list[ParquetFile], names: list[str]) -> Iterator[Any]:
     schemas, row_bytes = [], 1
+    for file in files:
+        row_bytes, types = max(row_bytes, sum(file.stored_bytes(name)[1] for name in names)), file.types()
+        schemas.append(pa.schema({name: types[name] for name in names}))
     try:
-        for file in files:
-            with file.opened() as opened:
-                schemas.append(pa.schema([field for field in opened.schema_arrow if field.name in names]))
-                row_bytes = max(row_bytes, _stored_row_bytes(opened.metadata, names))
-        common = pa.unify_schemas(schemas, promote_options="permissive")
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
     except (pa.ArrowTypeError, pa.ArrowInvalid) as fault:
         raise InputError(f"The files of {found.location} disagree about a column: {fault}") from None
-    # Text that repeats is stored once, so the footer understates it.
-    with closing(files[0].batches(names, FIRST_ROWS)) as batches:
-        _, first = next(batches)
-    rows = int(np.clip(BATCH_BYTES // max(row_bytes, first.nbytes // len(first)), 1, BATCH_ROWS))
-    schema = pa.schema([common.field(name) for name in names])
-    return (batch.select(names).cast(schema) for f in files for _, batch in f.batches(names, rows))
-
-
-def _stored_row_bytes(footer: Any, names: list[str]) -> int:
-    """The mean size of these columns in a row, in the row group where that is largest."""
-    paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
-    own = [i for i, path in enumerate(paths) if path in names or path.partition(".")[0] in names]
-    groups = map(footer.row_group, range(footer.num_row_groups))
-    return max(sum(g.column(i).total_uncompressed_size for i in own) // max(1, g.num_rows) for g in groups)
+    if row_bytes < DOCUMENT_BYTES:  # text that repeats is stored once, so the footer understates it
+        first = files[0].first_rows(names, FIRST_ROWS)
+        row_bytes = max(row_bytes, first.nbytes // len(first))
+    rows = int(np.clip(BATCH_BYTES // row_bytes, 1, BATCH_ROWS))
+    return (batch.cast(schema) for file in files for _, batch in file.batches(names, rows))
 
 
 def _text_batches(table: TextTable, names: list[str]) -> Iterator[Any]:
@@ -227,30 +217,5 @@ def _grid_columns(tree: Tree, grid: Shape, dims: tuple[str, ...]) -> dict[str, C
 
 
 def _cell_columns(tree: Tree) -> dict[str, Callable[[Box], Any]]:
-    def plain(array: StoredArray) -> Callable[[Box], Any]:
-        return lambda box: arrow_values(array, box.slices)
-
-    def categorical(codes: StoredArray, categories: StoredArray) -> Callable[[Box], Any]:
-        def read(box: Box) -> Any:
-            found = codes.read(box.slices)
-            return arrow_values(categories, (slice(0, categories.shape[0]),)).take(
-                pa.array(found, mask=found < 0)
-            )
-
-        return read
-
-    def nullable(values: StoredArray, mask: StoredArray) -> Callable[[Box], Any]:
-        return lambda box: pc.if_else(mask.read(box.slices), None, arrow_values(values, box.slices))
-
-    columns = {name: plain(array) for name, array in tree.inside("obs").items()}
-    for path in tree.groups:
-        parent, _, name = path.partition("/")
-        if parent != "obs" or not name or "/" in name:
-            continue
-        parts = tree.inside(path)
-        if categories := parts.get("categories") or tree.arrays.get(f"{path}/categories/values"):
-            columns[name] = categorical(parts["codes"], categories)
-        elif {"values", "mask"} <= set(parts):
-            columns[name] = nullable(parts["values"], parts["mask"])
     index = index_of(tree, "obs")
-    return ({CELL_NAMES: plain(index)} if index else {}) | columns
+    return {**({CELL_NAMES: CellColumn(index)} if index else {}), **frame_columns(tree, "obs")}

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from bigfkc.storage.places.location import Location
 
 MIB = 2**20
+PERIODS = {"hour": 24.0, "weekday": 7.0, "season": 365.25}  # of the kinds of feature that lie on a circle
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Selection:
     columns: tuple[str, ...] | None = None
     feature_dim: str | None = None
     weights: str | None = None
+    all_columns: bool = False
+    exclude: tuple[str, ...] = ()
+    kinds: dict[str, str] | None = None  # by name, as a model reads them; it reads the others as numbers
+    with_ids: bool = False  # whether the default is every numeric column, as it was for the first results
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +52,10 @@ class Layout:
     dtype: np.dtype[Any]  # of the values that `read` returns
     chunks: Shape  # the part of the grid that is decoded at once; ones if any range is cheap
     feature_names: tuple[str, ...] | None = None
+    # Of a table's features: a number, a category (as a hash of its level), a time (in seconds since 1970), or
+    # one of PERIODS. The driver alone can ask for each category's level, by name, in some ascending rows.
+    kinds: tuple[str, ...] | None = None
+    levels_at: Callable[[Array], dict[str, list[str | None]]] | None = field(default=None, compare=False)
     dims: tuple[str, ...] | None = None  # names of the grid's axes
     default_scale: str = "none"
     weighted: bool = False
@@ -55,6 +65,13 @@ class Layout:
     library_bytes: int = 0  # resident size that the format's library adds to a process
     locations: tuple["Location", ...] = ()  # what the input occupies; none for data in memory
     sparse_density: float | None = None  # stored entries / cells, if `read` returns CSR
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"levels_at": None}  # it may hold a whole frame
+
+    @property
+    def is_mixed(self) -> bool:
+        return any(kind != "number" for kind in self.kinds or ())
 
     @property
     def n_rows(self) -> int:

@@ -102,7 +102,8 @@ def test_a_doubtful_file_is_refused_with_the_cause(text, content, cause):
         opened(text(content))
 
 
-def test_a_row_id_and_a_column_of_prices_are_warned_about(text):
-    warnings = opened(text("id,price,a\n1,$3.50,7\n2,$4,2\n3,$5,7\n")).layout.warnings
-    assert "'id' looks like a row id" in warnings[0]
-    assert "'price' is left out" in warnings[1]
+def test_a_row_id_and_a_column_of_prices_are_left_out_by_name(text):
+    layout = opened(text("id,price,a\n1,$3.50,7\n2,$4,2\n3,$5,7\n")).layout
+    assert layout.feature_names == ("a",)
+    assert "id (a row id)" in layout.notes[0]
+    assert "'price' is left out" in layout.warnings[0]

@@ -1,3 +1,4 @@
+import os
 from decimal import Decimal
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from bigfkc.errors import InputError
+from bigfkc.storage.formats.tables.parquet_file import ParquetFile
 from tests.storage.formats.reading import opened, read_all, values_of
 
 
@@ -61,3 +63,22 @@ def test_weights_and_a_pandas_index_are_not_features(tmp_path):
     source = opened(tmp_path / "t.parquet", weights="w")
     assert source.layout.feature_names == ("a",)
     assert_array_equal(read_all(source, weights=True), [4, 6, 5])
+
+
+def test_a_name_used_twice_and_a_file_name_that_is_not_utf8(tmp_path):
+    columns = [[{"x": 7, "y": 8}], [1.5], [2.5], [3.5]]
+    pq.write_table(pa.table(columns, names=["s", "a", "s.x", "a"]), tmp_path / "t")
+    source = opened((tmp_path / "t").rename(tmp_path / os.fsdecode(b"caf\xe9.parquet")))
+    assert source.layout.feature_names == ("a", "s.x", "a_1")
+    assert_array_equal(read_all(source), [[1.5, 2.5, 3.5]])
+
+
+def test_documents_are_not_read_and_short_columns_are_read_together(table, monkeypatch):
+    numbers = {f"f{i}": [0.5, i] for i in range(400)}
+    path, asked, batches = table(doc=["a" * 9999, "b" * 9999], **numbers), [], ParquetFile.batches
+    monkeypatch.setattr(
+        ParquetFile, "batches", lambda f, names, *a: asked.append(names) or batches(f, names, *a)
+    )
+    assert values_of(path, all_columns=True).shape == (2, 400)
+    assert len(asked) == 2
+    assert "doc" not in asked[0] + asked[1]

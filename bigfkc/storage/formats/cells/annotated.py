@@ -8,16 +8,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import SPARSE_ENCODINGS, Tree
+from bigfkc.storage.formats.cells.frames import add_frame, frame_source
 from bigfkc.storage.formats.cells.older_layouts import modernise
 from bigfkc.storage.formats.grids.coordinates import as_text
-from bigfkc.storage.formats.grids.groups import variables_source
-from bigfkc.storage.formats.grids.labelled import Siblings, array_source, weighted_by
+from bigfkc.storage.formats.grids.labelled import array_source, weighted_by
 from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Selection, Source
@@ -41,17 +39,17 @@ def annotated_source(tree: Tree, selection: Selection) -> Source:
         raise unknown_name("array", path, offered)
     weights = _weights(tree, selection.weights)
     if chosen in frames:
-        columns = {name: tree.inside(chosen).get(name) for name in _column_order(tree, chosen)}
-        numeric = {name: array for name, array in columns.items() if array is not None and array.is_numeric}
-        if not numeric:
-            raise InputError(
-                f"{chosen} in {tree.name} has no numeric column. Choose from: {listing(offered)}."
-            )
-        return variables_source(Siblings(f"{chosen} in {tree.name}", numeric), selection, weights)
+        return weighted_by(frame_source(tree, chosen, selection), weights and Variable.of(weights, None))
     source = _matrix_source(tree, chosen, replace(selection, weights=None))
     if path is None and (others := [tree.describe(name) for name in offered if name not in ("X", "obs")]):
         notes = (f"Using X; --array chooses from {listing(others)}.", *source.layout.notes)
         source = source.described(notes=notes)
+    if "obsm/X_pca" in matrices and not chosen.startswith("obsm/") and _holds_counts(tree, chosen):
+        warning = (
+            f"{chosen} holds raw counts, whose clusters mostly follow each cell's total. "
+            "The data has principal components: cluster those with --array obsm/X_pca."
+        )
+        source = source.described(warnings=(*source.layout.warnings, warning))
     return weighted_by(source, weights and Variable.of(weights, None))
 
 
@@ -77,9 +75,7 @@ def anndata_tree(data: Any, wanted: str | None = None) -> Tree:
         if hasattr(value, "tocsr"):
             add_sparse(tree, path, value)
         elif hasattr(value, "columns"):
-            tree.groups[path] = {"encoding-type": "dataframe", "column-order": list(map(str, value.columns))}
-            for name, column in value.select_dtypes(["number", "bool"]).items():
-                tree.arrays[f"{path}/{name}"] = memory_array(column.to_numpy(float, na_value=np.nan), name)
+            add_frame(tree, path, value)
         elif hasattr(value, "dtype"):
             tree.arrays[path] = memory_array(value, f"{path} in {tree.name}")
     return tree
@@ -117,8 +113,12 @@ def _matrix_source(tree: Tree, path: str, selection: Selection) -> Source:
     return sparse_source(tree, path, selection, labels)
 
 
-def _column_order(tree: Tree, frame: str) -> list[str]:
-    return as_text(np.asarray(tree.groups[frame].get("column-order", ())))
+def _holds_counts(tree: Tree, path: str) -> bool:
+    array = tree.arrays.get(path) or tree.arrays[f"{path}/data"]
+    first = array.read(
+        tuple(slice(0, min(length, 4096 >> 5 * (len(array.shape) - 1))) for length in array.shape)
+    )
+    return bool(first.any() and (first >= 0).all() and (first % 1 == 0).all())
 
 
 def _weights(tree: Tree, name: str | None) -> StoredArray | None:

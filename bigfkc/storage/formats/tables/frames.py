@@ -1,20 +1,28 @@
-"""pandas and polars frames."""
+"""pandas and polars frames. Arrow is needed only for categories and timestamps."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, optional
 from bigfkc.storage.formats.arrays.memory import memory_array
-from bigfkc.storage.formats.columns import Column, choose_columns, distinct, positions
+from bigfkc.storage.formats.columns import distinct
 from bigfkc.storage.formats.grids.gridded import gridded_source
 from bigfkc.storage.formats.grids.variable import Variable
+from bigfkc.storage.formats.tables.choice import (
+    FIRST_ROWS,
+    Column,
+    Feature,
+    choose,
+    number_column,
+    text_column,
+)
 from bigfkc.storage.source import Selection, Source
 from bigfkc.storage.weighted import with_weights
 from bigfkc.values import Array
 
 NAME = "the data frame"
-FIRST_ROWS = 1000
 
 
 def frame_source(frame: Any, selection: Selection) -> Source:
@@ -22,13 +30,25 @@ def frame_source(frame: Any, selection: Selection) -> Source:
         raise InputError("The data frame is empty. Give it rows of numbers.")
     members = frame.get_columns() if hasattr(frame, "get_columns") else [s for _, s in frame.items()]
     series = dict(zip(distinct([str(name) for name in frame.columns]), members, strict=True))
-    columns = [_column(name, _values(member.head(FIRST_ROWS))) for name, member in series.items()]
-    choice = choose_columns(columns, selection, NAME)
-    source = gridded_source([_variable(n, series[n]) for n in choice.names], name=NAME, **choice.described)
-    if selection.weights is None:
+    choice = choose(
+        [_column(name, member.head(FIRST_ROWS)) for name, member in series.items()], selection, NAME
+    )
+    variables = [_variable(feature, series[feature.column.name]) for feature in choice.features]
+    widened = (replace(f, width=len(v.features)) for f, v in zip(choice.features, variables, strict=True))
+    described = replace(choice, features=tuple(widened)).described()
+
+    def levels_at(rows: Array) -> dict[str, list[str | None]]:
+        from bigfkc.storage.formats.tables.decoding import level_texts
+
+        categories = (feature.name for feature in choice.features if feature.kind == "category")
+        return {name: level_texts(_arrow(series[name]).take(rows)) for name in categories}
+
+    source: Source = gridded_source(variables, name=NAME, levels_at=levels_at, **described)
+    source = source.described(fingerprint=source.layout.fingerprint | choice.fingerprint())
+    if choice.weights is None:
         return source
-    name = list(series)[positions([selection.weights], list(series), "weights column")[0]]
-    return with_weights(source, gridded_source([_variable(name, series[name])], name="weights"))
+    weights = _variable(choice.weights, series[choice.weights.name])
+    return with_weights(source, gridded_source([weights], name="weights"))
 
 
 def _values(series: Any) -> Array:
@@ -40,31 +60,57 @@ def _values(series: Any) -> Array:
     if series.dtype.kind in "biuf":
         return series.to_numpy(np.float64, na_value=np.nan)
     if series.dtype.name == "category":
-        return series.astype(str).to_numpy(object)  # codes of a kind, even when they are written as numbers
+        return series.astype(object).to_numpy(na_value=None, copy=True)
     return series.to_numpy(object, na_value=None, copy=True)
 
 
-def _column(name: str, first: Array) -> Column:
+def _column(name: str, head: Any) -> Column:
+    first, declared = _values(head), str(head.dtype).lower().startswith(("categor", "enum"))
     present = [value for value in first if value is not None] if first.dtype.kind == "O" else first
     if len(present) and np.ndim(present[0]) == 1:
         return Column(name, "list" if np.asarray(present[0]).dtype.kind in "biuf" else "other")
     if first.dtype.kind in "biuf":
-        return Column(name, "number", first)
-    if first.dtype.kind != "O" or not len(present):
+        return number_column(name, first)
+    if first.dtype.kind == "m" or (len(present) and hasattr(present[0], "total_seconds")):
+        return Column(name, "number", on_request=True)
+    if first.dtype.kind == "M" or (len(present) and hasattr(present[0], "isoformat")):
+        return Column(name, "time")
+    if first.dtype.kind != "O" or (len(present) and isinstance(present[0], dict | bytes)):
         return Column(name, "other")
-    numbers = [value for value in present if _is_number(value)]
-    if 2 * len(numbers) < len(present):
-        return Column(name, "other")
-    if len(numbers) == len(present) and all(isinstance(value, str) for value in numbers):
-        return Column(name, "other", doubt="its numbers are held as text or categories; name it to use it")
-    return Column(name, "number")  # so that a stray word is named, instead of costing the column
+    numbers = [] if declared else [value for value in present if _is_number(value)]
+    if 2 * len(numbers) >= len(present) > 0 and not (
+        len(numbers) == len(present) == sum(map(_is_text, numbers))
+    ):
+        return Column(name, "number")  # so that a stray word is named, instead of costing the column
+    return text_column(name, [text for text in map(str, present) if text.strip()], len(numbers))
 
 
-def _variable(name: str, series: Any) -> Variable:
-    values = _values(series)
-    if values.dtype.kind == "O":
-        is_list = _column(name, values[:FIRST_ROWS]).kind == "list"
-        values = _stacked(name, values) if is_list else _numbers(name, values)
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _arrow(series: Any) -> Any:
+    arrow = optional("pyarrow", "tables")
+    if hasattr(series, "to_arrow"):
+        return series.to_arrow()
+    try:
+        return arrow.array(series, from_pandas=True)
+    except (arrow.ArrowInvalid, arrow.ArrowTypeError):  # objects of several types
+        return arrow.array(series.astype("string"), arrow.string(), from_pandas=True)
+
+
+def _variable(feature: Feature, series: Any) -> Variable:
+    name = feature.column.name
+    if feature.kind in ("number", "list") and not feature.column.on_request:
+        if (values := _values(series)).dtype.kind == "O":
+            values = _stacked(name, values) if feature.kind == "list" else _numbers(name, values)
+    else:
+        from bigfkc.storage.formats.tables.decoding import StrayCellError, decoded
+
+        try:
+            values = decoded(_arrow(series), feature)[:, 0]
+        except StrayCellError as fault:
+            raise fault.located(NAME, 0) from None
     return Variable.of(memory_array(values, f"The column {name!r}"), 1 if values.ndim == 2 else None)
 
 
@@ -75,7 +121,7 @@ def _numbers(name: str, values: Array) -> Array:
         row = next(i for i, value in enumerate(values) if value is not None and not _is_number(value))
         raise InputError(
             f"Row {row + 1:,} of the column {name!r} holds {values[row]!r}, which is not a number. "
-            "Correct it, or choose other columns."
+            f"Correct it, or read the column as {name}:category."
         ) from None
 
 

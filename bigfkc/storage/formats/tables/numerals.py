@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import optional
 from bigfkc.values import Array
 
 pa, pc = optional("pyarrow", "tables"), optional("pyarrow.compute", "tables")
 
-MISSING = ["", "na", "n/a", "nan", "null"]
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]
 SPACES = "[ \u00a0\u202f'’]"  # between thousands
 
 
@@ -62,13 +62,6 @@ def tidied(cells: Any) -> Any:
 
 def is_present(cells: Any) -> Array:
     return _flags(cells.is_valid())
-
-
-def stray_word(table: object, column: str, row: int, cell: object) -> InputError:
-    return InputError(
-        f"Row {row + 1:,} of the column {column!r} in {table} holds {str(cell)[:80]!r}, which is not a "
-        "number. Correct or empty that cell, or choose other columns with --columns."
-    )
 
 
 def _flags(mask: Any) -> Array:

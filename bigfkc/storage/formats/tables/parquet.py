@@ -1,265 +1,179 @@
-"""Parquet files, read in batches so that the size of a row group does not matter."""
+"""A table of Parquet files."""
 
-import itertools
 import math
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.columns import Column, choose_columns, positions
+from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.formats.grids.gridded import MOST_DECODES
 from bigfkc.storage.formats.recognise import Found
-from bigfkc.storage.formats.tables.dialect import arrow_file
-from bigfkc.storage.formats.tables.numerals import POINT, is_present, pa, pc, stray_word, tidied
-from bigfkc.storage.formats.tables.table import TableSource
+from bigfkc.storage.formats.tables.choice import FIRST_ROWS, ID_NAME, Column, Feature, choose
+from bigfkc.storage.formats.tables.decoding import column_of, is_list, is_text, plain
+from bigfkc.storage.formats.tables.lakes import parquet_files
+from bigfkc.storage.formats.tables.numerals import pa, pc
+from bigfkc.storage.formats.tables.parquet_file import BUFFER_BYTES, DOCUMENT_BYTES, ParquetFile
+from bigfkc.storage.formats.tables.table import BATCH_CELLS, Table, column_names, table_source
 from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, Layout, Selection, Source
-from bigfkc.storage.weighted import with_weights
 from bigfkc.values import Array
 
-pq = optional("pyarrow.parquet", "tables")
-
-LIBRARY_BYTES = 120 * MIB
-STRIP_COLUMNS = 8  # each open column holds a page and a dictionary
-BATCH_CELLS = 2**17
-FIRST_ROWS = 256
+LIBRARY_BYTES, DELTA_BYTES = 120 * MIB, 60 * MIB
+STRIP_COLUMNS, STRIP_BYTES = 8, 32 * MIB  # each open column holds a page and a dictionary
 PAGE_BYTES, DUCKDB_PAGE_BYTES = 4 * MIB, 200 * MIB  # a compressed and a decoded page, by common writers
 FOOTER_SWELLING = 12  # of a parsed footer, against its stored size
 
 
 @dataclass(frozen=True, eq=False)
-class ParquetFile:
-    location: Location
-    version: str
-    bounds: Array  # the number in the whole table of each row group's first row, and of the row after
-
-    @contextmanager
-    def opened(self) -> Iterator[Any]:
-        with arrow_file(self.location, "Parquet") as source:
-            footer = _footer(self.location, self.version)
-            yield pq.ParquetFile(
-                source, metadata=footer, buffer_size=2**17, pre_buffer=False, page_checksum_verification=True
-            )
-
-    def batches(
-        self, names: Sequence[str], rows: int, box: Box | None = None
-    ) -> Generator[tuple[int, Any], None, None]:
-        """Batches from the row groups that meet the box, each with the number of its first row."""
-        start, stop = (box.start[0], box.stop[0]) if box else (0, self.bounds[-1])
-        groups = np.flatnonzero((self.bounds[:-1] < stop) & (self.bounds[1:] > start)).tolist()
-        if not groups:
-            return
-        with self.opened() as file:
-            if absent := set(names) - set(file.schema_arrow.names):
-                raise InputError(
-                    f"{self.location} lacks the column {min(absent)!r}. Give every file the same columns."
-                )
-            for group in groups:  # one at a time, or Arrow keeps each one's buffers
-                row = int(self.bounds[group])
-                for batch in file.iter_batches(rows, [group], list(names), use_threads=False):
-                    if row + batch.num_rows > start:
-                        yield row, batch
-                    row += batch.num_rows
-
-
-@dataclass(frozen=True, eq=False)
-class ParquetSource(TableSource):
-    layout: Layout
+class ParquetTable(Table):
     files: tuple[ParquetFile, ...]
-    widths: dict[str, int]  # features in each column
-    page_bytes: int
+    strip_columns: int
+    scan_bytes: int
 
-    def strips(self) -> list[slice]:
-        edges = [0, *itertools.accumulate(self.widths.values())]
-        return [slice(a, b) for a, b in itertools.pairwise([*edges[:-1:STRIP_COLUMNS], edges[-1]])]
+    @property
+    def locations(self) -> tuple[Location, ...]:  # type: ignore[override]
+        return tuple(file.location for file in self.files)
 
-    def scan(self, strip: slice, box: Box) -> Generator[tuple[int, Array], None, None]:
-        names = list(self.widths)[self.strips().index(strip) * STRIP_COLUMNS :][:STRIP_COLUMNS]
-        rows = max(1, BATCH_CELLS // (strip.stop - strip.start))
+    def scan(self, names: Sequence[str], rows: int, box: Box) -> Generator[tuple[int, Any], None, None]:
         for file in self.files:
-            for row, batch in file.batches(names, rows, box):
-                at = row - int(file.bounds[0])
-                yield (
-                    row,
-                    np.hstack([self._numbers(_stored(batch.column(name)), name, file, at) for name in names]),
-                )
+            yield from file.batches(names, rows, box)
 
-    def scan_bytes(self) -> int:
-        return min(STRIP_COLUMNS, len(self.widths)) * self.page_bytes + 96 * BATCH_CELLS
+    def place(self, row: int) -> tuple[object, int]:
+        file = next(file for file in self.files if row < file.bounds[-1])
+        return file.location, row - int(file.bounds[0])
 
-    def part(self, box: Box) -> Source:
-        files = tuple(f for f in self.files if f.bounds[0] < box.stop[0] and f.bounds[-1] > box.start[0])
-        return replace(
-            self, files=files, layout=replace(self.layout, locations=tuple(f.location for f in files))
-        )
+    def spans(self, rows: Array) -> list[Box]:
+        groups = np.split(rows, np.searchsorted(rows, np.concatenate([file.bounds for file in self.files])))
+        return [box for group in groups if len(group) for box in Table.spans(self, group)]
+
+    def part(self, box: Box) -> Self:
+        files = (f for f in self.files if f.bounds[0] < box.stop[0] and f.bounds[-1] > box.start[0])
+        return replace(self, files=tuple(files))
 
     def staging_reason(self, blocks: Blocks) -> str | None:
-        longest = max(int(np.diff(file.bounds).max(initial=0)) for file in self.files)
-        if longest > MOST_DECODES * blocks.rows:
-            return f"a row group of {longest:,} rows in {self.layout.name} can be read only from its start"
+        if (longest := _longest_group(self.files)) > MOST_DECODES * blocks.rows:
+            return f"a row group of {longest:,} rows can be read only from its start"
         return None
-
-    def _numbers(self, cells: Any, name: str, file: ParquetFile, first_row: int) -> Array:
-        width = self.widths[name]
-        if _is_list(cells.type):
-            lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-            if (wrong := np.flatnonzero((lengths != width) & (lengths != 0))).size:
-                raise InputError(
-                    f"Row {first_row + wrong[0] + 1:,} of the column {name!r} in {file.location} has "
-                    f"{lengths[wrong[0]]} values, but earlier rows have {width}. "
-                    "Give every list the same length."
-                )
-            values = np.full((len(cells), width), np.nan, self.layout.dtype)
-            values[lengths > 0] = _plain_numbers(cells.flatten()).reshape(-1, width)
-            return values
-        if _is_number(cells.type) or pa.types.is_null(cells.type):
-            return _plain_numbers(cells)[:, None]
-        values, stray = POINT.parse(pc.cast(cells, pa.string()))
-        if stray is not None:
-            raise stray_word(file.location, name, first_row + stray, cells[stray].as_py())
-        return values[:, None]
-
-
-def parquet_files(found: Found) -> list[ParquetFile]:
-    files, start = [], 0
-    for location in found.files:
-        version = objects_digest(location.entries())
-        footer = _footer(location, version)
-        lengths = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
-        files.append(ParquetFile(location, version, np.cumsum([start, *lengths])))
-        start = int(files[-1].bounds[-1])
-    if not start:
-        raise InputError(f"{found.location} is empty: it has no rows. Give it rows of numbers.")
-    return [file for file in files if file.bounds[-1] > file.bounds[0]]
 
 
 def parquet_source(found: Found, selection: Selection) -> Source:
     files = parquet_files(found)
-    with files[0].opened() as file:
-        schema = file.schema_arrow
-    index = (schema.pandas_metadata or {}).get("index_columns", [])  # row labels, not measures
-    columns = [
-        Column(f.name, "other") if f.name in index else _column(files[0], f, selection) for f in schema
-    ]
-    choice = choose_columns(columns, selection, str(found.location))
-    rows = _source_of(found, files, choice.names, **choice.described)
-    if selection.weights is None:
-        return rows
-    (position,) = positions([selection.weights], schema.names, "weights column")
-    return with_weights(rows, _source_of(found, files, [schema.names[position]]))
-
-
-def _source_of(found: Found, files: list[ParquetFile], names: Sequence[str], **described: Any) -> Source:
-    dtype, footer_bytes, page_bytes = np.dtype(np.float32), 0, PAGE_BYTES
-    for file in files:
-        footer = _footer(file.location, file.version)
-        schema = footer.schema.to_arrow_schema()
-        for position in positions(names, schema.names, f"column of {file.location}"):
-            dtype = np.promote_types(dtype, _dtype(schema.field(position), file.location))
-        footer_bytes = max(footer_bytes, footer.serialized_size)
-        if "duckdb" in (footer.created_by or "").lower():
-            group = footer.row_group(0)
-            largest = max(group.column(i).total_uncompressed_size for i in range(group.num_columns))
-            page_bytes = max(page_bytes, min(DUCKDB_PAGE_BYTES, 2 * largest))
-    with files[0].opened() as opened:
-        lists = {field.name for field in opened.schema_arrow if _is_list(field.type)}
-    widths = {name: _list_width(files, name) if name in lists else 1 for name in names}
-    shape = int(files[-1].bounds[-1]), sum(widths.values())
+    choice = choose(_columns(files, selection), selection, str(found.location))
+    widened = (
+        replace(f, width=_list_width(files, f.name)) if f.kind == "list" else f for f in choice.features
+    )
+    choice = replace(choice, features=tuple(widened))
     lengths = np.concatenate([np.diff(file.bounds) for file in files])
     digest = objects_digest(
         replace(e, key=f.location.url.rpartition("/")[2]) for f in files for e in f.location.entries()
     )
-    layout = Layout(
-        name=str(found.location),
-        grid=shape[:1],
-        n_features=shape[1],
-        dtype=dtype,
-        chunks=(math.gcd(*lengths[:-1].tolist()) or shape[0],),
-        fingerprint={"shape": list(shape), "dtype": dtype.name, "chunks": len(lengths), "objects": [digest]},
-        library_bytes=LIBRARY_BYTES + FOOTER_SWELLING * footer_bytes * min(2, len(files)),
-        locations=found.files,
-        **described,
-    )
-    return ParquetSource(layout, tuple(files), widths, page_bytes)
+    deleted = [
+        hash(tuple(pc.indices_nonzero(pc.invert(f.kept)).to_pylist())) for f in files if f.kept is not None
+    ]
 
-
-def _column(file: ParquetFile, field: Any, selection: Selection) -> Column:
-    if _is_list(field.type):
-        return Column(field.name, "list" if _is_number(_storage(field.type).value_type) else "other")
-    may_be_id, is_text = pa.types.is_integer(field.type), _is_text(field.type)
-    if selection.columns is not None or not (may_be_id or is_text):
-        return Column(field.name, "number" if _is_number(field.type) else "other")
-    _, batch = next(file.batches([field.name], FIRST_ROWS))
-    if may_be_id:
-        return Column(field.name, "number", _plain_numbers(batch.column(0)))
-    cells = tidied(batch.column(0))
-    numeric = 2 * POINT.readable(cells).sum() > is_present(cells).sum()
-    return Column(
-        field.name, "other", doubt="its numbers are stored as text; name it to use it" if numeric else None
-    )
-
-
-def _dtype(field: Any, location: Location) -> np.dtype[Any]:
-    """A floating type that holds the column's values, and NaN for a null."""
-    kind = _storage(field.type).value_type if _is_list(field.type) else field.type
-    if not (_is_number(kind) or _is_text(field.type) or pa.types.is_null(kind)):
-        raise InputError(
-            f"The column {field.name!r} of {location} holds {field.type}, which is not numeric. "
-            "Choose other columns with --columns."
+    def layout(features: Sequence[Feature]) -> Layout:
+        dtype, footer_bytes = np.dtype(np.float32), 0
+        for file in files:
+            types = file.types()
+            positions(column_names(features), list(types), f"column of {file.location}")
+            dtype = np.result_type(dtype, *{_dtype(types.get(f.column.name), f) for f in features})
+            footer_bytes = max(footer_bytes, file.footer.metadata.serialized_size)
+        shape = [int(files[-1].bounds[-1]), sum(feature.width for feature in features)]
+        return Layout(
+            name=str(found.location),
+            grid=(shape[0],),
+            n_features=shape[1],
+            dtype=dtype,
+            chunks=(math.gcd(*lengths[:-1].tolist()) or shape[0],),
+            fingerprint={
+                "shape": shape,
+                "dtype": dtype.name,
+                "chunks": len(lengths),
+                "objects": [digest, *deleted],
+            },
+            library_bytes=LIBRARY_BYTES
+            + DELTA_BYTES * (files[0].stored_names is not None)
+            + FOOTER_SWELLING * footer_bytes * min(2, len(files)),
+            locations=found.files,
         )
+
+    return table_source(_table(files, choice.features), choice, layout)
+
+
+def _table(files: list[ParquetFile], features: Sequence[Feature]) -> ParquetTable:
+    """Short columns are read many at a time, since each opening of a file costs as much as it has columns."""
+    cell_bytes = max(16 * f.width if f.kind in ("number", "list") else 2 * DOCUMENT_BYTES for f in features)
+    page_bytes = min(PAGE_BYTES, BUFFER_BYTES + 2 * cell_bytes * _longest_group(files))
+    if "duckdb" in (files[0].footer.metadata.created_by or "").lower():
+        largest = max(files[0].stored_bytes(name)[0] for name in column_names(features))
+        page_bytes = max(page_bytes, min(DUCKDB_PAGE_BYTES, 2 * largest))
+    columns = min(len(features), max(STRIP_COLUMNS, STRIP_BYTES // page_bytes))
+    return ParquetTable(tuple(files), columns, columns * page_bytes + 96 * BATCH_CELLS)
+
+
+def _columns(files: list[ParquetFile], selection: Selection) -> list[Column]:
+    """Only columns that may be ids or text are read for this."""
+    file, types = files[0], files[0].types()
+    pandas = file.footer.schema.pandas_metadata or {}
+    categorical = {c["field_name"] for c in pandas.get("columns", ()) if c["pandas_type"] == "categorical"}
+    columns, telling = {}, []
+    for name, kind in types.items():
+        if is_text(kind) or pa.types.is_dictionary(kind):
+            columns[name] = Column(name, "category", "free text")
+            telling += [name] * (file.stored_bytes(name)[1] < DOCUMENT_BYTES)
+        else:
+            columns[name] = (
+                column_of(name, pa.nulls(0, kind)) if kind != pa.float32() else Column(name, "number")
+            )
+            may_be_id = pa.types.is_integer(kind) or (
+                columns[name].kind == "number" and ID_NAME.fullmatch(name)
+            )
+            telling += [name] * bool(may_be_id and selection.columns is None)
+    step = max(STRIP_COLUMNS, STRIP_BYTES // min(PAGE_BYTES, BUFFER_BYTES + 32 * _longest_group([file])))
+    for names in (telling[first : first + step] for first in range(0, len(telling), step)):
+        few = file.first_rows(names, 16)  # text that repeats is stored once, so the footer understates it
+        rows = min(
+            FIRST_ROWS, max(16, 8 * MIB * len(few) // (few.nbytes + 1)), max(256, 2**22 // len(telling))
+        )
+        first = file.first_rows(names, rows)
+        columns |= {name: column_of(name, first.column(name)) for name in names}
+    for name, column in columns.items():
+        if name in pandas.get("index_columns", ()):
+            columns[name] = replace(column, left_out="the row labels", doubt=None)
+        elif name in file.constants and name not in (file.stored_names or file.footer.columns):
+            values = pa.array([other.constants[name] for other in files], types[name]).unique()
+            column = Column(name, column_of(name, values[:1]).kind, on_request=True)
+            columns[name] = column if len(values) > 1 else replace(column, left_out="one partition")
+        elif name in categorical and column.kind == "number" and selection.all_columns:
+            columns[name] = Column(name, "category")
+    return list(columns.values())
+
+
+def _longest_group(files: Sequence[ParquetFile]) -> int:
+    return max(int(np.diff(file.bounds).max()) for file in files)
+
+
+def _dtype(kind: Any, feature: Feature) -> Any:
+    """A floating type that holds the column's values, and NaN for a null."""
+    if kind is None or feature.kind not in ("number", "list"):
+        return np.float64
+    kind = getattr(kind, "storage_type", kind).value_type if is_list(kind) else kind
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return np.promote_types(kind.to_pandas_dtype(), np.float32)
-    return np.dtype(np.float32 if pa.types.is_boolean(kind) or pa.types.is_null(kind) else np.float64)
+    return np.float32 if pa.types.is_boolean(kind) or pa.types.is_null(kind) else np.float64
 
 
 def _list_width(files: list[ParquetFile], name: str) -> int:
     for file in files:
         with closing(file.batches([name], 64)) as batches:
             for _, batch in batches:
-                lengths = pc.list_value_length(_stored(batch.column(0))).fill_null(0).to_numpy()
+                lengths = pc.list_value_length(plain(batch.column(0))).fill_null(0).to_numpy()
                 if lengths.any():
                     return int(lengths[lengths > 0][0])
     raise InputError(f"The column {name!r} of {files[0].location} holds no values. Choose other columns.")
-
-
-def _plain_numbers(cells: Any) -> Array:
-    if not pa.types.is_floating(cells.type):
-        cells = pc.cast(cells, pa.float64(), safe=False)
-    return cells.to_numpy(zero_copy_only=False)
-
-
-def _storage(kind: Any) -> Any:
-    return getattr(kind, "storage_type", kind)  # a tensor column is a list column with a label
-
-
-def _stored(cells: Any) -> Any:
-    return getattr(cells, "storage", cells)
-
-
-def _is_list(kind: Any) -> bool:
-    kind = _storage(kind)
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
-def _is_number(kind: Any) -> bool:
-    types = pa.types
-    return (
-        types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or types.is_boolean(kind)
-    )
-
-
-def _is_text(kind: Any) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-
-
-@lru_cache(maxsize=2)
-def _footer(location: Location, version: str) -> Any:
-    with arrow_file(location, "Parquet") as source:
-        return pq.read_metadata(source)

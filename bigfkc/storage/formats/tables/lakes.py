@@ -1,0 +1,119 @@
+"""Which Parquet files, and which of their rows, make up a table: Hive's partitions and Delta Lake's log."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from urllib.parse import unquote
+
+from bigfkc.errors import InputError, optional
+from bigfkc.storage.formats.recognise import Found
+from bigfkc.storage.formats.tables.numerals import pa
+from bigfkc.storage.formats.tables.parquet_file import ParquetFile
+from bigfkc.storage.places.binary import damaged
+from bigfkc.storage.places.location import Location, locate
+
+# Their folders keep deleted and outdated rows, which only their own logs tell apart.
+_REFUSED = {
+    "Apache Hudi": {".hoodie"},
+    "Apache Paimon": {"manifest", "schema", "snapshot"},
+    "Apache Iceberg": {"metadata"},
+}
+
+
+def parquet_files(found: Found) -> list[ParquetFile]:
+    """The files that hold rows, in order."""
+    root = None if found.files == (found.location,) else _delta_root(found)
+    files, start = [], 0
+    for file in _hive_files(found.files) if root is None else _delta_files(root, found):
+        if file.bounds[-1]:
+            files.append(replace(file, bounds=file.bounds + start))
+            start += int(file.bounds[-1])
+    if not files:
+        raise InputError(f"{found.location} is empty: it has no rows. Give it rows of numbers.")
+    return files
+
+
+def _hive_files(locations: Sequence[Location]) -> list[ParquetFile]:
+    """A folder named `year=2024` gives its files a column."""
+    pairs = [re.findall(r"(?<=/)([^/=]+)=([^/]*)(?=/)", location.url) for location in locations]
+    paths = [{unquote(key): unquote(value) for key, value in found} for found in pairs]
+    columns = {key: _typed([path.get(key) for path in paths]) for key in {k: 0 for p in paths for k in p}}
+    return [
+        ParquetFile.at(location, constants={key: values[i] for key, values in columns.items()})
+        for i, location in enumerate(locations)
+    ]
+
+
+def _typed(values: list[str | None]) -> Any:
+    text = pa.array(
+        [None if value == "__HIVE_DEFAULT_PARTITION__" else value for value in values], pa.string()
+    )
+    for kind in (pa.int64(), pa.float64(), pa.date32()):
+        with suppress(pa.ArrowInvalid):
+            return text.cast(kind)
+    return text
+
+
+def _delta_root(found: Found) -> Location | None:
+    """The Delta table that the files belong to, also if a pattern or a partition was named."""
+    folder = found.files[0].url.rpartition("/")[0]
+    above = re.sub(r"(/data)?(/[^/=]+=[^/]*)*(/bucket-\d+)?$", "", folder, count=1)
+    for url in dict.fromkeys(
+        [re.split(r"/[^/]*[*?[]", found.location.url)[0], found.location.url, folder, above]
+    ):
+        place, children = type(found.location)(url), set()
+        with suppress(InputError, OSError):  # a parent may be closed to us
+            children = set(place.children()) if folder.startswith(url) and url else set()
+        if "_delta_log" in children:
+            return place
+        for name, marks in _REFUSED.items():
+            if marks <= children and (
+                "Iceberg" not in name or any(".metadata.json" in c for c in (place / "metadata").children())
+            ):
+                raise InputError(
+                    f"{place} is an {name} table, whose files also hold deleted and outdated rows. "
+                    "Export its current rows to plain Parquet or Delta Lake."
+                )
+    return None
+
+
+def _delta_files(root: Location, found: Found) -> list[ParquetFile]:
+    delta = optional("deltalake", "tables")
+    try:
+        table = delta.DeltaTable(root.url)
+        schema, partitions = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
+        added = pa.table(table.get_add_actions())
+        masks = {}
+        if "deletion_vector" in added.schema.names and added["deletion_vector"].null_count < len(added):
+            for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+                paths = (locate(unquote(path)).url for path in batch["filepath"].to_pylist())
+                masks |= dict(zip(paths, (mask.values for mask in batch["selection_vector"]), strict=True))
+    except delta.exceptions.DeltaError as fault:
+        raise damaged(root / "_delta_log", "a Delta Lake log that deltalake can read", fault) from None
+    physical = {
+        f.name: (f.metadata or {}).get(b"delta.columnMapping.physicalName", b"").decode() for f in schema
+    }
+    stored = {name: physical[name] or name for name in schema.names if name not in partitions}
+    absent = {field.name: pa.scalar(None, field.type) for field in schema}  # from files older than the column
+    paths = (unquote(path) for path in added["path"].to_pylist())
+    live = {locate(path) if re.match(r"\w+://|/", path) else root / path: i for i, path in enumerate(paths)}
+    files = []
+    listed = [file for file in found.files if file in live]
+    for location in listed + sorted(live.keys() - set(listed), key=str) * (root == found.location):
+        if next(location.entries(), None) is None:
+            raise InputError(f"{location} is part of the Delta table {root}, but is gone. Restore it.")
+        values = dict(added["partition"][live[location]].items()) if partitions else {}
+        constants = absent | {name: values.get(name, values.get(physical[name])) for name in partitions}
+        kept = masks.pop(locate(location.url).url, None)
+        if (
+            kept is None
+            and "deletion_vector" in added.schema.names
+            and added["deletion_vector"][live[location]].is_valid
+        ):
+            raise InputError(
+                f"The deleted rows of {location} cannot be found. Rewrite the table with OPTIMIZE."
+            )
+        files.append(ParquetFile.at(location, kept, constants=constants, stored_names=stored))
+    return files

@@ -1,0 +1,91 @@
+import json
+import struct
+
+import deltalake
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_array_equal
+
+from bigfkc.errors import InputError
+from bigfkc.storage.blocks import Box
+from bigfkc.storage.named_columns import named_columns
+from bigfkc.storage.places.location import locate
+from tests.storage.formats.reading import opened, values_of
+
+A = np.arange(8) + 0.5
+Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
+
+
+def kept(path, name, rows):
+    return named_columns(locate(path), (rows,), ()).reader([name])(Box((0,), (rows,)))[name].to_pylist()
+
+
+def test_partition_values_are_columns_but_no_default_features(tmp_path):
+    frame = pd.DataFrame({"a": A[:4], "month": [2, 2, 10, 10], "site": ["a b/c", "a b/c", "x", None]})
+    frame.to_parquet(tmp_path / "t", partition_cols=["month", "site"])
+    assert opened(tmp_path / "t").layout.feature_names == ("a",)
+    assert opened(tmp_path / "t", all_columns=True).layout.kinds == ("number", "number", "category")
+    assert_array_equal(values_of(tmp_path / "t", columns=("month",))[:, 0], frame.month)
+    assert kept(tmp_path / "t", "site", 4) == ["a b/c", "a b/c", None, "x"]
+
+
+def test_a_delta_table_is_its_current_rows(tmp_path):
+    path = tmp_path / "a table"
+    deltalake.write_deltalake(path, pa.table({"a": A, "p": ["x y"] * 4 + ["z/%"] * 4}), partition_by="p")
+    deltalake.DeltaTable(path).delete("a < 2")
+    assert_array_equal(values_of(path)[:, 0], A[2:])
+    assert_array_equal(values_of(path / "*" / "*.parquet")[:, 0], A[2:])
+    assert_array_equal(values_of(path / "p=x%20y")[:, 0], A[2:4])
+    assert kept(path, "p", 6) == ["x y"] * 2 + ["z/%"] * 4
+    later = pa.table({"a": [9.5], "b": [1.5], "p": ["zz"]})
+    deltalake.write_deltalake(path, later, mode="append", schema_mode="merge")
+    assert_array_equal(values_of(path)[-2:], [[7.5, np.nan], [9.5, 1.5]])
+
+
+def deletion_vector(rows):
+    """An inline Roaring bitmap, as the Delta protocol lays it out."""
+    raw = struct.pack(f"<IQIIIHHI{len(rows)}H", 1681511377, 1, 0, 12346, 1, 0, len(rows) - 1, 16, *rows)
+    words = np.frombuffer(raw + bytes(-len(raw) % 4), ">u4").tolist()
+    text = "".join(Z85[word // 85**power % 85] for word in words for power in range(4, -1, -1))
+    return {"storageType": "i", "pathOrInlineDv": text, "sizeInBytes": len(raw), "cardinality": len(rows)}
+
+
+def test_deletion_vectors_and_renamed_columns_are_obeyed(tmp_path):
+    (log := tmp_path / "a table" / "_delta_log").mkdir(parents=True)
+    pq.write_table(pa.table({"col-1": A}), file := log.parent / "part 0.parquet", row_group_size=3)
+    mapping = {"delta.columnMapping.id": 1, "delta.columnMapping.physicalName": "col-1"}
+    schema = {
+        "type": "struct",
+        "fields": [{"name": "a", "type": "double", "nullable": True, "metadata": mapping}],
+    }
+    features = dict.fromkeys(["readerFeatures", "writerFeatures"], ("deletionVectors", "columnMapping"))
+    table = {"id": "0", "format": {"provider": "parquet", "options": {}}, "partitionColumns": []}
+    table |= {"schemaString": json.dumps(schema), "configuration": {"delta.columnMapping.mode": "name"}}
+    add = {"path": "part%200.parquet", "size": file.stat().st_size, "partitionValues": {}, "dataChange": True}
+    add |= {"modificationTime": 0, "stats": '{"numRecords": 8}'}
+    fingerprints = []
+    for deleted in ([0, 3, 4, 5], [1, 2, 3, 7]):
+        actions = [
+            {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+            {"metaData": table},
+            {"add": add | {"deletionVector": deletion_vector(deleted)}},
+        ]
+        (log / f"{0:020}.json").write_text("\n".join(map(json.dumps, actions)))
+        assert_array_equal(values_of(log.parent, columns=("a",))[:, 0], np.delete(A, deleted))
+        fingerprints.append(opened(log.parent).fingerprint())
+    assert fingerprints[0] != fingerprints[1]
+
+
+@pytest.mark.parametrize(
+    ("mark", "name"), [(".hoodie/hoodie.properties", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")]
+)
+@pytest.mark.parametrize("named", ["", "data", "data/*/*.parquet"])
+def test_other_table_formats_are_refused_by_name(tmp_path, mark, name, named):
+    pd.DataFrame({"a": A, "p": 1}).to_parquet(tmp_path / "data", partition_cols=["p"])
+    (tmp_path / mark).parent.mkdir()
+    (tmp_path / mark).write_text("{}")
+    with pytest.raises(InputError, match=name):
+        opened(tmp_path / named)
