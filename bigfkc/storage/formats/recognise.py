@@ -10,28 +10,30 @@ from bigfkc.storage.places.location import Folder, Location, is_hidden, matches
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+RASTER_SUFFIXES = (".tif", ".tiff", ".jp2", ".vrt")
+SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk", ".tfw", ".j2w", ".prj")  # GDAL finds them by itself
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SUFFIXES = {
     "parquet": PARQUET_SUFFIXES,
     "npy": (".npy",),
     "hdf5": (".h5", ".hdf5", ".he5", ".h5ad", ".nc", ".nc4"),
-    "geotiff": (".tif", ".tiff"),
+    "geotiff": RASTER_SUFFIXES,
     "csv": (*TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in TEXT_SUFFIXES)),
 }
 SIGNATURES = {
     "parquet": (b"PAR1\x15",),
     "npy": (b"\x93NUMPY",),
     "hdf5": (b"\x89HDF",),
-    "geotiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    "geotiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"\0\0\0\x0cjP  ", b"<VRTData"),
 }
-FORMATS = "bigfkc reads Zarr, Parquet, CSV, TSV, NPY, HDF5, NetCDF-4, AnnData and GeoTIFF."
+FORMATS = "bigfkc reads Zarr, Parquet, CSV, TSV, NPY, HDF5, NetCDF-4, AnnData, GeoTIFF, JPEG 2000 and VRT."
 
 
 @dataclass(frozen=True)
 class Found:
     format: str  # "zarr", or a key of SUFFIXES
     location: Location
-    files: tuple[Location, ...] = ()  # of a Parquet table, in the order of its rows
+    files: tuple[Location, ...] = ()  # of a Parquet table or a scene, in the order of its rows or bands
 
 
 def recognise(location: Location) -> Found:
@@ -46,11 +48,18 @@ def recognise(location: Location) -> Found:
         keys = (entry.key for entry in location.entries())
         if files := _in_order(location / key for key in keys if _is_parquet_part(key)):
             return Found("parquet", location, files)
-        raise InputError(f"{location} holds neither a Zarr store nor Parquet files. Name a file. {FORMATS}")
+        names = (name for name in location.level()[1] if not is_hidden(name))
+        if files := _in_order(location / name for name in names if name.lower().endswith(RASTER_SUFFIXES)):
+            return Found("geotiff", location, files)
+        raise InputError(f"{location} holds no Zarr store, Parquet files or rasters. Name a file. {FORMATS}")
     if re.search(r"[*?[]", location.url) and (files := _in_order(matches(location))):
-        if other := next((file for file in files if not file.url.lower().endswith(PARQUET_SUFFIXES)), None):
-            raise InputError(f"A pattern may match only Parquet files, but {location} matches {other}.")
-        return Found("parquet", location, files)
+        files = tuple(file for file in files if not file.url.lower().endswith(SIDECAR_SUFFIXES)) or files
+        kind = "geotiff" if any(file.url.lower().endswith(RASTER_SUFFIXES) for file in files) else "parquet"
+        if other := next((file for file in files if not file.url.lower().endswith(SUFFIXES[kind])), None):
+            raise InputError(
+                f"A pattern may match only Parquet files or only rasters, but {location} matches {other}."
+            )
+        return Found(kind, location, files)
     if isinstance(location, Folder) and location.path.is_dir():
         raise InputError(f"{location} is an empty folder. Check the path.")
     raise InputError(f"The input {location} does not exist. Check the path.")

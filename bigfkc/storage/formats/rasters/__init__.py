@@ -1,0 +1,1 @@
+"""GeoTIFF, JPEG 2000 and VRT through GDAL: single files, scenes of many, and masks."""
