@@ -44,10 +44,14 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
         excluded = set(positions(selection.exclude, names))
         kept = tuple(name for position, name in enumerate(names) if position not in excluded)
         source = _open(data, replace(selection, columns=kept, exclude=()))
-    if weights is None:
+    if weights is not None:
+        # A last axis is not features here: weights have the shape of the labels.
+        source = with_weights(source, _weights_source(weights, len(source.layout.grid)))
+    if selection.mask is None:
         return source
-    # A last axis is not features here: weights have the shape of the labels.
-    return with_weights(source, _weights_source(weights, len(source.layout.grid)))
+    from bigfkc.storage.masked import with_mask
+
+    return with_mask(source, locate(selection.mask))
 
 
 def open_container(found: Found) -> Tree | StoredArray:
@@ -61,10 +65,10 @@ def open_container(found: Found) -> Tree | StoredArray:
             from bigfkc.storage.formats.arrays.hdf5 import hdf5_tree
 
             return _understood(hdf5_tree(found.location))
-        case "geotiff":
-            from bigfkc.storage.formats.grids.geotiff import geotiff_tree
+        case "raster":
+            from bigfkc.storage.formats.rasters.scene import scene_tree
 
-            return geotiff_tree(found.location)
+            return scene_tree(found)
     return _zarr_node(open_node(found.location), found.location)
 
 
@@ -80,6 +84,10 @@ def _open(data: Any, selection: Selection) -> Source:
         from bigfkc.storage.formats.tables.delimited import delimited_source
 
         return delimited_source(found.location, selection)
+    if found.format == "raster":
+        from bigfkc.storage.formats.rasters.scene import scene_source
+
+        return scene_source(found, selection)
     container = open_container(found)
     if found.format == "zarr" and not isinstance(container, Tree) and (image := image_above(found.location)):
         container, selection = (

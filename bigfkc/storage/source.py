@@ -34,12 +34,14 @@ class Selection:
     exclude: tuple[str, ...] = ()
     kinds: dict[str, str] | None = None  # by name, as a model reads them; it reads the others as numbers
     with_ids: bool = False  # whether the default is every numeric column, as it was for the first results
+    mask: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
     values: Any  # (n, n_features): a NumPy array of real numbers or a SciPy CSR array; NaN where missing
     weights: Array | None = None  # (n,)
+    inside: Array | None = None  # (n,); the other rows are skipped, whatever they hold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,7 @@ class Layout:
     dims: tuple[str, ...] | None = None  # names of the grid's axes
     default_scale: str = "none"
     weighted: bool = False
+    rows_masked: int = 0  # that lie outside --mask
     notes: tuple[str, ...] = ()  # what was chosen on the user's behalf, for the log
     warnings: tuple[str, ...] = ()
     fingerprint: dict[str, Any] = field(default_factory=dict)  # JSON; see Source.fingerprint

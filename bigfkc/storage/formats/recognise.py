@@ -17,14 +17,14 @@ SUFFIXES = {
     "parquet": PARQUET_SUFFIXES,
     "npy": (".npy",),
     "hdf5": (".h5", ".hdf5", ".he5", ".h5ad", ".nc", ".nc4"),
-    "geotiff": RASTER_SUFFIXES,
+    "raster": RASTER_SUFFIXES,
     "csv": (*TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in TEXT_SUFFIXES)),
 }
 SIGNATURES = {
     "parquet": (b"PAR1\x15",),
     "npy": (b"\x93NUMPY",),
     "hdf5": (b"\x89HDF",),
-    "geotiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"\0\0\0\x0cjP  ", b"<VRTData"),
+    "raster": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"\0\0\0\x0cjP  ", b"<VRTData"),
 }
 FORMATS = "bigfkc reads Zarr, Parquet, CSV, TSV, NPY, HDF5, NetCDF-4, AnnData, GeoTIFF, JPEG 2000 and VRT."
 
@@ -50,11 +50,11 @@ def recognise(location: Location) -> Found:
             return Found("parquet", location, files)
         names = (name for name in location.level()[1] if not is_hidden(name))
         if files := _in_order(location / name for name in names if name.lower().endswith(RASTER_SUFFIXES)):
-            return Found("geotiff", location, files)
+            return Found("raster", location, files)
         raise InputError(f"{location} holds no Zarr store, Parquet files or rasters. Name a file. {FORMATS}")
     if re.search(r"[*?[]", location.url) and (files := _in_order(matches(location))):
         files = tuple(file for file in files if not file.url.lower().endswith(SIDECAR_SUFFIXES)) or files
-        kind = "geotiff" if any(file.url.lower().endswith(RASTER_SUFFIXES) for file in files) else "parquet"
+        kind = "raster" if any(file.url.lower().endswith(RASTER_SUFFIXES) for file in files) else "parquet"
         if other := next((file for file in files if not file.url.lower().endswith(SUFFIXES[kind])), None):
             raise InputError(
                 f"A pattern may match only Parquet files or only rasters, but {location} matches {other}."

@@ -150,7 +150,9 @@ def _sources(raster: Any, depth: int = 0) -> Iterator[Location]:
     for path in raster.files[1:] if raster.driver == "VRT" and depth < 8 else ():
         if (source := location_of(path)) and not path.endswith((".ovr", ".aux.xml")):
             if next(source.entries(), None) is None:
-                raise InputError(f"{raster.name} is made of {source}, which is lost. Put it back where it was.")
+                raise InputError(
+                    f"{raster.name} is made of {source}, which is lost. Put it back where it was."
+                )
             if path.lower().endswith(".vrt"):
                 with opened(source) as inner:
                     yield from _sources(inner, depth + 1)
