@@ -42,10 +42,16 @@ class NamedColumns:
     vectors: frozenset[str] = frozenset()  # those that hold a list of numbers in each row
     categorical: frozenset[str] = frozenset()  # those that the input itself declares to be categories
     untyped: bool = False  # whether numbers come as the text that they were written in
+    page_bytes: Callable[[str], int] = lambda name: 0  # memory of decoding a column, beside its cells
 
     def reader(self, wanted: Sequence[str], most_characters: int | None = None) -> ColumnReader:
-        chosen = [self.names[position] for position in positions(wanted, self.names)]
-        return self.open(chosen, most_characters)
+        return self.open(self._chosen(wanted), most_characters)
+
+    def read_bytes(self, wanted: Sequence[str]) -> int:
+        return sum(map(self.page_bytes, self._chosen(wanted)))
+
+    def _chosen(self, wanted: Sequence[str]) -> list[str]:
+        return [self.names[position] for position in positions(wanted, self.names)]
 
 
 def named_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColumns:
@@ -163,6 +169,7 @@ def _parquet_columns(found: Found) -> NamedColumns:
         list(types),
         lambda names, most: _in_order(_parquet_batches(found, files, names), most),
         frozenset(name for name, kind in types.items() if _holds_vectors(kind)),
+        page_bytes=lambda name: max(file.page_bytes(name) for file in files),
     )
 
 

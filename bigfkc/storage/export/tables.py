@@ -14,6 +14,7 @@ from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.tables.numerals import pa, pc
 from bigfkc.storage.named_columns import ColumnReader, arrow_values
 
+PIECE_BYTES = 2**24
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
@@ -22,15 +23,31 @@ def result_tables(result: StoredResult, keys: ColumnReader | None) -> Iterator[A
     for box in result.blocks:
         values = {name: pa.array(column, from_pandas=True) for name, column in result.read(box).items()}
         ours = {"row": pa.array(box.row_numbers(result.blocks.grid))}
-        kept = keys(box) if keys else {}
-        for name, column in _positions(result, box).items():
-            if name not in kept:
-                ours[_unused(name, ours | values)] = column
-        ours |= values
-        columns: dict[str, Any] = {}
-        for name, column in kept.items():
-            columns[_unused(name, ours | kept | columns) if name in ours else name] = column
-        yield pa.table(columns | ours)
+        positions = _positions(result, box)
+        for rows, kept in _pieces(keys, box) if keys else [(slice(None), {})]:
+            for name in [name for name in positions if name not in kept]:
+                ours[_unused(name, ours | values)] = positions.pop(name)
+            columns: dict[str, Any] = {}
+            for name, column in kept.items():
+                taken = ours | values | kept | columns
+                columns[_unused(name, taken) if name in ours | values else name] = column
+            yield pa.table(columns | {name: column[rows] for name, column in (ours | values).items()})
+
+
+def _pieces(keys: ColumnReader, box: Box) -> Iterator[tuple[slice, dict[str, Any]]]:
+    """The box's kept columns. A block of long documents would not fit, so they come in pieces."""
+    if len(box.shape) > 1:
+        yield slice(None), keys(box)
+        return
+    (origin,), first, done, step, held = box.start, 0, 0, 16, []
+    while done < box.size:
+        start, done = done, min(box.size, done + step)
+        held.append(pa.table(keys(Box((origin + start,), (origin + done,)))))
+        step = max(1, min(8 * step, PIECE_BYTES * (done - start) // (1 + 2 * held[-1].nbytes)))
+        if done == box.size or sum(table.nbytes for table in held) > PIECE_BYTES:
+            table = pa.concat_tables(held, promote_options="permissive")
+            yield slice(first, done), dict(zip(table.column_names, table.columns, strict=True))
+            first, held = done, []
 
 
 def write_parquet(tables: Iterator[Any], path: Path) -> None:

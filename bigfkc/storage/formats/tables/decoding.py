@@ -172,7 +172,12 @@ def _numbers(cells: Any) -> Array:
         return _seconds(cells)
     if not pa.types.is_floating(cells.type):
         cells = pc.cast(cells, pa.float64(), safe=False)
-    return cells.to_numpy(zero_copy_only=False)
+    if cells.null_count:
+        return cells.to_numpy(zero_copy_only=False)
+    # Arrow's own conversion imports pandas, which takes longer than reading most tables.
+    return np.frombuffer(cells.buffers()[1] or b"", f"f{cells.type.byte_width}", cells.offset + len(cells))[
+        cells.offset :
+    ]
 
 
 def plain(cells: Any) -> Any:

@@ -14,7 +14,7 @@ from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.formats.grids.gridded import MOST_DECODES
 from bigfkc.storage.formats.recognise import Found
 from bigfkc.storage.formats.tables.choice import FIRST_ROWS, ID_NAME, Column, Feature, choose
-from bigfkc.storage.formats.tables.decoding import column_of, is_list, is_text, plain
+from bigfkc.storage.formats.tables.decoding import column_of, is_list, is_number, is_text, plain
 from bigfkc.storage.formats.tables.lakes import parquet_files
 from bigfkc.storage.formats.tables.numerals import pa, pc
 from bigfkc.storage.formats.tables.parquet_file import BUFFER_BYTES, DOCUMENT_BYTES, ParquetFile
@@ -128,12 +128,8 @@ def _columns(files: list[ParquetFile], selection: Selection) -> list[Column]:
             columns[name] = Column(name, "category", "free text")
             telling += [name] * (file.stored_bytes(name)[1] < DOCUMENT_BYTES)
         else:
-            columns[name] = (
-                column_of(name, pa.nulls(0, kind)) if kind != pa.float32() else Column(name, "number")
-            )
-            may_be_id = pa.types.is_integer(kind) or (
-                columns[name].kind == "number" and ID_NAME.fullmatch(name)
-            )
+            columns[name] = Column(name, "number") if is_number(kind) else column_of(name, pa.nulls(0, kind))
+            may_be_id = pa.types.is_integer(kind) or (is_number(kind) and ID_NAME.fullmatch(name))
             telling += [name] * bool(may_be_id and selection.columns is None)
     step = max(STRIP_COLUMNS, STRIP_BYTES // min(PAGE_BYTES, BUFFER_BYTES + 32 * _longest_group([file])))
     for names in (telling[first : first + step] for first in range(0, len(telling), step)):

@@ -70,6 +70,11 @@ class ParquetFile:
         sizes = np.array([sum(group.column(i).total_uncompressed_size for i in leaves) for group in groups])
         return int(sizes.max()), int((sizes // [max(1, group.num_rows) for group in groups]).max())
 
+    def page_bytes(self, name: str) -> int:
+        """Writers end a page at 1 MiB, but look only every 1,024 values. Arrow holds it in three forms."""
+        whole, each = self.stored_bytes(name)
+        return int(2.7 * min(whole, 2**20 + 1024 * each))
+
     def batches(
         self, names: Sequence[str], rows: int, box: Box | None = None
     ) -> Generator[tuple[int, Any], None, None]:
