@@ -17,6 +17,7 @@ MODULES = {
     "cluster": ["distributed_cost"],
     "soak": ["soak"],
     "formats": ["formats"],
+    "mosaic": ["mosaic"],
     "gallery": ["gallery"],
     "quality": ["quality"],
 }
