@@ -92,7 +92,7 @@ class Encoding(Value, name="encoding"):
         return self.width + self.numbers.width
 
     def summands(self, rows: Array) -> Array:
-        """What is averaged for `means` and `level_shares`: laid out as points, then each number's presence."""
+        """What is averaged for `means` and `level_shares`: laid out as points, then numbers' presence."""
         out, at = np.zeros((len(rows), self.n_summands)), np.arange(len(rows))
         for part, columns in self._spans():
             if isinstance(part, Category):
