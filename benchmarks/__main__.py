@@ -18,6 +18,7 @@ MODULES = {
     "soak": ["soak"],
     "formats": ["formats"],
     "mosaic": ["mosaic"],
+    "mixed-table": ["mixed_table"],
     "gallery": ["gallery"],
     "quality": ["quality"],
 }
