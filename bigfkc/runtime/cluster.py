@@ -17,7 +17,7 @@ from distributed import Client, Future, KilledWorker
 
 import bigfkc
 from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
-from bigfkc.runtime.executor import Executor, Finished, R, S, T, unnoticed
+from bigfkc.runtime.executor import Executor, Finished, R, S, T, in_groups, unnoticed
 from bigfkc.runtime.memory import MemoryEstimate, size
 from bigfkc.runtime.process import one_blas_thread
 
@@ -57,28 +57,24 @@ class Cluster(Executor):
     def map(
         self, function: Callable[[S, T], R], shared: S, items: Sequence[T], finished: Finished = unnoticed
     ) -> list[R]:
-        futures: list[Future] = []
-        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
-        with self._connected():
-            # Scattered data dies with its holder, but the result of a task is computed again.
-            if self._last_shared is None or self._last_shared[0] is not shared:
-                self._last_shared = shared, self._submit(_opened, _Sealed(shared))
-            context = bigfkc.__version__, self._threads, function, self._last_shared[1]
-            try:
-                for n_ended in range(len(items)):
-                    while len(futures) < min(len(items), n_ended + (self._most or len(items))):
-                        futures.append(self._submit(_run, *context, _Sealed(items[len(futures)])))
-                        futures[-1].add_done_callback(partial(_announce, ended, len(futures) - 1))
-                    position = self._next(ended)
-                    if futures[position].status != "finished":
-                        futures[position].result(timeout=self._patience)
-                    finished(position)
-                results = self._ask(self._client.gather, futures, wait=_STALLED * self._patience)
-                self._count_slots(self._workers())
-                return results
-            finally:
-                for future in futures:
-                    future.release()
+        with self._connected(), self._done(function, shared, list(map(_Sealed, items)), finished) as results:
+            return self._gathered(results)
+
+    def map_merged(
+        self,
+        function: Callable[[S, T], R],
+        merge: Callable[[S, list[R]], R],
+        group: int,
+        shared: S,
+        items: Sequence[T],
+        finished: Finished = unnoticed,
+    ) -> list[R]:
+        with (
+            self._connected(),
+            self._done(function, shared, list(map(_Sealed, items)), finished) as parts,
+            self._done(merge, shared, in_groups(parts, group), unnoticed) as merged,  # worker to worker
+        ):
+            return self._gathered(merged)
 
     def require_visible(self, what: str, probe: Callable[[], object]) -> None:
         with self._connected():
@@ -118,8 +114,41 @@ class Cluster(Executor):
         except (TypeError, ValueError, RuntimeError) as fault:
             raise InputError(f"--scheduler {self._name} cannot be used: {fault}") from None
 
-    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
-        return self._client.submit(function, *arguments, key=f"bigfkc-{uuid.uuid4().hex}")
+    @contextmanager
+    def _done(
+        self, function: Callable[..., Any], shared: Any, items: list[Any], finished: Finished
+    ) -> Iterator[list[Future]]:
+        """The finished tasks, whose results stay on the workers until the block ends."""
+        futures: list[Future] = []
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # Scattered data dies with its holder, but the result of a task is computed again.
+        if self._last_shared is None or self._last_shared[0] is not shared:
+            self._last_shared = shared, self._submit(_opened, [_Sealed(shared)])[0]
+        task, context = partial(_run, bigfkc.__version__, self._threads, function), self._last_shared[1]
+        try:
+            for n_ended in range(len(items)):
+                if due := items[len(futures) : n_ended + (self._most or len(items))]:
+                    for future in self._submit(task, [context] * len(due), due):
+                        future.add_done_callback(partial(_announce, ended, len(futures)))
+                        futures.append(future)
+                position = self._next(ended)
+                if futures[position].status != "finished":
+                    futures[position].result(timeout=self._patience)
+                finished(position)
+            yield futures
+        finally:
+            for future in futures:
+                future.release()
+
+    def _gathered(self, futures: list[Future]) -> list[Any]:
+        results = self._ask(self._client.gather, futures, wait=_STALLED * self._patience)
+        self._count_slots(self._workers())
+        return results
+
+    def _submit(self, function: Callable[..., Any], *arguments: list[Any]) -> list[Future]:
+        """As one graph, which costs the driver and the scheduler far less than a submission for each task."""
+        name = f"bigfkc-{uuid.uuid4().hex}"
+        return self._client.map(function, *arguments, key=[(name, i) for i in range(len(arguments[0]))])
 
     def _ask(self, method: Callable[..., Any], *arguments: Any, wait: float = 0, **keywords: Any) -> Any:
         async def call() -> Any:
@@ -232,10 +261,10 @@ def _gate(threads: int) -> threading.Semaphore:
     return threading.Semaphore(threads)
 
 
-def _run(version: str, threads: int, function: Callable[[Any, Any], R], shared: _Sealed, item: _Sealed) -> R:
+def _run(version: str, threads: int, function: Callable[[Any, Any], R], shared: _Sealed, item: Any) -> R:
     if version != bigfkc.__version__:  # a worker may have joined after the check
         raise _other_version(f"one that joined late has {bigfkc.__version__}", version)
     with _gate_lock:
         gate = _gate(threads)
     with gate, one_blas_thread():
-        return function(shared.value, item.value)
+        return function(shared.value, item.value if isinstance(item, _Sealed) else item)

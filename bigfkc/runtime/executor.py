@@ -29,11 +29,27 @@ class Executor(ABC):
     ) -> list[R]:
         """`function(shared, item)` for each item, in order. A task may run more than once."""
 
+    def map_merged(
+        self,
+        function: Callable[[S, T], R],
+        merge: Callable[[S, list[R]], R],
+        group: int,
+        shared: S,
+        items: Sequence[T],
+        finished: Finished = unnoticed,
+    ) -> list[R]:
+        """As `map`, but each `group` of results is merged by a worker before the caller gets it."""
+        return self.map(merge, shared, in_groups(self.map(function, shared, items, finished), group))
+
     def require_visible(self, what: str, probe: Callable[[], object]) -> None:  # noqa: B027
         """Raise InputError naming each worker on which `probe` fails."""
 
     def close(self) -> None:  # noqa: B027
         """Stop the tasks that are still running."""
+
+
+def in_groups(items: list[T], size: int) -> list[list[T]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def check_stopped() -> None:

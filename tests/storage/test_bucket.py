@@ -38,6 +38,7 @@ def server(tmp_path_factory):
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     flags = [f"-{name}={port}" for name, port in ports.items()]
     flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
+    flags += ["-volume.max=40"]  # each bucket takes seven
     flags += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", f"-s3.config={folder}/s3.json"]
     environment = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
@@ -192,7 +193,7 @@ def test_a_long_listing_is_split_and_loses_nothing(prefix, monkeypatch):
     keys = sorted([*(f"c/{number}/0" for number in range(120)), "a", "c/x", "zarr.json"])
     for key in keys:
         locate(prefix).put(key, b"1")
-    listings = locate(prefix).listings()
+    listings = locate(prefix).listings(100)
     assert len(listings) > 50
     assert sorted(entry.key for listing in listings for entry in listing()) == keys
     assert sorted(entry.key for entry in locate(prefix).entries()) == keys

@@ -37,11 +37,11 @@ def test_a_pattern_stays_between_slashes_and_skips_what_is_hidden(tmp_path, patt
 
 @pytest.mark.parametrize("keys", [[f"c/{n}/0" for n in range(40)], [f"{n}.0" for n in range(40)]])
 def test_the_parts_of_a_listing_make_up_the_whole(tmp_path, monkeypatch, keys):
-    monkeypatch.setattr(folder, "_KEYS_PER_LISTING", 5)
+    monkeypatch.setattr(folder, "_FAN", 10)
     place = place_with(tmp_path, "zarr.json", *keys)
     (tmp_path / "dangling").symlink_to("absent")
-    listings = pickle.loads(pickle.dumps(place.listings()))
-    assert len(listings) > 5
+    listings = pickle.loads(pickle.dumps(place.listings(4)))
+    assert [len(list(listing())) < 20 for listing in listings] == [True] * 4
     assert sorted(entry.key for listing in listings for entry in listing()) == sorted(["zarr.json", *keys])
     assert joined_digest(objects_digest(listing()) for listing in listings) == objects_digest(place.entries())
 

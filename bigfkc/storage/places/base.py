@@ -64,8 +64,8 @@ class Location(ABC):
         """Every object at or below here, in no set order. A single file has the key ""."""
 
     @abstractmethod
-    def listings(self) -> list[Listing]:
-        """`entries` in parts that can be listed side by side, or in one if there are few."""
+    def listings(self, workers: int) -> list[Listing]:
+        """`entries` in parts, for so many workers to list side by side."""
 
     @abstractmethod
     def level(self) -> tuple[list[str], list[str]]:

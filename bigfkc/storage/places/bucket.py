@@ -71,7 +71,7 @@ class Bucket(Location):
                     for part in pool.map(lambda part: list(part()), rest[first : first + _LISTINGS_AT_ONCE]):
                         yield from part
 
-    def listings(self) -> list[Listing]:
+    def listings(self, workers: int) -> list[Listing]:
         last = next(itertools.islice(self._between("", None), _PAGES_IN_TURN * _PAGE, None), None)
         if last is None:
             return [self.entries]

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -17,7 +18,7 @@ from bigfkc.storage.places.file_lock import file_lock
 if TYPE_CHECKING:
     from zarr.abc.store import Store
 
-_KEYS_PER_LISTING, _MOST_LISTINGS = 2000, 200
+_FAN, _MOST_LISTINGS = 1000, 64
 # A link may dangle or loop, a partial file may have been renamed, and lost+found is closed to users.
 _PASSED_OVER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 
@@ -52,34 +53,34 @@ class Folder(Location):
             aside.unlink(missing_ok=True)
 
     def entries(self) -> Iterator[Entry]:
-        return self._below([""])
+        return self._share(0, 1)
 
-    def listings(self) -> list[Listing]:
-        folders = [""]
-        keys: list[str] = []
-        while folders and len(folders) + len(keys) < _KEYS_PER_LISTING:
-            parent = folders.pop()
-            for kept, names in zip((folders, keys), (self / parent).level(), strict=True):
-                kept += (f"{parent}/{name}" if parent else name for name in names)
-        keys = keys + folders or [""]
-        step = max(_KEYS_PER_LISTING, len(keys) // _MOST_LISTINGS)
-        return [partial(self._below, keys[first : first + step]) for first in range(0, len(keys), step)]
+    def listings(self, workers: int) -> list[Listing]:
+        count = min(workers, _MOST_LISTINGS)
+        return [partial(self._share, number, count) for number in range(count)]
 
-    def _below(self, keys: list[str]) -> Iterator[Entry]:
-        """On plain strings, since pathlib would take most of the time."""
-        root, pending = self.path.as_posix(), list(keys)
+    def _share(self, number: int, count: int) -> Iterator[Entry]:
+        """Every share walks the top of the tree. Where that has fanned out, a key's hash says who goes on."""
+        root, pending = self.path.as_posix(), [("", 1)]  # strings, since pathlib would take most of the time
+
+        def ours(key: str) -> bool:
+            return count == 1 or zlib.crc32(key.encode(errors="surrogateescape")) % count == number
+
         while pending:
-            key = pending.pop()
+            key, fan = pending.pop()  # a fan of 0 is inside this share
             path = f"{root}/{key}" if key else root
             try:
                 status = os.stat(path)  # noqa: PTH116
-                if stat.S_ISDIR(status.st_mode):
-                    pending += (f"{key}/{name}" if key else name for name in os.listdir(path))  # noqa: PTH208
-                else:
-                    yield Entry(key, status.st_size, str(status.st_mtime_ns))
+                names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None  # noqa: PTH208
             except OSError as fault:
-                if fault.errno not in _PASSED_OVER:
-                    raise
+                if fault.errno in _PASSED_OVER:
+                    continue
+                raise
+            if names is not None:
+                keys, fan = [f"{key}/{name}" for name in names] if key else names, fan * len(names)
+                pending += [(k, fan) for k in keys] if fan < _FAN else [(k, 0) for k in keys if ours(k)]
+            elif not fan or ours(key):
+                yield Entry(key, status.st_size, str(status.st_mtime_ns))
 
     def level(self) -> tuple[list[str], list[str]]:
         folders: list[str] = []
