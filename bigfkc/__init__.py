@@ -8,8 +8,8 @@ from bigfkc.version import __version__
 # Resolved on first use: scikit-learn alone costs seconds, and `bigfkc --help` must not pay for it.
 _HOMES = {
     "cluster": "jobs.cluster",
-    "predict": "jobs.daily",
-    "update": "jobs.daily",
+    "predict": "jobs.predict",
+    "update": "jobs.update",
     "export": "jobs.export",
     "describe": "jobs.describing.describe",
     "write_report": "jobs.report.page",
@@ -18,7 +18,11 @@ _HOMES = {
     "Core": "protocol",
     "Problem": "protocol",
     "Hints": "protocol",
+    "Stages": "protocol",
     "Model": "model",
+    "Answer": "model",
+    "Output": "model",
+    "ClusterTree": "cluster_tree",
     "Progress": "runtime.progress",
     "BigfkcError": "errors",
     "InputError": "errors",

@@ -39,6 +39,12 @@ class ClusterTree(Value, name="cluster-tree"):
         np.minimum.at(first, groups, self.labels.astype(np.int64) * n + np.arange(n))
         return np.unique(first[groups], return_inverse=True)[1].astype(np.int32)
 
+    def within(self, leaves: Array, labels: Array) -> Array:
+        """Rows' leaves, where a row whose memberships tie the other way moves to its cluster's first leaf."""
+        if not (astray := self.labels[leaves] != labels).any():
+            return leaves
+        return np.where(astray, np.unique(self.labels, return_index=True)[1][labels], leaves)
+
     def renumbered(self, order: Array) -> Self:
         """The same tree, for a model whose cluster j is the old cluster order[j]."""
         return replace(self, labels=np.argsort(order).astype(np.int32)[self.labels])

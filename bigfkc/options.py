@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
 
-MOST_CLUSTERS = 4096
+MOST_CLUSTERS, MOST_CHOSEN_CLUSTERS = 4096, 1000
 METHODS = {
     "rseKFCM": ("rse", "kfcm"),
     "rseRFCMK": ("rse", "rfcmk"),
@@ -23,6 +23,16 @@ _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str)
 _Count = Annotated[int, Field(ge=1)]
 
 
+def _names(value: Any) -> Any:
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
+    if not names or "" in names or len(set(names)) < len(names):
+        raise ValueError("give each name once")
+    return names
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+
+
 def flag(name: str) -> str:
     """An option's spelling on the command line."""
     return {"n_clusters": "--clusters", "params": "--param"}.get(name, "--" + name.replace("_", "-"))
@@ -32,8 +42,13 @@ def _option(default: Any, metavar: str, description: str) -> Any:
     return Field(default, description=description, json_schema_extra={"metavar": metavar})
 
 
-class _Validated(BaseModel):
+class Declared(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a function's arguments that are options, and were given."""
+        return {name: arguments[name] for name in cls.model_fields if arguments[name] is not None}
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -50,22 +65,12 @@ class _Validated(BaseModel):
             raise InputError(f"{flag(name)}{shown}: {cause}. {cls.model_fields[name].description}") from None
 
 
-class ResourceOptions(_Validated):
-    """Options that never change the result, and so may differ when a run is resumed."""
-
+class Budget(Declared):
     memory: int | None = _option(
         None,
         "SIZE",
         "Peak memory here and on each Dask worker, as in 2GiB. Default: 3/4 of the limit.",
     )
-    workers: _Count | None = _option(None, "N", "Blocks worked on at once. Default: one for each core.")
-    scheduler: Any = _option(
-        None, "WHERE", "threads (the default), processes, a tcp:// or tls:// address, or a scheduler file."
-    )
-    patience: Annotated[float, Field(gt=0)] = _option(
-        60.0, "SECONDS", "How long to wait for a Dask scheduler or its first worker. Default: 60."
-    )
-    overwrite: bool = _option(False, "", "Replace an existing bigfkc result.")
 
     @field_validator("memory", mode="before")
     @classmethod
@@ -76,13 +81,24 @@ class ResourceOptions(_Validated):
             raise ValueError("that is not a size") from None
 
 
+class ResourceOptions(Budget):
+    """Options that never change the result, and so may differ when a run is resumed."""
+
+    workers: _Count | None = _option(None, "N", "Blocks worked on at once. Default: one for each core.")
+    scheduler: Any = _option(
+        None, "WHERE", "threads (the default), processes, a tcp:// or tls:// address, or a scheduler file."
+    )
+    patience: Annotated[float, Field(gt=0)] = _option(
+        60.0, "SECONDS", "How long to wait for a Dask scheduler or its first worker. Default: 60."
+    )
+    overwrite: bool = _option(False, "", "Replace an existing bigfkc result.")
+
+
 class LabelOptions(ResourceOptions):
     """Options of every command that reads rows and writes labels."""
 
     array: str | None = _option(None, "PATH", "Which array of a store or file to read, as in obsm/X_pca.")
-    columns: tuple[str, ...] | None = _option(
-        None, "A,B", "Columns or variables to use. Default: the numeric ones."
-    )
+    columns: Names | None = _option(None, "A,B", "Columns or variables to use. Default: the numeric ones.")
     feature_dim: str | None = _option(None, "NAME", "The axis that holds the features. Default: the last.")
     weights: Any = _option(None, "NAME", "A column or array of row weights.")
     missing: Annotated[Literal["skip", "error"], _AnyCase] = _option(
@@ -91,14 +107,6 @@ class LabelOptions(ResourceOptions):
     top: Annotated[int, Field(ge=0)] | None = _option(
         None, "N", "Keep each row's N largest memberships; 0 keeps none. Default: all."
     )
-
-    @field_validator("columns", mode="before")
-    @classmethod
-    def _names(cls, value: Any) -> Any:
-        names = [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
-        if not names or "" in names or len(set(names)) < len(names):
-            raise ValueError("name each column once")
-        return names
 
     @field_validator("feature_dim", mode="before")
     @classmethod
@@ -115,16 +123,26 @@ class UpdateOptions(LabelOptions):
 class Options(LabelOptions):
     """The options of `cluster`."""
 
-    n_clusters: tuple[int, int] = _option(..., "N|A:B", "How many clusters, or a range to choose from.")
+    n_clusters: tuple[int, int] | None = _option(
+        None, "N|A:B|auto", "How many clusters, or a range to choose from. Default: auto, from 1 to 1,000."
+    )
+    min_cluster_size: _Count | None = _option(
+        None, "N", "The fewest rows that make a cluster when k is chosen. Default: from the data."
+    )
     method: str | None = _option(
         None, "NAME", f"A strategy and an algorithm on Gaussian kernels: {', '.join(METHODS)}."
     )
-    strategy: Annotated[Literal["auto", "exact", "rse", "sp", "online", "approx"], _AnyCase] = _option(
+    strategy: Annotated[str, _AnyCase] = _option(
         "auto", "NAME", "auto (the default), exact, rse, sp, online or approx."
     )
     algorithm: Annotated[Any, _AnyCase] = _option("kfcm", "NAME", "The core. Default: kfcm.")
     kernel: Annotated[str | None, _AnyCase] = _option(
         None, "NAME", "graph (kfcm's default), rbf, linear, cosine, polynomial or laplacian."
+    )
+    metric: Annotated[Literal["euclidean", "cosine"], _AnyCase] = _option(
+        "euclidean",
+        "NAME",
+        "For the graph kernel: euclidean (the default), or cosine to ignore rows' lengths.",
     )
     m: Annotated[Annotated[float, Field(gt=1, le=10)] | Literal["auto"], _AnyCase] = _option(
         "auto", "M", "The fuzzifier: above 1, or auto (the default)."
@@ -133,11 +151,14 @@ class Options(LabelOptions):
         "auto", "GAMMA", "The kernel's inverse width, as in exp(-gamma d²), or auto (the default)."
     )
     params: dict[str, Any] = _option({}, "NAME=VALUE", "An algorithm's own parameter. Repeat it for several.")
-    sample_size: _Count | None = _option(None, "N", "Points in a sample or a summary.")
+    sample_size: _Count | None = _option(None, "N", "Points in a sample or a coreset.")
     batch_size: _Count | None = _option(None, "N", "New points in each batch of sp and online.")
     landmarks: _Count | None = _option(None, "N", "The most points that a row is compared with.")
-    sampling: Annotated[Literal["uniform", "progressive", "importance"], _AnyCase] = _option(
-        "uniform", "NAME", "How rse samples: uniform (the default), progressive or importance."
+    sampling: Annotated[Literal["auto", "uniform", "rare", "progressive", "importance"], _AnyCase] = _option(
+        "auto",
+        "NAME",
+        "How rse samples: uniform, rare, progressive or importance. Default: rare for the graph kernel, "
+        "else uniform.",
     )
     prototypes: Annotated[Literal["summary", "medoids"], _AnyCase] = _option(
         "summary", "NAME", "What sp and online carry: summary (the default), or medoids as in the papers."
@@ -153,6 +174,8 @@ class Options(LabelOptions):
     @field_validator("n_clusters", mode="before")
     @classmethod
     def _ends(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.lower() == "auto":
+            return None
         if isinstance(value, range) and value and value.step == 1:
             return value[0], value[-1]
         ends = value.split(":") if isinstance(value, str) else value
@@ -161,10 +184,10 @@ class Options(LabelOptions):
 
     @field_validator("n_clusters")
     @classmethod
-    def _in_order(cls, ends: tuple[int, int]) -> tuple[int, int]:
-        low, high = ends
-        if low > high or low < (1 if low == high else 2):
-            raise ValueError("give a number from 1, or a rising range from 2")
+    def _in_order(cls, ends: tuple[int, int] | None) -> tuple[int, int] | None:
+        low, high = ends or (1, 1)
+        if not 1 <= low <= high:
+            raise ValueError("give a number from 1, a rising range, or auto")
         if high > MOST_CLUSTERS:
             raise ValueError(f"the limit is {MOST_CLUSTERS:,}")
         return ends
@@ -175,6 +198,10 @@ class Options(LabelOptions):
         if isinstance(value, type) or not (isinstance(value, str) or hasattr(value, "accepted_hints")):
             raise ValueError("give a name, or an instance of a subclass of bigfkc.Core")
         return value
+
+    @property
+    def cluster_range(self) -> tuple[int, int]:
+        return self.n_clusters or (1, MOST_CHOSEN_CLUSTERS)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -188,7 +215,30 @@ class Options(LabelOptions):
         for key, value in implied.items():
             if key in options.model_fields_set and getattr(options, key) not in (value, "auto"):
                 raise InputError(f"--method {name} means {flag(key)} {value}. Leave out one of the two.")
+        if options.kernel == "graph" and options.sampling == "auto":  # the papers' sample is uniform
+            implied["sampling"] = "uniform"
         return options.model_copy(update={**implied, "method": name, "kernel": options.kernel or "rbf"})
+
+
+class ExportOptions(Budget):
+    layers: Names = _option(
+        ("label", "memberships"),
+        "A,B",
+        "What to write: label, memberships, certainty, outlier_score, leaf, or an output of the model's own. "
+        "Default: label,memberships.",
+    )
+    level: tuple[_Count, ...] = _option(
+        (), "K", "Add label_K, the tree's cut into K clusters. May be repeated."
+    )
+    keep: Names | None = _option(None, "A,B", "Columns of the input to write too, such as an id.")
+    input: Any = _option(None, "PATH", "Where the input is, if it has moved. Only --keep reads it.")
+
+    @field_validator("level", mode="before")
+    @classmethod
+    def _several(cls, value: Any) -> Any:
+        return (
+            value.split(",") if isinstance(value, str) else value if hasattr(value, "__iter__") else [value]
+        )
 
 
 def scheduler_of(resources: ResourceOptions) -> Any:

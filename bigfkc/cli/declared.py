@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 import click
 
 from bigfkc.errors import InputError
-from bigfkc.options import ResourceOptions, flag
+from bigfkc.options import Declared, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+_REPEATABLE = ("keep", "layers", "level")
 
-def flags_of(options: type[ResourceOptions]) -> Callable[[Command], Command]:
+
+def flags_of(options: type[Declared]) -> Callable[[Command], Command]:
     """Values stay text, and None if absent, so that validation and defaults have one home."""
 
     def decorate(command: Command) -> Command:
@@ -24,6 +26,8 @@ def flags_of(options: type[ResourceOptions]) -> Callable[[Command], Command]:
                 how |= {"is_flag": True}
             elif name == "params":
                 how |= {"multiple": True, "callback": _pairs}
+            elif name in _REPEATABLE:
+                how |= {"multiple": True, "callback": lambda context, option, texts: ",".join(texts) or None}
             short = ["-k"] if name == "n_clusters" else []
             command = click.option(*short, flag(name), name, required=field.is_required(), **how)(command)
         return command

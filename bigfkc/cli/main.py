@@ -12,7 +12,7 @@ from bigfkc.cli import describe, describing
 from bigfkc.cli.declared import flags_of
 from bigfkc.cli.outcome import Outcome, Stopped, output_flags, stop_on_signals
 from bigfkc.errors import InputError, TemporaryError
-from bigfkc.options import LabelOptions, Options, UpdateOptions
+from bigfkc.options import ExportOptions, LabelOptions, Options, UpdateOptions
 from bigfkc.runtime.process import tune_own_process
 from bigfkc.runtime.progress import Progress
 
@@ -127,16 +127,13 @@ def info(result: str, as_json: bool) -> None:
 @commands.command()
 @click.argument("result")
 @click.argument("file")
-@click.option(
-    "--keep", metavar="A,B", multiple=True, help="Columns of the input to write too, such as an id."
-)
-@click.option("--input", metavar="PATH", help="Where the input is, if it has moved. Only --keep reads it.")
+@flags_of(ExportOptions)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
-def export(result: str, file: str, keep: tuple[str, ...], input: str | None, **flags: Any) -> None:
-    """Write a result's labels and memberships to a .parquet, .csv, .csv.gz or .tif FILE."""
+def export(**flags: Any) -> None:
+    """Write a result's labels, memberships or other layers to a .parquet, .csv, .csv.gz or .tif FILE."""
     Outcome.taken_from(flags).of(
-        lambda progress: bigfkc.export(result, file, keep=",".join(keep) or (), input=input),
+        lambda progress: bigfkc.export(**flags),
         lambda report: f"Wrote {report['rows']:,} rows to {report['file']}",
     )
 

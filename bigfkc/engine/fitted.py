@@ -1,14 +1,17 @@
 """Everything that labelling and updating need, as one stored value."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from bigfkc.cluster_tree import ClusterTree
+from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Preparation
 from bigfkc.errors import InputError
-from bigfkc.model import Model
+from bigfkc.model import Answer, Model, Output
 from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Hints
@@ -33,6 +36,20 @@ class Renumbered(Model, name="renumbered"):
         d2, u = self.inner.evaluate(rows)
         return d2.take(self.order, axis=1), u.take(self.order, axis=1)
 
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return self.inner.outputs
+
+    def answer(self, rows: Array) -> Answer:
+        said = self.inner.answer(rows)
+        d2, u = (table.take(self.order, axis=1) for table in (said.sq_distances, said.memberships))
+        moved = {o.name: said.outputs[o.name].take(self.order, axis=1) for o in self.outputs if o.per_cluster}
+        return Answer(d2, u, said.outputs | moved, said.distance_from_data)
+
+    @cached_property
+    def tree(self) -> ClusterTree | None:
+        return self.inner.tree and self.inner.tree.renumbered(self.order)
+
 
 @dataclass(frozen=True, eq=False)
 class Fitted(Value, name="fitted"):
@@ -46,6 +63,8 @@ class Fitted(Value, name="fitted"):
     feature_names: tuple[str, ...] | None = None
     hints: Hints = field(default_factory=Hints)  # they index `pinned`
     pinned: Coreset | None = None
+    outliers: OutlierScale | None = None
+    drawn_rows: Coreset | None = None  # prepared rows drawn from the data, if `summary` holds means instead
 
     @property
     def n_clusters(self) -> int:
@@ -63,6 +82,11 @@ class Fitted(Value, name="fitted"):
     def core_model(self) -> Model:
         """The model as the core returned it."""
         return self.model.inner if isinstance(self.model, Renumbered) else self.model
+
+    @property
+    def raw_rows(self) -> Coreset:
+        """Prepared rows that stand for the data. A model without outlier scores may only have means."""
+        return self.drawn_rows or self.summary
 
     def sq_distances(self, rows: Any) -> Array:
         return self.model.sq_distances(self._points(rows))

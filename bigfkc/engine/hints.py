@@ -27,15 +27,18 @@ def hints_for(options: Options, core: Core, n_rows: int) -> Hints:
                 f"The {core.name} algorithm ignores {flag(kind)}. "
                 f"Leave it out, or set --algorithm to one that takes it: {', '.join(TAKERS[kind])}."
             )
-    fewest, most = options.n_clusters
-    hints = Hints(
-        **{kind: _checked(kind, _read(kind, given[kind], n_rows), n_rows, fewest) for kind in given}
-    )
+    most = options.cluster_range[1]
+    hints = Hints(**{kind: _checked(kind, _read(kind, given[kind], n_rows), n_rows, most) for kind in given})
     if not hints.kinds:
         names = " and ".join(map(flag, given))
         raise InputError(f"There are no hints in {names}. Give some, or use an algorithm that needs none.")
     _require_consistent(hints, most)
     return hints
+
+
+def fewest_clusters(hints: Hints) -> int:
+    """That can hold the known labels, and a pair that belongs apart."""
+    return max(int(hints.known_labels[:, 1].max(initial=0)) + 1, 2 if len(hints.should_not_link) else 1)
 
 
 def _read(kind: str, source: Any, n_rows: int) -> Array:

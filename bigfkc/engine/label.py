@@ -1,53 +1,100 @@
 """The label pass: a model applied to every row, block by block."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Self
 
 import numpy as np
 
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import tile_rows
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
+from bigfkc.errors import InputError, listing
 from bigfkc.metrics.statistics import Statistics
-from bigfkc.model import Model
+from bigfkc.model import LEAVES, Model, Output
 from bigfkc.numerics.largest import largest
-from bigfkc.storage.results.row_arrays import FILL_VALUES, RowArrays, trailing_shapes
+from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays
 from bigfkc.values import Array
+
+LABELS = Output("labels", "int32", fill=-1)
+MEMBERSHIPS = Output("memberships", per_cluster=True)
+MEMBERSHIP_CLUSTERS = Output("membership_clusters", "int32", fill=-1, per_cluster=True)
+OUTLIER_SCORES = Output("outlier_scores")
+DISTANCES = Output("distances", "float64", per_cluster=True)  # for the estimators; never stored
+_OURS = (LABELS, MEMBERSHIPS, MEMBERSHIP_CLUSTERS, OUTLIER_SCORES, DISTANCES)
+
+
+def outputs_of(fitted: Fitted, top: int | None) -> tuple[Output, ...]:
+    """The arrays that a result of this model has."""
+    taken = {*RESERVED_NAMES, *(output.name for output in _OURS)}
+    for output in fitted.model.outputs:
+        if output.name in taken or not output.name.isidentifier():
+            raise InputError(
+                f"A model's output cannot be named {output.name!r}. Use an identifier other than "
+                f"{listing(sorted(taken))}."
+            )
+        taken.add(output.name)
+    ranks, scores = [MEMBERSHIP_CLUSTERS] * bool(top), [OUTLIER_SCORES] * bool(fitted.outliers)
+    outputs = LABELS, MEMBERSHIPS, *ranks, *fitted.model.outputs, *scores
+    return tuple(output for output in outputs if top != 0 or not output.per_cluster)
 
 
 @dataclass(frozen=True, eq=False)
 class Labeller:
-    """The part of a fitted model that the workers need."""
+    """The part of a fitted model that the workers need, and the outputs that are asked of it."""
 
     preparation: Preparation
     model: Model
+    outliers: OutlierScale | None
     n_features: int
     tile_rows: int
     top: int | None
+    outputs: tuple[Output, ...]  # each with its shape filled in
 
     @classmethod
-    def of(cls, fitted: Fitted, top: int | None) -> Self:
-        rows = tile_rows(fitted.summary.points.shape[1], fitted.n_clusters)
-        return cls(fitted.preparation, fitted.model, fitted.n_features, rows, top)
+    def of(cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...] | None = None) -> Self:
+        k, outputs = fitted.n_clusters, outputs_of(fitted, top) if outputs is None else outputs
+        shaped = tuple(replace(o, shape=(min(top or k, k),)) if o.per_cluster else o for o in outputs)
+        rows = tile_rows(fitted.summary.points.shape[1], k)
+        return cls(fitted.preparation, fitted.model, fitted.outliers, fitted.n_features, rows, top, shaped)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(np.dtype(output.dtype).itemsize * math.prod(output.shape) for output in self.outputs)
 
     def __call__(self, rows: Usable) -> tuple[dict[str, Array], Statistics]:
-        """The block's part of each of the result's arrays, skipped rows included, and its statistics."""
-        k = self.model.n_clusters
-        shapes, n_rows = trailing_shapes(k, self.top), len(rows if rows.mask is None else rows.mask)
-        out = {name: np.empty((len(rows), *shape), FILL_VALUES[name].dtype) for name, shape in shapes.items()}
-        statistics = Statistics.empty(k, self.n_features, skipped=n_rows - len(rows))
+        """The block's part of each output, skipped rows included, and its statistics."""
+        n_rows = len(rows if rows.mask is None else rows.mask)
+        out = {output.name: np.empty((len(rows), *output.shape), output.dtype) for output in self.outputs}
+        statistics = Statistics.empty(self.model.n_clusters, self.n_features, skipped=n_rows - len(rows))
         for span, tile in rows.tiles(self.tile_rows):
-            d2, u = self.model.evaluate(self.preparation(tile.values))
-            out["labels"][span] = statistics.add(tile.values, tile.numbers, tile.weights, d2, u, self.model.m)
-            if self.top is None:
-                out["memberships"][span] = u
-            elif self.top:
-                kept = largest(np.ascontiguousarray(u, np.float32), min(self.top, k))
-                out["memberships"][span], out["membership_clusters"][span] = kept
-        return {name: spread(array, rows.mask, FILL_VALUES[name]) for name, array in out.items()}, statistics
+            values = self._tile(tile, statistics, set(out))
+            for name, array in out.items():
+                array[span] = values[name]
+        return {o.name: spread(out[o.name], rows.mask, o.fill) for o in self.outputs}, statistics
+
+    def _tile(self, tile: Usable, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
+        points = self.preparation(tile.values)
+        answer = self.model.answer(points)
+        d2, u = answer.sq_distances, answer.memberships
+        labels = statistics.add(tile.values, tile.numbers, tile.weights, d2, u, self.model.m)
+        values = {**answer.outputs, LABELS.name: labels, MEMBERSHIPS.name: u}
+        if DISTANCES.name in wanted:
+            values[DISTANCES.name] = np.sqrt(d2)
+        if self.outliers and OUTLIER_SCORES.name in wanted:
+            values[OUTLIER_SCORES.name] = self.outliers.scores(points, answer)
+        if LEAVES.name in wanted and (tree := self.model.tree):
+            values[LEAVES.name] = tree.within(values[LEAVES.name], labels)
+        if self.top:
+            kept, clusters = largest(np.ascontiguousarray(u, np.float32), min(self.top, u.shape[1]))
+            own = wanted & {output.name for output in self.model.outputs if output.per_cluster}
+            values |= {name: np.take_along_axis(values[name], clusters, axis=1) for name in own}
+            values |= {MEMBERSHIPS.name: kept, MEMBERSHIP_CLUSTERS.name: clusters}
+        return values
 
 
 def spread(values: Array, mask: Array | None, fill: object) -> Array:

@@ -44,6 +44,21 @@ class Learner:
         fewest, most = self.n_clusters
         return min(most, max(fewest, _WORKING_CLUSTERS))
 
+    def memory(self, n_points: int, n_features: int) -> int:
+        """Peak bytes of the final fit, whatever number of clusters is chosen."""
+        fewest, most = self.n_clusters[0], min(self.n_clusters[1], n_points)
+        if fewest >= most or self.chooser is None:
+            return self.core.memory(n_points, n_features, most)
+        if self.core.takes_dissimilarities:
+            counting = (
+                self.chooser.memory(n_points, _EMBEDDED_AXES, most) + 24 * _EMBEDDING_ANCHORS * n_points
+            )
+            return max(counting, self.core.memory(n_points, n_features, most))
+        # The worst is at the most clusters that all the points afford, or at the most of all.
+        counts = int(np.clip(MOST_MEMBERSHIPS // n_points, fewest, most)), most
+        fits = [self.core.memory(min(n_points, affordable_points(k)), n_features, k) for k in counts]
+        return max(*fits, self.chooser.memory(n_points, n_features, most))
+
     def step(
         self,
         data: Coreset,

@@ -4,7 +4,7 @@ import numpy as np
 
 from bigfkc.engine.plan import PILOT_ROWS
 from bigfkc.engine.reading import Usable
-from bigfkc.engine.sampling import draw_candidates
+from bigfkc.engine.sampling import Draw, draw_candidates
 from bigfkc.engine.scan import Scan, keyed_rng
 
 _RUNS = 64  # of consecutive rows; each costs at most a chunk or two of reading
@@ -20,7 +20,8 @@ def read_pilot(scan: Scan, seed: int) -> Usable:
         numbers = (starts[:, None] + np.arange(length)).ravel()
     pilot = scan.gather("pilot", numbers).weighty()
     if len(pilot) < len(numbers) // 8 or not len(pilot):  # most of the input is masked
-        found = draw_candidates(scan, PILOT_ROWS, seed, None, phase="searching for usable rows")
+        phase = "searching for usable rows"
+        found = draw_candidates(scan, Draw(PILOT_ROWS, Draw.key_for(seed, phase), None), phase)[0]
         rows = scan.gather("pilot", np.sort(found.numbers))
         return Usable(rows.values, np.ones(len(rows)), rows.numbers)  # the draw has applied the weights
     return pilot

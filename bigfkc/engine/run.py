@@ -1,22 +1,34 @@
-"""From options to an open source and a planned fit, for jobs and estimators alike. Nothing is written."""
+"""A run: a source, how it gets its model, and what that may use. Building one starts and writes nothing."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.hints import hints_for
-from bigfkc.engine.memory import needs_of
-from bigfkc.engine.plan import Plan, plan_for
+from bigfkc.engine.hints import fewest_clusters, hints_for
+from bigfkc.engine.label import Labeller
+from bigfkc.engine.learner import Learner
+from bigfkc.engine.memory import fitting_memory, labelling_memory
+from bigfkc.engine.plan import Plan, blocks_for, written_block_bytes
+from bigfkc.engine.planner import plan_for
 from bigfkc.engine.scan import Scan
-from bigfkc.engine.strategies.fitting import Fitting, Retained
+from bigfkc.engine.strategies.base import Fitting
+from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.update import LOYALTY, update_plan, updated
+from bigfkc.errors import InputError
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core, Hints
 from bigfkc.retry import retried
+from bigfkc.runtime.local import Threads
+from bigfkc.runtime.memory import usable_cores
 from bigfkc.runtime.progress import log
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.source import Selection, Source
+from bigfkc.values import flatten
 
 
 def source_for(data: Any, options: LabelOptions) -> Source:
@@ -31,28 +43,101 @@ def source_for(data: Any, options: LabelOptions) -> Source:
 
 
 @dataclass(frozen=True, eq=False)
-class Setup:
+class Run:
     source: Source
-    options: Options
-    core: Core
-    hints: Hints
+    options: LabelOptions
     plan: Plan
+    most_clusters: int
     resources: Resources
+    # The model, and the rows themselves if fitting has left all of them in memory.
+    fit: Callable[[Scan], tuple[Fitted, Source | None]]
+    learner: Learner | None = None
+    hints: Hints = field(default_factory=Hints)
 
     @classmethod
-    def of(cls, data: Any, options: Options, core: Core) -> Self:
-        source = source_for(data, options)
-        hints = hints_for(options, core, source.layout.n_rows)
-        plan = plan_for(options, source.layout, core)
-        needs = needs_of(plan, source, core, options.n_clusters[1], options.top, len(hints.rows))
-        return cls(source, options, core, hints, plan, Resources.of(options, needs))
+    def clustering(cls, source: Source, options: Options, core: Core) -> Self:
+        n_rows, (fewest, most) = source.layout.n_rows, options.cluster_range
+        hints, plan = hints_for(options, core, n_rows), plan_for(options, source.layout, core)
+        fewest = max(fewest, min(fewest_clusters(hints), most))
+        most = max(fewest, min(most, strategy_of(plan).most_clusters(plan)))
+        chooser = None if core.chooses_n_clusters or fewest == most else core_for(Options.parse({}))
+        learner = Learner(
+            core, (fewest, most), plan.seed, n_rows, min_cluster_size=plan.min_cluster_size, chooser=chooser
+        )
+        if plan.min_cluster_size and fewest == most and not core.chooses_n_clusters:
+            log.info(f"--min-cluster-size is ignored: {core.name} only uses it to choose -k")
+
+        def fit(scan: Scan) -> tuple[Fitted, Source | None]:
+            followed = scan.once("plan", lambda: plan)  # a resumed run follows the plan that it began with
+            return strategy_of(followed).fit(Fitting(scan, followed, learner, hints))
+
+        memory = fitting_memory(plan, source, learner, options.top, len(hints.rows))
+        return cls(source, options, plan, most, Resources.of(options, memory), fit, learner, hints)
+
+    @classmethod
+    def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
+        k, blocks = fitted.n_clusters, blocks_for(source.layout, fitted.n_clusters, options.top)
+        held = 3 * sum(array.nbytes for array in flatten(fitted)[1].values())
+        memory = labelling_memory(source, blocks, k, options.top, held)
+        plan = replace(fitted.plan, block_shape=blocks.shape)
+        return cls(source, options, plan, k, Resources.of(options, memory), lambda scan: (fitted, None))
+
+    @classmethod
+    def updating(
+        cls,
+        source: Source,
+        options: LabelOptions,
+        old: Fitted,
+        core: Core,
+        decay: float = 0.0,
+        loyalty: float = LOYALTY,
+    ) -> Self:
+        if core.takes_dissimilarities:
+            raise InputError(
+                "A model of a precomputed matrix cannot be updated. Cluster the enlarged matrix instead."
+            )
+        layout, k = source.layout, old.n_clusters
+        plan = replace(update_plan(old), block_shape=blocks_for(layout, k, options.top).shape)
+        learner = Learner(
+            core, (k, k), plan.seed, layout.n_rows, old.hints, old.pinned, plan.min_cluster_size
+        )
+
+        def fit(scan: Scan) -> tuple[Fitted, None]:
+            return updated(old, learner, scan, decay, loyalty), None
+
+        memory = fitting_memory(plan, source, learner, options.top, len(old.summary))
+        return cls(source, options, plan, k, Resources.of(options, memory), fit, learner)
 
     @property
     def blocks(self) -> Blocks:
         return Blocks(self.source.layout.grid, self.plan.block_shape)
 
-    def fit(self, scan: Scan) -> tuple[Fitted, Retained | None]:
-        plan = scan.once("plan", lambda: self.plan)  # a resumed run follows the plan that it began with
-        return Fitting(
-            scan, plan, self.core, self.options.n_clusters, self.hints, self.source.layout.n_rows
-        ).run()
+    @property
+    def threads(self) -> int:
+        """For work on the driver, wherever the workers are."""
+        wanted = min(self.resources.workers or usable_cores(), usable_cores())
+        return self.resources.needs.workers_within(self.resources.budget, wanted)
+
+    def label_blocks(self, labeller: Labeller) -> Blocks:
+        """Known only after the fit: many clusters, or a model's own outputs, make the blocks smaller."""
+        blocks, layout = self.blocks, self.source.layout
+        rows = written_block_bytes(blocks, self.most_clusters, self.options.top) // max(labeller.row_bytes, 1)
+        return blocks if rows >= blocks.rows else Blocks.following(layout.grid, layout.chunks, max(1, rows))
+
+    @contextmanager
+    def started(self) -> Iterator[Scan]:
+        """Workers that can see the source, and a scan of it that saves nothing and shows nothing."""
+        source, blocks = self.source, self.blocks
+        with self.resources.executor() as executor:
+            executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
+            yield Scan(source, blocks, executor, self.options.missing == "error", threads=self.threads)
+
+
+@contextmanager
+def labelling_scan(scan: Scan, blocks: Blocks, retained: Source | None) -> Iterator[Scan]:
+    """Rows that the fit has left in memory are labelled where they are."""
+    if retained is None:
+        yield replace(scan, blocks=blocks)
+    else:
+        with closing(Threads(scan.threads)) as here:
+            yield replace(scan, source=retained, blocks=blocks, executor=here)

@@ -1,11 +1,12 @@
-"""One-pass priority sampling. A row's luck depends only on the seed and its number, never on the chunking.
+"""One-pass priority sampling. A row's draw depends only on the seed and its number, never on the chunking.
 
-Each row gets the priority importance / luck, with luck uniform on (0, 1], and the highest are kept. If τ is
-the highest priority left out, weighting a kept row by max(1, τ / importance) makes every sum unbiased.
+Each row gets the priority importance / draw, with the draw uniform on (0, 1], and the highest are kept. If τ
+is the highest priority left out, weighting a kept row by max(1, τ / importance) makes every sum unbiased.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -60,14 +61,16 @@ class Candidates(Value, name="candidates"):
     seen_rows: int  # that they were chosen from
     seen_weight: float
 
+    def best(self, size: int) -> tuple[Array, float]:
+        """Where the highest priorities are, in row order, and the highest that is left out."""
+        if len(self.numbers) <= size:
+            return np.argsort(self.numbers), 0.0
+        ranked = np.argpartition(-self.priority, size)
+        return ranked[:size][np.argsort(self.numbers[ranked[:size]])], float(self.priority[ranked[size]])
+
     def sample(self, size: int) -> tuple[Coreset, Array]:
         """The nested sample of this size, in row order, and its rows' numbers."""
-        if len(self.numbers) <= size:
-            kept, threshold = np.arange(len(self.numbers)), 0.0
-        else:
-            ranked = np.argpartition(-self.priority, size)
-            kept, threshold = ranked[:size], self.priority[ranked[size]]
-        kept = kept[np.argsort(self.numbers[kept])]
+        kept, threshold = self.best(size)
         weights = self.weights[kept] * np.maximum(1, threshold / self.importance[kept])
         if threshold and (self.importance == 1).all():  # the count is known, and need not be estimated
             weights = self.weights[kept] * (self.seen_weight / size)
@@ -75,64 +78,136 @@ class Candidates(Value, name="candidates"):
 
 
 @dataclass(frozen=True, eq=False)
-class _Draw:
-    count: int
+class Draw:
+    """How to find the candidates for a sample of `size`. Without a preparation, only numbers are kept."""
+
+    size: int
     key: int
     preparation: Preparation | None
-    remoteness: Remoteness | None
+    favour: Callable[[Usable], Array] | None = None  # a factor on each row's importance; 0 leaves it out
     threshold: float = 0.0  # a lower priority can no longer make it
+
+    @staticmethod
+    def key_for(seed: int, purpose: str) -> int:
+        return int(keyed_rng(seed, purpose).integers(2**63))
+
+    def after(self, kept: Candidates | None) -> Self:
+        full = kept is not None and len(kept.numbers) > self.size
+        return replace(self, threshold=float(kept.priority.min())) if kept and full else self
+
+    def added(self, kept: Candidates | None, block: Usable) -> Candidates | None:
+        if not len(rows := block.weighty()):
+            return kept
+        importance = rows.weights * self.favour(rows) if self.favour else rows.weights
+        priority = _priorities(rows.numbers, importance, np.uint64(self.key))
+        chosen = np.flatnonzero(priority > self.threshold)
+        chosen = chosen[_highest(priority[chosen], self.size + 1)]
+        few = rows[chosen]
+        values = self.preparation(few.values) if self.preparation else np.empty((len(few), 0))
+        found = values, few.weights, importance[chosen], priority[chosen], few.numbers
+        return _merged([kept, Candidates(*found, len(rows), float(rows.weights.sum()))], self.size + 1)
 
 
 def draw_candidates(
-    scan: Scan,
-    size: int,
-    seed: int,
-    preparation: Preparation | None,
-    remoteness: Remoteness | None = None,
-    phase: str = "sampling",
-) -> Candidates:
-    """Enough candidates for a sample of `size`. Without a preparation, only their numbers are kept."""
-    draw = _Draw(size + 1, int(keyed_rng(seed, phase).integers(2**63)), preparation, remoteness)
-
-    def with_threshold(kept: Candidates | None) -> _Draw:
-        full = kept is not None and len(kept.numbers) == draw.count
-        return replace(draw, threshold=float(kept.priority.min())) if kept and full else draw
+    scan: Scan, draw: Draw, phase: str = "sampling", beside: Draw | None = None
+) -> tuple[Candidates, Candidates | None]:
+    """One pass, for the candidates of `draw` and of any draw beside it."""
+    count, each = draw.size + 1, point_bytes(scan.source.layout)
 
     def ration(kept: Candidates | None) -> int:
         """As many blocks as yield a wave's bytes. Of n rows more, about count · n / seen_rows make it."""
         rows = scan.blocks.rows
-        each = rows * draw.count / max(kept.seen_rows if kept else 0, draw.count, rows)
-        return max(2, int(WAVE_BYTES / (each * point_bytes(scan.source.layout))))
+        entering = rows * count / max(kept.seen_rows if kept else 0, count, rows)
+        return max(2, int(WAVE_BYTES / (entering * each)))
 
-    candidates = scan.fold(
+    candidates, others = fold_drawing(
+        scan,
+        beside,
         phase,
         None,
         work=_draw,
-        shared=with_threshold,
-        absorb=lambda kept, parts: _merged([kept, *parts], draw.count),
-        width=scan.wave_tasks(1),
+        shared=draw.after,
+        absorb=lambda kept, parts: _merged([kept, *parts], count),
+        width=scan.wave_tasks(beside.size * each if beside else 1),
         ration=ration,
     )
     if candidates is None:
         raise no_usable_rows(scan.source)
-    return candidates
+    return candidates, others
 
 
-def _draw(draw: _Draw, block_range: BlockRange) -> Candidates | None:
+def _draw(draw: Draw, block_range: BlockRange) -> Candidates | None:
     kept = None
     for _, block in block_range:
-        rows = block.weighty()
-        if not len(rows):
-            continue
-        importance = rows.weights * draw.remoteness(rows) if draw.remoteness else rows.weights
-        priority = _priorities(rows.numbers, importance, np.uint64(draw.key))
-        chosen = np.flatnonzero(priority > draw.threshold)
-        chosen = chosen[_highest(priority[chosen], draw.count)]
-        few = rows[chosen]
-        values = draw.preparation(few.values) if draw.preparation else np.empty((len(few), 0))
-        found = values, few.weights, importance[chosen], priority[chosen], few.numbers
-        kept = _merged([kept, Candidates(*found, len(rows), float(rows.weights.sum()))], draw.count)
+        kept = draw.added(kept, block)
     return kept
+
+
+@dataclass(frozen=True, eq=False)
+class _Drawing(Value, name="drawing"):
+    """A pass's own state, and the candidates found on the way."""
+
+    state: Any
+    kept: Candidates | None = None
+
+
+@dataclass(frozen=True)
+class _Watched(BlockRange):
+    watch: Callable[[Usable], None]
+
+    def __iter__(self) -> Iterator[tuple[int, Usable]]:
+        for index, block in super().__iter__():
+            self.watch(block)
+            yield index, block
+
+
+def fold_drawing(
+    scan: Scan,
+    draw: Draw | None,
+    phase: str,
+    state: Any,
+    *,
+    work: Callable[[Any, BlockRange], Any],
+    shared: Callable[[Any], Any],
+    absorb: Callable[[Any, list[Any]], Any],
+    width: int,
+    ration: Callable[[Any], int] | None = None,
+) -> tuple[Any, Candidates | None]:
+    """`Scan.fold`, which also draws from the rows that it reads. A pass that began without goes on so."""
+
+    def own(whole: Any) -> Any:
+        return whole.state if isinstance(whole, _Drawing) else whole
+
+    def context(whole: Any) -> tuple[Any, ...]:
+        return work, shared(own(whole)), draw.after(whole.kept) if draw and whole is not own(whole) else None
+
+    def absorb_both(whole: Any, parts: list[_Drawing]) -> Any:
+        state = absorb(own(whole), [part.state for part in parts])
+        if draw is None or whole is own(whole):
+            return state
+        return _Drawing(state, _merged([whole.kept, *(part.kept for part in parts)], draw.size + 1))
+
+    last = scan.fold(
+        phase,
+        _Drawing(state) if draw else state,
+        work=_work_drawing,
+        shared=context,
+        absorb=absorb_both,
+        width=width,
+        ration=ration and (lambda whole: ration(own(whole))),
+    )
+    return own(last), last.kept if isinstance(last, _Drawing) else None
+
+
+def _work_drawing(context: tuple[Any, ...], block_range: BlockRange) -> _Drawing:
+    (work, shared, draw), kept = context, None
+
+    def watch(block: Usable) -> None:
+        nonlocal kept
+        kept = draw.added(kept, block)
+
+    part = work(shared, _Watched(**vars(block_range), watch=watch) if draw else block_range)
+    return _Drawing(part, kept)
 
 
 def _merged(parts: list[Candidates | None], count: int) -> Candidates | None:

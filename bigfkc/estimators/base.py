@@ -1,10 +1,11 @@
-"""scikit-learn's conventions over the strategies."""
+"""scikit-learn's conventions over the engine."""
 
 import os
+import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -16,24 +17,25 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, chec
 
 from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.memory import labelling_needs
-from bigfkc.engine.plan import blocks_for
-from bigfkc.engine.run import Setup, source_for
+from bigfkc.engine.label import DISTANCES, LABELS, Labeller, outputs_of
+from bigfkc.engine.run import Run, source_for
 from bigfkc.engine.scan import Scan
-from bigfkc.errors import InputError
-from bigfkc.estimators.per_row import Answer, gathered, lazily, objective, readable
+from bigfkc.errors import InputError, unknown_name
+from bigfkc.estimators.per_row import gathered, lazily, objective, readable
+from bigfkc.model import Output
 from bigfkc.options import Options
-from bigfkc.runtime.schedulers import Resources
-from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Source
 
 
 @dataclass(repr=False, eq=False)
 class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+    """A field that has an option's name is that option."""
+
     method: ClassVar[str | None] = None
 
-    n_clusters: Any = 2
+    n_clusters: int | str | tuple[int, int] | range = 2
     _: KW_ONLY
+    min_cluster_size: int | None = None
     kernel: str | None = None
     m: float | str = "auto"
     gamma: float | str = "auto"
@@ -45,7 +47,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     memory: int | str | None = None
     workers: int | None = None
     scheduler: Any = None
-    random_state: Any = 0
+    random_state: int | np.random.RandomState | None = 0
 
     def fit(
         self,
@@ -64,33 +66,62 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
         options = self._options(weights=weights, seed=seed, **hints)
-        setup = Setup.of(data, options, core_for(options))
-        with self._started(setup.source, setup.blocks, setup.resources) as scan:
-            model = setup.fit(scan)[0]
-            if lazy:
-                self.n_features_in_ = model.n_features
-                self.__dict__.pop("feature_names_in_", None)
-            return self._adopt(model, scan, lazy)
+        core = core_for(options)
+        self._fit(Run.clustering(source_for(data, options), options, core), lazy)
+        if lazy:
+            self.n_features_in_ = self.model_.n_features
+            self.__dict__.pop("feature_names_in_", None)
+        return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, **hints: Any) -> Any:
+        """`fit`, then `transform`."""
         return self.fit(X, sample_weight=sample_weight, **hints).transform(X)
 
     def predict(self, X: Any) -> Any:
         """Each row's cluster of largest membership."""
-        return self._answer(X, "labels")
+        return self.predict_array(X, "labels")
 
     def predict_proba(self, X: Any) -> Any:
         """Memberships, of shape (n_rows, n_clusters)."""
-        return self._answer(X, "memberships")
+        return self.predict_array(X, "memberships")
 
     def transform(self, X: Any) -> Any:
         """Each row's distance to each cluster, in kernel space."""
-        return self._answer(X, "distances")
+        return self.predict_array(X, "distances")
+
+    def score_samples(self, X: Any) -> Any:
+        """Each row's outlier score, negated: the lower, the more abnormal."""
+        return -self.predict_array(X, "outlier_scores")
+
+    def predict_array(self, X: Any, name: str) -> Any:
+        """Any per-row array that a result of this model would hold, such as "leaves" or "typicalities"."""
+        source, options, lazy = self._new_rows(X)
+        outputs = {output.name: output for output in (*outputs_of(self.model_, None), DISTANCES)}
+        if name not in outputs:
+            raise unknown_name("array", name, outputs)
+        run = Run.predicting(source, options, self.model_)
+        with _started(run) as scan:
+            return self._per_row(run, scan, outputs[name], lazy)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negated objective, -Σ w u^m d²."""
-        with self._scanning(X, sample_weight) as (scan, _):
-            return -objective(scan, self.model_)
+        source, options, _ = self._new_rows(X, sample_weight)
+        with _started(Run.predicting(source, options, self.model_)) as scan:
+            return -objective(scan, Labeller.of(self.model_, None, ()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A live client is kept as its address, and lazy labels stay lazy unless they read a passing copy."""
+        state = dict(super().__getstate__())
+        if hasattr(self.scheduler, "scheduler_info"):
+            state["scheduler"] = self.scheduler.scheduler.address
+        if hasattr(labels := state.get("labels_"), "compute"):
+            state["labels_"] = self.labels_.compute() if self._staged else _ByValue(labels)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(labels := state.get("labels_"), _ByValue):  # a shallow copy has not been through pickle
+            state = state | {"labels_": labels.value}
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -118,6 +149,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         chunked = getattr(X, "chunks", None) is not None and not issparse(X)
         if chunked or isinstance(X, str | os.PathLike):
             return X, weights, True
+        if np.ma.is_masked(X):  # scikit-learn would drop the mask, and keep the values under it
+            X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
+        if np.ma.is_masked(weights):
+            weights = weights.filled(0)
         X = validate_data(
             self, X, reset=reset, accept_sparse="csr", ensure_all_finite=self.missing == "error"
         )
@@ -125,40 +160,49 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
         return X, weights, False
 
-    @contextmanager
-    def _started(self, source: Source, blocks: Blocks, resources: Resources) -> Iterator[Scan]:
-        source = readable(source, blocks)
-        with resources.executor() as executor:
-            executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
-            yield Scan(source, blocks, executor, refuse_missing=self.missing == "error")
-
-    @contextmanager
-    def _scanning(self, X: Any, weights: Any = None) -> Iterator[tuple[Scan, bool]]:
-        """A pass over new rows for the fitted model."""
+    def _new_rows(self, X: Any, weights: Any = None) -> tuple[Source, Options, bool]:
         check_is_fitted(self, "model_")
         data, weights, lazy = self._validated(X, weights, reset=False)
-        options, model = self._options(weights=weights), self.model_
+        options = self._options(weights=weights)
         source = source_for(data, options)
-        if source.layout.n_features != model.n_features:
+        if source.layout.n_features != self.model_.n_features:
             raise InputError(
                 f"X has {source.layout.n_features} features, but {type(self).__name__} is expecting "
-                f"{model.n_features} features as input."
+                f"{self.model_.n_features} features as input."
             )
-        blocks = blocks_for(source.layout, model.n_clusters, None)
-        resources = Resources.of(options, labelling_needs(source, blocks, model.n_clusters, None))
-        with self._started(source, blocks, resources) as scan:
-            yield scan, lazy
+        return source, options, lazy
 
-    def _answer(self, X: Any, answer: Answer) -> Any:
-        with self._scanning(X) as (scan, lazy):
-            return (lazily if lazy else gathered)(scan, self.model_, answer)
+    def _per_row(self, run: Run, scan: Scan, output: Output, lazy: bool) -> Any:
+        labeller = Labeller.of(self.model_, None, (output,))
+        return (lazily if lazy else gathered)(replace(scan, blocks=run.label_blocks(labeller)), labeller)
 
-    def _adopt(self, model: Fitted, scan: Scan, lazy: bool) -> Self:
-        for warning in (*scan.source.layout.warnings, *model.notes.warnings):
-            warnings.warn(warning, ConvergenceWarning, stacklevel=3)
-        self.model_: Fitted = model
-        self.n_clusters_ = self._n_features_out = model.n_clusters
-        self.n_iter_ = len(model.notes.history)
-        self.cluster_centers_ = model.centres()
-        self.labels_ = (lazily if lazy else gathered)(scan, model, "labels")
+    def _fit(self, run: Run, lazy: bool) -> Self:
+        with _started(run) as scan:
+            model = run.fit(scan)[0]
+            for warning in (*scan.source.layout.warnings, *model.notes.warnings):
+                warnings.warn(warning, ConvergenceWarning, stacklevel=3)
+            self.model_: Fitted = model
+            self.n_clusters_ = self._n_features_out = model.n_clusters
+            self.n_iter_ = len(model.notes.history)
+            self.cluster_centers_ = model.centres()
+            self.labels_ = self._per_row(run, scan, LABELS, lazy)
+            self._staged = scan.source is not run.source
         return self
+
+
+@contextmanager
+def _started(run: Run) -> Iterator[Scan]:
+    with replace(run, source=readable(run.source, run.blocks)).started() as scan:
+        yield scan
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """Unpickles as the value, whose graph may hold functions that plain pickle cannot name."""
+
+    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(self.value),)

@@ -1,32 +1,62 @@
 """The estimators: one with every choice open, and one for each of the papers' methods."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from bigfkc.algorithms.catalogue import core_for
-from bigfkc.engine.update import updated
+from bigfkc.engine.run import Run
 from bigfkc.estimators.base import Clusterer
+from bigfkc.options import Options
+from bigfkc.protocol import Core
+from bigfkc.signatures import takes
 
-_LOYALTY = (
-    0.01  # early batches may be one corner of the data, so their solution gets little benefit of the doubt
-)
+# Early batches may be one corner of the data, so their solution gets little benefit of the doubt.
+_LOYALTY = 0.01
+_SHARED = """
+
+On Zarr or Dask input, or a path, every per-row result is a lazy Dask array. A row with NaN, infinity or a
+masked value gets the label -1.
+
+Parameters
+----------
+n_clusters
+    How many clusters; or "auto" or a range, for the data to decide. Default: 2.
+scheduler
+    "threads" (the default), "processes", an address, a scheduler file or a `distributed.Client`.
+random_state
+    The seed of all randomness. Default: 0.
+
+Attributes
+----------
+labels_
+    Each row's cluster.
+n_clusters_
+    How many there are.
+cluster_centers_
+    Their weighted means, in the input's units.
+n_iter_
+    The core's iterations.
+model_
+    The fitted model, whose `notes` hold the automatic choices and what the core learned."""
+
+Kind = TypeVar("Kind", bound=type[Clusterer])
 
 
+def _documented(kind: Kind) -> Kind:
+    kind.__doc__ = f"{kind.__doc__}{_SHARED}"
+    return takes(Options)(kind)
+
+
+@_documented
 @dataclass(repr=False, eq=False, kw_only=True)
 class FuzzyKernelClustering(Clusterer):
-    """Fuzzy kernel clustering with the defaults of `bigfkc cluster`, whose options the parameters are.
-
-    `algorithm` is a name or a Core, and `scheduler` may be a `distributed.Client`. On Zarr or Dask input, or
-    a path, every per-row result is a lazy Dask array. A row with NaN or infinity gets the label -1.
-
-    Attributes after `fit`: `labels_`, `n_clusters_`, `cluster_centers_` (in the input's units), `n_iter_`,
-    and `model_`, whose `notes` hold the automatic choices and what the core learned.
-    """
+    """Fuzzy kernel clustering, with the options and defaults of `bigfkc cluster`."""
 
     strategy: str = "auto"
-    algorithm: Any = "kfcm"
+    algorithm: str | Core = "kfcm"
+    metric: str = "euclidean"
     batch_size: int | None = None
-    sampling: str = "uniform"
+    sampling: str = "auto"
     prototypes: str = "summary"
 
 
@@ -41,39 +71,45 @@ class _Incremental(Clusterer):
     prototypes: str = "summary"
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fold one more batch into the summary. Clusters keep their numbers; `labels_` are the batch's."""
+        """Fold one more batch into the coreset. Clusters keep their numbers; `labels_` are the batch's."""
         if not hasattr(self, "model_"):
             return self.fit(X, sample_weight=sample_weight)
-        core = core_for(self._options())
-        with self._scanning(X, sample_weight) as (scan, lazy):
-            return self._adopt(updated(self.model_, core, scan, loyalty=_LOYALTY), scan, lazy)
+        source, options, lazy = self._new_rows(X, sample_weight)
+        return self._fit(
+            Run.updating(source, options, self.model_, core_for(options), loyalty=_LOYALTY), lazy
+        )
 
 
+@_documented
 class RseKFCM(_SampleAndExtend):
-    """Kernel fuzzy c-means on a sample, extended to every row. See FuzzyKernelClustering."""
+    """Kernel fuzzy c-means on a sample, extended to every row."""
 
     method: ClassVar[str] = "rseKFCM"
 
 
+@_documented
 class RseRFCMK(_SampleAndExtend):
-    """Multiple-kernel relational clustering of a sample, extended to every row. See FuzzyKernelClustering."""
+    """Multiple-kernel relational clustering of a sample, extended to every row."""
 
     method: ClassVar[str] = "rseRFCMK"
 
 
+@_documented
 class SpKFCM(_Incremental):
-    """Single-pass kernel fuzzy c-means. See FuzzyKernelClustering."""
+    """Single-pass kernel fuzzy c-means."""
 
     method: ClassVar[str] = "spKFCM"
 
 
+@_documented
 class SpRFCMK(_Incremental):
-    """Single-pass multiple-kernel relational clustering. See FuzzyKernelClustering."""
+    """Single-pass multiple-kernel relational clustering."""
 
     method: ClassVar[str] = "spRFCMK"
 
 
+@_documented
 class OKFCM(_Incremental):
-    """Online kernel fuzzy c-means: batches are clustered independently. See FuzzyKernelClustering."""
+    """Online kernel fuzzy c-means: batches are clustered independently."""
 
     method: ClassVar[str] = "oKFCM"

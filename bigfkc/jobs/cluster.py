@@ -1,55 +1,119 @@
 """The main job."""
 
-import os
 import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
 
 from bigfkc.algorithms.catalogue import core_for
-from bigfkc.engine.run import Setup
-from bigfkc.jobs.estimate import dry_run_report
+from bigfkc.engine.run import Run, source_for
+from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
-from bigfkc.jobs.run import Job, check_output, run
+from bigfkc.jobs.run import Job, check_output, run_job
 from bigfkc.options import Options
+from bigfkc.protocol import Core
 from bigfkc.runtime.progress import Progress
+from bigfkc.signatures import Path, takes
 from bigfkc.storage.places.location import locate
+from bigfkc.storage.results.store import ResultStore
+from bigfkc.storage.source import Source
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
+@takes(Options)
 def cluster(
     input: Any,
-    output: str | os.PathLike[str],
+    output: Path,
     n_clusters: int | str | tuple[int, int] | range | None = None,
     *,
+    min_cluster_size: int | None = None,
+    method: str | None = None,
+    strategy: str | None = None,
+    algorithm: str | Core | None = None,
+    kernel: str | None = None,
+    metric: str | None = None,
+    m: float | str | None = None,
+    gamma: float | str | None = None,
+    params: Mapping[str, Any] | None = None,
+    sample_size: int | None = None,
+    batch_size: int | None = None,
+    landmarks: int | None = None,
+    sampling: str | None = None,
+    prototypes: str | None = None,
+    scale: str | None = None,
+    should_link: Path | ArrayLike | None = None,
+    should_not_link: Path | ArrayLike | None = None,
+    known_labels: Path | ArrayLike | Mapping[int, int] | None = None,
+    seed: int | None = None,
+    array: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    feature_dim: str | int | None = None,
+    weights: str | ArrayLike | None = None,
+    missing: str | None = None,
+    top: int | None = None,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: "str | Client | None" = None,
+    patience: float | None = None,
+    overwrite: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
-    **options: Any,
-) -> Any:
-    """Cluster `input` (a path, a URL, or an array or table in memory) into a result store at `output`.
+) -> Result | Any:  # so that only a dry run's caller has to tell a type checker which it got
+    """Cluster the rows of an input into a result store.
 
-    The keywords are the options of `bigfkc cluster`, with underscores. An unfinished result of the same call
-    is resumed, and a finished one is returned as it is. Returns a Result, or with `dry_run` the plan as a
-    dict. Raises InputError for what the caller must change, and TemporaryError for what is worth retrying.
+    An unfinished result of the same call is resumed, and a finished one is returned as it is. None leaves an
+    option at its default.
+
+    Parameters
+    ----------
+    input
+        A path or a URL; or an array, sparse matrix, frame, or xarray or AnnData object.
+    output
+        Where to write the result: a path or a URL.
+    dry_run
+        Write nothing, and return the plan with an estimate of its time.
+    progress
+        A `Progress` that is told of each phase.
+
+    Returns
+    -------
+    The Result, or with `dry_run` the plan as a dict.
+
+    Raises
+    ------
+    InputError for what the caller must change, and TemporaryError for what is worth retrying.
     """
-    began = time.monotonic()
-    parsed = Options.parse({"n_clusters": n_clusters, **options})
-    core, location = core_for(parsed), locate(output)
+    options, began = Options.parse(Options.among(locals())), time.monotonic()
+    core, location = core_for(options), locate(output)
     with explained_faults():
-        setup = Setup.of(input, parsed, core)
-        job = Job(
-            command="cluster",
-            source=setup.source,
-            output=location,
-            options=parsed,
-            recorded=recorded_options(parsed, setup.hints),
-            blocks=setup.blocks,
-            resources=setup.resources,
-            fit=setup.fit,
-            progress=progress or Progress(),
-            began=began,
-        )
-        if dry_run:
-            check_output(job)
-            return dry_run_report(setup, began)
-        result: Result = run(job)
-        return result
+        run = Run.clustering(_source(input, options, ResultStore(location)), options, core)
+        job = Job("cluster", run, location, recorded_options(options, run.hints), progress, began=began)
+        if not dry_run:
+            return run_job(job)
+        from bigfkc.jobs.dry_run import dry_run_report
+
+        check_output(job)
+        return dry_run_report(run, began)
+
+
+def _source(data: Any, options: Options, store: ResultStore) -> Source:
+    """A rerun keeps the columns of the stored result, which an earlier version may have chosen otherwise."""
+    source, found = source_for(data, options), store.header()
+    if options.columns or not found or (options.overwrite and found["status"] == "complete"):
+        return source
+    if "report" in found:
+        names = tuple(found["report"]["feature_names"] or ())
+    else:
+        names = getattr(store.load("model"), "feature_names", None) or ()
+    if names and names != source.layout.feature_names:
+        with suppress(InputError):
+            earlier = source_for(data, options.model_copy(update={"columns": names}))
+            if earlier.fingerprint() == found["input"]["fingerprint"]:
+                return earlier
+    return source

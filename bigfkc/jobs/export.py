@@ -9,7 +9,10 @@ from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.origin import clustered_input, origin_of
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.storage.export.stored_result import StoredResult
+from bigfkc.options import ExportOptions
+from bigfkc.runtime.memory import MIB, MemoryEstimate, default_budget
+from bigfkc.signatures import Path, takes
+from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult
 from bigfkc.storage.export.target import replacing
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
 from bigfkc.storage.places.location import locate
@@ -17,19 +20,42 @@ from bigfkc.storage.places.location import locate
 if TYPE_CHECKING:
     from bigfkc.storage.named_columns import ColumnReader
 
-Path = str | os.PathLike[str]
 _RASTER_SUFFIXES = (".tif", ".tiff")
+_LIBRARY_BYTES = 200 * MIB  # with Arrow or GDAL, but no compiler at work
+_COPIES = 6  # of a block: as stored, decoded, in columns, as a table, encoded and compressed
 
 
+@takes(ExportOptions)
 def export(
-    result: Path | Result, file: Path, *, keep: str | Sequence[str] = (), input: Path | None = None
+    result: Path | Result,
+    file: Path,
+    *,
+    layers: str | Sequence[str] | None = None,
+    level: int | Sequence[int] | None = None,
+    keep: str | Sequence[str] | None = None,
+    input: Path | None = None,
+    memory: int | str | None = None,
 ) -> dict[str, Any]:
-    """Write labels and memberships to a .parquet, .csv, .csv.gz or .tif file, replacing it only on success.
+    """Write a result's per-row arrays to a file, which is replaced only on success.
 
-    `keep` names columns of the input to write beside them; `input` says where that is, if it has moved.
+    Parameters
+    ----------
+    result
+        A Result, or its path.
+    file
+        Its name ends in .parquet, .csv, .csv.gz or .tif.
+
+    Returns
+    -------
+    The `status`, the `file` and the number of `rows`.
     """
-    finished, target = open_result(result), locate(file)
-    names = [name.strip() for name in keep.split(",")] if isinstance(keep, str) else list(keep)
+    keep = keep if keep is not None and len(keep) else None
+    options, finished, target = (
+        ExportOptions.parse(ExportOptions.among(locals())),
+        open_result(result),
+        locate(file),
+    )
+    names = list(options.keep or ())
     name = os.fspath(file).lower()
     if not name.endswith((*PARQUET_SUFFIXES, ".csv", ".csv.gz", *_RASTER_SUFFIXES)):
         raise InputError(
@@ -42,7 +68,10 @@ def export(
         if target.overlaps(place) or fnmatchcase(target.url, place.url):
             raise InputError(f"{target} would overwrite or join the {kind} {place}. Export to another path.")
     with explained_faults():
-        stored = StoredResult.at(finished.store.location)
+        stored = _layers(finished, options)
+        block = _COPIES * stored.blocks.rows * (stored.row_bytes + 8)
+        needed = MemoryEstimate(_LIBRARY_BYTES, held=0, fit=block, task=0, remedy="choose fewer --layers")
+        needed.workers_within(default_budget() if options.memory is None else options.memory, 1)
         keys = _kept(finished, stored, names, input) if names else None
         with replacing(target) as path:
             if name.endswith(_RASTER_SUFFIXES):
@@ -57,6 +86,14 @@ def export(
                 else:
                     write_csv(result_tables(stored, keys), path, gzipped=name.endswith(".gz"))
     return {"status": "complete", "file": str(target), "rows": finished.report["rows"]}
+
+
+def _layers(result: Result, options: ExportOptions) -> StoredResult:
+    for layer in options.layers:
+        if (name := ARRAY_OF.get(layer)) in ("leaves", "outlier_scores"):
+            result.array(name)  # it says why a result has none
+    cuts = {k: result.cut(k).label_of for k in options.level}
+    return StoredResult.at(result.store.location, options.layers, cuts)
 
 
 def _kept(result: Result, stored: StoredResult, names: list[str], input: Path | None) -> "ColumnReader":

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.errors import listing
 from bigfkc.metrics.indices import validity_indices
 from bigfkc.metrics.statistics import Statistics
@@ -19,6 +20,7 @@ def findings(
     command: str, layout: Layout, fitted: Fitted, statistics: Statistics, more_warnings: tuple[str, ...]
 ) -> dict[str, Any]:
     plan, notes, k = fitted.plan, fitted.notes, fitted.n_clusters
+    strategy, tree = strategy_of(plan), fitted.model.tree
     learned = dict(notes.learned)
     sweep = [{"n_clusters": int(n), "score": score} for n, score in learned.pop("sweep", ())]
     movement = {
@@ -34,9 +36,10 @@ def findings(
         "n_features": layout.n_features,
         "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
         "n_clusters": k,
+        "levels": tree and sorted({*tree.levels, k}),
         "strategy": plan.strategy,
-        "prototypes": plan.prototypes if plan.streams else None,
-        "sampling": None if plan.streams or plan.strategy == "exact" else plan.sampling,
+        "prototypes": plan.prototypes if "prototypes" in strategy.options else None,
+        "sampling": plan.sampling if "sampling" in strategy.options else None,
         "m": fitted.m,
         "cluster_sizes": statistics.sizes,
         "fuzzy_sizes": statistics.fuzzy_sizes,

@@ -11,6 +11,8 @@ from bigfkc.storage.results.store import digest_of
 from bigfkc.values import Value
 
 _HINTS = tuple(vars(Hints()))
+_PLAIN = (str, int, float, tuple, dict, type(None))
+_FIRST_DEFAULTS = [("sampling", "uniform")]  # that have changed since the release that did not list its own
 
 
 def recorded_options(options: LabelOptions, hints: Hints | None = None) -> dict[str, Any]:
@@ -23,6 +25,27 @@ def recorded_options(options: LabelOptions, hints: Hints | None = None) -> dict[
     if isinstance(core := record.get("algorithm"), Core):
         record["algorithm"] = {"core": core.name, "settings": digest_of(_settings(vars(core)))}
     return as_json(record)
+
+
+def defaults_among(options: LabelOptions) -> list[str]:
+    fields = type(options).model_fields
+    return [name for name, value in options if isinstance(value, _PLAIN) and value == fields[name].default]
+
+
+def changed_options(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Between two headers. An option that both left alone is unchanged, even if it or its default is new."""
+
+    def left_alone(header: dict[str, Any], name: str) -> bool:
+        if name not in header["options"] or name in header.get("defaults", ()):
+            return True
+        return "defaults" not in header and (name, header["options"][name]) in _FIRST_DEFAULTS
+
+    return [
+        name
+        for name in now["options"] | before["options"]
+        if before["options"].get(name) != now["options"].get(name)
+        and not (left_alone(before, name) and left_alone(now, name))
+    ]
 
 
 def _settings(value: Any) -> Any:

@@ -1,19 +1,56 @@
 """Reading a result."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 import bigfkc.algorithms.catalogue  # noqa: F401  It registers the types that a stored model may name.
 from bigfkc.engine.fitted import Fitted
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.results.row_arrays import row_array_names
 from bigfkc.storage.results.store import ResultStore
+from bigfkc.values import Array
 
 _REPAIR = "Run the command that made it again, which mends it."
+_LACKING = {
+    "leaves": "cluster tree, which only the graph kernel's present models have. Fit again, with that kernel.",
+    "outlier_scores": "outlier scores, since its model is from a version without them. Fit again.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A level of the tree. Like a Zarr array, it reads the part that is indexed, and NumPy converts it."""
+
+    leaves: Any
+    label_of: Array  # each leaf, and last the leaf -1
+
+    dtype = np.dtype(np.int32)
+    shape = property(lambda self: self.leaves.shape)
+    chunks = property(lambda self: self.leaves.chunks)
+    ndim = property(lambda self: self.leaves.ndim)
+    size = property(lambda self: self.leaves.size)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        for first in range(0, len(self), self.chunks[0]):
+            yield from self[first : first + self.chunks[0]]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.label_of[self.leaves[index]]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +68,7 @@ class Result:
 
     @property
     def path(self) -> str:
+        """Where the result is stored."""
         return str(self.store.location)
 
     @property
@@ -40,30 +78,67 @@ class Result:
 
     @property
     def options(self) -> dict[str, Any]:
+        """The options that shaped it."""
         return self.header["options"]
+
+    @property
+    def arrays(self) -> list[str]:
+        """The names of the per-row arrays, the model's own outputs among them."""
+        return row_array_names(self.header)
+
+    def array(self, name: str) -> Any:
+        """A per-row array by name, such as kpcm's "typicalities"."""
+        if name not in self.arrays:
+            if name in _LACKING:
+                raise InputError(f"{self.path} has no {_LACKING[name]}")
+            raise unknown_name(f"array of {self.path}:", name, self.arrays)
+        with explained_faults():
+            if (array := self.store.array(name)) is None:
+                raise InputError(f"{self.path} has lost its {name}. {_REPAIR}")
+        return array
 
     @cached_property
     def labels(self) -> Any:
-        if (labels := self.store.array("labels")) is None:
-            raise InputError(f"{self.path} has lost its labels. {_REPAIR}")
-        return labels
+        """Each row's cluster; -1 for a skipped row."""
+        return self.array("labels")
 
     @cached_property
     def memberships(self) -> Any:
-        """None with `top=0`."""
-        return self.store.array("memberships")
+        """Each row's share in each cluster. None with `top=0`."""
+        return self.array("memberships") if "memberships" in self.arrays else None
 
     @cached_property
     def membership_clusters(self) -> Any:
         """With `top`, the cluster that each kept membership belongs to; otherwise None."""
-        return self.store.array("membership_clusters")
+        return self.array("membership_clusters") if "membership_clusters" in self.arrays else None
+
+    @cached_property
+    def outlier_scores(self) -> Any:
+        """The share of the fitted rows that lie closer to the data than each row; NaN for a skipped row."""
+        return self.array("outlier_scores")
+
+    @cached_property
+    def leaves(self) -> Any:
+        """Each row's leaf in the cluster tree; -1 for a skipped row."""
+        return self.array("leaves")
+
+    def cut(self, k: int) -> "Cut":
+        """Labels for any k up to the number of leaves, read as `labels` is. Cuts nest."""
+        leaves, tree = self.leaves, self.model.model.tree
+        if tree is None:
+            raise InputError(f"{self.path} has no {_LACKING['leaves']}")
+        if not isinstance(k, Integral):
+            raise InputError(f"A tree is cut at a whole number of clusters, not at {k!r}.")
+        return Cut(leaves, np.r_[tree.cut(k), np.int32(-1)])
 
     @cached_property
     def model(self) -> Fitted:
+        """The stored model, whose `memberships` and `sq_distances` take rows in the input's units."""
         return self._loaded("model")
 
     @cached_property
     def statistics(self) -> Statistics:
+        """The sums behind the report, such as `feature_means`."""
         return self._loaded("statistics")
 
     def _loaded(self, name: str) -> Any:
@@ -81,7 +156,13 @@ def read_header(path: "str | os.PathLike[str] | Location") -> tuple[ResultStore,
 
 
 def open_result(path: "str | os.PathLike[str] | Location | Result") -> Result:
-    """Open a complete result. An unfinished one is an error."""
+    """Open a complete result. An unfinished one is an InputError.
+
+    Parameters
+    ----------
+    path
+        The result store: a path or a URL.
+    """
     if isinstance(path, Result):
         return path
     store, header = read_header(path)

@@ -2,98 +2,89 @@
 
 import json
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.label import Labelled, Labeller, all_intact, label_into
+from bigfkc.engine.label import Labeller, all_intact, label_into, outputs_of
+from bigfkc.engine.run import Run, labelling_scan
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, listing
 from bigfkc.jobs.findings import findings
+from bigfkc.jobs.recording import changed_options, defaults_among
 from bigfkc.jobs.result import Result
-from bigfkc.options import LabelOptions, flag
+from bigfkc.options import flag
 from bigfkc.retry import retried
-from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import peak_resident_bytes
 from bigfkc.runtime.progress import Progress, log
-from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import Checkpoints
-from bigfkc.storage.results.row_arrays import RowArrays, trailing_shapes
+from bigfkc.storage.results.row_arrays import RowArrays, row_array_names
 from bigfkc.storage.results.store import ResultStore, digest_of
-from bigfkc.storage.source import Source
 from bigfkc.version import __version__
+
+Header = dict[str, Any]
+_KEPT_ON_RESUMING = ("run", "options", "defaults", "block_shape")
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     command: str
-    source: Source
+    run: Run
     output: Location
-    options: LabelOptions
     recorded: dict[str, Any]  # the options that shape the result, as JSON
-    blocks: Blocks
-    resources: Resources
-    # The model, and the rows themselves if fitting has left all of them in memory.
-    fit: Callable[[Scan], tuple[Fitted, Source | None]]
-    progress: Progress
+    progress: Progress | None
     also_reads: tuple[Location, ...] = ()
     began: float = field(default_factory=time.monotonic)
 
 
-def check_output(job: Job) -> dict[str, Any]:
+def check_output(job: Job) -> Header:
     """Refuse an output that the job may not write, and return the header of its unfinished result."""
-    for read in (*job.source.layout.locations, *job.also_reads):
+    source = job.run.source
+    for read in (*source.layout.locations, *job.also_reads):
         if job.output.overlaps(read):
             raise InputError(
                 f"The output {job.output} overlaps the input {read}. Write the result elsewhere."
             )
-    fingerprint = job.source.fingerprint()
+    fingerprint = source.fingerprint()
+    defaults = [name for name in defaults_among(job.run.options) if name in job.recorded]
+    given = {name: value for name, value in job.recorded.items() if name not in defaults}
     header = {
         "status": "running",
         "version": __version__,
         "command": job.command,
         "options": job.recorded,
-        "input": {"name": job.source.layout.name, "fingerprint": fingerprint},
-        "block_shape": list(job.blocks.shape),
-        "run": digest_of(json.dumps([job.command, job.recorded, fingerprint], sort_keys=True)),
+        "defaults": defaults,
+        "input": {"name": source.layout.name, "fingerprint": fingerprint},
+        "block_shape": list(job.run.blocks.shape),
+        "run": digest_of(json.dumps([job.command, given, fingerprint], sort_keys=True)),  # its work folder
     }
     _existing(job, header)
     return header
 
 
-def run(job: Job) -> Result:
+def run_job(job: Job) -> Result:
     header, store = check_output(job), ResultStore(job.output)
     with job.output.locked() as lock:
         found = _existing(job, header)  # again, now that nobody else can change it
-        own = found if found and found["run"] == header["run"] else None
-        if own and own["status"] == "complete" and job.options.overwrite:
+        own = found if found and _difference(found, header) is None else None
+        if own and own["status"] == "complete" and job.run.options.overwrite:
             own = None
         if own:
-            header["block_shape"] = own["block_shape"]
-        work, blocks = store.work(header["run"]), Blocks(job.blocks.grid, tuple(header["block_shape"]))
+            header = {key: value for key, value in header.items() if key not in _KEPT_ON_RESUMING}
+            header |= {key: own[key] for key in _KEPT_ON_RESUMING if key in own}
+        run = replace(job.run, plan=replace(job.run.plan, block_shape=tuple(header["block_shape"])))
         try:
-            with job.resources.executor() as executor:
-                executor.require_visible(job.source.layout.name, job.source.part(blocks[0]).check_visible)
-                executor.require_visible(str(job.output), store.check_visible)
+            with run.started() as scan:
+                scan.executor.require_visible(str(job.output), store.check_visible)
                 if found is None:
                     store.mark(header)
-                refuse = job.options.missing == "error"
-                scan = Scan(
-                    job.source,
-                    blocks,
-                    executor,
-                    refuse,
-                    Checkpoints(work),
-                    job.progress,
-                    lock,
-                    job.resources.workers or 1,
-                )
-                return _Attempt(job, store, scan, header).finish(own)
+                checkpoints, progress = Checkpoints(store.work(header["run"])), job.progress or Progress()
+                scan = replace(scan, checkpoints=checkpoints, progress=progress, lock=lock)
+                return _Attempt(replace(job, run=run), store, scan, header).finish(own)
         except InputError:
             # Running again cannot help, so leave nothing that the corrected command would have to overwrite.
             with suppress(OSError):
@@ -109,56 +100,72 @@ class _Attempt:
     job: Job
     store: ResultStore
     scan: Scan
-    header: dict[str, Any]
+    header: Header
 
-    def finish(self, own: dict[str, Any] | None) -> Result:
+    def finish(self, own: Header | None) -> Result:
         """`own` is the header that an earlier attempt at this very job has left."""
-        job, store, scan = self.job, self.store, self.scan
+        job, store, source = self.job, self.store, self.job.run.source
         fitted = store.load("model") if own else None
-        if fitted and own and own.get("model") != digest_of(fitted):
+        if fitted and own and own.get("model") != store.digest("model"):
             fitted = None  # an overwritten result's, which a kill left behind
+        stored = self._laid_out(fitted, own) if fitted else None
         if own and own["status"] == "complete":
-            if fitted and self._is_whole(self._arrays(fitted)):
+            if stored and self._is_whole(stored[1]):
                 log.info(f"{job.output} is already complete")
-                return Result(store, own, self._effort(0, len(scan.blocks)))
+                return Result(store, own, self._effort(0, len(stored[1].blocks)))
             log.warning(f"Part of {job.output} is damaged, and will be redone")
-            store.mark(self.header | {"model": own["model"]})
+            store.mark(self._header_of(stored[1]) if stored else self.header)
         elif own:
             log.info(f"Resuming {job.output}")
 
         state = self._input_state()
         scan, retained = self._staged(), None
-        if fresh := fitted is None:
-            fitted, retained = job.fit(scan)
-        arrays = self._arrays(fitted)
+        if fitted is None:
+            fitted, retained = job.run.fit(scan)
         for choice in fitted.notes.choices * (job.command != "predict"):
             log.info(choice)
-        if fresh or not arrays.intact():
+        labeller, arrays = stored or self._laid_out(fitted, None)
+        if not (stored and arrays.intact()):
             scan.lock.check()  # a result that is being overwritten has stayed whole until now
-            store.mark(self.header | {"model": arrays.owner})
-            store.lay_out(arrays, job.source, fitted)
+            arrays = replace(arrays, owner=digest_of(fitted)) if stored else arrays
+            store.mark(self._header_of(arrays))
+            store.lay_out(arrays, source, fitted)
 
-        labelled = self._label(scan, retained, Labeller.of(fitted, job.options.top), arrays)
+        with labelling_scan(scan, arrays.blocks, retained) as labelling:
+            labelled = label_into(labelling, labeller, arrays)
         if self._input_state() != state:
             raise InputError(
-                f"{job.source.layout.name} changed while it was being read. Run again when it is at rest."
+                f"{source.layout.name} changed while it was being read. Run again when it is at rest."
             )
-        report = findings(job.command, job.source.layout, fitted, labelled.statistics, scan.executor.warnings)
+        report = findings(job.command, source.layout, fitted, labelled.statistics, scan.executor.warnings)
         for warning in report["warnings"]:
             log.warning(warning)
-        header = self.header | {"status": "complete", "model": arrays.owner}
+        header = self._header_of(arrays) | {"status": "complete"}
         header["report"] = report | self._effort(labelled.labelled, labelled.reused)
         scan.lock.check()
         store.save("statistics", labelled.statistics)
         store.complete(header)
         return Result(store, header)
 
-    def _is_whole(self, arrays: RowArrays) -> bool:
-        return arrays.intact() and self.store.load("statistics") is not None and all_intact(self.scan, arrays)
+    def _laid_out(self, fitted: Fitted, own: Header | None) -> tuple[Labeller, RowArrays]:
+        """A stored model keeps the arrays and the blocks that its result began with."""
+        run, top = self.job.run, self.job.run.options.top
+        outputs = tuple(o for o in outputs_of(fitted, top) if own is None or o.name in row_array_names(own))
+        labeller = Labeller.of(fitted, top, outputs)
+        if own is None:
+            blocks, owner = run.label_blocks(labeller), digest_of(fitted)
+        else:
+            shape = tuple(own.get("label_block_shape") or own["block_shape"])
+            blocks, owner = Blocks(run.blocks.grid, shape), own["model"]
+        return labeller, RowArrays(self.job.output, blocks, labeller.outputs, owner)
 
-    def _arrays(self, fitted: Fitted) -> RowArrays:
-        shapes = trailing_shapes(fitted.n_clusters, self.job.options.top)
-        return RowArrays(self.job.output, self.scan.blocks, shapes, digest_of(fitted))
+    def _header_of(self, arrays: RowArrays) -> Header:
+        names, shape = [output.name for output in arrays.outputs], list(arrays.blocks.shape)
+        return self.header | {"model": arrays.owner, "arrays": names, "label_block_shape": shape}
+
+    def _is_whole(self, arrays: RowArrays) -> bool:
+        scan = replace(self.scan, blocks=arrays.blocks)
+        return arrays.intact() and self.store.load("statistics") is not None and all_intact(scan, arrays)
 
     def _staged(self) -> Scan:
         source, blocks = self.scan.source, self.scan.blocks
@@ -169,14 +176,8 @@ class _Attempt:
             self.scan, source=retried(source.staged)(self.store.work(self.header["run"]) / "input", blocks)
         )
 
-    def _label(self, scan: Scan, retained: Source | None, labeller: Labeller, arrays: RowArrays) -> Labelled:
-        if retained is None:
-            return label_into(scan, labeller, arrays)
-        with closing(Threads(1)) as here:
-            return label_into(replace(scan, source=retained, executor=here), labeller, arrays)
-
     def _input_state(self) -> list[Any]:
-        return [retried(_objects_at)(location) for location in self.job.source.layout.locations]
+        return [retried(_objects_at)(location) for location in self.job.run.source.layout.locations]
 
     def _effort(self, labelled: int, reused: int) -> dict[str, Any]:
         return {
@@ -184,7 +185,7 @@ class _Attempt:
             "blocks_reused": reused,
             "seconds": round(time.monotonic() - self.job.began, 3),
             "peak_memory_bytes": peak_resident_bytes(),
-            "projected_memory_bytes": self.job.resources.peak,
+            "projected_memory_bytes": self.job.run.resources.peak,
         }
 
 
@@ -192,7 +193,7 @@ def _objects_at(location: Location) -> Any:
     return objects_digest(location.entries())
 
 
-def _existing(job: Job, header: dict[str, Any]) -> dict[str, Any] | None:
+def _existing(job: Job, header: Header) -> Header | None:
     """The header of the result at the output, if there is one that this job may resume or replace."""
     store = ResultStore(job.output)
     if (found := store.header()) is None:
@@ -204,13 +205,17 @@ def _existing(job: Job, header: dict[str, Any]) -> dict[str, Any] | None:
                 f"{job.output} exists and is not a bigfkc result, so even --overwrite leaves it alone. "
                 "Choose another output, or remove it yourself."
             )
-    if found["run"] == header["run"] or job.options.overwrite:
+    if job.run.options.overwrite or (cause := _difference(found, header)) is None:
         return found
-    before, now = found["options"], header["options"]
-    if found["command"] != job.command:
-        cause = f"by `bigfkc {found['command']}`"
-    elif changed := [name for name in now if before.get(name) != now[name]]:
-        cause = "with another " + listing("model" if name == "model" else flag(name) for name in changed)
-    else:
-        cause = "from another input, or the input has changed since"
     raise InputError(f"{job.output} holds a result made {cause}. Choose another output, or add --overwrite.")
+
+
+def _difference(found: Header, header: Header) -> str | None:
+    """How the job that left `found` differs from this one, if it does."""
+    if found["command"] != header["command"]:
+        return f"by `bigfkc {found['command']}`"
+    if changed := changed_options(found, header):
+        return "with another " + listing("model" if name == "model" else flag(name) for name in changed)
+    if found["input"]["fingerprint"] != json.loads(json.dumps(header["input"]["fingerprint"])):
+        return "from another input, or the input has changed since"
+    return None

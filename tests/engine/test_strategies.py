@@ -22,6 +22,7 @@ WAYS = {
     "rse": {"strategy": "rse"},
     "progressive": {"strategy": "rse", "sampling": "progressive"},
     "importance": {"strategy": "rse", "sampling": "importance"},
+    "rare": {"strategy": "rse", "sampling": "rare"},
     "sp": {"strategy": "sp"},
     "online": {"strategy": "online"},
     "sp-medoids": {"strategy": "sp", "prototypes": "medoids"},
@@ -93,7 +94,7 @@ def test_every_method_copes_with_a_file_sorted_by_class(tmp_path, method):
     assert adjusted_rand_score(y, result.labels[:]) > 0.98
 
 
-@pytest.mark.parametrize("way", ["importance", "sp", "online"])
+@pytest.mark.parametrize("way", ["importance", "rare", "sp", "online"])
 def test_a_tiny_distant_group_survives(tmp_path, way):
     x, _ = blobs(12_000, clusters=3)
     x[7000:7004] += 400
@@ -101,7 +102,7 @@ def test_a_tiny_distant_group_survives(tmp_path, way):
     assert np.flatnonzero(labels == labels[7000]).tolist() == [7000, 7001, 7002, 7003]
 
 
-@pytest.mark.parametrize("way", ["exact", "rse", "importance"])
+@pytest.mark.parametrize("way", ["exact", "rse", "importance", "rare"])
 def test_chunking_and_dtype_change_nothing(tmp_path, rng, way):
     x = rng.integers(100, size=(1500, 3))
     inputs = [
@@ -154,7 +155,8 @@ def test_the_data_is_read_no_more_often_than_planned(tmp_path, monkeypatch, way,
         return read(array, slices)
 
     monkeypatch.setattr(ZarrArray, "read", counted)
-    assert bigfkc.cluster(source, tmp_path / "out", k, **SIZES, **WAYS[way]).report["n_clusters"] == 4
+    options = {"sampling": "uniform", **SIZES, **WAYS[way]}
+    assert bigfkc.cluster(source, tmp_path / "out", k, **options).report["n_clusters"] == 4
     assert sum(reads) == 10 * passes
 
 

@@ -64,7 +64,9 @@ def test_a_raster_keeps_its_shape_and_its_rows_numbers(tmp_path):
         ({"n_clusters": "5:2"}, "rising range"),
         ({"n_clusters": 10**6}, "limit is 4,096"),
         ({"n_clusters": 901}, "only 900 rows"),
-        ({"n_clusters": None}, "--clusters"),
+        ({"n_clusters": "some"}, "--clusters"),
+        ({"strategy": "onlin"}, "Did you mean 'online'"),
+        ({"metric": "cosine", "kernel": "rbf"}, "for the graph kernel"),
         ({"memory": "20MiB"}, "Raise --memory"),
         ({"memory": "lots"}, "not a size"),
         ({"method": "spKFMC"}, "Did you mean 'spKFCM'"),
@@ -168,25 +170,28 @@ def test_a_result_of_a_later_format_asks_for_an_upgrade(tmp_path, source):
 
 @pytest.mark.parametrize("strategy", ["exact", "rse", "sp", "approx"])
 def test_a_dry_run_plans_and_writes_nothing(tmp_path, source, strategy):
-    plan = bigfkc.cluster(source, tmp_path / "out", 4, strategy=strategy, sample_size=300, dry_run=True)
-    assert (plan["passes"], plan["output_bytes"]) == (1 + (strategy != "exact"), 900 * 20)
+    options = {"kernel": "linear", "strategy": strategy, "sample_size": 300}
+    plan = bigfkc.cluster(source, tmp_path / "out", 4, dry_run=True, **options)
+    assert (plan["passes"], plan["output_bytes"]) == (1 + (strategy != "exact"), 900 * 24)
     assert plan["estimated_seconds"] > 0
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("stored_as", [np.asarray, scipy.sparse.csr_array])
-def test_a_dry_run_on_wide_rows_rehearses_the_core_at_its_real_size(tmp_path, monkeypatch, stored_as):
+@pytest.mark.parametrize("kind", ["narrow", "wide", "sparse"])
+def test_a_dry_run_rehearses_a_small_fit_however_large_the_real_one(tmp_path, monkeypatch, rng, kind):
     seen, fit = [], KFCM.fit
 
     def watched(core, problem, **more):
-        seen.append(problem.points.shape)
+        seen.append((*problem.points.shape, problem.n_clusters))
         return fit(core, problem, **more)
 
     monkeypatch.setattr(KFCM, "fit", watched)
-    monkeypatch.setattr("bigfkc.engine.pilot.PILOT_ROWS", 256)
-    x = np.random.default_rng(0).poisson(0.05, (900, 2100)).astype("float32")
-    plan = bigfkc.cluster(stored_as(x), tmp_path / "out", 3, kernel="linear", sample_size=700, dry_run=True)
-    assert seen == [(700, 128)]
+    monkeypatch.setattr("bigfkc.engine.rehearsal._LAST_SECONDS", 0)
+    x = rng.random((4000, 3)) if kind == "narrow" else (rng.random((1800, 2100)) < 0.05).astype("float32")
+    x = scipy.sparse.csr_array(x) if kind == "sparse" else x
+    options = {"kernel": "linear", "m": 2, "params": {"starts": 1, "max_iterations": 3}}
+    plan = bigfkc.cluster(x, tmp_path / "out", 150, dry_run=True, **options)
+    assert seen == [(size, 3 if kind == "narrow" else 128, 100) for size in (500, 1500)]
     assert plan["estimated_seconds"] > 0
 
 

@@ -21,7 +21,7 @@ from bigfkc.algorithms.loop import Step, UpdateRule
 from bigfkc.kernels.base import Centres
 from bigfkc.kernels.classic import Gaussian
 from bigfkc.kernels.prototypes import Prototypes
-from bigfkc.model import KernelModel
+from bigfkc.model import Answer, KernelModel, Output
 from bigfkc.notes import Notes
 from bigfkc.numerics.intervals import extreme_mean
 from bigfkc.numerics.memberships import masses, memberships
@@ -76,8 +76,17 @@ class IntervalModel(KernelModel, name="interval-model"):
         return bounds(self.sq_distances(rows), self.m, self.footprint)
 
     def evaluate(self, rows: Array) -> tuple[Array, Array]:
+        said = self.answer(rows)
+        return said.sq_distances, said.memberships
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return Output("lower_memberships", per_cluster=True), Output("upper_memberships", per_cluster=True)
+
+    def answer(self, rows: Array) -> Answer:
         d2 = self.sq_distances(rows)
-        return d2, np.add(*bounds(d2, self.m, self.footprint)) / 2
+        lower, upper = bounds(d2, self.m, self.footprint)
+        return Answer(d2, (lower + upper) / 2, {"lower_memberships": lower, "upper_memberships": upper})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from bigfkc.algorithms.beyond_fuzzy.search import Searching
 from bigfkc.algorithms.kernel_fcm.kfcm import KernelMeans
 from bigfkc.algorithms.loop import Step
 from bigfkc.kernels.base import Centres, Kernel
-from bigfkc.model import KernelModel
+from bigfkc.model import Answer, KernelModel, Output
 from bigfkc.notes import Notes
 from bigfkc.numerics.memberships import masses
 from bigfkc.protocol import Problem
@@ -41,6 +41,14 @@ class IntuitionisticModel(KernelModel, name="intuitionistic-model"):
     def hesitations(self, rows: Array) -> Array:
         """Shape (n_rows, n_clusters): what is left when membership and non-membership are taken from 1."""
         return hesitation(self.memberships(rows), self.alpha)
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return (Output("hesitations", per_cluster=True),)
+
+    def answer(self, rows: Array) -> Answer:
+        d2, u = self.evaluate(rows)
+        return Answer(d2, u, {"hesitations": hesitation(u, self.alpha)})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from bigfkc.algorithms.kernel_fcm.mkfcm import MKFCM, InputMeans
 from bigfkc.algorithms.loop import Step
 from bigfkc.kernels.base import Centres
 from bigfkc.kernels.prototypes import Prototypes
-from bigfkc.model import KernelModel, Model
+from bigfkc.model import Answer, KernelModel, Model, Output
 from bigfkc.notes import Notes
 from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.memberships import masses
@@ -55,6 +55,14 @@ class PossibilisticModel(KernelModel, name="possibilistic-model"):
         logs = log_typicalities(d2, self.eta, self.m)
         relative = np.exp(logs - logs.max(axis=1, keepdims=True))
         return d2, relative / relative.sum(axis=1, keepdims=True)
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return (Output("typicalities", per_cluster=True),)
+
+    def answer(self, rows: Array) -> Answer:
+        d2, u = self.evaluate(rows)
+        return Answer(d2, u, {"typicalities": np.exp(log_typicalities(d2, self.eta, self.m))})
 
 
 @dataclass(frozen=True, kw_only=True)

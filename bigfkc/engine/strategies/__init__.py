@@ -1,1 +1,1 @@
-"""Which weighted points the core sees, and when; and the label pass."""
+"""How the rows reach the core: one strategy a file, and what several of them share."""

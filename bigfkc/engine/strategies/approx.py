@@ -4,17 +4,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigfkc.engine.plan import point_width, tile_rows
+from bigfkc.engine.learner import Learner
+from bigfkc.engine.plan import Plan, point_width, tile_rows
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies.base import Fitting, Rates
+from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
+from bigfkc.errors import InputError
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.protocol import Refinable
+from bigfkc.protocol import Core, Refinable
 from bigfkc.values import Array
 
-MOST_PASSES = 20
+MOST_PASSES, _USUAL_PASSES = 20, 6
 TOLERANCE = 1e-3  # on the mean change in a sample point's most changed membership
 
 
@@ -26,7 +30,40 @@ class _Pass:
     tile_rows: int
 
 
-def refine(scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Coreset) -> Model:
+class Approx(SampleAndExtend):
+    name = "approx"
+    iterates = True
+
+    def check(self, core: Core) -> None:
+        if not (isinstance(core, Refinable) and core.refinable):
+            raise InputError(
+                f"The approx strategy needs a kernel core with a feature map, which {core.name} is not. "
+                "Use --algorithm kfcm, or --strategy rse, sp or online."
+            )
+
+    def rehearsal(self, plan: Plan, share: float) -> Plan:
+        return replace(super().rehearsal(plan, share), strategy=SampleAndExtend.name)
+
+    def row_seconds(self, plan: Plan, rates: Rates, n_rows: int) -> float:
+        return super().row_seconds(plan, rates, n_rows) + _USUAL_PASSES * (
+            rates.reading + 3 * rates.labelling
+        )
+
+    def model(
+        self,
+        fitting: Fitting,
+        learner: Learner,
+        preparation: Preparation,
+        sample: Coreset,
+        start: Model | None,
+    ) -> Model:
+        scan, core = fitting.scan, learner.core
+        assert isinstance(core, Refinable)
+        model = scan.once("sample model", lambda: learner.final(scan, sample, start))
+        return _refined(scan, core, preparation, model, sample)
+
+
+def _refined(scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Coreset) -> Model:
     """Start from the sample's solution, which already has the landmarks and is close to the fixed point."""
     probe = sample.points[:: 1 + len(sample) // 4096]
     rows = tile_rows(point_width(scan.source.layout), model.n_clusters)

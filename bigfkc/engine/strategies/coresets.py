@@ -1,4 +1,4 @@
-"""`sp` and `online` with `--prototypes summary`: workers condense blocks, and the core sees few batches."""
+"""Workers condense blocks to coresets, which merge as a tree, so that the core sees a few batches."""
 
 import itertools
 import math
@@ -8,63 +8,28 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.plan import Plan, point_bytes, point_width
+from bigfkc.engine.plan import Plan, point_width
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan, keyed_rng
-from bigfkc.engine.strategies.tree import FAN_IN, reduce_as_tree
+from bigfkc.engine.strategies.tree import FAN_IN, raw_rows_draw, reduce_as_tree
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.protocol import Stages
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout
 
-_BATCHES = 3
-_CHEAP_VALUES = 2**18  # in one node of the tree
+BATCHES = 3
+_CHEAP_VALUES, _CHEAP_POINTS = 2**18, 4000  # in one node of the tree
 _LEAST_LEAF_POINTS, _ROWS_PER_LEAF_POINT = 256, 256
 
 
-def single_pass(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Coreset]:
-    """Fold over the batches in order: the core runs on the carried summary plus the next, warm-started."""
-    batches = condensed_batches(scan, plan, preparation, learner.working_clusters)
-    done, data, model = scan.checkpoints.load("fold") or (1, batches[0], None)
-    scan.progress.begin("folding", len(batches), done - 1)
-    for number in range(done, len(batches)):
-        data, model = carried_forward(learner, data, model, plan.sample_size, number)
-        data = Coreset.joined([data, batches[number]])
-        scan.checkpoints.save("fold", (number + 1, data, model))
-        scan.progress.advance(1)
-    model = learner.final(scan, data, model)
-    scan.progress.advance(1)
-    return model, within_clusters(data, model, plan.sample_size, keyed_rng(plan.seed, "summary"))
-
-
-def online(scan: Scan, plan: Plan, preparation: Preparation, learner: Learner) -> tuple[Model, Coreset]:
-    """Cluster the batches independently, on the workers, then cluster their prototypes."""
-    batches = condensed_batches(scan, plan, preparation, learner.working_clusters)
-    parts = prototypes_of(scan, learner, batches, plan.sample_size)
-    data = coreset_of(Coreset.joined(parts), plan.sample_size, keyed_rng(plan.seed, "summary"), rounds=2)
-    return learner.final(scan, data), data
-
-
-def prototypes_of(scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
-    """Each batch clustered on its own and condensed to its share of `size`."""
-    total = sum(map(len, batches))
-    items = [(number, batch, size * len(batch) // total) for number, batch in enumerate(batches)]
-    scan.progress.begin("clustering batches", len(items))
-    return list(scan.once("partials", lambda: scan.map(_prototypes, learner, items, lambda item: 1)))
-
-
 def carried_forward(
-    learner: Learner, data: Coreset, start: Model | None, size: int, number: int
+    learner: Learner, data: Coreset, start: Model | None, size: int, number: int, stages: Stages | None = None
 ) -> tuple[Coreset, Model | None]:
     """Cluster the points, and condense them to `size` along those clusters."""
-    model = learner.step(data, start, number)
+    model = learner.step(data, start, number, stages=stages)
     return within_clusters(data, model, size, keyed_rng(learner.seed, "carry", number)), model or start
-
-
-def _prototypes(learner: Learner, item: tuple[int, Coreset, int]) -> Coreset:
-    number, batch, size = item
-    return carried_forward(learner, batch, None, max(size, 2 * learner.working_clusters), number)[0]
 
 
 def within_clusters(data: Coreset, model: Model | None, size: int, rng: np.random.Generator) -> Coreset:
@@ -95,9 +60,9 @@ class TreeSizes:
 
     @classmethod
     def of(cls, plan: Plan, layout: Layout, blocks: Blocks, n_clusters: int) -> Self:
-        wanted = max(_BATCHES * plan.batch_size, 2 * plan.sample_size)
+        wanted = max(BATCHES * plan.batch_size, 2 * plan.sample_size)
         leaf = min(leaf_size(blocks, n_clusters), wanted)
-        node = max(leaf, _CHEAP_VALUES // point_width(layout))
+        node = max(leaf, min(_CHEAP_VALUES // point_width(layout), _CHEAP_POINTS))
         return cls(wanted, layout.n_rows, blocks.rows, leaf, node, plan.sample_size)
 
     def leaf(self, rows: int) -> int:
@@ -115,12 +80,15 @@ class _Condensing:
     span: int  # blocks in a task
 
 
-def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int) -> list[Coreset]:
-    """One pass over the file, which leaves a few batches of weighted points in file order."""
+def condensed_batches(
+    scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int
+) -> tuple[list[Coreset], Coreset | None]:
+    """One pass, which leaves a few batches of weighted points in file order, and some raw rows."""
     sizes = TreeSizes.of(plan, scan.source.layout, scan.blocks, n_clusters)
     how, wanted = _Condensing(preparation, plan.seed, sizes, scan.span), sizes.wanted
     largest = sizes.node(scan.span) if scan.span > 1 else sizes.leaf(scan.blocks.rows)
-    nodes = reduce_as_tree(scan, "condensing", how, _leaf, _merge, largest * point_bytes(scan.source.layout))
+    draw = raw_rows_draw(scan, plan.seed, preparation)
+    nodes, rows = reduce_as_tree(scan, "condensing", how, _leaf, _merge, largest, draw)
 
     if sum(map(len, nodes)) > wanted:
         # Half by weight and half by count, so neither heavy rows nor a masked region takes all the room.
@@ -130,7 +98,7 @@ def condensed_batches(scan: Scan, plan: Plan, preparation: Preparation, n_cluste
     points = Coreset.joined(nodes)
     n_batches = math.ceil(len(points) / plan.batch_size)
     edges = np.arange(n_batches + 1) * len(points) // n_batches
-    return [points[first:stop] for first, stop in itertools.pairwise(edges)]
+    return [points[first:stop] for first, stop in itertools.pairwise(edges)], rows
 
 
 def _leaf(how: _Condensing, block_range: BlockRange) -> Coreset | None:

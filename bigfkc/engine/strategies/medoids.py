@@ -1,22 +1,32 @@
-"""`sp` and `online` as published: raw batches, and one weighted medoid for each cluster."""
+"""What `sp` and `online` share as published: raw batches, and one weighted medoid for each cluster."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.plan import Plan, point_bytes
+from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import BlockRange, no_usable_rows
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan
-from bigfkc.engine.strategies.tree import reduce_as_tree
+from bigfkc.engine.stages import OnDriver
+from bigfkc.engine.strategies.base import Fitting, Sizes
+from bigfkc.engine.strategies.streaming import Streamed, Streaming
+from bigfkc.engine.strategies.tree import raw_rows_draw
 from bigfkc.model import Model
+from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
+from bigfkc.options import Options
 from bigfkc.runtime.executor import check_stopped
 
-_Carried = tuple[Coreset | None, Model | None]  # the medoids plus the batch that is next; the last solution
+_BATCH_ROWS, _ROWS_PER_MEDOID = 1000, 5
+
+Passed = tuple[Coreset, Model | None, Coreset | None]  # the last points, a model to start from, raw rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,51 +61,42 @@ def medoids(data: Coreset, model: Model) -> Coreset:
     return Coreset.of_rows(data.points[chosen], weights)
 
 
-def single_pass(scan: Scan, plan: Plan, how: Batching) -> tuple[Model, Coreset]:
-    """The fold is serial, but it runs where the data is read."""
-    initial: _Carried = None, how.pilot
-    data, model = scan.fold(
-        "folding",
-        initial,
-        work=_fold,
-        shared=lambda carried: (how, carried),
-        absorb=lambda _, results: results[0],
-        width=1,
-    )
-    if data is None:
-        raise no_usable_rows(scan.source)
-    return how.learner.final(scan, data, model, representative=False), data
+class Medoids(Streaming):
+    prototypes = "medoids"
+    representative = False
+    clusters_in_tasks = clusters_while_reading = True
 
+    @abstractmethod
+    def carried_through(self, scan: Scan, how: Batching, draw: Draw) -> Passed:
+        """The pass over the data."""
 
-def _fold(context: tuple[Batching, _Carried], block_range: BlockRange) -> _Carried:
-    how, (data, model) = context
-    for position, batch in how.batches(block_range):
-        if data is not None:
-            data, model = how.reduced(data, model, *position)
-        data = batch if data is None else Coreset.joined([data, batch])
-    return data, model
+    def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed:
+        scan, plan, pilot, counting = fitting.scan, fitting.plan, fitting.pilot()[1], Notes()
+        few = pilot[:: -(-len(pilot) // self.core_points(plan))]
+        if learner.n_clusters[0] < learner.n_clusters[1]:  # k medoids cannot tell whether k is right
+            k, counting = learner.counted(scan, few.reweighted(scan.source.layout.n_rows / len(few)))
+            learner = replace(learner, n_clusters=(k, k))
+        first = scan.once("pilot model", lambda: learner.step(few, None, stages=OnDriver(scan)))
+        how = Batching(preparation, learner, plan.batch_size, first)
+        data, start, rows = self.carried_through(scan, how, raw_rows_draw(scan, plan.seed, preparation))
+        return learner.final(scan, data, start, representative=False).noting(counting), data, rows
 
+    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+        coreset = options.sample_size or defaults.coreset
+        batch = min(defaults.coreset, max(_BATCH_ROWS, _ROWS_PER_MEDOID * options.cluster_range[0]))
+        return coreset, options.batch_size or batch, coreset
 
-def online(scan: Scan, plan: Plan, how: Batching) -> tuple[Model, Coreset]:
-    leaf_bytes = plan.batch_size * point_bytes(scan.source.layout)
-    data, *others = reduce_as_tree(scan, "clustering batches", how, _leaf, _merge, leaf_bytes)
-    for number, node in enumerate(others):
-        data = Coreset.joined([_merge(how, (-2, number, data)), node])
-    return how.learner.final(scan, data, how.pilot, representative=False), data
+    def needs_pilot(self, plan: Plan) -> bool:
+        return True
 
+    def most_clusters(self, plan: Plan) -> int:
+        return plan.batch_size // _ROWS_PER_MEDOID
 
-def _leaf(how: Batching, block_range: BlockRange) -> Coreset | None:
-    data = None
-    for position, batch in how.batches(block_range):
-        found = how.reduced(batch, how.pilot, *position)[0]
-        data = found if data is None else _merge(how, (-1, position[0], Coreset.joined([data, found])))
-    return data
+    def fitted_rows(self, plan: Plan, n_rows: int) -> int:
+        return n_rows
 
+    def rehearsal(self, plan: Plan, share: float) -> Plan:
+        return plan
 
-def _merge(how: Batching, item: tuple[int, int, Coreset]) -> Coreset:
-    """Prototypes are only clustered again once there are more than a batch of them."""
-    level, first, union = item
-    if len(union) <= how.batch_size:
-        return union
-    parts = np.array_split(np.arange(len(union)), math.ceil(len(union) / (2 * how.batch_size)))
-    return Coreset.joined([how.reduced(union[p], how.pilot, first, int(p[0]), level + 3)[0] for p in parts])
+    def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
+        return medoids(old.summary, old.model)

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from bigfkc.engine.plan import calibration_rows, point_bytes, point_width
+from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange, no_usable_rows
+from bigfkc.engine.sampling import Draw, fold_drawing
 from bigfkc.engine.scan import Scan
 from bigfkc.numerics.coreset import Coreset
 
@@ -14,17 +17,26 @@ Node = tuple[int, Coreset]  # the first block that it covers, and its points
 _Levels = tuple[tuple[Node, ...], ...]  # the nodes not yet merged, leaves first
 
 
+def raw_rows_draw(scan: Scan, seed: int, preparation: Preparation) -> Draw:
+    """The rows that outlier scores are calibrated on."""
+    return Draw(
+        calibration_rows(point_width(scan.source.layout)), Draw.key_for(seed, "raw rows"), preparation
+    )
+
+
 def reduce_as_tree(
     scan: Scan,
     phase: str,
     shared: Shared,
     leaf: Callable[[Shared, BlockRange], Coreset | None],
     merge: Callable[[Shared, tuple[int, int, Coreset]], Coreset],
-    leaf_bytes: int,
-) -> list[Coreset]:
-    """A few summaries that cover the file in order. `merge` gets the level, the first block and the union.
+    leaf_points: int,
+    draw: Draw,
+) -> tuple[list[Coreset], Coreset | None]:
+    """A few coresets that cover the file in order, and the rows that `draw` took on the way.
 
-    Leaves and merges both run on the workers. The tree's shape depends on the number of leaves alone.
+    Leaves and merges both run on the workers; `merge` gets the level, the first block and the union. The
+    tree's shape depends on the number of leaves alone.
     """
 
     def absorb(levels: _Levels, leaves: list[Node | None]) -> _Levels:
@@ -37,27 +49,30 @@ def reduce_as_tree(
             groups = [nodes[first : first + FAN_IN] for first in range(0, n_merged, FAN_IN)]
             items = [(level, group[0][0], Coreset.joined([node[1] for node in group])) for group in groups]
             merged = scan.map(merge, shared, items)
-            rising = [(item[1], summary) for item, summary in zip(items, merged, strict=True)]
+            rising = [(item[1], coreset) for item, coreset in zip(items, merged, strict=True)]
             kept.append(tuple(nodes[n_merged:]))
         return tuple(kept)
 
     context = leaf, shared
-    levels: _Levels = scan.fold(
+    levels, drawn = fold_drawing(
+        scan,
+        draw,
         phase,
         (),
         work=_leaf,
         shared=lambda _: context,
         absorb=absorb,
-        width=scan.wave_tasks(leaf_bytes),
+        width=scan.wave_tasks((leaf_points + draw.size) * point_bytes(scan.source.layout)),
     )
     if not levels:
         raise no_usable_rows(scan.source)
-    return [summary for level in reversed(levels) for _, summary in level]
+    nodes = [coreset for level in reversed(levels) for _, coreset in level]
+    return nodes, drawn.sample(draw.size)[0] if drawn else None
 
 
 def _leaf(
     context: tuple[Callable[[Shared, BlockRange], Coreset | None], Shared], block_range: BlockRange
 ) -> Node | None:
     leaf, shared = context
-    summary = leaf(shared, block_range)
-    return None if summary is None else (block_range.indices.start, summary)
+    coreset = leaf(shared, block_range)
+    return None if coreset is None else (block_range.indices.start, coreset)

@@ -15,7 +15,7 @@ from bigfkc.descriptions.measures import Measures, read_rows_of
 from bigfkc.descriptions.passes import WAVE_TASKS, Passes
 from bigfkc.descriptions.picking import EXAMPLES, KINDS, Picker, Picks, read_rows
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.memory import labelling_needs
+from bigfkc.engine.memory import labelling_memory
 from bigfkc.errors import InputError
 from bigfkc.jobs.describing.subjects import (
     NamedArray,
@@ -228,7 +228,7 @@ def _needs(
     if picker.evaluate or for_page:
         held += 2 * sum(array.nbytes for array in flatten(result.model)[1].values())
     if picker.evaluate and clustered:
-        labelling = labelling_needs(clustered, blocks, k, 0)
+        labelling = labelling_memory(clustered, blocks, k, 0)
         tasks.append(picking + labelling.task)
         libraries.append(clustered.layout.library_bytes)
         staging.append(labelling.fit)

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,10 @@ def replacing(target: Location) -> Iterator[Path]:
         raise InputError(f"{target} exists and is not a file. Choose another name.")
     if not target.path.parent.is_dir():
         raise InputError(f"The folder {target.path.parent} does not exist. Create it first.")
-    partial = target.path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    stem = f".{zlib.crc32(os.fsencode(target.path.name)):08x}-"  # the name itself may be too long to add to
+    for left_by_a_kill in target.path.parent.glob(f"{stem}*{PARTIAL}"):
+        left_by_a_kill.unlink(missing_ok=True)
+    partial = target.path.with_name(f"{stem}{uuid.uuid4().hex}{PARTIAL}")
     partial.touch()  # an unwritable folder is named here, not by a library deep in the work
     try:
         yield partial

@@ -10,6 +10,7 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from bigfkc.errors import TemporaryError
+from bigfkc.model import Output
 from bigfkc.retry import retried
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.bucket import bucket_faults
@@ -17,20 +18,18 @@ from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.packed import pack, unpack
 from bigfkc.values import Array
 
-FILL_VALUES: dict[str, Any] = {
-    "labels": np.int32(-1),
-    "memberships": np.float32("nan"),
-    "membership_clusters": np.int32(-1),
-}
 MARKERS = "progress"  # a subgroup; the markers lie a folder deeper, where consolidation does not probe each
+RESERVED_NAMES = (MARKERS, "model", "statistics", "work")
 
 
-def trailing_shapes(n_clusters: int, top: int | None) -> dict[str, tuple[int, ...]]:
-    """The arrays that a result has, each with its shape beyond the grid."""
-    if top is None:
-        return {"labels": (), "memberships": (n_clusters,)}
-    kept = dict.fromkeys(["memberships", "membership_clusters"], (min(top, n_clusters),)) if top else {}
-    return {"labels": (), **kept}
+def row_array_names(header: dict[str, Any]) -> list[str]:
+    """The per-row arrays of a result. The first release did not list them."""
+    top = header["options"]["top"]
+    return header.get("arrays") or [
+        "labels",
+        *["memberships"] * (top != 0),
+        *["membership_clusters"] * bool(top),
+    ]
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class RowArrays:
 
     location: Location
     blocks: Blocks
-    shapes: dict[str, tuple[int, ...]]
+    outputs: tuple[Output, ...]
     owner: str  # the digest of the model whose labels these are
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,22 +47,23 @@ class RowArrays:
     def create(self, group: zarr.Group, dims: tuple[str, ...] | None, attributes: dict[str, Any]) -> None:
         grid = self.blocks.grid
         dims = dims or (("row",) if len(grid) == 1 else tuple(f"dim_{axis}" for axis in range(len(grid))))
-        last = "rank" if "membership_clusters" in self.shapes else "cluster"
-        while last in dims:
-            last += "_"
-        for name, trailing in self.shapes.items():
-            # Memberships hardly compress, and any codec would cost more than it saves.
-            packing = (
-                [] if name == "memberships" else [BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle")]
-            )
+        ranked = "membership_clusters" in self._shapes
+        for output in self.outputs:
+            axes = [f"{output.name}_{axis}" for axis in range(len(output.shape))]
+            if output.per_cluster:
+                axes = ["rank" if ranked else "cluster"]
+                while axes[0] in dims:
+                    axes[0] += "_"
+            # Floats hardly compress, and any codec would cost more than it saves.
+            dtype, blosc = np.dtype(output.dtype), BloscCodec(cname="lz4", clevel=1, shuffle="bitshuffle")
             group.create_array(
-                name,
-                shape=grid + trailing,
-                chunks=self.blocks.shape + trailing,
-                dtype=FILL_VALUES[name].dtype,
-                fill_value=FILL_VALUES[name],
-                compressors=[*packing, Crc32cCodec()],
-                dimension_names=dims + (last,) * len(trailing),
+                output.name,
+                shape=grid + output.shape,
+                chunks=self.blocks.shape + output.shape,
+                dtype=dtype,
+                fill_value=dtype.type(output.fill),
+                compressors=[*[blosc] * (dtype.kind != "f"), Crc32cCodec()],
+                dimension_names=(*dims, *axes),
                 attributes=attributes,
             )
         group.create_group(MARKERS)
@@ -86,7 +86,7 @@ class RowArrays:
             for name, array in self._arrays.items():
                 if box.shape != self.blocks.shape:  # Zarr may read an edge chunk first, and fail on damage
                     (self.location / f"{name}/{self._chunk_key(name, index)}").remove()
-                array[box.slices] = values[name].reshape(box.shape + self.shapes[name])
+                array[box.slices] = values[name].reshape(box.shape + self._shapes[name])
         self.location.put(f"{MARKERS}/blocks/{index}", pack((self.owner, self._digest(values), record)))
 
     @retried
@@ -102,12 +102,16 @@ class RowArrays:
             return None
         return marker[2] if self._digest(values) == marker[1] else None
 
+    @property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {output.name: output.shape for output in self.outputs}
+
     @cached_property
     def _arrays(self) -> dict[str, Any]:
         with bucket_faults(self.location):
             store = self.location.zarr_store(read_only=False)
             opened = {
-                name: zarr.open_array(store, path=name, mode="r+", zarr_format=3) for name in self.shapes
+                name: zarr.open_array(store, path=name, mode="r+", zarr_format=3) for name in self._shapes
             }
         return {name: array.with_config({"write_empty_chunks": True}) for name, array in opened.items()}
 
@@ -115,8 +119,8 @@ class RowArrays:
         return self.location.get(f"{MARKERS}/owner") == self.owner.encode()
 
     def _chunk_key(self, name: str, index: int) -> str:
-        position = (*map(int, np.unravel_index(index, self.blocks.counts)), *[0] * len(self.shapes[name]))
+        position = (*map(int, np.unravel_index(index, self.blocks.counts)), *[0] * len(self._shapes[name]))
         return self._arrays[name].metadata.encode_chunk_key(position)
 
     def _digest(self, values: dict[str, Array]) -> tuple[int, ...]:
-        return tuple(zlib.crc32(np.ascontiguousarray(values[name]).data) for name in self.shapes)
+        return tuple(zlib.crc32(np.ascontiguousarray(values[name]).data) for name in self._shapes)

@@ -136,10 +136,21 @@ class ResultStore:
             return None
         return rebuild(document, arrays) if whole else None
 
-    def array(self, name: str) -> Any:
-        """A member array for reading, or None if this result has none of that name."""
+    @retried
+    def digest(self, name: str) -> str:
+        """Of a value that `load` has found whole, as it was stored: its type may have gained fields since."""
         with bucket_faults(self.location):
-            return self._group("r").get(name)
+            return str(self._group("r")[name].attrs["digest"])
+
+    def array(self, name: str) -> Any:
+        """A member array for reading, or None if it is absent or its metadata is damaged."""
+        try:
+            with bucket_faults(self.location):
+                return self._group("r").get(name)
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError):
+            return None
 
     def check_visible(self) -> None:
         """Raise OSError wherever this locked store cannot be seen or written."""

@@ -1,0 +1,112 @@
+"""From the options and the data's shape to a plan, with a reason for each choice."""
+
+from bigfkc.engine.learner import POINTS_PER_CLUSTER, affordable_points
+from bigfkc.engine.plan import Plan, blocks_for, point_width
+from bigfkc.engine.preparation import COMPONENTS, MOST_PLAIN_FEATURES
+from bigfkc.engine.strategies.base import Sizes, Strategy
+from bigfkc.engine.strategies.catalogue import STRATEGY_OPTIONS, automatic, strategy_named
+from bigfkc.errors import InputError, TooFewRowsError
+from bigfkc.notes import Choice
+from bigfkc.options import Options, flag
+from bigfkc.protocol import Core
+from bigfkc.runtime.progress import log
+from bigfkc.storage.source import Layout
+
+CORESET_POINTS = 4000
+_SAMPLE_VALUES, _CORESET_VALUES = 2**25, 2**22
+
+
+def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
+    n_rows, fewest = layout.n_rows, options.cluster_range[0]
+    if n_rows < fewest:
+        raise TooFewRowsError(
+            f"{layout.name} has only {n_rows} rows (n_samples={n_rows}), so it cannot have {fewest} distinct "
+            "ones. Lower -k."
+        )
+    defaults = _default_sizes(layout, core, fewest)
+    strategy, choices = _strategy(options, layout, core, options.sample_size or defaults.sample)
+    _check_own_options(options, strategy)
+    sample_size, batch_size, coreset_size = strategy.sizes(options, defaults)
+    if options.sample_size is None and "sample_size" in strategy.options:
+        choices.append(Choice("sample_size", sample_size, f"the default of {core.name} for this shape and k"))
+    sampling = options.sampling if "sampling" in strategy.options else "uniform"
+    if sampling == "auto":
+        sampling = "rare" if core.chooses_n_clusters and sample_size < n_rows else "uniform"
+        if sampling == "rare":
+            choices.append(Choice("sampling", sampling, "a uniform sample would miss small, distant groups"))
+    scale, reason = _default_scale(options, layout, core)
+    if options.scale is None:
+        choices.append(Choice("scale", scale, reason))
+    if project := layout.n_features > MOST_PLAIN_FEATURES and not core.takes_dissimilarities:
+        reason = f"rows of over {MOST_PLAIN_FEATURES:,} features are projected on their principal components"
+        choices.append(Choice("components", COMPONENTS, reason))
+    return Plan(
+        strategy=strategy.name,
+        block_shape=blocks_for(layout, fewest, options.top).shape,
+        sample_size=min(sample_size, n_rows),
+        batch_size=min(batch_size, n_rows),
+        summary_size=coreset_size,
+        sampling=sampling,
+        prototypes=strategy.prototypes,
+        standard=(options.scale or scale) == "standard",
+        project=project,
+        seed=options.seed,
+        choices=tuple(choices),
+        cosine=options.metric == "cosine",
+        min_cluster_size=options.min_cluster_size,
+    )
+
+
+def _default_sizes(layout: Layout, core: Core, n_clusters: int) -> Sizes:
+    """With a range, these are for its lower end: its top is a cap, which few inputs come near."""
+    width, least = point_width(layout), POINTS_PER_CLUSTER * n_clusters
+    if core.chooses_n_clusters:  # it finds more clusters in more points, so it is owed more of them
+        sample = min(core.sample_size, 2 * _SAMPLE_VALUES // width)
+        coreset = max(CORESET_POINTS, min(sample // 6, _CORESET_VALUES // width))
+    else:
+        sample = min(core.sample_size, _SAMPLE_VALUES // width, affordable_points(n_clusters))
+        coreset = CORESET_POINTS
+    sample = max(sample, least)
+    return Sizes(sample, max(min(sample, coreset), least // 2), layout.n_rows)
+
+
+def _default_scale(options: Options, layout: Layout, core: Core) -> tuple[str, str]:
+    if options.metric == "cosine":
+        return "none", "centring the columns would change the rows' directions"
+    if core.takes_dissimilarities or layout.default_scale == "none":
+        return "none", "one array has one unit"
+    return layout.default_scale, "separate columns may have unlike units"
+
+
+def _strategy(
+    options: Options, layout: Layout, core: Core, sample_size: int
+) -> tuple[Strategy, list[Choice]]:
+    if options.strategy == "auto":
+        strategy, reason = automatic(layout.n_rows, sample_size, core)
+        choices = [Choice("strategy", strategy.name, reason)]
+    else:
+        strategy, choices = strategy_named(options.strategy, options.prototypes), []
+    if core.takes_dissimilarities and (
+        not strategy.sees_all_rows
+        or options.scale not in (None, "none")
+        or layout.n_rows != layout.n_features
+    ):
+        raise InputError(
+            "A precomputed matrix must be square, and is clustered whole as it is: use --strategy exact "
+            f"and --scale none. This input is {layout.n_rows:,} × {layout.n_features:,}."
+        )
+    strategy.check(core)
+    return strategy, choices
+
+
+def _check_own_options(options: Options, strategy: Strategy) -> None:
+    fewest = options.cluster_range[0]
+    for name in STRATEGY_OPTIONS:
+        value = getattr(options, name)
+        if name not in strategy.options:
+            if value != Options.model_fields[name].default:
+                log.info(f"{flag(name)} is ignored: the {strategy.name} strategy does not use it")
+        elif isinstance(value, int) and value < fewest:
+            raise InputError(
+                f"{flag(name)} {value} is less than the {fewest} clusters. Raise it, or lower -k."
+            )

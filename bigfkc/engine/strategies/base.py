@@ -1,0 +1,186 @@
+"""What a strategy is, and what it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.learner import Learner
+from bigfkc.engine.outliers import OutlierScale
+from bigfkc.engine.pilot import read_pilot
+from bigfkc.engine.plan import Plan
+from bigfkc.engine.preparation import Preparation, prepared_for
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies.coresets import within_clusters
+from bigfkc.errors import InputError
+from bigfkc.model import Model
+from bigfkc.numerics.centring import narrowest
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.options import Options
+from bigfkc.protocol import Core, Hints
+from bigfkc.runtime.memory import MemoryEstimate
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.source import Layout, Source
+from bigfkc.values import Array
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The defaults for this core and this input."""
+
+    sample: int
+    coreset: int
+    n_rows: int
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a strategy reckons its memory from."""
+
+    layout: Layout
+    blocks: Blocks
+    learner: Learner
+    point: int  # bytes of one point
+    problem: int  # of the most points that the core sees at once
+    fit: int  # of the core's work on those
+    task: int  # of reading and labelling a block
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds for one row, as a dry run has measured them."""
+
+    reading: float
+    labelling: float
+    condensing: Callable[[], float]  # measured only when asked
+
+
+@dataclass(frozen=True, eq=False)
+class Fitting:
+    """One fit in progress, with the steps that every strategy takes."""
+
+    scan: Scan
+    plan: Plan
+    learner: Learner  # still without the hinted rows
+    hints: Hints
+
+    @property
+    def unit(self) -> bool:
+        return self.plan.cosine or self.learner.core.wants_unit_rows
+
+    def preparation(self, values: Array, weights: Array) -> Preparation:
+        plan = self.plan
+        return prepared_for(values, weights, standard=plan.standard, unit=self.unit, project=plan.project)
+
+    def pilot(self) -> tuple[Preparation, Coreset]:
+        """A preparation that is fitted to the pilot, and the pilot's points."""
+
+        def read() -> tuple[Preparation, Coreset]:
+            rows = read_pilot(self.scan, self.plan.seed)
+            preparation = self.preparation(rows.values, rows.weights)
+            return preparation, Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
+
+        return self.scan.once("pilot", read)
+
+    def hinted_learner(self, preparation: Preparation) -> Learner:
+        def read() -> Coreset:
+            rows = self.scan.gather("reading hinted rows", self.hints.rows).weighty()
+            if len(unusable := np.setdiff1d(self.hints.rows, rows.numbers)):
+                raise InputError(
+                    f"A hint names row {unusable[0]}, which has a missing value or no weight. "
+                    "Remove that hint."
+                )
+            return Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
+
+        if not self.hints.kinds:
+            return self.learner
+        return replace(self.learner, hints=self.hints.compacted(), pinned=self.scan.once("hinted rows", read))
+
+    def fitted(
+        self, preparation: Preparation, learner: Learner, model: Model, points: Coreset, rows: Coreset | None
+    ) -> Fitted:
+        """The model was fitted on `points`. `rows` are raw ones, perhaps the same, for the outlier scores."""
+        layout, whole_rows = self.scan.source.layout, learner.core.takes_dissimilarities
+        rows = learner.pinned if rows is not None and not len(rows) else rows  # every row may be hinted
+        return Fitted(
+            preparation,
+            model,
+            points,
+            self.plan,
+            layout.n_features,
+            layout.feature_names,
+            learner.hints,
+            learner.pinned,
+            outliers=OutlierScale.of(model, rows, self.plan.seed, dissimilarities=whole_rows)
+            if rows
+            else None,
+            drawn_rows=None if rows is points else rows,
+        )
+
+
+class Strategy(ABC):
+    """It holds no state. Its passes and its `scan.once` steps are its checkpoints, under names that stay."""
+
+    name: ClassVar[str]  # as --strategy and stored plans spell it
+    prototypes: ClassVar[str] = "summary"  # tells two strategies of one name apart
+    options: ClassVar[tuple[str, ...]] = ()  # those that only some strategies obey
+    sees_all_rows: ClassVar[bool] = False  # whether the core gets every row at once
+    representative: ClassVar[bool] = True  # whether the points that it carries show the data's spread
+    iterates: ClassVar[bool] = False  # whether it adds a pass for each iteration
+
+    @abstractmethod
+    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+        """Points in the sample or coreset, in a batch, and in the coreset that updates keep."""
+
+    @abstractmethod
+    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+        """What it holds itself. The engine adds the libraries, the pilot and the model."""
+
+    @abstractmethod
+    def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
+        """The model, and the rows themselves if all of them are still in memory."""
+
+    def check(self, core: Core) -> None:  # noqa: B027
+        """Refuse a core that it cannot work with."""
+
+    def passes(self, plan: Plan) -> int:
+        """Whole reads of the data, the label pass included."""
+        return 2
+
+    def needs_pilot(self, plan: Plan) -> bool:
+        return plan.project
+
+    def core_points(self, plan: Plan) -> int:
+        """The most points that the core sees at once, hinted rows left out."""
+        return plan.sample_size
+
+    def most_clusters(self, plan: Plan) -> int:
+        """That a range may reach."""
+        return plan.sample_size
+
+    # For a dry run
+
+    def fitted_rows(self, plan: Plan, n_rows: int) -> int:
+        """The size of an input whose fit would take as long, its passes left out."""
+        return plan.sample_size
+
+    def rehearsal(self, plan: Plan, share: float) -> Plan:
+        """The plan for that share of `fitted_rows`."""
+        sample, batch = (max(1, round(share * size)) for size in (plan.sample_size, plan.batch_size))
+        return replace(plan, sample_size=sample, batch_size=batch)
+
+    def row_seconds(self, plan: Plan, rates: Rates, n_rows: int) -> float:
+        return self.passes(plan) * rates.reading + rates.labelling
+
+    # For an update
+
+    def reduced(self, scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
+        """What it makes of batches of new points before it joins them."""
+        return batches
+
+    def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
+        """The points that stand for the earlier rows."""
+        return within_clusters(old.summary, old.model, old.plan.summary_size, rng)

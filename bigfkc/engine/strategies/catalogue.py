@@ -1,0 +1,43 @@
+"""The strategies that `--strategy` and `--prototypes` can name."""
+
+from bigfkc.engine.plan import Plan
+from bigfkc.engine.strategies.approx import Approx
+from bigfkc.engine.strategies.base import Strategy
+from bigfkc.engine.strategies.exact import Exact
+from bigfkc.engine.strategies.online import Online
+from bigfkc.engine.strategies.online_medoids import OnlineMedoids
+from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
+from bigfkc.engine.strategies.single_pass import SinglePass
+from bigfkc.engine.strategies.single_pass_medoids import SinglePassMedoids
+from bigfkc.errors import unknown_name
+from bigfkc.protocol import Core
+
+STRATEGIES: tuple[Strategy, ...] = (
+    Exact(),
+    SampleAndExtend(),
+    SinglePass(),
+    SinglePassMedoids(),
+    Online(),
+    OnlineMedoids(),
+    Approx(),
+)
+STRATEGY_OPTIONS = tuple(dict.fromkeys(name for strategy in STRATEGIES for name in strategy.options))
+
+
+def strategy_named(name: str, prototypes: str) -> Strategy:
+    if not (named := [strategy for strategy in STRATEGIES if strategy.name == name]):
+        raise unknown_name("--strategy", name, ["auto", *(strategy.name for strategy in STRATEGIES)])
+    return next((strategy for strategy in named if strategy.prototypes == prototypes), named[0])
+
+
+def strategy_of(plan: Plan) -> Strategy:
+    return strategy_named(plan.strategy, plan.prototypes)
+
+
+def automatic(n_rows: int, sample_size: int, core: Core) -> tuple[Strategy, str]:
+    """What `auto` stands for, and why."""
+    if core.takes_dissimilarities:
+        return Exact(), "a precomputed matrix cannot be sampled"
+    if n_rows <= sample_size:
+        return Exact(), f"all {n_rows:,} rows fit in a sample of {sample_size:,}"
+    return SampleAndExtend(), f"{n_rows:,} rows are more than a sample of {sample_size:,}"

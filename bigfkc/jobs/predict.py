@@ -1,0 +1,55 @@
+"""Labelling new rows with a stored model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from bigfkc.engine.run import Run
+from bigfkc.jobs.result import Result, open_result
+from bigfkc.jobs.stored_model import inherited, run_from
+from bigfkc.options import LabelOptions
+from bigfkc.runtime.progress import Progress
+from bigfkc.signatures import Path, takes
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+@takes(LabelOptions)
+def predict(
+    result: Path | Result,
+    input: Any,
+    output: Path,
+    *,
+    array: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    feature_dim: str | int | None = None,
+    weights: str | ArrayLike | None = None,
+    missing: str | None = None,
+    top: int | None = None,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: "str | Client | None" = None,
+    patience: float | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Result:
+    """Label new rows with a result's model. Columns are matched by name, and `top` is inherited.
+
+    Parameters
+    ----------
+    result
+        The result whose model to use, which is left as it is.
+    input
+        The new rows, in any form that `cluster` takes.
+    output
+        Where to write the new result.
+    progress
+        A `Progress` that is told of each phase.
+    """
+    given, earlier = LabelOptions.among(locals()), open_result(result)
+    options = LabelOptions.parse(inherited(earlier, "top") | given)
+    planned = partial(Run.predicting, fitted=earlier.model)
+    return run_from(earlier, "predict", input, output, options, planned, progress)

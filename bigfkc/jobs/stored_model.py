@@ -1,0 +1,70 @@
+"""What the jobs that start from a stored model share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bigfkc.engine.run import Run, source_for
+from bigfkc.errors import InputError, listing
+from bigfkc.jobs.faults import explained_faults
+from bigfkc.jobs.recording import recorded_options
+from bigfkc.jobs.result import Result
+from bigfkc.jobs.run import Job, run_job
+from bigfkc.options import LabelOptions
+from bigfkc.runtime.progress import Progress
+from bigfkc.signatures import Path
+from bigfkc.storage.places.location import locate
+from bigfkc.storage.source import Source
+
+_CORE_OPTIONS = ("algorithm", "kernel", "metric", "m", "gamma", "landmarks", "params")
+
+
+def run_from(
+    earlier: Result,
+    command: str,
+    data: Any,
+    output: Path,
+    options: LabelOptions,
+    planned: Callable[[Source, LabelOptions], Run],
+    progress: Progress | None,
+) -> Result:
+    with explained_faults():
+        source, options = _matching_source(data, options, earlier)
+        recorded = {"model": earlier.header["model"]} | core_options(earlier) | recorded_options(options)
+        run = planned(source, options)
+        return run_job(Job(command, run, locate(output), recorded, progress, (earlier.store.location,)))
+
+
+def core_options(earlier: Result) -> dict[str, Any]:
+    return {name: earlier.options[name] for name in _CORE_OPTIONS if name in earlier.options}
+
+
+def inherited(earlier: Result, *names: str) -> dict[str, Any]:
+    """Those of these options that the store could record."""
+    return {name: earlier.options[name] for name in names if not isinstance(earlier.options[name], dict)}
+
+
+def _matching_source(data: Any, options: LabelOptions, earlier: Result) -> tuple[Source, LabelOptions]:
+    """The new input, read as the first one was unless the options say otherwise."""
+    model, stored = earlier.model, earlier.options
+    columns = tuple(stored["columns"] or model.feature_names or ()) or None
+    if options.columns and set(options.columns) != set(columns or ()):
+        columns = options.columns  # renamed, so they go by position
+    as_before = {name: getattr(options, name) or stored[name] for name in ("array", "feature_dim")}
+    try:
+        alike = options.model_copy(update={**as_before, "columns": columns})
+        source, options = source_for(data, alike), alike
+    except InputError as fault:
+        # The new input may be of another kind, such as a bare array, that has no names to match.
+        try:
+            source = source_for(data, options)
+        except InputError:
+            raise fault from None
+        if model.feature_names and source.layout.feature_names not in (None, model.feature_names):
+            raise fault from None
+    if source.layout.n_features != model.n_features:
+        names = f" ({listing(model.feature_names)})" if model.feature_names else ""
+        raise InputError(
+            f"The model was fitted on {model.n_features} features{names}, but {source.layout.name} has "
+            f"{source.layout.n_features}. Choose the same ones with --columns, --array or --feature-dim."
+        )
+    return source, options
