@@ -12,6 +12,7 @@ from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.rasters.gdal import SETTINGS, rasterio
 from bigfkc.storage.formats.rasters.georeference import Georeference
+from bigfkc.storage.places.aliases import utf8_path
 from bigfkc.storage.source import MIB
 
 TILE = 256
@@ -39,7 +40,7 @@ def write_geotiff(result: StoredResult, path: Path) -> None:
     windows = Blocks.following(grid, (TILE,) * len(grid), max(TILE**2, WINDOW_BYTES // (4 * len(names))))
     with warnings.catch_warnings(), rasterio.Env(**SETTINGS, GDAL_PAM_ENABLED=False):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(path, "w", driver="GTiff", **profile, **layout, **packing) as raster:
+        with rasterio.open(utf8_path(path), "w", driver="GTiff", **profile, **layout, **packing) as raster:
             raster.descriptions = names
             for box in windows:
                 window = tuple((box.start[axis], box.stop[axis]) for axis in (down, across))

@@ -54,7 +54,10 @@ def write_parquet(tables: Iterator[Any], path: Path) -> None:
     first = next(tables)
     text = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
     parquet = optional("pyarrow.parquet", "tables")
-    with parquet.ParquetWriter(path, first.schema, compression="zstd", use_dictionary=text) as writer:
+    with (
+        path.open("wb") as file,
+        parquet.ParquetWriter(file, first.schema, compression="zstd", use_dictionary=text) as writer,
+    ):
         for table in itertools.chain([first], tables):
             writer.write_table(table)
 

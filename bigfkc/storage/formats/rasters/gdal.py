@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bigfkc.errors import optional, without_secrets
+from bigfkc.storage.places.aliases import utf8_path
 from bigfkc.storage.places.binary import damaged
 from bigfkc.storage.places.bucket import Bucket
 from bigfkc.storage.places.client import client_and_key
@@ -36,7 +37,7 @@ def opened(location: Location, what: str = "", *, page: int = 0, sidecars: bool 
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     _require_present(location)  # GDAL reports a lost file like a damaged one
     path, settings = (
-        location.url,
+        utf8_path(location.url),
         SETTINGS | ({} if sidecars else {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}),
     )
     if isinstance(location, Bucket):
