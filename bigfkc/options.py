@@ -20,6 +20,7 @@ METHODS = {
 }
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_AsText = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _Count = Annotated[int, Field(ge=1)]
 
 
@@ -101,6 +102,9 @@ class LabelOptions(ResourceOptions):
     columns: Names | None = _option(None, "A,B", "Columns or variables to use. Default: the numeric ones.")
     feature_dim: str | None = _option(None, "NAME", "The axis that holds the features. Default: the last.")
     weights: Any = _option(None, "NAME", "A column or array of row weights.")
+    mask: Annotated[str | None, _AsText] = _option(
+        None, "FILE", "A raster (0 or nodata is outside) or GeoJSON polygons. Rows outside are skipped."
+    )
     missing: Annotated[Literal["skip", "error"], _AnyCase] = _option(
         "skip", "skip|error", "What to do with a row that has a missing or infinite value. Default: skip."
     )

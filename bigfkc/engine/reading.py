@@ -58,6 +58,8 @@ class BlockRange:
         source, box = self.sources[index - self.indices.start], box or self.blocks[index]
         rows, numbers = retried(source.read)(box), box.row_numbers(self.blocks.grid)
         weights = np.ones(box.size) if rows.weights is None else np.asarray(rows.weights, np.float64)
+        if rows.inside is not None and rows.weights is not None:
+            weights = np.where(rows.inside, weights, 0)
         mask = _finite_rows(rows.values)
         if rows.weights is not None:
             if (negative := np.flatnonzero(weights < 0)).size:
@@ -67,13 +69,17 @@ class BlockRange:
                 )
             if not (finite := np.isfinite(weights)).all():
                 mask = finite if mask is None else mask & finite
-        if mask is None:
-            return Usable(rows.values, weights, numbers)
-        if self.refuse_missing:
+        if mask is not None and rows.inside is not None:
+            mask |= ~rows.inside  # a value that is missing outside the mask is no fault
+        if mask is not None and self.refuse_missing and not mask.all():
             raise InputError(
                 f"Row {numbers[mask.argmin()]} of {source.layout.name} has a missing value (NaN, infinite, "
                 "null or nodata). Fill it in, or leave such rows out with --missing skip."
             )
+        if rows.inside is not None:
+            mask = rows.inside if mask is None else mask & rows.inside
+        if mask is None or mask.all():
+            return Usable(rows.values, weights, numbers)
         return Usable(rows.values[mask], weights[mask], numbers[mask], mask)
 
 

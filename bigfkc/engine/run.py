@@ -34,7 +34,11 @@ from bigfkc.values import flatten
 def source_for(data: Any, options: LabelOptions) -> Source:
     named = isinstance(options.weights, str)
     selection = Selection(
-        options.array, options.columns, options.feature_dim, options.weights if named else None
+        options.array,
+        options.columns,
+        options.feature_dim,
+        options.weights if named else None,
+        mask=options.mask,
     )
     source = retried(open_source)(data, selection, weights=None if named else options.weights)
     for note in source.layout.notes:

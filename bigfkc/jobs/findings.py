@@ -71,9 +71,9 @@ def findings(
 
 def _doubts(command: str, layout: Layout, statistics: Statistics) -> list[str]:
     doubts = []
-    if statistics.skipped:
+    if (missing := statistics.skipped - layout.rows_masked) > 0:
         doubts.append(
-            f"{statistics.skipped:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for a missing "
+            f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for a missing "
             "value (NaN, infinite, null or nodata)."
         )
     if command == "cluster" and len(empty := np.flatnonzero(statistics.sizes == 0)):

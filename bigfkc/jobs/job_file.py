@@ -15,7 +15,16 @@ COMMANDS: dict[str, type[LabelOptions]] = {
     "predict": LabelOptions,
     "update": UpdateOptions,
 }
-_PATHS = ("result", "input", "output", "should_link", "should_not_link", "known_labels", "metrics_file")
+_PATHS = (
+    "result",
+    "input",
+    "output",
+    "should_link",
+    "should_not_link",
+    "known_labels",
+    "mask",
+    "metrics_file",
+)
 
 
 @dataclass(frozen=True)

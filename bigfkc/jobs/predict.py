@@ -27,6 +27,7 @@ def predict(
     columns: str | Sequence[str] | None = None,
     feature_dim: str | int | None = None,
     weights: str | ArrayLike | None = None,
+    mask: Path | None = None,
     missing: str | None = None,
     top: int | None = None,
     memory: int | str | None = None,

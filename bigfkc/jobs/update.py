@@ -31,6 +31,7 @@ def update(
     columns: str | Sequence[str] | None = None,
     feature_dim: str | int | None = None,
     weights: str | ArrayLike | None = None,
+    mask: Path | None = None,
     missing: str | None = None,
     top: int | None = None,
     memory: int | str | None = None,

@@ -49,5 +49,4 @@ class Retained(Source):
         wanted = box.row_numbers(self.layout.grid)
         at = np.minimum(np.searchsorted(self.numbers, wanted), len(self.numbers) - 1)
         values = self.values[at]
-        values[self.numbers[at] != wanted] = np.nan
-        return Rows(values)
+        return Rows(values, inside=self.numbers[at] == wanted)
