@@ -234,6 +234,9 @@ class ExportOptions(Budget):
     level: tuple[_Count, ...] = _option(
         (), "K", "Add label_K, the tree's cut into K clusters. May be repeated."
     )
+    smooth: Annotated[int, Field(ge=1, le=255)] | None = _option(
+        None, "N", "On a grid, average the memberships over N x N usable pixels; the labels follow."
+    )
     keep: Names | None = _option(None, "A,B", "Columns of the input to write too, such as an id.")
     input: Any = _option(None, "PATH", "Where the input is, if it has moved. Only --keep reads it.")
 

@@ -12,6 +12,7 @@ from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ExportOptions
 from bigfkc.runtime.memory import MIB, MemoryEstimate, default_budget
 from bigfkc.signatures import Path, takes
+from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
 from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult
 from bigfkc.storage.export.target import replacing
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
@@ -32,6 +33,7 @@ def export(
     *,
     layers: str | Sequence[str] | None = None,
     level: int | Sequence[int] | None = None,
+    smooth: int | None = None,
     keep: str | Sequence[str] | None = None,
     input: Path | None = None,
     memory: int | str | None = None,
@@ -69,15 +71,18 @@ def export(
             raise InputError(f"{target} would overwrite or join the {kind} {place}. Export to another path.")
     with explained_faults():
         stored = _layers(finished, options)
-        block = _COPIES * stored.blocks.rows * (stored.row_bytes + 8)
-        needed = MemoryEstimate(_LIBRARY_BYTES, held=0, fit=block, task=0, remedy="choose fewer --layers")
+        if options.smooth:
+            stored = smoothed(stored, options.smooth)
+        needed = _memory(stored, options, as_raster=name.endswith(_RASTER_SUFFIXES))
         needed.workers_within(default_budget() if options.memory is None else options.memory, 1)
         keys = _kept(finished, stored, names, input) if names else None
         with replacing(target) as path:
             if name.endswith(_RASTER_SUFFIXES):
                 from bigfkc.storage.export.raster import write_geotiff
 
-                write_geotiff(stored, path)
+                styled = bool(options.level) or options.layers != ("label", "memberships")
+                n_classes = _n_classes(finished, stored, options) if styled else None
+                write_geotiff(stored, path, overviews=styled, n_classes=n_classes)
             else:
                 from bigfkc.storage.export.tables import result_tables, write_csv, write_parquet
 
@@ -94,6 +99,24 @@ def _layers(result: Result, options: ExportOptions) -> StoredResult:
             result.array(name)  # it says why a result has none
     cuts = {k: result.cut(k).label_of for k in options.level}
     return StoredResult.at(result.store.location, options.layers, cuts)
+
+
+def _memory(stored: StoredResult, options: ExportOptions, *, as_raster: bool) -> MemoryEstimate:
+    working = _COPIES * stored.blocks.rows * (stored.row_bytes + 8)
+    if as_raster:
+        from bigfkc.storage.export.raster import windows_of
+
+        working += 2 * windows_of(stored).rows * (stored.row_bytes + 4)
+    held = WORKING_BYTES if options.smooth else 0
+    return MemoryEstimate(_LIBRARY_BYTES, held=held, fit=working, task=0, remedy="choose fewer --layers")
+
+
+def _n_classes(result: Result, stored: StoredResult, options: ExportOptions) -> int | None:
+    """The most that a layer has, if all of them are labels."""
+    if any(layer.array not in ("labels", "leaves") for layer in stored.layers):
+        return None
+    tree = result.model.model.tree if "leaf" in options.layers else None
+    return int(max(result.report["n_clusters"], tree.n_leaves if tree else 0, *options.level))
 
 
 def _kept(result: Result, stored: StoredResult, names: list[str], input: Path | None) -> "ColumnReader":

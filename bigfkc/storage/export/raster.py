@@ -1,12 +1,14 @@
-"""A result on a 2-D grid as a GeoTIFF: the labels, then a band for each membership."""
+"""A result on a 2-D grid as a GeoTIFF, with a band for each column of its layers."""
 
 import logging
 import math
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from bigfkc.colours import palette
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.export.stored_result import StoredResult
@@ -17,37 +19,58 @@ from bigfkc.storage.source import MIB
 
 TILE = 256
 WINDOW_BYTES = 16 * MIB
-NODATA = -1
+LAYOUT = {"tiled": True, "blockxsize": TILE, "blockysize": TILE, "interleave": "band"}
+PACKING = {"compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
+
+log = logging.getLogger("bigfkc")
 
 
-def write_geotiff(result: StoredResult, path: Path) -> None:
-    grid, names = result.blocks.grid, result.names
-    place = _georeference(result)
-    down, across = place.down, place.across
-    dtype = "float32" if len(names) > 1 else "int32"  # the bands of a GeoTIFF share one type
-    profile = {
-        "height": grid[down],
-        "width": grid[across],
-        "count": len(names),
-        "dtype": dtype,
-        "nodata": NODATA,
-        "transform": place.transform,
-        "crs": place.crs,
-    }
-    layout = {"tiled": True, "blockxsize": TILE, "blockysize": TILE, "interleave": "band"}
-    packing = {"compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
-    # Whole tiles only: GDAL appends a compressed tile again each time that a part of it is written.
-    windows = Blocks.following(grid, (TILE,) * len(grid), max(TILE**2, WINDOW_BYTES // (4 * len(names))))
+def write_geotiff(result: StoredResult, path: Path, *, overviews: bool, n_classes: int | None) -> None:
+    """`n_classes` is given if every band holds labels below it, which then get an unsigned type."""
+    place, names = _georeference(result), result.names
+    axes, grid = (place.down, place.across), result.blocks.grid
+    dtype = result.dtype if n_classes is None else np.min_scalar_type(n_classes)  # the bands share one type
+    nodata = np.iinfo(dtype).max if dtype.kind == "u" else -1
+    profile = {"height": grid[place.down], "width": grid[place.across], "count": len(names), "dtype": dtype}
+    profile |= {"nodata": nodata, "transform": place.transform, "crs": place.crs}
     with warnings.catch_warnings(), rasterio.Env(**SETTINGS, GDAL_PAM_ENABLED=False):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(utf8_path(path), "w", driver="GTiff", **profile, **layout, **packing) as raster:
+        with rasterio.open(
+            utf8_path(path), "w", "GTiff", photometric="minisblack", **profile, **LAYOUT, **PACKING
+        ) as raster:
             raster.descriptions = names
-            for box in windows:
-                window = tuple((box.start[axis], box.stop[axis]) for axis in (down, across))
+            if n_classes and len(names) == 1 and dtype.itemsize <= 2:
+                colours = ((*bytes.fromhex(colour[1:]), 255) for colour in palette(n_classes))
+                raster.write_colormap(1, dict(enumerate(colours)))
+            for box in windows_of(result):
+                window = tuple((box.start[axis], box.stop[axis]) for axis in axes)
                 for band, values in enumerate(result.read(box).values(), 1):
-                    plane = np.moveaxis(values.reshape(box.shape), (down, across), (-2, -1))
-                    plane = np.nan_to_num(plane.reshape(plane.shape[-2:]).astype(dtype), nan=NODATA)
-                    raster.write(plane, band, window=window)
+                    plane = np.moveaxis(values.reshape(box.shape), axes, (-2, -1))
+                    plane = np.nan_to_num(plane.reshape(plane.shape[-2:]), nan=-1)
+                    raster.write(
+                        plane.astype(dtype), band, window=window
+                    )  # unsigned, -1 is the highest value
+            if overviews:
+                _add_overviews(raster, result)
+        with rasterio.open(utf8_path(path), driver="GTiff") as written:
+            if place.crs and not written.crs:
+                log.warning(
+                    "A GeoTIFF cannot hold the input's CRS, so the map has none. The result keeps it."
+                )
+
+
+def windows_of(result: StoredResult) -> Blocks:
+    """Whole tiles only: GDAL appends a compressed tile again each time that a part of it is written."""
+    grid, pixel = result.blocks.grid, max(result.row_bytes, 4 * len(result.names))
+    return Blocks.following(grid, (TILE,) * len(grid), max(TILE**2, WINDOW_BYTES // pixel))
+
+
+def _add_overviews(raster: Any, result: StoredResult) -> None:
+    """Halved until one tile holds the map. Labels must not be averaged."""
+    halvings = max(1, math.ceil(math.log2(max(raster.shape) / TILE)))
+    whole = {result.arrays[layer.array].dtype.kind != "f" for layer in result.layers}
+    method = "nearest" if len(whole) > 1 else "mode" if True in whole else "average"
+    raster.build_overviews([2**i for i in range(1, halvings + 1)], rasterio.enums.Resampling[method])
 
 
 def _georeference(result: StoredResult) -> Georeference:
@@ -57,7 +80,7 @@ def _georeference(result: StoredResult) -> Georeference:
         place = Georeference.of(grid, result.dims, result.arrays, result.labels.attrs.get("grid_mapping"))
         if grid[place.down] * grid[place.across] == math.prod(grid):
             if place.doubt:
-                logging.getLogger("bigfkc").warning(f"{place.doubt} The GeoTIFF gets none.")
+                log.warning(f"{place.doubt} The map gets none.")
             return place
     raise InputError(
         f"A GeoTIFF holds a 2-D raster, but these labels have the shape {grid}. Export to Parquet or CSV."
