@@ -19,6 +19,7 @@ MODULES = {
     "formats": ["formats"],
     "mosaic": ["mosaic"],
     "mixed-table": ["mixed_table"],
+    "describe": ["descriptions"],
     "gallery": ["gallery"],
     "quality": ["quality"],
 }

@@ -81,6 +81,10 @@ class Model(Value, ABC):
         """With a tree, declare LEAVES, and put each row in a leaf of its cluster of largest membership."""
         return None
 
+    def layout(self, rows: Array) -> Array | None:
+        """A few coordinates for each row, in which the clusters lie apart. The report maps them."""
+        return None
+
     def noting(self, notes: Notes) -> Self:
         return replace(self, notes=self.notes + notes)
 

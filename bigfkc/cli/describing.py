@@ -77,7 +77,7 @@ def _table(description: dict[str, Any]) -> str:
         told = [*filter(None, [words]), *(f"{phrase(t)}: {detail(t)}" for t in traits if t["kind"] != "word")]
         told = told or [cluster["name"]]
         told += [
-            f"e.g. row {row['row']:,}  {cells_text(row, _EXAMPLE_CHARACTERS)}"
+            f"e.g. row {row['row']:,}  {cells_text(row, _EXAMPLE_CHARACTERS, traits)}"
             for row in cluster["typical"][:1]
         ]
         lines += [f"{head if not place else '':{len(head)}}  {text}" for place, text in enumerate(told)]

@@ -138,14 +138,7 @@ def export(**flags: Any) -> None:
     )
 
 
-@commands.command()
-@click.argument("result")
-@click.argument("file")
-def report(result: str, file: str) -> None:
-    """Write one self-contained HTML page about RESULT to FILE."""
-    Outcome().of(lambda _: bigfkc.write_report(result, file) or {}, lambda _: file)
-
-
+commands.add_command(describing.report)
 commands.add_command(describing.describe)
 
 

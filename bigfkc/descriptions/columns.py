@@ -64,7 +64,7 @@ class Column:
     def measures(self) -> Measures:
         rows, values = map(np.concatenate, zip(*self._sampled, strict=True))
         order = np.argsort(rows)
-        return Measures([self.name], rows[order], values[order, None], times=self.kind == "time")
+        return Measures([self.name], rows[order], values[order, None], kinds=[self.kind or "number"])
 
     def _kind_of(self, cells: Any) -> str | None:
         types, kind = pa.types, cells.type

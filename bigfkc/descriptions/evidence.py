@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from bigfkc.descriptions.levels import Levels, indicator
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.picking import KINDS, Picks
@@ -64,12 +62,9 @@ class Evidence:
     def _examples(self, rows: Array, traits: list[Trait]) -> list[dict[str, Any]]:
         cells = {column.name: [column.shown[row] for row in rows.tolist()] for column in self.columns}
         for measures in self.arrays if self.of_input else ():
-            places, narrow = measures.places, len(measures.names) <= _WIDEST_SHOWN
-            names = measures.names if narrow else [t["column"] for t in traits if t["column"] in places]
-            values = measures.dense(rows, [places[name] for name in names]).T
-            cells |= zip(
-                names, np.where(np.isfinite(values), values.astype(object), None).tolist(), strict=True
-            )
+            places, narrow = measures.places, measures.kinds or len(measures.names) <= _WIDEST_SHOWN
+            names = places if narrow else [trait["column"] for trait in traits if trait["column"] in places]
+            cells |= {name: measures.cells(rows, name) for name in names}
         return [
             {"row": row} | {"input_row" if name == "row" else name: own[i] for name, own in cells.items()}
             for i, row in enumerate(rows.tolist())

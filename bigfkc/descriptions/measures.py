@@ -1,5 +1,6 @@
 """Numbers at the picked rows, and the pass that reads them from a source."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,18 +22,35 @@ class Measures:
     rows: Array  # ascending
     values: Any  # (len(rows), len(names)), dense or CSR
     abundances: bool = False  # as of genes, where what a cluster has says more than what it lacks
-    times: bool = False  # seconds since 1970
+    kinds: Sequence[str] | None = None  # as a Layout has them; None if all are plain numbers
+
+    def kind(self, column: int) -> str:
+        return self.kinds[column] if self.kinds else "number"
 
     @cached_property
     def places(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.names)}
+        """Categories are left out: here they are only codes, and they are described from their own cells."""
+        return {name: place for place, name in enumerate(self.names) if self.kind(place) != "category"}
 
     def at(self, rows: Array) -> Any:
         return self.values[np.searchsorted(self.rows, rows)]
 
+    def cells(self, rows: Array, name: str) -> list[Any]:
+        """One column's values as JSON."""
+        values = self.dense(rows, [place := self.places[name]])[:, 0].tolist()
+        return [as_cell(value, self.kind(place)) for value in values]
+
     def dense(self, rows: Array, columns: Sequence[int]) -> Array:
-        values = self.at(rows)[:, list(columns)]
-        return values if isinstance(values, np.ndarray) else values.toarray()
+        at = np.searchsorted(self.rows, rows)
+        if isinstance(self.values, np.ndarray):
+            return self.values[np.ix_(at, columns)]
+        return self.values[at][:, list(columns)].toarray()
+
+
+def as_cell(value: float | None, kind: str) -> Any:
+    if value is None or not math.isfinite(value):
+        return None
+    return str(np.datetime64(round(value), "s")) if kind == "time" else value
 
 
 def read_rows_of(

@@ -4,15 +4,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bigfkc.descriptions.measures import Measures
+from bigfkc.descriptions.measures import Measures, as_cell
 from bigfkc.descriptions.separation import separations
 from bigfkc.descriptions.wording import Trait
+from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
     from bigfkc.descriptions.terms import TermCounts
 
 TRAITS = 10
+_CONTRACTIONS = ("n't", "'s", "'m", "'ve", "'d", "'ll", "'re")
 _QUANTILE_VALUES = 2**24  # that are sorted, in all, for the quartiles of the other rows
 
 
@@ -26,6 +28,7 @@ def number_traits(
     for first, above, under, gap in separations(values, clusters, weights, n_clusters):
         score = np.maximum(above, (above + under) * (0.5 if measures.abundances else 1)).clip(0, 1)
         columns = np.broadcast_to(first + np.arange(gap.shape[1]), gap.shape)
+        score *= [measures.kind(column) != "category" for column in columns[0]]
         best = np.concatenate([best, [score.round(4), np.abs(gap), columns, above, under]], axis=2)
         # Several numbers may each part a cluster from the rest entirely, and then the widest gap wins.
         best = np.take_along_axis(best, np.lexsort((-best[1], -best[0]))[None, :, :TRAITS], axis=2)
@@ -38,16 +41,10 @@ def number_traits(
             x = values[:, [int(column)]]
             x = (x if isinstance(x, np.ndarray) else x.toarray())[:, 0]
             sides = [(x[side], weights[side]) for side in (here, others[::stride])]
-            own, other = (_quartiles(*side) for side in sides)
             trait = {"column": measures.names[int(column)], "value": None, "score": score}
-            trait["kind"] = "time" if measures.times else "number"
-            trait["direction"] = _direction(above, under, own, other)
-            trait["gap"] = round(gap, 4)
-            if measures.times:
-                own, other = ([str(np.datetime64(round(q), "s")) for q in side] for side in (own, other))
-            trait |= {"quartiles": own, "quartiles_elsewhere": other}
+            trait |= _contrast(sides, measures.kind(int(column)), above, under) | {"gap": round(gap, 4)}
             if not isinstance(values, np.ndarray):
-                shares = (float(np.average(part != 0, weights=mass)) for part, mass in sides)
+                shares = (float((part != 0) @ mass / (mass.sum() or 1)) for part, mass in sides)
                 trait |= zip(("share", "share_elsewhere"), shares, strict=True)
             found.append(trait)
     return traits
@@ -86,7 +83,7 @@ def strongest(traits: list[Trait]) -> list[Trait]:
     return sorted(traits, key=lambda trait: (-trait["score"], -trait.get("gap", 0)))[:TRAITS]
 
 
-def _quartiles(values: Array, weights: Array) -> list[Any]:
+def quartiles(values: Array, weights: Array) -> list[Any]:
     finite = np.isfinite(values)
     if not finite.any():
         return [None] * 3
@@ -94,14 +91,35 @@ def _quartiles(values: Array, weights: Array) -> list[Any]:
     return found.astype(np.float64).tolist()
 
 
-def _direction(above: float, under: float, here: list[Any], elsewhere: list[Any]) -> str:
-    if min(above, under) < 0.3 * max(above, under) or None in elsewhere:
-        return "high" if above > under else "low"
-    return "middling" if here[2] - here[0] <= elsewhere[2] - elsewhere[0] else "extreme"
+def _contrast(sides: list[tuple[Array, Array]], kind: str, above: float, under: float) -> Trait:
+    """The quartiles of a cluster's values and of the others, each with its weights, and how they differ."""
+    if period := PERIODS.get(kind):
+        (here, elsewhere), direction = (_arc(*side, period) for side in sides), "middling"
+    else:
+        here, elsewhere = (quartiles(*side) for side in sides)
+        if min(above, under) < 0.3 * max(above, under) or None in elsewhere:
+            direction = "high" if above > under else "low"
+        else:
+            direction = "middling" if here[2] - here[0] <= elsewhere[2] - elsewhere[0] else "extreme"
+    return {
+        "kind": "time" if kind == "time" else "number",
+        "direction": direction,
+        "quartiles": [as_cell(value, kind) for value in here],
+        "quartiles_elsewhere": [as_cell(value, kind) for value in elsewhere],
+    }
+
+
+def _arc(values: Array, weights: Array, period: float) -> list[Any]:
+    """Quartiles on a circle that is cut opposite their mean, so that a night runs from 22 to 2."""
+    cut = period * (np.angle(np.nansum(weights * np.exp(2j * np.pi * values / period))) / (2 * np.pi) + 0.5)
+    found = quartiles(values + period * (values < cut), weights)
+    return [value and value % period for value in found]
 
 
 def _word_weights(vocabulary: Array) -> Array:
     """Stop words are kept, at a third of their score, since the list has such words as "top" and "bill"."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-    return np.array([1 / 3 if word.partition("'")[0] in ENGLISH_STOP_WORDS else 1.0 for word in vocabulary])
+    return np.array(
+        [1 / 3 if word in ENGLISH_STOP_WORDS or word.endswith(_CONTRACTIONS) else 1.0 for word in vocabulary]
+    )

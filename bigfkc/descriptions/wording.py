@@ -1,33 +1,44 @@
 """Traits, examples and figures in words for people."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 Trait = dict[str, Any]
 
 _FAINTEST_NAME = 0.05  # a score
+_NAME_CHARACTERS, _CELLS_SHOWN = 40, 5
+_TIME_WORDS = {"high": "late", "low": "early"}
 
 
 def phrase(trait: Trait) -> str:
     column, kind = trait["column"], trait["kind"]
     if kind in ("word", "category"):
         return trait["value"] if kind == "word" else f"{column} = {trait['value']}"
-    low, _, high = trait["quartiles"]
+    low, middle, high = trait["quartiles"]
     if low == high and kind == "number" and "share" not in trait and low not in trait["quartiles_elsewhere"]:
         return f"{column} = {low:.10g}"
-    words = {"high": "late", "low": "early"} if kind == "time" else {}
-    return f"{words.get(trait['direction'], trait['direction'])} {column}"
+    direction = trait["direction"]
+    if direction == "middling":
+        return f"{column} near {middle[:10] if kind == 'time' else number(middle)}"
+    return f"{_TIME_WORDS.get(direction, direction) if kind == 'time' else direction} {column}"
 
 
 def name_of(traits: list[Trait]) -> str:
-    """A few words for a cluster."""
+    """A few words for a cluster, as in "high CD79A, CD79B, MS4A1" or "pin, blocked, times"."""
     if not traits or traits[0]["score"] < _FAINTEST_NAME:
         return "nothing stands out"
-    words = traits[0]["kind"] == "word"
-    telling = [
-        trait for trait in traits[:3] if trait["score"] >= (0.25 if words else 0.6) * traits[0]["score"]
-    ]
-    return ", ".join(map(phrase, telling))
+    floor = traits[0]["score"] * (0.05 if traits[0]["kind"] == "word" else 0.6)
+    parts: list[str] = []
+    previous = None
+    for trait in (trait for trait in traits if trait["score"] >= floor):
+        text, direction = phrase(trait), trait.get("direction")
+        if trait["kind"] == "word" and any(text[:4] == part[:4] for part in parts):
+            continue  # most likely another form of the same word
+        leads = text == f"{direction} {trait['column']}"
+        parts.append(trait["column"] if leads and direction == previous else text)
+        previous = direction if leads else None
+    return ", ".join(parts[: 3 if len(", ".join(parts[:3])) <= _NAME_CHARACTERS else 2])
 
 
 def detail(trait: Trait) -> str:
@@ -50,12 +61,17 @@ def span(quartiles: list[Any]) -> str:
     return f"{number(low, digits)} to {number(high, digits)}"
 
 
-def cells_text(example: dict[str, Any], most: int) -> str:
-    """An example's values on one line of at most so many characters."""
-    cells = {name: value for name, value in example.items() if name != "row"}
-    if len(cells) == 1 and isinstance(only := next(iter(cells.values())), str):
-        return shortened(only, most)
-    return shortened(" · ".join(f"{name} {number(value)}" for name, value in cells.items()), most)
+def cells_text(example: dict[str, Any], most: int, traits: Sequence[Trait] = ()) -> str:
+    """An example's values in at most so many characters: any text, and then those of the traits first."""
+    places = {trait["column"]: place for place, trait in reversed(list(enumerate(traits)))}
+    cells = [(name, value) for name, value in example.items() if name != "row"]
+    if len(cells) == 1 and isinstance(cells[0][1], str):
+        return shortened(cells[0][1], most)
+    cells.sort(key=lambda cell: (not isinstance(cell[1], str), places.get(cell[0], len(traits))))
+    shown = (
+        f"{name}:\u00a0{shortened(number(value), most * 2 // 3)}" for name, value in cells[:_CELLS_SHOWN]
+    )
+    return shortened(" · ".join(shown), most)
 
 
 def shortened(text: str, most: int) -> str:

@@ -46,6 +46,9 @@ class Renumbered(Model, name="renumbered"):
         moved = {o.name: said.outputs[o.name].take(self.order, axis=1) for o in self.outputs if o.per_cluster}
         return Answer(d2, u, said.outputs | moved, said.distance_from_data)
 
+    def layout(self, rows: Array) -> Array | None:
+        return self.inner.layout(rows)
+
     @cached_property
     def tree(self) -> ClusterTree | None:
         return self.inner.tree and self.inner.tree.renumbered(self.order)

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from numbers import Integral
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -141,10 +143,38 @@ class Result:
         """The sums behind the report, such as `feature_means`."""
         return self._loaded("statistics")
 
+    def annotate(self, data: Any, key: str = "bigfkc") -> None:
+        """Write the labels, outlier scores and memberships into an AnnData, matching cells by `obs_names`.
+
+        Parameters
+        ----------
+        data
+            The clustered cells, or some of them, in any order.
+        key
+            They go to `obs[key]`, `obs[key + "_outlier_score"]` and `obsm[key + "_memberships"]`.
+        """
+        _conversions().annotate(self, data, key)
+
+    def to_dataframe(self) -> Any:
+        """Every per-row array, in memory, as a pandas frame with an export's columns, indexed by `row`."""
+        return _conversions().to_dataframe(self)
+
+    def to_xarray(self) -> Any:
+        """The per-row arrays as a lazy xarray Dataset, with a grid's coordinates and CRS."""
+        return _conversions().to_xarray(self)
+
+    def _repr_html_(self) -> str:
+        return _conversions().summary_html(self)
+
     def _loaded(self, name: str) -> Any:
         if (value := self.store.load(name)) is None:
             raise InputError(f"The {name} group of {self.path} is damaged. {_REPAIR}")
         return value
+
+
+def _conversions() -> ModuleType:
+    """Imported late: it builds on this module, and most runs never need it."""
+    return import_module("bigfkc.jobs.conversions")
 
 
 def read_header(path: "str | os.PathLike[str] | Location") -> tuple[ResultStore, dict[str, Any]]:

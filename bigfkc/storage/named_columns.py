@@ -23,12 +23,12 @@ from bigfkc.storage.formats.tables.numerals import pa, pc
 from bigfkc.storage.formats.tables.parquet_file import DOCUMENT_BYTES, ParquetFile
 from bigfkc.storage.inputs import open_container
 from bigfkc.storage.places.location import Location
+from bigfkc.storage.source import ROW_NAMES
 
 ColumnReader = Callable[[Box], dict[str, Any]]  # Arrow arrays by name; boxes are asked for in order
 
 BATCH_ROWS, BATCH_BYTES = 8192, 2**22
 FIRST_ROWS = 16
-CELL_NAMES = "obs_names"
 PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"  # 007 is a code, and stays text
 
 
@@ -105,7 +105,9 @@ def _clipped(cells: Any, most_characters: int | None) -> Any:
         return cells
     if (pc.max(pc.binary_length(cells)).as_py() or 0) <= most_characters:
         return cells
-    return pc.utf8_slice_codeunits(cells, 0, most_characters)
+    start = pc.utf8_slice_codeunits(cells, 0, most_characters)
+    whole_words = pc.replace_substring_regex(start, r"\s\S{1,40}$", "")
+    return pc.if_else(pc.less(pc.binary_length(start), pc.binary_length(cells)), whole_words, start)
 
 
 def _holds_vectors(kind: Any) -> bool:
@@ -123,7 +125,7 @@ def _array_columns(readers: dict[str, Callable[[Box], Any]]) -> NamedColumns:
 
 def _object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColumns:
     if hasattr(data, "obs_names"):
-        return _frame_columns(data.obs.assign(**{CELL_NAMES: data.obs_names}))
+        return _frame_columns(data.obs.assign(**{ROW_NAMES: data.obs_names}))
     if hasattr(data, "data_vars"):
         from bigfkc.storage.formats.grids.xarray_objects import xarray_tree
 
@@ -225,4 +227,4 @@ def _grid_columns(tree: Tree, grid: Shape, dims: tuple[str, ...]) -> dict[str, C
 
 def _cell_columns(tree: Tree) -> dict[str, Callable[[Box], Any]]:
     index = index_of(tree, "obs")
-    return {**({CELL_NAMES: CellColumn(index)} if index else {}), **frame_columns(tree, "obs")}
+    return {**({ROW_NAMES: CellColumn(index)} if index else {}), **frame_columns(tree, "obs")}

@@ -16,9 +16,11 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     import zarr
 
+    from bigfkc.storage.formats.arrays.stored import StoredArray
     from bigfkc.storage.places.location import Location
 
 MIB = 2**20
+ROW_NAMES = "obs_names"  # in a result, and among the named columns
 PERIODS = {"hour": 24.0, "weekday": 7.0, "season": 365.25}  # of the kinds of feature that lie on a circle
 
 
@@ -59,6 +61,7 @@ class Layout:
     kinds: tuple[str, ...] | None = None
     levels_at: Callable[[Array], dict[str, list[str | None]]] | None = field(default=None, compare=False)
     dims: tuple[str, ...] | None = None  # names of the grid's axes
+    row_names: "StoredArray | None" = field(default=None, compare=False)  # of cells; on the driver alone
     default_scale: str = "none"
     weighted: bool = False
     rows_masked: int = 0  # that lie outside --mask
@@ -70,7 +73,7 @@ class Layout:
     sparse_density: float | None = None  # stored entries / cells, if `read` returns CSR
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"levels_at": None}  # it may hold a whole frame
+        return vars(self) | {"levels_at": None, "row_names": None}  # they may hold a whole frame
 
     @property
     def is_mixed(self) -> bool:

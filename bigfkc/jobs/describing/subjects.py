@@ -68,12 +68,17 @@ def named_array(data: Any, name: str, like: Source) -> NamedArray | None:
 
 def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[str]) -> Subjects:
     """A name is looked for among the columns, then the arrays, then the clustered features and the genes."""
-    if not using:
+    like = clustered.source
+    kinds = zip(clustered.names, like.layout.kinds or (), strict=False)
+    categories = [name for name, kind in kinds if kind == "category"]
+    if not using and not categories:
         return Subjects([clustered])
     from bigfkc.storage.named_columns import named_columns
 
-    like = clustered.source
     offered = named_columns(data, like.layout.grid, result.labels.metadata.dimension_names)
+    offered = replace(offered, categorical=offered.categorical | set(categories))
+    if not using:
+        return Subjects([clustered], [name for name in categories if name in offered.names], offered)
     arrays, columns, features = [], [], []
     for name in using:
         column = _match(name, offered.names)

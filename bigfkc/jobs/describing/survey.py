@@ -187,7 +187,8 @@ def _measure(array: NamedArray, rows: Array, passes: Passes, count_missing: bool
     blocks = _blocks(array.source)
     with _readable(array.source, blocks, passes) as (source, over):
         values, missing = read_rows_of(source, blocks, rows, over, count_missing=count_missing)
-    return Measures(array.names, rows, values, array.genes or not isinstance(values, np.ndarray)), missing
+    abundances = array.genes or not isinstance(values, np.ndarray)
+    return Measures(array.names, rows, values, abundances, array.source.layout.kinds), missing
 
 
 def _columns(

@@ -1,4 +1,4 @@
-"""The report's pictures, as data URLs. Text from the user's data is never drawn: it stays in the HTML."""
+"""The report's colours, and its plots of the fit as data URLs. Users' text is never drawn."""
 
 import base64
 import io
@@ -7,48 +7,22 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from bigfkc.values import Array
 
 INK, ACCENT, FAINT = "#3d4654", "#2f6fb3", "#d9dee5"
-_MOST_NUMBERED = 40
 
 
-def palette(n_clusters: int) -> Array:
-    """(n_clusters, 3). Grey is left out, since it stands for uncertainty."""
+def palette(n_clusters: int) -> list[str]:
+    """Grey is left out, since it stands for uncertainty."""
     paired = colormaps["tab20"](np.arange(20))[:, :3]
-    distinct = np.delete(np.r_[paired[::2], 0.7 * paired[1::2]], [7, 17], axis=0)
-    if n_clusters <= len(distinct):
-        return distinct[:n_clusters]
-    return colormaps["turbo"](0.05 + 0.9 * (np.arange(n_clusters) * 0.618034 % 1))[:, :3]
-
-
-def scatter(xy: Array, u: Array, colours: Array, *, to_scale: bool) -> str:
-    """Colour for the cluster, fading to grey as the top membership falls to 1 / n_clusters."""
-    k, labels = u.shape[1], u.argmax(axis=1)
-    certainty = ((k * u.max(axis=1) - 1) / (k - 1) if k > 1 else np.ones(len(u))).clip(0, 1)[:, None]
-    figure, axes = _canvas(7.6, 5.6)
-    shades = (certainty * colours[labels] + (1 - certainty) * 0.86).clip(0, 1)
-    axes.scatter(*xy.T, c=shades, s=float(np.clip(30_000 / len(xy), 7, 50)), linewidths=0)
-    for cluster in np.unique(labels) if k <= _MOST_NUMBERED else ():
-        members = xy[labels == cluster]
-        x, y = members[np.abs(members - np.median(members, axis=0)).sum(axis=1).argmin()]
-        badge = {"boxstyle": "circle,pad=0.25", "fc": "white", "ec": colours[cluster], "lw": 1.5}
-        axes.text(x, y, str(cluster), ha="center", va="center", fontsize=9, color=INK, bbox=badge)
-    if not to_scale:
-        axes.set(xticks=[], yticks=[], frame_on=False)
-    return _url(figure)
-
-
-def raster(labels: Array, colours: Array) -> str:
-    figure, axes = _canvas(7.6, float(np.clip(7.6 * labels.shape[0] / labels.shape[1], 2, 7.6)))
-    squarish = 1 / 4 < labels.shape[0] / labels.shape[1] < 4
-    image = np.r_[colours, [[0.96, 0.96, 0.97]]][labels]
-    axes.imshow(image, interpolation="nearest", aspect="equal" if squarish else "auto")
-    axes.set(xticks=[], yticks=[], frame_on=False)
-    return _url(figure)
+    colours = np.delete(np.r_[paired[::2], 0.7 * paired[1::2]], [7, 17], axis=0)[:n_clusters]
+    more = np.arange(len(colours), n_clusters)
+    shades = np.c_[more * 0.618034 % 1, 0.55 + 0.35 * (more % 2), 0.9 - 0.17 * (more % 3)]
+    return [to_hex(colour) for colour in np.r_[colours, hsv_to_rgb(shades)]]
 
 
 def histogram(counts: Sequence[int]) -> str:

@@ -12,15 +12,18 @@ from zarr.codecs import Crc32cCodec
 
 from bigfkc.errors import InputError
 from bigfkc.retry import retried
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.places.bucket import bucket_faults
 from bigfkc.storage.places.location import PARTIAL, Location, Lock, is_litter
 from bigfkc.storage.results.row_arrays import MARKERS, RowArrays
-from bigfkc.storage.source import Source
+from bigfkc.storage.source import ROW_NAMES, Source
 from bigfkc.values import Array, flatten, rebuild
 
 FORMAT = 1
 _ROOT, _MARK, _WORK = "zarr.json", "bigfkc", "work"
-_CHUNK_BYTES = 2**21
+_CHUNK_BYTES, _NAMES_CHUNK = 2**21, 2**16
 
 
 def digest_of(value: Any) -> str:
@@ -86,6 +89,8 @@ class ResultStore:
                 del group.attrs[stale]
             self.save("model", model)
             arrays.create(group, source.layout.dims, source.describe_grid(group))
+            if (names := source.layout.row_names) is not None:
+                _copy_names(names, group)
 
     @retried
     def complete(self, header: dict[str, Any]) -> None:
@@ -167,6 +172,16 @@ class ResultStore:
         for name in self.location.children():
             if name not in kept:
                 (self.location / name).remove()
+
+
+def _copy_names(names: StoredArray, group: zarr.Group) -> None:
+    """So that labels find their cells again, whatever has become of the input."""
+    pieces = Blocks(names.shape, (_NAMES_CHUNK,))
+    copy = group.create_array(
+        ROW_NAMES, shape=names.shape, chunks=pieces.shape, dtype=str, dimension_names=["row"]
+    )
+    for box in pieces:
+        copy[box.slices] = np.array(as_text(names.read(box.slices)), object)
 
 
 def _chunks_of(array: Array) -> tuple[int, ...]:

@@ -22,6 +22,11 @@ from bigfkc.storage.source import Selection, Source
 
 
 def annotated_source(tree: Tree, selection: Selection) -> Source:
+    source, names = _cells_source(tree, selection), index_of(tree, "obs")
+    return source.described(row_names=names if names and names.shape == source.layout.grid else None)
+
+
+def _cells_source(tree: Tree, selection: Selection) -> Source:
     path = selection.array and selection.array.strip("/")
     matrices = tree.matrices()
     frames = [group for group in tree.groups if tree.encoding(group) == "dataframe"]
@@ -63,7 +68,7 @@ def anndata_tree(data: Any, wanted: str | None = None) -> Tree:
     tree = Tree("the AnnData object", {}, {"": {"encoding-type": "anndata"}})
     members = {"obs": data.obs} | {f"obsm/{name}": value for name, value in data.obsm.items()}
     members |= {f"layers/{name}": value for name, value in data.layers.items() if name is not None}
-    members["var/_index"] = data.var_names.to_numpy()
+    members |= {"obs/_index": data.obs_names.to_numpy(), "var/_index": data.var_names.to_numpy()}
     holders = {"X": data}
     if data.raw is not None:
         holders["raw/X"], members["raw/var/_index"] = data.raw, data.raw.var_names.to_numpy()

@@ -1,0 +1,98 @@
+"""Laying sampled rows out on a plane, so that their clusters can be told apart."""
+
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from bigfkc.engine.fitted import Fitted
+from bigfkc.jobs.describing.survey import Survey
+from bigfkc.values import Array
+
+SIDE = 10_000  # of the square that the places are rounded into
+_EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER = 3000, 5
+_APART = 0.92  # the share of points' neighbours that must be of their own cluster
+_NEIGHBOURS, _COMPONENTS = 10, 50
+
+
+def map_of(found: Survey, fitted: Fitted, level: int) -> dict[str, Any] | None:
+    """The points' places, their rows, their clusters at the finest level, and their largest memberships."""
+    sample = found.evidence.sample
+    rows, clusters = sample.rows[found.mapped], sample.clusters[found.mapped]
+    if not len(rows) or found.features is None:
+        return None
+    points = fitted.preparation(found.features.at(rows))
+    u = np.concatenate([fitted.model.memberships(points[i : i + 1024]) for i in range(0, len(rows), 1024)])
+    own = None if found.own_map is None else found.own_map.at(rows)[:, :2]
+    if own is not None and own.shape[1] == 2 and np.isfinite(own).all():
+        xy, kind = own, "own"
+    else:
+        with threadpool_limits(1):  # sums over threads would round differently from run to run
+            layout = fitted.model.layout(points) if points.shape[1] > 2 else None
+            labels = found.evidence.levels.parents(level)[clusters]
+            xy, kind = _plane(points if layout is None else layout, u, labels)
+        kind = "layout" if layout is not None and kind != "embedding" else kind
+    x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
+    shown = slice(len(xy))
+    return {
+        "kind": kind,
+        "x": x,
+        "y": y,
+        "rows": rows[shown].tolist() if found.evidence.of_input else None,
+        "clusters": clusters[shown].tolist(),
+        "certainties": np.rint(100 * u[shown].max(axis=1)).astype(int).tolist(),
+    }
+
+
+def _plane(points: Array, u: Array, labels: Array) -> tuple[Array, str]:
+    """The plainest picture that parts the clusters. It may be of the first points only."""
+    if points.shape[1] == 1:
+        return np.c_[points, np.random.default_rng(0).random(len(points))], "line"
+    if points.shape[1] == 2:
+        return points, "plane"
+    from scipy.linalg import svd
+
+    tame = points.astype(np.float64).clip(*_fences(points.astype(np.float64)))
+    tame -= tame.mean(axis=0)
+    tame /= np.abs(tame).max() or 1
+    components = tame @ svd(tame[:1000], full_matrices=False)[2][:_COMPONENTS].T
+    if len(points) <= 5 * _NEIGHBOURS:
+        return np.pad(components, ((0, 0), (0, 1)))[:, :2], "components"
+    if _neighbourhoods(components[:, :2], labels)[0] >= _APART:
+        return components[:, :2], "components"
+    from sklearn.manifold import TSNE
+
+    few = slice(max(_EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER * u.shape[1]))
+    agreement, reach = _neighbourhoods(components[few], labels[few])
+    if agreement < _APART:  # the clusters touch, and their memberships draw them apart
+        components = np.c_[components[few], 0.7 * reach * np.sqrt(u[few])]
+    return TSNE(perplexity=25, early_exaggeration=6, max_iter=400, angle=0.8, random_state=0).fit_transform(
+        components[few]
+    ), "embedding"
+
+
+def _neighbourhoods(points: Array, labels: Array) -> tuple[float, float]:
+    """The share of near neighbours that are of a point's own cluster, and how far off they usually lie."""
+    from scipy.spatial import KDTree
+
+    asked = slice(1000)
+    distances, nearest = KDTree(points).query(points[asked], _NEIGHBOURS + 1)
+    return float(np.mean(labels[nearest[:, 1:4]] == labels[asked, None])), float(np.median(distances[:, -1]))
+
+
+def _fences(values: Array) -> tuple[Array, Array]:
+    """The range of the values, less those that lie far beyond the bulk of them."""
+    ordered, trimmed = np.sort(values, axis=0), min(max(2, len(values) // 100), (len(values) - 1) // 4)
+    low, high = ordered[trimmed], ordered[-1 - trimmed]
+    room = np.where(high > low, 0.25 * (high - low), np.inf)
+    return np.maximum(ordered[0], low - room), np.minimum(ordered[-1], high + room)
+
+
+def _framed(values: Array) -> Array:
+    """From 0 to 1, with outliers drawn in to the margin."""
+    low, high = _fences(values)
+    if high == low:
+        return np.full(len(values), 0.5)
+    scaled = (values - low) / (high - low)
+    inside = scaled.clip(0, 1)
+    return 0.04 + 0.92 * inside + 0.03 * np.tanh((scaled - inside) / 0.1)

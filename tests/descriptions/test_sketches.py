@@ -1,0 +1,95 @@
+import re
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+from scipy.sparse import csr_array
+
+from bigfkc.descriptions import separation, terms
+from bigfkc.descriptions.measures import Measures
+from bigfkc.descriptions.smallest import Smallest, uniform_draws
+from bigfkc.descriptions.terms import TextCounts
+from bigfkc.descriptions.traits import number_traits
+from bigfkc.descriptions.wording import name_of
+
+
+def naive_kuiper(x, inside, weights):
+    x, inside, weights = (array[np.isfinite(x)] for array in (x, inside, weights))
+    gaps = [
+        np.average(x[inside] <= cut, weights=weights[inside])
+        - np.average(x[~inside] <= cut, weights=weights[~inside])
+        for cut in np.unique(x)
+    ]
+    return max(gaps) - min(gaps)
+
+
+@pytest.mark.parametrize("form", [np.asarray, csr_array])
+def test_separation_is_kuipers_statistic(rng, monkeypatch, form):
+    monkeypatch.setattr(separation, "_TILE_ENTRIES", 150)
+    clusters, weights = rng.integers(3, size=80), rng.uniform(1, 9, 80)
+    x = np.rint(rng.normal(clusters[:, None] - 1, 2, (80, 7))) * (rng.random((80, 7)) < 0.7) * 1e200
+    x[rng.random(x.shape) < 0.1], x[:, 3] = np.nan, 5
+    found = np.hstack([a + b for _, a, b, _ in separation.separations(form(x), clusters, weights, 3)])
+    naive = [[naive_kuiper(column, clusters == c, weights) for column in x.T] for c in range(3)]
+    assert_allclose(found, naive, atol=1e-9)
+
+
+def test_the_middle_of_a_scale_and_a_night_are_traits(rng):
+    clusters, rows = np.arange(900) % 3, np.arange(900)
+    x = np.c_[rng.normal(10 * clusters), rng.normal(8 * clusters, 1) % 24, rng.normal(size=900) * 1e9]
+    measures = Measures(["depth", "at:hour", "noise"], rows, x, kinds=["number", "hour", "number"])
+    traits = number_traits(measures, rows, clusters, np.ones(900), 3)
+    depth, hour = ([t for own in traits for t in own if t["column"] == name] for name in measures.names[:2])
+    assert [(t["direction"], t["score"]) for t in depth] == [("low", 1), ("middling", 1), ("high", 1)]
+    assert_allclose(hour[0]["quartiles"][::2], [23.33, 0.67], atol=0.2)
+    assert_allclose(depth[0]["quartiles_elsewhere"][::2], [10, 20], atol=0.3)
+    assert all(own[-1]["column"] == "noise" and "noise" not in name_of(own) for own in traits)
+
+
+def test_the_smallest_keys_do_not_depend_on_how_rows_are_split(rng):
+    rows, clusters = np.arange(500), rng.integers(4, size=500)
+    keys = uniform_draws(rows).round(2)
+    parts = [Smallest.of(7, clusters[p], keys[p], rows[p]) for p in np.array_split(rng.permutation(500), 5)]
+    merged = parts[3].merge(parts[0]).merge(parts[4].merge(parts[1], parts[2]))
+    for cluster in range(4):
+        naive = sorted(rows[clusters == cluster], key=lambda row: (keys[row], row))[:7]
+        assert merged.rows_of(cluster).tolist() == naive
+        assert merged.bounds(5)[[cluster, 4]].tolist() == [keys[naive[-1]], np.inf]
+
+
+def counted(texts, clusters, step=50):
+    counts = TextCounts.empty(2)
+    for i in range(0, len(texts), step):
+        part = pa.array(texts[i : i + step], pa.string())
+        counts = counts.merge(TextCounts.of(part, np.asarray(clusters[i : i + step]), 2, categorical=False))
+    kind, found = counts.chosen()
+    names, table = found.terms.to_pylist(), found.counts.tocoo()
+    return kind, {(c, names[t]): n for c, t, n in zip(table.row, table.col, table.data, strict=True)}
+
+
+def test_words_are_counted_once_a_row_in_lower_case(rng):
+    words = ["Card,", "card", "don't", "ÉTÉ!", "top-up", "'quoted'", "a", "(pin)", "404", "\n"]
+    texts, clusters = [" ".join(rng.choice(words, 9)) for _ in range(200)], rng.integers(2, size=200)
+    naive = Counter(
+        (cluster, word)
+        for text, cluster in zip(texts, clusters, strict=True)
+        for word in set(re.findall(r"\w+'\w+|\w\w+", text.lower()))
+    )
+    assert counted(texts, clusters) == ("word", naive)
+
+
+def test_short_cells_that_repeat_are_categories_and_missing_is_one():
+    found = counted(["North America", None, " ", "Asia"] * 30, [0, 0, 1, 1] * 30)
+    levels = [(0, "North America"), (0, "(missing)"), (1, "(missing)"), (1, "Asia")]
+    assert found == ("category", dict.fromkeys(levels, 30))
+
+
+@pytest.mark.parametrize("form", ["{}", "{0} is one of many words in {0}"])
+def test_ids_cannot_grow_the_counts_or_push_out_a_common_term(monkeypatch, form):
+    monkeypatch.setattr(terms, "MOST_TERMS", 20)
+    texts = [form.format("common" if i % 10 == 1 else f"id{i}") for i in range(2000)]
+    _, counts = counted(texts, np.arange(2000) % 2)
+    assert len({term for _, term in counts}) <= 40
+    assert counts[1, "common"] == 200

@@ -1,0 +1,212 @@
+import json
+import shutil
+
+import anndata
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import rasterio
+import scipy.sparse as sp
+from click.testing import CliRunner
+from numpy.testing import assert_allclose
+
+import bigfkc
+from bigfkc import InputError
+from bigfkc.cli.main import commands
+from bigfkc.descriptions import columns
+from bigfkc.jobs.describing import survey
+from tests.support import blobs, stored
+
+TOPICS = ["refund", "Password", "délivery"]
+
+
+def tickets(n=900):
+    x, y = blobs(n, 3, 3)
+    frame = pd.DataFrame(x.astype(float).round(3) * [1e-3, 1, 1e6], columns=list("abc"))
+    return y, frame.assign(
+        text=[f"Please help me with the {TOPICS[topic]}, case{i}" for i, topic in enumerate(y)],
+        plan=np.where(y == 2, "gold", np.where(np.arange(n) % 2, "free", None)),
+        spend=np.where(np.arange(n) % 50, 0.5 + 100.0 * (y == 1), np.nan),
+        id=[f"t{i}" for i in range(n)],
+    )
+
+
+def fitted(data, folder, k=3, **options):
+    return bigfkc.cluster(data, folder / "out", k, **{"kernel": "linear", "columns": "a,b,c", **options})
+
+
+def by_class(result, y, **how):
+    clusters, labels = bigfkc.describe(result, **how)["clusters"], result.labels[:].ravel()
+    return [clusters[np.bincount(labels[(y == part) & (labels >= 0)]).argmax()] for part in np.unique(y)]
+
+
+def first(clusters, key):
+    return [cluster["traits"][0][key] for cluster in clusters]
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    folder, (y, frame) = tmp_path_factory.mktemp("table"), tickets()
+    frame.loc[7, "a"], frame.loc[11, "b"] = np.nan, -15
+    frame.to_parquet(folder / "t.parquet", row_group_size=100)
+    return y, frame, fitted(folder / "t.parquet", folder)
+
+
+def test_clustered_numbers_come_with_their_quartiles_and_examples(table):
+    y, frame, result = table
+    clusters, labels, tops = by_class(result, y), result.labels[:], result.memberships[:].max(axis=1)
+    assert first(clusters, "column") == list("abc")
+    for cluster, name in zip(clusters, "abc", strict=True):
+        own, trait = labels == cluster["cluster"], cluster["traits"][0]
+        assert (cluster["size"], cluster["share"]) == (own.sum(), own.sum() / 899)
+        for key, rows in (("quartiles", own), ("quartiles_elsewhere", ~own & (labels >= 0))):
+            assert_allclose(
+                trait[key], np.quantile(frame[name][rows], [0.25, 0.5, 0.75], method="inverted_cdf")
+            )
+        typical, borderline = ([e["row"] for e in cluster[kind]] for kind in ("typical", "borderline"))
+        assert tops[typical].min() > tops[borderline].max()
+        for example in cluster["typical"] + cluster["borderline"] + cluster["outlying"]:
+            assert own[example["row"]]
+            assert example == {"row": example["row"], **frame.loc[example["row"], list("abc")]}
+    assert 11 in [cluster["outlying"][0]["row"] for cluster in clusters]
+
+
+@pytest.mark.parametrize("form", ["parquet", "csv", "semicolons", "pandas", "polars"])
+def test_other_columns_describe_the_clusters_in_every_form_of_table(table, tmp_path, form):
+    y, frame, result = table
+    frame.to_csv(tmp_path / "csv.csv", index=False)
+    frame.to_csv(tmp_path / "semicolons.csv", index=False, sep=";", decimal=",")
+    given = {"parquet": None, "pandas": frame, "polars": pl.from_pandas(frame)}.get(
+        form, tmp_path / f"{form}.csv"
+    )
+    assert first(by_class(result, y, using="text", input=given), "value") == [t.lower() for t in TOPICS]
+    clusters = by_class(result, y, using=["Plan", "spend", "id"], input=given)
+    assert [cluster["name"] for cluster in clusters[1:]] == ["spend = 100.5", "plan = gold"]
+    assert not [trait for cluster in clusters for trait in cluster["traits"] if trait["column"] == "id"]
+    example = clusters[2]["typical"][0]
+    assert example == {"row": example["row"], "plan": "gold", "spend": 0.5, "id": f"t{example['row']}"}
+
+
+def test_any_scheduler_gives_the_same_answer(tmp_path, small_blocks, monkeypatch, dask_client):
+    monkeypatch.setattr(columns, "PIECE_ROWS", 100)
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 200)
+    monkeypatch.setattr(survey, "_BLOCK_ROWS", 100)
+    _, frame = tickets()
+    frame.assign(v=list(frame[["a", "b"]].to_numpy())).to_parquet(tmp_path / "t.pq", row_group_size=100)
+    result = fitted(tmp_path / "t.pq", tmp_path, top=0)
+    one, *others = (
+        bigfkc.describe(result, using="text,plan,spend,v", **how)
+        for how in ({"workers": 1}, {"workers": 3}, {"scheduler": dask_client})
+    )
+    assert others == [one, one]
+    assert all(len(cluster["borderline"]) == 5 for cluster in one["clusters"])
+
+
+def test_long_documents_are_read_and_shown_in_part(tmp_path):
+    y, frame = tickets(60)
+    frame["text"] += " and so on" * 2000 + np.array(TOPICS)[y] + "unread"
+    frame.to_parquet(tmp_path / "t.parquet")
+    clusters = by_class(fitted(tmp_path / "t.parquet", tmp_path), y, using="text")
+    assert [[trait["value"] for trait in c["traits"]] for c in clusters] == [[t.lower()] for t in TOPICS]
+    assert len(clusters[0]["typical"][0]["text"]) == 2001
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "zarr", "memory"])
+def test_sparse_genes_and_annotations_describe_an_embedding(tmp_path, rng, form):
+    x, y = blobs(300, 3, 3)
+    counts = rng.poisson(np.where(np.arange(3000) == 1000 * y[:, None], 6, 0.02)).astype("float32")
+    matrix = sp.csc_matrix(counts) if form == "csc" else sp.csr_matrix(counts)
+    obs = pd.DataFrame({"batch": pd.Categorical(y + 7)}, index=[f"c{i}" for i in range(300)])
+    cells = anndata.AnnData(
+        matrix, obs, pd.DataFrame(index=[f"g{i}" for i in range(3000)]), obsm={"X_pca": x}
+    )
+    data = {"memory": cells, "zarr": tmp_path / "c.zarr"}.get(form, tmp_path / "c.h5ad")
+    if form != "memory":
+        (cells.write_zarr if form == "zarr" else cells.write_h5ad)(data)
+    result, given = fitted(data, tmp_path, columns=None, array="obsm/X_pca"), cells if data is cells else None
+    clusters = by_class(result, y, using="X", input=given)
+    assert first(clusters, "column") == ["g0", "g1000", "g2000"]
+    assert_allclose(clusters[0]["traits"][0]["share_elsewhere"], np.mean(counts[y != 0, 0] > 0))
+    example = clusters[1]["typical"][0]
+    assert set(example) == {"row", *(trait["column"] for trait in clusters[1]["traits"])}
+    assert example["g1000"] == counts[example["row"], 1000]
+    assert first(by_class(result, y, using="batch,obs_names", input=given), "value") == ["7", "8", "9"]
+    assert first(by_class(result, y, using="g2000", input=given), "direction") == ["low", "low", "high"]
+
+
+@pytest.mark.parametrize(("crs", "pixel"), [("EPSG:32633", 200), ("EPSG:2263", 18.5807), ("EPSG:4326", None)])
+def test_a_scene_has_bands_and_areas(tmp_path, small_blocks, crs, pixel):
+    x, y = blobs(1600, 3, 3)
+    grid = {"width": 40, "height": 40, "crs": crs, "transform": rasterio.Affine(10, 0, 0, 0, -20, 0)}
+    tiles = {"tiled": True, "blockxsize": 16, "blockysize": 16}
+    with rasterio.open(tmp_path / "s.tif", "w", count=3, dtype="float32", **grid, **tiles) as tif:
+        tif.write(x.T.reshape(3, 40, 40))
+        tif.descriptions = ["red", "green", "nir"]
+    result = fitted(tmp_path / "s.tif", tmp_path, columns="red,green")
+    clusters = by_class(result, y, using="nir")
+    example = clusters[2]["typical"][0]
+    assert (clusters[2]["name"], example["nir"]) == ("high nir", x[example["row"], 2])
+    assert [c.get("area_m2") for c in clusters] == [
+        pixel and pytest.approx(c["size"] * pixel, 1e-4) for c in clusters
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fate", "cause"), [("moved", "--input"), ("changed", "has changed"), ("memory", "memory")]
+)
+def test_without_its_input_a_result_is_described_from_its_model(tmp_path, fate, cause):
+    (y, frame), path = tickets(300), tmp_path / "t.parquet"
+    frame.to_parquet(path)
+    result = fitted(frame if fate == "memory" else path, tmp_path)
+    shutil.move(path, tmp_path / "moved.parquet")
+    if fate == "changed":
+        frame[::-1].to_parquet(path)
+    clusters = by_class(result, y)
+    assert first(clusters, "column") == list("abc")
+    assert clusters[2]["traits"][0]["quartiles"][1] == pytest.approx(12e6, 0.05)
+    assert [list(example) for example in clusters[0]["typical"]] == [["row"]] * 5
+    assert cause in bigfkc.describe(result)["warnings"][0]
+    with pytest.raises(InputError, match=cause):
+        bigfkc.describe(result, using="plan")
+    assert by_class(result, y, using="plan", input=tmp_path / "moved.parquet")[2]["name"] == "plan = gold"
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ({"using": "txet"}, "Did you mean 'text'"),
+        ({"level": 2}, "fit it again"),
+        ({"level": "two"}, "whole number"),
+        ({"memory": "100MiB"}, "Raise --memory"),
+        ({"input": tickets(50)[1]}, "shape"),
+    ],
+)
+def test_a_refusal_names_its_cause(table, how, cause):
+    with pytest.raises(InputError, match=cause):
+        bigfkc.describe(table[2], **how)
+
+
+def test_one_cluster_has_no_traits(tmp_path):
+    result = fitted(stored(tmp_path / "x.zarr", blobs(40)[0]), tmp_path, 1, columns=None)
+    (only,) = bigfkc.describe(result)["clusters"]
+    assert (only["size"], only["traits"], len(only["typical"][0])) == (40, [], 5)
+
+
+def test_the_command_prints_a_table_that_a_terminal_cannot_obey(table, tmp_path):
+    _, frame, result = table
+    frame.assign(text=frame.text + "\x1b[2J\n").to_parquet(tmp_path / "t.parquet")
+    words = [
+        "describe",
+        result.path,
+        "--using",
+        "text",
+        "--using",
+        "a",
+        "--input",
+        str(tmp_path / "t.parquet"),
+    ]
+    text = CliRunner().invoke(commands, words, color=True).stdout
+    assert "password" in text and "high a: " in text and "\x1b" not in text
+    found = json.loads(CliRunner().invoke(commands, [*words, "--json"]).stdout)
+    assert found == bigfkc.describe(result, using="text,a", input=tmp_path / "t.parquet")
