@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 
 import anndata
 import h5py
@@ -17,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from bigfkc.errors import InputError
 from bigfkc.storage.formats.grids.packing import Packing
 from tests.storage.formats.reading import opened, read_all, values_of
+from tests.support import BIGFKC
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -95,6 +97,10 @@ def test_values_in_another_file_are_read_and_their_change_and_loss_are_noticed(k
     other.unlink()
     with pytest.raises(InputError, match=other.name):
         opened(path)
+    if kind == "virtual":  # HDF5 must not crash the process on its way out
+        assert (
+            subprocess.run([*BIGFKC, "cluster", path, tmp_path / "out"], capture_output=True).returncode == 2
+        )
 
 
 def test_an_unreadable_member_matters_only_if_it_is_wanted(tmp_path):

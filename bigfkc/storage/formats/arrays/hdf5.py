@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -45,8 +46,7 @@ class Hdf5Array(StoredArray):
 
     def survey(self) -> ChunkListing:
         with _opened(self.location, self.name) as file:
-            dataset = file[self.path]
-            return ChunkListing(self._digest(dataset), tuple(self._gaps(dataset)))
+            return ChunkListing(self._digest(file[self.path]), tuple(self._gaps(file[self.path])))
 
     def _digest(self, dataset: Any) -> str:
         entries = list(self.location.entries())
@@ -152,6 +152,9 @@ def _opened(location: Location, what: str) -> Iterator[Any]:
             file = location.url if local else stack.enter_context(open_binary(location))
             yield stack.enter_context(h5py.File(file, "r"))
     except FAULTS as fault:
+        # HDF5 crashes at exit if a virtual dataset is still referred to, as it would be by these frames.
+        for raised in filter(None, (fault, fault.__context__)):
+            traceback.clear_frames(raised.__traceback__)
         if is_passing(fault):
             raise
         raise damaged(what, "HDF5 that h5py can decode", fault) from None
