@@ -85,7 +85,7 @@ class Outcome:
         if self.as_json:
             click.echo(json.dumps(report))
         elif not status and not self.quiet:
-            click.echo(describe(report))
+            click.echo(describe(report).encode(errors="backslashreplace").decode())  # a path is any bytes
         sys.exit(status)
 
     def check_metrics_file(self) -> None:

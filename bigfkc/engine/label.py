@@ -130,6 +130,7 @@ def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
         work=_label,
         shared=lambda _: context,
         absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
+        merge=_joined,
         width=4
         * scan.wave_tasks(4 * (empty.statistics.feature_sums.nbytes + empty.statistics.typical_keys.nbytes)),
         resumable=False,  # each block's marker is its checkpoint
@@ -147,6 +148,10 @@ def _label(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labe
         return Labelled(statistics, labelled=1)
 
     return reduce(Labelled.merge, map(block, block_range.indices))
+
+
+def _joined(_: object, parts: list[Labelled]) -> Labelled:
+    return reduce(Labelled.merge, parts)
 
 
 def all_intact(scan: Scan, arrays: RowArrays) -> bool:

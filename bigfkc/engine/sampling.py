@@ -6,6 +6,7 @@ is the highest priority left out, weighting a kept row by max(1, τ / importance
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -128,6 +129,7 @@ def draw_candidates(
         work=_draw,
         shared=draw.after,
         absorb=lambda kept, parts: _merged([kept, *parts], count),
+        merge=_joined,
         width=scan.wave_tasks(beside.size * each if beside else 1),
         ration=ration,
     )
@@ -141,6 +143,10 @@ def _draw(draw: Draw, block_range: BlockRange) -> Candidates | None:
     for _, block in block_range:
         kept = draw.added(kept, block)
     return kept
+
+
+def _joined(draw: Draw, parts: list[Candidates | None]) -> Candidates | None:
+    return _merged(parts, draw.size + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +177,7 @@ def fold_drawing(
     shared: Callable[[Any], Any],
     absorb: Callable[[Any, list[Any]], Any],
     width: int,
+    merge: Callable[[Any, list[Any]], Any] | None = None,
     ration: Callable[[Any], int] | None = None,
 ) -> tuple[Any, Candidates | None]:
     """`Scan.fold`, which also draws from the rows that it reads. A pass that began without goes on so."""
@@ -193,6 +200,7 @@ def fold_drawing(
         work=_work_drawing,
         shared=context,
         absorb=absorb_both,
+        merge=partial(_merge_drawing, merge) if merge else None,
         width=width,
         ration=ration and (lambda whole: ration(own(whole))),
     )
@@ -208,6 +216,12 @@ def _work_drawing(context: tuple[Any, ...], block_range: BlockRange) -> _Drawing
 
     part = work(shared, _Watched(**vars(block_range), watch=watch) if draw else block_range)
     return _Drawing(part, kept)
+
+
+def _merge_drawing(merge: Callable[..., Any], context: tuple[Any, ...], parts: list[_Drawing]) -> _Drawing:
+    _, shared, draw = context
+    kept = _joined(draw, [part.kept for part in parts]) if draw else None
+    return _Drawing(merge(shared, [part.state for part in parts]), kept)
 
 
 def _merged(parts: list[Candidates | None], count: int) -> Candidates | None:

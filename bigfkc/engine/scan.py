@@ -1,18 +1,20 @@
 """Passes over the data: tasks go out in bounded waves, and their results are absorbed in file order."""
 
+import math
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
 from bigfkc.engine.reading import BlockRange, Usable, stacked
-from bigfkc.runtime.executor import Executor
+from bigfkc.retry import retried
+from bigfkc.runtime.executor import Executor, Finished
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.places.location import Lock
+from bigfkc.storage.places.location import Entry, Location, Lock
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
@@ -24,7 +26,8 @@ Part = TypeVar("Part")
 WAVE_TASKS = 8  # for each slot: enough that little time is lost while a wave's last tasks finish
 WAVE_BYTES = 32 * 2**20  # of results held on the driver, unless one task for each slot is more
 _SAVING_SHARE = 0.05  # of a pass's time that may go into checkpoints
-_TASKS_PER_PASS, _MOST_BLOCKS_PER_TASK = 256, 64
+_FEW_TASKS, _USUAL_SPAN = 256, 64
+_MANY_TASKS, _LONGEST_SPAN, _LARGEST_GROUP = 3000, 1024, 16
 
 
 def keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -34,7 +37,13 @@ def keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
 
 def blocks_per_task(n_blocks: int) -> int:
     """It grows with the data, which keeps the driver's and the scheduler's share of the time small."""
-    return int(np.clip(n_blocks // _TASKS_PER_PASS, 1, _MOST_BLOCKS_PER_TASK))
+    usual = min(n_blocks // _FEW_TASKS, _USUAL_SPAN)
+    return min(max(usual, math.ceil(n_blocks / _MANY_TASKS)), _LONGEST_SPAN)
+
+
+def tasks_per_group(n_blocks: int) -> int:
+    """How many tasks' results a worker merges. It shapes sums, so the number of workers has no say."""
+    return min(max(1, n_blocks // (_FEW_TASKS * _USUAL_SPAN)), _LARGEST_GROUP)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,10 @@ class Scan:
 
     def block_range(self, first: int, count: int = 1) -> BlockRange:
         indices = range(first, min(first + count, len(self.blocks)))
-        sources = tuple(self.source.part(self.blocks[index]) for index in indices)
+        if self.source.layout.locations and len(indices) > 1:  # one part, however long the task
+            sources = (self.source.part(_around(self.blocks, indices)),) * len(indices)
+        else:
+            sources = tuple(self.source.part(self.blocks[index]) for index in indices)
         return BlockRange(indices, self.blocks, sources, self.refuse_missing)
 
     def wave_tasks(self, result_bytes: int) -> int:
@@ -71,23 +83,29 @@ class Scan:
         shared: Callable[[State], Shared],
         absorb: Callable[[State, list[Part]], State],
         width: int,
+        merge: Callable[[Shared, list[Part]], Part] | None = None,
         ration: Callable[[State], int] | None = None,
         resumable: bool = True,
     ) -> State:
         """One pass, in waves of `width` tasks, or of fewer or shorter ones to keep to a `ration` of blocks.
 
-        The outcome must not depend on those sizes.
+        The outcome must not depend on those sizes. In a large run, the workers `merge` groups of parts.
         """
         checkpoints = self.checkpoints if resumable else Checkpoints()
         done, state = checkpoints.load(phase) or (0, state)
         total, save_after = len(self.blocks), 0.0
+        if (group := tasks_per_group(total) if merge else 1) > 1:
+            width = group * math.ceil(max(width, 4 * self.executor.slots) / group)
         self.progress.begin(phase, total, done)
         while done < total:
-            count = min(width * self.span, ration(state) if ration else total)
-            span = max(1, count // width) if ration else self.span
-            firsts = range(done, min(done + count, total), span)[:width]
-            block_ranges = [self.block_range(first, span) for first in firsts]
-            state = absorb(state, self.map(work, shared(state), block_ranges, lambda s: len(s.indices)))
+            block_ranges = self._wave(done, width, ration and ration(state))
+            finished = self._noting(block_ranges, lambda block_range: len(block_range.indices))
+            if merge and group > 1:
+                parts = self.executor.map_merged(work, merge, group, shared(state), block_ranges, finished)
+            else:
+                parts = self.executor.map(work, shared(state), block_ranges, finished)
+            state = absorb(state, parts)
+            del parts  # or two waves' results would be held at once
             done = block_ranges[-1].indices.stop
             if done == total or time.monotonic() >= save_after:
                 began = time.monotonic()
@@ -102,11 +120,14 @@ class Scan:
         items: Sequence[Any],
         steps: Callable[[Any], int] = lambda item: 0,
     ) -> list[Part]:
-        def finished(position: int) -> None:
-            self.lock.check()
-            self.progress.advance(steps(items[position]))
+        return self.executor.map(work, shared, items, self._noting(items, steps)) if items else []
 
-        return self.executor.map(work, shared, items, finished) if items else []
+    def listed(self, place: Location, summarise: Callable[[Iterator[Entry]], Part]) -> list[Part]:
+        """Summaries that cover a store's objects. The workers share the listing of a large run's stores."""
+        few_stores = len(self.source.layout.locations) < _LARGEST_GROUP
+        if self.executor.in_one_process or tasks_per_group(len(self.blocks)) == 1 or not few_stores:
+            return [_summarised(summarise, place.entries)]
+        return self.map(_summarised, summarise, retried(place.listings)(self.executor.slots))
 
     def once(self, name: str, compute: Callable[[], State]) -> State:
         """A step that is not repeated when the run resumes."""
@@ -128,6 +149,34 @@ class Scan:
         values, weights, found = zip(*((p.values, p.weights, p.numbers) for p in parts), strict=True)
         rows = Usable(stacked(list(values)), np.concatenate(weights), np.concatenate(found))
         return rows if (np.diff(rows.numbers) > 0).all() else rows[np.argsort(rows.numbers)]
+
+    def _wave(self, first: int, width: int, ration: int | None) -> list[BlockRange]:
+        span, stop = (
+            self.span,
+            min(first + min(width * self.span, ration or len(self.blocks)), len(self.blocks)),
+        )
+        if ration:  # shorter tasks, so that a short wave still fills the workers
+            lanes = min(width, max(self.executor.slots, 2 * WAVE_TASKS))
+            span = math.ceil((stop - first) / (lanes * math.ceil((stop - first) / (lanes * span))))
+        return [self.block_range(start, min(span, stop - start)) for start in range(first, stop, span)]
+
+    def _noting(self, items: Sequence[Any], steps: Callable[[Any], int]) -> Finished:
+        def finished(position: int) -> None:
+            self.lock.check()
+            self.progress.advance(steps(items[position]))
+
+        return finished
+
+
+def _around(blocks: Blocks, indices: range) -> Box:
+    corners = np.array(np.unravel_index(np.arange(indices.start, indices.stop), blocks.counts))
+    stop = np.minimum((corners.max(axis=1) + 1) * blocks.shape, blocks.grid)
+    return Box(tuple((corners.min(axis=1) * blocks.shape).tolist()), tuple(stop.tolist()))
+
+
+@retried
+def _summarised(summarise: Callable[[Iterator[Entry]], Part], listing: Callable[[], Iterator[Entry]]) -> Part:
+    return summarise(listing())
 
 
 def _pick(_: None, item: tuple[BlockRange, Array]) -> Usable:

@@ -18,6 +18,7 @@ from bigfkc.options import Options
 from bigfkc.protocol import Core
 from bigfkc.runtime.progress import Progress
 from bigfkc.signatures import Path, takes
+from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.store import ResultStore
 from bigfkc.storage.source import Source
@@ -115,6 +116,6 @@ def _source(data: Any, options: Options, store: ResultStore) -> Source:
     if names and names != source.layout.feature_names:
         with suppress(InputError):
             earlier = source_for(data, options.model_copy(update={"columns": names}))
-            if earlier.fingerprint() == found["input"]["fingerprint"]:
+            if unchanged(found["input"]["fingerprint"], earlier.fingerprint()):
                 return earlier
     return source

@@ -6,6 +6,7 @@ from typing import Any
 from bigfkc.errors import InputError
 from bigfkc.jobs.result import Result
 from bigfkc.storage.inputs import open_source
+from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Selection, Source
 
@@ -46,7 +47,9 @@ def clustered_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, So
             f"{layout.name} has rows of the shape {layout.grid}, but the result has {result.labels.shape}. "
             "Give the input that was clustered, or cluster this one."
         )
-    if given is None and layout.fingerprint["objects"] != result.header["input"]["fingerprint"]["objects"]:
+    if given is None and not unchanged(
+        result.header["input"]["fingerprint"]["objects"], layout.fingerprint["objects"]
+    ):
         raise InputError(
             f"{data} has changed since it was clustered, so its values may belong to other rows. Cluster it "
             "again, or if its rows are the same and in the same order, name it with --input."

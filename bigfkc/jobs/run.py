@@ -19,11 +19,11 @@ from bigfkc.retry import retried
 from bigfkc.runtime.memory import peak_resident_bytes
 from bigfkc.runtime.progress import Progress, log
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.fingerprint import joined_digest, objects_digest, unchanged
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RowArrays, row_array_names
-from bigfkc.storage.results.store import ResultStore, digest_of
+from bigfkc.storage.results.store import ResultStore, digest_of, half_written
 from bigfkc.version import __version__
 
 Header = dict[str, Any]
@@ -144,7 +144,7 @@ class _Attempt:
         header["report"] = report | self._effort(labelled.labelled, labelled.reused)
         scan.lock.check()
         store.save("statistics", labelled.statistics)
-        store.complete(header)
+        store.complete(header, [key for keys in scan.listed(job.output, half_written) for key in keys])
         return Result(store, header)
 
     def _laid_out(self, fitted: Fitted, own: Header | None) -> tuple[Labeller, RowArrays]:
@@ -177,7 +177,8 @@ class _Attempt:
         )
 
     def _input_state(self) -> list[Any]:
-        return [retried(_objects_at)(location) for location in self.job.run.source.layout.locations]
+        places = self.job.run.source.layout.locations
+        return [joined_digest(self.scan.listed(place, objects_digest)) for place in places]
 
     def _effort(self, labelled: int, reused: int) -> dict[str, Any]:
         return {
@@ -187,10 +188,6 @@ class _Attempt:
             "peak_memory_bytes": peak_resident_bytes(),
             "projected_memory_bytes": self.job.run.resources.peak,
         }
-
-
-def _objects_at(location: Location) -> Any:
-    return objects_digest(location.entries())
 
 
 def _existing(job: Job, header: Header) -> Header | None:
@@ -216,6 +213,6 @@ def _difference(found: Header, header: Header) -> str | None:
         return f"by `bigfkc {found['command']}`"
     if changed := changed_options(found, header):
         return "with another " + listing("model" if name == "model" else flag(name) for name in changed)
-    if found["input"]["fingerprint"] != json.loads(json.dumps(header["input"]["fingerprint"])):
+    if not unchanged(found["input"]["fingerprint"], header["input"]["fingerprint"]):
         return "from another input, or the input has changed since"
     return None

@@ -21,6 +21,7 @@ def unnoticed(position: int) -> None: ...
 
 class Executor(ABC):
     slots: int  # tasks that can run at once
+    in_one_process = False  # so that Python code gains nothing from the slots
     warnings: tuple[str, ...] = ()
 
     @abstractmethod

@@ -18,6 +18,8 @@ _MOST_RESTARTS = 3
 
 
 class Threads(Executor):
+    in_one_process = True
+
     def __init__(self, slots: int) -> None:
         self.slots, self._stop = slots, threading.Event()
         self._pool = futures.ThreadPoolExecutor(slots, "bigfkc", setattr, (this_thread, "stop", self._stop))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import shutil
 import tarfile
 from importlib import import_module
 from pathlib import Path
@@ -10,9 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from pydantic import Field
 
 import bigfkc
 from bigfkc import InputError, values
+from bigfkc.jobs import recording
+from bigfkc.options import Options
+from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.location import locate
 from tests.support import snapshot
 
 ARCHIVE = Path(__file__).with_name("results.tar.xz")
@@ -21,14 +27,17 @@ with tarfile.open(ARCHIVE) as _archive:
 FINISHED = CASES["finished"]
 
 
-@pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
-    root = tmp_path_factory.mktemp("released")
+def unpack(root):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(root, filter="data")
     for header in root.glob("results/*/zarr.json"):
         header.write_text(header.read_text().replace("{root}", root.as_posix()))
     return root
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    return unpack(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +96,40 @@ def test_an_unfinished_result_resumes(name):
     resumed = rerun(name, CASES["unfinished"][name])
     assert_same_rows(resumed, f"{name}-whole")
     assert (resumed.report["blocks_reused"] > 0) == (name == "stopped-labelling")
+
+
+def test_a_new_option_and_a_new_field_at_their_defaults_change_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack(tmp_path))
+    among = Options.among
+    monkeypatch.setattr(Options, "among", lambda arguments: among(arguments | {"novelty": None}))
+    monkeypatch.setitem(Options.model_fields, "novelty", Field(7))
+    monkeypatch.setattr(Options, "__iter__", lambda self: iter([*vars(self).items(), ("novelty", 7)]))
+    assert recording.recorded_options(Options.parse({}))["novelty"] == 7
+    old = values.registered("kernel-model")
+    monkeypatch.delitem(values._REGISTRY, "kernel-model")
+
+    @dataclasses.dataclass(frozen=True, eq=False)
+    class Grown(old, name="kernel-model"):
+        novelty: int = dataclasses.field(default=7, kw_only=True)
+
+    result = rerun("cosine", FINISHED["cosine"])
+    assert (result.report["blocks_labelled"], result.model.model.novelty) == (0, 7)
+    resumed = rerun("stopped-labelling", CASES["unfinished"]["stopped-labelling"])
+    assert resumed.report["blocks_reused"] > 0
+    assert_same_rows(resumed, "stopped-labelling-whole")
+
+
+def test_litter_that_the_release_counted_is_no_change(tmp_path):
+    source, out = (
+        shutil.copytree("x.zarr", tmp_path / "x"),
+        shutil.copytree("results/cosine", tmp_path / "out"),
+    )
+    (source / ".DS_Store").write_bytes(b"Bud1")
+    before = bigfkc.open_result(out).header["input"]["fingerprint"]["objects"][0]
+    counted = objects_digest(locate(source).entries()).with_litter
+    assert counted != before
+    (out / "zarr.json").write_text((out / "zarr.json").read_text().replace(before, counted))
+    assert bigfkc.cluster(source, out, 3, kernel="cosine").report["blocks_labelled"] == 0
 
 
 def test_the_archive_holds_every_type_that_the_release_stores():

@@ -89,8 +89,13 @@ def _total(scan: Scan, how: _Pass, number: int) -> Array:
         work=_sums,
         shared=lambda _: how,
         absorb=lambda total, parts: sum(parts, total),
+        merge=_added,
         width=scan.wave_tasks(16_000 * how.model.n_clusters),
     )
+
+
+def _added(_: _Pass, parts: list[Array]) -> Array:
+    return sum(parts, np.zeros(()))
 
 
 def _sums(how: _Pass, block_range: BlockRange) -> Array:

@@ -1,7 +1,8 @@
 """A pass whose results merge as a tree, so that memory grows only with the logarithm of the rows."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from bigfkc.engine.plan import calibration_rows, point_bytes, point_width
 from bigfkc.engine.preparation import Preparation
@@ -9,6 +10,7 @@ from bigfkc.engine.reading import BlockRange, no_usable_rows
 from bigfkc.engine.sampling import Draw, fold_drawing
 from bigfkc.engine.scan import Scan
 from bigfkc.numerics.coreset import Coreset
+from bigfkc.runtime.executor import in_groups
 
 Shared = TypeVar("Shared")
 
@@ -46,7 +48,7 @@ def reduce_as_tree(
             level = len(kept)
             nodes = [*(levels[level] if level < len(levels) else ()), *rising]
             n_merged = max(0, len(nodes) - 1) // FAN_IN * FAN_IN
-            groups = [nodes[first : first + FAN_IN] for first in range(0, n_merged, FAN_IN)]
+            groups = in_groups(nodes[:n_merged], FAN_IN)
             items = [(level, group[0][0], Coreset.joined([node[1] for node in group])) for group in groups]
             merged = scan.map(merge, shared, items)
             rising = [(item[1], coreset) for item, coreset in zip(items, merged, strict=True)]
@@ -62,12 +64,24 @@ def reduce_as_tree(
         work=_leaf,
         shared=lambda _: context,
         absorb=absorb,
+        merge=partial(_joined, merge),
         width=scan.wave_tasks((leaf_points + draw.size) * point_bytes(scan.source.layout)),
     )
     if not levels:
         raise no_usable_rows(scan.source)
     nodes = [coreset for level in reversed(levels) for _, coreset in level]
     return nodes, drawn.sample(draw.size)[0] if drawn else None
+
+
+def _joined(
+    merge: Callable[..., Coreset], context: tuple[Any, Any], leaves: list[Node | None]
+) -> Node | None:
+    """In a large run, a leaf of the tree is that of a whole group of tasks."""
+    nodes = [node for node in leaves if node]
+    while len(nodes) > 1:
+        groups = [(g[0][0], Coreset.joined([node[1] for node in g])) for g in in_groups(nodes, FAN_IN)]
+        nodes = [(first, merge(context[1], (-1, first, union))) for first, union in groups]
+    return nodes[0] if nodes else None
 
 
 def _leaf(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.places.bucket import bucket_faults
-from bigfkc.storage.places.location import PARTIAL, Location, Lock, is_litter
+from bigfkc.storage.places.location import PARTIAL, Entry, Location, Lock, is_litter
 from bigfkc.storage.results.row_arrays import MARKERS, RowArrays
 from bigfkc.storage.source import ROW_NAMES, Source
 from bigfkc.values import Array, flatten, rebuild
@@ -93,10 +94,10 @@ class ResultStore:
                 _copy_names(names, group)
 
     @retried
-    def complete(self, header: dict[str, Any]) -> None:
+    def complete(self, header: dict[str, Any], left_by_kills: list[str]) -> None:
         """Tidy up, and then, in the last write of all, say that the result is whole."""
         (self.location / _WORK).remove()
-        for key in [entry.key for entry in self.location.entries() if entry.key.endswith(PARTIAL)]:
+        for key in left_by_kills:
             (self.location / key).remove()
         with bucket_faults(self.location), warnings.catch_warnings():
             # Zarr warns of the lock and the markers, and that consolidation is an extension.
@@ -182,6 +183,10 @@ def _copy_names(names: StoredArray, group: zarr.Group) -> None:
     )
     for box in pieces:
         copy[box.slices] = np.array(as_text(names.read(box.slices)), object)
+
+
+def half_written(entries: Iterable[Entry]) -> list[str]:
+    return [entry.key for entry in entries if entry.key.endswith(PARTIAL)]
 
 
 def _chunks_of(array: Array) -> tuple[int, ...]:
