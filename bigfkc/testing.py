@@ -11,7 +11,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigfkc.errors import unknown_name
-from bigfkc.model import Model
+from bigfkc.model import LEAVES, Model
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.protocol import Core, Hints, Problem
 from bigfkc.values import Array, flatten, rebuild
@@ -125,6 +125,23 @@ def _rows_are_independent(case: _Case) -> None:
         assert_allclose(case.memberships(model, case.rows[part]), whole[part], atol=1e-5)
     rows = case.shown(case.rows)
     assert_allclose(model.sq_distances(rows), model.evaluate(rows)[0], rtol=1e-5)
+
+
+@_check
+def _outputs(case: _Case) -> None:
+    """`answer` agrees with `evaluate`, gives each declared output, and puts rows in their labels' leaves."""
+    model, rows = case.fit(), case.shown(case.rows)
+    said = model.answer(rows)
+    assert_allclose(said.memberships, model.evaluate(rows)[1], atol=1e-6)
+    for output in model.outputs:
+        shape = (len(rows), *((model.n_clusters,) if output.per_cluster else output.shape))
+        assert said.outputs[output.name].shape == shape, f"{output.name} does not have the shape {shape}"
+    if (distances := said.distance_from_data) is not None:
+        assert distances.shape == (len(rows),) and np.isfinite(distances).all(), "a bad distance_from_data"
+    if tree := model.tree:
+        assert LEAVES.name in [output.name for output in model.outputs], "a tree without the output LEAVES"
+        assert_array_equal(tree.cut(model.n_clusters), tree.labels)
+        assert_array_equal(tree.labels[said.outputs[LEAVES.name]], said.memberships.argmax(axis=1))
 
 
 @_check

@@ -26,7 +26,8 @@ class Cells(Value, name="cells"):
     centres: Array  # float32, in the frame
 
     @classmethod
-    def of(cls, data: Coreset, count: int, rng: np.random.Generator) -> Self:
+    def of(cls, data: Coreset, count: int, rng: np.random.Generator, fewest: int = 2) -> Self:
+        """At most `count` cells, each as heavy as `fewest` ordinary points."""
         count = min(count, max(16, _MOST_VALUES // data.points.shape[1]))
         data = thinned(data, max(2048, 25 * count))
         frame, shares = Centring.of(data.points), data.weights / data.weights.sum()
@@ -39,8 +40,7 @@ class Cells(Value, name="cells"):
             totals = mass.sum(axis=1)
             centres = mass @ points / totals[:, None]
             cell_of = sq_distances(points, centres).argmin(axis=1)
-        # However small the data, a cell of one point is light, unless that point stands for many rows.
-        least = min(max(_LIGHTEST / count, 1.5 * np.median(shares)), totals.max())
+        least = min(max(_LIGHTEST / count, (fewest - 0.5) * np.median(shares)), totals.max())
         return cls(frame, centres[totals >= least].astype(np.float32))
 
     def __call__(self, points: Array) -> Array:

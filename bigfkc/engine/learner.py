@@ -44,6 +44,9 @@ class Learner:
         fewest, most = self.n_clusters
         return min(most, max(fewest, _WORKING_CLUSTERS))
 
+    def up_to(self, most: int) -> "Learner":
+        return replace(self, n_clusters=(self.n_clusters[0], most))
+
     def memory(self, n_points: int, n_features: int) -> int:
         """Peak bytes of the final fit, whatever number of clusters is chosen."""
         fewest, most = self.n_clusters[0], min(self.n_clusters[1], n_points)

@@ -52,7 +52,8 @@ def fitting_memory(
     each = 8 * width if whole_rows else point_bytes(layout)
     points = min(strategy.core_points(plan), layout.n_rows) + kept
     labelling = labelling_memory(source, blocks, learner.n_clusters[1], top)
-    load = Load(layout, blocks, learner, each, points * each, learner.memory(points, width), labelling.task)
+    fit, step = learner.memory(points, width), learner.core.memory(points, width, learner.working_clusters)
+    load = Load(layout, blocks, learner, each, points * each, fit, step, labelling.task)
     own = strategy.memory(plan, load)
     pilot = 3 * min(PILOT_ROWS, layout.n_rows) * layout.row_bytes
     pilot += 40 * layout.n_features * width * plan.project

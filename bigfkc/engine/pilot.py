@@ -7,7 +7,7 @@ from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw, draw_candidates
 from bigfkc.engine.scan import Scan, keyed_rng
 
-_RUNS = 64  # of consecutive rows; each costs at most a chunk or two of reading
+RUN_ROWS = 64  # consecutive; each run costs at most a chunk or two of reading
 
 
 def read_pilot(scan: Scan, seed: int) -> Usable:
@@ -15,9 +15,9 @@ def read_pilot(scan: Scan, seed: int) -> Usable:
     n_rows = scan.source.layout.n_rows
     numbers = np.arange(min(n_rows, PILOT_ROWS))
     if n_rows > PILOT_ROWS:
-        length, edges = PILOT_ROWS // _RUNS, np.arange(_RUNS + 1) * n_rows // _RUNS
-        starts = keyed_rng(seed, "pilot").integers(edges[:-1], edges[1:] - length, endpoint=True)
-        numbers = (starts[:, None] + np.arange(length)).ravel()
+        edges = np.arange(PILOT_ROWS // RUN_ROWS + 1) * n_rows // (PILOT_ROWS // RUN_ROWS)
+        starts = keyed_rng(seed, "pilot").integers(edges[:-1], edges[1:] - RUN_ROWS, endpoint=True)
+        numbers = (starts[:, None] + np.arange(RUN_ROWS)).ravel()
     pilot = scan.gather("pilot", numbers).weighty()
     if len(pilot) < len(numbers) // 8 or not len(pilot):  # most of the input is masked
         phase = "searching for usable rows"

@@ -1,4 +1,4 @@
-"""The sizes that shape a result. They follow from the options and the data's shape, never from the budget."""
+"""The sizes that shape a result, which follow from the options and the data's shape."""
 
 from dataclasses import dataclass
 
@@ -33,6 +33,7 @@ class Plan(Value, name="plan"):
     choices: tuple[Choice, ...] = ()
     cosine: bool = False  # whether to give rows unit length, whatever the core
     min_cluster_size: int | None = None
+    most_clusters: int | None = None  # where the budget has lowered the top of `-k auto`
 
 
 def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:

@@ -18,6 +18,7 @@ from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.update import LOYALTY, update_plan, updated
 from bigfkc.errors import InputError
+from bigfkc.notes import Choice
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core, Hints
 from bigfkc.retry import retried
@@ -29,6 +30,8 @@ from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import flatten
+
+_LOWER_CAPS = (500, 250, 120, 60, 30)
 
 
 def source_for(data: Any, options: LabelOptions) -> Source:
@@ -71,12 +74,26 @@ class Run:
         if plan.min_cluster_size and fewest == most and not core.chooses_n_clusters:
             log.info(f"--min-cluster-size is ignored: {core.name} only uses it to choose -k")
 
+        # Nobody asked for the top of an open range, so it gives way to the budget rather than refuse the run.
+        caps = [most, *(cap for cap in _LOWER_CAPS if options.n_clusters is None and fewest < cap < most)]
+        for cap in caps:
+            memory = fitting_memory(plan, source, learner.up_to(cap), options.top, len(hints.rows))
+            try:
+                resources = Resources.of(options, memory)
+                break
+            except InputError:
+                if cap == caps[-1]:
+                    raise
+        if cap < most:
+            choice = Choice("most_clusters", cap, f"choosing among up to {most:,} needs a larger --memory")
+            plan = replace(plan, most_clusters=cap, choices=(*plan.choices, choice))
+
         def fit(scan: Scan) -> tuple[Fitted, Source | None]:
             followed = scan.once("plan", lambda: plan)  # a resumed run follows the plan that it began with
-            return strategy_of(followed).fit(Fitting(scan, followed, learner, hints))
+            capped = learner.up_to(followed.most_clusters or most)
+            return strategy_of(followed).fit(Fitting(scan, followed, capped, hints))
 
-        memory = fitting_memory(plan, source, learner, options.top, len(hints.rows))
-        return cls(source, options, plan, most, Resources.of(options, memory), fit, learner, hints)
+        return cls(source, options, plan, cap, resources, fit, learner.up_to(cap), hints)
 
     @classmethod
     def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:

@@ -45,7 +45,8 @@ class Load:
     learner: Learner
     point: int  # bytes of one point
     problem: int  # of the most points that the core sees at once
-    fit: int  # of the core's work on those
+    fit: int  # of the core's final fit on those
+    step: int  # of a fit on the way
     task: int  # of reading and labelling a block
 
 

@@ -61,7 +61,8 @@ class Streaming(Strategy):
         condensing = _CONDENSING_BYTES * point_width(layout)
         leaf = blocks.rows * each + condensing * min(blocks.rows, sizes.leaf(blocks.rows)) + 2 * drawn
         merge = condensing * plan.sample_size + problem
-        clustering = (max(load.fit, merge) + problem) * self.clusters_in_tasks
+        step = load.fit if self.clusters_while_reading else load.step  # medoids come with their final k
+        clustering = (max(step, merge) + problem) * self.clusters_in_tasks
         wave = min(tree + drawn * min(len(blocks), 2 * WAVE_TASKS), WAVE_BYTES)
         return MemoryEstimate(
             libraries=0,
