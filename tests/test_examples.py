@@ -14,12 +14,15 @@ EXAMPLES = dict(part.split("\n", 1) for part in PAGE.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("title", EXAMPLES)
-def test_the_example_runs(title, tmp_path, monkeypatch):
+def test_the_example_runs_and_prints_the_answer_that_is_shown(title, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", EXAMPLES[title], re.DOTALL):
         if language == "python":
             exec(code, names)
+            continue
+        if language == "text":
+            assert capsys.readouterr().out == code
             continue
         for line in code.splitlines():
             done = CliRunner().invoke(commands, shlex.split(line)[1:])

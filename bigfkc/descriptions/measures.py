@@ -40,7 +40,7 @@ class Measures:
         values = self.dense(rows, [place := self.places[name]])[:, 0].tolist()
         return [as_cell(value, self.kind(place)) for value in values]
 
-    def dense(self, rows: Array, columns: Sequence[int]) -> Array:
+    def dense(self, rows: Array, columns: Any) -> Array:
         at = np.searchsorted(self.rows, rows)
         if isinstance(self.values, np.ndarray):
             return self.values[np.ix_(at, columns)]

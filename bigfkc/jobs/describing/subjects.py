@@ -48,7 +48,7 @@ def numbered(name: str, count: int) -> tuple[str, ...]:
 
 def features_name(result: Result) -> str:
     """What to call clustered features that have no names of their own."""
-    columns = result.options["columns"] or ()
+    columns = result.options["columns"] or []
     return result.options["array"] or (columns[0] if len(columns) == 1 else "feature")
 
 
@@ -91,14 +91,14 @@ def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[st
         else:
             features.append(name)
     if features:
-        arrays.append(_features(result, data, like, features, offered.names))
+        arrays.append(_features(result, data, features, offered.names))
     return Subjects(arrays, list(dict.fromkeys(columns)), offered)
 
 
-def _features(result: Result, data: Any, like: Source, names: list[str], columns: list[str]) -> NamedArray:
+def _features(result: Result, data: Any, names: list[str], columns: list[str]) -> NamedArray:
     """Some bands or genes, whether or not they were clustered."""
-    own, known = replace(selection_of(result), columns=None, weights=None), []
-    for selection in (own, Selection(array="X")):
+    known: list[str] = []
+    for selection in (replace(selection_of(result), columns=None, weights=None), Selection(array="X")):
         with suppress(InputError):
             return NamedArray(open_source(data, replace(selection, columns=tuple(names))))
         with suppress(InputError):

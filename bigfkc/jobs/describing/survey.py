@@ -110,15 +110,16 @@ def survey(
         sample = _sample(picks)
         mapped = _mapped(picks) if for_page else np.arange(0)
         examples = np.concatenate([part.rows for part in picks.examples.values()])
-        measures, missing = {}, {}
+        measures: dict[NamedArray | None, Measures] = {}
+        missing: dict[str, int] = {}
         for array in arrays:
-            counted = array is clustered and result.report["rows_skipped"] > 0
+            counted = for_page and array is clustered and result.report["rows_skipped"] > 0
             measures[array], lacking = _measure(array, np.union1d(sample.rows, examples), passes, counted)
             missing |= {array.names[column]: int(lacking[column]) for column in np.flatnonzero(lacking)}
         shown = np.union1d(examples, sample.rows[mapped])
         columns = _columns(subjects, stored, levels, (np.sort(sample.rows), shown), passes)
     evidence = Evidence(levels, picks, sample, [measures[array] for array in subjects.arrays], columns)
-    return Survey(evidence, stored, measures.get(clustered), own_map and measures[own_map], mapped, missing)
+    return Survey(evidence, stored, measures.get(clustered), measures.get(own_map), mapped, missing)
 
 
 def _without_input(

@@ -1,4 +1,4 @@
-"""The report's colours, and its plots of the fit as data URLs. Users' text is never drawn."""
+"""The report's plots of the fit as data URLs. Users' text is never drawn."""
 
 import base64
 import io
@@ -6,23 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from bigfkc.values import Array
 
 INK, ACCENT, FAINT = "#3d4654", "#2f6fb3", "#d9dee5"
-
-
-def palette(n_clusters: int) -> list[str]:
-    """Grey is left out, since it stands for uncertainty."""
-    paired = colormaps["tab20"](np.arange(20))[:, :3]
-    colours = np.delete(np.r_[paired[::2], 0.7 * paired[1::2]], [7, 17], axis=0)[:n_clusters]
-    more = np.arange(len(colours), n_clusters)
-    shades = np.c_[more * 0.618034 % 1, 0.55 + 0.35 * (more % 2), 0.9 - 0.17 * (more % 3)]
-    return [to_hex(colour) for colour in np.r_[colours, hsv_to_rgb(shades)]]
 
 
 def histogram(counts: Sequence[int]) -> str:

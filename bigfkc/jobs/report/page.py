@@ -110,6 +110,7 @@ def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
         "tree": tree_of(levels, cards) if len(cards) > 1 else None,
         "spectra": {level: curves for level in cards if (curves := spectra_of(found, level))},
         "missing": sorted(lacking.items(), reverse=True),
+        "input_read": found.evidence.of_input,
         "drift": drift,
         "shifts": shifts_of(drift or {}, cards[report["n_clusters"]]),
         "new_clusters": report.get("new_clusters") or [],

@@ -12,6 +12,7 @@ from bigfkc.descriptions.traits import quartiles
 from bigfkc.jobs.describing.survey import Survey
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.stored_result import StoredResult
+from bigfkc.storage.formats.grids.axes import map_axes
 from bigfkc.values import Array
 
 CURVE_WIDTH, CURVE_HEIGHT = 1000, 300
@@ -20,47 +21,52 @@ _CURVES, _CURVE_BANDS, _TICKS = 20, 160, 13
 
 
 def pixels_of(found: Survey) -> dict[str, Any] | None:
-    """The last two axes, thinned, at the fullest of a few positions on the other axes."""
+    """The map's two axes, thinned, at the fullest of a few positions on the other axes."""
     stored, levels = found.stored, found.evidence.levels
     grid, dims = stored.labels.shape, stored.dims
     if len(grid) < 2:
         return None
-    step, layers = -(-max(grid[-2:]) // _PIXELS), math.prod(grid[:-2])
-    tried = np.linspace(0, layers - 1, min(layers, _LAYERS_TRIED)).astype(int)
-    positions = [tuple(map(int, np.unravel_index(layer, grid[:-2]))) for layer in tried]
+    down, across = axes = map_axes(grid, dims, stored.arrays)
+    others = [axis for axis in range(len(grid)) if axis not in axes]
+    step, lengths = -(-max(grid[down], grid[across]) // _PIXELS), [grid[axis] for axis in others]
+    tried = np.unique(np.linspace(0, math.prod(lengths) - 1, _LAYERS_TRIED).astype(int))
+    positions = [dict(zip(others, map(int, np.unravel_index(i, lengths)), strict=True)) for i in tried]
     planes = ((position, _plane(stored, levels.array, position, step)) for position in positions)
     position, units = max(planes, key=lambda pair: (pair[1] >= 0).sum())
-    layers_shown = [(levels.clusters(units.astype(int)) + 1).astype("<u2")]
+    layers = [(levels.clusters(units.astype(int)) + 1).astype("<u2")]
     if "memberships" in stored.arrays:
         # In steps of 4%, which halves the page and which no eye can tell.
         tops = np.nan_to_num(_plane(stored, "memberships", position, step))
-        layers_shown.append((4 * np.rint(25 * tops)).astype(np.uint8))
-    down, across = dims[-2:]
-    if down.lower() in ("x", "lon", "longitude"):
-        layers_shown, down, across = [layer.T for layer in layers_shown], across, down
-    axis = stored.coordinate(down)
-    if axis is not None and axis.is_numeric and (ends := axis.whole())[0] < ends[-1]:
-        layers_shown = [layer[::-1] for layer in layers_shown]  # north is up
-    at = "".join(f", at {dim} index {index}" for dim, index in zip(dims, position, strict=False))
-    clusters, *certainties = (base64.b64encode(zlib.compress(a.tobytes())).decode() for a in layers_shown)
+        layers.append((4 * np.rint(25 * tops)).astype(np.uint8))
+    layers = [layer.T if down > across else layer for layer in layers]
+    northing = stored.coordinate(dims[down])
+    if northing is not None and northing.is_numeric and (ends := northing.whole())[0] < ends[-1]:
+        layers = [layer[::-1] for layer in layers]  # north is up
+    at = "".join(f", at {dims[axis]} index {index}" for axis, index in position.items())
+    clusters, *certainties = (base64.b64encode(zlib.compress(layer.tobytes())).decode() for layer in layers)
     return {
-        "caption": f"{down} by {across}{at}" + f", one pixel in {step} each way" * (step > 1),
-        "height": layers_shown[0].shape[0],
-        "width": layers_shown[0].shape[1],
+        "caption": f"{grid[down]:,} by {grid[across]:,} pixels{at}"
+        + f", one in {step} each way" * (step > 1),
+        "height": layers[0].shape[0],
+        "width": layers[0].shape[1],
         "clusters": clusters,
         "certainties": next(iter(certainties), None),
     }
 
 
-def _plane(stored: StoredResult, name: str, position: tuple[int, ...], step: int) -> Array:
-    """Every `step`-th pixel's largest value, read a block at a time."""
-    plane = np.empty([-(-length // step) for length in stored.labels.shape[-2:]], np.float32)
+def _plane(stored: StoredResult, name: str, position: dict[int, int], step: int) -> Array:
+    """Every `step`-th pixel's largest value, at this position on all axes but two, read a block at a time."""
+    grid = stored.labels.shape
+    axes = [axis for axis in range(len(grid)) if axis not in position]
+    plane = np.empty([-(-grid[axis] // step) for axis in axes], np.float32)
     for block in stored.blocks:
-        if all(a <= index < b for a, index, b in zip(block.start, position, block.stop, strict=False)):
-            box = Box((*position, *block.start[-2:]), (*(i + 1 for i in position), *block.stop[-2:]))
-            values = read_rows(stored.arrays[name], box).reshape(*box.shape[-2:], -1)
-            kept = values[tuple(slice(-start % step, None, step) for start in box.start[-2:])].max(axis=-1)
-            top, left = (-(-start // step) for start in box.start[-2:])
+        if all(block.start[axis] <= index < block.stop[axis] for axis, index in position.items()):
+            start = tuple(position.get(axis, first) for axis, first in enumerate(block.start))
+            stop = tuple(position.get(axis, end - 1) + 1 for axis, end in enumerate(block.stop))
+            box = Box(start, stop)
+            values = read_rows(stored.arrays[name], box).reshape(*(box.shape[axis] for axis in axes), -1)
+            kept = values[tuple(slice(-start[axis] % step, None, step) for axis in axes)].max(axis=-1)
+            top, left = (-(-start[axis] // step) for axis in axes)
             plane[top : top + kept.shape[0], left : left + kept.shape[1]] = kept
     return plane
 
@@ -70,7 +76,7 @@ def spectra_of(found: Survey, level: int) -> dict[str, Any] | None:
     from matplotlib.ticker import MaxNLocator
 
     features, sample = found.features, found.evidence.sample
-    if found.stored.labels.shape[1:] == () or features is None or len(features.names) < 2:
+    if len(found.stored.dims) < 2 or features is None or len(features.names) < 2:
         return None
     bands = np.unique(np.linspace(0, len(features.names) - 1, _CURVE_BANDS).round().astype(int))
     labels = found.evidence.levels.parents(level)[sample.clusters]
@@ -86,7 +92,7 @@ def spectra_of(found: Survey, level: int) -> dict[str, Any] | None:
     # Variables in different units share no axis; the bands of a spectrum do, though a few may be dark.
     if rescaled := bool(np.median(highs - lows) < 0.1 * (highs.max() - lows.min()) and len(bands) < 10):
         curves = (curves - lows[:, None]) / np.where(highs > lows, highs - lows, 1)[:, None]
-    ticks = MaxNLocator(5).tick_values(curves.min(), curves.max())
+    ticks = np.asarray(MaxNLocator(5, steps=[1, 2, 5]).tick_values(curves.min(), curves.max()))
     x = CURVE_WIDTH * bands / bands[-1]
 
     def height(values: Array) -> Array:
