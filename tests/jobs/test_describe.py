@@ -16,6 +16,7 @@ from bigfkc import InputError
 from bigfkc.cli.main import commands
 from bigfkc.descriptions import columns
 from bigfkc.jobs.describing import survey
+from tests.jobs.trees import paired
 from tests.support import blobs, stored
 
 TOPICS = ["refund", "Password", "délivery"]
@@ -88,7 +89,7 @@ def test_other_columns_describe_the_clusters_in_every_form_of_table(table, tmp_p
     assert example == {"row": example["row"], "plan": "gold", "spend": 0.5, "id": f"t{example['row']}"}
 
 
-def test_any_scheduler_gives_the_same_answer(tmp_path, small_blocks, monkeypatch, dask_client):
+def test_any_scheduler_gives_the_same_answer(tmp_path, small_blocks, monkeypatch):
     monkeypatch.setattr(columns, "PIECE_ROWS", 100)
     monkeypatch.setattr(survey, "SAMPLE_ROWS", 200)
     monkeypatch.setattr(survey, "_BLOCK_ROWS", 100)
@@ -97,7 +98,7 @@ def test_any_scheduler_gives_the_same_answer(tmp_path, small_blocks, monkeypatch
     result = fitted(tmp_path / "t.pq", tmp_path, top=0)
     one, *others = (
         bigfkc.describe(result, using="text,plan,spend,v", **how)
-        for how in ({"workers": 1}, {"workers": 3}, {"scheduler": dask_client})
+        for how in ({"workers": 1}, {"workers": 3}, {"workers": 1, "scheduler": "processes"})
     )
     assert others == [one, one]
     assert all(len(cluster["borderline"]) == 5 for cluster in one["clusters"])
@@ -185,6 +186,26 @@ def test_without_its_input_a_result_is_described_from_its_model(tmp_path, fate, 
 def test_a_refusal_names_its_cause(table, how, cause):
     with pytest.raises(InputError, match=cause):
         bigfkc.describe(table[2], **how)
+
+
+def test_any_level_of_the_tree_is_described(tmp_path):
+    _, result = paired(tmp_path)
+    for level in (1, 2, 3, 5, 6):
+        clusters, labels = (
+            bigfkc.describe(result, using="shop", level=level)["clusters"],
+            result.cut(level)[:],
+        )
+        assert [cluster["size"] for cluster in clusters] == np.bincount(labels[1:]).tolist()
+        for number, cluster in enumerate(clusters):
+            assert {labels[e["row"]] for e in cluster["typical"] + cluster["borderline"]} == {number}
+            shops = {f"shop{row % 6}" for row in np.flatnonzero(labels == number)} if level > 1 else set()
+            assert {trait["value"] for trait in cluster["traits"]} == shops
+        assert clusters[labels[1]]["outlying"][0] == {"row": 1, "shop": "shop1"}
+    with pytest.raises(InputError, match="6 leaves"):
+        bigfkc.describe(result, level=7)
+    (tmp_path / "t.parquet").unlink()
+    medians = [c["traits"][0]["quartiles"][1] for c in bigfkc.describe(result, level=6)["clusters"]]
+    assert_allclose(medians, [0, 10, 100, 110, 300, 310], atol=1)
 
 
 def test_one_cluster_has_no_traits(tmp_path):

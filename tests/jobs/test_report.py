@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import bigfkc
 from bigfkc.jobs.report import plane
+from tests.jobs.trees import paired
 from tests.support import blobs
 
 HOSTILE = '</script><img src=x onerror="alert(1)">{{ 1 }}'
@@ -115,6 +116,19 @@ def test_a_scene_has_a_legend_areas_spectra_and_a_certainty_map(opened, tmp_path
     expect(page.locator("#tip")).to_be_hidden()
     page.click(".legend tr")
     assert page.locator("svg g.faded").count() == 1
+
+
+def test_the_switch_and_the_tree_set_the_level_of_the_whole_page(opened, tmp_path):
+    page = opened(paired(tmp_path)[1], using="shop", level=2)
+    assert page.locator(".cards .card:visible").count() == 2 and data_of(page)["points"]["kind"] == "layout"
+    page.click("nav [data-switch='3']")
+    assert page.locator(".cards .card:visible").count() == 3
+    leaf, pair = (page.locator(f".tree [data-in='{level}']", has_text="shop4") for level in (6, 3))
+    inner, outer = leaf.bounding_box(), pair.bounding_box()
+    assert outer["y"] <= inner["y"] < inner["y"] + inner["height"] <= outer["y"] + outer["height"]
+    leaf.click()
+    assert page.locator(".cards .card:visible").count() == 6
+    assert page.inner_text("#chosen h3 span") == "shop = shop4"
 
 
 def test_drift_and_new_clusters_come_before_the_cards(opened, tmp_path):
