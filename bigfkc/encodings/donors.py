@@ -28,11 +28,12 @@ class Donors(Value, name="donors"):
         return cls((few - mean).astype(np.float32), mean.astype(np.float32))
 
     def fill(self, points: Array) -> None:
-        known, has, squares = self._tables
+        known, has, products, penalties = self._tables
         holed = np.flatnonzero(np.isnan(points).any(axis=1))
         for rows in np.array_split(holed, 1 + len(holed) // _TILE_ROWS):
             absent = np.isnan(tile := points[rows])
-            d2 = np.c_[np.where(absent, 0, -2 * (tile - self.mean)), ~absent] @ np.r_[known.T, squares.T]
+            d2 = np.c_[np.where(absent, 0, -2 * (tile - self.mean)), ~absent] @ products
+            d2 += penalties
             sums, counts = np.zeros_like(tile), np.zeros_like(tile)
             for _ in range(min(NEAREST, len(known))):
                 nearest = d2.argmin(axis=1)
@@ -42,8 +43,8 @@ class Donors(Value, name="donors"):
             points[rows] = np.where(absent, self.mean + sums / np.maximum(counts, 1), tile)
 
     @cached_property
-    def _tables(self) -> tuple[Array, Array, Array]:
-        """A donor's own missing cell counts as a random one: at the mean, and a variance further away."""
+    def _tables(self) -> tuple[Array, Array, Array, Array]:
+        """A cell that a donor lacks costs it that column's variance, so whole donors are preferred."""
         has, known = np.isfinite(self.points), np.nan_to_num(self.points)
         variance = (known**2).sum(axis=0) / np.maximum(has.sum(axis=0), 1)
-        return known, has, np.where(has, known**2, variance).astype(np.float32)
+        return known, has, np.r_[known.T, known.T**2], (~has @ variance).astype(np.float32)
