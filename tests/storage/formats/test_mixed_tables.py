@@ -103,3 +103,12 @@ def test_variables_can_be_excluded_too():
 def test_raw_counts_beside_principal_components_are_warned_about(shift, warned):
     cells = anndata.AnnData(RNG.poisson(3, (20, 4)) + shift, obsm={"X_pca": np.ones((20, 2))})
     assert any("obsm/X_pca" in warning for warning in opened(cells).layout.warnings) == warned
+
+
+def test_levels_that_look_alike_are_joined_if_they_are_and_named_if_they_may_be(tmp_path):
+    rows = ["café,3 Jan 2030", "cafe\u0301,4 May 2030", " café ,5 May 2030", "Café,6 May 2030"]
+    (path := tmp_path / "t.csv").write_text("\n".join(["kind,day", *rows]), encoding="utf-8")
+    source = opened(path, all_columns=True)
+    assert pd.factorize(read_all(source)[:, 0])[0].tolist() == [0, 0, 0, 1]
+    assert "name the month" in source.layout.warnings[0]
+    assert "'café' and 'Café'" in source.layout.warnings[1]

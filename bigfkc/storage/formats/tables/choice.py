@@ -20,6 +20,8 @@ DATE = r"(?P<first>\d{1,4})(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<third>\d{1,4
 CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<seconds>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
 TIMESTAMP = rf"^{DATE}(?:(?:t|,? +){CLOCK} ?(?:z|utc|(?P<east>[+-]\d\d):?(?P<more>\d\d)?)?)?$"
 _MEASURE = re.compile(r"-?[$€£¥]? ?-?\d[\d,]*(\.\d+)? ?[%€a-z°]{0,3}")
+_MONTH = r"(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_MONTH_NAME = re.compile(rf"(\w+, )?(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d\d(\d\d)?\b")
 _READINGS = ("number", "category", *PERIODS)
 
 
@@ -31,6 +33,7 @@ class Column:
     doubt: str | None = None  # what the user should know, if it is not named
     on_request: bool = False  # whether a number is no default feature
     day_first: bool | None = None  # of dates that end in their year
+    near_levels: tuple[str, str] | None = None  # two that may be one, mistyped
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Choice:
     weights: Feature | None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    # Whether format 1's first version would have read the same, so that its fingerprints must still match.
+    # Whether the first results were made from the same numbers, so that their fingerprints must still match.
     numeric: bool = True
 
     def described(self) -> dict[str, Any]:
@@ -64,7 +67,12 @@ class Choice:
             "kinds": tuple(k for k, f in zip(kinds, self.features, strict=True) for _ in range(f.width)),
             "default_scale": "standard" if is_table else "none",
             "notes": self.notes,
-            "warnings": self.warnings,
+            "warnings": self.warnings
+            + tuple(
+                f"The column {f.name!r} has the levels {pair[0]!r} and {pair[1]!r}, which count as two."
+                for f in self.features
+                if f.kind == "category" and (pair := f.column.near_levels)
+            ),
         }
 
     def fingerprint(self) -> dict[str, Any]:
@@ -109,11 +117,17 @@ def text_column(name: str, texts: Sequence[str], n_numbers: int) -> Column:
     if 2 * len(measures) > len(levels) and (len(levels) > 12 or re.search("[$€£¥%]", measures[0])):
         doubt = f"is left out: it has units, as in {measures[-1]!r}. Write plain numbers to use it"
         return Column(name, "other", "numbers with units", doubt)
+    if 2 * sum(bool(_MONTH_NAME.match(level)) for level in levels) > len(levels):
+        doubt = f"is left out: its dates, such as {levels[0]!r}, name the month. Write them as in 2030-01-31"
+        return Column(name, "other", "dates in words", doubt)
     sentences = len(levels) > 8 and np.mean([len(level.split()) for level in levels]) >= 5
     if sentences or (len(texts) >= 20 and len(levels) > 0.9 * len(texts)):
         return Column(name, "category", "free text" if sentences else "nearly all distinct")
     mixed = "is left out: most of it is not numbers. Name it to use it as a category" if n_numbers else None
-    return Column(name, "category", doubt=mixed)
+    firsts: dict[str, str] = {}
+    written = dict.fromkeys(text.strip() for text in texts)
+    pairs = ((firsts.setdefault(text.casefold().rstrip(".,;"), text), text) for text in written)
+    return Column(name, "category", doubt=mixed, near_levels=next((p for p in pairs if p[0] != p[1]), None))
 
 
 def choose(columns: Sequence[Column], selection: Selection, table: str) -> Choice:

@@ -1,6 +1,7 @@
 """Arrow cells as the numbers that a source gives for them. Every table format goes through here."""
 
 import hashlib
+import unicodedata
 from contextlib import suppress
 from typing import Any
 
@@ -53,9 +54,9 @@ def column_of(name: str, first: Any) -> Column:
         )
     if not is_text(cells.type):
         return Column(name, "other")
-    cells = tidied(cells).drop_null()
-    numbers = 0 if pa.types.is_dictionary(first.type) else int(POINT.readable(cells).sum())
-    return text_column(name, cells.to_pylist(), numbers)
+    tidy = tidied(cells)
+    numbers = 0 if pa.types.is_dictionary(first.type) else int(POINT.readable(tidy).sum())
+    return text_column(name, as_text(cells).filter(tidy.is_valid()).to_pylist(), numbers)
 
 
 def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT) -> Array:
@@ -92,6 +93,7 @@ def level_texts(cells: Any) -> list[str | None]:
         texts = (cell.decode(errors="backslashreplace").strip() for cell in written)
     else:
         texts = ((text or "").strip() for text in cells.cast(pa.string()).to_pylist())
+    texts = (unicodedata.normalize("NFKC", text) for text in texts)
     return [text.lower() if text.lower() in ("true", "false") else text or None for text in texts]
 
 

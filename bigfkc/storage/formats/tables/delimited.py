@@ -13,7 +13,7 @@ from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.tables.choice import Column, Feature, choose, number_column, text_column
 from bigfkc.storage.formats.tables.decoding import decoded
 from bigfkc.storage.formats.tables.dialect import Dialect, sniff, text_stream
-from bigfkc.storage.formats.tables.numerals import COMMA, POINT, Numerals, is_present, pa, pc, tidied
+from bigfkc.storage.formats.tables.numerals import COMMA, POINT, Numerals, as_text, is_present, pa, pc, tidied
 from bigfkc.storage.formats.tables.table import Table, table_source
 from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import Location
@@ -126,7 +126,7 @@ def _column(name: str, written: Any) -> Column:
         return Column(name, "boolean")
     n_numbers = int((POINT.readable(cells) | COMMA.readable(cells)).sum())
     if 2 * n_numbers < len(cells):
-        return text_column(name, cells.to_pylist(), n_numbers)
+        return text_column(name, as_text(written).filter(tidied(written).is_valid()).to_pylist(), n_numbers)
     return number_column(name, POINT.parse(cells)[0])
 
 
