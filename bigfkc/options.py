@@ -99,14 +99,16 @@ class LabelOptions(ResourceOptions):
     """Options of every command that reads rows and writes labels."""
 
     array: str | None = _option(None, "PATH", "Which array of a store or file to read, as in obsm/X_pca.")
-    columns: Names | None = _option(None, "A,B", "Columns or variables to use. Default: the numeric ones.")
+    columns: Names | None = _option(
+        None, "A,B", "Columns or variables to use, also as at:hour. Default: the numbers."
+    )
     feature_dim: str | None = _option(None, "NAME", "The axis that holds the features. Default: the last.")
     weights: Any = _option(None, "NAME", "A column or array of row weights.")
     mask: Annotated[str | None, _AsText] = _option(
         None, "FILE", "A raster (0 or nodata is outside) or GeoJSON polygons. Rows outside are skipped."
     )
-    missing: Annotated[Literal["skip", "error"], _AnyCase] = _option(
-        "skip", "skip|error", "What to do with a row that has a missing or infinite value. Default: skip."
+    missing: Annotated[Literal["skip", "error", "impute"], _AnyCase] = _option(
+        "skip", "HOW", "For a row with a missing value: skip (the default), error, or impute from like rows."
     )
     top: Annotated[int, Field(ge=0)] | None = _option(
         None, "N", "Keep each row's N largest memberships; 0 keeps none. Default: all."
@@ -167,9 +169,13 @@ class Options(LabelOptions):
     prototypes: Annotated[Literal["summary", "medoids"], _AnyCase] = _option(
         "summary", "NAME", "What sp and online carry: summary (the default), or medoids as in the papers."
     )
-    scale: Annotated[Literal["none", "standard"] | None, _AnyCase] = _option(
-        None, "none|standard", "Default: standard for tables and several variables, none for arrays."
+    scale: Annotated[Literal["none", "standard", "robust", "auto"] | None, _AnyCase] = _option(
+        None,
+        "HOW",
+        "standard (a table's default), none (an array's), robust, or auto, which tames heavy tails.",
     )
+    all_columns: bool = _option(False, "", "Use categories and timestamps too, but no ids or free text.")
+    exclude: Names | None = _option(None, "A,B", "Columns or variables to leave out.")
     should_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong together.")
     should_not_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong apart.")
     known_labels: Any = _option(None, "FILE", "A CSV file of row,label pairs.")

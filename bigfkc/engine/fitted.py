@@ -10,11 +10,15 @@ from bigfkc.cluster_tree import ClusterTree
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Preparation
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, listing
 from bigfkc.model import Answer, Model, Output
 from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Hints
+from bigfkc.storage.blocks import Box
+from bigfkc.storage.formats.columns import is_named_frame
+from bigfkc.storage.inputs import open_source
+from bigfkc.storage.source import Selection
 from bigfkc.values import Array, Value
 
 
@@ -79,7 +83,27 @@ class Fitted(Value, name="fitted"):
 
     @property
     def notes(self) -> Notes:
-        return Notes(self.plan.choices) + self.model.notes
+        encoding = self.preparation.encoding
+        return Notes(self.plan.choices + (encoding.choices if encoding else ())) + self.model.notes
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Of the features that are not plain numbers, by name."""
+        encoding = self.preparation.encoding
+        named = zip(encoding.names, encoding.kinds, strict=True) if encoding else ()
+        return {name: kind for name, kind in named if kind != "number"}
+
+    @property
+    def imputes(self) -> bool:
+        return bool(self.preparation.encoding and self.preparation.encoding.donors)
+
+    @property
+    def n_summands(self) -> int:
+        return self.preparation.encoding.n_summands if self.preparation.encoding else self.n_features
+
+    def feature_means(self, averages: Array) -> Array:
+        """From the clusters' averages of `preparation.summands`. NaN for a category."""
+        return self.preparation.encoding.means(averages) if self.preparation.encoding else averages
 
     @property
     def core_model(self) -> Model:
@@ -111,12 +135,17 @@ class Fitted(Value, name="fitted"):
         return self.preparation.undone(sums / np.maximum(totals, 1e-300))
 
     def _points(self, rows: Any) -> Array:
+        if self.kinds or (self.feature_names and is_named_frame(rows)):
+            if not hasattr(rows, "columns"):
+                raise InputError(f"The model takes a data frame, with the columns {listing(self.kinds)}.")
+            source = open_source(rows, Selection(columns=self.feature_names, kinds=self.kinds))
+            rows = source.read(Box((0,), source.layout.grid)).values
         rows = rows if hasattr(rows, "toarray") else np.asarray(rows)
         if rows.ndim != 2 or rows.shape[1] != self.n_features:
             raise InputError(
                 f"The model takes rows of {self.n_features} features, not the shape {rows.shape}."
             )
-        if not np.isfinite(rows.data if hasattr(rows, "toarray") else rows).all():
+        if not self.imputes and not np.isfinite(rows.data if hasattr(rows, "toarray") else rows).all():
             raise InputError(
                 "The rows hold NaN or infinity. Drop those rows, or use bigfkc.predict to skip them."
             )

@@ -50,7 +50,7 @@ class Labeller:
     preparation: Preparation
     model: Model
     outliers: OutlierScale | None
-    n_features: int
+    n_summands: int
     tile_rows: int
     top: int | None
     outputs: tuple[Output, ...]  # each with its shape filled in
@@ -60,7 +60,7 @@ class Labeller:
         k, outputs = fitted.n_clusters, outputs_of(fitted, top) if outputs is None else outputs
         shaped = tuple(replace(o, shape=(min(top or k, k),)) if o.per_cluster else o for o in outputs)
         rows = tile_rows(fitted.summary.points.shape[1], k)
-        return cls(fitted.preparation, fitted.model, fitted.outliers, fitted.n_features, rows, top, shaped)
+        return cls(fitted.preparation, fitted.model, fitted.outliers, fitted.n_summands, rows, top, shaped)
 
     @property
     def row_bytes(self) -> int:
@@ -70,7 +70,7 @@ class Labeller:
         """The block's part of each output, skipped rows included, and its statistics."""
         n_rows = len(rows if rows.mask is None else rows.mask)
         out = {output.name: np.empty((len(rows), *output.shape), output.dtype) for output in self.outputs}
-        statistics = Statistics.empty(self.model.n_clusters, self.n_features, skipped=n_rows - len(rows))
+        statistics = Statistics.empty(self.model.n_clusters, self.n_summands, skipped=n_rows - len(rows))
         for span, tile in rows.tiles(self.tile_rows):
             values = self._tile(tile, statistics, set(out))
             for name, array in out.items():
@@ -81,7 +81,8 @@ class Labeller:
         points = self.preparation(tile.values)
         answer = self.model.answer(points)
         d2, u = answer.sq_distances, answer.memberships
-        labels = statistics.add(tile.values, tile.numbers, tile.weights, d2, u, self.model.m)
+        summands = self.preparation.summands(tile.values)
+        labels = statistics.add(summands, tile.numbers, tile.weights, d2, u, self.model.m)
         values = {**answer.outputs, LABELS.name: labels, MEMBERSHIPS.name: u}
         if DISTANCES.name in wanted:
             values[DISTANCES.name] = np.sqrt(d2)
@@ -122,7 +123,7 @@ class Labelled:
 
 def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
     """Write every block that is not already there and whole."""
-    empty = Labelled(Statistics.empty(labeller.model.n_clusters, labeller.n_features))
+    empty = Labelled(Statistics.empty(labeller.model.n_clusters, labeller.n_summands))
     context = labeller, arrays
     return scan.fold(
         "labelling",

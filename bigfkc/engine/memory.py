@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from bigfkc.encodings.table import most_encoded_width
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import (
     PILOT_ROWS,
@@ -31,8 +32,13 @@ def labelling_memory(
     # Beside the rows as read: their numbers and weights, a copy without the missing ones, the output twice.
     block = blocks.rows * (24 + layout.row_bytes) + 2 * written_block_bytes(blocks, most_clusters, top)
     tile = tile_rows(width, most_clusters) * (12 * width + 24 * most_clusters + 256) + 8 * MIB
-    statistics = 24 * min(most_clusters * layout.n_features, MOST_MEANS)
-    projection = 12 * layout.n_features * COMPONENTS * (width != layout.n_features)
+    summands = layout.n_features
+    if layout.is_mixed or layout.keeps_missing:  # an encoding's copies of a tile, and its search for donors
+        summands = most_encoded_width(layout) + layout.n_features
+        tile += 16 * summands * min(blocks.rows, tile_rows(width, most_clusters))
+        tile += 16 * MIB * layout.keeps_missing
+    statistics = 24 * min(most_clusters * summands, MOST_MEANS)
+    projection = 12 * layout.n_features * COMPONENTS * (width < layout.n_features)
     return MemoryEstimate(
         libraries=LIBRARY_BYTES + layout.library_bytes,
         held=held + statistics + projection,

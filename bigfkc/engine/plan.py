@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bigfkc.encodings.table import most_encoded_width
 from bigfkc.engine.preparation import COMPONENTS, MOST_PLAIN_FEATURES
 from bigfkc.errors import InputError
 from bigfkc.notes import Choice
@@ -33,6 +34,7 @@ class Plan(Value, name="plan"):
     choices: tuple[Choice, ...] = ()
     cosine: bool = False  # whether to give rows unit length, whatever the core
     min_cluster_size: int | None = None
+    encoded_scale: str | None = None  # of the numbers, if the rows need an encoding
     most_clusters: int | None = None  # where the budget has lowered the top of `-k auto`
 
 
@@ -48,11 +50,13 @@ def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:
 
 
 def point_width(layout: Layout) -> int:
-    return COMPONENTS if layout.n_features > MOST_PLAIN_FEATURES else layout.n_features
+    return COMPONENTS if layout.n_features > MOST_PLAIN_FEATURES else most_encoded_width(layout)
 
 
 def point_bytes(layout: Layout) -> int:
     """Of one point of a sample or a coreset, with its weight and the like."""
+    if layout.is_mixed:  # a row as it was read, and as a point
+        return 4 * point_width(layout) + 8 * min(layout.n_features, MOST_PLAIN_FEATURES) + 48
     return point_width(layout) * (4 if np.can_cast(layout.dtype, np.float32) else 8) + 48
 
 

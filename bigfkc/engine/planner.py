@@ -40,6 +40,13 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
     if project := layout.n_features > MOST_PLAIN_FEATURES and not core.takes_dissimilarities:
         reason = f"rows of over {MOST_PLAIN_FEATURES:,} features are projected on their principal components"
         choices.append(Choice("components", COMPONENTS, reason))
+    scale = options.scale or scale
+    encodes = layout.is_mixed or layout.keeps_missing or scale in ("robust", "auto")
+    if encodes and (core.takes_dissimilarities or (project and layout.sparse_density is not None)):
+        raise InputError(
+            "A precomputed matrix, or a sparse one that is this wide, is taken as it is. Leave out "
+            "--missing impute, and use --scale none or standard."
+        )
     return Plan(
         strategy=strategy.name,
         block_shape=blocks_for(layout, fewest, options.top).shape,
@@ -48,7 +55,8 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
         summary_size=coreset_size,
         sampling=sampling,
         prototypes=strategy.prototypes,
-        standard=(options.scale or scale) == "standard",
+        standard=scale != "none" or encodes,
+        encoded_scale=scale if encodes else None,
         project=project,
         seed=options.seed,
         choices=tuple(choices),

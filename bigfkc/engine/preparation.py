@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.encodings.numbers import is_rounding
+from bigfkc.encodings.table import Encoding
 from bigfkc.numerics.centring import as_float
 from bigfkc.numerics.distances import unit_rows
+from bigfkc.storage.source import Layout
 from bigfkc.values import Array, Value
 
 MOST_PLAIN_FEATURES = 2048  # wider rows are projected, whether they are dense or sparse
@@ -18,28 +21,35 @@ _LARGEST = 1e30
 
 @dataclass(frozen=True, eq=False)
 class Preparation(Value, name="preparation"):
-    """points = ((rows - offset) * factor) @ components, made unit length if `unit`. Each part is optional."""
+    """points = ((encoding(rows) - offset) * factor) @ components, of length 1 if `unit`. All are optional."""
 
     offset: Array | None = None
     factor: Array | None = None
     components: Array | None = None  # (n_features, n_components), float32
     unit: bool = False
+    encoding: Encoding | None = None
 
     def __call__(self, rows: Any) -> Array:
-        if self.offset is None and not self.unit:
+        if self.offset is None and self.encoding is None and not self.unit:
             return as_float(_dense(rows))
-        width = rows.shape[1] if self.components is None else self.components.shape[1]
+        encoded = self.encoding.width if self.encoding else rows.shape[1]
+        width = encoded if self.components is None else self.components.shape[1]
         points = np.empty((rows.shape[0], width), np.float32)
-        for span in _spans(rows):
-            tile = self._linear(rows[span])
+        for span in _spans(rows, width=encoded):
+            tile = self._linear(self.encoding(_dense(rows[span])) if self.encoding else rows[span])
             points[span] = unit_rows(tile) if self.unit else np.clip(tile, -_LARGEST, _LARGEST, out=tile)
         return points
 
     def undone(self, points: Array) -> Array:
         """The rows, in the input's units, that these points stand for. Lengths lost to `unit` stay lost."""
-        if self.offset is None:
-            return points
-        return (points if self.components is None else points @ self.components.T) / self.factor + self.offset
+        if self.offset is not None:
+            points = points if self.components is None else points @ self.components.T
+            points = points / self.factor + self.offset
+        return self.encoding.decode(points) if self.encoding else points
+
+    def summands(self, rows: Any) -> Any:
+        """What is summed over each cluster, for its means in the input's units."""
+        return self.encoding.summands(_dense(rows)) if self.encoding else rows
 
     def _linear(self, rows: Any) -> Array:
         if self.components is not None:
@@ -58,6 +68,17 @@ class Preparation(Value, name="preparation"):
         return matrix, self.offset @ matrix
 
 
+def encoded_for(
+    layout: Layout, rows: Any, weights: Array, numbers: Array, scale: str, *, unit: bool, project: bool
+) -> Preparation:
+    """A preparation for rows that need more than a shift and a factor. `numbers` are their row numbers."""
+    encoding = Encoding.fitted(layout, _dense(rows), weights, numbers, scale)
+    points = Preparation(encoding=encoding)(rows) if project else None
+    return replace(
+        prepared_for(points, weights, standard=False, unit=unit, project=project), encoding=encoding
+    )
+
+
 def prepared_for(rows: Any, weights: Array, *, standard: bool, unit: bool, project: bool) -> Preparation:
     """Fit a preparation to weighted rows that stand for the data."""
     if not standard and not project:
@@ -65,6 +86,9 @@ def prepared_for(rows: Any, weights: Array, *, standard: bool, unit: bool, proje
     shares = weights / weights.sum()
     mean, deviation = _moments(rows, shares)
     if standard:
+        for column in np.flatnonzero((deviation > 0) & (deviation < 1e-5 * np.maximum(np.abs(mean), 0.1))):
+            if is_rounding(_dense(rows[:, [column]]).astype(np.float64)):
+                deviation[column] = max(1, abs(mean[column]))
         plain = Preparation(mean, 1 / np.where(deviation > 0, deviation, 1), unit=unit)
     else:  # a direction is measured from the origin, so centring would change it
         plain = Preparation(mean * (not unit), np.ones_like(mean), unit=unit)
@@ -104,10 +128,10 @@ def _components(rows: Any, shares: Array, plain: Preparation) -> Array:
     )
 
 
-def _spans(rows: Any, *, dense: bool = False) -> list[slice]:
+def _spans(rows: Any, *, dense: bool = False, width: int = 0) -> list[slice]:
     """Tiles of bounded size. Wide sparse rows are not made dense, unless `dense` says they will be."""
     stays_sparse = not (dense or isinstance(rows, np.ndarray)) and rows.shape[1] > MOST_PLAIN_FEATURES
-    step = 4096 if stays_sparse else max(1, _TILE_VALUES // rows.shape[1])
+    step = 4096 if stays_sparse else max(1, _TILE_VALUES // max(width, rows.shape[1]))
     return [slice(first, first + step) for first in range(0, rows.shape[0], step)]
 
 

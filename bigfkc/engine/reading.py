@@ -61,6 +61,9 @@ class BlockRange:
         if rows.inside is not None and rows.weights is not None:
             weights = np.where(rows.inside, weights, 0)
         mask = _finite_rows(rows.values)
+        if mask is not None and source.layout.keeps_missing:  # a missing category is a level, and 0 a value
+            always = "category" in (source.layout.kinds or ()) or source.layout.sparse_density is not None
+            mask = None if always else np.asarray(np.isfinite(rows.values).any(axis=1))
         if rows.weights is not None:
             if (negative := np.flatnonzero(weights < 0)).size:
                 raise InputError(
@@ -103,7 +106,7 @@ def _finite_rows(values: Any) -> Array | None:
 def no_usable_rows(source: Source) -> TooFewRowsError:
     return TooFewRowsError(
         f"{source.layout.name} has no usable rows: each has a missing value (NaN, infinite, null or "
-        "nodata) or a weight of zero. If one column is empty, leave it out with --columns."
+        "nodata) or a weight of zero. Leave an empty column out with --exclude, or use --missing impute."
     )
 
 

@@ -61,7 +61,9 @@ def rehearsed(run: Run) -> tuple[float, Labeller] | None:
         if not len(rows) or (learner.core.takes_dissimilarities and len(rows) < layout.n_rows):
             return None
         pilot = rows[:: -(-len(rows) // _PROJECTED_ROWS)] if plan.project else rows
-        preparation, preparing = _timed(lambda: fitting.preparation(pilot.values, pilot.weights))
+        preparation, preparing = _timed(
+            lambda: fitting.preparation(pilot.values, pilot.weights, pilot.numbers)
+        )
         preparing *= max(1, min(PILOT_ROWS, layout.n_rows) / len(pilot))
         try:
             fitted, fit = _fit(fitting, preparation(rows.values))
@@ -123,7 +125,7 @@ def _fit(fitting: Fitting, points: Array) -> tuple[Fitted, float]:
     for size in sizes:
         part = points if square else _padded(points[np.sort(rng.permutation(len(points))[:size])], size)
         scan = replace(fitting.scan, source=open_source(part), blocks=Blocks((size,), (size,)))
-        small = strategy.rehearsal(plan, size / whole)
+        small = replace(strategy.rehearsal(plan, size / whole), encoded_scale=None)
         (fitted, _), seconds = _timed(
             partial(strategy_of(small).fit, replace(fitting, scan=scan, plan=small))
         )

@@ -17,7 +17,7 @@ from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.update import LOYALTY, update_plan, updated
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, listing
 from bigfkc.notes import Choice
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core, Hints
@@ -34,7 +34,9 @@ from bigfkc.values import flatten
 _LOWER_CAPS = (500, 250, 120, 60, 30)
 
 
-def source_for(data: Any, options: LabelOptions) -> Source:
+def source_for(
+    data: Any, options: LabelOptions, kinds: dict[str, str] | None = None, *, with_ids: bool = False
+) -> Source:
     named = isinstance(options.weights, str)
     selection = Selection(
         options.array,
@@ -42,11 +44,52 @@ def source_for(data: Any, options: LabelOptions) -> Source:
         options.feature_dim,
         options.weights if named else None,
         mask=options.mask,
+        all_columns=getattr(options, "all_columns", False),
+        exclude=getattr(options, "exclude", None) or (),
+        kinds=kinds,
+        with_ids=with_ids,
     )
     source = retried(open_source)(data, selection, weights=None if named else options.weights)
     for note in source.layout.notes:
         log.info(note)
-    return source
+    return source.described(keeps_missing=True) if options.missing == "impute" else source
+
+
+def matching_source(
+    data: Any, alike: LabelOptions, given: LabelOptions, fitted: Fitted
+) -> tuple[Source, LabelOptions]:
+    """New rows for a model, and the options that found them. `alike` names the columns, in its order."""
+    names, kinds = fitted.feature_names, fitted.kinds
+    if given.missing == "impute" and not fitted.imputes:
+        raise InputError(
+            "The model was fitted without --missing impute. Fit it again, or use --missing skip."
+        )
+    if names and alike.columns and len(names) == len(alike.columns):
+        kinds = {new: kinds[old] for new, old in zip(alike.columns, names, strict=True) if old in kinds}
+    try:
+        source, options = source_for(data, alike, kinds), alike
+    except InputError as fault:
+        # The new input may be of another kind, such as a bare array, that has no names to match.
+        try:
+            source, options = source_for(data, given), given
+        except InputError:
+            raise fault from None
+        if names and source.layout.feature_names not in (None, names):
+            raise fault from None
+    layout = source.layout
+    same_kinds = [kind for kind in layout.kinds or () if kind != "number"] == list(fitted.kinds.values())
+    if layout.n_features != fitted.n_features or not same_kinds:
+        known = (
+            f" ({listing(f'{n}, a {fitted.kinds[n]}' if n in fitted.kinds else n for n in names)})"
+            if names
+            else ""
+        )
+        raise InputError(
+            f"The model was fitted on {fitted.n_features} features{known}, but {layout.name} has "
+            f"{layout.n_features}{'' if same_kinds else ' of other kinds'}. "
+            "Choose the same ones with --columns, --array or --feature-dim."
+        )
+    return source, options
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,8 @@
 import os
 import pickle
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -18,12 +18,13 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, chec
 from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import DISTANCES, LABELS, Labeller, outputs_of
-from bigfkc.engine.run import Run, source_for
+from bigfkc.engine.run import Run, matching_source, source_for
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.estimators.per_row import gathered, lazily, objective, readable
 from bigfkc.model import Output
 from bigfkc.options import Options
+from bigfkc.storage.formats.columns import is_named_frame
 from bigfkc.storage.source import Source
 
 
@@ -42,6 +43,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     params: dict[str, Any] | None = None
     sample_size: int | None = None
     landmarks: int | None = None
+    columns: str | Sequence[str] | None = None
+    all_columns: bool = False
+    exclude: str | Sequence[str] | None = None
     scale: str | None = None
     missing: str = "skip"
     memory: int | str | None = None
@@ -66,8 +70,12 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
         options = self._options(weights=weights, seed=seed, **hints)
-        core = core_for(options)
-        self._fit(Run.clustering(source_for(data, options), options, core), lazy)
+        if hasattr(data, "columns") and options.columns is None:
+            options = options.model_copy(update={"all_columns": True})
+        core, source = core_for(options), source_for(data, options)
+        if is_named_frame(X) and data is not X:
+            source = source.described(feature_names=tuple(X.columns))
+        self._fit(Run.clustering(source, options, core), lazy)
         if lazy:
             self.n_features_in_ = self.model_.n_features
             self.__dict__.pop("feature_names_in_", None)
@@ -126,7 +134,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
-        tags.input_tags.allow_nan = self.missing == "skip"
+        tags.input_tags.allow_nan = self.missing != "error"
         tags.input_tags.pairwise = self.kernel == "precomputed"
         return tags
 
@@ -153,17 +161,31 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
         if np.ma.is_masked(weights):
             weights = weights.filled(0)
-        X = validate_data(
-            self, X, reset=reset, accept_sparse="csr", ensure_all_finite=self.missing == "error"
-        )
+        if not hasattr(X, "columns"):
+            X = self._as_numbers(X, reset=reset)
+        elif reset:  # a frame of numbers is an array with names, and any other a table
+            validate_data(self, X, reset=True, skip_check_array=True)
+            with suppress(TypeError, ValueError):
+                X = X if self.columns or self.exclude or self.all_columns else self._as_numbers(X, reset=True)
+        elif not (self.model_.kinds or (self.model_.feature_names and is_named_frame(X))):
+            X = self._as_numbers(X, reset=False)
         if weights is not None:
             weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
         return X, weights, False
+
+    def _as_numbers(self, X: Any, *, reset: bool) -> Any:
+        finite = self.missing == "error"
+        return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
 
     def _new_rows(self, X: Any, weights: Any = None) -> tuple[Source, Options, bool]:
         check_is_fitted(self, "model_")
         data, weights, lazy = self._validated(X, weights, reset=False)
         options = self._options(weights=weights)
+        if (names := self.model_.feature_names) and (
+            lazy or hasattr(data, "columns") or self.model_.kinds or self.columns or self.exclude
+        ):
+            alike = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
+            return matching_source(data, alike, options, self.model_)[0], options, lazy
         source = source_for(data, options)
         if source.layout.n_features != self.model_.n_features:
             raise InputError(

@@ -48,6 +48,8 @@ def cluster(
     sampling: str | None = None,
     prototypes: str | None = None,
     scale: str | None = None,
+    all_columns: bool = False,
+    exclude: str | Sequence[str] | None = None,
     should_link: Path | ArrayLike | None = None,
     should_not_link: Path | ArrayLike | None = None,
     known_labels: Path | ArrayLike | Mapping[int, int] | None = None,
@@ -113,9 +115,11 @@ def _source(data: Any, options: Options, store: ResultStore) -> Source:
         names = tuple(found["report"]["feature_names"] or ())
     else:
         names = getattr(store.load("model"), "feature_names", None) or ()
-    if names and names != source.layout.feature_names:
-        with suppress(InputError):
-            earlier = source_for(data, options.model_copy(update={"columns": names}))
-            if unchanged(found["input"]["fingerprint"], earlier.fingerprint()):
-                return earlier
+    if names == source.layout.feature_names or (not names and "defaults" in found):
+        return source
+    with suppress(InputError):
+        # A run that was stopped before it stored its model has recorded no names.
+        earlier = source_for(data, options.model_copy(update={"columns": names or None}), {}, with_ids=True)
+        if unchanged(found["input"]["fingerprint"], earlier.fingerprint()):
+            return earlier
     return source

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
@@ -74,8 +75,11 @@ def export(
         if options.smooth:
             stored = smoothed(stored, options.smooth)
         needed = _memory(stored, options, as_raster=name.endswith(_RASTER_SUFFIXES))
+        keys, reading = _kept(finished, stored, names, input) if names else (None, 0)
+        if reading > needed.fit:
+            needed = replace(needed, remedy="--keep fewer or shorter columns")
+        needed = replace(needed, held=needed.held + reading)
         needed.workers_within(default_budget() if options.memory is None else options.memory, 1)
-        keys = _kept(finished, stored, names, input) if names else None
         with replacing(target) as path:
             if name.endswith(_RASTER_SUFFIXES):
                 from bigfkc.storage.export.raster import write_geotiff
@@ -119,11 +123,15 @@ def _n_classes(result: Result, stored: StoredResult, options: ExportOptions) -> 
     return int(max(result.report["n_clusters"], tree.n_leaves if tree else 0, *options.level))
 
 
-def _kept(result: Result, stored: StoredResult, names: list[str], input: Path | None) -> "ColumnReader":
+def _kept(
+    result: Result, stored: StoredResult, names: list[str], input: Path | None
+) -> tuple["ColumnReader", int]:
+    """The reader of the kept columns, and the memory that it takes."""
+    from bigfkc.storage.export.tables import PIECE_BYTES
     from bigfkc.storage.named_columns import named_columns
 
     data, source = clustered_input(result, input, "--keep")
     columns = named_columns(data, source.layout.grid, stored.dims)
     if not columns.names:
         raise InputError(f"{data} has no named columns to keep. Join on the export's `row` column.")
-    return columns.reader(names)
+    return columns.reader(names), columns.read_bytes(names) + 3 * PIECE_BYTES

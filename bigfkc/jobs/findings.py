@@ -27,6 +27,8 @@ def findings(
         name: learned.pop(name) for name in ("moved", "radius_before", "share_kept") if name in learned
     }
     indices = validity_indices(fitted.model, fitted.summary, statistics) if statistics.weights.any() else {}
+    encoding = fitted.preparation.encoding
+    listed = statistics.feature_sums.size and k * layout.n_features <= _MOST_LISTED
     report = {
         "status": "complete",
         "command": command,
@@ -43,9 +45,11 @@ def findings(
         "m": fitted.m,
         "cluster_sizes": statistics.sizes,
         "fuzzy_sizes": statistics.fuzzy_sizes,
-        "feature_means": statistics.feature_means
-        if 0 < statistics.feature_sums.size <= _MOST_LISTED
-        else None,
+        "feature_kinds": fitted.kinds,
+        "feature_means": fitted.feature_means(statistics.feature_means) if listed else None,
+        "level_shares": encoding.level_shares(statistics.feature_means)
+        if encoding and statistics.feature_sums.size
+        else {},
         "typical_rows": [rows[rows >= 0] for rows in statistics.typical_rows],
         "membership_histogram": statistics.histogram,
         "indices": indices,

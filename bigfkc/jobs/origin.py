@@ -17,12 +17,17 @@ def origin_of(result: Result) -> Location | None:
     return locate(name) if "://" in name or os.path.isabs(name) else None  # noqa: PTH117
 
 
-def selection_of(result: Result) -> Selection:
+def selection_of(result: Result, *, by_name: bool = False) -> Selection:
     """The options that chose the clustered features."""
     options = result.options
     weights = options["weights"] if isinstance(options["weights"], str) else None
-    columns = options["columns"] and tuple(options["columns"])
-    return Selection(options["array"], columns, options["feature_dim"], weights)
+    # Which columns are the default has changed since the first results, so the report's names say more.
+    named = options["columns"] or (by_name and result.report["feature_names"]) or None
+    columns, kinds = named and tuple(named), result.report.get("feature_kinds", {})
+    if columns and len(columns) == len(names := result.report["feature_names"] or ()):
+        kinds = {new: kinds[old] for new, old in zip(columns, names, strict=True) if old in kinds}
+    chosen = {name: options[name] for name in ("all_columns", "exclude") if options.get(name) and not columns}
+    return Selection(options["array"], columns, options["feature_dim"], weights, **chosen, kinds=kinds)
 
 
 def clustered_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, Source]:
@@ -38,6 +43,10 @@ def clustered_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, So
         )
     try:
         source = open_source(data, selection_of(result))
+        if source.layout.kinds and list(source.layout.feature_names or ()) != (
+            result.report["feature_names"] or []
+        ):
+            source = open_source(data, selection_of(result, by_name=True))
     except InputError as fault:
         remedy = f" The input is read again for {wanted_by}; if it has moved, give --input."
         raise InputError(f"{fault}{remedy * (given is None)}") from None

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from bigfkc.engine.run import Run, source_for
-from bigfkc.errors import InputError, listing
+from bigfkc.engine.run import Run, matching_source
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
@@ -39,32 +38,17 @@ def core_options(earlier: Result) -> dict[str, Any]:
 
 
 def inherited(earlier: Result, *names: str) -> dict[str, Any]:
-    """Those of these options that the store could record."""
-    return {name: earlier.options[name] for name in names if not isinstance(earlier.options[name], dict)}
+    """Those of these options that the store could record. A model that imputes goes on doing so."""
+    kept = {name: earlier.options[name] for name in names if not isinstance(earlier.options[name], dict)}
+    return kept | ({"missing": "impute"} if earlier.options["missing"] == "impute" else {})
 
 
 def _matching_source(data: Any, options: LabelOptions, earlier: Result) -> tuple[Source, LabelOptions]:
     """The new input, read as the first one was unless the options say otherwise."""
     model, stored = earlier.model, earlier.options
     columns = tuple(stored["columns"] or model.feature_names or ()) or None
-    if options.columns and set(options.columns) != set(columns or ()):
+    if options.columns and set(options.columns) not in (set(columns or ()), set(model.feature_names or ())):
         columns = options.columns  # renamed, so they go by position
     as_before = {name: getattr(options, name) or stored[name] for name in ("array", "feature_dim")}
-    try:
-        alike = options.model_copy(update={**as_before, "columns": columns})
-        source, options = source_for(data, alike), alike
-    except InputError as fault:
-        # The new input may be of another kind, such as a bare array, that has no names to match.
-        try:
-            source = source_for(data, options)
-        except InputError:
-            raise fault from None
-        if model.feature_names and source.layout.feature_names not in (None, model.feature_names):
-            raise fault from None
-    if source.layout.n_features != model.n_features:
-        names = f" ({listing(model.feature_names)})" if model.feature_names else ""
-        raise InputError(
-            f"The model was fitted on {model.n_features} features{names}, but {source.layout.name} has "
-            f"{source.layout.n_features}. Choose the same ones with --columns, --array or --feature-dim."
-        )
-    return source, options
+    alike = options.model_copy(update={**as_before, "columns": columns})
+    return matching_source(data, alike, options, model)

@@ -64,6 +64,7 @@ class Layout:
     row_names: "StoredArray | None" = field(default=None, compare=False)  # of cells; on the driver alone
     default_scale: str = "none"
     weighted: bool = False
+    keeps_missing: bool = False  # whether a row with missing cells is usable, since they will be imputed
     rows_masked: int = 0  # that lie outside --mask
     notes: tuple[str, ...] = ()  # what was chosen on the user's behalf, for the log
     warnings: tuple[str, ...] = ()

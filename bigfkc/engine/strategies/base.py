@@ -12,7 +12,7 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.pilot import read_pilot
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation import Preparation, prepared_for
+from bigfkc.engine.preparation import Preparation, encoded_for, prepared_for
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.coresets import within_clusters
 from bigfkc.errors import InputError
@@ -72,8 +72,10 @@ class Fitting:
     def unit(self) -> bool:
         return self.plan.cosine or self.learner.core.wants_unit_rows
 
-    def preparation(self, values: Array, weights: Array) -> Preparation:
-        plan = self.plan
+    def preparation(self, values: Array, weights: Array, numbers: Array) -> Preparation:
+        plan, layout = self.plan, self.scan.source.layout
+        if scale := plan.encoded_scale:
+            return encoded_for(layout, values, weights, numbers, scale, unit=self.unit, project=plan.project)
         return prepared_for(values, weights, standard=plan.standard, unit=self.unit, project=plan.project)
 
     def pilot(self) -> tuple[Preparation, Coreset]:
@@ -81,7 +83,7 @@ class Fitting:
 
         def read() -> tuple[Preparation, Coreset]:
             rows = read_pilot(self.scan, self.plan.seed)
-            preparation = self.preparation(rows.values, rows.weights)
+            preparation = self.preparation(rows.values, rows.weights, rows.numbers)
             return preparation, Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
 
         return self.scan.once("pilot", read)

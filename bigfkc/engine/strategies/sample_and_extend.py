@@ -71,7 +71,7 @@ class SampleAndExtend(Strategy):
         if whole_rows and len(rows) < scan.source.layout.n_rows:
             raise InputError("A precomputed matrix must hold no missing value, and no row may weigh zero.")
         if not plan.project:
-            preparation = fitting.preparation(rows.points, rows.weights)
+            preparation = fitting.preparation(rows.points, rows.weights, numbers)
         late, hinted = Preparation() if plan.project else preparation, fitting.hinted_learner(preparation)
         # The rows of a square matrix must keep the columns' order, so hinted ones cannot lead.
         learner = replace(hinted, hints=fitting.hints, pinned=None) if whole_rows else hinted

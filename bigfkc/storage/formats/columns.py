@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from bigfkc.errors import InputError, unknown_name
 
@@ -41,6 +42,11 @@ def distinct(names: Sequence[str]) -> list[str]:
             unique = f"{stem}_{(repeat := repeat + 1)}"
         taken[unique] = None
     return list(taken)
+
+
+def is_named_frame(data: Any) -> bool:
+    """Whether it has columns with names, unlike an array, or a frame that was made from one."""
+    return hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns)
 
 
 def _folded(name: str) -> str:

@@ -159,7 +159,10 @@ def _named(
 ) -> tuple[Feature, ...]:
     names = [column.name for column in columns]
     known, asked = set(names), []
-    for name in map(str, wanted):
+    # A model knows a list column that stands beside a category by its entries: v[0], v[1] and so on.
+    for name in dict.fromkeys(
+        n if n in known else re.sub(r"\[\d+\]$", "", n) if selection.kinds else n for n in map(str, wanted)
+    ):
         stem, _, reading = name.rpartition(":")
         asked.append(
             (stem, reading.lower()) if reading.lower() in _READINGS and name not in known else (name, "")

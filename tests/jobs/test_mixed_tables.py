@@ -1,0 +1,93 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import adjusted_rand_score
+
+import bigfkc
+from bigfkc.errors import InputError
+
+RNG, N = np.random.default_rng(0), 900
+Y = np.sort(RNG.integers(3, size=N))
+FRAME = pd.DataFrame(
+    {
+        "id": np.arange(N),
+        "spend": np.where(np.arange(N) % 9 == 0, np.nan, RNG.lognormal(np.array([0, 0, 8])[Y], 0.5)),
+        "plan": np.array(["free", "gold", None], object)[Y],
+        "at": pd.Timestamp("2030") + pd.to_timedelta(RNG.normal(8 * Y, 0.5), "h").round("s"),
+    }
+)
+QUICK = {"kernel": "linear", "m": 2}
+MIXED = {"columns": "spend,plan,at:hour", "scale": "auto", "missing": "impute", **QUICK}
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    FRAME.to_parquet(file := tmp_path_factory.mktemp("mixed") / "t.parquet", row_group_size=200)
+    return bigfkc.cluster(file, file.with_name("out.zarr"), 3, **MIXED)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strategy": "rse", "sample_size": 200, "sampling": "importance"},
+        {"strategy": "sp", "sample_size": 100},
+        {"strategy": "online", "prototypes": "medoids", "batch_size": 900},
+        {"strategy": "approx", "sample_size": 200},
+    ],
+    ids=lambda options: options["strategy"],
+)
+def test_every_strategy_takes_a_mixed_table(options, tmp_path):
+    found = bigfkc.cluster(FRAME, tmp_path / "out.zarr", 3, **MIXED, **options)
+    assert adjusted_rand_score(Y, found.labels[:]) == 1
+
+
+def test_the_report_speaks_in_the_inputs_names_and_units(result):
+    report, groups = result.report, FRAME.groupby(labels := result.labels[:])
+    assert report["feature_names"] == ["spend", "plan", "at:hour"]
+    spend, plan, hour = zip(*report["feature_means"], strict=True)
+    assert_allclose(spend, groups.spend.mean())
+    assert plan == (None,) * 3
+    assert hour[labels[-1]] == pytest.approx(16, abs=0.1)
+    assert result.model.centres()[labels[-1], 0] == pytest.approx(np.exp(8), rel=0.1)
+    shares = report["level_shares"]["plan"]
+    assert {level: np.argmax(share) for level, share in shares.items()} == dict(
+        zip(FRAME.plan.fillna("(missing)"), labels, strict=True)
+    )
+
+
+@pytest.mark.parametrize("command", [bigfkc.predict, bigfkc.update])
+def test_new_rows_may_be_text_in_another_order_with_unseen_levels(command, result, tmp_path):
+    later = FRAME.assign(plan=FRAME.plan.mask(FRAME.id % 100 == 1, "new")).iloc[:, ::-1]
+    later.to_csv(tmp_path / "later.csv", index=False)
+    assert_array_equal(
+        command(result, tmp_path / "later.csv", tmp_path / "o.zarr").labels[:], result.labels[:]
+    )
+
+
+def test_a_model_takes_a_frame_by_name_and_no_bare_numbers(result, tmp_path):
+    assert_allclose(result.model.memberships(FRAME.iloc[:, ::-1]), result.memberships[:], atol=1e-6)
+    with pytest.raises(InputError, match="plan"):
+        result.model.memberships(np.ones((5, 3)))
+    with pytest.raises(InputError, match="plan"):
+        bigfkc.predict(result, np.ones((5, 3)), tmp_path / "out.zarr")
+
+
+@pytest.mark.parametrize("names", [["spend", "plan"], ["spend", "other"]])
+def test_an_estimator_matches_files_and_frames_by_name(names, tmp_path):
+    frame = FRAME.assign(other=RNG.normal(size=N), spend=RNG.normal(9 * Y))[names]
+    frame.to_parquet(tmp_path / "t.parquet")
+    (swapped := frame.iloc[:, ::-1]).to_parquet(tmp_path / "swapped.parquet")
+    for fitted, later in [(frame, tmp_path / "swapped.parquet"), (tmp_path / "t.parquet", swapped)]:
+        fit = bigfkc.FuzzyKernelClustering(3, all_columns=fitted is not frame, **QUICK).fit(fitted)
+        assert fit.model_.feature_names == tuple(names)
+        assert_array_equal(fit.predict(later), fit.labels_)
+    with pytest.raises(InputError, match="spend"):
+        fit.predict(frame.rename(columns={"spend": "cost"}))
+
+
+def test_only_a_model_that_was_fitted_to_impute_can(tmp_path):
+    plain = bigfkc.cluster(FRAME, tmp_path / "out.zarr", 2, all_columns=True, exclude="at", **QUICK)
+    assert_array_equal(plain.labels[:] < 0, FRAME.isna().any(axis=1))
+    with pytest.raises(InputError, match="without --missing impute"):
+        bigfkc.predict(plain, FRAME, tmp_path / "new.zarr", missing="impute")
