@@ -47,7 +47,7 @@ class _Reach:
         shares = np.array([0.5, max(0.9, min(0.99, 1 - 1.5 * run / len(others)))])
         median, high = quantiles(cells(others.points), others.weights, shares)
         reach = max(float(high + 2 * (high - median)), 1e-6)
-        seconded = sq_differences(cells.frame(others.points), cells.centres).min(axis=0) <= reach
+        seconded = sq_differences(cells.frame(others.points), cells.centres).min(axis=0) <= 1.001 * reach
         return cls(preparation, replace(cells, centres=cells.centres[seconded]), reach)
 
     def __call__(self, rows: Usable) -> Array:
