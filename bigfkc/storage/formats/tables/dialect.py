@@ -118,7 +118,7 @@ def _parsed(text: str, dialect: Dialect) -> tuple[list[list[str]], list[Any]]:
 
 def _separator(text: str, escape: str | bool, location: Location) -> tuple[str, int]:
     """The one that splits most rows into equal numbers of cells, and that number. Commas lose a tie."""
-    found = {}
+    found: dict[tuple[str, int], int] = {}
     for delimiter in "\t;|, ":
         whole, split = _parsed(text, Dialect(("cell",), delimiter, escape))
         widths = [1 for (cell,) in whole if cell.strip() and not cell.startswith("#")]

@@ -85,7 +85,7 @@ def _delta_files(root: Location, found: Found) -> list[ParquetFile]:
         table = delta.DeltaTable(root.url)
         schema, partitions = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
         added = pa.table(table.get_add_actions())
-        masks = {}
+        masks: dict[str, Any] = {}
         if "deletion_vector" in added.schema.names and added["deletion_vector"].null_count < len(added):
             for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
                 paths = (locate(unquote(path)).url for path in batch["filepath"].to_pylist())

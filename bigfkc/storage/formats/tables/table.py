@@ -61,7 +61,7 @@ class Table(ABC):
 def table_source(table: Table, choice: Choice, layout: Callable[[Sequence[Feature]], Layout]) -> Source:
     """`layout` gives the shape, type and fingerprint that some features have in this table."""
     features, plain = choice.features, layout(choice.features)
-    described = choice.described() | {"fingerprint": plain.fingerprint | choice.fingerprint()}
+    described: dict[str, Any] = choice.described() | {"fingerprint": plain.fingerprint | choice.fingerprint()}
     rows = TableSource(
         replace(plain, levels_at=partial(_levels_at, table, features), **described), table, features
     )
