@@ -159,9 +159,8 @@ def _drawn(files: tuple[Location, ...], shape: Shape, place: Georeference) -> di
                     if (found := inside(box)).any():
                         index = tuple(start // n for start, n in zip(box.start, TILE, strict=True))
                         bits = np.packbits(np.pad(found, [(0, n) for n in np.subtract(TILE, box.shape)]))
-                        tiles[index] = zlib.compress(
-                            bits | _bits(tiles[index]) if index in tiles else bits, 1
-                        )
+                        bits = bits | _bits(tiles[index]) if index in tiles else bits
+                        tiles[index] = zlib.compress(bits.tobytes(), 1)
     return tiles
 
 

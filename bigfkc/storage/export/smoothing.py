@@ -75,7 +75,7 @@ class Smoother:
                 )
         owners[:, ~usable[inner]] = -1
         if ranked and self.keeps_memberships:
-            ranking = {MEMBERSHIPS: best / counts, RANKS: owners}
+            ranking: dict[str, Array] = {MEMBERSHIPS: best / counts, RANKS: owners}
             return {LABELS: owners[0]} | {
                 name: np.moveaxis(values, 0, -1) for name, values in ranking.items()
             }
@@ -115,7 +115,7 @@ class SmoothedArray(StoredArray):
     def read(self, slices: Slices) -> Array:
         rank = len(self.smoother.arrays[LABELS].shape)
         box = Box(tuple(span.start for span in slices[:rank]), tuple(span.stop for span in slices[:rank]))
-        return self.smoother.read(box)[self.key][..., *slices[rank:]]
+        return self.smoother.read(box)[self.key][(slice(None),) * rank + slices[rank:]]
 
 
 def smoothed(result: StoredResult, size: int) -> StoredResult:

@@ -86,6 +86,13 @@ def test_a_file_that_does_not_belong_is_named(odd, cause, tmp_path):
         opened(tmp_path / "*.tif")
 
 
+def test_files_a_pixel_apart_are_neither_bands_nor_tiles(tmp_path):
+    for left in (0, 1):
+        geotiff(tmp_path / f"B{left}.tif", SCENE[:1], left)
+    with pytest.raises(InputError, match="may be bands or tiles"):
+        opened(tmp_path / "*.tif")
+
+
 def test_tiles_with_other_band_files_are_refused(tmp_path):
     tiles_of_band_files(tmp_path)
     (tmp_path / "c_B3.tif").rename(tmp_path / "c_B4.tif")

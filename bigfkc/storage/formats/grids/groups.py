@@ -9,7 +9,6 @@ from bigfkc.storage.formats.arrays.tree import SPARSE_ENCODINGS, Tree
 from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.formats.grids.gridded import gridded_source
 from bigfkc.storage.formats.grids.labelled import Siblings, array_source, on_grid, weighted_by
-from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.source import Selection, Source
 
 
@@ -115,7 +114,7 @@ def _member_source(tree: Tree, path: str, selection: Selection) -> Source:
         return array_source(array, selection, siblings, weights=weights)
     from bigfkc.storage.formats.cells.sparse import sparse_source
 
-    return weighted_by(sparse_source(tree, path, selection, None), weights and Variable.of(weights, None))
+    return weighted_by(sparse_source(tree, path, selection, None), weights)
 
 
 def _features(siblings: Siblings, feature_dim: str | None) -> dict[str, tuple[str, int]]:

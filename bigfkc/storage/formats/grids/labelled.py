@@ -99,9 +99,10 @@ def array_source(
     return weighted_by(source, weighing)
 
 
-def weighted_by(source: Source, weights: Variable | None) -> Source:
+def weighted_by(source: Source, weights: Variable | StoredArray | None) -> Source:
     if weights is None:
         return source
+    weights = weights if isinstance(weights, Variable) else Variable.of(weights, None)
     grid = source.layout.grid if None in weights.axes else weights.grid
     return with_weights(source, gridded_source([weights], name="weights", grid=grid))
 

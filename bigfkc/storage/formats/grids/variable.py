@@ -39,7 +39,7 @@ class Variable:
             axes = [axis for axis in range(len(array.shape)) if axis != feature_axis]
         width = 1 if feature_axis is None else array.shape[feature_axis]
         packing = Packing.of(array)
-        if {np.size(packing.scale), np.size(packing.offset)} - {1, width}:
+        if any(part is not None and part.size not in (1, width) for part in (packing.scale, packing.offset)):
             raise InputError(
                 f"The scale_factor and add_offset of {array.name} must be one number, or one for each of "
                 f"its {width} features. Correct them, or choose their axis with --feature-dim."

@@ -63,15 +63,15 @@ class Arrangement:
             )
         return not covered.all()
 
-    def overlapping(self) -> tuple[int, int] | None:
-        """Two files of which one hides most of the other."""
+    def greatest_overlap(self) -> tuple[float, int, int]:
+        """The share of the larger that two tiles have in common, and a file of each."""
         first, last = self.tile_edges.transpose(1, 0, 2)
-        areas = np.prod(last - first, axis=1)
+        areas, found = np.prod(last - first, axis=1), [(0.0, 0, 0)]
         for i in range(1, len(areas)):
             shared = (np.minimum(last[:i], last[i]) - np.maximum(first[:i], first[i])).clip(0).prod(axis=1)
-            if (hidden := shared > 0.5 * np.maximum(areas[:i], areas[i])).any():
-                return self.tiles[hidden.argmax()][0], self.tiles[i][0]
-        return None
+            shares = shared / np.maximum(areas[:i], areas[i])
+            found.append((shares.max(), self.tiles[shares.argmax()][0], self.tiles[i][0]))
+        return max(found)
 
 
 def _edges(file: RasterFile, first: RasterFile, finest: RasterFile) -> Array:

@@ -20,7 +20,7 @@ rasterio = optional("rasterio", "raster")
 
 CACHE_BYTES = 16 * MIB  # GDAL's own default is a twentieth of the machine's memory
 LIBRARY_BYTES = 64 * MIB + CACHE_BYTES
-SETTINGS = {"GDAL_CACHEMAX": CACHE_BYTES, "GDAL_NUM_THREADS": 1}  # blocks are already read in parallel
+SETTINGS: dict[str, Any] = {"GDAL_CACHEMAX": CACHE_BYTES, "GDAL_NUM_THREADS": 1}  # blocks run in parallel
 DRIVERS = ["GTiff", "JP2OpenJPEG", "VRT"]
 GDAL_NAMES = {  # of the settings that obstore reads under another
     "AZURE_STORAGE_ACCOUNT": "AZURE_STORAGE_ACCOUNT_NAME",
@@ -36,10 +36,9 @@ def opened(location: Location, what: str = "", *, page: int = 0, sidecars: bool 
     """A handle for one read, since threads cannot share one. Not looking for sidecars spares a listing."""
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     _require_present(location)  # GDAL reports a lost file like a damaged one
-    path, settings = (
-        utf8_path(location.url),
-        SETTINGS | ({} if sidecars else {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}),
-    )
+    path, settings = utf8_path(location.url), dict(SETTINGS)
+    if not sidecars:
+        settings["GDAL_DISABLE_READDIR_ON_OPEN"] = "EMPTY_DIR"
     if isinstance(location, Bucket):
         path, settings = "/vsi" + path.replace("://", "/", 1), settings | _bucket_settings(location)
     try:

@@ -32,7 +32,7 @@ class Georeference:
         """`arrays` holds the coordinates, and `mapping` names the one that describes the CRS."""
         along, (down, across) = indexes(dims, arrays), map_axes(grid, dims, arrays)
         words = axis_words(dims[across] if dims else "", along.get(across))
-        attrs = arrays[mapping].attrs if mapping in arrays else {}
+        attrs = arrays[mapping].attrs if mapping and mapping in arrays else {}
         x, y = (_edge_and_step(along.get(axis), dims[axis] if dims else "") for axis in (across, down))
         unit = next((METRES[word] for word in words if word in METRES), None)
         if attrs.get("grid_mapping_name") == "geostationary" and words & {"rad", "radian", "radians"}:
@@ -47,7 +47,7 @@ class Georeference:
             scale = unit / crs.linear_units_factor[1] if unit and crs and crs.is_projected else 1
             measured = rasterio.Affine(*(scale * n for n in (x[1], 0, x[0], 0, y[1], y[0])))
             # The stated transform has no rounding in it, but goes stale when a raster is cropped.
-            if not stated or not transform.almost_equals(measured, 1e-6 * abs(measured.a)):
+            if not transform or not transform.almost_equals(measured, 1e-6 * abs(measured.a)):
                 transform = measured
         if not crs and not doubt and transform and words & LONGITUDES:
             crs = rasterio.CRS.from_epsg(4326)

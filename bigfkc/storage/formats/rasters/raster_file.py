@@ -58,7 +58,7 @@ class RasterFile:
     def at(cls, location: Location) -> Self:
         with opened(location) as raster:
             bands, n_pages = list(_bands(raster, 0, 0)), len(raster.subdatasets) * (raster.driver == "GTiff")
-            facts = raster.shape, raster.transform, raster.crs
+            shape, transform, crs = raster.shape, raster.transform, raster.crs
             sources = tuple(dict.fromkeys(_sources(raster)))
             block, block_bytes = _block(raster)
             sidecars = len(raster.files) > 1 or raster.driver == "VRT"
@@ -69,15 +69,17 @@ class RasterFile:
         notes, others = [], 0
         for page in range(1, n_pages):
             with opened(location, page=page) as raster:
-                bands += _bands(raster, page, len(bands)) if raster.shape == facts[0] else ()
-                others += raster.shape != facts[0]
+                bands += _bands(raster, page, len(bands)) if raster.shape == shape else ()
+                others += raster.shape != shape
         if n_pages - others > 1:
             notes.append(f"The {n_pages - others} pages of {location} are read as bands.")
         if any(band.palette is not None for band in bands):
             notes.append(f"{location} has a palette, so its pixels are read as their colours.")
-        warnings = (f"Left out: {others} of the pages of {location}, which differ in size from the first.",)
-        described = block, block_bytes, sources, sidecars, tuple(notes), warnings if others else ()
-        return cls(location, *facts, tuple(bands), *described)
+        left_out = f"Left out: {others} of the pages of {location}, which differ in size from the first."
+        said = tuple(notes), (left_out,) if others else ()
+        return cls(
+            location, shape, transform, crs, tuple(bands), block, block_bytes, sources, sidecars, *said
+        )
 
     def alpha_is_data(self) -> bool:
         """GDAL tags the last of any four bands of bytes as alpha, though it is often near infrared.

@@ -163,12 +163,17 @@ def _scene(
         )
     if any(not np.allclose(piece.edges[1] - piece.edges[0], piece.file.shape) for piece in pieces):
         notes.append("Coarser pixels are repeated on the grid of the finest.")
-    if pair := arrangement.overlapping():
-        under, over = (files[i].location for i in pair)
-        warnings.append(
-            f"{over} hides most of {under}. Their extents differ, so they are read as tiles; if they are "
-            "bands, crop them alike or join them with `gdalbuildvrt -separate`."
+    share, under, over = arrangement.greatest_overlap()
+    overlap = (
+        f"{files[over].location} covers {share:.0%} of {files[under].location}, but their extents differ"
+    )
+    if share > 0.9:
+        raise InputError(
+            f"{overlap}, so they may be bands or tiles. Join them with `gdalbuildvrt -separate` for bands, "
+            "or `gdalbuildvrt` for a mosaic."
         )
+    if share > 0.5:
+        warnings.append(f"{overlap}, so they are read as tiles. For bands, use `gdalbuildvrt -separate`.")
     beside = _coordinates(arrangement, files[0].crs) | {
         "band": memory_array(arrangement.names, dims=("band",))
     }
