@@ -68,12 +68,15 @@ def _fit(values: Array, weights: Array, scale: str) -> tuple[float, float, float
     if scale == "robust":
         low, median, high = _quantiles(values, weights, 0.25, 0.5, 0.75)
         return 0, 0, median, NORMAL_IQR / (high - low) if high > low else 1 / deviation
-    if scale == "auto" and np.isin(values, (values.min(), values.max())).all():
-        return 0, 0, mean, 2 / np.ptp(values)  # a rare flag must not outweigh the rest
-    if scale == "auto" and (bend := _bend(values, weights)):
-        mean, deviation = _moments(np.arcsinh((values - bend[0]) / bend[1]), weights)
-        return *bend, mean, 1 / deviation
-    return 0, 0, mean, 1 / deviation
+    if scale != "auto":
+        return 0, 0, mean, 1 / deviation
+    if bend := _bend(values, weights) if len(np.unique(values)) > 2 else None:
+        values = np.arcsinh((values - bend[0]) / bend[1])
+        mean, deviation = _moments(values, weights)
+    # Standardised, a rare flag or a column that is mostly 0 would put its few other rows far from all.
+    gaps = values - _quantiles(values, weights, 0.5)
+    gap = np.sqrt(np.average(gaps[gaps != 0] ** 2, weights=weights[gaps != 0]))
+    return *(bend or (0, 0)), mean, min(1 / deviation, 2 / gap)
 
 
 def _bend(values: Array, weights: Array) -> tuple[float, float] | None:

@@ -55,10 +55,17 @@ def test_midnight_is_no_edge():
 def test_auto_bends_only_heavy_tails_and_can_be_undone(values, bent):
     encoding, rows, points = encoded({"a": values}, scale="auto")
     assert bool(encoding.choices) == bent
-    assert points.std() == pytest.approx(1, abs=1e-4)
+    assert points.std() == pytest.approx(1, abs=0.1)
     assert_allclose(
         encoding.decode(points), rows, rtol=1e-4, atol=1e-5 * np.median(np.abs(values[values != 0]))
     )
+
+
+@pytest.mark.parametrize("amounts", [1, RNG.normal(2000, 100, N)])
+def test_auto_does_not_let_a_rare_flag_or_amount_outweigh_the_rest(amounts):
+    rare = np.arange(N) % 50 == 0
+    points = encoded({"a": rare * amounts}, scale="auto")[2]
+    assert points[rare].mean() - points[~rare].mean() == pytest.approx(2, abs=0.01)
 
 
 def test_robust_scaling_ignores_outliers():

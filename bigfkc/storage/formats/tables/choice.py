@@ -121,7 +121,8 @@ def text_column(name: str, texts: Sequence[str], n_numbers: int) -> Column:
         doubt = f"is left out: its dates, such as {levels[0]!r}, name the month. Write them as in 2030-01-31"
         return Column(name, "other", "dates in words", doubt)
     sentences = len(levels) > 8 and np.mean([len(level.split()) for level in levels]) >= 5
-    if sentences or (len(texts) >= 20 and len(levels) > 0.9 * len(texts)):
+    most_distinct = 0.5 if ID_NAME.fullmatch(name) else 0.9
+    if sentences or (len(texts) >= 20 and len(levels) > most_distinct * len(texts)):
         return Column(name, "category", "free text" if sentences else "nearly all distinct")
     mixed = "is left out: most of it is not numbers. Name it to use it as a category" if n_numbers else None
     firsts: dict[str, str] = {}
