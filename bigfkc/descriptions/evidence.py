@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from bigfkc.descriptions.levels import Levels, indicator
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.picking import KINDS, Picks
@@ -52,6 +54,8 @@ class Evidence:
         found = [
             number_traits(m, sample.rows, parents[sample.clusters], sample.weights, level) for m in numbers
         ]
+        if not self.of_input:  # then only the sample was counted
+            sizes = np.bincount(parents[sample.clusters], minlength=level)
         for column in self.columns:
             if column.kind == "text" and column.counts:
                 kind, terms = column.counts.chosen()
@@ -60,8 +64,10 @@ class Evidence:
         return [strongest([trait for part in found for trait in part[cluster]]) for cluster in range(level)]
 
     def _examples(self, rows: Array, traits: list[Trait]) -> list[dict[str, Any]]:
+        if not self.of_input:
+            return [{"row": row} for row in rows.tolist()]
         cells = {column.name: [column.shown[row] for row in rows.tolist()] for column in self.columns}
-        for measures in self.arrays if self.of_input else ():
+        for measures in self.arrays:
             places, narrow = measures.places, measures.kinds or len(measures.names) <= _WIDEST_SHOWN
             names = places if narrow else [trait["column"] for trait in traits if trait["column"] in places]
             cells |= {name: measures.cells(rows, name) for name in names}

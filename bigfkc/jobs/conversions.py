@@ -1,15 +1,13 @@
 """A result in the user's own tools: AnnData, pandas, xarray and notebooks."""
 
 from html import escape
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from bigfkc.descriptions.wording import percent
 from bigfkc.errors import InputError, optional
-from bigfkc.jobs.origin import clustered_input, origin_of
-from bigfkc.jobs.result import Result
+from bigfkc.jobs.origin import Finished, clustered_input, origin_of
 from bigfkc.runtime.progress import log
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.stored_result import StoredResult
@@ -19,10 +17,12 @@ from bigfkc.values import Array
 _CLUSTERS_LISTED, _BAR = 10, "height:.8em;background:#5b8fc7"
 
 
-def annotate(result: Result, data: Any, key: str) -> None:
+def annotate(result: Finished, data: Any, key: str) -> None:
     if not hasattr(data, "obs_names"):
         raise InputError(f"annotate writes into an AnnData, not a {type(data).__name__}. Use to_dataframe().")
-    pandas, k = import_module("pandas"), result.report["n_clusters"]
+    import pandas
+
+    k = result.report["n_clusters"]
     rows = _rows_of_cells(result, data)
     known = rows >= 0
     if not known.all():
@@ -52,8 +52,10 @@ def annotate(result: Result, data: Any, key: str) -> None:
         data.obsm[f"{key}_memberships"] = u
 
 
-def _rows_of_cells(result: Result, data: Any) -> Array:
+def _rows_of_cells(result: Finished, data: Any) -> Array:
     """Each cell's row in the result, or -1."""
+    import pandas
+
     if (names := _cell_names(result)) is None:
         same = origin_of(result) is None and len(data) == result.report["rows"]
         if (
@@ -66,7 +68,7 @@ def _rows_of_cells(result: Result, data: Any) -> Array:
                 "clustered. Cluster the AnnData again, or join to_dataframe() by position."
             )
         return np.arange(len(data))
-    clustered = import_module("pandas").Index(names, dtype=object)
+    clustered = pandas.Index(names, dtype=object)
     if clustered.equals(data.obs_names.astype(object)):
         return np.arange(len(data))
     if not clustered.is_unique:
@@ -82,7 +84,7 @@ def _rows_of_cells(result: Result, data: Any) -> Array:
     return rows
 
 
-def _cell_names(result: Result) -> Array | None:
+def _cell_names(result: Finished) -> Array | None:
     """The result's own copy, or if it is from before there was one, those of its input."""
     if (stored := result.store.array(ROW_NAMES)) is not None:
         return stored[:].astype(object)
@@ -97,7 +99,7 @@ def _cell_names(result: Result) -> Array | None:
     return columns.reader([ROW_NAMES])(Box((0,), grid))[ROW_NAMES].to_numpy(zero_copy_only=False)
 
 
-def to_dataframe(result: Result) -> Any:
+def to_dataframe(result: Finished) -> Any:
     from bigfkc.storage.export.tables import result_tables
 
     extras = {"outlier_scores": "outlier_score", "leaves": "leaf"}
@@ -110,13 +112,13 @@ def to_dataframe(result: Result) -> Any:
     return frame
 
 
-def to_xarray(result: Result) -> Any:
+def to_xarray(result: Finished) -> Any:
     StoredResult.at(result.store.location)  # xarray would read a lost chunk as skipped rows
     store = result.store.location.zarr_store(read_only=True)
     return optional("xarray", "raster").open_zarr(store, decode_coords="all").drop_attrs(deep=False)
 
 
-def summary_html(result: Result) -> str:
+def summary_html(result: Finished) -> str:
     report, sizes = result.report, np.array(result.report["cluster_sizes"])
     largest = np.argsort(-sizes, kind="stable")[:_CLUSTERS_LISTED]
     lines = [

@@ -1,23 +1,41 @@
 """Finding the input that a result was made from, and making sure that its rows are still the same."""
 
 import os
-from typing import Any
+from typing import Any, Protocol
 
 from bigfkc.errors import InputError
-from bigfkc.jobs.result import Result
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.results.store import ResultStore
 from bigfkc.storage.source import Selection, Source
 
 
-def origin_of(result: Result) -> Location | None:
+class Finished(Protocol):
+    """What is read of a Result here and in `conversions`, both of which it imports."""
+
+    @property
+    def store(self) -> ResultStore: ...
+    @property
+    def header(self) -> dict[str, Any]: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def report(self) -> dict[str, Any]: ...
+    @property
+    def options(self) -> dict[str, Any]: ...
+    @property
+    def arrays(self) -> list[str]: ...
+    def array(self, name: str) -> Any: ...
+
+
+def origin_of(result: Finished) -> Location | None:
     """Where the input was, unless it was an object in memory."""
     name = result.header["input"]["name"]
     return locate(name) if "://" in name or os.path.isabs(name) else None  # noqa: PTH117
 
 
-def selection_of(result: Result, *, by_name: bool = False) -> Selection:
+def selection_of(result: Finished, *, by_name: bool = False) -> Selection:
     """The options that chose the clustered features."""
     options = result.options
     weights = options["weights"] if isinstance(options["weights"], str) else None
@@ -30,7 +48,7 @@ def selection_of(result: Result, *, by_name: bool = False) -> Selection:
     return Selection(options["array"], columns, options["feature_dim"], weights, **chosen, kinds=kinds)
 
 
-def clustered_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, Source]:
+def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, Source]:
     """The input, as a Location or an object in memory, and its clustered features.
 
     The user vouches for the order of the rows of an input that is `given`.
@@ -51,9 +69,9 @@ def clustered_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, So
         remedy = f" The input is read again for {wanted_by}; if it has moved, give --input."
         raise InputError(f"{fault}{remedy * (given is None)}") from None
     layout = source.layout
-    if layout.grid != result.labels.shape:
+    if layout.grid != (grid := result.array("labels").shape):
         raise InputError(
-            f"{layout.name} has rows of the shape {layout.grid}, but the result has {result.labels.shape}. "
+            f"{layout.name} has rows of the shape {layout.grid}, but the result has {grid}. "
             "Give the input that was clustered, or cluster this one."
         )
     if given is None and not unchanged(

@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from numbers import Integral
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ import numpy as np
 import bigfkc.algorithms.catalogue  # noqa: F401  It registers the types that a stored model may name.
 from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import InputError, unknown_name
+from bigfkc.jobs import conversions
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.places.location import Location, locate
@@ -153,28 +152,23 @@ class Result:
         key
             They go to `obs[key]`, `obs[key + "_outlier_score"]` and `obsm[key + "_memberships"]`.
         """
-        _conversions().annotate(self, data, key)
+        conversions.annotate(self, data, key)
 
     def to_dataframe(self) -> Any:
         """Every per-row array, in memory, as a pandas frame with an export's columns, indexed by `row`."""
-        return _conversions().to_dataframe(self)
+        return conversions.to_dataframe(self)
 
     def to_xarray(self) -> Any:
         """The per-row arrays as a lazy xarray Dataset, with a grid's coordinates and CRS."""
-        return _conversions().to_xarray(self)
+        return conversions.to_xarray(self)
 
     def _repr_html_(self) -> str:
-        return _conversions().summary_html(self)
+        return conversions.summary_html(self)
 
     def _loaded(self, name: str) -> Any:
         if (value := self.store.load(name)) is None:
             raise InputError(f"The {name} group of {self.path} is damaged. {_REPAIR}")
         return value
-
-
-def _conversions() -> ModuleType:
-    """Imported late: it builds on this module, and most runs never need it."""
-    return import_module("bigfkc.jobs.conversions")
 
 
 def read_header(path: "str | os.PathLike[str] | Location") -> tuple[ResultStore, dict[str, Any]]:

@@ -188,6 +188,28 @@ def test_a_refusal_names_its_cause(table, how, cause):
         bigfkc.describe(table[2], **how)
 
 
+def test_a_mixed_table_is_described_in_its_own_levels_and_units(tmp_path, rng):
+    y = np.arange(600) % 2
+    hours = pd.to_timedelta(24 * rng.integers(300, size=600) + rng.normal(12 * y), "h")
+    frame = pd.DataFrame({"at": pd.Timestamp("2024-01-01") + hours, "plan": np.where(y, "gold", None)})
+    frame["spend"] = np.where(np.arange(600) % 9, rng.lognormal(4 + 6 * y), np.nan)
+    frame.to_parquet(tmp_path / "t.parquet")
+    options = {"columns": "plan,at:hour,spend,at", "scale": "auto", "missing": "impute"}
+    result = fitted(tmp_path / "t.parquet", tmp_path, 2, **options)
+    night, noon = by_class(result, y)
+    row = noon["typical"][0]
+    assert (row["plan"], row["at"]) == ("gold", frame["at"][row["row"]].round("s").isoformat())
+    (tmp_path / "t.parquet").unlink()
+    for clusters in ((night, noon), by_class(result, y)):
+        first_half, second_half = ({trait["column"]: trait for trait in c["traits"]} for c in clusters)
+        assert (first_half["plan"]["value"], second_half["plan"]["value"]) == ("(missing)", "gold")
+        assert_allclose(first_half["at:hour"]["quartiles"][::2], [23.33, 0.67], atol=0.3)
+        assert second_half["spend"]["quartiles"][1] == pytest.approx(np.exp(10), rel=0.3)
+        assert second_half["at"]["quartiles"][1].startswith("2024-0")
+    bigfkc.write_report(result, tmp_path / "page.html")
+    assert "plan = gold" in (tmp_path / "page.html").read_text("utf-8")
+
+
 def test_any_level_of_the_tree_is_described(tmp_path):
     _, result = paired(tmp_path)
     for level in (1, 2, 3, 5, 6):

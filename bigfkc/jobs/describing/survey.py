@@ -17,6 +17,7 @@ from bigfkc.descriptions.picking import EXAMPLES, KINDS, Picker, Picks, read_row
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.memory import labelling_memory
 from bigfkc.errors import InputError
+from bigfkc.jobs.describing.stand_in import decoded, stored_sample
 from bigfkc.jobs.describing.subjects import (
     NamedArray,
     Subjects,
@@ -28,14 +29,13 @@ from bigfkc.jobs.describing.subjects import (
 )
 from bigfkc.jobs.origin import clustered_input
 from bigfkc.jobs.result import Result
-from bigfkc.metrics.indices import thinned
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.runtime.progress import Progress, log
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.export.stored_result import StoredResult
+from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source
 from bigfkc.values import Array, flatten
@@ -58,6 +58,7 @@ class Survey:
     features: Measures | None = None  # the clustered ones at the sample's rows, where they were needed
     own_map: Measures | None = None
     mapped: Array = field(default_factory=lambda: np.arange(0))  # positions in the sample, for a page's map
+    points: Array | None = None  # those rows as the model sees them, if they are the model's own
     missing: dict[str, int] = field(default_factory=dict)  # rows that lack each clustered feature
     warnings: tuple[str, ...] = ()
 
@@ -84,7 +85,8 @@ def survey(
     *,
     for_page: bool = False,
 ) -> Survey:
-    stored = StoredResult.at(result.store.location)
+    layers = ["label", "memberships", *(own for own, array in ARRAY_OF.items() if array in result.arrays)]
+    stored = StoredResult.at(result.store.location, layers)  # which refuses any that has lost chunks
     try:
         data, source = clustered_input(result, given, "--using" if using else "a description")
     except InputError as fault:
@@ -119,7 +121,7 @@ def survey(
         shown = np.union1d(examples, sample.rows[mapped])
         columns = _columns(subjects, stored, levels, (np.sort(sample.rows), shown), passes)
     evidence = Evidence(levels, picks, sample, [measures[array] for array in subjects.arrays], columns)
-    return Survey(evidence, stored, measures.get(clustered), measures.get(own_map), mapped, missing)
+    return Survey(evidence, stored, measures.get(clustered), measures.get(own_map), mapped, missing=missing)
 
 
 def _without_input(
@@ -134,20 +136,15 @@ def _without_input(
     warning = f"{cause} For now the traits are those of the model's own sample, and examples are row numbers."
     log.warning(warning)
     fitted, picker = result.model, Picker(stored.arrays, levels, 1)
-    with Resources.of(
-        options, _needs(result, picker, stored.blocks, None, [], 0, True)
-    ).executor() as executor:
+    needs = _needs(result, picker, stored.blocks, None, [], 0, for_page=True)
+    with Resources.of(options, needs).executor() as executor:
         picks = picker.picks(Passes(executor, progress), stored.blocks, None)
-    few = thinned(fitted.summary, min(SAMPLE_ROWS, SAMPLE_VALUES // fitted.n_features))
-    tiles = (fitted.model.answer(few.points[first : first + 1024]) for first in range(0, len(few), 1024))
-    units = [a.outputs["leaves"] if levels.array == "leaves" else a.memberships.argmax(axis=1) for a in tiles]
-    rows, clusters = np.arange(len(few)), levels.clusters(np.concatenate(units))
+    sample, points = stored_sample(fitted, levels, min(SAMPLE_ROWS, SAMPLE_VALUES // fitted.n_features))
     names = fitted.feature_names or numbered(features_name(result), fitted.n_features)
-    features = Measures(names, rows, fitted.preparation.undone(few.points))
-    sample = Sample(rows, clusters, few.weights / few.weights.min())
-    evidence = Evidence(levels, picks, sample, [features], of_input=False)
-    mapped = np.random.default_rng(0).permutation(rows)[:MAP_POINTS]
-    return Survey(evidence, stored, features, None, mapped, {}, (warning,))
+    features, columns = decoded(fitted, names, sample, points, levels.finest)
+    evidence = Evidence(levels, picks, sample, [features], columns, of_input=False)
+    mapped = np.random.default_rng(0).permutation(sample.rows)[:MAP_POINTS]
+    return Survey(evidence, stored, features, mapped=mapped, points=points[mapped], warnings=(warning,))
 
 
 def _evaluate(fitted: Fitted, rows: Any) -> tuple[Array, Array]:

@@ -97,7 +97,7 @@ def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
     lacking: dict[int, list[str]] = {}  # the bands of a scene usually lack the same pixels
     for column, count in found.missing.items():
         lacking.setdefault(count, []).append(column)
-    if points and columns:
+    if points and points["rows"] and columns:
         cells = ({column.name: column.shown[row] for column in columns} for row in points["rows"])
         points["texts"] = [wording.cells_text(own, _HOVER_CHARACTERS) for own in cells]
     return {

@@ -21,7 +21,7 @@ def map_of(found: Survey, fitted: Fitted, level: int) -> dict[str, Any] | None:
     rows, clusters = sample.rows[found.mapped], sample.clusters[found.mapped]
     if not len(rows) or found.features is None:
         return None
-    points = fitted.preparation(found.features.at(rows))
+    points = fitted.preparation(found.features.at(rows)) if found.points is None else found.points
     u = np.concatenate([fitted.model.memberships(points[i : i + 1024]) for i in range(0, len(rows), 1024)])
     own = None if found.own_map is None else found.own_map.at(rows)[:, :2]
     if own is not None and own.shape[1] == 2 and np.isfinite(own).all():
