@@ -103,6 +103,14 @@ def test_values_in_another_file_are_read_and_their_change_and_loss_are_noticed(k
         )
 
 
+def test_an_hdf5_array_answers_to_each_of_its_names(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["a/x"] = X
+        file["hard"], file["soft"], file["a/up"] = file["a/x"], h5py.SoftLink("/a"), file["/"]
+    for name in (None, "hard", "soft/x", "a/up/soft/x"):
+        assert_array_equal(values_of(tmp_path / "x.h5", array=name), X)
+
+
 def test_an_unreadable_member_matters_only_if_it_is_wanted(tmp_path):
     xr.Dataset({name: ("i", X[:, i]) for i, name in enumerate("abc")}).to_zarr(tmp_path, zarr_format=2)
     metadata = tmp_path / "c/.zarray"

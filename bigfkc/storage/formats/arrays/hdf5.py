@@ -87,10 +87,11 @@ def hdf5_tree(location: Location) -> Tree:
     h5py, tree = optional("h5py", "hdf5"), Tree(str(location), {}, {}, location)
 
     def add(path: str, node: Any, home: Location, links: int) -> None:
-        if isinstance(node, h5py.Dataset) and BARE_DIMENSION not in str(node.attrs.get("NAME")):
+        if (first := paths.setdefault(node.id, path)) != path:
+            tree.aliases[path] = first
+        elif isinstance(node, h5py.Dataset) and BARE_DIMENSION not in str(node.attrs.get("NAME")):
             tree.arrays[path] = _array(node, f"{path} in {location}", home)
-        elif isinstance(node, h5py.Group) and node.id not in seen:
-            seen.add(node.id)
+        elif isinstance(node, h5py.Group):
             tree.groups[path] = _attributes(node)
             for name in sorted(node, key=str):
                 follow(posixpath.join(path, str(name)), node, name, home, links)
@@ -99,9 +100,10 @@ def hdf5_tree(location: Location) -> Tree:
         link = None
         try:
             link = group.get(name, getlink=True)
-            if isinstance(link, h5py.HardLink) and (node := group[name]).id not in seen:
-                add(path, node, home, links)
-                seen.add(node.id)
+            if isinstance(link, h5py.HardLink):
+                add(path, group[name], home, links)
+            elif isinstance(link, h5py.SoftLink):
+                tree.aliases[path] = posixpath.join(posixpath.dirname(path), link.path).strip("/")
             elif isinstance(link, h5py.ExternalLink) and links < MOST_LINKS:
                 if not isinstance(home, Folder):
                     raise ValueError("links are followed only in a folder")
@@ -114,10 +116,12 @@ def hdf5_tree(location: Location) -> Tree:
             else:
                 tree.unreadable[path] = str(fault)
 
-    seen: set[Any] = set()  # an object may have several names
+    paths: dict[Any, str] = {}  # the first name of each object, which may have several
     with _opened(location, str(location)) as file:
-        add("", file, location, 0)
-        seen.clear()
+        try:
+            add("", file, location, 0)
+        finally:
+            paths.clear()
     return tree
 
 

@@ -21,6 +21,13 @@ class Tree:
     images: dict[str, str] = field(
         default_factory=dict
     )  # each pyramid's finest level, by the path of its group
+    aliases: dict[str, str] = field(default_factory=dict)  # what each of HDF5's links stands for
+
+    def resolved(self, path: str) -> str:
+        for _ in range(16):  # links may lead to links, and in a circle
+            if alias := next((name for name in self.aliases if f"{path}/".startswith(f"{name}/")), None):
+                path = (self.aliases[alias] + path.removeprefix(alias)).strip("/")
+        return path
 
     def require_readable(self, *paths: str) -> None:
         """Refuse a member that could not be opened, or that holds or lies in one."""

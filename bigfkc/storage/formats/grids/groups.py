@@ -13,7 +13,7 @@ from bigfkc.storage.source import Selection, Source
 
 
 def group_source(tree: Tree, selection: Selection) -> Source:
-    group = (selection.array or "").strip("/")
+    group = tree.resolved((selection.array or "").strip("/"))
     asked = [name.partition("[")[0] for name in (*(selection.columns or ()), selection.weights) if name]
     tree.require_readable(*asked, *(posixpath.join(group, name) for name in asked))
     if group in tree.arrays or tree.encoding(group) in SPARSE_ENCODINGS:
@@ -142,4 +142,6 @@ def _siblings(tree: Tree, group: str) -> Siblings:
 
 def _weights_path(tree: Tree, group: str, selection: Selection) -> str | None:
     name = (selection.weights or "").strip("/")
-    return next((path for path in (posixpath.join(group, name), name) if path in tree.arrays), None)
+    return next(
+        (p for p in map(tree.resolved, (posixpath.join(group, name), name)) if p in tree.arrays), None
+    )
