@@ -43,6 +43,8 @@ class Column:
         if self._numerals:
             tidy = tidied(cells)
             cells = pa.array(self._numerals.parse(pc.if_else(self._numerals.readable(tidy), tidy, None))[0])
+        if self.kind == "time" and types.is_string(cells.type):
+            cells = _times(cells)
         if types.is_boolean(cells.type) or self.kind != "text":
             return cells
         try:
@@ -81,6 +83,8 @@ class Column:
         tidy = tidied(cells)
         if not (present := is_present(tidy).sum()):
             return None
+        if len(cells) - _times(cells).null_count >= 0.9 * present:
+            return "time"
         numerals = max((POINT, COMMA), key=lambda numerals: numerals.readable(tidy).sum())
         is_code = pc.any(pc.match_substring_regex(tidy, r"^0\d+$")).as_py()
         if is_code or numerals.readable(tidy).sum() < 0.9 * present:
@@ -160,6 +164,13 @@ def _positions(rows: Array, wanted: Array) -> Array:
 def _count(n_clusters: int, piece: tuple[int, Any, Array, bool]) -> tuple[int, TextCounts]:
     place, cells, clusters, categorical = piece
     return place, TextCounts.of(cells, clusters, n_clusters, categorical=categorical)
+
+
+def _times(cells: Any) -> Any:
+    """ISO 8601 dates and times as the clock showed them, and null for anything else."""
+    start = pc.replace_substring(pc.utf8_slice_codeunits(cells, 0, 19), "T", " ")
+    forms = ("%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%d")
+    return pc.coalesce(*(pc.strptime(start, form, "s", error_is_null=True) for form in forms))
 
 
 def _as_numbers(cells: Any) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from bigfkc.descriptions.levels import Levels, indicator
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.picking import KINDS, Picks
-from bigfkc.descriptions.traits import number_traits, strongest, term_traits
+from bigfkc.descriptions.traits import absence_traits, number_traits, strongest, term_traits
 from bigfkc.descriptions.wording import Trait, name_of
 from bigfkc.values import Array
 
@@ -52,7 +52,9 @@ class Evidence:
         parents, sample = self.levels.parents(level), self.sample
         numbers = [*self.arrays, *(c.measures() for c in self.columns if c.kind in ("number", "time"))]
         found = [
-            number_traits(m, sample.rows, parents[sample.clusters], sample.weights, level) for m in numbers
+            traits_of(measures, sample.rows, parents[sample.clusters], sample.weights, level)
+            for measures in numbers
+            for traits_of in (number_traits, absence_traits)
         ]
         if not self.of_input:  # then only the sample was counted
             sizes = np.bincount(parents[sample.clusters], minlength=level)

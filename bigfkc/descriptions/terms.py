@@ -7,12 +7,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from bigfkc.descriptions.levels import indicator
+from bigfkc.descriptions.wording import MISSING
 from bigfkc.errors import optional
 from bigfkc.values import Array
 
 pa, pc = optional("pyarrow", "tables"), optional("pyarrow.compute", "tables")
 
-MISSING = "(missing)"
 MOST_TERMS, MOST_COUNTS = 2**16, 2**20  # what a pruning keeps; twice as many are held before the next
 _LEVEL_CHARACTERS, _WORD_CHARACTERS = 200, 40
 _PHRASE_WORDS, _SENTENCE_WORDS = 1.5, 4.5  # in the average cell

@@ -6,7 +6,7 @@ import numpy as np
 
 from bigfkc.descriptions.measures import Measures, as_cell
 from bigfkc.descriptions.separation import separations
-from bigfkc.descriptions.wording import Trait
+from bigfkc.descriptions.wording import MISSING, Trait
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bigfkc.descriptions.terms import TermCounts
 
 TRAITS = 10
+_LEAST_ABSENCE = 0.05  # a smaller gap between two samples may well be chance
 _CONTRACTIONS = ("n't", "'s", "'m", "'ve", "'d", "'ll", "'re")
 _QUANTILE_VALUES = 2**24  # that are sorted, in all, for the quartiles of the other rows
 
@@ -50,6 +51,27 @@ def number_traits(
     return traits
 
 
+def absence_traits(
+    measures: Measures, rows: Array, clusters: Array, weights: Array, n_clusters: int
+) -> list[list[Trait]]:
+    """The numbers that each cluster lacks more often than the others do. That is a level like any other."""
+    traits: list[list[Trait]] = [[] for _ in range(n_clusters)]
+    if not isinstance(measures.values, np.ndarray):
+        return traits
+    sizes, absent = np.bincount(clusters, weights, n_clusters), np.isnan(measures.at(rows))
+    for column in np.flatnonzero(absent.any(axis=0)):
+        if measures.kind(column) == "category":
+            continue
+        own = np.bincount(clusters, weights * absent[:, column], n_clusters)
+        here, elsewhere = own / np.maximum(sizes, 1), (own.sum() - own) / np.maximum(sizes.sum() - sizes, 1)
+        for cluster in np.flatnonzero((here > elsewhere + _LEAST_ABSENCE) & (sizes < sizes.sum())):
+            shares = here[cluster], elsewhere[cluster]
+            traits[cluster].append(
+                _term(measures.names[column], MISSING, "category", shares[0] - shares[1], *shares)
+            )
+    return traits
+
+
 def term_traits(column: str, kind: str, terms: "TermCounts", counts: Any, sizes: Array) -> list[list[Trait]]:
     """The levels or words that are commoner in each cluster than elsewhere. `counts` is by these clusters."""
     totals, vocabulary = counts.sum(axis=0), terms.terms.to_numpy(zero_copy_only=False)
@@ -63,20 +85,16 @@ def term_traits(column: str, kind: str, terms: "TermCounts", counts: Any, sizes:
         if weights is not None:  # a word that is common everywhere says little, whatever the gap
             scores *= np.abs(here - elsewhere) / (here + elsewhere) * weights[held]
         best = np.argsort(-scores, kind="stable")[:TRAITS]
+        best = best[scores[best] > 0]
         traits.append(
-            [
-                {
-                    "column": column,
-                    "value": vocabulary[held[i]],
-                    "score": round(float(scores[i]), 4),
-                    "kind": kind,
-                    "share": float(here[i]),
-                    "share_elsewhere": float(elsewhere[i]),
-                }
-                for i in best[scores[best] > 0]
-            ]
+            [_term(column, vocabulary[held[i]], kind, scores[i], here[i], elsewhere[i]) for i in best]
         )
     return traits
+
+
+def _term(column: str, value: str, kind: str, score: float, here: float, elsewhere: float) -> Trait:
+    shares = {"share": float(here), "share_elsewhere": float(elsewhere)}
+    return {"column": column, "value": value, "score": round(float(score), 4), "kind": kind, **shares}
 
 
 def strongest(traits: list[Trait]) -> list[Trait]:

@@ -6,6 +6,7 @@ from typing import Any
 
 Trait = dict[str, Any]
 
+MISSING = "(missing)"
 _FAINTEST_NAME = 0.05  # a score
 _NAME_CHARACTERS, _CELLS_SHOWN = 40, 5
 _TIME_WORDS = {"high": "late", "low": "early"}

@@ -29,6 +29,7 @@ def tickets(n=900):
         text=[f"Please help me with the {TOPICS[topic]}, case{i}" for i, topic in enumerate(y)],
         plan=np.where(y == 2, "gold", np.where(np.arange(n) % 2, "free", None)),
         spend=np.where(np.arange(n) % 50, 0.5 + 100.0 * (y == 1), np.nan),
+        closed=(pd.Timestamp("2024-05-01 10:30") + pd.to_timedelta(y, "D")).where(y > 0),
         id=[f"t{i}" for i in range(n)],
     )
 
@@ -85,6 +86,8 @@ def test_other_columns_describe_the_clusters_in_every_form_of_table(table, tmp_p
     clusters = by_class(result, y, using=["Plan", "spend", "id"], input=given)
     assert [cluster["name"] for cluster in clusters[1:]] == ["spend = 100.5", "plan = gold"]
     assert not [trait for cluster in clusters for trait in cluster["traits"] if trait["column"] == "id"]
+    names = [cluster["name"] for cluster in by_class(result, y, using="closed", input=given)]
+    assert names == ["closed = (missing)", "early closed", "late closed"]
     example = clusters[2]["typical"][0]
     assert example == {"row": example["row"], "plan": "gold", "spend": 0.5, "id": f"t{example['row']}"}
 
