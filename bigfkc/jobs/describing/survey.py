@@ -48,7 +48,7 @@ MAP_POINTS, OWN_MAP = 6000, "obsm/X_umap"
 _BLOCK_BYTES, _BLOCK_ROWS = 16 * MIB, 2**19
 # Arrow with scikit-learn's stop words; one piece of text with its tokens; one column's counts, twice over.
 _TEXT_LIBRARY_BYTES, _TEXT_TASK_BYTES, _TEXT_COLUMN_BYTES = 100 * MIB, 64 * MIB, 8 * MIB
-_SCORING_BYTES, _PAGE_BYTES = 64 * MIB, 96 * MIB
+_SCORING_BYTES, _PAGE_BYTES, _CARD_BYTES = 64 * MIB, 96 * MIB, MIB // 9
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,7 +241,7 @@ def _needs(
     return MemoryEstimate(
         libraries=LIBRARY_BYTES + max(*libraries, _TEXT_LIBRARY_BYTES * bool(n_columns)),
         held=held,
-        fit=max(*staging, _PAGE_BYTES * for_page),
+        fit=max(*staging, (_PAGE_BYTES + _CARD_BYTES * sum(picker.levels.tables)) * for_page),
         task=max(tasks) + WAVE_TASKS * 20 * min(picked, blocks.rows),
         remedy="name fewer columns with --using, or fewer clusters with --level",
     )
