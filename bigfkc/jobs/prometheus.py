@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 
 _FIGURES = {
     "rows": ("rows", "Rows of the input, skipped ones included."),
-    "rows_skipped": ("rows_skipped", "Rows with a missing value."),
+    "rows_skipped": ("rows_skipped", "Rows with a missing value, or outside the mask."),
     "n_clusters": ("clusters", "Number of clusters."),
     "blocks_labelled": ("blocks_labelled", "Blocks that this run labelled."),
     "blocks_reused": ("blocks_reused", "Blocks that an earlier run had finished."),
