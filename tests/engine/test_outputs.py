@@ -144,6 +144,8 @@ def test_what_a_result_lacks_or_has_lost_is_refused_by_name(tmp_path):
     (tmp_path / "out/labels/zarr.json").write_text("{")
     with pytest.raises(InputError, match="lost its labels"):
         bigfkc.open_result(result.path).labels  # noqa: B018
+    with pytest.raises(InputError, match="of its labels"):
+        bigfkc.write_report(result.path, tmp_path / "page.html")
 
 
 def test_an_export_clears_what_a_killed_one_left(leafy, tmp_path, monkeypatch):

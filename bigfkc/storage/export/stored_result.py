@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, unknown_name
+from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.zarr_array import open_node
@@ -49,8 +49,14 @@ class StoredResult:
         cuts: Mapping[int, Array] | None = None,
     ) -> Self:
         """`cuts` gives, for each level to add, the label of each leaf and last that of a skipped row."""
-        arrays = zarr_tree(open_node(location), location).inside("")
-        row_arrays = row_array_names(ResultStore(location).header() or {})
+        store = ResultStore(location)
+        row_arrays = row_array_names(store.header() or {})
+        try:
+            arrays = zarr_tree(open_node(location), location).inside("")
+        except InputError:
+            if broken := [name for name in row_arrays if store.array(name) is None]:
+                raise _damaged(location, listing(broken)) from None
+            raise
         own = [name for name in row_arrays if name not in (*ARRAY_OF.values(), _RANKS)]
         for layer in layers:
             if layer not in (*ARRAY_OF, "memberships", *own):
@@ -66,10 +72,7 @@ class StoredResult:
         def whole(name: str) -> StoredArray:
             # Every chunk of a result is written, so an absent one would be exported as skipped rows.
             if name not in arrays or arrays[name].survey().warnings:
-                raise InputError(
-                    f"{location} has lost chunks or metadata of its {name}. "
-                    "Run the command that made it again, which mends it."
-                )
+                raise _damaged(location, name)
             return arrays[name]
 
         rank, chosen = len(whole("labels").shape), []
@@ -126,6 +129,13 @@ class StoredResult:
             values[name] = self.arrays[name].read((*box.slices, *trailing)).reshape(box.size, -1)
         columns = (column for layer in self.layers for column in layer.made(values[layer.array]).T)
         return dict(zip(self.names, columns, strict=True))
+
+
+def _damaged(location: Location, names: str) -> InputError:
+    return InputError(
+        f"{location} has lost chunks or metadata of its {names}. "
+        "Run the command that made it again, which mends it."
+    )
 
 
 def _column_names(layer: str, array: StoredArray, rank: int) -> list[str]:
