@@ -42,7 +42,8 @@ class Evidence:
     def clusters(self, level: int) -> list[dict[str, Any]]:
         sizes, described = self.sizes(level), []
         for cluster, traits in enumerate(self._traits(level, sizes)):
-            entry = {"cluster": cluster, "name": name_of(traits), "size": int(sizes[cluster])}
+            name = name_of(traits) if traits or sizes[cluster] else "no rows"
+            entry = {"cluster": cluster, "name": name, "size": int(sizes[cluster])}
             entry |= {"share": float(sizes[cluster] / max(1, sizes.sum())), "traits": traits}
             rows = {kind: self.picks.examples[level, kind].rows_of(cluster) for kind in KINDS}
             described.append(entry | {kind: self._examples(rows[kind], traits) for kind in KINDS})

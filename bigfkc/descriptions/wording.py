@@ -29,10 +29,13 @@ def name_of(traits: list[Trait]) -> str:
     """A few words for a cluster, as in "high CD79A, CD79B, MS4A1" or "pin, blocked, times"."""
     if not traits or traits[0]["score"] < _FAINTEST_NAME:
         return "nothing stands out"
-    floor = traits[0]["score"] * (0.05 if traits[0]["kind"] == "word" else 0.6)
+    best, by_words = traits[0]["score"], traits[0]["kind"] == "word"
     parts: list[str] = []
     previous = None
-    for trait in (trait for trait in traits if trait["score"] >= floor):
+    for trait in traits:
+        # Words' scores fall away fast, and a topic takes several to name.
+        if trait["score"] < best * (0.05 if by_words and trait["kind"] == "word" else 0.6):
+            continue
         text, direction = phrase(trait), trait.get("direction")
         if trait["kind"] == "word" and any(text[:4] == part[:4] for part in parts):
             continue  # most likely another form of the same word
@@ -69,9 +72,11 @@ def cells_text(example: dict[str, Any], most: int, traits: Sequence[Trait] = ())
     if len(cells) == 1 and isinstance(cells[0][1], str):
         return shortened(cells[0][1], most)
     cells.sort(key=lambda cell: (not isinstance(cell[1], str), places.get(cell[0], len(traits))))
-    shown = (
+    shown = [
         f"{name}:\u00a0{shortened(number(value), most * 2 // 3)}" for name, value in cells[:_CELLS_SHOWN]
-    )
+    ]
+    while len(shown) > 1 and len(" · ".join(shown)) > most:  # half of a number would be another number
+        shown.pop()
     return shortened(" · ".join(shown), most)
 
 

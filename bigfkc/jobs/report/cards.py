@@ -13,7 +13,7 @@ from bigfkc.descriptions.wording import Trait, cells_text, shortened
 Card = dict[str, Any]
 
 _FULL_CARDS = 300  # beyond this many on a page, each says less
-_SHIFTS_LISTED = 12
+_SHIFTS_LISTED = 8
 
 
 def cards_of(clusters: list[dict[str, Any]], cards_in_all: int) -> list[Card]:
