@@ -91,3 +91,19 @@ def test_only_a_model_that_was_fitted_to_impute_can(tmp_path):
     assert_array_equal(plain.labels[:] < 0, FRAME.isna().any(axis=1))
     with pytest.raises(InputError, match="without --missing impute"):
         bigfkc.predict(plain, FRAME, tmp_path / "new.zarr", missing="impute")
+
+
+def test_dask_workers_give_the_same_bits(dask_client, small_blocks, tmp_path):
+    FRAME.assign(part=Y.astype(str)).to_parquet(folder := tmp_path / "t", partition_cols=["part"])
+    options = MIXED | {"columns": "spend,plan,at:hour,part:category", "strategy": "sp", "sample_size": 100}
+    here = bigfkc.cluster(folder, tmp_path / "here.zarr", 3, **options)
+    there = bigfkc.cluster(folder, tmp_path / "there.zarr", 3, scheduler=dask_client, **options)
+    assert_array_equal(here.memberships[:], there.memberships[:])
+    assert here.report["level_shares"] == there.report["level_shares"]
+
+
+def test_descriptions_and_the_page_name_the_levels(result, tmp_path):
+    traits = bigfkc.describe(result)["clusters"][result.labels[0]]["traits"]
+    assert ("plan", "free") in [(trait["column"], trait["value"]) for trait in traits]
+    bigfkc.write_report(result, tmp_path / "page.html")
+    assert "gold" in (tmp_path / "page.html").read_text()

@@ -16,12 +16,12 @@ def positions(wanted: Sequence[str], known: Sequence[str], kind: str = "column")
     loose: dict[str, list[int]] = {}
     for position, name in enumerate(known):
         exact.setdefault(name, []).append(position)
-        loose.setdefault(_folded(name), []).append(position)
+        loose.setdefault(folded(name), []).append(position)
     if list(wanted) == list(known):
         return list(range(len(known)))  # gene names repeat, and `predict` asks for them all
     found = []
     for name in map(str, wanted):
-        matches = exact.get(name) or loose.get(_folded(name))
+        matches = exact.get(name) or loose.get(folded(name))
         if not matches:
             raise unknown_name(kind, name, known)
         if len(matches) > 1:
@@ -49,5 +49,5 @@ def is_named_frame(data: Any) -> bool:
     return hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()

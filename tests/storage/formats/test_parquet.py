@@ -82,3 +82,12 @@ def test_documents_are_not_read_and_short_columns_are_read_together(table, monke
     assert values_of(path, all_columns=True).shape == (2, 400)
     assert len(asked) == 2
     assert "doc" not in asked[0] + asked[1]
+
+
+def test_a_tensor_column_can_stand_beside_a_category(table):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.eye(2))
+    path = table(v=tensors, kind=["a", "b"], tags=[{"x": 1}, None], none=[None, None])
+    layout = opened(path, columns=("v", "kind")).layout
+    assert layout.feature_names == ("v[0]", "v[1]", "kind")
+    again = values_of(path, columns=layout.feature_names, kinds={"kind": "category"})
+    assert_array_equal(again[:, :2], np.eye(2))

@@ -10,6 +10,7 @@ from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import Tree
+from bigfkc.storage.formats.columns import folded
 from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.formats.grids.gridded import gridded_source
 from bigfkc.storage.formats.grids.variable import Variable
@@ -18,6 +19,7 @@ from bigfkc.storage.formats.tables.choice import (
     Column,
     Feature,
     choose,
+    named_stems,
     number_column,
     text_column,
 )
@@ -38,8 +40,11 @@ class CellColumn:
             return _arrow(self.categories.whole()).take(_arrow(values, values < 0))
         return _arrow(values, self.mask.read(box.slices) if self.mask else None)
 
-    def column(self, name: str) -> Column:
-        first = (slice(0, min(FIRST_ROWS, self.values.shape[0])),)
+    def column(self, name: str, *, takes_text: bool) -> Column:
+        is_text = self.values.dtype.kind not in "biufM"
+        if not takes_text and (is_text or self.categories is not None):
+            return Column(name, "category")  # it may hold documents, so it is not read for nothing
+        first = (slice(0, min(FIRST_ROWS // (32 if is_text else 1), self.values.shape[0])),)
         values = self.values.read(first)
         if self.categories is not None:
             values = self.categories.whole()[values[values >= 0]]
@@ -103,9 +108,10 @@ def frame_source(tree: Tree, frame: str, selection: Selection) -> Source:
     found, name = frame_columns(tree, frame), f"{frame} in {tree.name}"
     order = as_text(np.asarray(tree.groups[frame].get("column-order", ())))
     cells = {column: found[column] for column in order if column in found}
-    columns = [
-        replace(c.column(n), on_request=c.mask is not None and selection.with_ids) for n, c in cells.items()
-    ]
+    named, columns = named_stems(selection), []
+    for n, column in cells.items():
+        judged = column.column(n, takes_text=selection.all_columns or folded(n) in named)
+        columns.append(replace(judged, on_request=column.mask is not None and selection.with_ids))
     weights = (selection.weights,) if selection.weights in cells and selection.columns is None else ()
     rest = replace(selection, array=None, weights=None, exclude=(*selection.exclude, *weights))
     choice = choose(columns, rest, name)

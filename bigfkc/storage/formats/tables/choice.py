@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bigfkc.errors import InputError, listing
-from bigfkc.storage.formats.columns import positions
+from bigfkc.storage.formats.columns import folded, positions
 from bigfkc.storage.source import PERIODS, Selection
 from bigfkc.values import Array
 
@@ -129,6 +129,12 @@ def text_column(name: str, texts: Sequence[str], n_numbers: int) -> Column:
     written = dict.fromkeys(text.strip() for text in texts)
     pairs = ((firsts.setdefault(text.casefold().rstrip(".,;"), text), text) for text in written)
     return Column(name, "category", doubt=mixed, near_levels=next((p for p in pairs if p[0] != p[1]), None))
+
+
+def named_stems(selection: Selection) -> set[str]:
+    """The columns that may be meant by the names given, for readers that would rather not look at others."""
+    named = (*(selection.columns or ()), selection.array or "")
+    return {folded(stem) for name in map(str, named) for stem in (name, name.rpartition(":")[0])}
 
 
 def choose(columns: Sequence[Column], selection: Selection, table: str) -> Choice:

@@ -10,10 +10,10 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.columns import positions
+from bigfkc.storage.formats.columns import folded, positions
 from bigfkc.storage.formats.grids.gridded import MOST_DECODES
 from bigfkc.storage.formats.recognise import Found
-from bigfkc.storage.formats.tables.choice import FIRST_ROWS, ID_NAME, Column, Feature, choose
+from bigfkc.storage.formats.tables.choice import FIRST_ROWS, ID_NAME, Column, Feature, choose, named_stems
 from bigfkc.storage.formats.tables.decoding import column_of, is_list, is_number, is_text, plain
 from bigfkc.storage.formats.tables.lakes import parquet_files
 from bigfkc.storage.formats.tables.numerals import pa, pc
@@ -110,7 +110,7 @@ def _table(files: list[ParquetFile], features: Sequence[Feature]) -> ParquetTabl
     """Short columns are read many at a time, since each opening of a file costs as much as it has columns."""
     cell_bytes = max(16 * f.width if f.kind in ("number", "list") else 2 * DOCUMENT_BYTES for f in features)
     page_bytes = min(PAGE_BYTES, BUFFER_BYTES + 2 * cell_bytes * _longest_group(files))
-    if "duckdb" in (files[0].footer.metadata.created_by or "").lower():
+    if _has_large_pages(files[0]):
         largest = max(files[0].stored_bytes(name)[0] for name in column_names(features))
         page_bytes = max(page_bytes, min(DUCKDB_PAGE_BYTES, 2 * largest))
     columns = min(len(features), max(STRIP_COLUMNS, STRIP_BYTES // page_bytes))
@@ -122,16 +122,19 @@ def _columns(files: list[ParquetFile], selection: Selection) -> list[Column]:
     file, types = files[0], files[0].types()
     pandas = file.footer.schema.pandas_metadata or {}
     categorical = {c["field_name"] for c in pandas.get("columns", ()) if c["pandas_type"] == "categorical"}
-    columns, telling = {}, []
+    columns, telling, named = {}, [], named_stems(selection)
     for name, kind in types.items():
         if is_text(kind) or pa.types.is_dictionary(kind):
             columns[name] = Column(name, "category", "free text")
-            telling += [name] * (file.stored_bytes(name)[1] < DOCUMENT_BYTES)
+            if selection.columns is None or folded(name) in named:
+                telling += [name] * (file.stored_bytes(name)[1] < DOCUMENT_BYTES)
         else:
             columns[name] = Column(name, "number") if is_number(kind) else column_of(name, pa.nulls(0, kind))
             may_be_id = pa.types.is_integer(kind) or (is_number(kind) and ID_NAME.fullmatch(name))
             telling += [name] * bool(may_be_id and selection.columns is None)
-    step = max(STRIP_COLUMNS, STRIP_BYTES // min(PAGE_BYTES, BUFFER_BYTES + 32 * _longest_group([file])))
+    longest = _longest_group([file])
+    page_bytes = 2 * DOCUMENT_BYTES * longest if _has_large_pages(file) else min(PAGE_BYTES, 32 * longest)
+    step = max(1, STRIP_BYTES // (BUFFER_BYTES + page_bytes))
     for names in (telling[first : first + step] for first in range(0, len(telling), step)):
         few = file.first_rows(names, 16)  # text that repeats is stored once, so the footer understates it
         rows = min(
@@ -149,6 +152,10 @@ def _columns(files: list[ParquetFile], selection: Selection) -> list[Column]:
         elif name in categorical and column.kind == "number" and selection.all_columns:
             columns[name] = Column(name, "category")
     return list(columns.values())
+
+
+def _has_large_pages(file: ParquetFile) -> bool:
+    return "duckdb" in (file.footer.metadata.created_by or "").lower()
 
 
 def _longest_group(files: Sequence[ParquetFile]) -> int:
