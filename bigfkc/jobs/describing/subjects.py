@@ -98,7 +98,8 @@ def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[st
 def _features(result: Result, data: Any, names: list[str], columns: list[str]) -> NamedArray:
     """Some bands or genes, whether or not they were clustered."""
     known: list[str] = []
-    for selection in (replace(selection_of(result), columns=None, weights=None), Selection(array="X")):
+    own = replace(selection_of(result), columns=None, weights=None, all_columns=False, exclude=())
+    for selection in (own, Selection(array="X")):
         with suppress(InputError):
             return NamedArray(open_source(data, replace(selection, columns=tuple(names))))
         with suppress(InputError):
