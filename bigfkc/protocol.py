@@ -1,18 +1,15 @@
 """The seam between strategies and cores. A strategy knows a core by nothing but this file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset
+from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def _no_pairs() -> Array:
@@ -50,29 +47,6 @@ class Hints(Value, name="hints"):
         link, apart, known = labels[self.should_link], labels[self.should_not_link], self.known_labels
         kept = np.r_[link[:, 0] == link[:, 1], apart[:, 0] != apart[:, 1], labels[known[:, 0]] == known[:, 1]]
         return float(kept.mean()) if len(kept) else 1.0
-
-
-class Stages:
-    """What the run offers a long fit. This one is inert, and the outcome must be the same with any other."""
-
-    workers: int = 1  # threads behind `map`
-
-    def once(self, name: str, compute: Callable[[], T]) -> T:
-        """Show a stage as progress, and keep its value so that a killed fit resumes after it.
-
-        The value must be storable (see `Value`); a list comes back as a tuple. A resumed fit skips `compute`,
-        so give it a generator of its own, spawned outside it.
-        """
-        self.check()
-        return compute()
-
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """In order, on the driver's threads, which only helps code that releases the GIL."""
-        self.check()
-        return [function(item) for item in items]
-
-    def check(self) -> None:
-        """Raise if the run has been stopped. Long loops call it now and then."""
 
 
 @dataclass(frozen=True, eq=False)

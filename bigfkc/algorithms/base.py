@@ -138,8 +138,7 @@ class KernelCore(BuiltIn, Generic[P]):
         if not problem.representative and isinstance(start, KernelModel):
             inherited = tuple(choice for choice in start.notes.choices if choice.name != "landmarks")
             return start.kernel, start.m, Notes(inherited)
-        request = replace(self.request(problem.n_clusters), memo=problem.memo)
-        kernel, notes = self.kernel_type.fit(problem.data, request, rng)
+        kernel, notes = self.kernel_type.fit(problem.data, self.request(problem.n_clusters), rng)
         if self.m is None and (calibrated := kernel.calibrated_m()):
             return kernel, calibrated[0], notes + Notes((Choice("m", *calibrated),))
         return kernel, self.m, notes

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from bigfkc.engine.scan import Scan
-from bigfkc.protocol import R, Stages, T
 from bigfkc.runtime.executor import check_stopped
+from bigfkc.stages import R, Stages, T
 
 
 class InTask(Stages):

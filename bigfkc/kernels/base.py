@@ -1,8 +1,8 @@
 """The three roles of a kernel: the function itself, a set of points in its space, and centres there."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -20,7 +20,6 @@ class KernelSettings:
     landmarks: int | None = None
     degree: int = 3
     coef0: float = 1.0
-    memo: dict[str, Any] = field(default_factory=dict)  # see Problem.memo
 
 
 class Centres(Value, ABC):

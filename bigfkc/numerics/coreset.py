@@ -8,6 +8,7 @@ import numpy as np
 
 from bigfkc.numerics.centring import Centring, as_float
 from bigfkc.numerics.distances import distinct, draw_distinct, sq_norms
+from bigfkc.numerics.inverted_file import without_gaps
 from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.neighbours import Neighbours, farthest_first
 from bigfkc.values import Array, Value
@@ -47,12 +48,17 @@ class Coreset(Value, name="summary"):
         return replace(self, weights=self.weights * factor)
 
 
-def coreset_of(summary: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> Coreset:
+def coreset_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> Coreset:
     """At most `size` points with the same total weight, mean and variance, to the points' own precision."""
-    if len(summary) <= size:
-        return summary
-    points, frame = as_float(summary.points), Centring.of(summary.points)
-    drawn = draw_distinct(summary.weights, 2 * size, rng)
+    return cells_of(data, size, rng, rounds)[0]
+
+
+def cells_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> tuple[Coreset, Array]:
+    """The coreset, and the place in it of each point."""
+    if len(data) <= size:
+        return data, np.arange(len(data))
+    points, frame = as_float(data.points), Centring.of(data.points)
+    drawn = draw_distinct(data.weights, 2 * size, rng)
     seeds = drawn[distinct(points[drawn])[: max(1, size - max(1, size // 8))]]
     cell_of, d2 = _assign(points, points[seeds], frame)
 
@@ -62,10 +68,11 @@ def coreset_of(summary: Coreset, size: int, rng: np.random.Generator, rounds: in
     far_cells = cell_of[far]
     added = farthest_first(frame(points[far]), d2[far], far_cells, len(seeds), size - len(seeds))
     cell_of[far] = far_cells
-    condensed = _means(summary, points, cell_of, points[np.r_[seeds, far[added]]])
+    condensed = _means(data, points, cell_of, points[np.r_[seeds, far[added]]])
     for _ in range(rounds - 1):
-        condensed = _means(summary, points, _assign(points, condensed.points, frame)[0], condensed.points)
-    return condensed
+        cell_of = _assign(points, condensed.points, frame)[0]
+        condensed = _means(data, points, cell_of, condensed.points)
+    return condensed, without_gaps(cell_of)
 
 
 def _assign(points: Array, seeds: Array, frame: Centring) -> tuple[Array, Array]:
@@ -75,11 +82,11 @@ def _assign(points: Array, seeds: Array, frame: Centring) -> tuple[Array, Array]
     return np.concatenate(cell_of).ravel(), np.concatenate(d2).ravel()
 
 
-def _means(summary: Coreset, points: Array, cell_of: Array, seeds: Array) -> Coreset:
+def _means(data: Coreset, points: Array, cell_of: Array, seeds: Array) -> Coreset:
     """Sums are taken about the seeds, so duplicates keep their exact value and nothing cancels."""
-    shift, squares = _offset_sums(points, summary.weights, cell_of, seeds)
-    weights = np.bincount(cell_of, summary.weights, len(seeds))
-    inner = np.bincount(cell_of, summary.weights * summary.scatter, len(seeds))
+    shift, squares = _offset_sums(points, data.weights, cell_of, seeds)
+    weights = np.bincount(cell_of, data.weights, len(seeds))
+    inner = np.bincount(cell_of, data.weights * data.scatter, len(seeds))
     divisors = np.where(weights > 0, weights, 1)
     shift /= divisors[:, None]
     scatter = np.maximum(squares.sum(axis=1) / divisors - sq_norms(shift), 0) + inner / divisors

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfkc.algorithms.base import Solution
-from bigfkc.algorithms.kernel_fcm.kfcm import KernelMeans, MeansCore
+from bigfkc.algorithms.kernel_fcm.kfcm import MeansCore
+from bigfkc.algorithms.kernel_fcm.means import KernelMeans
 from bigfkc.kernels.base import Centres
 from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Notes

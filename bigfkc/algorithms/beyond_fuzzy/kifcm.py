@@ -12,7 +12,7 @@ import numpy as np
 
 from bigfkc.algorithms.base import Share, Solution
 from bigfkc.algorithms.beyond_fuzzy.search import Searching
-from bigfkc.algorithms.kernel_fcm.kfcm import KernelMeans
+from bigfkc.algorithms.kernel_fcm.means import KernelMeans
 from bigfkc.algorithms.loop import Step
 from bigfkc.kernels.base import Centres, Kernel
 from bigfkc.model import Answer, KernelModel, Output

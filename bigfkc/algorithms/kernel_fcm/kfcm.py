@@ -5,42 +5,21 @@ d²_ij = K_jj - 2 (K a_i)_j + a_iᵀ K a_i
 u_ij ∝ (d²_ij)^(-1/(m-1))
 """
 
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 
 from bigfkc.algorithms.base import KernelCore
-from bigfkc.algorithms.kernel_fcm import refinement, sweep
+from bigfkc.algorithms.kernel_fcm import refinement
+from bigfkc.algorithms.kernel_fcm.graph_model import iterated_points
+from bigfkc.algorithms.kernel_fcm.means import KernelMeans
 from bigfkc.algorithms.loop import Step, UpdateRule
-from bigfkc.kernels.base import Centres, Kernel, Space
+from bigfkc.kernels.base import Centres, Kernel
 from bigfkc.kernels.catalogue import KERNELS
-from bigfkc.model import Model
+from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Notes
-from bigfkc.numerics.memberships import masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
-
-
-@dataclass(frozen=True, eq=False)
-class KernelMeans(UpdateRule[Array]):
-    space: Space
-    weights: Array
-
-    def prototypes(self, u: Array, m: float, previous: Array | None) -> Array:
-        return self.space.centres(masses(u, self.weights, m))
-
-    def sq_distances(self, prototypes: Array) -> Array:
-        return self.space.sq_distances(prototypes)
-
-    def to_points(self, indices: Array) -> Array:
-        return self.space.to_points(indices)
-
-    def subset(self, indices: Array, weights: Array) -> Self | None:
-        if not self.space.portable_centres:
-            return None
-        return replace(self, space=self.space.subset(indices), weights=weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +43,18 @@ class KFCM(MeansCore):
         return self.kernel_name == "graph"
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
-        if problem.cluster_range is None:
+        if self.kernel_name != "graph" or (not problem.representative and isinstance(start, KernelModel)):
             return super().fit(problem, start=start, rng=rng)
-        return sweep.best_of_range(problem, lambda fixed: self.fit(fixed, start=start, rng=deepcopy(rng)))
+        from bigfkc.algorithms.kernel_fcm.graph_fcm import fit_graph  # SciPy is slow to import
+
+        return fit_graph(problem, self.m, self.landmarks, self.restarts(problem.n_clusters), rng)
+
+    def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
+        if self.kernel_name != "graph":
+            return super().memory(n_points, n_features, n_clusters)
+        iterated = min(n_points, iterated_points(n_clusters))
+        kernel = self.kernel_type.memory(n_points, n_features, self.request(n_clusters))
+        return kernel + 8 * 4 * iterated * (n_clusters + 2)
 
     @property
     def refinable(self) -> bool:

@@ -8,8 +8,10 @@ median row whose posterior is close to 1. So m is set to give the median row tha
 import numpy as np
 
 from bigfkc.kernels.graph.landmark_graph import LandmarkGraph, Nearest
-from bigfkc.kernels.graph.landmarks import N_BLENDED
+from bigfkc.kernels.graph.landmarks import N_BLENDED, Landmarks
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, weighted_median
+from bigfkc.numerics.inverted_file import group_means
 from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.seeding import crisp, nearest_seeds
 from bigfkc.values import Array
@@ -32,6 +34,16 @@ def fuzzifier(graph: LandmarkGraph, features: Array, n_clusters: int, rng: np.ra
         if median >= MEDIAN_MEMBERSHIP:
             return m
     return m if median >= _COLLAPSING else _LAST_RESORT
+
+
+def fuzzifier_for_votes(
+    landmarks: Landmarks, few: Coreset, features: Array, labels: Array, mass: Array
+) -> float:
+    """The m at which a row's largest membership is nearest to its cluster's share of the nearby votes."""
+    rows = landmarks.in_cells(landmarks.place(few.points, few.scatter.astype(np.float32))[0])
+    d2 = rows.blend(sq_distances(features, group_means(features, mass, labels)))
+    share = rows.blend(crisp(labels, labels.max() + 1)).max(axis=1)
+    return min(_FUZZIFIERS, key=lambda m: few.weights @ (memberships(d2, m).max(axis=1) - share) ** 2)
 
 
 def _k_means_distances(features: Array, mass: Array, n_clusters: int, rng: np.random.Generator) -> Array:

@@ -1,6 +1,6 @@
 """The graph kernel as cores see it.
 
-Row x is a blend of landmarks, with shares z_l(x), and landmark l has features F_l. For a centre c,
+Row x is a blend of cells, with shares z_l(x), and cell l has features F_l. For a centre c,
 
     d²(x, c) = Σ_l z_l |F_l - c|² + remoteness(x)
 
@@ -10,78 +10,80 @@ landmarks' distances to the centres serves every row, whatever the number of fea
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.kernels.graph.landmarks import Landmarks, Placement
+from bigfkc.kernels.graph.near_centres import NearCentres
 from bigfkc.kernels.graph.projection import N_AXES, WIDEST
-from bigfkc.notes import Choice, Notes
+from bigfkc.kernels.graph.structure import MOST_TRACED, Search
+from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.lanes import compiled
 from bigfkc.values import Array
-
-if TYPE_CHECKING:
-    from bigfkc.kernels.graph.embedding import Embedding
-
-_MEMO_KEY = "graph"
-_N_LANDMARKS = 2000
-_LANDMARKS_PER_CLUSTER = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Graph(Kernel, name="graph"):
-    """A sum of diffusion kernels on graphs of landmarks, which follows clusters of any shape."""
+    """A kernel learned from a graph of the data, which follows clusters of any shape."""
 
     landmarks: Landmarks
-    features: Array  # (n_landmarks, n_dimensions) float32
+    features: Array  # (n_cells, n_dimensions) float32
     m: float  # the fuzzifier that the features are calibrated for
-    separation: float  # how clearly the graphs fall into the number of clusters asked for
+    separation: float = 0.0  # unused, but stored by format 1
 
-    sample_size = 40_000
+    sample_size = 100_000
 
     @classmethod
     def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         # SciPy is slow to import, and labelling does not need it.
-        from bigfkc.kernels.graph.calibration import fuzzifier
-        from bigfkc.kernels.graph.embedding import Embedding
+        from bigfkc.kernels.graph.learning import learned
 
-        if _MEMO_KEY not in request.memo:
-            request.memo[_MEMO_KEY] = Embedding.of(data, _n_landmarks(request), rng)
-        embedding = request.memo[_MEMO_KEY]
-        features = embedding.features(request.n_clusters)
-        m = fuzzifier(embedding.graph, features, request.n_clusters, rng)
-        return cls(embedding.landmarks, features, m, embedding.separation(request.n_clusters)), _notes(
-            embedding, request
-        )
+        k = request.n_clusters
+        found = learned(data, Search(k, k, landmarks=request.landmarks), rng).structure
+        return cls(found.landmarks, found.features, found.m), found.notes
 
     @classmethod
     def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
-        # With many features the graphs are all but dense. More landmarks than usual means no graphs at all.
-        graphs = 28 * min(n_points, _n_landmarks(request), _N_LANDMARKS) ** 2
-        ties = n_points * (400 + 8 * min(n_features, WIDEST))
-        copies = 4 * n_points * n_features  # without repeats, or for the principal axes
-        return graphs + ties + copies + 2**23
+        k, width = request.n_clusters, n_features if n_features <= WIDEST else N_AXES
+        cells = min(n_points, max(2000, (3 if k <= MOST_TRACED else 4) * k))
+        # Two of the five graphs of landmarks at once, all but dense; or the cells' links and their merges.
+        graphs = 32 * min(cells, 3 * MOST_TRACED) ** 2
+        tables = 16 * cells * min(k, n_points)
+        return (
+            graphs + tables + n_points * (700 + 16 * width) + min(16 * n_points * n_features, 2**26) + 2**23
+        )
 
     def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space:
-        return GraphSpace(self, self.landmarks.locate(data.points))
+        return GraphSpace(self, self.landmarks.in_cells(self.landmarks.locate(data.points)[0]))
 
     def calibrated_m(self) -> tuple[float, str]:
-        return self.m, "as fuzzy as leaves the median row sure of its cluster, as a posterior would be"
+        return self.m, "what makes the memberships read most like posterior probabilities"
 
 
 @dataclass(frozen=True, eq=False)
 class GraphSpace(Space):
     kernel: Graph
-    placement: Placement
+    placement: Placement  # among the cells
 
     portable_centres = True
 
+    @cached_property
+    def _handed(self) -> Array:
+        """Zᵀ: what each point hands to each cell."""
+        from scipy import sparse
+
+        nearest, shares = self.placement.nearest, self.placement.shares
+        starts, shape = (
+            np.arange(0, nearest.size + 1, nearest.shape[1]),
+            (len(self.kernel.features), len(nearest)),
+        )
+        return sparse.csc_array((shares.ravel(), nearest.ravel(), starts), shape=shape)
+
     def centres(self, mass: Array) -> Array:
-        features = self.kernel.features
-        return _gathered(self.placement.nearest, self.placement.shares, mass, len(features)).T @ features
+        return (self._handed @ mass.astype(np.float32, copy=False)).T @ self.kernel.features
 
     def sq_distances(self, centres: Array) -> Array:
         return self.placement.sq_distances(self._table(centres))
@@ -93,7 +95,7 @@ class GraphSpace(Space):
         return replace(self, placement=self.placement[indices])
 
     def extended(self, centres: Array) -> Centres:
-        return GraphCentres(self.kernel, np.ascontiguousarray(centres, np.float32))
+        return GraphCentres(self.kernel, np.ascontiguousarray(centres, np.float32), truncated=True)
 
     def _table(self, centres: Array) -> Array:
         # Distances from norms would carry enough rounding noise to keep crisp clusters from converging.
@@ -104,55 +106,37 @@ class GraphSpace(Space):
 class GraphCentres(Centres, name="graph-centres"):
     kernel: Graph
     positions: Array  # (n_clusters, n_dimensions) float32
+    truncated: bool = False  # whether, among many centres, a landmark tells only its nearest few apart
 
     @property
     def n_clusters(self) -> int:
         return len(self.positions)
 
     @cached_property
-    def _table(self) -> Array:
+    def of_cells(self) -> Array:
+        """The cells' squared distances to the centres."""
         return sq_differences(self.kernel.features, self.positions)
 
+    @cached_property
+    def of_landmarks(self) -> Array | NearCentres:
+        landmarks = self.kernel.landmarks
+        blends = landmarks.in_cells(landmarks.themselves())
+        if self.truncated and self.n_clusters > NearCentres.WORTHWHILE:
+            return NearCentres.of(blends, self.of_cells)
+        return blends.blend(self.of_cells)
+
     def sq_distances(self, rows: Array) -> Array:
-        return self.kernel.landmarks.locate(rows).sq_distances(self._table)
+        return self.from_placement(self.kernel.landmarks.locate(rows)[0])
+
+    def from_placement(self, placement: Placement) -> Array:
+        table = self.of_landmarks
+        return (
+            table.sq_distances(placement) if isinstance(table, NearCentres) else placement.sq_distances(table)
+        )
 
     def features(self, rows: Array) -> Array:
-        return self.kernel.landmarks.locate(rows).blend(self.kernel.features)
+        landmarks = self.kernel.landmarks
+        return landmarks.in_cells(landmarks.locate(rows)[0]).blend(self.kernel.features)
 
     def moved_to(self, means: Array) -> Centres:
         return replace(self, positions=np.ascontiguousarray(means, np.float32))
-
-
-def _n_landmarks(request: KernelSettings) -> int:
-    most_clusters = request.memo.get("most_clusters", request.n_clusters)
-    wanted = max(_N_LANDMARKS, _LANDMARKS_PER_CLUSTER * most_clusters)
-    return min(wanted, request.landmarks or wanted)
-
-
-def _notes(embedding: "Embedding", request: KernelSettings) -> Notes:
-    count = len(embedding.landmarks)
-    if count == len(embedding.data):
-        reason = "every distinct point"
-    elif _n_landmarks(request) == request.landmarks:
-        reason = "the cap set by --landmarks"
-    else:
-        reason = "enough to trace the clusters' shapes, and few enough to label quickly"
-    choices = [Choice("landmarks", count, reason)]
-    if embedding.landmarks.projection.axes is not None:
-        choices.append(Choice("principal axes", N_AXES, f"the rows have over {WIDEST} features"))
-    if not embedding.resolves(request.n_clusters):
-        reason = f"{count:,} landmarks cannot trace the shapes of {request.n_clusters:,} clusters"
-        choices.append(Choice("graph features", "coordinates", reason))
-    return Notes(tuple(choices))
-
-
-@compiled
-def _gathered(nearest: Array, shares: Array, mass: Array, n_landmarks: int) -> Array:
-    """Zᵀ mass: what the points hand to each landmark."""
-    totals = np.zeros((n_landmarks, mass.shape[1]), np.float32)
-    for i in range(len(nearest)):
-        for rank in range(nearest.shape[1]):
-            landmark, share = np.uintp(nearest[i, rank]), shares[i, rank]
-            for j in range(mass.shape[1]):
-                totals[landmark, j] += share * mass[i, j]
-    return totals

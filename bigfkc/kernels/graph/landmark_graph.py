@@ -42,20 +42,20 @@ class Nearest:
             d2[tile] = np.take_along_axis(every, index[tile], 1)
         return cls(index, d2)
 
-    def ties(self, depth: int) -> Array:
+    def anchor_weights(self, depth: int) -> Array:
         """Gaussian weights on the first `depth`, at each point's own scale and summing to 1."""
         d2 = self.d2[:, :depth].astype(np.float64)
-        ties = np.exp(-d2 / (d2.mean(axis=1, keepdims=True) + _TINY))
-        return ties / ties.sum(axis=1, keepdims=True)
+        anchors = np.exp(-d2 / (d2.mean(axis=1, keepdims=True) + _TINY))
+        return anchors / anchors.sum(axis=1, keepdims=True)
 
     def blending(self, n_landmarks: int) -> sparse.csr_array:
         """The matrix that interpolates values at the landmarks to the points, by inverse squared distance."""
         shares = 1 / (self.d2.astype(np.float64) + _TINY)
-        return tie_matrix(self.index, shares / shares.sum(axis=1, keepdims=True), n_landmarks)
+        return anchor_matrix(self.index, shares / shares.sum(axis=1, keepdims=True), n_landmarks)
 
 
-def tie_matrix(index: Array, values: Array, n_landmarks: int) -> sparse.csr_array:
-    """Shape (n_points, n_landmarks), from the landmarks that each point is tied to and the ties' values."""
+def anchor_matrix(index: Array, values: Array, n_landmarks: int) -> sparse.csr_array:
+    """Shape (n_points, n_landmarks), from each point's anchors and their weights."""
     starts = np.arange(0, values.size + 1, values.shape[1])
     return sparse.csr_array((values.ravel(), index.ravel(), starts), shape=(len(values), n_landmarks))
 
@@ -69,9 +69,9 @@ class LandmarkGraph:
     reach: Array  # see Landmarks
     isolation: Array
     weights: Array  # (n_points,) of the data
-    tie_weights: Array  # (n_points,): how much of its weight each point puts into its ties
+    anchored_weights: Array  # (n_points,): how much of its weight each point puts into its anchors
     nearest: Nearest  # of the data
-    depth: float  # how many landmarks a point must be tied to for the graph to hold together
+    depth: float  # how many landmarks a point must be anchored to for the graph to hold together
 
     @classmethod
     def of(cls, data: Coreset, n_landmarks: int, rng: np.random.Generator) -> Self:
@@ -83,7 +83,7 @@ class LandmarkGraph:
         prominence = density / density[peers.index].max(axis=1)
         reach, isolation = _reach_and_isolation(cells, peers)
 
-        # The fewer points to a landmark, the more ties each needs to link every pair of adjacent landmarks.
+        # The fewer points to a landmark, the more anchors each needs to link all adjacent landmarks.
         depth = min(max(3.0, 8 * (len(points) / len(data)) ** 0.6), max(2.0, len(points) / 4))
         nearest = Nearest.of(data.points, points, round(4 * depth) if depth > 3 else _COMPILED_DEPTH)
         of_landmarks = points, cells.weights, density, prominence, reach, isolation

@@ -12,7 +12,7 @@ from bigfkc.values import Array, Value
 
 WIDEST = 100  # rows with more features are projected
 N_AXES = 48  # a multiple of the four that `_project` takes at once
-_AXES_VALUES = 2**23  # of the points from which the axes are estimated
+_AXES_VALUES = 2**22  # of the points from which the axes are estimated
 _BLOCK_VALUES = 2**20  # framed at a time
 
 
@@ -22,14 +22,16 @@ class Projection(Value, name="graph-projection"):
     axes: Array | None  # (n_features, N_AXES), orthonormal; None keeps every feature
 
     @classmethod
-    def of(cls, points: Array, weights: Array, rng: np.random.Generator) -> Self:
-        frame = Centring.of(points)
+    def of(cls, points: Array, order: Array, weights: Array, rng: np.random.Generator) -> Self:
+        """Of `points[order]`, which is shuffled and has these weights."""
+        frame = Centring.of(points[order[:: 1 + len(order) // 255]])
         if points.shape[1] <= WIDEST:
             return cls(frame, None)
         count = max(_AXES_VALUES // points.shape[1], 8 * N_AXES)
-        if len(points) > count:
+        drawn = np.arange(len(order))
+        if len(order) > count:
             drawn, weights = np.unique(draw(weights, count, rng), return_counts=True)
-            points = points[drawn]
+        points = points[order[drawn]]
         share = (weights / weights.sum()).astype(np.float32)
         rows = frame(points)
         mean = share @ rows

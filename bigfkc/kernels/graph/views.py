@@ -6,18 +6,18 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
-from bigfkc.kernels.graph.landmark_graph import LandmarkGraph, tie_matrix
+from bigfkc.kernels.graph.landmark_graph import LandmarkGraph, anchor_matrix
 from bigfkc.numerics.distances import sq_distances
 from bigfkc.values import Array
 
-_HALO = 0.01  # the weight of ties at twice the depth, which hold on to stray fragments
+_HALO = 0.01  # the weight of anchors at twice the depth, which hold on to stray fragments
 _FAINTEST = 1e-4  # the least that low density can scale one end of an edge
 _BRIDGE = 1e-7  # the eigenvalue that a bridge between the two closest components gives them
 
 
 @dataclass(frozen=True)
 class View:
-    breadth: float  # ties for each point, as a multiple of the survey's depth
+    breadth: float  # anchors for each point, as a multiple of the landmark graph's depth
     density_power: float  # edges weaken where the data is sparse
     prominence_power: float  # edges weaken where it is sparser than nearby
     volume_power: float  # 1 measures a cluster by its weakened edges, 0 by its weight
@@ -32,11 +32,13 @@ def graph_of(graph: LandmarkGraph, view: View) -> tuple[sparse.csr_array, Array]
     """A connected graph's edge weights (n_landmarks, n_landmarks), and the volume of each landmark."""
     depth = max(2, round(view.breadth * graph.depth))
     edges = _shared_points(graph, depth) + _HALO * _shared_points(graph, 2 * depth)
-    untied = np.bincount(graph.nearest.index[:, 0], graph.weights - graph.tie_weights, len(graph.points))
-    edges += sparse.diags_array(untied)
+    unanchored = np.bincount(
+        graph.nearest.index[:, 0], graph.weights - graph.anchored_weights, len(graph.points)
+    )
+    edges += sparse.diags_array(unanchored)
     strength = np.sqrt(graph.density**view.density_power * graph.prominence**view.prominence_power)
     # A pile of equal rows is dense however empty its surroundings are.
-    strength = np.maximum(strength, np.minimum(untied / graph.mass, 1))
+    strength = np.maximum(strength, np.minimum(unanchored / graph.mass, 1))
     scaling = sparse.diags_array(np.clip(strength, _FAINTEST, 1 / _FAINTEST))
     weakened = sparse.csr_array(scaling @ edges @ scaling)
     volume = edges.sum(axis=1) ** (1 - view.volume_power) * weakened.sum(axis=1) ** view.volume_power
@@ -45,9 +47,9 @@ def graph_of(graph: LandmarkGraph, view: View) -> tuple[sparse.csr_array, Array]
 
 
 def _shared_points(graph: LandmarkGraph, depth: int) -> sparse.csr_array:
-    """Zᵀ diag(w) Z: two landmarks are linked by the points that are tied to both."""
-    ties = graph.nearest.ties(depth) * np.sqrt(graph.tie_weights)[:, None]
-    z = tie_matrix(graph.nearest.index[:, :depth], ties, len(graph.points))
+    """Zᵀ diag(w) Z: two landmarks are linked by the points that anchored to both."""
+    anchors = graph.nearest.anchor_weights(depth) * np.sqrt(graph.anchored_weights)[:, None]
+    z = anchor_matrix(graph.nearest.index[:, :depth], anchors, len(graph.points))
     return sparse.csr_array(z.T @ z)
 
 

@@ -1,0 +1,50 @@
+"""Kernel FCM's model under the graph kernel: centres, and a tree whose leaves are the kernel's cells."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from bigfkc.cluster_tree import ClusterTree
+from bigfkc.kernels.graph.kernel import Graph, GraphCentres
+from bigfkc.model import LEAVES, Answer, KernelModel, Output
+from bigfkc.numerics.memberships import memberships
+from bigfkc.values import Array
+
+_MOST_POINTS, _MOST_MEMBERSHIPS, _POINTS_PER_CLUSTER = 20_000, 2**19, 4  # that the iteration sees
+
+
+def iterated_points(n_clusters: int) -> int:
+    return max(min(_MOST_POINTS, _MOST_MEMBERSHIPS // n_clusters), _POINTS_PER_CLUSTER * n_clusters)
+
+
+@dataclass(frozen=True, eq=False)
+class GraphModel(KernelModel, name="graph-model"):
+    kernel: Graph
+    centres: GraphCentres
+    cluster_tree: ClusterTree
+    cell_layout: Array | None = None  # (n_cells, n_dimensions) float32, from a neighbour graph
+
+    @property
+    def tree(self) -> ClusterTree:
+        return self.cluster_tree
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return (LEAVES,)
+
+    def answer(self, rows: Array) -> Answer:
+        placement, outlying = self.kernel.landmarks.locate(rows)
+        d2 = self.centres.from_placement(placement)
+        return Answer(
+            d2, memberships(d2, self.m), {LEAVES.name: self._leaf_of[placement.nearest[:, 0]]}, outlying
+        )
+
+    def layout(self, rows: Array) -> Array:
+        if self.cell_layout is None:
+            return self.centres.features(rows)
+        landmarks = self.kernel.landmarks
+        return landmarks.in_cells(landmarks.locate(rows)[0]).blend(self.cell_layout)
+
+    @cached_property
+    def _leaf_of(self) -> Array:
+        landmarks = self.kernel.landmarks
+        return landmarks.in_cells(landmarks.themselves()).nearest[:, 0].copy()

@@ -1,0 +1,112 @@
+"""A layout of the neighbour graph in a few dimensions, in which clusters that touch come apart.
+
+Neighbours attract and random pairs repel under a Cauchy kernel, as in UMAP. In each epoch a point moves only
+itself, against the positions of the epoch before, so the bits do not depend on how the work is divided.
+"""
+
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+from bigfkc.numerics.lanes import WIDTH, compiled, fma, lesser, load, new_tile, splat, store
+from bigfkc.stages import Stages
+from bigfkc.values import Array
+
+N_DIMENSIONS = 12
+_EDGES, _SETS = 8, 4  # a point follows one set of edges in an epoch; all its sets sample its edges by weight
+_STRANGERS = 3  # repel it after each edge
+_BATCH = 32  # consecutive points share their strangers; a multiple of every WIDTH
+_PULL, _PUSH = 1.0, 5.0
+_GENTLE_SHARE = 0.6  # of the epochs, over which the push grows: until then torn clusters can still heal
+_LEAST_PART = 4096  # points that are worth a thread
+
+
+def laid_out(
+    edges: sparse.csr_array, points: Array, epochs: int, rng: np.random.Generator, stages: Stages
+) -> Array:
+    """Shape (n_points, N_DIMENSIONS), begun from the principal components."""
+    n, sets = len(points), _edge_sets(edges, rng)
+    positions = _principal_components(points, rng)
+    moved, step = np.empty_like(positions), max(-(-n // (_BATCH * stages.workers)) * _BATCH, _LEAST_PART)
+
+    def move(before: Array, after: Array, strangers: Array, epoch: int, first: int) -> None:
+        rate, grown = 1 - epoch / epochs, min(1, (epoch + 1) / (_GENTLE_SHARE * epochs)) ** 2
+        forces = rate * _PULL, rate * _PUSH * grown
+        tiles = new_tile(N_DIMENSIONS), new_tile(N_DIMENSIONS)
+        _epoch(before, after, sets[epoch % _SETS], strangers, *forces, first, min(first + step, n), *tiles)
+
+    for epoch in range(epochs):
+        strangers = rng.integers(n, size=(-(-n // _BATCH), _EDGES, _STRANGERS), dtype=np.int32)
+        stages.map(partial(move, positions, moved, strangers, epoch), range(0, n, step))
+        positions, moved = moved, positions
+    return positions
+
+
+def _principal_components(points: Array, rng: np.random.Generator) -> Array:
+    few = points[:20_000] - (mean := points[:20_000].mean(axis=0))
+    # Clipped, so that a few far points neither set the axes nor squeeze the others together.
+    limit = 5 * float(np.quantile(np.abs(few).max(axis=1), 0.9)) + 1e-20
+    few = np.clip(few, -limit, limit).astype(np.float64) / limit
+    variances, axes = np.linalg.eigh(few.T @ few / len(few))
+    axes = axes[:, ::-1][:, :N_DIMENSIONS] / (limit * np.sqrt(variances[-1]) + 1e-30)
+    start = rng.standard_normal((len(points), N_DIMENSIONS), np.float32) * np.float32(1e-3)
+    start[:, : axes.shape[1]] += np.clip(points - mean, -limit, limit) @ axes.astype(np.float32)
+    return start
+
+
+def _edge_sets(edges: sparse.csr_array, rng: np.random.Generator) -> Array:
+    """Shape (_SETS, n_points, _EDGES): a systematic sample of each point's neighbours."""
+    n, size = edges.shape[0], _SETS * _EDGES
+    counts, running = np.diff(edges.indptr), np.cumsum(edges.data, dtype=np.float64)
+    ends = running[edges.indptr[1:] - 1]
+    running -= np.repeat(np.r_[0, ends[:-1]], counts)
+    running *= np.repeat(size / running[edges.indptr[1:] - 1], counts)
+    running += np.repeat(size * np.arange(n) + rng.uniform(0.01, 0.99, n), counts)
+    drawn = np.repeat(
+        edges.indices.astype(np.int32, copy=False), np.diff(running.astype(np.int64), prepend=0)
+    )
+    return np.ascontiguousarray(drawn.reshape(n, _EDGES, _SETS).transpose(2, 0, 1))
+
+
+@compiled
+def _epoch(
+    before: Array,
+    after: Array,
+    neighbours: Array,
+    strangers: Array,
+    pull: float,
+    push: float,
+    begin: int,
+    end: int,
+    own: Array,
+    other: Array,
+) -> None:
+    for first in range(begin, end, WIDTH):
+        count = min(WIDTH, end - first)
+        for lane in range(count):
+            for axis in range(N_DIMENSIONS):
+                own[axis, lane] = before[np.uintp(first + lane), axis]
+        for edge in range(_EDGES):
+            for lane in range(count):
+                neighbour = np.uintp(neighbours[np.uintp(first + lane), edge])
+                for axis in range(N_DIMENSIONS):
+                    other[axis, lane] = before[neighbour, axis]
+            d2 = splat(0.7)
+            for axis in range(N_DIMENSIONS):
+                offset = load(other, axis) - load(own, axis)
+                d2 = fma(offset, offset, d2)
+            step = lesser(pull / d2, 0.5)
+            for axis in range(N_DIMENSIONS):
+                store(own, axis, fma(load(other, axis) - load(own, axis), step, load(own, axis)))
+            for draw in range(_STRANGERS):
+                stranger, d2 = np.uintp(strangers[first // _BATCH, edge, draw]), splat(0.1)
+                for axis in range(N_DIMENSIONS):
+                    offset = load(own, axis) - before[stranger, axis]
+                    d2 = fma(offset, offset, d2)
+                step = push / (d2 * (d2 + 0.9))
+                for axis in range(N_DIMENSIONS):
+                    store(own, axis, fma(load(own, axis) - before[stranger, axis], step, load(own, axis)))
+        for lane in range(count):
+            for axis in range(N_DIMENSIONS):
+                after[np.uintp(first + lane), axis] = own[axis, lane]
