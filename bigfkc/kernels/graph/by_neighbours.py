@@ -25,10 +25,13 @@ _PROBES = 10
 _EPOCHS, _QUICK_EPOCHS = 100, 40
 _TRIAL_POINTS = 10_000
 _TRIAL_PER_CLUSTER = 100  # points; fewer cannot show that a cluster has no parts
-_LAYOUT_SCALE = 4.0  # a squared distance in the layout, within which cells are linked whatever the graph says
+_LAYOUT_LINKS = 0.4  # beside the graph's own
+_LAYOUT_SCALE = 2.0  # a squared distance in the layout, within which cells are linked whatever the graph says
 _LAYOUT_SHARE = 0.05  # of the kernel
-_BLOB_PERSISTENCE = 1.3
-_SMALLEST_SHARE = 0.02  # of a mean cluster's weight; a lighter group is a speck, which joins a neighbour
+_BLOB_PERSISTENCE = 1.55
+# Shares of a mean cluster's weight, below which a group joins a neighbour when k is given. The second holds
+# where the data has more clusters than were asked for, so that the few go to the large ones.
+_SPECK, _MINOR = 0.02, 0.2
 
 
 def by_neighbours(
@@ -99,7 +102,7 @@ class _Graph:
         # The graph knows the borders. The layout's long reach keeps specks from outlasting real clusters.
         links = (_LAYOUT_SCALE + sq_distances(layout, layout)) ** -2
         links *= np.outer(volume, volume).astype(np.float32)
-        links *= 1 / links.sum()
+        links *= _LAYOUT_LINKS / links.sum()
         links += edges / edges.sum()
         mass = np.bincount(cell_of, data.weights)
         cells = Coreset(
@@ -125,8 +128,10 @@ class _Graph:
     def structure(
         self, projection: Projection, search: Search, k: int, notes: Notes, rng: np.random.Generator
     ) -> Structure:
-        cells, chosen = self.hierarchy.cells, search.fewest < search.most
-        labels = self.hierarchy.partition(k, search.least_share or (0 if chosen else _SMALLEST_SHARE / k))
+        cells, scores, least = self.hierarchy.cells, self._scores(search), search.least_share
+        if search.fewest == search.most and not least:
+            least = (_MINOR if scores.argmax() > 1.2 * k else _SPECK) / k
+        labels = self.hierarchy.straightened(self.hierarchy.partition(k, least), least)
         layout = self.layout - np.average(self.layout, axis=0, weights=cells.weights)
         layout *= np.sqrt(_LAYOUT_SHARE / (cells.weights @ sq_norms(layout)))
         features = np.zeros((len(cells), k + layout.shape[1]), np.float32)
@@ -148,7 +153,7 @@ class _Graph:
             cells,
             links,
             labels,
-            self._scores(search),
+            scores,
             notes,
             labels[self.cell_of],
             layout,

@@ -5,15 +5,18 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.kernels.graph.linkage import Merges, by_links, by_ward
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.inverted_file import group_means
+from bigfkc.numerics.seeding import crisp
 from bigfkc.values import Array
 
 _APART = 2e-4  # of the edges cross between groups that the graph does not join at all
-_COVERAGE_POWER, _COUNT_POWER = 4, -0.07
+_COVERAGE_POWER, _COUNT_POWER = 4, -0.06
+_STRAIGHTENINGS, _WALK = 4, 6
 _LEVEL_RATIO, _MOST_LEVELS = 1.8, 6
 
 
@@ -22,6 +25,7 @@ class Hierarchy:
     """Arrays over the numbers of clusters are indexed by that number, from 0 to the number of cells."""
 
     cells: Coreset  # their means in the input space
+    edges: Array  # (n_cells, n_cells): the graph, summed over the cells
     links: Array  # (n_cells, n_cells), positive: what the merges follow
     merges: Merges
     coverage: Array  # the share of the graph's edges that lie inside the clusters
@@ -35,7 +39,7 @@ class Hierarchy:
             between[kept] += between[gone]
             between[:, kept] = between[kept]
         coverage = np.cumsum(inside, dtype=np.float64)
-        return cls(cells, links, merges, np.r_[0, coverage[::-1] / coverage[-1]])
+        return cls(cells, edges, links, merges, np.r_[0, coverage[::-1] / coverage[-1]])
 
     @cached_property
     def persistence(self) -> Array:
@@ -55,9 +59,9 @@ class Hierarchy:
 
     @cached_property
     def scores(self) -> Array:
-        """Lasting clusters that cut few edges, and of equal ones the fewer."""
+        """Lasting clusters that cut few edges and tell many pairs of rows apart; of equals, the fewer."""
         counts = np.maximum(np.arange(len(self.coverage)), 1)
-        return self.persistence * self.coverage**_COVERAGE_POWER * counts**_COUNT_POWER
+        return self.persistence * self.coverage**_COVERAGE_POWER * (1 - 1 / counts) * counts**_COUNT_POWER
 
     @property
     def n_apart(self) -> int:
@@ -85,6 +89,26 @@ class Hierarchy:
             self.merges.cut(cut if counts[cut] >= k else int(np.argmax(counts >= k))), least
         )
         return by_ward(*_pooled(self.cells, labels)).cut(k)[labels]
+
+    def straightened(self, labels: Array, least: float) -> Array:
+        """Greedy merges leave ragged borders. So a cell joins the cluster in which its random walks end."""
+        volume, mass = self.edges.sum(axis=1), np.bincount(labels, self.cells.weights)
+        step = sparse.csr_array(self.edges / volume[:, None], dtype=np.float32)
+        for _ in range(_STRAIGHTENINGS):
+            ends = crisp(labels, len(mass))
+            for _ in range(_WALK):
+                ends = step @ ends
+            # Beside the share that stays in each cluster, or the small ones would melt away.
+            stays = np.bincount(labels, volume * ends[np.arange(len(labels)), labels]) / np.bincount(
+                labels, volume
+            )
+            moved = (ends / (stays + 1e-9)).argmax(axis=1)
+            shrunk = np.bincount(moved, self.cells.weights, len(mass)) < np.maximum(mass / 2, least)
+            moved = np.where(shrunk[labels], labels, moved)
+            if np.array_equal(moved, labels) or not np.bincount(moved, minlength=len(mass)).all():
+                break
+            labels = moved
+        return labels
 
     def _absorbed(self, labels: Array, least: float) -> Array:
         mass = np.bincount(labels, self.cells.weights)

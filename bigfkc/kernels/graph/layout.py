@@ -63,9 +63,7 @@ def _edge_sets(edges: sparse.csr_array, rng: np.random.Generator) -> Array:
     running -= np.repeat(np.r_[0, ends[:-1]], counts)
     running *= np.repeat(size / running[edges.indptr[1:] - 1], counts)
     running += np.repeat(size * np.arange(n) + rng.uniform(0.01, 0.99, n), counts)
-    drawn = np.repeat(
-        edges.indices.astype(np.int32, copy=False), np.diff(running.astype(np.int64), prepend=0)
-    )
+    drawn = np.repeat(edges.indices.astype(np.int32, copy=False), np.diff(np.r_[0, running.astype(np.int64)]))
     return np.ascontiguousarray(drawn.reshape(n, _EDGES, _SETS).transpose(2, 0, 1))
 
 

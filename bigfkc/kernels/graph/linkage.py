@@ -9,7 +9,7 @@ from bigfkc.numerics.distances import sq_distances, sq_norms
 from bigfkc.values import Array
 
 # At 1 this is the linkage of Paris, which is blind to size and lets specks outlast real clusters.
-_VOLUME_POWER = 1.1
+_VOLUME_POWER = 1.2
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from bigfkc.values import Array
 
 N_NEIGHBOURS = 15
 _ROUNDS = 5
+_STEPS = 2
 
 
 def neighbour_graph(nearest: Array, d2: Array) -> sparse.csr_array:
@@ -37,6 +38,6 @@ def votes(edges: sparse.csr_array, labels: Array, n_clusters: int) -> sparse.csr
         shape=(len(labels), n_clusters),
     )
     step = sparse.diags_array((0.75 / edges.sum(axis=1)).astype(np.float32))
-    for _ in range(2):
+    for _ in range(_STEPS):
         found = 0.25 * found + step @ (edges @ found)
     return found

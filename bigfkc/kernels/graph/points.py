@@ -28,7 +28,7 @@ def graph_points(
     words = as_float(data.points).view(np.uint32)
     factors = np.random.default_rng(0).integers(2**63, size=words.shape[1], dtype=np.uint64) * 2 + 1
     hashes = np.einsum("ij,j->i", words, factors, dtype=np.uint64, casting="safe")
-    hashes = (hashes ^ (hashes >> np.uint64(32))) * factors[0]
+    hashes = (hashes ^ (hashes >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
     totals = np.bincount(group, data.weights)
     scatter, weights = np.bincount(group, data.weights * data.scatter) / totals, totals / totals.sum()

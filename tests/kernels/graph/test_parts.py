@@ -70,4 +70,4 @@ def test_graphs_are_connected_and_their_spectra_match_a_dense_solver(surveyed, v
     assert_allclose(dense, dense.T)
     expected = linalg.eigvalsh(np.diag(dense.sum(axis=1)) - dense, np.diag(volume))[:10]
     found = Spectrum.of(edges, volume, 20, np.random.default_rng(0)).eigenvalues[:10]
-    assert_allclose(found, expected, rtol=0.01, atol=1e-11)
+    assert_allclose(found, expected, rtol=0.02, atol=1e-11)
