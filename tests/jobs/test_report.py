@@ -120,7 +120,7 @@ def test_a_scene_has_a_legend_areas_spectra_and_a_certainty_map(opened, tmp_path
 
 def test_the_switch_and_the_tree_set_the_level_of_the_whole_page(opened, tmp_path):
     page = opened(paired(tmp_path)[1], using="shop", level=2)
-    assert page.locator(".cards .card:visible").count() == 2 and data_of(page)["points"]["kind"] == "layout"
+    assert page.locator(".cards .card:visible").count() == 2
     page.click("nav [data-switch='3']")
     assert page.locator(".cards .card:visible").count() == 3
     leaf, pair = (page.locator(f".tree [data-in='{level}']", has_text="shop4") for level in (6, 3))
@@ -149,11 +149,15 @@ def test_the_map_is_the_users_own_if_there_is_one(opened, tmp_path, rng):
     assert np.corrcoef(points["x"], umap[points["rows"], 0])[0, 1] > 0.9999
 
 
-@pytest.mark.parametrize(("features", "clusters"), [(2, 2), (3, 3), (10, 10)])
-def test_an_outlier_does_not_squeeze_the_clusters_on_the_map(features, clusters):
-    x, y = blobs(150, features, clusters)
+@pytest.mark.parametrize(("k", "kind"), [(2, "plane"), (3, "components"), (16, "layout"), (16, "embedding")])
+def test_the_map_parts_the_clusters_and_an_outlier_does_not_squeeze_them(k, kind):
+    x, y = blobs(200, k, k)
     x[0] = 1e9
-    xy = np.transpose([plane._framed(axis) for axis in plane._plane(x, np.eye(clusters)[y], y)[0].T])
+    places, chosen = plane._plane(
+        x, np.eye(k)[y], y, lambda _: np.c_[y % 4, y // 4] if kind == "layout" else None
+    )
+    xy = np.transpose([plane._framed(axis) for axis in places.T])
+    assert chosen == kind
     nearest = np.linalg.norm(xy[1:, None] - xy[1:], axis=-1).argsort()[:, 1]
     assert np.mean(y[1:][nearest] == y[1:]) > 0.98
     assert np.ptp(xy[1:], axis=0).min() > 0.6 and xy.min() >= 0 and xy.max() <= 1

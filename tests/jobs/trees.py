@@ -23,9 +23,6 @@ class Pairs(bigfkc.Model, name="test-pairs"):
         leaves = np.abs(rows[:, :1] - CENTRES).argmin(axis=1).astype(np.int32)
         return bigfkc.Answer(*self.evaluate(rows), {"leaves": leaves})
 
-    def layout(self, rows):
-        return np.c_[rows[:, 0], rows[:, 0] % 100]
-
 
 class PairsCore(bigfkc.Core):
     def fit(self, problem, *, start, rng):

@@ -1,5 +1,6 @@
 """Laying sampled rows out on a plane, so that their clusters can be told apart."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ SIDE = 10_000  # of the square that the places are rounded into
 _EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER = 3000, 5
 _APART = 0.92  # the share of points' neighbours that must be of their own cluster
 _NEIGHBOURS, _COMPONENTS = 10, 50
+_JITTER = 0.025  # of a layout's spread
 
 
 def map_of(found: Survey, fitted: Fitted, level: int) -> dict[str, Any] | None:
@@ -28,10 +30,7 @@ def map_of(found: Survey, fitted: Fitted, level: int) -> dict[str, Any] | None:
         xy, kind = own, "own"
     else:
         with threadpool_limits(1):  # sums over threads would round differently from run to run
-            layout = fitted.model.layout(points) if points.shape[1] > 2 else None
-            labels = found.evidence.levels.parents(level)[clusters]
-            xy, kind = _plane(points if layout is None else layout, u, labels)
-        kind = "layout" if layout is not None and kind != "embedding" else kind
+            xy, kind = _plane(points, u, found.evidence.levels.parents(level)[clusters], fitted.model.layout)
     x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
     shown = slice(len(xy))
     return {
@@ -44,22 +43,23 @@ def map_of(found: Survey, fitted: Fitted, level: int) -> dict[str, Any] | None:
     }
 
 
-def _plane(points: Array, u: Array, labels: Array) -> tuple[Array, str]:
+def _plane(
+    points: Array, u: Array, labels: Array, layout_of: Callable[[Array], Array | None]
+) -> tuple[Array, str]:
     """The plainest picture that parts the clusters. It may be of the first points only."""
     if points.shape[1] == 1:
         return np.c_[points, np.random.default_rng(0).random(len(points))], "line"
     if points.shape[1] == 2:
         return points, "plane"
-    from scipy.linalg import svd
-
-    tame = points.astype(np.float64).clip(*_fences(points.astype(np.float64)))
-    tame -= tame.mean(axis=0)
-    tame /= np.abs(tame).max() or 1
-    components = tame @ svd(tame[:1000], full_matrices=False)[2][:_COMPONENTS].T
-    if len(points) <= 5 * _NEIGHBOURS:
-        return np.pad(components, ((0, 0), (0, 1)))[:, :2], "components"
-    if _neighbourhoods(components[:, :2], labels)[0] >= _APART:
+    components = _components(points)
+    if len(points) <= 5 * _NEIGHBOURS or _neighbourhoods(components[:, :2], labels)[0] >= _APART:
         return components[:, :2], "components"
+    if (layout := layout_of(points)) is not None:
+        # A model may put many rows on one spot, where they would hide each other and pass for neighbours.
+        components = _components(layout)
+        components += np.random.default_rng(0).normal(0, _JITTER * components[:, 0].std(), components.shape)
+        if _neighbourhoods(components[:, :2], labels)[0] >= _APART:
+            return components[:, :2], "layout"
     from sklearn.manifold import TSNE
 
     few = slice(max(_EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER * u.shape[1]))
@@ -69,6 +69,18 @@ def _plane(points: Array, u: Array, labels: Array) -> tuple[Array, str]:
     return TSNE(perplexity=25, early_exaggeration=6, max_iter=400, angle=0.8, random_state=0).fit_transform(
         components[few]
     ), "embedding"
+
+
+def _components(points: Array) -> Array:
+    """The leading principal components, two at least, of the points with their outliers drawn in."""
+    from scipy.linalg import svd
+
+    tame = points.astype(np.float64)
+    tame = tame.clip(*_fences(tame))
+    tame -= tame.mean(axis=0)
+    tame /= np.abs(tame).max() or 1
+    components = tame @ svd(tame[:1000], full_matrices=False)[2][:_COMPONENTS].T
+    return np.pad(components, ((0, 0), (0, max(0, 2 - components.shape[1]))))
 
 
 def _neighbourhoods(points: Array, labels: Array) -> tuple[float, float]:
