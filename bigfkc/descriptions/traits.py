@@ -59,7 +59,7 @@ def absence_traits(
     if not isinstance(measures.values, np.ndarray):
         return traits
     sizes, absent = np.bincount(clusters, weights, n_clusters), np.isnan(measures.at(rows))
-    for column in np.flatnonzero(absent.any(axis=0)):
+    for column in np.flatnonzero(absent.any(axis=0)).tolist():
         if measures.kind(column) == "category":
             continue
         own = np.bincount(clusters, weights * absent[:, column], n_clusters)

@@ -32,7 +32,8 @@ def decoded(
 ) -> tuple[Measures, list["Column"]]:
     """The points in the input's units, and the counts of any categories among them."""
     preparation, encoding = fitted.preparation, fitted.preparation.encoding
-    measures = Measures(names, sample.rows, preparation.undone(points), kinds=encoding and encoding.kinds)
+    kinds = encoding.kinds if encoding else None
+    measures = Measures(names, sample.rows, preparation.undone(points), kinds=kinds)
     if not encoding or not encoding.categories or preparation.components is not None:
         return measures, []
     from bigfkc.descriptions.columns import Column
