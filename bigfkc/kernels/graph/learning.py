@@ -18,7 +18,7 @@ from bigfkc.values import Array
 
 _ROUGH_CELLS = 256
 _LEAST_REMOTE_ROWS = 8
-_FEW_DIMENSIONS, _FEW_POINTS = 3.5, 500
+_FEW_DIMENSIONS, _FEW_FEATURES, _FEW_POINTS = 3.5, 4, 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,8 @@ def _structure(projection: Projection, data: Coreset, search: Search, rng: np.ra
     graph_fits = (
         len(data) >= max(_FEW_POINTS, 3 * CELLS_PER_CLUSTER * search.fewest) and search.fewest <= MOST_TRACED
     )
-    if graph_fits and (dimension > _FEW_DIMENSIONS or search.fewest > MOST_CLUSTERS):
+    roomy = dimension > _FEW_DIMENSIONS and data.points.shape[1] > _FEW_FEATURES
+    if graph_fits and (roomy or search.fewest > MOST_CLUSTERS):
         return by_neighbours(projection, data, search, rng)
     found = by_diffusion(projection, data, dimension, search, rng)
     if graph_fits and found.n_clusters > 0.8 * MOST_CLUSTERS and search.fewest < search.most > MOST_CLUSTERS:
