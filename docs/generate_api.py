@@ -13,8 +13,8 @@ import bigfkc
 PAGE = Path(__file__).with_name("api.md")
 _HEAD = """# Python reference
 
-Generated from the source by `python docs/generate_api.py`. Every name is in `bigfkc`. An option's flag follows its
-description, and its name is also its key in a job file.
+Generated from the source by `python docs/generate_api.py`. Every name is in `bigfkc`. An option's flag
+follows its description, and its name is also its key in a job file.
 """
 
 

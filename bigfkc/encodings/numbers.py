@@ -76,7 +76,8 @@ def _fit(values: Array, weights: Array, scale: str) -> tuple[float, float, float
     # Standardised, a rare flag or a column that is mostly 0 would put its few other rows far from all.
     gaps = values - _quantiles(values, weights, 0.5)
     gap = np.sqrt(np.average(gaps[gaps != 0] ** 2, weights=weights[gaps != 0]))
-    return *(bend or (0, 0)), mean, min(1 / deviation, 2 / gap)
+    pivot, knee = bend or (0, 0)
+    return pivot, knee, mean, min(1 / deviation, 2 / gap)
 
 
 def _bend(values: Array, weights: Array) -> tuple[float, float] | None:
