@@ -11,6 +11,7 @@ import math
 import operator
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -20,6 +21,7 @@ from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, overload, register_model
 
+from bigfkc.numerics.code_cache import CodeCache
 from bigfkc.values import Array
 
 # Two registers, so that a group of six sums and its operands fit in the register file.
@@ -31,11 +33,10 @@ Lanes = Any  # exists only inside compiled code
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile on first use, without the GIL, and keep the code on disk if any cache folder is writable."""
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:
-        return numba.njit(**options)(function)
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):
+        dispatcher._cache = CodeCache(function)
+    return dispatcher
 
 
 intrinsic: Any = numba.extending.intrinsic  # untyped: it drops the first parameter, which mypy cannot see

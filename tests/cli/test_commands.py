@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -27,6 +28,17 @@ def test_help_lists_every_option_and_loads_no_engine():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
     text = command("cluster", "--help").stdout
     assert [name for name in Options.model_fields if flag(name) not in text] == []
+
+
+@pytest.mark.parametrize(("kernel", "needed"), [("linear", ()), ("graph", ("scipy.linalg", "scipy.sparse"))])
+def test_a_run_imports_only_what_it_uses(tmp_path, source, kernel, needed):
+    heavy = {"dask", "distributed", "sklearn", "pandas", "pyarrow", "xarray", "h5py", "matplotlib", "rich"}
+    heavy |= {"scipy.linalg", "scipy.sparse", "scipy.stats", "numba.np.arraymath"}
+    for out in ("compiling", "cached"):
+        line = ["cluster", source, tmp_path / out, "--kernel", kernel, "-k", 4]
+        done = command(*line, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0
+    assert heavy & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} <= set(needed)
 
 
 def test_a_run_speaks_json_and_info_repeats_it(tmp_path, source):
