@@ -26,6 +26,7 @@ _HOMES = {
     "Progress": "runtime.progress",
     "BigfkcError": "errors",
     "InputError": "errors",
+    "DriftError": "errors",
     "TemporaryError": "errors",
     **dict.fromkeys(
         ["FuzzyKernelClustering", "RseKFCM", "RseRFCMK", "SpKFCM", "SpRFCMK", "OKFCM"], "estimators"

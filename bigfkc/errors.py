@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 
 class BigfkcError(Exception):
@@ -19,6 +20,16 @@ class InputError(BigfkcError, ValueError):
 
 class TooFewRowsError(InputError):
     """There are fewer distinct points than clusters."""
+
+
+class DriftError(BigfkcError):
+    """The new rows have drifted, and `fail_on_drift` was set. The result is complete: see `result`."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class TemporaryError(BigfkcError):

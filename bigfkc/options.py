@@ -120,7 +120,13 @@ class LabelOptions(ResourceOptions):
         return str(value) if isinstance(value, int) else value
 
 
-class UpdateOptions(LabelOptions):
+class PredictOptions(LabelOptions):
+    fail_on_drift: bool = _option(
+        False, "", "If the new rows have drifted, write the result and then exit with 3, or raise DriftError."
+    )
+
+
+class UpdateOptions(PredictOptions):
     decay: Annotated[float, Field(ge=0, lt=1)] = _option(
         0.0, "SHARE", "The share of their weight that earlier rows lose, from 0 (the default) to below 1."
     )

@@ -26,11 +26,11 @@ spec:
       activeDeadlineSeconds: 72000 # every retry falls on the same {date}
       podFailurePolicy:
         rules:
-          # Pre-emption costs no attempt. Status 75 and a kill are retried, and resume.
+          # Pre-emption costs no attempt. Status 75 and a kill are retried, and resume. Drift (3) is not.
           - action: Ignore
             onPodConditions: [{type: DisruptionTarget, status: "True"}]
           - action: FailJob
-            onExitCodes: {containerName: job, operator: In, values: [1, 2]}
+            onExitCodes: {containerName: job, operator: In, values: [1, 2, 3]}
       template:
         metadata:
           labels: {app: bigfkc, role: job}

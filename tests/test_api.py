@@ -7,10 +7,10 @@ import runpy
 import pytest
 
 import bigfkc
-from bigfkc.options import ExportOptions, LabelOptions, Options, UpdateOptions
+from bigfkc.options import ExportOptions, Options, PredictOptions, UpdateOptions
 from tests.support import ROOT
 
-JOBS = {"cluster": Options, "predict": LabelOptions, "update": UpdateOptions, "export": ExportOptions}
+JOBS = {"cluster": Options, "predict": PredictOptions, "update": UpdateOptions, "export": ExportOptions}
 ESTIMATORS = ["FuzzyKernelClustering", "RseKFCM", "RseRFCMK", "SpKFCM", "SpRFCMK", "OKFCM"]
 
 

@@ -27,6 +27,7 @@ def _choices(report: dict[str, Any]) -> dict[str, str]:
 
 def _findings(report: dict[str, Any]) -> dict[str, Any]:
     movement, satisfied = report["movement"] or {}, report["hints_satisfied"]
+    drift = report.get("drift")
     return {
         "result": report["output"],
         "rows": f"{report['rows']:,} ({report['rows_skipped']:,} skipped)",
@@ -34,6 +35,8 @@ def _findings(report: dict[str, Any]) -> dict[str, Any]:
         "clusters": report["n_clusters"],
         "levels": _numbers(report["levels"]) if report.get("levels") else None,
         "sizes": _numbers(report["cluster_sizes"]),
+        "new clusters": _numbers(report["new_clusters"]) if report.get("new_clusters") else None,
+        "drift": drift and ("; ".join(drift["reasons"]) or "none"),
         "moved by": _numbers(movement["moved"], ".3g") if movement else None,
         "radius before": _numbers(movement["radius_before"], ".3g") if movement else None,
         "hints satisfied": None if satisfied is None else f"{satisfied:.1%}",

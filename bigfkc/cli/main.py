@@ -12,7 +12,7 @@ from bigfkc.cli import describe, describing
 from bigfkc.cli.declared import flags_of
 from bigfkc.cli.outcome import Outcome, Stopped, output_flags, stop_on_signals
 from bigfkc.errors import InputError, TemporaryError
-from bigfkc.options import ExportOptions, LabelOptions, Options, UpdateOptions
+from bigfkc.options import ExportOptions, Options, PredictOptions, UpdateOptions
 from bigfkc.runtime.process import tune_own_process
 from bigfkc.runtime.progress import Progress
 
@@ -22,7 +22,8 @@ from bigfkc.runtime.progress import Progress
 def commands() -> None:
     """Fuzzy clusters of any shape in data larger than memory.
 
-    Exit status: 0 done; 2 bad input or options; 75 temporary, so run again; 1 a bug.
+    Exit status: 0 done; 2 bad input or options; 3 drift, under --fail-on-drift; 75 temporary, so run
+    again; 1 a bug.
     """
 
 
@@ -52,7 +53,7 @@ def cluster(**flags: Any) -> None:
 @click.argument("result")
 @click.argument("input")
 @click.argument("output")
-@flags_of(LabelOptions)
+@flags_of(PredictOptions)
 @output_flags
 def predict(**flags: Any) -> None:
     """Label the rows of INPUT with the model in RESULT."""

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import click
 
 from bigfkc.cli.console import shown_progress, start_logging
-from bigfkc.errors import BigfkcError, InputError, TemporaryError, without_secrets
+from bigfkc.errors import BigfkcError, DriftError, InputError, TemporaryError, without_secrets
 from bigfkc.runtime.progress import Progress, log
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -73,6 +73,9 @@ class Outcome:
         try:
             with shown_progress(bars=not self.quiet and self.log_format == "text") as progress:
                 report, status = work(progress), 0
+        except DriftError as fault:
+            report, status = fault.result.report, fault.exit_status
+            log.error(fault, extra={"fields": {"exit_status": status}})
         except (BigfkcError, Stopped) as fault:
             status = fault.exit_status if isinstance(fault, BigfkcError) else TemporaryError.exit_status
             report = {"status": "failed", "exit_status": status, "error": without_secrets(str(fault))}
@@ -84,7 +87,7 @@ class Outcome:
             self._write_metrics(self.metrics_file, status, report)
         if self.as_json:
             click.echo(json.dumps(report))
-        elif not status and not self.quiet:
+        elif status in (0, DriftError.exit_status) and not self.quiet:
             click.echo(describe(report).encode(errors="backslashreplace").decode())  # a path is any bytes
         sys.exit(status)
 

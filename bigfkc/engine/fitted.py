@@ -72,6 +72,7 @@ class Fitted(Value, name="fitted"):
     pinned: Coreset | None = None
     outliers: OutlierScale | None = None
     drawn_rows: Coreset | None = None  # prepared rows drawn from the data, if `summary` holds means instead
+    first_labels: Array | None = None  # after an update: those that `drawn_rows` were given on arrival
 
     @property
     def n_clusters(self) -> int:

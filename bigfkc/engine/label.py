@@ -13,6 +13,7 @@ from bigfkc.engine.plan import tile_rows
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
+from bigfkc.engine.watch import Watch
 from bigfkc.errors import InputError, listing
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Model, Output
@@ -54,6 +55,7 @@ class Labeller:
     tile_rows: int
     top: int | None
     outputs: tuple[Output, ...]  # each with its shape filled in
+    watch: Watch | None = None  # for rows that are new to the model
 
     @classmethod
     def of(cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...] | None = None) -> Self:
@@ -75,6 +77,8 @@ class Labeller:
             values = self._tile(tile, statistics, set(out))
             for name, array in out.items():
                 array[span] = values[name]
+        if self.watch:
+            statistics = replace(statistics, sample=self.watch(rows, out.get(OUTLIER_SCORES.name)))
         return {o.name: spread(out[o.name], rows.mask, o.fill) for o in self.outputs}, statistics
 
     def _tile(self, tile: Usable, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
@@ -124,7 +128,7 @@ class Labelled:
 def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
     """Write every block that is not already there and whole."""
     empty = Labelled(Statistics.empty(labeller.model.n_clusters, labeller.n_summands))
-    context = labeller, arrays
+    context, sampled = (labeller, arrays), labeller.watch.part_bytes(scan) if labeller.watch else 0
     return scan.fold(
         "labelling",
         empty,
@@ -133,7 +137,9 @@ def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
         absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
         merge=_joined,
         width=4
-        * scan.wave_tasks(4 * (empty.statistics.feature_sums.nbytes + empty.statistics.typical_keys.nbytes)),
+        * scan.wave_tasks(
+            4 * (empty.statistics.feature_sums.nbytes + empty.statistics.typical_keys.nbytes + sampled)
+        ),
         resumable=False,  # each block's marker is its checkpoint
     )
 

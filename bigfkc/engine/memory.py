@@ -16,6 +16,7 @@ from bigfkc.engine.plan import (
 from bigfkc.engine.preparation import COMPONENTS
 from bigfkc.engine.strategies.base import Load
 from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.watch import compared_rows
 from bigfkc.metrics.statistics import MOST_MEANS
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks
@@ -45,6 +46,16 @@ def labelling_memory(
         fit=source.staging_bytes(blocks) if staged else 0,
         task=reading + block + tile + statistics + projection,
         remedy="store the input in smaller chunks",
+    )
+
+
+def with_comparing(memory: MemoryEstimate, source: Source, width: int) -> MemoryEstimate:
+    """A sample of the new rows is held while it merges, and then compared with twice as many fitted ones."""
+    rows, each = compared_rows(width), max(point_bytes(source.layout), 4 * width)
+    sample = min(rows, source.layout.n_rows) * each
+    comparing = 2 * rows * (each + 8 * width) + rows * 2048
+    return replace(
+        memory, held=memory.held + 3 * sample, fit=max(memory.fit, comparing), task=memory.task + sample
     )
 
 

@@ -10,7 +10,7 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import fewest_clusters, hints_for
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.memory import fitting_memory, labelling_memory
+from bigfkc.engine.memory import fitting_memory, labelling_memory, with_comparing
 from bigfkc.engine.plan import Plan, blocks_for, written_block_bytes
 from bigfkc.engine.planner import plan_for
 from bigfkc.engine.scan import Scan
@@ -143,6 +143,7 @@ class Run:
         k, blocks = fitted.n_clusters, blocks_for(source.layout, fitted.n_clusters, options.top)
         held = 3 * sum(array.nbytes for array in flatten(fitted)[1].values())
         memory = labelling_memory(source, blocks, k, options.top, held)
+        memory = with_comparing(memory, source, fitted.summary.points.shape[1])
         plan = replace(fitted.plan, block_shape=blocks.shape)
         return cls(source, options, plan, k, Resources.of(options, memory), lambda scan: (fitted, None))
 
@@ -170,6 +171,7 @@ class Run:
             return updated(old, learner, scan, decay, loyalty), None
 
         memory = fitting_memory(plan, source, learner, options.top, len(old.summary))
+        memory = with_comparing(memory, source, old.summary.points.shape[1])
         return cls(source, options, plan, k, Resources.of(options, memory), fit, learner)
 
     @property

@@ -96,6 +96,10 @@ class Draw:
         full = kept is not None and len(kept.numbers) > self.size
         return replace(self, threshold=float(kept.priority.min())) if kept and full else self
 
+    def priorities(self, rows: Usable) -> Array:
+        """Those of a draw by weight alone."""
+        return _priorities(rows.numbers, rows.weights, np.uint64(self.key))
+
     def added(self, kept: Candidates | None, block: Usable) -> Candidates | None:
         if not len(rows := block.weighty()):
             return kept

@@ -35,6 +35,7 @@ def findings(
         "input": layout.name,
         "rows": layout.n_rows,
         "rows_skipped": statistics.skipped,
+        "rows_masked": layout.rows_masked,
         "n_features": layout.n_features,
         "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
         "n_clusters": k,
@@ -65,6 +66,7 @@ def findings(
         "sweep": sweep or None,
         "learned": {name: array for name, array in learned.items() if array.size <= _MOST_LISTED},
         "movement": movement if command == "update" else None,
+        "drift": None,
         "hints_satisfied": None,
     }
     if fitted.pinned is not None:

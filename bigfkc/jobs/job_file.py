@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.options import LabelOptions, Options, UpdateOptions
+from bigfkc.options import LabelOptions, Options, PredictOptions, UpdateOptions
 
 COMMANDS: dict[str, type[LabelOptions]] = {
     "cluster": Options,
-    "predict": LabelOptions,
+    "predict": PredictOptions,
     "update": UpdateOptions,
 }
 _PATHS = (

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from bigfkc.engine.run import Run
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.jobs.stored_model import inherited, run_from
-from bigfkc.options import LabelOptions
+from bigfkc.options import PredictOptions
 from bigfkc.runtime.progress import Progress
 from bigfkc.signatures import Path, takes
 
@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-@takes(LabelOptions)
+@takes(PredictOptions)
 def predict(
     result: Path | Result,
     input: Any,
     output: Path,
     *,
+    fail_on_drift: bool = False,
     array: str | None = None,
     columns: str | Sequence[str] | None = None,
     feature_dim: str | int | None = None,
@@ -50,7 +51,7 @@ def predict(
     progress
         A `Progress` that is told of each phase.
     """
-    given, earlier = LabelOptions.among(locals()), open_result(result)
-    options = LabelOptions.parse(inherited(earlier, "top") | given)
+    given, earlier = PredictOptions.among(locals()), open_result(result)
+    options = PredictOptions.parse(inherited(earlier, "top") | given)
     planned = partial(Run.predicting, fitted=earlier.model)
     return run_from(earlier, "predict", input, output, options, planned, progress)

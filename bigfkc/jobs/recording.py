@@ -11,13 +11,14 @@ from bigfkc.storage.results.store import digest_of
 from bigfkc.values import Value
 
 _HINTS = tuple(vars(Hints()))
+_UNRECORDED = (*ResourceOptions.model_fields, "method", "fail_on_drift")
 _PLAIN = (str, int, float, tuple, dict, type(None))
 _FIRST_DEFAULTS = [("sampling", "uniform")]  # that have changed since the release that did not list its own
 
 
 def recorded_options(options: LabelOptions, hints: Hints | None = None) -> dict[str, Any]:
     """Hints, weights in memory and a user's own core are recorded by their digests."""
-    record = {name: value for name, value in options if name not in (*ResourceOptions.model_fields, "method")}
+    record = {name: value for name, value in options if name not in _UNRECORDED}
     if hints is not None:
         record |= {kind: digest_of(getattr(hints, kind)) if kind in hints.kinds else None for kind in _HINTS}
     if not isinstance(options.weights, str | None):

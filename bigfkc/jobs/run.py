@@ -10,7 +10,9 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import Labeller, all_intact, label_into, outputs_of
 from bigfkc.engine.run import Run, labelling_scan
 from bigfkc.engine.scan import Scan
+from bigfkc.engine.watch import Watch
 from bigfkc.errors import InputError, listing
+from bigfkc.jobs.changes import Baseline
 from bigfkc.jobs.findings import findings
 from bigfkc.jobs.recording import changed_options, defaults_among
 from bigfkc.jobs.result import Result
@@ -38,6 +40,7 @@ class Job:
     recorded: dict[str, Any]  # the options that shape the result, as JSON
     progress: Progress | None
     also_reads: tuple[Location, ...] = ()
+    baseline: Baseline | None = None  # what the rows are compared with, if they are new to the model
     began: float = field(default_factory=time.monotonic)
 
 
@@ -138,12 +141,14 @@ class _Attempt:
                 f"{source.layout.name} changed while it was being read. Run again when it is at rest."
             )
         report = findings(job.command, source.layout, fitted, labelled.statistics, scan.executor.warnings)
+        if job.baseline:
+            report = job.baseline.compared(report, fitted, labelled.statistics)
         for warning in report["warnings"]:
             log.warning(warning)
         header = self._header_of(arrays) | {"status": "complete"}
         header["report"] = report | self._effort(labelled.labelled, labelled.reused)
         scan.lock.check()
-        store.save("statistics", labelled.statistics)
+        store.save("statistics", replace(labelled.statistics, sample=None))
         store.complete(header, [key for keys in scan.listed(job.output, half_written) for key in keys])
         return Result(store, header)
 
@@ -152,6 +157,8 @@ class _Attempt:
         run, top = self.job.run, self.job.run.options.top
         outputs = tuple(o for o in outputs_of(fitted, top) if own is None or o.name in row_array_names(own))
         labeller = Labeller.of(fitted, top, outputs)
+        if self.job.baseline:
+            labeller = replace(labeller, watch=Watch.of(fitted, run.source.layout))
         if own is None:
             blocks, owner = run.label_blocks(labeller), digest_of(fitted)
         else:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from bigfkc.engine.run import Run, matching_source
+from bigfkc.jobs.changes import Baseline, fail_if_drifted
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, run_job
-from bigfkc.options import LabelOptions
+from bigfkc.options import LabelOptions, PredictOptions
 from bigfkc.runtime.progress import Progress
 from bigfkc.signatures import Path
 from bigfkc.storage.places.location import locate
@@ -22,15 +23,21 @@ def run_from(
     command: str,
     data: Any,
     output: Path,
-    options: LabelOptions,
+    options: PredictOptions,
     planned: Callable[[Source, LabelOptions], Run],
     progress: Progress | None,
 ) -> Result:
+    baseline = Baseline(earlier)
+    if options.fail_on_drift:
+        baseline.require_drift()
     with explained_faults():
-        source, options = _matching_source(data, options, earlier)
-        recorded = {"model": earlier.header["model"]} | core_options(earlier) | recorded_options(options)
-        run = planned(source, options)
-        return run_job(Job(command, run, locate(output), recorded, progress, (earlier.store.location,)))
+        source, matched = _matching_source(data, options, earlier)
+        recorded = {"model": earlier.header["model"]} | core_options(earlier) | recorded_options(matched)
+        run, reads = planned(source, matched), (earlier.store.location,)
+        result = run_job(Job(command, run, locate(output), recorded, progress, reads, baseline))
+    if options.fail_on_drift:
+        fail_if_drifted(result)
+    return result
 
 
 def core_options(earlier: Result) -> dict[str, Any]:

@@ -27,6 +27,7 @@ def update(
     output: Path,
     *,
     decay: float | None = None,
+    fail_on_drift: bool = False,
     array: str | None = None,
     columns: str | Sequence[str] | None = None,
     feature_dim: str | int | None = None,

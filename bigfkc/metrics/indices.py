@@ -14,9 +14,9 @@ SILHOUETTE_POINTS = 2000
 
 
 def validity_indices(model: Model, sample: Coreset, statistics: Statistics) -> dict[str, float | None]:
-    """None stands for an index that these clusters leave undefined."""
+    """None stands for an index that these clusters leave undefined. `sample` holds the fitted points."""
     k, coefficient = model.n_clusters, statistics.partition_coefficient
-    few = thinned(sample, SILHOUETTE_POINTS)
+    few = thinned(statistics.sample.rows if statistics.sample else sample, SILHOUETTE_POINTS)
     gap = centre_gaps(model, sample)[~np.eye(k, dtype=bool)].min(initial=np.inf)
     return {
         "objective": statistics.objective,

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bigfkc.metrics.row_sample import RowSample
 from bigfkc.numerics.centring import as_float
 from bigfkc.numerics.lanes import (
     WIDTH,
@@ -40,6 +41,7 @@ class Statistics(Value, name="tally"):
     histogram: Array  # (HISTOGRAM_BINS,): rows by their largest membership
     typical_keys: Array  # (n_clusters, TYPICAL_ROWS, 2): -u and d², ascending
     typical_rows: Array  # (n_clusters, TYPICAL_ROWS): -1 where a cluster has fewer rows
+    sample: RowSample | None = None  # of rows that are new to the model
 
     @classmethod
     def empty(cls, n_clusters: int, n_features: int, skipped: int = 0) -> Self:
@@ -79,9 +81,11 @@ class Statistics(Value, name="tally"):
         keys = np.concatenate([self.typical_keys, other.typical_keys], axis=1)
         rows = np.concatenate([self.typical_rows, other.typical_rows], axis=1)
         best = np.lexsort((rows, keys[..., 1], keys[..., 0]))[:, :TYPICAL_ROWS]
+        own, others = self.sample, other.sample
         added = ("skipped", "sums", "sizes", "weights", "fuzzy_sizes", "feature_sums", "histogram")
         return replace(
             self,
+            sample=own.merge(others) if own and others else own or others,
             typical_keys=np.take_along_axis(keys, best[..., None], axis=1),
             typical_rows=np.take_along_axis(rows, best, axis=1),
             **{name: getattr(self, name) + getattr(other, name) for name in added},

@@ -93,6 +93,18 @@ class InvertedFile(Value, name="inverted-file"):
             centres, np.r_[self.list_of, len(self.centres) + groups].astype(np.uint16), self.n_probes
         )
 
+    def with_scattered(self, points: Array) -> Self:
+        """Each further point joins the nearest list."""
+        nearest = Lists(self.centres).nearest(points, 1)[0][:, 0]
+        return type(self)(self.centres, np.r_[self.list_of, nearest].astype(np.uint16), self.n_probes)
+
+    def only(self, kept: Array, points: Array) -> Self:
+        """For the points that the mask keeps. A list that is left all but empty would waste a probe."""
+        counts = np.bincount(self.list_of[kept], minlength=len(self.centres))
+        centres = self.centres[counts >= min(2 * _GROUP, counts.max())]
+        nearest = Lists(centres).nearest(points[kept], 1)[0][:, 0]
+        return type(self)(centres, nearest.astype(np.uint16), min(self.n_probes, len(centres)))
+
     def over(self, points: Array) -> Search:
         centres, lists = Lists(self.centres), Lists(points, self.list_of, len(self.centres))
         return lambda rows, k: lists.nearest(rows, k, centres.nearest(rows, self.n_probes)[0])

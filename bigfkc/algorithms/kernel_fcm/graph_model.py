@@ -22,6 +22,7 @@ class GraphModel(KernelModel, name="graph-model"):
     centres: GraphCentres
     cluster_tree: ClusterTree
     cell_layout: Array | None = None  # (n_cells, n_dimensions) float32, from a neighbour graph
+    n_added: int = 0  # the last so many landmarks came with updates
 
     @property
     def tree(self) -> ClusterTree:

@@ -95,6 +95,24 @@ class Landmarks(Value, name="graph-landmarks"):
             cell_shares=np.r_[old.shares, np.full((len(points), width), 1 / width, np.float32)],
         )
 
+    def with_scattered(self, points: Array, reach: Array, cell_of: Array) -> "Landmarks":
+        """As `with_more`, for points that may lie anywhere: each joins the search list that is nearest."""
+        more = replace(self, lists=None).with_more(points, reach, cell_of)
+        return replace(more, lists=self.lists and self.lists.with_scattered(more.points[len(self) :]))
+
+    def only(self, kept: Array) -> "Landmarks":
+        """Those that the mask keeps. The cells stay as they are."""
+        own = self.in_cells(self.themselves())[kept]
+        return replace(
+            self,
+            points=self.points[kept],
+            reach=self.reach[kept],
+            isolation=self.isolation[kept],
+            lists=self.lists and self.lists.only(kept, self.points),
+            cells=own.nearest,
+            cell_shares=own.shares,
+        )
+
     def themselves(self) -> Placement:
         numbers = np.arange(len(self), dtype=np.int32)[:, None]
         return Placement(numbers, np.ones(numbers.shape, np.float32), np.zeros(len(self), np.float32))

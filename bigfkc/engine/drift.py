@@ -1,0 +1,86 @@
+"""New rows judged against those that a model was fitted on."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from bigfkc.engine.changed_features import MOST_NAMED, changed_features, emptied_features, moved_means
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.novelty import Novelty
+from bigfkc.engine.outliers import NearestOthers
+from bigfkc.engine.reference import Seen, reference_rows
+from bigfkc.engine.watch import OUTLYING
+from bigfkc.errors import listing
+from bigfkc.metrics.shares import SMALL, beyond_chance, effect, effective_count, has_risen, reshuffled
+from bigfkc.metrics.statistics import Statistics
+from bigfkc.values import Array
+
+_FADED = 0.2  # of its earlier share
+_RESHUFFLED = 0.1  # of the rows
+_NOVEL = 0.005  # of the rows
+_NAMED = 5  # in a sentence
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    shares_before: Array
+    shares_now: Array | None = None  # None, as are the next two, when no row is usable
+    outlier_share: float | None = None
+    novel_share: float | None = None
+    features: list[str] = field(default_factory=list)
+    fading: list[int] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)  # none, unless the data has drifted
+
+    @classmethod
+    def of(cls, fitted: Fitted, statistics: Statistics, *, own_labels: bool) -> Self:
+        """`statistics` are those of the new rows. With `own_labels`, this model labelled them."""
+        (rows, labels), k, sample = reference_rows(fitted), fitted.n_clusters, statistics.sample
+        before, n_before = np.bincount(labels, rows.weights, k), effective_count(rows.weights)
+        before /= before.sum()
+        if sample is None:
+            return cls(before, reasons=["no row is usable"])
+        new, total = Seen.by(fitted, sample.rows), float(statistics.weights.sum())
+        now, outlying, n_now = new.shares(k), new.share(new.scores > OUTLYING), new.count
+        if own_labels:  # then every row was counted
+            now, outlying = statistics.weights / total, sample.outlying_weight / total
+            n_now = total**2 / sample.sq_weight
+
+        reasons, features, novel = [], [], 0.0
+        # The scale was calibrated on about half as many rows, and errs as a share of so many does.
+        if has_risen(1 - OUTLYING, n_before / 2, outlying, n_now):
+            reasons.append(f"{outlying:.1%} of the rows are outliers, where 1% is usual")
+        fading = np.flatnonzero((now < _FADED * before) & beyond_chance(before, n_before, now, n_now, k))
+        reasons += _shifts(before, n_before, now, n_now, fading)
+        if not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers)):
+            novelty = Novelty.of(rows, new)
+            if (novel := new.share(novelty.group_of >= 0)) >= _NOVEL:
+                groups = f"{novelty.n_groups} dense group{'s' * (novelty.n_groups > 1)}"
+                reasons.append(f"{novel:.1%} of the rows form {groups} where the fitted rows have none")
+            if fitted.preparation.components is None:
+                features = changed_features(fitted, rows, new.rows)
+            elif reasons:
+                features = moved_means(fitted, rows, new.rows, statistics)
+        emptied = emptied_features(fitted, statistics, n_now)
+        if emptied:
+            reasons.append(f"more cells are missing in {listing(_names(fitted, emptied), _NAMED)}")
+        if features:
+            reasons.append(f"the most changed: {listing(_names(fitted, features), _NAMED)}")
+        names = _names(fitted, list(dict.fromkeys(emptied + features))[:MOST_NAMED])
+        return cls(before, now, outlying, novel, names, fading.tolist(), reasons)
+
+
+def _shifts(before: Array, n_before: float, now: Array, n_now: float, fading: Array) -> list[str]:
+    k, sizes = len(before), np.abs(effect(before, now))
+    moved = (sizes >= SMALL) & beyond_chance(before, n_before, now, n_now, k)
+    moved[fading] |= before[fading] >= 0.25 / k  # among many clusters, a whole one is a small share
+    if not moved.any() and reshuffled(before, n_before, now, n_now) < _RESHUFFLED:
+        return []
+    named = np.argsort(-sizes - 4 * moved, kind="stable")[: np.clip(moved.sum(), 1, 3)]
+    return [
+        ", ".join(f"cluster {j} went from {before[j]:.1%} to {now[j]:.1%}" for j in named) + " of the rows"
+    ]
+
+
+def _names(fitted: Fitted, features: list[int]) -> list[str]:
+    return [fitted.feature_names[i] if fitted.feature_names else f"feature {i}" for i in features]

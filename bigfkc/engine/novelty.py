@@ -1,0 +1,151 @@
+"""Dense groups of new rows, in places where the fitted rows are not. It needs nothing of a model's kernel.
+
+If both come from one distribution, a new row's neighbours among all the rows are new or fitted at random.
+So a row that meets many new rows before its second fitted one is a seed. Seeds that are each other's
+neighbours make a group, which then gains the rows around it.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bigfkc.engine.reference import Seen
+from bigfkc.metrics.shares import beyond_chance
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.components import components
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.numerics.distances import distinct, sq_norms
+from bigfkc.numerics.neighbours import Neighbours
+from bigfkc.values import Array
+
+_AXES = 64
+_LINKS, _FITTED_LINKS = 10, 5  # neighbours among the new rows, and among the fitted ones
+_FEWEST_MET, _MOST_MET, _CHANCE = 6, 32, 2e-3  # a seed meets so many new rows that this is the chance of it
+_FEWEST_SEEDS, _FEWEST_ROWS = 4, 8
+_JOINED = 0.1  # of a group's links that lead to another, if the two are one
+_CENTRAL, _UNCOVERED, _FAR_OUT = 0.25, 0.95, 0.999  # outlier scores
+_APART, _REMOTE = 1.15, 25.0  # a group's squared distance from fitted rows, over theirs from each other
+_COPIES = 1e-3  # a group's squared spacing, over its squared distance from fitted rows
+_ROUNDS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Novelty:
+    group_of: Array  # (n_new,): -1 outside the groups, which are numbered from the heaviest
+    uncovered: Array  # (n_new,): far from the fitted rows, but not alone. The groups' rows are among them
+
+    @property
+    def n_groups(self) -> int:
+        return int(self.group_of.max(initial=-1)) + 1
+
+    @classmethod
+    def of(cls, fitted: Coreset, new: Seen) -> Self:
+        if len(new.rows) < _FEWEST_ROWS or len(fitted) <= _FITTED_LINKS:
+            return cls(np.full(len(new.rows), -1), np.zeros(len(new.rows), bool))
+        around = _Around.of(*_coordinates(fitted.points, new.rows.points))
+        group_of = around.merged(around.spread(around.joined(around.seeds())))
+        sizes = np.bincount(group_of + 1)[1:]
+        found = [j for j in np.flatnonzero(sizes >= _FEWEST_ROWS) if around.is_new(group_of == j, new.scores)]
+        found.sort(key=lambda j: -new.share(group_of == j))
+        numbers = np.full(len(sizes) + 1, -1)
+        numbers[found] = np.arange(len(found))
+        group_of = numbers[group_of]
+        return cls(group_of, (group_of >= 0) | ((new.scores > _UNCOVERED) & around.in_company()))
+
+
+@dataclass(frozen=True, eq=False)
+class _Around:
+    """Each new row's neighbours, nearest first, with their squared distances."""
+
+    n_fitted: int
+    n_met: int
+    new: Array
+    to_new: Array
+    to_fitted: Array
+    spacing: Array  # (n_new,): of its fitted neighbours, from theirs
+
+    @classmethod
+    def of(cls, fitted: Array, new: Array) -> Self:
+        p, counts = len(new) / (len(new) + len(fitted)), np.arange(_FEWEST_MET, _MOST_MET + 1)
+        rare = p**counts * (1 + counts * (1 - p)) <= _CHANCE
+        n_met = min(int(counts[rare.argmax()]) if rare.any() else _MOST_MET, len(new) - 1)
+        near, to_new = Neighbours(new)(new, min(max(n_met, _LINKS) + 1, len(new)))
+        # Copies would be each other's only neighbours, and make every gap seem wide.
+        single = fitted[distinct(fitted)]
+        search = Neighbours(single if len(single) > _FITTED_LINKS else fitted)
+        nearest, to_fitted = search(new, _FITTED_LINKS)
+        own = search(single if len(single) > _FITTED_LINKS else fitted, _FITTED_LINKS + 1)[1][:, 1:].mean(
+            axis=1
+        )
+        return cls(len(fitted), n_met, near[:, 1:], to_new[:, 1:], to_fitted, own[nearest].mean(axis=1))
+
+    @property
+    def links(self) -> Array:
+        return self.new[:, :_LINKS]
+
+    def seeds(self) -> Array:
+        return (self.to_new[:, self.n_met - 1] < self.to_fitted[:, 1]) & (self.to_fitted[:, 0] > 1e-12)
+
+    def in_company(self) -> Array:
+        near = self.to_new[:, _FITTED_LINKS - 1]
+        return (near < self.to_fitted[:, 1]) & (near <= 4 * np.quantile(near, 0.95))
+
+    def joined(self, seeds: Array) -> Array:
+        """Groups of seeds, by their mutual links. Other rows get -1."""
+        n, links = len(seeds), self.links
+        if seeds.sum() < _FEWEST_SEEDS:
+            return np.full(n, -1)
+        source, target = np.arange(n).repeat(links.shape[1]), links.ravel()
+        mutual = self.to_new[:, :_LINKS].ravel() <= 1.01 * self.to_new[target, links.shape[1] - 1]
+        part = components(np.c_[source, target][seeds[source] & seeds[target] & mutual], n)
+        return self.merged(np.where(seeds & (np.bincount(part)[part] >= _FEWEST_SEEDS), part, -1))
+
+    def merged(self, group_of: Array) -> Array:
+        """A group that sends many of its links to another is a part of that one."""
+        if not (inside := group_of >= 0).any():
+            return group_of
+        group_of = np.unique(np.r_[-1, group_of], return_inverse=True)[1][1:] - 1
+        sizes, targets = np.bincount(group_of[inside]), group_of[self.links[inside]]
+        n, sources = len(sizes), np.broadcast_to(group_of[inside, None], targets.shape)
+        pairs, counts = np.unique((sources * n + targets)[targets >= 0], return_counts=True)
+        strong = pairs[counts >= _JOINED * targets.shape[1] * sizes[pairs // n]]
+        return np.r_[components(np.c_[strong // n, strong % n], n), -1][group_of]
+
+    def spread(self, group_of: Array) -> Array:
+        """A row joins a group that has two rows nearer to it than its second fitted one."""
+        nearer = self.to_new < self.to_fitted[:, 1:2]
+        for _ in range(_ROUNDS):
+            votes = np.where(nearer, group_of[self.new], -1)
+            first = votes[np.arange(len(votes)), (votes >= 0).argmax(axis=1)]
+            joining = (group_of < 0) & (first >= 0) & ((votes == first[:, None]).sum(axis=1) >= 2)
+            if not joining.any():
+                break
+            group_of = np.where(joining, first, group_of)
+        return group_of
+
+    def is_new(self, group: Array, scores: Array) -> bool:
+        """Not a surge among the fitted rows, a gap that chance left in them, or copies of an ordinary row."""
+        gaps, score = self.to_fitted[group].mean(axis=1), np.median(scores[group])
+        apart = np.median(gaps / (self.spacing[group].astype(np.float64) + 1e-30))
+        if np.median(self.to_new[group, _FITTED_LINKS - 1]) < _COPIES * np.median(gaps):
+            return bool(score > _FAR_OUT and apart > _REMOTE)
+        sure = beyond_chance(0, self.n_fitted, group.mean(), len(group), len(group) / _LINKS)
+        return bool(score > _CENTRAL and apart > _APART if sure else score > _UNCOVERED and apart > _REMOTE)
+
+
+def _coordinates(fitted: Array, new: Array) -> tuple[Array, Array]:
+    """Wide rows go on the principal axes of both sides together, which favours neither."""
+    frame = Centring.of(fitted)
+    both = np.empty((len(fitted) + len(new), fitted.shape[1]), np.float32)
+    both[: len(fitted)], both[len(fitted) :] = frame(fitted), frame(new)
+    if both.shape[1] > _AXES:
+        few = both[:: 1 + len(both) // 4096]
+        few = few / np.maximum(1, np.sqrt(sq_norms(few) / (4 * np.median(sq_norms(few)) + 1e-30)))[:, None]
+        few -= few.mean(axis=0)
+        few /= np.abs(few).max() or 1
+        axes = np.random.default_rng(0).standard_normal((both.shape[1], _AXES), np.float32)
+        for _ in range(3):
+            axes = np.linalg.qr(few.T @ (few @ axes)).Q
+        both = both @ axes
+    return both[: len(fitted)], both[len(fitted) :]

@@ -1,0 +1,85 @@
+"""What `predict` and `update` add to a report: how the new rows differ from the fitted ones."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bigfkc.engine.drift import Drift
+from bigfkc.engine.fitted import Fitted
+from bigfkc.errors import DriftError, InputError, listing
+from bigfkc.jobs.findings import as_json
+from bigfkc.jobs.result import Result
+from bigfkc.metrics.shares import SMALL, has_risen
+from bigfkc.metrics.statistics import Statistics
+
+_SKIPPED_JUMP = 1.75 * SMALL  # from none to 3%, or from 5% to 15%
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """The result whose model a job starts from."""
+
+    result: Result
+
+    def require_drift(self) -> None:
+        if self.result.model.outliers is None:
+            raise InputError(
+                f"--fail-on-drift needs outlier scores, and the model in {self.result.path} is from a "
+                "version without them. Fit it again, or leave the option out."
+            )
+
+    def compared(self, report: dict[str, Any], fitted: Fitted, statistics: Statistics) -> dict[str, Any]:
+        """The report of a run that `fitted` has labelled, with its drift and the warnings that go with it."""
+        old, updated = self.result.model, report["command"] == "update"
+        if old.outliers is None or (statistics.sample is None and statistics.weights.any()):
+            return report  # a released model, or blocks that were labelled without a sample
+        drift = Drift.of(old, statistics, own_labels=not updated)
+        (before, n_before), (now, n_now) = self._skipped(), _skipped(report)
+        reasons, warnings = list(drift.reasons), []
+        if has_risen(before, n_before, now, n_now, least=_SKIPPED_JUMP):
+            reasons.insert(0, f"{now:.1%} of the rows were skipped, against {before:.1%} before")
+        if reasons:
+            warnings.append(f"The data has drifted: {'; '.join(reasons)}.")
+        if updated and drift.fading:
+            warnings.append(
+                f"Cluster {listing(map(str, drift.fading), 10)} is fading: it has few of the new rows, "
+                "or none. It keeps its number."
+            )
+        found = {
+            "drifted": bool(reasons),
+            "reasons": reasons,
+            "outlier_share": drift.outlier_share,
+            "novel_share": drift.novel_share,
+            "shares_before": drift.shares_before,
+            "shares_now": drift.shares_now,
+            "fading": drift.fading,
+            "features": drift.features,
+            "skipped_before": before,
+            "skipped_now": now,
+            "rows_before": n_before,
+        }
+        return report | {"drift": as_json(found), "warnings": [*warnings, *report["warnings"]]}
+
+    def _skipped(self) -> tuple[float, float]:
+        """The share of the rows behind the model that were skipped, and the number of those rows."""
+        report = self.result.report
+        if not (drift := report.get("drift")):
+            return _skipped(report)
+        if report["command"] == "predict":
+            return drift["skipped_before"], drift["rows_before"]
+        earlier, (now, n_now) = drift["rows_before"] * (1 - report["options"]["decay"]), _skipped(report)
+        return (drift["skipped_before"] * earlier + now * n_now) / (earlier + n_now), earlier + n_now
+
+
+def _skipped(report: dict[str, Any]) -> tuple[float, float]:
+    """Rows outside a mask were left out on purpose, and do not count."""
+    masked = report.get("rows_masked", 0)
+    inside = max(report["rows"] - masked, 1)
+    return (report["rows_skipped"] - masked) / inside, inside
+
+
+def fail_if_drifted(result: Result) -> None:
+    if not (drift := result.report.get("drift")):
+        raise InputError(f"{result.path} was made by a version that did not judge drift. Add --overwrite.")
+    if drift["drifted"]:
+        cause = "; ".join(drift["reasons"])
+        raise DriftError(f"{result.path} is written, but the data has drifted: {cause}.", result)
