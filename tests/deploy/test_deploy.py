@@ -77,7 +77,7 @@ def test_the_kubernetes_pods_run_the_job_and_retry_only_what_may_pass(tmp_path, 
     run_on_cluster(here, *(pod["command"] for pod in pods), pods[2]["env"][0]["value"])
     assert finished(tmp_path)
     fatal = job["spec"]["podFailurePolicy"]["rules"][1]["onExitCodes"]["values"]
-    assert fatal == [bigfkc.BigfkcError.exit_status, bigfkc.InputError.exit_status]
+    assert fatal == [e.exit_status for e in (bigfkc.BigfkcError, bigfkc.InputError, bigfkc.DriftError)]
 
 
 def test_the_systemd_service_runs_the_job(tmp_path, here):
