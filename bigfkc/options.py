@@ -130,6 +130,7 @@ class UpdateOptions(PredictOptions):
     decay: Annotated[float, Field(ge=0, lt=1)] = _option(
         0.0, "SHARE", "The share of their weight that earlier rows lose, from 0 (the default) to below 1."
     )
+    grow: bool = _option(False, "", "Give each new dense group of rows a cluster, with the next free number.")
 
 
 class Options(LabelOptions):

@@ -1,6 +1,7 @@
 """The seam between strategies and cores. A strategy knows a core by nothing but this file."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -64,6 +65,8 @@ class Problem:
     final: bool = True
     # By what share of its objective a fresh start must beat the one from `start` to replace it.
     loyalty: float = 0.0
+    # When an update adds clusters, `start` has too few. This gives any points memberships to begin with.
+    initial: Callable[[Array], Array] | None = None
     n_rows: int = 0  # how many rows the model will label
     # For a core that chooses: the fewest and the most clusters. `n_clusters` is then the fewest.
     cluster_range: tuple[int, int] | None = None
@@ -134,3 +137,25 @@ class Refinable(Protocol):
         """What these rows add to the next step. The sums of separate rows add up."""
 
     def refined(self, model: Model, sums: Array) -> Model: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Arrivals:
+    """What an update has found, for a model that is to be extended."""
+
+    rows: Coreset  # drawn from the new ones
+    labels: Array  # (n,): the model's own, or the number of a new cluster
+    uncovered: Array  # (n,): beyond the fitted rows, but not alone there. Every new cluster's rows are
+    n_clusters: int  # the new ones included
+    remembered: Coreset  # earlier rows, with the weight that decay has left them, and then `rows`
+    remembered_labels: Array
+    forgets: bool = False  # whether there is any decay
+
+
+@runtime_checkable
+class Extensible(Protocol):
+    """A core that can take a model on to new rows without fitting it again."""
+
+    def extends(self, model: Model) -> bool: ...
+
+    def extended(self, model: Model, arrivals: Arrivals, rng: np.random.Generator) -> Model: ...

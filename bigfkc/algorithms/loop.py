@@ -109,6 +109,8 @@ def solve(
     warm = None
     if start is not None and start.n_clusters == problem.n_clusters:
         warm = start.memberships(problem.points[indices])
+    elif problem.initial:
+        warm = problem.initial(problem.points[indices])
     n_fresh = restarts.starts if problem.final else (0 if warm is not None else min(2, restarts.starts))
 
     def best_at(m: float) -> Step[P]:

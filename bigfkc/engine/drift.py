@@ -33,41 +33,46 @@ class Drift:
     reasons: list[str] = field(default_factory=list)  # none, unless the data has drifted
 
     @classmethod
-    def of(cls, fitted: Fitted, statistics: Statistics, *, own_labels: bool) -> Self:
-        """`statistics` are those of the new rows. With `own_labels`, this model labelled them."""
-        (rows, labels), k, sample = reference_rows(fitted), fitted.n_clusters, statistics.sample
+    def of(cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool) -> Self:
+        """`statistics` are those of the new rows. Without `own_scores`, an updated model labelled them."""
+        (rows, labels), k, sample = reference_rows(fitted), len(statistics.weights), statistics.sample
         before, n_before = np.bincount(labels, rows.weights, k), effective_count(rows.weights)
         before /= before.sum()
         if sample is None:
             return cls(before, reasons=["no row is usable"])
         new, total = Seen.by(fitted, sample.rows), float(statistics.weights.sum())
-        now, outlying, n_now = new.shares(k), new.share(new.scores > OUTLYING), new.count
-        if own_labels:  # then every row was counted
-            now, outlying = statistics.weights / total, sample.outlying_weight / total
-            n_now = total**2 / sample.sq_weight
+        now, n_now = statistics.weights / total, total**2 / sample.sq_weight
+        outlying, n_scored = sample.outlying_weight / total, n_now
+        if not own_scores:
+            outlying, n_scored = new.share(new.scores > OUTLYING), new.count
+        has_places = not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers))
+        novelty = Novelty.of(rows, labels, new) if has_places else Novelty.none(len(new.rows))
 
-        reasons, features, novel = [], [], 0.0
+        fading = _fading(before, n_before, now, n_now)
+        if (novelty.apart >= 0).any():  # a group of strangers can fill the place of a cluster that has gone
+            fading |= _fading(before, n_before, new.shares(novelty.apart < 0, k), new.count)
+        reasons, features = _shifts(before, n_before, now, n_now, fading), []
         # The scale was calibrated on about half as many rows, and errs as a share of so many does.
-        if has_risen(1 - OUTLYING, n_before / 2, outlying, n_now):
-            reasons.append(f"{outlying:.1%} of the rows are outliers, where 1% is usual")
-        fading = np.flatnonzero((now < _FADED * before) & beyond_chance(before, n_before, now, n_now, k))
-        reasons += _shifts(before, n_before, now, n_now, fading)
-        if not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers)):
-            novelty = Novelty.of(rows, new)
-            if (novel := new.share(novelty.group_of >= 0)) >= _NOVEL:
-                groups = f"{novelty.n_groups} dense group{'s' * (novelty.n_groups > 1)}"
-                reasons.append(f"{novel:.1%} of the rows form {groups} where the fitted rows have none")
-            if fitted.preparation.components is None:
-                features = changed_features(fitted, rows, new.rows)
-            elif reasons:
-                features = moved_means(fitted, rows, new.rows, statistics)
+        if has_risen(1 - OUTLYING, n_before / 2, outlying, n_scored):
+            reasons.insert(0, f"{outlying:.1%} of the rows are outliers, where 1% is usual")
+        if (novel := new.share(novelty.group_of >= 0)) >= _NOVEL:
+            groups = f"{novelty.n_groups} dense group{'s' * (novelty.n_groups > 1)}"
+            reasons.append(f"{novel:.1%} of the rows form {groups} where the fitted rows have none")
+        if has_places and fitted.preparation.components is None:
+            features = changed_features(fitted, rows, new.rows)
+        elif has_places and reasons:
+            features = moved_means(fitted, rows, new.rows, statistics)
         emptied = emptied_features(fitted, statistics, n_now)
         if emptied:
             reasons.append(f"more cells are missing in {listing(_names(fitted, emptied), _NAMED)}")
         if features:
             reasons.append(f"the most changed: {listing(_names(fitted, features), _NAMED)}")
         names = _names(fitted, list(dict.fromkeys(emptied + features))[:MOST_NAMED])
-        return cls(before, now, outlying, novel, names, fading.tolist(), reasons)
+        return cls(before, now, outlying, novel, names, np.flatnonzero(fading).tolist(), reasons)
+
+
+def _fading(before: Array, n_before: float, now: Array, n_now: float) -> Array:
+    return (now < _FADED * before) & beyond_chance(before, n_before, now, n_now, len(before))
 
 
 def _shifts(before: Array, n_before: float, now: Array, n_now: float, fading: Array) -> list[str]:

@@ -1,5 +1,6 @@
 """The one place where strategies call the core."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -87,8 +88,10 @@ class Learner:
         *,
         representative: bool = True,
         loyalty: float = 0.0,
+        initial: Callable[[Array], Array] | None = None,
+        name: str = "fit",
     ) -> Model:
-        """The model that will label the rows, with its warnings."""
+        """The model that will label the rows, with its warnings. `name` is that of its checkpoints."""
         given, notes = data, Notes()
         if len(data) * data.points.shape[1] <= _MOST_MERGED_VALUES and not self.core.takes_dissimilarities:
             data = data.merged()  # so that on small data a weight equals repeats to the last digit
@@ -103,7 +106,8 @@ class Learner:
             min_cluster_size=self.min_cluster_size,
             representative=representative,
             loyalty=loyalty,
-            stages=OnDriver(scan, "fit"),
+            initial=initial,
+            stages=OnDriver(scan, name),
         )
         scan.progress.begin("fitting", 1)
         model = self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "final"))

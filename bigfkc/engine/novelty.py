@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.reference import Seen
+from bigfkc.metrics.separation import has_valley, overlap
 from bigfkc.metrics.shares import beyond_chance
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.components import components
@@ -27,6 +28,8 @@ _JOINED = 0.1  # of a group's links that lead to another, if the two are one
 _CENTRAL, _UNCOVERED, _FAR_OUT = 0.25, 0.95, 0.999  # outlier scores
 _APART, _REMOTE = 1.15, 25.0  # a group's squared distance from fitted rows, over theirs from each other
 _COPIES = 1e-3  # a group's squared spacing, over its squared distance from fitted rows
+_CLEAR = 4.0  # the same ratio, for a group that is no part of a cluster whatever their shapes
+_CLOSED = 0.002  # of a group's links
 _ROUNDS = 8
 
 
@@ -34,24 +37,44 @@ _ROUNDS = 8
 class Novelty:
     group_of: Array  # (n_new,): -1 outside the groups, which are numbered from the heaviest
     uncovered: Array  # (n_new,): far from the fitted rows, but not alone. The groups' rows are among them
+    apart: Array  # as `group_of`, for those groups alone that are not a cluster which has moved or spread
+
+    @classmethod
+    def none(cls, n_new: int) -> Self:
+        return cls(np.full(n_new, -1), np.zeros(n_new, bool), np.full(n_new, -1))
 
     @property
     def n_groups(self) -> int:
         return int(self.group_of.max(initial=-1)) + 1
 
     @classmethod
-    def of(cls, fitted: Coreset, new: Seen) -> Self:
+    def of(cls, fitted: Coreset, labels: Array, new: Seen) -> Self:
+        """`labels` are those of the fitted rows."""
         if len(new.rows) < _FEWEST_ROWS or len(fitted) <= _FITTED_LINKS:
-            return cls(np.full(len(new.rows), -1), np.zeros(len(new.rows), bool))
-        around = _Around.of(*_coordinates(fitted.points, new.rows.points))
+            return cls.none(len(new.rows))
+        before, now = _coordinates(fitted.points, new.rows.points)
+        around = _Around.of(before, now)
         group_of = around.merged(around.spread(around.joined(around.seeds())))
         sizes = np.bincount(group_of + 1)[1:]
         found = [j for j in np.flatnonzero(sizes >= _FEWEST_ROWS) if around.is_new(group_of == j, new.scores)]
         found.sort(key=lambda j: -new.share(group_of == j))
-        numbers = np.full(len(sizes) + 1, -1)
-        numbers[found] = np.arange(len(found))
-        group_of = numbers[group_of]
-        return cls(group_of, (group_of >= 0) | ((new.scores > _UNCOVERED) & around.in_company()))
+        outside = ~np.isin(group_of, found)
+
+        def stands_apart(group: Array) -> bool:
+            host = np.bincount(new.labels[group]).argmax()
+            if around.gap(group) < _CLEAR and overlap(now[group], before[labels == host]):
+                return False
+            return around.is_closed(group) or has_valley(now[group], now[outside & (new.labels == host)])
+
+        apart = [j for j in found if stands_apart(group_of == j)]
+        uncovered = ~outside | ((new.scores > _UNCOVERED) & around.in_company())
+        return cls(_numbered(group_of, found), uncovered, _numbered(group_of, apart))
+
+
+def _numbered(group_of: Array, kept: list[int]) -> Array:
+    numbers = np.full(group_of.max() + 2, -1)
+    numbers[kept] = np.arange(len(kept))
+    return numbers[group_of]
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,10 +147,19 @@ class _Around:
             group_of = np.where(joining, first, group_of)
         return group_of
 
+    def gap(self, group: Array) -> float:
+        """Its squared distance from the fitted rows, over theirs from each other."""
+        gaps = self.to_fitted[group].mean(axis=1)
+        return float(np.median(gaps / (self.spacing[group].astype(np.float64) + 1e-30)))
+
+    def is_closed(self, group: Array) -> bool:
+        """Whether it has hardly a link to the other new rows."""
+        return bool((~group[self.links[group]]).mean() < _CLOSED)
+
     def is_new(self, group: Array, scores: Array) -> bool:
         """Not a surge among the fitted rows, a gap that chance left in them, or copies of an ordinary row."""
         gaps, score = self.to_fitted[group].mean(axis=1), np.median(scores[group])
-        apart = np.median(gaps / (self.spacing[group].astype(np.float64) + 1e-30))
+        apart = self.gap(group)
         if np.median(self.to_new[group, _FITTED_LINKS - 1]) < _COPIES * np.median(gaps):
             return bool(score > _FAR_OUT and apart > _REMOTE)
         sure = beyond_chance(0, self.n_fitted, group.mean(), len(group), len(group) / _LINKS)

@@ -11,8 +11,10 @@ from bigfkc.engine.plan import tile_rows
 from bigfkc.engine.watch import compared_rows
 from bigfkc.metrics.shares import effective_count
 from bigfkc.model import Model
+from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
+from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array
 
 _ROWS_PER_CLUSTER = 32  # that thinning leaves to a rare cluster
@@ -41,8 +43,9 @@ class Seen:
     def share(self, which: Array) -> float:
         return float(self.rows.weights[which].sum() / self.rows.weights.sum())
 
-    def shares(self, n_clusters: int) -> Array:
-        return np.bincount(self.labels, self.rows.weights, n_clusters) / self.rows.weights.sum()
+    def shares(self, which: Array, n_clusters: int) -> Array:
+        """Of all the rows, that these hold in each cluster."""
+        return np.bincount(self.labels, self.rows.weights * which, n_clusters) / self.rows.weights.sum()
 
 
 def labels_of(model: Model, points: Array) -> Array:
@@ -50,6 +53,12 @@ def labels_of(model: Model, points: Array) -> Array:
     for span in _tiles(points, model.n_clusters):
         labels[span] = model.memberships(points[span]).argmax(axis=1)
     return labels
+
+
+def nearest_among(points: Array, queries: Array) -> Array:
+    """For each query, the index of the nearest point."""
+    frame = Centring.of(points)
+    return Neighbours(frame(points))(frame(queries), 1)[0][:, 0]
 
 
 def reference_rows(fitted: Fitted) -> tuple[Coreset, Array]:

@@ -16,7 +16,7 @@ from bigfkc.engine.planner import plan_for
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
-from bigfkc.engine.update import LOYALTY, update_plan, updated
+from bigfkc.engine.update import Folding, update_plan, updated
 from bigfkc.errors import InputError, listing
 from bigfkc.notes import Choice
 from bigfkc.options import LabelOptions, Options
@@ -141,22 +141,13 @@ class Run:
     @classmethod
     def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
         k, blocks = fitted.n_clusters, blocks_for(source.layout, fitted.n_clusters, options.top)
-        held = 3 * sum(array.nbytes for array in flatten(fitted)[1].values())
-        memory = labelling_memory(source, blocks, k, options.top, held)
+        memory = labelling_memory(source, blocks, k, options.top, 3 * _stored_bytes(fitted))
         memory = with_comparing(memory, source, fitted.summary.points.shape[1])
         plan = replace(fitted.plan, block_shape=blocks.shape)
         return cls(source, options, plan, k, Resources.of(options, memory), lambda scan: (fitted, None))
 
     @classmethod
-    def updating(
-        cls,
-        source: Source,
-        options: LabelOptions,
-        old: Fitted,
-        core: Core,
-        decay: float = 0.0,
-        loyalty: float = LOYALTY,
-    ) -> Self:
+    def updating(cls, source: Source, options: LabelOptions, old: Fitted, core: Core, how: Folding) -> Self:
         if core.takes_dissimilarities:
             raise InputError(
                 "A model of a precomputed matrix cannot be updated. Cluster the enlarged matrix instead."
@@ -168,11 +159,13 @@ class Run:
         )
 
         def fit(scan: Scan) -> tuple[Fitted, None]:
-            return updated(old, learner, scan, decay, loyalty), None
+            return updated(old, learner, scan, how), None
 
-        memory = fitting_memory(plan, source, learner, options.top, len(old.summary))
+        most = how.most_clusters(k)
+        memory = fitting_memory(plan, source, learner.up_to(most), options.top, len(old.summary))
+        memory = replace(memory, held=memory.held + 2 * _stored_bytes(old))
         memory = with_comparing(memory, source, old.summary.points.shape[1])
-        return cls(source, options, plan, k, Resources.of(options, memory), fit, learner)
+        return cls(source, options, plan, most, Resources.of(options, memory), fit, learner)
 
     @property
     def blocks(self) -> Blocks:
@@ -197,6 +190,10 @@ class Run:
         with self.resources.executor() as executor:
             executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
             yield Scan(source, blocks, executor, self.options.missing == "error", threads=self.threads)
+
+
+def _stored_bytes(fitted: Fitted) -> int:
+    return sum(array.nbytes for array in flatten(fitted)[1].values())
 
 
 @contextmanager

@@ -1,26 +1,49 @@
-"""Folding new rows into a fitted model, with each cluster keeping its number."""
+"""Folding new rows into a fitted model, with each cluster keeping its number and its meaning."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.fitted import Fitted, Renumbered
+from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
+from bigfkc.engine.novelty import Novelty
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan, calibration_rows
+from bigfkc.engine.reference import Seen, labels_of, nearest_among, reference_rows, thinned_by_cluster
+from bigfkc.engine.refit import KEPT, Refit
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.coresets import condensed_batches, within_clusters
 from bigfkc.engine.strategies.single_pass import SinglePass
-from bigfkc.metrics.indices import thinned
-from bigfkc.metrics.matching import best_order
-from bigfkc.notes import Notes
+from bigfkc.model import Model
+from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset, coreset_of
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.memberships import masses
+from bigfkc.protocol import Arrivals, Extensible
 from bigfkc.values import Array
 
-LOYALTY = 0.25  # a fresh start replaces the old clusters only if its objective is lower by this share
+_LOYALTY = 0.25  # a fresh start replaces the old clusters only if its objective is lower by this share
+_PROVISIONAL_LOYALTY = 0.01
+_DAMPED = 0.1  # the most that new rows weigh beside the earlier ones, in a second try
+_FAINTEST = 1e-12  # of the heaviest new point, so that decay never takes a weight to zero
+
+# What an update notes under `learned`. They describe that run, and the next one drops them.
+MOVEMENT = ("moved", "radius_before", "share_kept")
+NEW_CLUSTERS, LEFT_OUT, HELD_BACK = "new_clusters", "left_out", "held_back"
+_OF_ONE_RUN = (*MOVEMENT, NEW_CLUSTERS, LEFT_OUT, HELD_BACK, "sweep")
+
+
+@dataclass(frozen=True)
+class Folding:
+    decay: float = 0.0
+    grow: bool = False
+    # The rows so far may be one corner of the data, as between a stream's batches: any cluster may give way.
+    provisional: bool = False
+
+    def most_clusters(self, n_clusters: int) -> int:
+        return n_clusters + self.grow * max(32, n_clusters // 4)
 
 
 def update_plan(old: Fitted) -> Plan:
@@ -31,45 +54,154 @@ def update_plan(old: Fitted) -> Plan:
     )
 
 
-def updated(old: Fitted, learner: Learner, scan: Scan, decay: float, loyalty: float) -> Fitted:
-    """The scaling and the hints stay. A coreset's kernel is fitted anew; that of medoids is kept."""
-    size, seed, strategy = old.plan.summary_size, old.plan.seed, strategy_of(old.plan)
-    batches, new_rows = condensed_batches(scan, update_plan(old), old.preparation, old.n_clusters)
+def updated(old: Fitted, learner: Learner, scan: Scan, how: Folding) -> Fitted:
+    """The scaling and the hints stay. A model is extended if its core can do that, and else fitted again."""
+    size, seed, strategy, core = old.plan.summary_size, old.plan.seed, strategy_of(old.plan), learner.core
+    extends = not how.provisional and isinstance(core, Extensible) and core.extends(old.model)
+    batches, rows = condensed_batches(scan, update_plan(old), old.preparation, old.n_clusters)
+    assert rows is not None  # the pass has refused an input without a usable row
     rng = keyed_rng(seed, "update")
-    new = coreset_of(Coreset.joined(strategy.reduced(scan, learner, batches, size)), size, rng, rounds=2)
-    data = _joined(strategy.carried(old, rng), new, decay)
+    batches = batches if extends else strategy.reduced(scan, learner, batches, size)
+    new = coreset_of(Coreset.joined(batches), size, rng, rounds=2)
+    intake = _Intake.of(old, strategy.carried(old, rng), new, rows, how)
 
-    model = learner.final(scan, data, old.core_model, representative=strategy.representative, loyalty=loyalty)
-    before, after = old.model.memberships(data.points), model.memberships(data.points)
-    order = best_order((before.T * data.weights) @ after)
-    movement = _movement(old, data, before, after[:, order], model.m)
-    model = Renumbered(model, order, m=model.m, notes=model.notes + Notes(learned=movement))
+    if extends and isinstance(core, Extensible):
+        model = core.extended(old.model, intake.arrivals, rng)
+        model = _afresh(model, Choice("update", "extended", "the kernel and the centres stay as they were"))
+    else:
+        model, intake = _refitted(learner, scan, intake, how)
+    data, k = intake.data, old.n_clusters
+    outcome = {NEW_CLUSTERS: np.arange(k, model.n_clusters), LEFT_OUT: intake.left_out}
+    model = model.noting(Notes(learned=_movement(old, model, data) | outcome))
     fitted = replace(old, model=model, summary=within_clusters(data, model, size, rng))
-    if old.outliers is None or new_rows is None:
-        return replace(fitted, outliers=None, drawn_rows=None)
-    count = calibration_rows(data.points.shape[1])
-    rows = thinned(_joined(thinned(old.raw_rows, count), new_rows, decay), count)
-    return replace(fitted, outliers=OutlierScale.of(model, rows, seed), drawn_rows=rows)
+    if old.outliers is None:
+        return replace(fitted, drawn_rows=None)
+    rows, labels = intake.arrivals.remembered, intake.arrivals.remembered_labels
+    if not extends:  # the new rows are known by the labels that they are about to get
+        first = 0 if how.provisional else len(intake.earlier_labels)
+        labels = np.r_[labels[:first], labels_of(model, rows.points[first:])]
+    rows, labels = thinned_by_cluster(rows, labels, calibration_rows(data.points.shape[1]), rng)
+    return replace(fitted, outliers=OutlierScale.of(model, rows, seed), drawn_rows=rows, first_labels=labels)
 
 
-def _joined(earlier: Coreset, new: Coreset, decay: float) -> Coreset:
-    faded = np.maximum(earlier.weights * (1 - decay), 1e-12 * new.weights.max())
-    return Coreset.joined([replace(earlier, weights=faded), new])
+@dataclass(frozen=True, eq=False)
+class _Intake:
+    """The new rows, less any group apart that gets no cluster: folded in, it would take over another's."""
+
+    old: Fitted
+    decay: float
+    earlier: Coreset
+    earlier_rows: Coreset
+    earlier_labels: Array
+    new: Coreset
+    seen: Seen  # rows drawn from those that `new` stands for
+    novelty: Novelty
+    n_grown: int  # the heaviest so many of the groups apart
+
+    @classmethod
+    def of(cls, old: Fitted, earlier: Coreset, new: Coreset, rows: Coreset, how: Folding) -> Self:
+        (before, labels), seen, k = reference_rows(old), Seen.by(old, rows), old.n_clusters
+        judged = old.outliers is not None and not how.provisional
+        novelty = Novelty.of(before, labels, seen) if judged else Novelty.none(len(rows))
+        weights = np.bincount(novelty.apart + 1, rows.weights)[1:]
+        n_grown = min(int((weights >= (old.plan.min_cluster_size or 0)).sum()), how.most_clusters(k) - k)
+        return cls(old, how.decay, earlier, before, labels, new, seen, novelty, n_grown)
+
+    @property
+    def left_out(self) -> Array:
+        """Each such group's share of the new rows."""
+        weights = self.seen.rows.weights
+        return np.bincount(self.novelty.apart + 1, weights)[1 + self.n_grown :] / weights.sum()
+
+    @cached_property
+    def taken(self) -> Coreset:
+        if not len(self.left_out):
+            return self.new
+        return self.new[
+            self.novelty.apart[nearest_among(self.seen.rows.points, self.new.points)] < self.n_grown
+        ]
+
+    @cached_property
+    def data(self) -> Coreset:
+        return self._joined(self.earlier, self.taken)
+
+    @cached_property
+    def arrivals(self) -> Arrivals:
+        apart, k = self.novelty.apart, self.old.n_clusters
+        taken = apart < self.n_grown
+        rows, labels = self.seen.rows[taken], np.where(apart < 0, self.seen.labels, k + apart)[taken]
+        return Arrivals(
+            rows,
+            labels,
+            self.novelty.uncovered[taken],
+            k + self.n_grown,
+            self._joined(self.earlier_rows, rows),
+            np.r_[self.earlier_labels, labels].astype(np.int32),
+            forgets=self.decay > 0,
+        )
+
+    def refit(self, learner: Learner, scan: Scan) -> Refit:
+        rows, labels = self.arrivals.remembered, self.arrivals.remembered_labels
+        bound = (np.arange(len(labels)) < len(self.earlier_labels)) | (labels >= self.old.n_clusters)
+        return Refit(self.old, learner, scan, rows[bound], labels[bound])
+
+    def damped(self) -> Coreset:
+        share = _DAMPED * self.earlier.weights.sum() / self.new.weights.sum()
+        return Coreset.joined([self.earlier, self.taken.reweighted(min(share, 0.5))])
+
+    def _joined(self, earlier: Coreset, new: Coreset) -> Coreset:
+        faded = np.maximum(earlier.weights * (1 - self.decay), _FAINTEST * self.new.weights.max())
+        return Coreset.joined([replace(earlier, weights=faded), new])
 
 
-def _movement(old: Fitted, data: Coreset, before: Array, after: Array, m: float) -> dict[str, Array]:
-    """Measured among the prepared points, since the two models' kernel spaces differ."""
-    points = old.summary.points.astype(np.float64)
-    mass = masses(old.model.memberships(old.summary.points).astype(np.float64), old.summary.weights, old.m)
-    origin = points.mean(axis=0)
-    points -= origin
-    centres = mass.T @ points
-    radii = np.sqrt(np.maximum(mass.T @ (sq_norms(points) + old.summary.scatter) - sq_norms(centres), 0))
-    moved = np.sqrt(
-        sq_norms(masses(after.astype(np.float64), data.weights, m).T @ (data.points - origin) - centres)
-    )
-    was, now, k = before.argmax(axis=1), after.argmax(axis=1), old.n_clusters
-    kept = np.bincount(was, data.weights * (was == now), k) / np.maximum(
-        np.bincount(was, data.weights, k), 1e-300
-    )
-    return {"moved": moved, "radius_before": radii, "share_kept": kept}
+def _refitted(learner: Learner, scan: Scan, intake: _Intake, how: Folding) -> tuple[Model, _Intake]:
+    """The boldest fit under which the earlier rows keep their numbers, and the rows that it took in."""
+    old, anew = intake.old, strategy_of(intake.old.plan).representative
+    if how.provisional:
+        refit = intake.refit(learner, scan)
+        return refit.on(intake.data, "fit", representative=anew, loyalty=_PROVISIONAL_LOYALTY), intake
+    for tried in [intake, replace(intake, n_grown=0)] if intake.n_grown else [intake]:
+        refit, name = tried.refit(learner, scan), f"fit with {tried.n_grown} more"
+        if refit.is_kept_by(model := refit.on(tried.data, name, representative=anew, loyalty=_LOYALTY)):
+            return model, tried
+        data = tried.data if tried.n_grown else tried.damped()
+        if refit.is_kept_by(model := refit.on(data, f"careful {name}", representative=False, loyalty=1.0)):
+            reason = f"a free fit would have renumbered over {1 - KEPT:.0%} of the earlier rows, or a cluster"
+            return _choosing(model, Choice("update", "restrained", reason)), tried
+    model = _afresh(old.model, Choice("update", "none", "every fit would have renumbered earlier rows"))
+    return model.noting(Notes(learned={HELD_BACK: np.array([True])})), tried
+
+
+def _afresh(model: Model, choice: Choice) -> Model:
+    """An earlier model, without what it had to say of earlier runs."""
+    learned = {name: array for name, array in model.notes.learned.items() if name not in _OF_ONE_RUN}
+    return _choosing(replace(model, notes=Notes(model.notes.choices, learned=learned)), choice)
+
+
+def _choosing(model: Model, choice: Choice) -> Model:
+    others = (other for other in model.notes.choices if other.name != choice.name)
+    return replace(model, notes=replace(model.notes, choices=(*others, choice)))
+
+
+def _movement(old: Fitted, model: Model, data: Coreset) -> dict[str, Array]:
+    """Of the old clusters. Measured among the prepared points, since two models' kernel spaces may differ."""
+    k, origin = old.n_clusters, old.summary.points.mean(axis=0, dtype=np.float64)
+    centres, squares = _moments(old.model, old.summary, origin)
+    moved = np.sqrt(sq_norms(_moments(model, data, origin)[0][:k] - centres))
+    radii = np.sqrt(np.maximum(squares - sq_norms(centres), 0))
+    was, now, weights = *(labels_of(m, old.summary.points) for m in (old.model, model)), old.summary.weights
+    kept = np.bincount(was, weights * (was == now), k) / np.maximum(np.bincount(was, weights, k), 1e-300)
+    return dict(zip(MOVEMENT, (moved, radii, kept), strict=True))
+
+
+def _moments(model: Model, data: Coreset, origin: Array) -> tuple[Array, Array]:
+    """Each cluster's mean and mean square about the origin, under the masses w u^m."""
+    sums = np.zeros((model.n_clusters, len(origin) + 2))
+    for first in range(0, len(data), step := max(256, 2**20 // max(sums.shape))):
+        part = data[first : first + step]
+        points, u = part.points - origin, model.memberships(part.points).astype(np.float64)
+        sums += (
+            (u**model.m).T * part.weights @ np.c_[points, sq_norms(points) + part.scatter, np.ones(len(u))]
+        )
+    sums /= np.maximum(sums[:, -1:], 1e-300)
+    return sums[:, :-2], sums[:, -2]

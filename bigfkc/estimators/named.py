@@ -5,13 +5,13 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.run import Run
+from bigfkc.engine.update import Folding
 from bigfkc.estimators.base import Clusterer
 from bigfkc.options import Options
 from bigfkc.protocol import Core
 from bigfkc.signatures import takes
 
 # Early batches may be one corner of the data, so their solution gets little benefit of the doubt.
-_LOYALTY = 0.01
 _SHARED = """
 
 On Zarr or Dask input, or a path, every per-row result is a lazy Dask array. A row with NaN, infinity or a
@@ -76,7 +76,7 @@ class _Incremental(Clusterer):
             return self.fit(X, sample_weight=sample_weight)
         source, options, lazy = self._new_rows(X, sample_weight)
         return self._fit(
-            Run.updating(source, options, self.model_, core_for(options), loyalty=_LOYALTY), lazy
+            Run.updating(source, options, self.model_, core_for(options), Folding(provisional=True)), lazy
         )
 
 

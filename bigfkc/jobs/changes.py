@@ -20,19 +20,12 @@ class Baseline:
 
     result: Result
 
-    def require_drift(self) -> None:
-        if self.result.model.outliers is None:
-            raise InputError(
-                f"--fail-on-drift needs outlier scores, and the model in {self.result.path} is from a "
-                "version without them. Fit it again, or leave the option out."
-            )
-
     def compared(self, report: dict[str, Any], fitted: Fitted, statistics: Statistics) -> dict[str, Any]:
         """The report of a run that `fitted` has labelled, with its drift and the warnings that go with it."""
         old, updated = self.result.model, report["command"] == "update"
         if old.outliers is None or (statistics.sample is None and statistics.weights.any()):
             return report  # a released model, or blocks that were labelled without a sample
-        drift = Drift.of(old, statistics, own_labels=not updated)
+        drift = Drift.of(old, statistics, own_scores=not updated)
         (before, n_before), (now, n_now) = self._skipped(), _skipped(report)
         reasons, warnings = list(drift.reasons), []
         if has_risen(before, n_before, now, n_now, least=_SKIPPED_JUMP):
@@ -75,6 +68,14 @@ def _skipped(report: dict[str, Any]) -> tuple[float, float]:
     masked = report.get("rows_masked", 0)
     inside = max(report["rows"] - masked, 1)
     return (report["rows_skipped"] - masked) / inside, inside
+
+
+def require_scores(result: Result, option: str) -> None:
+    if result.model.outliers is None:
+        raise InputError(
+            f"{option} needs outlier scores, and the model in {result.path} is from a version without them. "
+            "Fit it again, or leave the option out."
+        )
 
 
 def fail_if_drifted(result: Result) -> None:

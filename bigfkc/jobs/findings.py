@@ -8,6 +8,7 @@ import numpy as np
 
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.update import HELD_BACK, LEFT_OUT, MOVEMENT, NEW_CLUSTERS
 from bigfkc.errors import listing
 from bigfkc.metrics.indices import validity_indices
 from bigfkc.metrics.statistics import Statistics
@@ -23,9 +24,8 @@ def findings(
     strategy, tree = strategy_of(plan), fitted.model.tree
     learned = dict(notes.learned)
     sweep = [{"n_clusters": int(n), "score": score} for n, score in learned.pop("sweep", ())]
-    movement = {
-        name: learned.pop(name) for name in ("moved", "radius_before", "share_kept") if name in learned
-    }
+    movement = {name: learned.pop(name) for name in MOVEMENT if name in learned}
+    grown, left_out, held_back = (learned.pop(name, ()) for name in (NEW_CLUSTERS, LEFT_OUT, HELD_BACK))
     indices = validity_indices(fitted.model, fitted.summary, statistics) if statistics.weights.any() else {}
     encoding = fitted.preparation.encoding
     listed = statistics.feature_sums.size and k * layout.n_features <= _MOST_LISTED
@@ -60,12 +60,14 @@ def findings(
             *layout.warnings,
             *notes.warnings,
             *_doubts(command, layout, statistics),
+            *(_not_learned(left_out, held_back) if command == "update" else ()),
             *more_warnings,
         ],
         "convergence": notes.history,
         "sweep": sweep or None,
         "learned": {name: array for name, array in learned.items() if array.size <= _MOST_LISTED},
         "movement": movement if command == "update" else None,
+        "new_clusters": grown if command == "update" else None,
         "drift": None,
         "hints_satisfied": None,
     }
@@ -84,6 +86,22 @@ def _doubts(command: str, layout: Layout, statistics: Statistics) -> list[str]:
         )
     if command == "cluster" and len(empty := np.flatnonzero(statistics.sizes == 0)):
         doubts.append(f"No row is labelled with cluster {listing(map(str, empty))}. Try fewer clusters.")
+    return doubts
+
+
+def _not_learned(left_out: Any, held_back: Any) -> list[str]:
+    doubts = []
+    if n := len(left_out):
+        doubts.append(
+            f"{n} new group{'s' * (n > 1)}, with {sum(left_out):.1%} of the rows, got no cluster. Those rows "
+            "carry the nearest cluster's label, and were not folded into the model. Add --grow, or if that "
+            "was given, cluster the data again."
+        )
+    if len(held_back):
+        doubts.append(
+            "The clusters were left as they were, because following the new rows would have passed their "
+            "numbers to other rows. Cluster the data again if they no longer fit."
+        )
     return doubts
 
 

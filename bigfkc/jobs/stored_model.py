@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bigfkc.engine.run import Run, matching_source
-from bigfkc.jobs.changes import Baseline, fail_if_drifted
+from bigfkc.jobs.changes import Baseline, fail_if_drifted, require_scores
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
@@ -27,14 +27,13 @@ def run_from(
     planned: Callable[[Source, LabelOptions], Run],
     progress: Progress | None,
 ) -> Result:
-    baseline = Baseline(earlier)
     if options.fail_on_drift:
-        baseline.require_drift()
+        require_scores(earlier, "--fail-on-drift")
     with explained_faults():
         source, matched = _matching_source(data, options, earlier)
         recorded = {"model": earlier.header["model"]} | core_options(earlier) | recorded_options(matched)
         run, reads = planned(source, matched), (earlier.store.location,)
-        result = run_job(Job(command, run, locate(output), recorded, progress, reads, baseline))
+        result = run_job(Job(command, run, locate(output), recorded, progress, reads, Baseline(earlier)))
     if options.fail_on_drift:
         fail_if_drifted(result)
     return result

@@ -8,7 +8,9 @@ from numpy.typing import ArrayLike
 
 from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.run import Run
+from bigfkc.engine.update import Folding
 from bigfkc.errors import InputError
+from bigfkc.jobs.changes import require_scores
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.jobs.stored_model import core_options, inherited, run_from
 from bigfkc.options import Options, UpdateOptions
@@ -27,6 +29,7 @@ def update(
     output: Path,
     *,
     decay: float | None = None,
+    grow: bool = False,
     fail_on_drift: bool = False,
     array: str | None = None,
     columns: str | Sequence[str] | None = None,
@@ -62,9 +65,10 @@ def update(
     """
     given, earlier = UpdateOptions.among(locals()), open_result(result)
     options = UpdateOptions.parse(inherited(earlier, "top", "weights") | given)
-    planned = partial(
-        Run.updating, old=earlier.model, core=algorithm or _core_of(earlier), decay=options.decay
-    )
+    if options.grow:
+        require_scores(earlier, "--grow")
+    how = Folding(options.decay, options.grow)
+    planned = partial(Run.updating, old=earlier.model, core=algorithm or _core_of(earlier), how=how)
     return run_from(earlier, "update", input, output, options, planned, progress)
 
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfkc.algorithms.base import KernelCore
-from bigfkc.algorithms.kernel_fcm import refinement
-from bigfkc.algorithms.kernel_fcm.graph_model import iterated_points
+from bigfkc.algorithms.kernel_fcm import graph_extension, refinement
+from bigfkc.algorithms.kernel_fcm.graph_model import GraphModel, iterated_points
 from bigfkc.algorithms.kernel_fcm.means import KernelMeans
 from bigfkc.algorithms.loop import Step, UpdateRule
 from bigfkc.kernels.base import Centres, Kernel
 from bigfkc.kernels.catalogue import KERNELS
 from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Notes
-from bigfkc.protocol import Problem
+from bigfkc.protocol import Arrivals, Problem
 from bigfkc.values import Array
 
 
@@ -65,3 +65,10 @@ class KFCM(MeansCore):
 
     def refined(self, model: Model, sums: Array) -> Model:
         return refinement.refined(model, sums)
+
+    def extends(self, model: Model) -> bool:
+        return isinstance(model, GraphModel)
+
+    def extended(self, model: Model, arrivals: Arrivals, rng: np.random.Generator) -> Model:
+        assert isinstance(model, GraphModel)
+        return graph_extension.extended(model, arrivals, rng)

@@ -45,7 +45,8 @@ class Projection(Value, name="graph-projection"):
         """The rows' coordinates, and the squared length of what the projection leaves out; both float32."""
         if self.axes is None:
             return self.frame(rows), np.zeros(len(rows), np.float32)
-        placed, left_out = np.empty((len(rows), N_AXES), np.float32), np.empty(len(rows), np.float32)
+        placed = np.empty((len(rows), self.axes.shape[1]), np.float32)  # an update may have added axes
+        left_out = np.empty(len(rows), np.float32)
         step = max(WIDTH, _BLOCK_VALUES // rows.shape[1])
         for first in range(0, len(rows), step):
             block = slice(first, first + step)

@@ -1,0 +1,180 @@
+"""A graph model taken on to new rows. Its cells and centres stay, so its clusters keep their meaning.
+
+Landmarks are added where new rows lie beyond the old ones, and retired where the data has left. A new
+cluster gets a cell, a dimension of the kernel, and a leaf of the tree.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bigfkc.algorithms.kernel_fcm.graph_model import GraphModel
+from bigfkc.kernels.graph.grafting import grafted
+from bigfkc.kernels.graph.kernel import GraphCentres
+from bigfkc.kernels.graph.landmarks import N_BLENDED, Landmarks
+from bigfkc.notes import Choice
+from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.numerics.distances import distinct, sq_distances, sq_norms, unit_rows
+from bigfkc.numerics.inverted_file import group_means
+from bigfkc.numerics.neighbours import Neighbours
+from bigfkc.protocol import Arrivals
+from bigfkc.values import Array
+
+MOST_ADDED = 8192  # landmarks, over any run of updates
+_MOST_AXES = 96
+_ROWS_PER_LANDMARK, _FEWEST, _ALWAYS_ALLOWED = 6, 16, 64  # the last two are landmarks of one cluster
+_NEIGHBOURS = 5
+_FORGOTTEN = 0.05  # of a cluster's weight: its lightest rows, which decay has worn down
+_DESERTED = 6.0  # a landmark's squared distance from the remembered rows, over their own spacing
+
+
+def extended(model: GraphModel, arrivals: Arrivals, rng: np.random.Generator) -> GraphModel:
+    k, n_cells = model.n_clusters, len(model.kernel.features)
+    landmarks, n_added = _with_axes(model.kernel.landmarks, arrivals, k), model.n_added
+    model = replace(model, kernel=replace(model.kernel, landmarks=landmarks))
+    for _ in range(arrivals.n_clusters - k):
+        model = _with_cluster(model, arrivals, rng)
+    if arrivals.uncovered.any():
+        points, reach, labels = _new_landmarks(landmarks, arrivals, rng)
+        cells = n_cells + labels - k
+        if (known := labels < k).any():
+            nearest = landmarks.in_cells(landmarks.place(points[known], np.zeros_like(reach[known]))[0])
+            cells[known] = model.tree.within(nearest.nearest[:, 0], labels[known])
+        landmarks, n_added = landmarks.with_scattered(points, reach, cells), n_added + len(points)
+
+    cluster_of = model.tree.labels[landmarks.in_cells(landmarks.themselves()).nearest[:, 0]]
+    kept = ~_deserted(landmarks, cluster_of, arrivals) if arrivals.forgets else np.ones(len(landmarks), bool)
+    added = np.flatnonzero(kept & (np.arange(len(kept)) >= len(kept) - n_added))
+    kept[added] = _evenly(cluster_of[added], MOST_ADDED, rng)
+    if not kept.all():
+        landmarks = landmarks.only(kept)
+
+    kernel, n_added = replace(model.kernel, landmarks=landmarks), int(kept[added].sum())
+    count = Choice("landmarks", len(landmarks), f"{n_added:,} of them came with updates")
+    stale = ("landmarks", "n_clusters") if model.n_clusters > k else ("landmarks",)
+    notes = replace(model.notes, choices=(*(c for c in model.notes.choices if c.name not in stale), count))
+    return replace(
+        model, kernel=kernel, centres=replace(model.centres, kernel=kernel), n_added=n_added, notes=notes
+    )
+
+
+def _with_axes(landmarks: Landmarks, arrivals: Arrivals, k: int) -> Landmarks:
+    """The fitted rows' principal axes may miss the very direction in which a new cluster stands apart.
+
+    The old landmarks lie at 0 on a further axis, so their order of distance from any row is unchanged.
+    """
+    projection = landmarks.projection
+    if projection.axes is None or arrivals.n_clusters == k:
+        return landmarks
+    axes = projection.axes[:, projection.axes.any(axis=0)].astype(np.float64)
+    for cluster in range(k, min(arrivals.n_clusters, k + _MOST_AXES - axes.shape[1])):
+        mean = projection.frame(arrivals.rows.points[arrivals.labels == cluster]).mean(axis=0, dtype=float)
+        rest = mean - axes @ (mean @ axes)
+        if rest @ rest > 1e-4 * (mean @ mean):
+            axes = np.c_[axes, unit_rows(rest[None]).T]
+    width = max(-(-axes.shape[1] // 4) * 4, projection.axes.shape[1])  # four are projected at a time
+
+    def padded(table: Array) -> Array:
+        return np.ascontiguousarray(np.pad(table, ((0, 0), (0, width - table.shape[1]))), np.float32)
+
+    return replace(
+        landmarks,
+        projection=replace(projection, axes=padded(axes)),
+        points=padded(landmarks.points),
+        lists=landmarks.lists and replace(landmarks.lists, centres=padded(landmarks.lists.centres)),
+    )
+
+
+def _with_cluster(model: GraphModel, arrivals: Arrivals, rng: np.random.Generator) -> GraphModel:
+    """The next number, as yet without landmarks."""
+    k, kernel = model.n_clusters, model.kernel
+    features = np.pad(kernel.features, (0, 1))
+    # Features that are plain coordinates may lie anywhere, so the new cell stands off from all of them.
+    features[-1, -1] = max(1.0, np.abs(features).max())
+    kernel = replace(kernel, features=features)
+    positions = np.r_[np.pad(model.centres.positions, ((0, 0), (0, 1))), features[-1:]]
+
+    rows, labels = arrivals.remembered, arrivals.remembered_labels
+    weights = np.maximum(np.bincount(labels, rows.weights, k + 1)[: k + 1], 1e-12 * rows.weights.min())
+    means = _means(kernel.landmarks, model.tree.labels, rows, labels, k + 1)
+    layout = model.cell_layout
+    if layout is not None:
+        places = group_means(layout, np.ones(len(layout)), model.tree.labels)
+        beside = places[sq_norms(means[:k] - means[k]).argmin()]
+        layout = np.r_[layout, _free_place(layout, beside, rng)].astype(np.float32)
+    return replace(
+        model,
+        kernel=kernel,
+        centres=GraphCentres(kernel, positions, model.centres.truncated),
+        cluster_tree=grafted(model.tree, means, weights),
+        cell_layout=layout,
+    )
+
+
+def _means(landmarks: Landmarks, cell_labels: Array, rows: Coreset, labels: Array, k: int) -> Array:
+    """Of the first k clusters. One too rare to have a remembered row goes by its landmarks."""
+    own = cell_labels[landmarks.in_cells(landmarks.themselves()).nearest[:, 0]]
+    points = np.r_[landmarks.projection(rows.points)[0], landmarks.points].astype(np.float64)
+    labels, weights = np.r_[labels, own], np.r_[rows.weights, np.full(len(own), 1e-9 * rows.weights.min())]
+    totals = np.maximum(np.bincount(labels, weights, k), 1e-300)
+    return (np.array([np.bincount(labels, weights * column, k) for column in points.T]) / totals).T[:k]
+
+
+def _free_place(layout: Array, beside: Array, rng: np.random.Generator) -> Array:
+    """Of some places on the map near `beside`, the one with the most room."""
+    step = 0.5 * np.sqrt(sq_norms(layout - layout.mean(axis=0)).mean())
+    places = beside + step * unit_rows(rng.standard_normal((32, layout.shape[1])))
+    return places[[sq_distances(places, layout.astype(np.float64)).min(axis=1).argmax()]]
+
+
+def _new_landmarks(
+    landmarks: Landmarks, arrivals: Arrivals, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """Their points, reaches and clusters. They are rows, or means, as the old ones are.
+
+    In many dimensions a mean lies nearer to every row than other rows do, and would outvote them.
+    """
+    placed, left_out = landmarks.projection(arrivals.rows.points)
+    rows, parts = Coreset(placed, arrivals.rows.weights, left_out), {}
+    for cluster in np.unique(arrivals.labels[arrivals.uncovered]):
+        own = rows[arrivals.uncovered & (arrivals.labels == cluster)]
+        most = max(_ALWAYS_ALLOWED, len(landmarks) * len(own) // len(rows))
+        if landmarks.are_points:
+            parts[cluster] = own[rng.permutation(distinct(own.points))[:most]]
+        else:
+            parts[cluster] = coreset_of(own, min(max(len(own) // _ROWS_PER_LANDMARK, _FEWEST), most), rng, 2)
+    new = Coreset.joined(list(parts.values()))
+    points = new.points.astype(np.float32)
+    around = Neighbours(placed)(points, min(_NEIGHBOURS + 1, len(placed)))[1][:, -1]
+    reach = np.maximum(around + new.scatter, landmarks.reach.min()).astype(np.float32)
+    return points, reach, np.repeat(list(parts), [len(part) for part in parts.values()])
+
+
+def _deserted(landmarks: Landmarks, cluster_of: Array, arrivals: Arrivals) -> Array:
+    """Those far from every row that still has weight, so that another cluster may move in.
+
+    Weight is judged within each cluster, so one that fades as a whole keeps its ground.
+    """
+    rows, labels = arrivals.remembered, arrivals.remembered_labels
+    points, deserted = landmarks.projection(rows.points)[0], np.zeros(len(landmarks), bool)
+    for cluster in np.unique(labels):
+        weights = np.sort(rows.weights[labels == cluster])
+        least = weights[np.searchsorted(np.cumsum(weights), _FORGOTTEN * weights.sum())]
+        live = points[(labels == cluster) & (rows.weights >= least)]
+        live, own = live[distinct(live)], np.flatnonzero(cluster_of == cluster)
+        if len(live) <= 4 * _NEIGHBOURS or len(own) <= N_BLENDED:
+            continue
+        search = Neighbours(live)
+        spacing = np.quantile(search(live, _NEIGHBOURS + 1)[1][:, -1], 0.9)
+        gaps = search(landmarks.points[own], _NEIGHBOURS)[1][:, -1]
+        deserted[own] = gaps > max(_DESERTED * spacing, np.sort(gaps)[N_BLENDED])
+    return deserted
+
+
+def _evenly(labels: Array, count: int, rng: np.random.Generator) -> Array:
+    """A mask that keeps at most `count`, taking from the largest classes first."""
+    order = np.lexsort((rng.random(len(labels)), labels))
+    ranks = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    kept = np.zeros(len(labels), bool)
+    kept[order[np.argsort(ranks, kind="stable")[:count]]] = True
+    return kept
