@@ -10,6 +10,7 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import fewest_clusters, hints_for
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.learner import Learner
+from bigfkc.engine.listing import cluster_lister
 from bigfkc.engine.memory import fitting_memory, labelling_memory, with_comparing
 from bigfkc.engine.plan import Plan, blocks_for, written_block_bytes
 from bigfkc.engine.planner import plan_for
@@ -28,6 +29,7 @@ from bigfkc.runtime.progress import log
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
+from bigfkc.storage.places.long_listing import listing_by
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import flatten
 
@@ -49,7 +51,8 @@ def source_for(
         kinds=kinds,
         with_ids=with_ids,
     )
-    source = retried(open_source)(data, selection, weights=None if named else options.weights)
+    with listing_by(cluster_lister(options)):
+        source = retried(open_source)(data, selection, weights=None if named else options.weights)
     for note in source.layout.notes:
         log.info(note)
     return source.described(keeps_missing=True) if options.missing == "impute" else source

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bigfkc.engine.listing import listed_by, listed_here
 from bigfkc.engine.reading import BlockRange, Usable, stacked
-from bigfkc.retry import retried
 from bigfkc.runtime.executor import Executor, Finished
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.blocks import Blocks, Box
@@ -126,8 +126,8 @@ class Scan:
         """Summaries that cover a store's objects. The workers share the listing of a large run's stores."""
         few_stores = len(self.source.layout.locations) < _LARGEST_GROUP
         if self.executor.in_one_process or tasks_per_group(len(self.blocks)) == 1 or not few_stores:
-            return [_summarised(summarise, place.entries)]
-        return self.map(_summarised, summarise, retried(place.listings)(self.executor.slots))
+            return listed_here(place, summarise)
+        return listed_by(self.executor, place, summarise)
 
     def once(self, name: str, compute: Callable[[], State]) -> State:
         """A step that is not repeated when the run resumes."""
@@ -172,11 +172,6 @@ def _around(blocks: Blocks, indices: range) -> Box:
     corners = np.array(np.unravel_index(np.arange(indices.start, indices.stop), blocks.counts))
     stop = np.minimum((corners.max(axis=1) + 1) * blocks.shape, blocks.grid)
     return Box(tuple((corners.min(axis=1) * blocks.shape).tolist()), tuple(stop.tolist()))
-
-
-@retried
-def _summarised(summarise: Callable[[Iterator[Entry]], Part], listing: Callable[[], Iterator[Entry]]) -> Part:
-    return summarise(listing())
 
 
 def _pick(_: None, item: tuple[BlockRange, Array]) -> Usable:

@@ -96,7 +96,9 @@ def cluster(
     options, began = Options.parse(Options.among(locals())), time.monotonic()
     core, location = core_for(options), locate(output)
     with explained_faults():
-        run = Run.clustering(_source(input, options, ResultStore(location)), options, core)
+        # A dry run needs no cluster, not even to list its input.
+        opening = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
+        run = Run.clustering(_source(input, opening, ResultStore(location)), options, core)
         job = Job("cluster", run, location, recorded_options(options, run.hints), progress, began=began)
         if not dry_run:
             return run_job(job)

@@ -60,6 +60,10 @@ class Resources:
         return Cluster(self.scheduler, self.needs, self.budget, self.workers, self.patience)
 
 
+def names_a_cluster(options: ResourceOptions) -> bool:
+    return _checked(scheduler_of(options)) not in _LOCAL
+
+
 def _checked(scheduler: Any) -> Any:
     if not isinstance(scheduler, str | os.PathLike):
         if not hasattr(scheduler, "scheduler_info"):

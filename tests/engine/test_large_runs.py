@@ -2,11 +2,19 @@
 
 import numpy as np
 import pytest
+import zarr
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
 from bigfkc import InputError
 from bigfkc.engine import scan
+from bigfkc.engine.label import LABELS, all_intact
+from bigfkc.runtime.executor import Executor
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.inputs import open_source
+from bigfkc.storage.places import long_listing
+from bigfkc.storage.places.folder import Folder
+from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.row_arrays import RowArrays
 from tests.support import blobs, same_result, stored
 
@@ -68,3 +76,42 @@ def test_the_workers_verify_and_list_the_stores(tmp_path, dask_client, as_if_lar
 
     with pytest.raises(InputError, match="changed while"):
         bigfkc.cluster(source, tmp_path / "other", 4, progress=Meddling(), **options)
+
+
+def test_the_driver_does_not_list_a_large_input(tmp_path, dask_client, as_if_large, monkeypatch):
+    source, options = stored(tmp_path / "x", blobs(6000)[0]), {"kernel": "linear", "sample_size": 200}
+    (source / "c/7/0").unlink()
+    (source / ".DS_Store").write_text("litter")
+    alone = bigfkc.cluster(source, tmp_path / "alone", 4, **options)
+    monkeypatch.setattr(long_listing, "_MANY_OBJECTS", 60)
+    assert bigfkc.cluster(source, tmp_path / "dry", 4, scheduler=tmp_path / "no.json", dry_run=True)["rows"]
+
+    def entries(place, real=Folder.entries):
+        assert place.path != source, "the input was listed on the driver"
+        return real(place)
+
+    monkeypatch.setattr(Folder, "entries", entries)
+    rerun = bigfkc.cluster(source, tmp_path / "alone", 4, scheduler=dask_client, **options)
+    assert rerun.report["blocks_reused"] == 30
+    again = bigfkc.predict(alone, source, tmp_path / "again", scheduler=dask_client.scheduler.address)
+    assert any("1 of 60 chunks" in warning for warning in again.report["warnings"])
+    (source / "c/41/0").write_bytes(b"")
+    with pytest.raises(InputError, match=r"c/41/0 .* is empty"):
+        bigfkc.predict(alone, source, tmp_path / "damaged", scheduler=dask_client)
+
+
+def test_a_resume_at_a_hundred_billion_rows_is_a_few_thousand_tasks(tmp_path, monkeypatch):
+    class Counting(Executor):
+        slots, tasks = 1000, ()
+
+        def map(self, function, shared, items, finished=None):
+            self.tasks += tuple(item.indices for item in items)
+            return [True] * len(items)
+
+    monkeypatch.setattr(RowArrays, "verified", lambda *_: pytest.fail("a block was verified on the driver"))
+    zarr.create_array(tmp_path / "x", shape=(10**11, 32), chunks=(2**17, 32), dtype="float32")
+    blocks, executor = Blocks((10**11,), (2**17,)), Counting()
+    arrays = RowArrays(locate(tmp_path / "out"), blocks, (LABELS,), "")
+    assert all_intact(scan.Scan(open_source(tmp_path / "x"), blocks, executor), arrays)
+    assert len(executor.tasks) <= 3000
+    assert [index for task in executor.tasks for index in task] == list(range(762_940))

@@ -1,7 +1,7 @@
 """Noticing that stored objects have changed, without reading them."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bigfkc.storage.places.base import Entry, is_litter
@@ -11,20 +11,18 @@ class Digest(str):
     with_litter: str  # as release 0.1.0 took it
 
 
-def objects_digest(entries: Iterable[Entry]) -> str:
+def objects_digest(entries: Iterable[Entry]) -> Digest:
     """A digest of names, sizes and versions. It is a sum, so the order of a listing does not matter."""
     totals = [0, 0]
     for entry in entries:
         text = f"{entry.key}\0{entry.size}\0{entry.version}".encode(errors="surrogateescape")
         totals[is_litter(entry.key)] += int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())
-    digest = Digest(f"{totals[0] % 2**128:032x}")
-    digest.with_litter = f"{sum(totals) % 2**128:032x}"
-    return digest
+    return _digest(totals[0], sum(totals))
 
 
-def joined_digest(parts: Iterable[str]) -> str:
+def joined_digest(parts: Sequence[Digest]) -> Digest:
     """The digest of a listing, from those of its parts."""
-    return f"{sum(int(part, 16) for part in parts) % 2**128:032x}"
+    return _digest(sum(int(part, 16) for part in parts), sum(int(part.with_litter, 16) for part in parts))
 
 
 def unchanged(stored: Any, now: Any) -> bool:
@@ -34,3 +32,9 @@ def unchanged(stored: Any, now: Any) -> bool:
     if isinstance(now, list | tuple) and isinstance(stored, list):
         return len(stored) == len(now) and all(map(unchanged, stored, now))
     return stored in (now, getattr(now, "with_litter", now))
+
+
+def _digest(total: int, with_litter: int) -> Digest:
+    digest = Digest(f"{total % 2**128:032x}")
+    digest.with_litter = f"{with_litter % 2**128:032x}"
+    return digest

@@ -7,7 +7,7 @@ import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,9 @@ from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import ChunkListing, Slices, StoredArray
 from bigfkc.storage.formats.arrays.zarr_chunks import PlainChunks, chunks_under
 from bigfkc.storage.places.bucket import bucket_faults
-from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.fingerprint import Digest, joined_digest, objects_digest
 from bigfkc.storage.places.location import PARTIAL, Entry, Folder, Location, locate
+from bigfkc.storage.places.long_listing import summaries
 from bigfkc.values import Array
 
 CHUNK_KEY = re.compile(r"(c[./])?\d+([./]\d+)*|c")
@@ -62,22 +63,9 @@ class ZarrArray(StoredArray):
     def survey(self) -> ChunkListing:
         if self.location is None:
             return ChunkListing()
-        present = 0
-
-        def checked(entries: Iterator[Entry]) -> Iterator[Entry]:
-            nonlocal present
-            for entry in entries:
-                if CHUNK_KEY.fullmatch(entry.key):
-                    present += 1
-                    if not entry.size:  # Zarr would read an empty shard as fill values
-                        raise InputError(
-                            f"Chunk {entry.key} of {self.name} is damaged: it is empty. {REMEDY}"
-                        )
-                if not entry.key.endswith(PARTIAL):
-                    yield entry
-
-        digest = objects_digest(checked(self.location.entries()))
         expected = math.prod(-(-n // step) for n, step in zip(self.shape, self.stored_chunks, strict=True))
+        parts = summaries(self.location, partial(_chunks_among, self.name), self.check_visible, expected)
+        digest, present = joined_digest([part[0] for part in parts]), sum(part[1] for part in parts)
         if present >= expected:
             return ChunkListing(digest)
         warning = (
@@ -113,6 +101,23 @@ class ZarrArray(StoredArray):
                 key = self.array.metadata.encode_chunk_key(index)
                 return InputError(f"Chunk {key} of {self.name} is damaged ({fault}). {REMEDY}")
         return InputError(f"{self.name} is damaged ({fault}). {REMEDY}")
+
+
+def _chunks_among(name: str, entries: Iterator[Entry]) -> tuple[Digest, int]:
+    """The digest of an array's objects, and how many of them are chunks."""
+    present = 0
+
+    def checked() -> Iterator[Entry]:
+        nonlocal present
+        for entry in entries:
+            if CHUNK_KEY.fullmatch(entry.key):
+                present += 1
+                if not entry.size:  # Zarr would read an empty shard as fill values
+                    raise InputError(f"Chunk {entry.key} of {name} is damaged: it is empty. {REMEDY}")
+            if not entry.key.endswith(PARTIAL):
+                yield entry
+
+    return objects_digest(checked()), present
 
 
 def open_node(location: Location) -> Any:
