@@ -38,6 +38,7 @@ class Learner:
     pinned: Coreset | None = None  # the hinted rows, which lead every problem
     min_cluster_size: float | None = None
     chooser: Core | None = None  # it counts the clusters in a range, for a core that cannot
+    has_categories: bool = False  # so that rows are expected to repeat
 
     @property
     def working_clusters(self) -> int:
@@ -112,7 +113,9 @@ class Learner:
         scan.progress.begin("fitting", 1)
         model = self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "final"))
         scan.progress.advance(1)
-        return model.noting(notes + Notes(warnings=_doubts(model, self._with_pinned(given))))
+        return model.noting(
+            notes + Notes(warnings=_doubts(model, self._with_pinned(given), self.has_categories))
+        )
 
     def counted(self, scan: Scan, data: Coreset) -> tuple[int, Notes]:
         """How many clusters these points hold, and what the core that chose has to say of it."""
@@ -192,14 +195,14 @@ def _distinct_up_to(data: Coreset, most: int) -> int:
     return min(most, found if found >= most else len(distinct(data.points)))
 
 
-def _doubts(model: Model, data: Coreset) -> tuple[str, ...]:
+def _doubts(model: Model, data: Coreset, has_categories: bool) -> tuple[str, ...]:
     few, doubts = data[:: 1 + len(data) // max(_INSPECTED_POINTS, 4 * model.n_clusters)], []
     if fault := collapse(model.memberships(few.points), few.weights):
         doubts.append(
             f"The clusters have collapsed at m = {model.m:g}: {fault}. Lower --m or leave it at auto, "
             "or ask for fewer clusters."
         )
-    if 2 * (n_distinct := len(distinct(few.points))) < len(few):
+    if not has_categories and 2 * (n_distinct := len(distinct(few.points))) < len(few):
         doubts.append(
             f"The sample is mostly duplicates: {n_distinct:,} of {len(few):,} inspected points are distinct. "
             "If one value means 'no data', mark it as missing."

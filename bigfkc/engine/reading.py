@@ -62,7 +62,7 @@ class BlockRange:
             weights = np.where(rows.inside, weights, 0)
         mask = _finite_rows(rows.values)
         if mask is not None and source.layout.keeps_missing:  # a missing category is a level, and 0 a value
-            always = "category" in (source.layout.kinds or ()) or source.layout.sparse_density is not None
+            always = source.layout.has_categories or source.layout.sparse_density is not None
             mask = None if always else np.asarray(np.isfinite(rows.values).any(axis=1))
         if rows.weights is not None:
             if (negative := np.flatnonzero(weights < 0)).size:

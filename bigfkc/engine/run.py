@@ -1,7 +1,7 @@
 """A run: a source, how it gets its model, and what that may use. Building one starts and writes nothing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -72,13 +72,7 @@ def matching_source(
     try:
         source, options = source_for(data, alike, kinds), alike
     except InputError as fault:
-        # The new input may be of another kind, such as a bare array, that has no names to match.
-        try:
-            source, options = source_for(data, given), given
-        except InputError:
-            raise fault from None
-        if names and source.layout.feature_names not in (None, names):
-            raise fault from None
+        source, options = _of_another_kind(data, alike, given, names, kinds, fault)
     layout = source.layout
     same_kinds = [kind for kind in layout.kinds or () if kind != "number"] == list(fitted.kinds.values())
     if layout.n_features != fitted.n_features or not same_kinds:
@@ -93,6 +87,27 @@ def matching_source(
             "Choose the same ones with --columns, --array or --feature-dim."
         )
     return source, options
+
+
+def _of_another_kind(
+    data: Any,
+    alike: LabelOptions,
+    given: LabelOptions,
+    names: tuple[str, ...] | None,
+    kinds: dict[str, str],
+    fault: InputError,
+) -> tuple[Source, LabelOptions]:
+    """A table with the columns that were inside a store, such as `obs`; or an array that has no names."""
+    if alike.columns and alike.array != given.array:
+        options = alike.model_copy(update={"array": given.array, "feature_dim": given.feature_dim})
+        with suppress(InputError):
+            if (source := source_for(data, options, kinds)).layout.kinds is not None:
+                return source, options
+    with suppress(InputError):
+        source = source_for(data, given)
+        if not names or source.layout.feature_names in (None, names):
+            return source, given
+    raise fault from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +132,7 @@ class Run:
         learner = Learner(
             core, (fewest, most), plan.seed, n_rows, min_cluster_size=plan.min_cluster_size, chooser=chooser
         )
+        learner = replace(learner, has_categories=source.layout.has_categories)
         if plan.min_cluster_size and fewest == most and not core.chooses_n_clusters:
             log.info(f"--min-cluster-size is ignored: {core.name} only uses it to choose -k")
 
@@ -160,6 +176,7 @@ class Run:
         learner = Learner(
             core, (k, k), plan.seed, layout.n_rows, old.hints, old.pinned, plan.min_cluster_size
         )
+        learner = replace(learner, has_categories=layout.has_categories)
 
         def fit(scan: Scan) -> tuple[Fitted, None]:
             return updated(old, learner, scan, how), None

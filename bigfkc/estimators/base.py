@@ -24,7 +24,7 @@ from bigfkc.errors import InputError, unknown_name
 from bigfkc.estimators.per_row import gathered, lazily, objective, readable
 from bigfkc.model import Output
 from bigfkc.options import Options
-from bigfkc.storage.formats.columns import is_named_frame
+from bigfkc.storage.formats.columns import declares_other_kinds, is_named_frame
 from bigfkc.storage.source import Source
 
 
@@ -165,8 +165,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             X = self._as_numbers(X, reset=reset)
         elif reset:  # a frame of numbers is an array with names, and any other a table
             validate_data(self, X, reset=True, skip_check_array=True)
-            with suppress(TypeError, ValueError):
-                X = X if self.columns or self.exclude or self.all_columns else self._as_numbers(X, reset=True)
+            if not (self.columns or self.exclude or self.all_columns or declares_other_kinds(X)):
+                with suppress(TypeError, ValueError):
+                    X = self._as_numbers(X, reset=True)
         elif not (self.model_.kinds or (self.model_.feature_names and is_named_frame(X))):
             X = self._as_numbers(X, reset=False)
         if weights is not None:

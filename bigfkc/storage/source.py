@@ -81,6 +81,10 @@ class Layout:
         return any(kind != "number" for kind in self.kinds or ())
 
     @property
+    def has_categories(self) -> bool:
+        return "category" in (self.kinds or ())
+
+    @property
     def n_rows(self) -> int:
         return math.prod(self.grid)
 

@@ -106,3 +106,12 @@ def test_a_faulty_job_file_is_explained(tmp_path, text, cause):
 
 def test_the_demo_finds_its_rings(tmp_path):
     assert report_of("demo", "--rows", 60_000, "--output", tmp_path / "out")["adjusted_rand_index"] > 0.99
+
+
+@pytest.mark.parametrize("kernel", ["linear", "graph"])
+def test_a_local_run_imports_neither_dask_nor_another_formats_library(tmp_path, kernel):
+    source, timed = stored(tmp_path / "x", blobs(300)[0]), os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = command("cluster", source, tmp_path / "out", "-k", 4, "--kernel", kernel, env=timed)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "zarr" in imported) == (0, True)
+    assert not imported & {"dask", "distributed", "sklearn", "pandas", "pyarrow", "xarray", "h5py", "rich"}

@@ -1,5 +1,9 @@
+import anndata
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
@@ -107,3 +111,40 @@ def test_descriptions_and_the_page_name_the_levels(result, tmp_path):
     assert ("plan", "free") in [(trait["column"], trait["value"]) for trait in traits]
     bigfkc.write_report(result, tmp_path / "page.html")
     assert "gold" in (tmp_path / "page.html").read_text()
+
+
+def test_text_that_is_stored_as_views_is_a_category_and_can_be_kept(tmp_path):
+    plans = pa.array(FRAME.plan, pa.string()).cast(pa.string_view())
+    pq.write_table(pa.table({"plan": plans, "x": RNG.normal(size=N) + 9 * Y}), tmp_path / "t.parquet")
+    result = bigfkc.cluster(tmp_path / "t.parquet", tmp_path / "out", 2, all_columns=True, **QUICK)
+    assert set(result.report["level_shares"]["plan"]) == {"free", "gold"}
+    bigfkc.export(result, tmp_path / "kept.parquet", keep=["plan"])
+    assert pq.read_table(tmp_path / "kept.parquet")["plan"].to_pylist() == plans.to_pylist()
+
+
+@pytest.mark.parametrize("frame", ["polars", "codes"])
+def test_an_estimator_goes_by_a_frames_declared_types(frame):
+    x = RNG.normal(9 * Y)
+    frames = {
+        "polars": pl.DataFrame({"x": x, "plan": np.array(["a", "b", "c"])[Y]}),
+        "codes": pd.DataFrame({"x": x, "plan": pd.Categorical(Y)}),
+    }
+    fit = bigfkc.FuzzyKernelClustering(3, **QUICK).fit(frames[frame])
+    assert fit.model_.kinds == {"plan": "category"}
+    assert adjusted_rand_score(Y, fit.predict(frames[frame][["plan", "x"]])) == 1
+
+
+def test_a_model_of_obs_columns_labels_a_table(tmp_path):
+    cells = anndata.AnnData(obs=FRAME[["spend", "plan"]].rename(index=str).astype({"plan": "category"}))
+    fit = bigfkc.cluster(cells, tmp_path / "fit", 3, array="obs", **MIXED | {"columns": "spend,plan"})
+    assert_array_equal(bigfkc.predict(fit, FRAME, tmp_path / "table").labels[:], fit.labels[:])
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_purely_categorical_rows_are_joined_by_likeness_and_without_complaint(seed, tmp_path):
+    rng = np.random.default_rng(1)
+    answers = np.where(rng.random((N, 6)) < 0.1, rng.integers(3, size=(N, 6)), Y[:, None])
+    frame = pd.DataFrame(np.array(["yes", "no", "maybe"])[answers]).add_prefix("q")
+    result = bigfkc.cluster(frame, tmp_path / "out", 3, all_columns=True, seed=seed)
+    assert adjusted_rand_score(Y, result.labels[:]) > 0.97
+    assert result.report["warnings"] == []

@@ -49,5 +49,11 @@ def is_named_frame(data: Any) -> bool:
     return hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns)
 
 
+def declares_other_kinds(frame: Any) -> bool:
+    """Whether a pandas or polars frame has a column whose type says that it holds no numbers."""
+    kinds = ("categor", "enum", "str", "large_str", "dictionary", "date", "time", "duration")
+    return any(str(dtype).lower().startswith(kinds) for dtype in getattr(frame, "dtypes", ()))
+
+
 def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()

@@ -38,10 +38,10 @@ def frame_source(frame: Any, selection: Selection) -> Source:
     described = replace(choice, features=tuple(widened)).described()
 
     def levels_at(rows: Array) -> dict[str, list[str | None]]:
-        from bigfkc.storage.formats.tables.decoding import level_texts
+        from bigfkc.storage.formats.tables.decoding import level_texts, plain
 
         categories = (feature.name for feature in choice.features if feature.kind == "category")
-        return {name: level_texts(_arrow(series[name]).take(rows)) for name in categories}
+        return {name: level_texts(plain(_arrow(series[name])).take(rows)) for name in categories}
 
     source: Source = gridded_source(variables, name=NAME, levels_at=levels_at, **described)
     source = source.described(fingerprint=source.layout.fingerprint | choice.fingerprint())

@@ -100,7 +100,10 @@ class ParquetFile:
                 for batch in reader.iter_batches(rows, [group], leaves, use_threads=False):
                     held = dict(zip(stored, batch.columns, strict=True))
                     columns = [
-                        held[n] if n in held else pa.repeat(self.constants[n], len(batch)) for n in names
+                        _as_type(held[n], stored[n][0])
+                        if n in held
+                        else pa.repeat(self.constants[n], len(batch))
+                        for n in names
                     ]
                     batch = pa.record_batch(columns, list(names))
                     if self.kept is not None:
@@ -131,10 +134,21 @@ def _footer(location: Location, version: str) -> Footer:
         reader = pq.ParquetReader()
         reader.open(source)
         metadata, schema = reader.metadata, reader.schema_arrow
-    types = schema.types
+    types = list(map(_without_views, schema.types))
     edges = itertools.pairwise([0, *itertools.accumulate(map(_leaves, types))])
     columns = zip(types, itertools.starmap(range, edges), strict=True)
     return Footer(metadata, schema, dict(zip(distinct(schema.names), columns, strict=True)))
+
+
+def _without_views(kind: Any) -> Any:
+    """DataFusion and Delta Lake write text as views, of which Arrow can neither take nor filter rows."""
+    if pa.types.is_string_view(kind):
+        return pa.string()
+    return pa.binary() if pa.types.is_binary_view(kind) else kind
+
+
+def _as_type(cells: Any, kind: Any) -> Any:
+    return cells if cells.type == kind else cells.cast(kind)
 
 
 def _leaves(kind: Any) -> int:
