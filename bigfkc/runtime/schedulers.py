@@ -55,7 +55,12 @@ class Resources:
     def _start(self) -> Executor:
         if self.scheduler in _LOCAL:
             return _LOCAL[self.scheduler](self.workers or 1)
-        from bigfkc.runtime.cluster import Cluster
+        import psutil
+
+        try:
+            from bigfkc.runtime.cluster import Cluster
+        except psutil.Error:  # Dask asks about its own process as it is imported
+            raise InputError("Dask needs /proc. Mount it, or use --scheduler threads or processes.") from None
 
         return Cluster(self.scheduler, self.needs, self.budget, self.workers, self.patience)
 

@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -72,3 +73,14 @@ def test_the_tightest_control_group_sets_the_defaults(tmp_path, monkeypatch, fil
     monkeypatch.setattr(memory, "_PROC", tmp_path)
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     assert (memory.default_budget(), memory.usable_cores()) == (3000, 1)
+
+
+def test_dask_without_proc_is_refused_with_the_cause(tmp_path, monkeypatch):
+    def imported(name, *arguments, real=__import__, **how):
+        if name == "bigfkc.runtime.cluster":
+            raise psutil.NoSuchProcess(os.getpid())
+        return real(name, *arguments, **how)
+
+    monkeypatch.setattr("builtins.__import__", imported)
+    with pytest.raises(bigfkc.InputError, match="/proc"):
+        bigfkc.cluster(blobs(300)[0], tmp_path / "out", 4, scheduler=tmp_path / "scheduler.json")

@@ -10,6 +10,7 @@ import urllib.request
 import uuid
 from unittest import mock
 
+import deltalake
 import obstore.store
 import pandas as pd
 import pytest
@@ -221,3 +222,19 @@ def test_without_keys_a_public_bucket_opens_and_a_private_one_is_refused(
         monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
         assert zarr.open_array(locate(private).zarr_store(read_only=True), mode="r").shape == x.shape
         assert same_result(bigfkc.cluster(private, f"{prefix}/out", 4, kernel="linear"), first)
+
+
+@pytest.mark.parametrize("keys", [True, False])
+def test_a_delta_table_in_a_bucket_is_its_current_rows(tmp_path, public, monkeypatch, keys):
+    table = pd.DataFrame(blobs(300)[0], columns=list("abcd")).assign(part=["x y", "z/%"] * 150, id=range(300))
+    deltalake.write_deltalake(tmp_path / "t", table, partition_by="part")
+    deltalake.DeltaTable(tmp_path / "t").delete("id < 100")
+    for entry in locate(tmp_path / "t").entries():
+        locate(public).put(entry.key, (tmp_path / "t" / entry.key).read_bytes())
+    for name in ("AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT"):  # never the machine's own
+        monkeypatch.setenv(name, os.environ["AWS_ENDPOINT_URL"])
+    for name in () if keys else ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    remote = bigfkc.cluster(public, tmp_path / "remote", 4, kernel="linear")
+    assert remote.report["rows"] == 200
+    assert same_result(remote, bigfkc.cluster(tmp_path / "t", tmp_path / "local", 4, kernel="linear"))

@@ -3,12 +3,14 @@ import json
 import os
 import pickle
 
+import h5py
 import pytest
 
 import bigfkc
 from bigfkc.storage.places import folder
 from bigfkc.storage.places.fingerprint import joined_digest, objects_digest, unchanged
 from bigfkc.storage.places.location import locate, matches
+from tests.storage.formats.reading import values_of
 from tests.support import blobs, stored
 
 
@@ -71,3 +73,19 @@ def test_a_file_system_without_locks_is_a_warning(tmp_path, monkeypatch, code):
     monkeypatch.setattr("bigfkc.runtime.progress.log.warning", warned.append)
     assert bigfkc.cluster(blobs(300)[0], tmp_path / "out", 4, kernel="linear").report["status"] == "complete"
     assert ["has no locks" in line for line in warned] == [True]
+
+
+def test_hdf5_is_read_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    x, real = blobs(300)[0], h5py.File.__init__
+    with h5py.File(tmp_path / "part.h5", "w") as part, h5py.File(tmp_path / "whole.h5", "w") as whole:
+        part["x"], layout = x, h5py.VirtualLayout(x.shape, x.dtype)
+        layout[:] = h5py.VirtualSource(part["x"])
+        whole.create_virtual_dataset("x", layout)
+
+    def unlockable(file, name, *arguments, **how):
+        if isinstance(name, str | os.PathLike) and how.get("locking") is not False:
+            raise OSError(errno.ENOLCK, "unable to lock file")
+        real(file, name, *arguments, **how)
+
+    monkeypatch.setattr(h5py.File, "__init__", unlockable)
+    assert (values_of(tmp_path / "whole.h5") == x).all()

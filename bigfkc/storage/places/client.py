@@ -33,6 +33,11 @@ class Client:
         self._may_sign = dict(settings).get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
         self.store = self._opened(skip_signature=True) if self._anonymous else self._signed
 
+    @property
+    def is_unsigned(self) -> bool:
+        """Whether requests have so far gone without keys, since the environment has none."""
+        return self._anonymous and self.store is not vars(self).get("_signed")
+
     def ask(self, request: Callable[[Any], Any]) -> Any:
         """`request(store)`, for an obstore store of the whole bucket."""
         store = self.store

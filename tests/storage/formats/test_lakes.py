@@ -1,4 +1,5 @@
 import json
+import os
 import struct
 
 import deltalake
@@ -89,3 +90,11 @@ def test_other_table_formats_are_refused_by_name(tmp_path, mark, name, named):
     (tmp_path / mark).write_text("{}")
     with pytest.raises(InputError, match=name):
         opened(tmp_path / named)
+
+
+@pytest.mark.parametrize("name", ["a%20b", os.fsdecode(b"caf\xe9")], ids=["escape", "latin"])
+def test_a_path_that_deltalake_would_mistake_is_refused(tmp_path, name):
+    for folder in ("a b", "plain"):
+        deltalake.write_deltalake(tmp_path / folder, pa.table({"a": A}))
+    with pytest.raises(InputError, match="Rename the table's folder"):
+        opened((tmp_path / "plain").rename(tmp_path / name))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.errors import InputError, optional
-from bigfkc.storage.formats.arrays.hdf5_sources import source_files
+from bigfkc.storage.formats.arrays.hdf5_sources import open_file, source_files
 from bigfkc.storage.formats.arrays.stored import ChunkListing, Slices, StoredArray, netcdf_fill
 from bigfkc.storage.formats.arrays.tree import Tree
 from bigfkc.storage.places.binary import damaged, is_passing, open_binary
@@ -147,14 +147,13 @@ def _array(dataset: Any, name: str, location: Location) -> Hdf5Array:
 @contextmanager
 def _opened(location: Location, what: str) -> Iterator[Any]:
     """Open for one read only: a file that stayed open could not be rewritten by its owner."""
-    h5py = optional("h5py", "hdf5")
     with suppress(ImportError):  # most files need none of its filters, and `read` names one that is missing
         import hdf5plugin  # noqa: F401
     try:
         with ExitStack() as stack:
             local = isinstance(location, Folder)
             file = location.url if local else stack.enter_context(open_binary(location))
-            yield stack.enter_context(h5py.File(file, "r"))
+            yield stack.enter_context(open_file(file))
     except FAULTS as fault:
         # HDF5 crashes at exit if a virtual dataset is still referred to, as it would be by these frames.
         for raised in filter(None, (fault, fault.__context__)):

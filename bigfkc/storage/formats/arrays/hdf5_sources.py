@@ -1,12 +1,25 @@
-"""The other files that hold an HDF5 dataset's values. Where one is lost, HDF5 reads fill and says nothing."""
+"""The files that hold an HDF5 dataset's values. Where one is lost, HDF5 reads fill and says nothing."""
 
+import errno
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, optional
 
 REMEDY = "Put it back where it was."
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is the kernel's own ENOTSUPP
+
+
+def open_file(file: Any) -> Any:
+    """With HDF5's lock, which shows that a writer is at work, unless the file system has none."""
+    h5py = optional("h5py", "hdf5")
+    try:
+        return h5py.File(file, "r")
+    except OSError as fault:
+        if fault.errno not in _NO_LOCKS:
+            raise
+    return h5py.File(file, "r", locking=False)
 
 
 def source_files(dataset: Any, name: str, depth: int = 0) -> Iterator[Path]:
@@ -27,7 +40,7 @@ def source_files(dataset: Any, name: str, depth: int = 0) -> Iterator[Path]:
         places = [home] if file == "." else [home.parent / file, home.parent / Path(file).name, Path(file)]
         if (found := next((place for place in places if place.is_file()), None)) is None:
             raise InputError(f"{name} is a virtual dataset, and its source {file} is lost. {REMEDY}")
-        with type(dataset.file)(found, "r") as opened:
+        with open_file(found) as opened:
             if path not in opened:
                 raise InputError(
                     f"{name} is a virtual dataset, and its source {found} lacks {path}. {REMEDY}"

@@ -11,7 +11,10 @@ from bigfkc.errors import InputError, optional
 from bigfkc.storage.formats.recognise import Found
 from bigfkc.storage.formats.tables.numerals import pa
 from bigfkc.storage.formats.tables.parquet_file import ParquetFile
+from bigfkc.storage.places.aliases import printable
 from bigfkc.storage.places.binary import damaged
+from bigfkc.storage.places.bucket import Bucket
+from bigfkc.storage.places.client import client_and_key
 from bigfkc.storage.places.location import Location, locate
 
 # Their folders keep deleted and outdated rows, which only their own logs tell apart.
@@ -79,10 +82,22 @@ def _delta_root(found: Found) -> Location | None:
     return None
 
 
+def _storage_options(root: Location) -> dict[str, str] | None:
+    """deltalake has a client of its own, which would look for keys that a public bucket does not need."""
+    if isinstance(root, Bucket) and client_and_key(root.url)[0].is_unsigned:
+        return {f"{'aws' if root.url.startswith('s3:') else 'google'}_skip_signature": "true"}
+    return None
+
+
 def _delta_files(root: Location, found: Found) -> list[ParquetFile]:
     delta = optional("deltalake", "tables")
+    if unquote(root.url) != root.url or printable(root.url) != root.url:  # it would look in another place
+        raise InputError(
+            f"deltalake cannot open {printable(root.url)}, whose path holds a % escape or is not UTF-8. "
+            "Rename the table's folder."
+        )
     try:
-        table = delta.DeltaTable(root.url)
+        table = delta.DeltaTable(root.url, storage_options=_storage_options(root))
         schema, partitions = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
         added = pa.table(table.get_add_actions())
         masks: dict[str, Any] = {}
