@@ -30,6 +30,9 @@ _APART, _REMOTE = 1.15, 25.0  # a group's squared distance from fitted rows, ove
 _COPIES = 1e-3  # a group's squared spacing, over its squared distance from fitted rows
 _CLEAR = 4.0  # the same ratio, for a group that is no part of a cluster whatever their shapes
 _CLOSED = 0.002  # of a group's links
+_LEFT_BEHIND = 0.05  # of a group's rows: no more stay in a cluster that has moved as a whole
+_STEP = 0.5  # of the distance to the next cluster
+_DENSER = 4.0  # a group's share of the new rows, over that of the fitted rows among them
 _ROUNDS = 8
 
 
@@ -62,13 +65,26 @@ class Novelty:
 
         def stands_apart(group: Array) -> bool:
             host = np.bincount(new.labels[group]).argmax()
+            stayed = outside & (new.labels == host)
             if around.gap(group) < _CLEAR and overlap(now[group], before[labels == host]):
                 return False
-            return around.is_closed(group) or has_valley(now[group], now[outside & (new.labels == host)])
+            if stayed.sum() < _LEFT_BEHIND * group.sum() and _is_a_step(before, labels, host, now[group]):
+                return False
+            return around.is_closed(group) or has_valley(now[group], now[stayed])
 
         apart = [j for j in found if stands_apart(group_of == j)]
         uncovered = ~outside | ((new.scores > _UNCOVERED) & around.in_company())
         return cls(_numbered(group_of, found), uncovered, _numbered(group_of, apart))
+
+
+def _is_a_step(fitted: Array, labels: Array, host: int, group: Array) -> bool:
+    """Whether the group lies far nearer to this cluster than any other cluster does."""
+    clusters = np.unique(labels)
+    if host not in clusters or len(clusters) == 1:
+        return False
+    place = fitted[labels == host].mean(axis=0)
+    others = np.array([fitted[labels == other].mean(axis=0) for other in clusters[clusters != host]])
+    return bool(((group.mean(axis=0) - place) ** 2).sum() < _STEP**2 * sq_norms(others - place).min())
 
 
 def _numbered(group_of: Array, kept: list[int]) -> Array:
@@ -85,6 +101,7 @@ class _Around:
     n_met: int
     new: Array
     to_new: Array
+    fitted: Array
     to_fitted: Array
     spacing: Array  # (n_new,): of its fitted neighbours, from theirs
 
@@ -96,12 +113,13 @@ class _Around:
         near, to_new = Neighbours(new)(new, min(max(n_met, _LINKS) + 1, len(new)))
         # Copies would be each other's only neighbours, and make every gap seem wide.
         single = fitted[distinct(fitted)]
-        search = Neighbours(single if len(single) > _FITTED_LINKS else fitted)
+        single = single if len(single) > _FITTED_LINKS else fitted
+        search = Neighbours(single)
         nearest, to_fitted = search(new, _FITTED_LINKS)
-        own = search(single if len(single) > _FITTED_LINKS else fitted, _FITTED_LINKS + 1)[1][:, 1:].mean(
-            axis=1
+        own = search(single, _FITTED_LINKS + 1)[1][:, 1:].mean(axis=1)
+        return cls(
+            len(fitted), n_met, near[:, 1:], to_new[:, 1:], nearest, to_fitted, own[nearest].mean(axis=1)
         )
-        return cls(len(fitted), n_met, near[:, 1:], to_new[:, 1:], to_fitted, own[nearest].mean(axis=1))
 
     @property
     def links(self) -> Array:
@@ -162,7 +180,11 @@ class _Around:
         apart = self.gap(group)
         if np.median(self.to_new[group, _FITTED_LINKS - 1]) < _COPIES * np.median(gaps):
             return bool(score > _FAR_OUT and apart > _REMOTE)
-        sure = beyond_chance(0, self.n_fitted, group.mean(), len(group), len(group) / _LINKS)
+        within = self.to_fitted[group] < self.to_new[group, _FITTED_LINKS - 1, None]
+        among = len(np.unique(self.fitted[group][within])) / self.n_fitted
+        if _DENSER * among > group.mean():
+            return False
+        sure = beyond_chance(among, self.n_fitted, group.mean(), len(group), len(group) / _LINKS)
         return bool(score > _CENTRAL and apart > _APART if sure else score > _UNCOVERED and apart > _REMOTE)
 
 
