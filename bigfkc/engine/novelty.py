@@ -32,7 +32,8 @@ _CLEAR = 4.0  # the same ratio, for a group that is no part of a cluster whateve
 _CLOSED = 0.002  # of a group's links
 _LEFT_BEHIND = 0.05  # of a group's rows: no more stay in a cluster that has moved as a whole
 _STEP = 0.5  # of the distance to the next cluster
-_DENSER = 4.0  # a group's share of the new rows, over that of the fitted rows among them
+_LOST = 0.3  # of what a move would cost
+_DENSER = 5.0  # a group's share of the new rows, over that of the fitted rows among them
 _ROUNDS = 8
 
 
@@ -66,11 +67,15 @@ class Novelty:
         def stands_apart(group: Array) -> bool:
             host = np.bincount(new.labels[group]).argmax()
             stayed = outside & (new.labels == host)
-            if around.gap(group) < _CLEAR and overlap(now[group], before[labels == host]):
+            closed, was = around.is_closed(group), fitted.weights[labels == host].sum() / fitted.weights.sum()
+            if overlap(now[group], before[labels == host]) and not (closed and around.gap(group) > _CLEAR):
                 return False
             if stayed.sum() < _LEFT_BEHIND * group.sum() and _is_a_step(before, labels, host, now[group]):
                 return False
-            return around.is_closed(group) or has_valley(now[group], now[stayed])
+            # A cluster that moves loses the rows that the group holds. A newcomer costs it none.
+            lost, cost = was * new.share(outside) - new.share(stayed), (1 - was) * new.share(group)
+            noise = np.sqrt(was * (1 - was) * (1 / len(fitted) + 1 / new.count))
+            return closed or cost > max(lost / _LOST, 3 * noise) or has_valley(now[group], now[stayed])
 
         apart = [j for j in found if stands_apart(group_of == j)]
         uncovered = ~outside | ((new.scores > _UNCOVERED) & around.in_company())
@@ -104,22 +109,23 @@ class _Around:
     fitted: Array
     to_fitted: Array
     spacing: Array  # (n_new,): of its fitted neighbours, from theirs
+    beside_fitted: Array  # (n_distinct_fitted, _FITTED_LINKS): the new rows nearest to each fitted one
 
     @classmethod
     def of(cls, fitted: Array, new: Array) -> Self:
         p, counts = len(new) / (len(new) + len(fitted)), np.arange(_FEWEST_MET, _MOST_MET + 1)
         rare = p**counts * (1 + counts * (1 - p)) <= _CHANCE
         n_met = min(int(counts[rare.argmax()]) if rare.any() else _MOST_MET, len(new) - 1)
-        near, to_new = Neighbours(new)(new, min(max(n_met, _LINKS) + 1, len(new)))
+        among_new = Neighbours(new)
+        near, to_new = among_new(new, min(max(n_met, _LINKS) + 1, len(new)))
         # Copies would be each other's only neighbours, and make every gap seem wide.
         single = fitted[distinct(fitted)]
         single = single if len(single) > _FITTED_LINKS else fitted
         search = Neighbours(single)
         nearest, to_fitted = search(new, _FITTED_LINKS)
         own = search(single, _FITTED_LINKS + 1)[1][:, 1:].mean(axis=1)
-        return cls(
-            len(fitted), n_met, near[:, 1:], to_new[:, 1:], nearest, to_fitted, own[nearest].mean(axis=1)
-        )
+        spacing, beside = own[nearest].mean(axis=1), among_new(single, _FITTED_LINKS)[0]
+        return cls(len(fitted), n_met, near[:, 1:], to_new[:, 1:], nearest, to_fitted, spacing, beside)
 
     @property
     def links(self) -> Array:
@@ -181,7 +187,9 @@ class _Around:
         if np.median(self.to_new[group, _FITTED_LINKS - 1]) < _COPIES * np.median(gaps):
             return bool(score > _FAR_OUT and apart > _REMOTE)
         within = self.to_fitted[group] < self.to_new[group, _FITTED_LINKS - 1, None]
-        among = len(np.unique(self.fitted[group][within])) / self.n_fitted
+        # In many dimensions a few fitted rows are near to everything, so each counts only in part.
+        among = group[self.beside_fitted[np.unique(self.fitted[group][within])]].sum() / _FITTED_LINKS
+        among /= self.n_fitted
         if _DENSER * among > group.mean():
             return False
         sure = beyond_chance(among, self.n_fitted, group.mean(), len(group), len(group) / _LINKS)

@@ -5,7 +5,7 @@ import numpy as np
 from bigfkc.values import Array
 
 _FEWEST = 5  # rows, to have a place and a spread
-_SPREADS = 2.5  # between the medians of clouds that hardly overlap
+_SPREADS = 1.5  # between the medians of clouds that mostly overlap
 _VALLEY = 0.5  # of the lower peak's density
 
 
