@@ -37,6 +37,9 @@ class Answer:
     # (n_rows,), finite, on any scale that rises as a row lies farther out; the engine turns it into outlier
     # scores. It is calibrated on the fitted points, so one of those must get what a new row like it would.
     distance_from_data: Array | None = None
+    # (n_rows, n_listed) int32, from `Model.shortlisted`. The two tables then have a column for each of these
+    # clusters, and a last one whose value holds for every cluster that the row does not list.
+    listed: Array | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -75,6 +78,10 @@ class Model(Value, ABC):
     def answer(self, rows: Array) -> Answer:
         """What the label pass calls. Override it to add outputs, or a distance from the data."""
         return Answer(*self.evaluate(rows))
+
+    def shortlisted(self, rows: Array, count: int) -> Answer:
+        """For a pass that keeps only each row's `count` largest memberships, and so may list few clusters."""
+        return self.answer(rows)
 
     @property
     def tree(self) -> ClusterTree | None:

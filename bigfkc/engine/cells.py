@@ -1,6 +1,7 @@
 """A rough map of where the data lies, which costs little to measure a row against."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -8,14 +9,16 @@ import numpy as np
 from bigfkc.metrics.indices import thinned
 from bigfkc.numerics.centring import FARTHEST, Centring, as_float
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import sq_distances
+from bigfkc.numerics.distances import sq_distances, sq_norms
 from bigfkc.numerics.lanes import WIDTH, compiled, fma, greater, lesser, load, new_tile, splat, store
+from bigfkc.numerics.products import Products
 from bigfkc.numerics.seeding import nearest_seeds
 from bigfkc.values import Array, Value
 
 _MOST_VALUES = 2**15  # in all the centres, since every row meets each of them
 _LIGHTEST = 0.1  # of the mean cell's weight
 _ROUNDS = 3
+_WIDE = 100  # features; so many in a tile of rows no longer fit the nearest cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,15 @@ class Cells(Value, name="cells"):
 
     def __call__(self, points: Array) -> Array:
         """Each point's squared distance to the nearest cell, in the frame."""
-        return _to_nearest(as_float(points), self.frame.origin, 1 / self.frame.unit, self.centres)
+        if self.centres.shape[1] < _WIDE:
+            return _to_nearest(as_float(points), self.frame.origin, 1 / self.frame.unit, self.centres)
+        products, lengths = self._products(points)
+        products += sq_norms(self.centres)
+        return np.maximum(products.min(axis=1) + lengths, 0)
+
+    @cached_property
+    def _products(self) -> Products:
+        return Products(self.frame, -2 * self.centres)
 
 
 def halves(data: Coreset, rng: np.random.Generator) -> tuple[Coreset, Coreset]:

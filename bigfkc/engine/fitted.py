@@ -1,6 +1,6 @@
 """Everything that labelling and updating need, as one stored value."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +45,15 @@ class Renumbered(Model, name="renumbered"):
         return self.inner.outputs
 
     def answer(self, rows: Array) -> Answer:
-        said = self.inner.answer(rows)
+        return self._renumbered(self.inner.answer(rows))
+
+    def shortlisted(self, rows: Array, count: int) -> Answer:
+        said = self.inner.shortlisted(rows, count)
+        if said.listed is None:
+            return self._renumbered(said)
+        return replace(said, listed=np.argsort(self.order).astype(np.int32)[said.listed])
+
+    def _renumbered(self, said: Answer) -> Answer:
         d2, u = (table.take(self.order, axis=1) for table in (said.sq_distances, said.memberships))
         moved = {o.name: said.outputs[o.name].take(self.order, axis=1) for o in self.outputs if o.per_cluster}
         return Answer(d2, u, said.outputs | moved, said.distance_from_data)

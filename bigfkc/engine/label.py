@@ -83,10 +83,11 @@ class Labeller:
 
     def _tile(self, tile: Usable, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
         points = self.preparation(tile.values)
-        answer = self.model.answer(points)
+        few = self.top is not None and DISTANCES.name not in wanted
+        answer = self.model.shortlisted(points, self.top or 1) if few else self.model.answer(points)
         d2, u = answer.sq_distances, answer.memberships
         summands = self.preparation.summands(tile.values)
-        labels = statistics.add(summands, tile.numbers, tile.weights, d2, u, self.model.m)
+        labels = statistics.add(summands, tile.numbers, tile.weights, d2, u, self.model.m, answer.listed)
         values = {**answer.outputs, LABELS.name: labels, MEMBERSHIPS.name: u}
         if DISTANCES.name in wanted:
             values[DISTANCES.name] = np.sqrt(d2)
@@ -98,6 +99,8 @@ class Labeller:
             kept, clusters = largest(np.ascontiguousarray(u, np.float32), min(self.top, u.shape[1]))
             own = wanted & {output.name for output in self.model.outputs if output.per_cluster}
             values |= {name: np.take_along_axis(values[name], clusters, axis=1) for name in own}
+            if answer.listed is not None:
+                clusters = np.take_along_axis(answer.listed, clusters, axis=1)
             values |= {MEMBERSHIPS.name: kept, MEMBERSHIP_CLUSTERS.name: clusters}
         return values
 

@@ -132,7 +132,7 @@ def draw_candidates(
         None,
         work=_draw,
         shared=draw.after,
-        absorb=lambda kept, parts: _merged([kept, *parts], count),
+        absorb=lambda kept, parts: _absorbed(kept, parts, count),
         merge=_joined,
         width=scan.wave_tasks(beside.size * each if beside else 1),
         ration=ration,
@@ -196,7 +196,7 @@ def fold_drawing(
         state = absorb(own(whole), [part.state for part in parts])
         if draw is None or whole is own(whole):
             return state
-        return _Drawing(state, _merged([whole.kept, *(part.kept for part in parts)], draw.size + 1))
+        return _Drawing(state, _absorbed(whole.kept, [part.kept for part in parts], draw.size + 1))
 
     last = scan.fold(
         phase,
@@ -244,6 +244,24 @@ def _merged(parts: list[Candidates | None], count: int) -> Candidates | None:
         first += len(part.numbers)
     seen = sum(part.seen_rows for part in found), sum(part.seen_weight for part in found)
     return Candidates(values, weights[kept], importance[kept], priority[kept], numbers[kept], *seen)
+
+
+def _absorbed(kept: Candidates | None, parts: list[Candidates | None], count: int) -> Candidates | None:
+    """As `_merged`, but once `kept` is full the newcomers overwrite the rows that they displace."""
+    if kept is None or len(kept.numbers) < count or not kept.values.flags.writeable:
+        return _merged([kept, *parts], count)
+    if (new := _merged(parts, count)) is None:
+        return kept
+    stays = np.zeros(count + len(new.numbers), bool)
+    stays[_highest(np.r_[kept.priority, new.priority], count)] = True
+    places, entering = np.flatnonzero(~stays[:count]), np.flatnonzero(stays[count:])
+    kept.values[places] = new.values[entering]
+    columns = {name: getattr(kept, name).copy() for name in ("weights", "importance", "priority", "numbers")}
+    for name, column in columns.items():
+        column[places] = getattr(new, name)[entering]
+    seen_rows = kept.seen_rows + new.seen_rows
+    seen_weight = sum((part.seen_weight for part in parts if part), kept.seen_weight)  # in file order
+    return Candidates(kept.values, **columns, seen_rows=seen_rows, seen_weight=seen_weight)
 
 
 def _highest(priority: Array, count: int) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from bigfkc.engine.listing import listed_by, listed_here
 from bigfkc.engine.reading import BlockRange, Usable, stacked
 from bigfkc.runtime.executor import Executor, Finished
+from bigfkc.runtime.process import trim_heap
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.places.location import Entry, Location, Lock
@@ -111,6 +112,7 @@ class Scan:
                 began = time.monotonic()
                 checkpoints.save(phase, (done, state))
                 save_after = began + (time.monotonic() - began) / _SAVING_SHARE
+        trim_heap()
         return state
 
     def map(

@@ -57,19 +57,30 @@ class Statistics(Value, name="tally"):
             np.full((n_clusters, TYPICAL_ROWS), -1, np.int64),
         )
 
-    def add(self, values: Any, numbers: Array, weights: Array, d2: Array, u: Array, m: float) -> Array:
-        """Count these rows, whose numbers exceed those counted so far, and return their labels."""
+    def add(
+        self, values: Any, numbers: Array, weights: Array, d2: Array, u: Array, m: float, listed: Array | None = None
+    ) -> Array:
+        """Count these rows, whose numbers exceed those counted so far, and return their labels.
+
+        `listed` is as in `Answer`.
+        """
         scale = 1.0
         if d2.dtype != np.float32:  # distances in the user's units may be beyond float32
             scale = float(d2.max(initial=0)) or 1.0
             d2 = (d2 / scale).astype(np.float32)
         d2, u = np.ascontiguousarray(d2), np.ascontiguousarray(u, np.float32)
         labels, top, per_row = _per_row(d2, u, m)
+        least = d2.reshape(-1)[np.arange(0, d2.size, d2.shape[1]) + labels]
+        if listed is None:
+            heaviest = weights.max() or 1.0
+            self.fuzzy_sizes[:] += heaviest * ((weights / heaviest).astype(np.float32) @ u).astype(np.float64)
+        else:
+            labels = np.take_along_axis(listed, labels[:, None], axis=1)[:, 0]
+            per_row += (len(self.sizes) - u.shape[1]) * _per_row(d2[:, -1:].copy(), u[:, -1:].copy(), m)[2]
+            _sum_listed(listed, u, weights, self.fuzzy_sizes)
         self.sums[:] += (per_row @ weights) * (1, -np.log(2), scale)
-        heaviest = weights.max() or 1.0
-        self.fuzzy_sizes[:] += heaviest * ((weights / heaviest).astype(np.float32) @ u).astype(np.float64)
         _count(labels, top, weights, self.sizes, self.weights, self.histogram)
-        _keep_typical(labels, top, d2, scale, numbers, self.typical_keys, self.typical_rows)
+        _keep_typical(labels, top, least, scale, numbers, self.typical_keys, self.typical_rows)
         if self.feature_sums.size and isinstance(values, np.ndarray):
             _sum_features(labels, as_float(values), weights, self.feature_sums)
         elif self.feature_sums.size:
@@ -147,6 +158,17 @@ def _count(labels: Array, top: Array, weights: Array, sizes: Array, totals: Arra
 
 
 @compiled
+def _sum_listed(listed: Array, u: Array, weights: Array, sums: Array) -> None:
+    everywhere = 0.0
+    for i in range(len(listed)):
+        everywhere += weights[i] * u[i, -1]
+        for j in range(listed.shape[1]):
+            sums[np.uintp(listed[i, j])] += weights[i] * (u[i, j] - u[i, -1])
+    for j in range(len(sums)):
+        sums[j] += everywhere
+
+
+@compiled
 def _sum_features(labels: Array, values: Array, weights: Array, sums: Array) -> None:
     for i in range(len(labels)):
         label, weight = np.uintp(labels[i]), weights[i]
@@ -161,7 +183,7 @@ def _keep_typical(
     """Rows rank by membership and then, since many may have a membership of 1, by distance."""
     for i in range(len(labels)):
         c, at = np.uintp(labels[i]), TYPICAL_ROWS
-        first, second = -np.float64(top[i]), d2[i, c] * scale
+        first, second = -np.float64(top[i]), d2[i] * scale
         while at and (
             first < keys[c, at - 1, 0] or (first == keys[c, at - 1, 0] and second < keys[c, at - 1, 1])
         ):

@@ -1,8 +1,8 @@
-"""A vector of float32 values for compiled code, one row of data to a lane.
+"""A vector of float32 values for compiled code: one row of data to a lane, or one point that it is met with.
 
 numba vectorises neither `exp` nor register-blocked products by itself. These intrinsics emit portable LLVM
-vector operations, which become AVX-512, AVX2 or NEON code on the machine that compiles them. No lane
-affects another, so a row's result does not depend on its neighbours in the tile.
+vector operations, which become AVX-512, AVX2 or NEON code on the machine that compiles them. No row
+affects another, so its result does not depend on its neighbours in the tile.
 
 numba's cache does not notice edits to this file: delete `__pycache__` after one.
 """
@@ -109,12 +109,31 @@ def _times_power_of_two(builder: Any, a: Any, whole: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(a, _INTS), shifted), _FLOATS)
 
 
+def _reduced(builder: Any, name: str, result: Any, *operands: Any, **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.{name}")
+    return builder.call(function, operands, **flags)
+
+
+def _least(builder: Any, a: Any) -> Any:
+    """Positive floats are ordered as their bits are."""
+    bits = _reduced(builder, f"smin.v{WIDTH}i32", ir.IntType(32), builder.bitcast(a, _INTS))
+    return builder.bitcast(bits, ir.FloatType())
+
+
+def _total(builder: Any, a: Any) -> Any:
+    return _reduced(builder, f"fadd.v{WIDTH}f32", ir.FloatType(), ir.FloatType()(0), a, fastmath=("reassoc",))
+
+
 splat = _lanewise(lambda ir, a: a)
 fma = _lanewise(lambda ir, a, b, c: _call(ir, "fmuladd", a, b, c))
 sqrt = _lanewise(lambda ir, a: _call(ir, "sqrt", a))
 lesser = _lanewise(lambda ir, a, b: ir.select(ir.fcmp_ordered("<", a, b), a, b))
 greater = _lanewise(lambda ir, a, b: ir.select(ir.fcmp_ordered(">", a, b), a, b))
 any_below = _lanewise(_any_below, types.boolean)
+least = _lanewise(_least, types.float32)
+total = _lanewise(_total, types.float32)
+above = _lanewise(lambda ir, a, b, otherwise: ir.select(ir.fcmp_ordered(">", a, b), a, otherwise))
 _zero_below = _lanewise(lambda ir, a, b, value: ir.select(ir.fcmp_ordered("<", a, b), _FLOATS(None), value))
 _rounded = _lanewise(lambda ir, a: _call(ir, "rint", a))
 _scaled = _lanewise(_times_power_of_two)
@@ -157,16 +176,70 @@ def store(context: Any, tile: Any, row: Any, value: Any) -> Any:
     return types.void(tile, types.intp, _LANES), generate
 
 
+def _interleaved(builder: Any, a: Any, b: Any, picks: tuple[int, ...]) -> Any:
+    """The same shuffle within every four lanes, which is one instruction. Picks from 4 to 7 are b's."""
+    lanes = [four + pick % 4 + WIDTH * (pick // 4) for four in range(0, WIDTH, 4) for pick in picks]
+    return builder.shuffle_vector(a, b, _INTS(lanes))
+
+
 @intrinsic
-def tagged(context: Any, value: Any, tag: Any, mask: Any) -> Any:
+def four_columns(context: Any, rows: Any, numbers: Any, first: Any, column: Any) -> Any:
+    """Four adjacent columns of the float32 rows numbers[first : first + WIDTH], each column as lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        def element(position: int, *index: Any) -> Any:
+            array = context.make_array(signature.args[position])(context, builder, operands[position])
+            return cgutils.get_item_pointer(context, builder, signature.args[position], array, index)
+
+        def piece(lane: int) -> Any:
+            row = builder.load(element(1, builder.add(operands[2], operands[2].type(lane))))
+            address = element(0, builder.zext(row, operands[3].type), operands[3])
+            return builder.load(builder.bitcast(address, ir.VectorType(ir.FloatType(), 4).as_pointer()), align=4)
+
+        def joined(lanes: range) -> Any:
+            if len(lanes) == 1:
+                return piece(lanes[0])
+            half, both = len(lanes) // 2, ir.VectorType(ir.IntType(32), 4 * len(lanes))
+            return builder.shuffle_vector(joined(lanes[:half]), joined(lanes[half:]), both(list(range(both.count))))
+
+        a, b, c, d = (joined(range(lane, WIDTH, 4)) for lane in range(4))
+        columns = [
+            _interleaved(builder, _interleaved(builder, a, b, half), _interleaved(builder, c, d, half), pair)
+            for half in ((0, 4, 1, 5), (2, 6, 3, 7))
+            for pair in ((0, 1, 4, 5), (2, 3, 6, 7))
+        ]
+        return context.make_tuple(builder, signature.return_type, columns)
+
+    return types.UniTuple(_LANES, 4)(rows, numbers, types.intp, types.intp), generate
+
+
+@intrinsic
+def prefetch(context: Any, rows: Any, row: Any) -> Any:
+    """Start to bring the beginning of a row into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        array, flag = context.make_array(rows)(context, builder, operands[0]), ir.IntType(32)
+        start = cgutils.get_item_pointer(context, builder, rows, array, [operands[1], operands[1].type(0)])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(start, cgutils.voidptr_t), flag(0), flag(2), flag(1)])
+
+    return types.void(rows, types.intp), generate
+
+
+def _tagging(offsets: list[int]) -> Any:
     """Positive values with the low bits under `mask` replaced by `tag`, so that sorting carries the tag."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         value, tag, mask = operands
         kept = builder.and_(builder.bitcast(value, _INTS), _spread(builder, builder.not_(mask), _INTS))
-        return builder.bitcast(builder.or_(kept, _spread(builder, tag, _INTS)), _FLOATS)
+        tags = builder.add(_spread(builder, tag, _INTS), _INTS(offsets))
+        return builder.bitcast(builder.or_(kept, tags), _FLOATS)
 
-    return _LANES(_LANES, types.int32, types.int32), generate
+    return intrinsic(lambda context, value, tag, mask: (_LANES(_LANES, types.int32, types.int32), generate))
+
+
+tagged, tagged_onwards = _tagging([0] * WIDTH), _tagging(list(range(WIDTH)))
 
 
 # The Chebyshev interpolant of (2^f - 1) / f on [-1/2, 1/2], so that 2^0 is exactly 1.
@@ -201,6 +274,17 @@ def new_tile(rows: int) -> Array:
     room = np.zeros(rows * WIDTH + 16, np.float32)
     skip = (16 - np.int64(room.ctypes.data % 64) // 4) % 16
     return room[skip : skip + rows * WIDTH].reshape((rows, WIDTH))
+
+
+aligned_tile = new_tile.py_func  # for Python: `new_tile` would be compiled again in every run
+
+
+def in_lanes(points: Array) -> Array:
+    """Shape (n_blocks · n_coordinates, WIDTH): blocks of WIDTH points, each point in a lane."""
+    padded = np.pad(points, ((0, -len(points) % WIDTH), (0, 0))).reshape(-1, WIDTH, points.shape[1])
+    table = aligned_tile(len(padded) * points.shape[1])
+    table.reshape(len(padded), -1, WIDTH)[:] = padded.transpose(0, 2, 1)
+    return table
 
 
 @inlined

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
-_blas_was_preset = False
+_blas_was_preset = _heap_is_shared = False
 
 
 def tune_own_process() -> None:
@@ -74,13 +74,21 @@ def _preset_one_blas_thread() -> None:
         _blas_was_preset = True
 
 
+def trim_heap() -> None:
+    """After a pass: what its blocks kept for each other would count against whatever comes next."""
+    if _heap_is_shared and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _share_one_heap() -> None:
     """Let each block reuse the memory of the one before.
 
     By default glibc gives each of Zarr's many threads a heap that keeps its own freed chunks, and hands other
     large buffers back to the system, which must then clear them again.
     """
+    global _heap_is_shared
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 24 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        _heap_is_shared = True

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.kernels.graph.kernel import Graph, GraphCentres
+from bigfkc.kernels.graph.near_centres import N_LISTED, NearCentres
 from bigfkc.model import LEAVES, Answer, KernelModel, Output
 from bigfkc.numerics.memberships import memberships
 from bigfkc.values import Array
@@ -38,6 +39,16 @@ class GraphModel(KernelModel, name="graph-model"):
         return Answer(
             d2, memberships(d2, self.m), {LEAVES.name: self._leaf_of[placement.nearest[:, 0]]}, outlying
         )
+
+    def shortlisted(self, rows: Array, count: int) -> Answer:
+        table = self.centres.of_landmarks
+        if not isinstance(table, NearCentres) or count > N_LISTED:
+            return self.answer(rows)
+        placement, outlying = self.kernel.landmarks.locate(rows)
+        listed, d2 = table.shortlists(placement)
+        u = memberships(d2, self.m)
+        u /= 1 + (self.n_clusters - N_LISTED - 1) * u[:, -1:]
+        return Answer(d2, u, {LEAVES.name: self._leaf_of[placement.nearest[:, 0]]}, outlying, listed)
 
     def layout(self, rows: Array) -> Array:
         if self.cell_layout is None:

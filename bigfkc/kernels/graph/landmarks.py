@@ -55,7 +55,9 @@ class Landmarks(Value, name="graph-landmarks"):
 
     @cached_property
     def _search(self) -> Search:
-        return self.lists.over(self.points) if self.lists else Neighbours(self.points)
+        if self.lists:
+            return self.lists.over(self.points, quick=not self.are_points)
+        return Neighbours(self.points)
 
     def locate(self, rows: Array) -> tuple[Placement, Array]:
         """The rows among the landmarks, and their squared distances from the data."""

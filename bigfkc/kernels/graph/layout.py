@@ -9,11 +9,12 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from bigfkc.numerics.lanes import WIDTH, compiled, fma, lesser, load, new_tile, splat, store
+from bigfkc.numerics.lanes import WIDTH, aligned_tile, compiled, fma, four_columns, lesser, load, prefetch, splat, store
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 N_DIMENSIONS = 12
+_LINE = 16  # floats in a cache line, of which each position has one
 _EDGES, _SETS = 8, 4  # a point follows one set of edges in an epoch; all its sets sample its edges by weight
 _STRANGERS = 3  # repel it after each edge
 _BATCH = 32  # consecutive points share their strangers; a multiple of every WIDTH
@@ -27,20 +28,21 @@ def laid_out(
 ) -> Array:
     """Shape (n_points, N_DIMENSIONS), begun from the principal components."""
     n, sets = len(points), _edge_sets(edges, rng)
-    positions = _principal_components(points, rng)
-    moved, step = np.empty_like(positions), max(-(-n // (_BATCH * stages.workers)) * _BATCH, _LEAST_PART)
+    positions, moved = (aligned_tile(-(-n * _LINE // WIDTH)).reshape(-1, _LINE) for _ in range(2))
+    positions[:n, :N_DIMENSIONS] = _principal_components(points, rng)
+    step = max(-(-n // (_BATCH * stages.workers)) * _BATCH, _LEAST_PART)
 
     def move(before: Array, after: Array, strangers: Array, epoch: int, first: int) -> None:
         rate, grown = 1 - epoch / epochs, min(1, (epoch + 1) / (_GENTLE_SHARE * epochs)) ** 2
         forces = rate * _PULL, rate * _PUSH * grown
-        tiles = new_tile(N_DIMENSIONS), new_tile(N_DIMENSIONS)
+        tiles = aligned_tile(N_DIMENSIONS), aligned_tile(N_DIMENSIONS)
         _epoch(before, after, sets[epoch % _SETS], strangers, *forces, first, min(first + step, n), *tiles)
 
     for epoch in range(epochs):
         strangers = rng.integers(n, size=(-(-n // _BATCH), _EDGES, _STRANGERS), dtype=np.int32)
         stages.map(partial(move, positions, moved, strangers, epoch), range(0, n, step))
         positions, moved = moved, positions
-    return positions
+    return positions[:n, :N_DIMENSIONS].copy()
 
 
 def _principal_components(points: Array, rng: np.random.Generator) -> Array:
@@ -56,7 +58,7 @@ def _principal_components(points: Array, rng: np.random.Generator) -> Array:
 
 
 def _edge_sets(edges: sparse.csr_array, rng: np.random.Generator) -> Array:
-    """Shape (_SETS, n_points, _EDGES): a systematic sample of each point's neighbours."""
+    """A systematic sample of each point's neighbours. A set is in the order of batch, edge and lane."""
     n, size = edges.shape[0], _SETS * _EDGES
     counts, running = np.diff(edges.indptr), np.cumsum(edges.data, dtype=np.float64)
     ends = running[edges.indptr[1:] - 1]
@@ -64,7 +66,8 @@ def _edge_sets(edges: sparse.csr_array, rng: np.random.Generator) -> Array:
     running *= np.repeat(size / running[edges.indptr[1:] - 1], counts)
     running += np.repeat(size * np.arange(n) + rng.uniform(0.01, 0.99, n), counts)
     drawn = np.repeat(edges.indices.astype(np.int32, copy=False), np.diff(np.r_[0, running.astype(np.int64)]))
-    return np.ascontiguousarray(drawn.reshape(n, _EDGES, _SETS).transpose(2, 0, 1))
+    batches = np.pad(drawn, (0, (-n % WIDTH + WIDTH) * size)).reshape(-1, WIDTH, _EDGES, _SETS)
+    return np.ascontiguousarray(batches.transpose(3, 0, 2, 1)).reshape(_SETS, -1)
 
 
 @compiled
@@ -86,10 +89,15 @@ def _epoch(
             for axis in range(N_DIMENSIONS):
                 own[axis, lane] = before[np.uintp(first + lane), axis]
         for edge in range(_EDGES):
-            for lane in range(count):
-                neighbour = np.uintp(neighbours[np.uintp(first + lane), edge])
-                for axis in range(N_DIMENSIONS):
-                    other[axis, lane] = before[neighbour, axis]
+            at = first * _EDGES + edge * WIDTH
+            for lane in range(WIDTH):
+                prefetch(before, neighbours[np.uintp(at + _EDGES * WIDTH + lane)])
+            for axis in range(0, N_DIMENSIONS, 4):
+                a, b, c, d = four_columns(before, neighbours, at, axis)
+                store(other, axis, a)
+                store(other, axis + 1, b)
+                store(other, axis + 2, c)
+                store(other, axis + 3, d)
             d2 = splat(0.7)
             for axis in range(N_DIMENSIONS):
                 offset = load(other, axis) - load(own, axis)

@@ -5,11 +5,12 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from bigfkc.kernels.graph.landmarks import Placement
+from bigfkc.kernels.graph.landmarks import N_BLENDED, Placement
 from bigfkc.numerics.lanes import compiled
 from bigfkc.values import Array
 
 _N_NEAR = 6
+N_LISTED = N_BLENDED * _N_NEAR
 _TILE_VALUES = 2**20
 
 
@@ -39,49 +40,52 @@ class NearCentres:
         others = np.maximum((totals - near.sum(axis=1)) / np.float32(k - _N_NEAR), near[:, -1])
         return cls(k, clusters, others[:, None] - near, others)
 
-    def sparse(self, rows: Placement) -> tuple[Array, Array, Array]:
-        """Each row's near clusters, padded with -1; its squared distances to them; and to any other."""
-        shape = len(rows.nearest), rows.nearest.shape[1] * _N_NEAR
-        clusters, d2, others = np.empty(shape, np.int32), np.empty(shape, np.float32), rows.remoteness.copy()
-        place_of = np.full(self.n_clusters, -1, np.int32)
-        _blend(
-            rows.nearest, rows.shares, self.clusters, self.gains, self.others, place_of, clusters, d2, others
-        )
-        return clusters, d2, others
+    def shortlists(self, rows: Placement) -> tuple[Array, Array]:
+        """Each row's N_LISTED nearest clusters; its squared distances to them and, last, to any other."""
+        n, place_of = len(rows.nearest), np.full(self.n_clusters, -1, np.int32)
+        listed, d2 = np.empty((n, N_LISTED), np.int32), np.empty((n, N_LISTED + 1), np.float32)
+        tables = self.clusters, self.gains, self.others
+        _blend(rows.nearest, rows.shares, rows.remoteness, *tables, place_of, listed, d2)
+        return listed, d2
 
     def sq_distances(self, rows: Placement) -> Array:
-        clusters, d2, others = self.sparse(rows)
-        every = np.repeat(others[:, None], self.n_clusters + 1, axis=1)
-        np.put_along_axis(every, clusters, d2, axis=1)
-        return np.ascontiguousarray(every[:, :-1])
+        listed, d2 = self.shortlists(rows)
+        every = np.repeat(d2[:, -1:], self.n_clusters, axis=1)
+        np.put_along_axis(every, listed, d2[:, :-1], axis=1)
+        return every
 
 
 @compiled
 def _blend(
     nearest: Array,
     shares: Array,
+    remoteness: Array,
     near: Array,
     gains: Array,
     beyond: Array,
     place_of: Array,
-    clusters: Array,
+    listed: Array,
     d2: Array,
-    others: Array,
 ) -> None:
     for i in range(len(nearest)):
+        others, used = remoteness[i], 0
         for rank in range(nearest.shape[1]):
-            others[i] += shares[i, rank] * beyond[np.uintp(nearest[i, rank])]
-        for place in range(clusters.shape[1]):
-            clusters[i, place], d2[i, place] = -1, others[i]
-        used = 0
+            others += shares[i, rank] * beyond[np.uintp(nearest[i, rank])]
+        for place in range(N_LISTED + 1):
+            d2[i, place] = others
         for rank in range(nearest.shape[1]):
             landmark = np.uintp(nearest[i, rank])
             for j in range(_N_NEAR):
                 cluster = np.uintp(near[landmark, j])
-                if place_of[cluster] < 0:
-                    place_of[cluster], clusters[i, used] = used, cluster
-                    used += 1
-                at = np.uintp(place_of[cluster])
+                new = place_of[cluster] < 0  # too unpredictable to branch on
+                at = np.uintp(used if new else place_of[cluster])
+                place_of[cluster], listed[i, at] = at, cluster
+                used += new
                 d2[i, at] = max(d2[i, at] - shares[i, rank] * gains[landmark, j], np.float32(0))
+        filled, spare = used, 0
+        while filled < N_LISTED:  # with the first of the others
+            listed[i, np.uintp(filled)] = spare
+            filled += place_of[np.uintp(spare)] < 0
+            spare += 1
         for place in range(used):
-            place_of[np.uintp(clusters[i, place])] = -1
+            place_of[np.uintp(listed[i, place])] = -1

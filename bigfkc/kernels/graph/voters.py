@@ -15,7 +15,7 @@ from bigfkc.values import Array
 
 MOST_LANDMARKS = 2**17
 _FEW_ROWS_PER_POINT = 4  # labelling so few costs little beside the fit, so every point is a landmark
-_POINTS_PER_LANDMARK, _INNER_POINTS_PER_LANDMARK = 4, 16
+_POINTS_PER_LANDMARK, _INNER_POINTS_PER_LANDMARK = 4, 24
 _PROBES, _QUICK_PROBES = 8, 3
 _N_VOTES = 3  # clusters that a landmark may belong to
 _UNANIMOUS = 0.99
@@ -50,7 +50,7 @@ class Voters:
             )
             points, spacing = group_means(points, data.weights, group_of), pooling @ spacing
             votes, cell_of = sparse.csr_array(pooling @ votes), cell_of[first]
-            lists = InvertedFile.of(points, _QUICK_PROBES, rng, search.stages)
+            lists = InvertedFile.of(points, _QUICK_PROBES, rng, search.stages, quick=True)
             reason = "close together at the clusters' borders, and few enough to label quickly"
         clusters, shares = _strongest(votes)
         own = clusters == self.labels[cell_of][:, None]
@@ -71,7 +71,7 @@ class Voters:
         count = min(max(int(chance.sum()), 4 * len(self.central)), cap, len(data))
         seeds = np.sort(np.argsort(keys, kind="stable")[:count])
         lists = InvertedFile(self.lists.centres, self.lists.list_of[seeds], min(4, len(self.lists.centres)))
-        find = lists.over(data.points[seeds])
+        find = lists.over(data.points[seeds], quick=True)
         nearest = np.concatenate(search.stages.map(lambda part: find(part, 4)[0], in_parts(data.points)))
         same = cluster[seeds[nearest]] == cluster[:, None]
         group_of = nearest[np.arange(len(data)), same.argmax(axis=1)]

@@ -1,0 +1,195 @@
+"""Points in lists, laid out so that a few rows at a time meet a vector of them."""
+
+import numpy as np
+
+from bigfkc.numerics.lanes import (
+    WIDTH,
+    above,
+    aligned_tile,
+    compiled,
+    fma,
+    greater,
+    in_lanes,
+    least,
+    lesser,
+    load,
+    splat,
+    store,
+    tagged_onwards,
+)
+from bigfkc.values import Array
+
+NOT_FOUND = np.float32(1e37)  # the squared distance of a rank that the searched lists could not fill
+_ABSENT, _TINY = 1e38, 1e-30
+_ROWS = 6  # at once: their sums fill the registers of AVX2
+_PART_ROWS = 4096  # whose candidates stay in cache
+
+
+class Lists:
+    """Each lane keeps the few nearest points that passed through it, and a row's nearest are taken from those.
+    So the first ranks are exact, and a later one is lost only if that many nearer ones shared its lane.
+
+    A point's place travels in the low bits of its squared distance, which keeps about ten bits or more.
+    """
+
+    def __init__(
+        self,
+        points: Array,
+        list_of: Array | None = None,
+        centres: Array | None = None,
+        *,
+        by_products: bool = False,
+    ) -> None:
+        list_of = np.zeros(len(points), np.uint16) if list_of is None else list_of
+        centres = np.zeros((1, points.shape[1]), np.float32) if centres is None else centres
+        counts = np.bincount(list_of, minlength=len(centres))
+        room = -(-counts // WIDTH) * WIDTH
+        order = np.argsort(list_of, kind="stable")
+        home, starts = list_of[order], np.r_[0, np.cumsum(room)]
+        # Each list begins in a lane of its own, or the first lanes would take all of the short lists.
+        places = (np.arange(len(order)) - (np.cumsum(counts) - counts)[home] + 5 * home.astype(int)) % room[home]
+        slots = starts[home] + places
+        self._starts, self._place_bits = starts // WIDTH, int(room.max() - 1).bit_length()
+        self._by_products = by_products
+        self._numbers, self._offsets = np.zeros(room.sum(), np.int32), aligned_tile(room.sum() // WIDTH)
+        self._numbers[slots], self._offsets[:] = order, _ABSENT
+        table, offsets = np.zeros((room.sum(), points.shape[1]), np.float32), 0.0
+        if by_products:
+            # |x - p|² = |x - c|² + q·(q + 2c) - 2 x·q with q = p - c, in which no two large squares cancel.
+            q = points[order] - centres[home]
+            table[slots], offsets = -2 * q, np.einsum("ij,ij->i", q, q + 2.0 * centres[home].astype(float))
+        else:
+            table[slots] = points[order]
+        self._offsets.reshape(-1)[slots], self._table = offsets, in_lanes(table)
+
+    def nearest(
+        self, rows: Array, k: int, probes: Array | None = None, to_centres: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The numbers and squared distances of the k nearest in each row's `probes`, nearest first."""
+        if probes is None or to_centres is None:
+            probes = np.zeros((len(rows), 1), np.int32)
+            to_centres = sq_lengths(rows).reshape(-1, 1) if self._by_products else probes.view(np.float32)
+        nearest, d2 = np.empty((len(rows), k), np.int32), np.empty((len(rows), k), np.float32)
+        depth = 1 if k == 1 else 2 + k // (WIDTH // 4)
+        kept, sums = aligned_tile(min(len(rows), _PART_ROWS) * depth), aligned_tile(_ROWS)
+        mask = 2 ** (self._place_bits + (probes.shape[1] - 1).bit_length()) - 1
+        lists = self._table, self._offsets, self._starts, self._by_products, self._place_bits, mask
+        for first in range(0, len(rows), _PART_ROWS):
+            part = slice(first, first + _PART_ROWS)
+            kept.fill(_ABSENT)
+            _meet(rows[part], probes[part], to_centres[part], *lists, depth, kept, sums)
+            found = nearest[part], d2[part], d2[part].view(np.int32)
+            _take(kept, depth, probes[part], self._starts, self._numbers, self._place_bits, mask, *found)
+        return nearest, d2
+
+
+@compiled
+def sq_lengths(rows: Array) -> Array:
+    """Of float32 rows, summed in an order that does not depend on where a row lies in memory."""
+    totals = np.empty(len(rows), np.float32)
+    for row in range(len(rows)):
+        total = np.float32(0)
+        for column in range(rows.shape[1]):
+            total += rows[row, column] * rows[row, column]
+        totals[row] = total
+    return totals
+
+
+@compiled
+def _meet(
+    rows: Array,
+    probes: Array,
+    to_centres: Array,
+    table: Array,
+    offsets: Array,
+    starts: Array,
+    by_products: bool,
+    place_bits: int,
+    mask: int,
+    depth: int,
+    kept: Array,
+    sums: Array,
+) -> None:
+    """Rows are grouped by the list that they search, so that every product is dense."""
+    n_probes, width = probes.shape[1], rows.shape[1]
+    ends, visits = np.zeros(len(starts), np.intp), np.zeros((probes.size + _ROWS, 2), np.uint32)
+    for row in range(len(rows)):
+        for probe in range(n_probes):
+            ends[np.uintp(probes[row, probe] + 1)] += 1
+    for home in range(1, len(ends)):
+        ends[home] += ends[home - 1]
+    for row in range(len(rows)):
+        for probe in range(n_probes):
+            at = np.uintp(ends[np.uintp(probes[row, probe])])
+            visits[at, 0], visits[at, 1] = row, probe
+            ends[np.uintp(probes[row, probe])] += 1
+
+    for home in range(len(starts) - 1):
+        for first in range(ends[home - 1] if home else 0, ends[home], _ROWS):
+            t, u, v = visits[first, 0], visits[first + 1, 0], visits[first + 2, 0]
+            x, y, z = visits[first + 3, 0], visits[first + 4, 0], visits[first + 5, 0]
+            for block in range(starts[home], starts[home + 1]):
+                a = b = c = d = e = f = load(offsets, block)
+                if by_products:
+                    for column in range(width):
+                        p, j = load(table, block * width + column), np.uintp(column)
+                        a, b, c = fma(p, rows[t, j], a), fma(p, rows[u, j], b), fma(p, rows[v, j], c)
+                        d, e, f = fma(p, rows[x, j], d), fma(p, rows[y, j], e), fma(p, rows[z, j], f)
+                else:
+                    for column in range(width):
+                        p, j = load(table, block * width + column), np.uintp(column)
+                        q, r, s = p - rows[t, j], p - rows[u, j], p - rows[v, j]
+                        a, b, c = fma(q, q, a), fma(r, r, b), fma(s, s, c)
+                        q, r, s = p - rows[x, j], p - rows[y, j], p - rows[z, j]
+                        d, e, f = fma(q, q, d), fma(r, r, e), fma(s, s, f)
+                store(sums, 0, a)
+                store(sums, 1, b)
+                store(sums, 2, c)
+                store(sums, 3, d)
+                store(sums, 4, e)
+                store(sums, 5, f)
+                for visit in range(first, min(first + _ROWS, ends[home])):
+                    own, rank = visits[np.uintp(visit), 0], visits[np.uintp(visit), 1]
+                    found = load(sums, visit - first) + to_centres[own, rank] * np.float32(by_products)
+                    tag = (np.intp(rank) << place_bits) + (block - starts[home]) * WIDTH
+                    found = tagged_onwards(greater(found, _TINY), tag, mask)
+                    for level in range(np.intp(own) * depth, np.intp(own) * depth + depth):
+                        before = load(kept, level)
+                        store(kept, level, lesser(before, found))
+                        found = greater(before, found)
+
+
+@compiled
+def _take(
+    kept: Array,
+    depth: int,
+    probes: Array,
+    starts: Array,
+    numbers: Array,
+    place_bits: int,
+    mask: int,
+    nearest: Array,
+    d2: Array,
+    bits: Array,
+) -> None:
+    """The tags make a row's candidates distinct, so each rank is the least of those above the one before."""
+    for first in range(0, len(d2), 16):  # several rows' chains of minima overlap
+        last = min(first + 16, len(d2))
+        for rank in range(d2.shape[1]):
+            for row in range(first, last):
+                floor = d2[np.uintp(row), np.uintp(rank - 1)] if rank else np.float32(0)
+                left = splat(_ABSENT)
+                for level in range(row * depth + min(rank, depth - 1), row * depth - 1, -1):
+                    left = above(load(kept, level), floor, left)
+                d2[np.uintp(row), np.uintp(rank)] = least(left)
+        for row in range(first, last):
+            for rank in range(d2.shape[1]):
+                i, j = np.uintp(row), np.uintp(rank)
+                tag = bits[i, j] & mask
+                bits[i, j] -= tag
+                if d2[i, j] < NOT_FOUND:
+                    start = starts[np.uintp(probes[i, np.uintp(tag >> place_bits)])] * WIDTH
+                    nearest[i, j] = numbers[np.uintp(start + (tag & ((1 << place_bits) - 1)))]
+                    d2[i, j] = d2[i, j] if d2[i, j] > 2 * _TINY else 0
+                else:
+                    nearest[i, j], d2[i, j] = 0, NOT_FOUND
