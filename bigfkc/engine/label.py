@@ -61,7 +61,9 @@ class Labeller:
     def of(cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...] | None = None) -> Self:
         k, outputs = fitted.n_clusters, outputs_of(fitted, top) if outputs is None else outputs
         shaped = tuple(replace(o, shape=(min(top or k, k),)) if o.per_cluster else o for o in outputs)
-        rows = tile_rows(fitted.summary.points.shape[1], k)
+        points = fitted.summary.points[:1]
+        columns = k if top is None else fitted.model.shortlisted(points, top or 1).memberships.shape[1]
+        rows = tile_rows(points.shape[1], k if DISTANCES in outputs else columns)
         return cls(fitted.preparation, fitted.model, fitted.outliers, fitted.n_summands, rows, top, shaped)
 
     @property

@@ -22,6 +22,8 @@ from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Source
 
+_SHORTLIST = 25  # columns of a shortlisted answer, which let its tiles grow
+
 
 def labelling_memory(
     source: Source, blocks: Blocks, most_clusters: int, top: int | None, held: int = 0
@@ -32,7 +34,8 @@ def labelling_memory(
     reading = source.staged_read_bytes(blocks) if staged else source.read_bytes(blocks)
     # Beside the rows as read: their numbers and weights, a copy without the missing ones, the output twice.
     block = blocks.rows * (24 + layout.row_bytes) + 2 * written_block_bytes(blocks, most_clusters, top)
-    tile = tile_rows(width, most_clusters) * (12 * width + 24 * most_clusters + 256) + 8 * MIB
+    columns = most_clusters, most_clusters if top is None else min(most_clusters, _SHORTLIST)
+    tile = max(tile_rows(width, k) * (8 * width + 24 * k + 256) for k in columns) + 8 * MIB
     summands = layout.n_features
     if layout.is_mixed or layout.keeps_missing:  # an encoding's copies of a tile, and its search for donors
         summands = most_encoded_width(layout) + layout.n_features

@@ -58,7 +58,14 @@ class Statistics(Value, name="tally"):
         )
 
     def add(
-        self, values: Any, numbers: Array, weights: Array, d2: Array, u: Array, m: float, listed: Array | None = None
+        self,
+        values: Any,
+        numbers: Array,
+        weights: Array,
+        d2: Array,
+        u: Array,
+        m: float,
+        listed: Array | None = None,
     ) -> Array:
         """Count these rows, whose numbers exceed those counted so far, and return their labels.
 

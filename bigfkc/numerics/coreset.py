@@ -11,9 +11,11 @@ from bigfkc.numerics.distances import distinct, draw_distinct, sq_norms
 from bigfkc.numerics.inverted_file import without_gaps
 from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.neighbours import Neighbours, farthest_first
+from bigfkc.numerics.point_lists import Lists
 from bigfkc.values import Array, Value
 
 _SEARCH_VALUES = 2**19  # framed at a time, which keeps them in cache
+_FEW_SEEDS = 256  # too few for a pruned search to repay its compiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +78,8 @@ def cells_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1
 
 
 def _assign(points: Array, seeds: Array, frame: Centring) -> tuple[Array, Array]:
-    search, step = Neighbours(frame(seeds)), max(4096, _SEARCH_VALUES // points.shape[1])
+    search = Lists(frame(seeds)).nearest if len(seeds) <= _FEW_SEEDS else Neighbours(frame(seeds))
+    step = max(4096, _SEARCH_VALUES // points.shape[1])
     found = [search(frame(points[first : first + step]), 1) for first in range(0, len(points), step)]
     cell_of, d2 = zip(*found, strict=True)
     return np.concatenate(cell_of).ravel(), np.concatenate(d2).ravel()

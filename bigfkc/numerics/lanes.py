@@ -194,13 +194,17 @@ def four_columns(context: Any, rows: Any, numbers: Any, first: Any, column: Any)
         def piece(lane: int) -> Any:
             row = builder.load(element(1, builder.add(operands[2], operands[2].type(lane))))
             address = element(0, builder.zext(row, operands[3].type), operands[3])
-            return builder.load(builder.bitcast(address, ir.VectorType(ir.FloatType(), 4).as_pointer()), align=4)
+            return builder.load(
+                builder.bitcast(address, ir.VectorType(ir.FloatType(), 4).as_pointer()), align=4
+            )
 
         def joined(lanes: range) -> Any:
             if len(lanes) == 1:
                 return piece(lanes[0])
             half, both = len(lanes) // 2, ir.VectorType(ir.IntType(32), 4 * len(lanes))
-            return builder.shuffle_vector(joined(lanes[:half]), joined(lanes[half:]), both(list(range(both.count))))
+            return builder.shuffle_vector(
+                joined(lanes[:half]), joined(lanes[half:]), both(list(range(both.count)))
+            )
 
         a, b, c, d = (joined(range(lane, WIDTH, 4)) for lane in range(4))
         columns = [

@@ -47,7 +47,9 @@ class Lists:
         order = np.argsort(list_of, kind="stable")
         home, starts = list_of[order], np.r_[0, np.cumsum(room)]
         # Each list begins in a lane of its own, or the first lanes would take all of the short lists.
-        places = (np.arange(len(order)) - (np.cumsum(counts) - counts)[home] + 5 * home.astype(int)) % room[home]
+        places = (np.arange(len(order)) - (np.cumsum(counts) - counts)[home] + 5 * home.astype(int)) % room[
+            home
+        ]
         slots = starts[home] + places
         self._starts, self._place_bits = starts // WIDTH, int(room.max() - 1).bit_length()
         self._by_products = by_products

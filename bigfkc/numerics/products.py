@@ -25,7 +25,14 @@ class Products:
 
 @compiled
 def _products(
-    rows: Array, origin: Array, factor: float, table: Array, own: Array, tile: Array, sums: Array, lengths: Array
+    rows: Array,
+    origin: Array,
+    factor: float,
+    table: Array,
+    own: Array,
+    tile: Array,
+    sums: Array,
+    lengths: Array,
 ) -> None:
     """`tile` is `own` as lanes."""
     width, n_blocks, n_vectors = rows.shape[1], len(table) // rows.shape[1], len(tile) // _ROWS

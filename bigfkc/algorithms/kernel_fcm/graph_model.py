@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.kernels.graph.kernel import Graph, GraphCentres
+from bigfkc.kernels.graph.landmarks import Placement
 from bigfkc.kernels.graph.near_centres import N_LISTED, NearCentres
 from bigfkc.model import LEAVES, Answer, KernelModel, Output
 from bigfkc.numerics.memberships import memberships
@@ -36,9 +39,8 @@ class GraphModel(KernelModel, name="graph-model"):
     def answer(self, rows: Array) -> Answer:
         placement, outlying = self.kernel.landmarks.locate(rows)
         d2 = self.centres.from_placement(placement)
-        return Answer(
-            d2, memberships(d2, self.m), {LEAVES.name: self._leaf_of[placement.nearest[:, 0]]}, outlying
-        )
+        u = memberships(d2, self.m)
+        return Answer(d2, u, {LEAVES.name: self._leaves(placement, u.argmax(axis=1))}, outlying)
 
     def shortlisted(self, rows: Array, count: int) -> Answer:
         table = self.centres.of_landmarks
@@ -48,13 +50,23 @@ class GraphModel(KernelModel, name="graph-model"):
         listed, d2 = table.shortlists(placement)
         u = memberships(d2, self.m)
         u /= 1 + (self.n_clusters - N_LISTED - 1) * u[:, -1:]
-        return Answer(d2, u, {LEAVES.name: self._leaf_of[placement.nearest[:, 0]]}, outlying, listed)
+        labels = listed[np.arange(len(u)), u.argmax(axis=1)]
+        return Answer(d2, u, {LEAVES.name: self._leaves(placement, labels)}, outlying, listed)
 
     def layout(self, rows: Array) -> Array:
         if self.cell_layout is None:
             return self.centres.features(rows)
         landmarks = self.kernel.landmarks
         return landmarks.in_cells(landmarks.locate(rows)[0]).blend(self.cell_layout)
+
+    def _leaves(self, placement: Placement, labels: Array) -> Array:
+        """The nearest landmark's cell or, across a border, the row's heaviest cell in its own cluster."""
+        leaves, clusters = self._leaf_of[placement.nearest[:, 0]], self.tree.labels
+        if len(astray := np.flatnonzero(clusters[leaves] != labels)):
+            cells = self.kernel.landmarks.in_cells(placement[astray])
+            shares = cells.shares * (clusters[cells.nearest] == labels[astray, None])
+            leaves[astray] = cells.nearest[np.arange(len(astray)), shares.argmax(axis=1)]
+        return leaves
 
     @cached_property
     def _leaf_of(self) -> Array:

@@ -9,7 +9,18 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from bigfkc.numerics.lanes import WIDTH, aligned_tile, compiled, fma, four_columns, lesser, load, prefetch, splat, store
+from bigfkc.numerics.lanes import (
+    WIDTH,
+    aligned_tile,
+    compiled,
+    fma,
+    four_columns,
+    lesser,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
