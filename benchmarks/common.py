@@ -12,12 +12,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import zarr
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+
+from benchmarks.graph_peers import reduced, without_noise
 
 DOCS = Path(__file__).parent.parent / "docs"
 MIB = 2**20
@@ -26,6 +29,7 @@ BIGFKC = [sys.executable, "-m", "bigfkc"]
 # Without bytecode, a checkout would start more slowly than an installed copy.
 _UNSET = ("OPENBLAS_", "OMP_", "PYTHONDONTWRITEBYTECODE")
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(_UNSET)}
+nmi = partial(normalized_mutual_info_score, average_method="max")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,20 @@ class Data:
             *((self.classes(f, f + length), labels[f : f + length]) for f in firsts), strict=True
         )
         return adjusted_rand_score(np.concatenate(truth), np.concatenate(found))
+
+
+@dataclass(frozen=True)
+class RealData(Data):
+    """Real rows, or rows drawn in their shape. They are scored by NMI."""
+
+    truth: np.ndarray
+
+    def score(self, result: Path) -> float:
+        few = slice(None, None, 1 + self.rows // 200_000)
+        labels = zarr.open_array(result / "labels", mode="r")[:][few]
+        if (labels < 0).any():
+            labels = without_noise(reduced(zarr.open_array(self.path, mode="r")[few]), labels)
+        return nmi(self.truth[few], labels)
 
 
 @contextmanager
@@ -121,7 +139,7 @@ def measured(*command: object, cap_mib: float = 16_000, timeout: float = 1800) -
 
 
 def scored(data: Data, *command: object, repeats: int = 1, **limits: float) -> tuple[Run, float]:
-    """The fastest run of a command, in which "OUT" stands for a fresh output, and its ARI."""
+    """The fastest run of a command, in which "OUT" stands for a fresh output, and its score."""
     runs = []
     for _ in range(repeats):
         with scratch() as folder:
@@ -130,8 +148,16 @@ def scored(data: Data, *command: object, repeats: int = 1, **limits: float) -> t
     return min(runs, key=lambda run: run.seconds), score
 
 
-def ours(data: Data, *options: object) -> list[object]:
-    return [*BIGFKC, "cluster", data.path, "OUT", "-k", data.clusters, "--json", *options]
+def ours(data: Data, *options: object, told: bool = True) -> list[object]:
+    return [
+        *BIGFKC,
+        "cluster",
+        data.path,
+        "OUT",
+        *(["-k", data.clusters] if told else []),
+        "--json",
+        *options,
+    ]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

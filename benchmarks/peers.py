@@ -1,4 +1,6 @@
-"""Other libraries' ways to label a Zarr array, each as its own process: peers.py NAME INPUT OUTPUT K.
+"""Other libraries' ways to label a Zarr array, each as its own process.
+
+    python -m benchmarks.peers NAME INPUT OUTPUT K
 
 Each writes hard labels only, on two threads.
 """
@@ -9,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import zarr
+
+from benchmarks import graph_peers
 
 THREADS = 2
 Predict = Callable[[np.ndarray], np.ndarray]
@@ -67,6 +71,14 @@ def scikit_fuzzy(x: zarr.Array, k: int) -> np.ndarray:
     return cmeans(x[:].T, k, m=1.5, error=0.005, maxiter=100, seed=0)[1].argmax(axis=0)
 
 
+def evoc(x: zarr.Array, k: int) -> np.ndarray:
+    return graph_peers.evoc_labels(x[:])
+
+
+def umap_hdbscan(x: zarr.Array, k: int) -> np.ndarray:
+    return graph_peers.hdbscan_labels(graph_peers.umap_layout(x[:]))
+
+
 PEERS = {
     "scikit-learn Nystroem + KMeans": nystroem,
     "scikit-learn MiniBatchKMeans": minibatch,
@@ -74,6 +86,8 @@ PEERS = {
     "dask-ml KMeans": dask_kmeans,
     "dask-ml SpectralClustering": dask_spectral,
     "scikit-fuzzy": scikit_fuzzy,
+    "EVoC, not told k": evoc,
+    "UMAP + HDBSCAN, not told k": umap_hdbscan,
 }
 
 

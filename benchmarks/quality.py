@@ -1,4 +1,4 @@
-"""Quality and time of the defaults beside k-means, fuzzy c-means, spectral clustering and Genie.
+"""Quality and time of the defaults beside other clusterers, told the number of clusters and not.
 
 It draws docs/images/shapes.png, and with `--data DIR` rewrites the tables of docs/quality.md.
 DIR holds NAME.npz for each of SETS, and suite/*.npz. Each file has the rows in `X` and the reference labels
@@ -9,121 +9,154 @@ import argparse
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import genieclust
+import numba
 import numpy as np
 import skfuzzy
 from sklearn import datasets
 from sklearn.cluster import KMeans, SpectralClustering
-from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
 
 import bigfkc
-from benchmarks.common import DOCS, publish, table
+from benchmarks.common import DOCS, nmi, publish, table
+from benchmarks.graph_peers import (
+    evoc_labels,
+    hdbscan_labels,
+    leiden_labels,
+    reduced,
+    umap_layout,
+    without_noise,
+)
 from bigfkc.values import Array
 
-SETS = ("pendigits", "usps", "letters", "mnist", "indian_pines")
-nmi = partial(normalized_mutual_info_score, average_method="max")
-
-
-def ours(x: Array, k: int, seed: int) -> Array:
-    return bigfkc.FuzzyKernelClustering(n_clusters=k, random_state=seed, workers=1).fit_predict(x)
-
-
-def k_means(x: Array, k: int, seed: int) -> Array:
-    return KMeans(k, n_init=3, random_state=seed).fit_predict(x)
-
-
-def fuzzy_c_means(x: Array, k: int, seed: int) -> Array:
-    # At the usual m = 2 it collapses on most of the real sets, which would make too easy a rival.
-    return skfuzzy.cmeans(x.T, k, m=1.1, error=1e-3 * len(x) ** 0.5, maxiter=100, seed=seed)[1].argmax(axis=0)
-
-
-def spectral(x: Array, k: int, seed: int) -> Array:
-    # The default solver factorises the Laplacian, which fills in on data of many features.
-    solver = "lobpcg" if len(x) > 10_000 else "arpack"
-    method = SpectralClustering(k, affinity="nearest_neighbors", eigen_solver=solver, random_state=seed)
-    return method.fit_predict(x)
-
-
-def genie(x: Array, k: int, seed: int) -> Array:
-    return genieclust.Genie(n_clusters=k).fit_predict(x)
-
-
-@dataclass(frozen=True)
-class Method:
-    name: str
-    cluster: Callable[[Array, int, int], Array]
-    seeds: int = 3
-    quadratic: bool = False  # in the rows, once there are too many features for a search tree
-
-
-METHODS = (
-    Method("bigfkc", ours),
-    Method("k-means", k_means),
-    Method("scikit-fuzzy", fuzzy_c_means, seeds=1),
-    Method("spectral", spectral, seeds=1, quadratic=True),
-    Method("Genie", genie, seeds=1, quadratic=True),
+SETS = (
+    *("pendigits", "usps", "letters", "mnist", "banking77", "clinc150", "worm_neuron", "flow"),
+    "indian_pines",
 )
+
+
+def ours(x: Array, k: int | None) -> Array:
+    return bigfkc.FuzzyKernelClustering(n_clusters=k or "auto", random_state=0, workers=1).fit_predict(x)
+
+
+def k_means(x: Array, k: int) -> Array:
+    return KMeans(k, n_init=3, random_state=0).fit_predict(x)
+
+
+def fuzzy_c_means(x: Array, k: int) -> Array:
+    # At the usual m = 2 it collapses on most of the real sets, which would make too easy a rival.
+    return skfuzzy.cmeans(x.T, k, m=1.1, error=1e-3 * len(x) ** 0.5, maxiter=100, seed=0)[1].argmax(axis=0)
+
+
+def spectral(x: Array, k: int) -> Array:
+    return SpectralClustering(k, affinity="nearest_neighbors", random_state=0).fit_predict(x)
+
+
+def genie(x: Array, k: int) -> Array:
+    return genieclust.Genie(n_clusters=k).fit_predict(reduced(x))
+
+
+SUITE_METHODS = {
+    "bigfkc": ours,
+    "k-means": k_means,
+    "scikit-fuzzy": fuzzy_c_means,
+    "spectral": spectral,
+    "Genie": genie,
+}
 
 
 @dataclass(frozen=True)
 class Trial:
     score: float
     seconds: float
+    n_clusters: int
 
 
-def trials(file: Path, metric: Callable[[Array, Array], float], most_rows: int) -> list[Trial | None]:
-    """For each method, its mean score and CPU time; None if it is quadratic and the set is too large."""
+Row = dict[str, Trial | None]
+
+
+def timed(step: Callable[[], Array]) -> tuple[Array, float]:
+    began = time.process_time()
+    return step(), time.process_time() - began
+
+
+def loaded(file: Path) -> tuple[Array, Array, int]:
     with np.load(file) as data:
-        x, y = data["X"].reshape(data["y"].size, -1).astype(np.float64), data["y"].ravel()
-    scored, results = y >= 0, []
-    k = len(np.unique(y[scored]))
-    for method in METHODS:
-        if method.quadratic and len(x) > most_rows:
-            results.append(None)
-            continue
-        began = time.process_time()
-        found = [method.cluster(x, k, seed) for seed in range(method.seeds)]
-        seconds = (time.process_time() - began) / method.seeds
-        results.append(
-            Trial(float(np.mean([metric(y[scored], labels[scored]) for labels in found])), seconds)
-        )
-        print(file.stem, method.name, results[-1], file=sys.stderr)
-    return results
+        x, y = data["X"].reshape(data["y"].size, -1), data["y"].ravel()
+    return x.astype(np.promote_types(x.dtype, np.float32)), y, len(np.unique(y[y >= 0]))
 
 
-def ranked(rows: dict[str, list[Trial | None]], timed: bool) -> str:
-    def cell(trial: Trial | None, best: float) -> str:
-        if trial is None:
-            return "not run"
-        score = f"**{trial.score:.3f}**" if round(trial.score, 3) == best else f"{trial.score:.3f}"
-        return f"{score} ({trial.seconds:.1f} s)" if timed else score
+def on_real_data(x: Array, y: Array, k: int, most_rows: int) -> tuple[Row, Row]:
+    """The trials that are not told k, and those that are. Both of UMAP's are charged for its one layout."""
+    layout, laying_out = timed(lambda: umap_layout(x))
 
-    lines = []
-    for name, row in rows.items():
-        best = max(round(trial.score, 3) for trial in row if trial)
-        lines.append([name, *(cell(trial, best) for trial in row)])
-    return table(["Data", *(method.name for method in METHODS)], lines)
+    def trial(cluster: Callable[[], Array], before: float = 0.0) -> Trial:
+        labels, seconds = timed(cluster)
+        labels = without_noise(reduced(x), labels) if labels.min() < 0 else labels
+        return Trial(nmi(y[y >= 0], labels[y >= 0]), before + seconds, len(np.unique(labels)))
 
-
-def tables(data: Path, most_rows: int) -> dict[str, str]:
-    for method in METHODS:  # imports and compilation are not timed
-        method.cluster(datasets.make_blobs(300, 120, random_state=0)[0], 3, 0)
-    real = {f"{name}, NMI": trials(data / f"{name}.npz", nmi, most_rows) for name in SETS}
-    suite = {
-        file.stem: trials(file, adjusted_rand_score, sys.maxsize) for file in sorted(data.glob("suite/*.npz"))
+    untold = {
+        "bigfkc": trial(lambda: ours(x, None)),
+        "EVoC": trial(lambda: evoc_labels(x)),
+        "UMAP + HDBSCAN": trial(lambda: hdbscan_labels(layout), laying_out),
+        "Leiden": trial(lambda: leiden_labels(x)),
     }
-    overall: list[Trial | None] = [
-        Trial(float(np.mean([trial.score for trial in column])), sum(trial.seconds for trial in column))
-        for column in zip(*suite.values(), strict=True)
-    ]
-    real[f"suite of {len(suite)}, mean ARI (total time)"] = overall
-    return {"summary": ranked(real, timed=True), "suite": ranked(suite, timed=False)}
+    told = {
+        "bigfkc": trial(lambda: ours(x, k)),
+        "k-means": trial(lambda: k_means(x, k)),
+        "UMAP + k-means": trial(lambda: k_means(layout, k), laying_out),
+        "EVoC": trial(lambda: evoc_labels(x, k)),
+        "Leiden": trial(lambda: leiden_labels(x, k)),
+        "Genie": trial(lambda: genie(x, k)) if len(x) <= most_rows else None,
+    }
+    return untold, told
+
+
+def on_the_suite(x: Array, y: Array, k: int) -> Row:
+    runs = {name: timed(partial(method, x, k)) for name, method in SUITE_METHODS.items()}
+    return {
+        name: Trial(adjusted_rand_score(y[y >= 0], labels[y >= 0]), seconds, k)
+        for name, (labels, seconds) in runs.items()
+    }
+
+
+def ranked(rows: dict[str, Row], detail: str = "") -> str:
+    """A table with the best of each row in bold, and the means last. `detail` is formatted with the trial."""
+    names = list(next(iter(rows.values())))
+    columns = {name: [row[name] for row in rows.values()] for name in names}
+    means: Row = {
+        name: Trial(float(np.mean([trial.score for trial in column])), 0, 0) if all(column) else None
+        for name, column in columns.items()
+    }
+
+    def cells(row: Row, detail: str) -> Iterator[str]:
+        best = max(round(trial.score, 3) for trial in row.values() if trial)
+        for trial in row.values():
+            bold = "**" if trial and round(trial.score, 3) == best else ""
+            yield f"{bold}{trial.score:z.3f}{bold}{detail.format(trial)}" if trial else "not run"
+
+    lines = [[name, *cells(row, detail)] for name, row in rows.items()]
+    return table(["Data", *names], [*lines, ["Mean", *cells(means, "")]])
+
+
+def publish_tables(data: Path, most_rows: int) -> None:
+    # Imports and compilation are not timed. UMAP's search only starts at 4,096 rows.
+    on_real_data(*datasets.make_blobs(4200, 120, random_state=0), 3, most_rows)
+    untold, told = {}, {}
+    for name in SETS:
+        x, y, k = loaded(data / f"{name}.npz")
+        untold[f"{name}, {k}"], told[name] = rows = on_real_data(x, y, k, most_rows)
+        print(name, rows, file=sys.stderr)
+    publish("untold", ranked(untold, " ({0.n_clusters}; {0.seconds:.0f} s)"), "quality.md")
+    publish("told", ranked(told, " ({0.seconds:.0f} s)"), "quality.md")
+    suite = {file.stem: on_the_suite(*loaded(file)) for file in sorted(data.glob("suite/*.npz"))}
+    publish("suite", ranked(suite), "quality.md")
 
 
 def shapes() -> dict[str, tuple[Array, int]]:
@@ -152,7 +185,7 @@ def draw(path: Path) -> None:
         u = bigfkc.FuzzyKernelClustering(n_clusters=k, random_state=0).fit(x).predict_proba(x)
         certainty = np.clip((u.max(axis=1, keepdims=True) - 1 / k) / (1 - 1 / k), 0, 1)
         top.scatter(*x.T, s=3, linewidths=0, c=grey + certainty * (colours[u.argmax(axis=1)] - grey))
-        bottom.scatter(*x.T, s=3, linewidths=0, c=colours[k_means(x, k, 0)])
+        bottom.scatter(*x.T, s=3, linewidths=0, c=colours[k_means(x, k)])
         top.set_title(name)
     for panel in axes.flat:
         panel.set(xticks=[], yticks=[], frame_on=False)
@@ -169,16 +202,15 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="run the benchmark on the sets in this folder"
     )
-    parser.add_argument("--most-rows", type=int, default=25_000, help="for spectral clustering and Genie")
+    parser.add_argument("--most-rows", type=int, default=25_000, help="for Genie, which is quadratic")
     options = parser.parse_args()
     draw(DOCS / "images/shapes.png")
     if options.data is None:
         print("Only the picture was drawn: the tables need --data.")
     else:
         with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
-            results = tables(options.data, options.most_rows)
-        for name, text in results.items():
-            publish(name, text, "quality.md")
+            numba.set_num_threads(1)
+            publish_tables(options.data, options.most_rows)
 
 
 if __name__ == "__main__":

@@ -6,47 +6,54 @@ import sys
 from matplotlib.figure import Figure
 
 from benchmarks import peers
-from benchmarks.common import BIGFKC, DOCS, Data, generated, measured, ours, publish, scored, table
+from benchmarks.common import BIGFKC, DOCS, Data, RealData, generated, measured, ours, publish, scored, table
 
+DEFAULTS, UNTOLD, LINEAR = "bigfkc", "bigfkc, not told k", "bigfkc, linear kernel"
 OURS = {
-    "bigfkc, defaults": [],
+    DEFAULTS: [],
+    UNTOLD: [],
     "bigfkc rseKFCM": ["--method", "rseKFCM", "--landmarks", 512],
     "bigfkc spKFCM": ["--method", "spKFCM", "--landmarks", 512],
     "bigfkc oKFCM": ["--method", "oKFCM", "--landmarks", 512],
-    "bigfkc, linear kernel": ["--kernel", "linear"],
+    LINEAR: ["--kernel", "linear"],
 }
-NYSTROEM, MINIBATCH, FAISS, *WHOLE_DATA_PEERS = peers.PEERS
-PEER_TIMEOUT = 120
+NYSTROEM, MINIBATCH, FAISS, *WHOLE_DATA_PEERS, EVOC, UMAP = peers.PEERS
+TIMEOUT = 240
+REPEATED_BELOW = 15  # seconds; a short run suffers most from noise
+Figures = dict[str, tuple[float, float]]
 
 
-def compared(name: str, data: Data, names: list[str]) -> dict[str, tuple[float, float]]:
+def compared(name: str, data: Data, names: list[str], *options: object) -> Figures:
     rows, figures = [], {}
     for who in names:
-        command = [sys.executable, peers.__file__, who, data.path, "OUT", data.clusters]
+        command = [sys.executable, "-m", "benchmarks.peers", who, data.path, "OUT", data.clusters]
         if who in OURS:
-            command = ours(data, "--workers", peers.THREADS, *OURS[who])
+            limits = "--workers", peers.THREADS, "--memory", "1GiB"
+            command = ours(data, *limits, *OURS[who], *options, told=who != UNTOLD)
         try:
-            repeats = 1 if who in WHOLE_DATA_PEERS else 2
-            run, score = scored(data, *command, repeats=repeats, timeout=PEER_TIMEOUT)
+            run, score = scored(data, *command, timeout=TIMEOUT)
+            if run.seconds < REPEATED_BELOW or who == names[0]:  # the first may have had to compile
+                run = min(run, scored(data, *command)[0], key=lambda run: run.seconds)
         except subprocess.SubprocessError as fault:
             print(fault)
-            rows.append([who, f"failed, or over {PEER_TIMEOUT} s", "", ""])
+            rows.append([who, f"failed, or over {TIMEOUT} s", "", ""])
             continue
         figures[who] = run.seconds, score
-        rows.append([who, f"{run.seconds:.1f}", f"{run.peak_mib:,.0f}", f"{score:.3f}"])
-    publish(name, table(["", "Seconds", "Peak MiB", "ARI"], rows))
+        rows.append([who, f"{run.seconds:.1f}", f"{run.peak_mib:,.0f}", f"{score:z.3f}"])
+        print(rows[-1], flush=True)
+    publish(name, table(["", "Seconds", "Peak MiB", "NMI" if isinstance(data, RealData) else "ARI"], rows))
     return figures
 
 
-def draw(panels: dict[str, dict[str, tuple[float, float]]]) -> None:
-    figure = Figure((11, 3.6), layout="constrained")
-    for axes, (title, figures) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+def draw(panels: dict[str, Figures]) -> None:
+    heights = [len(figures) + 1 for figures in panels.values()]
+    figure = Figure((8, 0.32 * sum(heights) + 0.5), layout="constrained")
+    every = figure.subplots(len(panels), height_ratios=heights)
+    for axes, (title, figures) in zip(every, panels.items(), strict=True):
         colours = ["#2f6fb3" if name in OURS else "#a9b2bd" for name in figures]
         bars = axes.barh(list(figures), [seconds for seconds, _ in figures.values()], color=colours)
-        axes.bar_label(
-            bars, [f" {s:.1f} s, ARI {abs(score):.2f}" for s, score in figures.values()], fontsize=9
-        )
-        axes.set(title=title, xticks=[], frame_on=False, xlim=(0, 1.6 * max(figures.values())[0]))
+        axes.bar_label(bars, [f" {s:.0f} s, NMI {score:.2f}" for s, score in figures.values()], fontsize=9)
+        axes.set(title=title, xticks=[], frame_on=False, xlim=(0, 1.3 * max(figures.values())[0]))
         axes.tick_params(length=0)
         axes.invert_yaxis()
     figure.savefig(DOCS / "images/speed.png", dpi=110)
@@ -54,17 +61,14 @@ def draw(panels: dict[str, dict[str, tuple[float, float]]]) -> None:
 
 def eight_million() -> None:
     with generated("blobs", 8_000_000, 32, 10) as data:
-        blobs = compared("speed-blobs", data, [*OURS, NYSTROEM, MINIBATCH, FAISS])
-    with generated("rings", 8_000_000, 2, 2) as data:
-        rings = compared("speed-rings", data, ["bigfkc, defaults", NYSTROEM, MINIBATCH, FAISS])
-    draw({"Ten blobs, 8M × 32": blobs, "Two rings, 8M × 2": rings})
+        compared(
+            "speed-blobs", data, [*(name for name in OURS if name != UNTOLD), NYSTROEM, MINIBATCH, FAISS]
+        )
 
 
 def million() -> None:
     with generated("blobs", 1_000_000, 32, 10) as data:
-        compared(
-            "speed-million", data, ["bigfkc, defaults", "bigfkc, linear kernel", FAISS, *WHOLE_DATA_PEERS]
-        )
+        compared("speed-million", data, [DEFAULTS, LINEAR, FAISS, *WHOLE_DATA_PEERS])
     seconds = min(measured(*BIGFKC, "--help").seconds for _ in range(5))
     publish("speed-help", f"`bigfkc --help` takes {seconds:.2f} s.\n")
 

@@ -63,7 +63,7 @@ class InvertedFile(Value, name="inverted-file"):
         return type(self)(centres, nearest.astype(np.uint16), min(self.n_probes, len(centres)))
 
     def over(self, points: Array, *, quick: bool = False) -> Search:
-        """A quick search does half the arithmetic, but a row that is one of the points is not quite at zero."""
+        """A quick search does half the arithmetic, but a row equal to a point is not quite at zero."""
         centres = Lists(self.centres, by_products=quick and _well_spaced(self.centres))
         lists = Lists(points, self.list_of, self.centres, by_products=quick)
         return lambda rows, k: lists.nearest(rows, k, *centres.nearest(rows, self.n_probes))

@@ -26,7 +26,7 @@ _PART_ROWS = 4096  # whose candidates stay in cache
 
 
 class Lists:
-    """Each lane keeps the few nearest points that passed through it, and a row's nearest are taken from those.
+    """Each lane keeps the few nearest points that passed through it, and a row's nearest come from those.
     So the first ranks are exact, and a later one is lost only if that many nearer ones shared its lane.
 
     A point's place travels in the low bits of its squared distance, which keeps about ten bits or more.

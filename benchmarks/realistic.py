@@ -1,0 +1,73 @@
+"""Whole processes beside the peers on real rows, and on millions of rows drawn in their shape."""
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import zarr
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+
+from benchmarks.common import RealData, scratch
+from benchmarks.speed import DEFAULTS, EVOC, FAISS, LINEAR, NYSTROEM, UMAP, UNTOLD, compared, draw
+
+MOST_AXES = 64
+
+
+def labelled(folder: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
+    with np.load(folder / f"{name}.npz") as file:
+        x, y = file["X"], file["y"]
+    return x[y >= 0], y[y >= 0]
+
+
+@contextmanager
+def as_they_are(x: np.ndarray, y: np.ndarray) -> Iterator[RealData]:
+    with scratch() as folder:
+        zarr.create_array(folder / "x.zarr", data=x, chunks=(4096, x.shape[1]))
+        yield RealData(folder / "x.zarr", *x.shape, y.max() + 1, y)
+
+
+@contextmanager
+def in_their_shape(x: np.ndarray, y: np.ndarray, cells_per_class: int, rows: int) -> Iterator[RealData]:
+    """A mixture with one Gaussian for each k-means cell of each class, so that classes bend and touch."""
+    n_classes, gaussians = y.max() + 1, []
+    for members in (x[y == label].astype(np.float32) for label in range(n_classes)):
+        cell_of = KMeans(cells_per_class, n_init=1, random_state=0).fit_predict(members)
+        for cell in (members[cell_of == number] for number in range(cells_per_class)):
+            pca = PCA(min(MOST_AXES, *cell.shape), svd_solver="full").fit(cell)
+            gaussians.append((pca.mean_, np.sqrt(pca.explained_variance_)[:, None] * pca.components_))
+    chosen, step = np.random.default_rng(0).integers(len(gaussians), size=rows), 2**21 // x.shape[1]
+    with scratch() as folder:
+        shape = rows, x.shape[1]
+        array = zarr.create_array(folder / "x.zarr", shape=shape, chunks=(step, shape[1]), dtype="float32")
+
+        def write(first: int) -> None:
+            rng, own = np.random.default_rng(first), chosen[first : first + step]
+            values = np.empty((len(own), shape[1]), np.float32)
+            for number, (mean, spread) in enumerate(gaussians):
+                where = own == number
+                values[where] = mean + rng.standard_normal((where.sum(), len(spread)), np.float32) @ spread
+            array[first : first + step] = values
+
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(write, range(0, rows, step)))
+        yield RealData(folder / "x.zarr", *shape, n_classes, chosen // cells_per_class)
+
+
+def main(folder: Path) -> None:
+    images, digits = labelled(folder, "mnist")
+    with as_they_are(images, digits) as data:
+        mnist = compared("real-mnist", data, [UNTOLD, EVOC, UMAP])
+    components = PCA(32, random_state=0).fit_transform(images.astype(np.float32))
+    with in_their_shape(components, digits, 30, 8_000_000) as data:
+        many = compared("real-digits", data, [DEFAULTS, UNTOLD, LINEAR, NYSTROEM, FAISS])
+    with in_their_shape(*labelled(folder, "clinc150"), 1, 1_000_000) as data:
+        texts = compared("real-embeddings", data, [DEFAULTS, UNTOLD, NYSTROEM, FAISS, EVOC, UMAP], "--top", 3)
+    draw({"Digits, 8M × 32": many, "Embeddings, 1M × 384": texts, "MNIST, 70,000 × 784": mnist})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
