@@ -104,12 +104,14 @@ class Draw:
         if not len(rows := block.weighty()):
             return kept
         importance = rows.weights * self.favour(rows) if self.favour else rows.weights
-        priority = _priorities(rows.numbers, importance, np.uint64(self.key))
-        chosen = np.flatnonzero(priority > self.threshold)
-        chosen = chosen[_highest(priority[chosen], self.size + 1)]
+        chosen = np.flatnonzero(importance > 0) if self.favour else slice(None)
+        priority = _priorities(rows.numbers[chosen], importance[chosen], np.uint64(self.key))
+        best = np.flatnonzero(priority > self.threshold)
+        best = best[_highest(priority[best], self.size + 1)]
+        chosen = best if isinstance(chosen, slice) else chosen[best]
         few = rows[chosen]
         values = self.preparation(few.values) if self.preparation else np.empty((len(few), 0))
-        found = values, few.weights, importance[chosen], priority[chosen], few.numbers
+        found = values, few.weights, importance[chosen], priority[best], few.numbers
         return _merged([kept, Candidates(*found, len(rows), float(rows.weights.sum()))], self.size + 1)
 
 

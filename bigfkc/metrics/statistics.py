@@ -77,7 +77,7 @@ class Statistics(Value, name="tally"):
             d2 = (d2 / scale).astype(np.float32)
         d2, u = np.ascontiguousarray(d2), np.ascontiguousarray(u, np.float32)
         labels, top, per_row = _per_row(d2, u, m)
-        least = d2.reshape(-1)[np.arange(0, d2.size, d2.shape[1]) + labels]
+        columns = labels
         if listed is None:
             heaviest = weights.max() or 1.0
             self.fuzzy_sizes[:] += heaviest * ((weights / heaviest).astype(np.float32) @ u).astype(np.float64)
@@ -87,7 +87,7 @@ class Statistics(Value, name="tally"):
             _sum_listed(listed, u, weights, self.fuzzy_sizes)
         self.sums[:] += (per_row @ weights) * (1, -np.log(2), scale)
         _count(labels, top, weights, self.sizes, self.weights, self.histogram)
-        _keep_typical(labels, top, least, scale, numbers, self.typical_keys, self.typical_rows)
+        _keep_typical(labels, columns, top, d2, scale, numbers, self.typical_keys, self.typical_rows)
         if self.feature_sums.size and isinstance(values, np.ndarray):
             _sum_features(labels, as_float(values), weights, self.feature_sums)
         elif self.feature_sums.size:
@@ -185,12 +185,19 @@ def _sum_features(labels: Array, values: Array, weights: Array, sums: Array) -> 
 
 @compiled
 def _keep_typical(
-    labels: Array, top: Array, d2: Array, scale: float, numbers: Array, keys: Array, rows: Array
+    labels: Array,
+    columns: Array,
+    top: Array,
+    d2: Array,
+    scale: float,
+    numbers: Array,
+    keys: Array,
+    rows: Array,
 ) -> None:
     """Rows rank by membership and then, since many may have a membership of 1, by distance."""
     for i in range(len(labels)):
         c, at = np.uintp(labels[i]), TYPICAL_ROWS
-        first, second = -np.float64(top[i]), d2[i] * scale
+        first, second = -np.float64(top[i]), d2[i, np.uintp(columns[i])] * scale
         while at and (
             first < keys[c, at - 1, 0] or (first == keys[c, at - 1, 0] and second < keys[c, at - 1, 1])
         ):

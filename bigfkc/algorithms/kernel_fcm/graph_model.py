@@ -10,10 +10,12 @@ from bigfkc.kernels.graph.kernel import Graph, GraphCentres
 from bigfkc.kernels.graph.landmarks import Placement
 from bigfkc.kernels.graph.near_centres import N_LISTED, NearCentres
 from bigfkc.model import LEAVES, Answer, KernelModel, Output
+from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.memberships import memberships
 from bigfkc.values import Array
 
 _MOST_POINTS, _MOST_MEMBERSHIPS, _POINTS_PER_CLUSTER = 20_000, 2**19, 4  # that the iteration sees
+_NONE_LISTED = np.empty((0, 0), np.int32)
 
 
 def iterated_points(n_clusters: int) -> int:
@@ -40,7 +42,7 @@ class GraphModel(KernelModel, name="graph-model"):
         placement, outlying = self.kernel.landmarks.locate(rows)
         d2 = self.centres.from_placement(placement)
         u = memberships(d2, self.m)
-        return Answer(d2, u, {LEAVES.name: self._leaves(placement, u.argmax(axis=1))}, outlying)
+        return Answer(d2, u, {LEAVES.name: self._leaves(placement, u, _NONE_LISTED)}, outlying)
 
     def shortlisted(self, rows: Array, count: int) -> Answer:
         table = self.centres.of_landmarks
@@ -50,8 +52,7 @@ class GraphModel(KernelModel, name="graph-model"):
         listed, d2 = table.shortlists(placement)
         u = memberships(d2, self.m)
         u /= 1 + (self.n_clusters - N_LISTED - 1) * u[:, -1:]
-        labels = listed[np.arange(len(u)), u.argmax(axis=1)]
-        return Answer(d2, u, {LEAVES.name: self._leaves(placement, labels)}, outlying, listed)
+        return Answer(d2, u, {LEAVES.name: self._leaves(placement, u, listed)}, outlying, listed)
 
     def layout(self, rows: Array) -> Array:
         if self.cell_layout is None:
@@ -59,16 +60,42 @@ class GraphModel(KernelModel, name="graph-model"):
         landmarks = self.kernel.landmarks
         return landmarks.in_cells(landmarks.locate(rows)[0]).blend(self.cell_layout)
 
-    def _leaves(self, placement: Placement, labels: Array) -> Array:
-        """The nearest landmark's cell or, across a border, the row's heaviest cell in its own cluster."""
-        leaves, clusters = self._leaf_of[placement.nearest[:, 0]], self.tree.labels
-        if len(astray := np.flatnonzero(clusters[leaves] != labels)):
-            cells = self.kernel.landmarks.in_cells(placement[astray])
-            shares = cells.shares * (clusters[cells.nearest] == labels[astray, None])
-            leaves[astray] = cells.nearest[np.arange(len(astray)), shares.argmax(axis=1)]
+    def _leaves(self, placement: Placement, u: Array, listed: Array) -> Array:
+        leaves, blends = np.empty(len(u), np.int32), self._blends
+        cells = blends.nearest, blends.shares, self.tree.labels.astype(np.int32, copy=False)
+        _find_leaves(placement.nearest, placement.shares, *cells, u, listed, leaves)
         return leaves
 
     @cached_property
-    def _leaf_of(self) -> Array:
-        landmarks = self.kernel.landmarks
-        return landmarks.in_cells(landmarks.themselves()).nearest[:, 0].copy()
+    def _blends(self) -> Placement:
+        return self.kernel.landmarks.in_cells(self.kernel.landmarks.themselves())
+
+
+@compiled
+def _find_leaves(
+    nearest: Array,
+    shares: Array,
+    cells: Array,
+    cell_shares: Array,
+    cluster_of: Array,
+    u: Array,
+    listed: Array,
+    leaves: Array,
+) -> None:
+    """The nearest landmark's cell or, across a border, the row's heaviest cell in its own cluster."""
+    for i in range(len(u)):
+        leaves[i] = cells[np.uintp(nearest[i, 0]), 0]
+        cluster = np.uintp(cluster_of[np.uintp(leaves[i])])
+        if not len(listed) and u[i, cluster] > 0.5:
+            continue
+        best, heaviest = 0, np.float32(0)
+        for j in range(1, u.shape[1]):
+            best = j if u[i, j] > u[i, best] else best
+        label = listed[i, best] if len(listed) else best
+        if label == cluster_of[np.uintp(leaves[i])]:
+            continue
+        for rank in range(nearest.shape[1]):
+            for j in range(cells.shape[1]):
+                cell, share = cells[nearest[i, rank], j], shares[i, rank] * cell_shares[nearest[i, rank], j]
+                if cluster_of[cell] == label and share > heaviest:
+                    leaves[i], heaviest = cell, share
