@@ -59,8 +59,9 @@ def _feature_of(fitted: Fitted, width: int) -> Array:
     encoding = fitted.preparation.encoding
     if encoding is None:
         return np.arange(width)
-    others = [[part.feature] * part.width for part in (*encoding.circles, *encoding.categories)]
-    return np.concatenate([encoding.numbers.features, *others]).astype(int)
+    circles = [[part.feature] * part.width for part in encoding.circles]
+    categories = [[part.feature] * part.width for part in encoding.categories]
+    return np.concatenate([encoding.numbers.features, *circles, *categories]).astype(int)
 
 
 def moved_means(fitted: Fitted, before: Coreset, now: Coreset, statistics: Statistics) -> list[int]:

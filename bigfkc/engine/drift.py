@@ -37,7 +37,7 @@ class Drift:
         """`statistics` are those of the new rows. Without `own_scores`, an updated model labelled them."""
         (rows, labels), k, sample = reference_rows(fitted), len(statistics.weights), statistics.sample
         before, n_before = np.bincount(labels, rows.weights, k), effective_count(rows.weights)
-        before /= before.sum()
+        before = before / before.sum()
         if sample is None:
             return cls(before, reasons=["no row is usable"])
         new, total = Seen.by(fitted, sample.rows), float(statistics.weights.sum())

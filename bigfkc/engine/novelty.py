@@ -60,12 +60,13 @@ class Novelty:
         around = _Around.of(before, now)
         group_of = around.merged(around.spread(around.joined(around.seeds())))
         sizes = np.bincount(group_of + 1)[1:]
-        found = [j for j in np.flatnonzero(sizes >= _FEWEST_ROWS) if around.is_new(group_of == j, new.scores)]
+        large = np.flatnonzero(sizes >= _FEWEST_ROWS).tolist()
+        found = [j for j in large if around.is_new(group_of == j, new.scores)]
         found.sort(key=lambda j: -new.share(group_of == j))
         outside = ~np.isin(group_of, found)
 
         def stands_apart(group: Array) -> bool:
-            host = np.bincount(new.labels[group]).argmax()
+            host = int(np.bincount(new.labels[group]).argmax())
             stayed = outside & (new.labels == host)
             closed, was = around.is_closed(group), fitted.weights[labels == host].sum() / fitted.weights.sum()
             if overlap(now[group], before[labels == host]) and not (closed and around.gap(group) > _CLEAR):

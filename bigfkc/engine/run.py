@@ -183,7 +183,7 @@ class Run:
 
         most = how.most_clusters(k)
         memory = fitting_memory(plan, source, learner.up_to(most), options.top, len(old.summary))
-        memory = replace(memory, held=memory.held + 2 * _stored_bytes(old))
+        memory = replace(memory, held=memory.held + _stored_bytes(old))
         memory = with_comparing(memory, source, old.summary.points.shape[1])
         return cls(source, options, plan, most, Resources.of(options, memory), fit, learner)
 

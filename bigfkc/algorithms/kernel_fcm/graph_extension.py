@@ -165,9 +165,13 @@ def _deserted(landmarks: Landmarks, cluster_of: Array, arrivals: Arrivals) -> Ar
         if len(live) <= 4 * _NEIGHBOURS or len(own) <= N_BLENDED:
             continue
         search = Neighbours(live)
-        spacing = np.quantile(search(live, _NEIGHBOURS + 1)[1][:, -1], 0.9)
-        gaps = search(landmarks.points[own], _NEIGHBOURS)[1][:, -1]
-        deserted[own] = gaps > max(_DESERTED * spacing, np.sort(gaps)[N_BLENDED])
+        spacing, (nearest, d2) = (
+            search(live, _NEIGHBOURS + 1)[1][:, -1],
+            search(landmarks.points[own], _NEIGHBOURS),
+        )
+        # A cluster's thin parts are judged by their own spacing.
+        usual = np.maximum(np.median(spacing[nearest], axis=1), np.quantile(spacing, 0.9))
+        deserted[own] = d2[:, -1] > np.maximum(_DESERTED * usual, np.sort(d2[:, -1])[N_BLENDED])
     return deserted
 
 
