@@ -1,11 +1,17 @@
-"""What a Dask cluster costs beside the work itself, and what that predicts for many workers."""
+"""What a Dask cluster costs beside the work itself, and what that predicts for many workers.
 
+Small real runs give the workers' cost for each block, and the driver's fit. Then the real driver and a real
+scheduler take the two passes of 10¹¹ rows through a crowd of real workers, which sleep instead of computing.
+"""
+
+import asyncio
 import math
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,104 +19,171 @@ import psutil
 
 import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
-from bigfkc.engine.scan import blocks_per_task
+from bigfkc.engine import label, sampling
+from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.rare_rows import REMOTE_SHARE
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies import coresets
+from bigfkc.metrics.statistics import Statistics
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.runtime.cluster import Cluster
+from bigfkc.runtime.memory import MemoryEstimate
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.inputs import open_source
+from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import locate
 
-SMALL, LARGE, FEATURES, BLOCK_ROWS = 4_000_000, 32_000_000, 32, 2**17
+ROWS, FEATURES, CLUSTERS, BLOCK_ROWS, CHUNK_ROWS = 2**25, 32, 10, 2**17, 2**16
 PROJECTED_ROWS, WORKERS = 10**11, (10, 100, 1000)
-LISTINGS = 4  # of the input three times, and of the result's slightly more objects once
+CROWD, THREADS = 125, 8
+HASTE = 4  # the crowd sleeps for this fraction of the real work, which is harder on the driver
+LISTED, INPUT_LISTINGS = 50_000, 3
+RESULT_OBJECTS = 5  # for each block: labels, memberships, leaves, outlier scores and a marker
 
 
 @contextmanager
-def loopback_cluster(folder: Path) -> Iterator[tuple[Path, list[psutil.Popen]]]:
-    """The scheduler file, and the processes: the scheduler, then two workers of one thread."""
+def loopback_cluster(folder: Path, *crowd: str) -> Iterator[tuple[Path, list[psutil.Popen]]]:
+    """The scheduler file, and the processes: the scheduler, then two workers or one that holds the crowd."""
     file, dask = folder / "scheduler.json", Path(sys.executable).with_name("dask")
-    common = [
-        "--scheduler-file",
-        file,
-        "--host",
-        "127.0.0.1",
-        "--no-dashboard",
-        "--dashboard-address",
-        "127.0.0.1:0",
-    ]
-    roles = [
-        ["scheduler", "--port", "0"],
-        *[["worker", "--no-nanny", "--nthreads", "1", "--memory-limit", "2GiB"]] * 2,
-    ]
+    common = ["--scheduler-file", file, "--host", "127.0.0.1", "--no-dashboard"]
+    common += ["--dashboard-address", "127.0.0.1:0"]
+    worker = [dask, "worker", "--no-nanny", "--nthreads", "1", "--memory-limit", "2GiB", *common]
+    workers = [[sys.executable, "-m", __spec__.name, "crowd", file, *crowd]] if crowd else [worker] * 2
     with ExitStack() as stack:
         processes = []
-        for role in roles:
-            processes.append(psutil.Popen([dask, *role, *common], env=ENVIRONMENT, stderr=subprocess.DEVNULL))
+        for line in [[dask, "scheduler", "--port", "0", *common], *workers]:
+            processes.append(psutil.Popen(line, env=ENVIRONMENT, stderr=subprocess.DEVNULL))
             stack.callback(processes[-1].kill)
         yield file, processes
 
 
-def costs(data: Data, strategy: str, file: Path, processes: list[psutil.Popen]) -> np.ndarray:
-    """CPU seconds of the driver, the scheduler and the workers, then bytes over loopback."""
+def cpu_seconds(processes: list[psutil.Popen]) -> np.ndarray:
+    """Of the driver, the scheduler and the workers."""
+    driver, scheduler, *workers = (sum(p.cpu_times()[:2]) for p in [psutil.Process(), *processes])
+    return np.array([driver, scheduler, sum(workers)])
 
-    def now() -> np.ndarray:
-        driver, scheduler, *workers = (sum(p.cpu_times()[:2]) for p in [psutil.Process(), *processes])
-        return np.array(
-            [driver, scheduler, sum(workers), psutil.net_io_counters(pernic=True)["lo"].bytes_sent]
-        )
 
+def real_run(data: Data, strategy: str, file: Path, processes: list[psutil.Popen]) -> tuple:
     with scratch() as folder:
-        before = now()
-        bigfkc.cluster(data.path, folder / "out", data.clusters, strategy=strategy, scheduler=file)
-        return now() - before
+        before = cpu_seconds(processes)
+        model = bigfkc.cluster(data.path, folder / "out", CLUSTERS, strategy=strategy, scheduler=file).model
+        return cpu_seconds(processes) - before, model
 
 
-def main() -> None:
-    measurements, projections = [], []
+def listing_seconds(folder: Path) -> float:
+    """For each object of a store, what one of the workers that share its listing spends."""
+    for chunk in range(LISTED):
+        (folder / f"c/{chunk}").mkdir(parents=True)
+        (folder / f"c/{chunk}/0").touch()
+    began = time.process_time()
+    objects_digest(locate(folder).listings(max(WORKERS))[0]())
+    return (time.process_time() - began) / LISTED
+
+
+def crowded_passes(data: Data, model: object, file: Path, processes: list[psutil.Popen]) -> np.ndarray:
+    """CPU seconds of the driver and the scheduler, and the wall time, of the fit's and the labels' pass."""
+    cluster = Cluster(file, MemoryEstimate(0, 0, 0, 1, ""), THREADS, None, patience=120)
+    while cluster.slots < CROWD * THREADS:
+        time.sleep(1)
+        cluster.map(max, 0, [0])
+    scan = Scan(open_source(data.path), Blocks((PROJECTED_ROWS,), (BLOCK_ROWS,)), cluster)
+    scan = replace(scan, source=scan.source.described(grid=(PROJECTED_ROWS,)))
+    before, began = cpu_seconds(processes), time.perf_counter()
+    if model.plan.strategy == "rse":
+        draw = sampling.Draw(model.plan.sample_size, 0, Preparation())
+        sampling.draw_candidates(scan, draw, beside=replace(draw, size=int(draw.size * REMOTE_SHARE)))
+    else:
+        coresets.condensed_batches(scan, model.plan, model.preparation, CLUSTERS)
+    labelled = label.label_into(scan, label.Labeller.of(model, None), None)
+    assert labelled.labelled == len(scan.blocks)
+    spent = np.r_[(cpu_seconds(processes) - before)[:2], time.perf_counter() - began]
+    cluster.close()
+    return spent
+
+
+def serve_as_crowd(file: str, seconds: str) -> None:
+    """Workers whose tasks sleep, and then return made-up results of the real sizes."""
+    import dask
+    from distributed import Worker
+
+    def rest(block_range: BlockRange) -> int:
+        time.sleep(len(block_range.indices) * float(seconds))
+        return len(block_range.indices) * BLOCK_ROWS
+
+    def drawn(draw: sampling.Draw, block_range: BlockRange) -> sampling.Candidates:
+        rng, rows = np.random.default_rng(block_range.indices.start), len(block_range.indices) * BLOCK_ROWS
+        bar = max(draw.threshold, rows / (draw.size + 1))
+        ones = np.ones(n := min(draw.size + 1, math.ceil(rows / bar)))
+        numbers = block_range.indices.start * BLOCK_ROWS + np.arange(n)
+        found = np.ones((n, FEATURES), "float32"), ones, ones, bar / (1 - rng.random(n)), numbers
+        return sampling.Candidates(*found, rows, rows)
+
+    def fitting(context: tuple, block_range: BlockRange) -> object:
+        rest(block_range)
+        _, own, beside = context
+        if isinstance(own, sampling.Draw):
+            return sampling._Drawing(drawn(own, block_range), drawn(beside, block_range))
+        points = np.random.default_rng(0).random((own[1].sizes.node(1), FEATURES), "float32")
+        leaf = block_range.indices.start, Coreset.of_rows(points)
+        return sampling._Drawing(leaf, drawn(beside, block_range))
+
+    def labelling(context: tuple, block_range: BlockRange) -> label.Labelled:
+        return label.Labelled(Statistics.empty(CLUSTERS, FEATURES), rest(block_range) // BLOCK_ROWS)
+
+    sampling._work_drawing, label._label = fitting, labelling
+    coresets._merge = lambda how, item: item[2][: how.sizes.node(1)]
+    # One process could not keep up with the housekeeping of so many workers.
+    slow = ["admin.system-monitor.interval", "admin.tick.interval", "worker.memory.monitor-interval"]
+    dask.config.set({f"distributed.{name}": "60s" for name in slow})
+    dask.config.set({"distributed.worker.profile.enabled": False})
+
+    async def serve() -> None:
+        how = {
+            "nthreads": THREADS,
+            "memory_limit": 0,
+            "host": "127.0.0.1",
+            "dashboard_address": "127.0.0.1:0",
+        }
+        workers = [await Worker(scheduler_file=file, dashboard=False, **how) for _ in range(CROWD)]
+        await workers[0].finished()
+
+    asyncio.run(serve())
+
+
+def main(rows: int = ROWS) -> None:
+    measurements, projections, blocks = [], [], math.ceil(PROJECTED_ROWS / BLOCK_ROWS)
+    objects = INPUT_LISTINGS * PROJECTED_ROWS / CHUNK_ROWS + RESULT_OBJECTS * blocks
     with (
-        generated("blobs", SMALL, FEATURES, 10) as small,
-        generated("blobs", LARGE, FEATURES, 10) as large,
+        generated("blobs", rows // 8, FEATURES, CLUSTERS) as small,
+        generated("blobs", rows, FEATURES, CLUSTERS) as large,
         scratch() as folder,
-        loopback_cluster(folder) as cluster,
     ):
-        began = time.perf_counter()
-        sum(1 for _ in locate(large.path).entries())
-        listing = LISTINGS * (time.perf_counter() - began) / (LARGE / BLOCK_ROWS)
-        for strategy in ("rse", "sp", "online"):
-            _, few, many = (costs(data, strategy, *cluster) for data in (small, small, large))
-            per_block = (many - few) / ((LARGE - SMALL) / BLOCK_ROWS)  # at these sizes a task is one block
-            fixed = few[0] - per_block[0] * SMALL / BLOCK_ROWS
-            sent, share = many[3] / 1e6, many[3] / (4 * LARGE * FEATURES)
-            measurements.append(
-                [
-                    strategy,
-                    f"{sent:.0f} ({share:.1%} of the input)",
-                    f"{fixed:.1f}",
-                    *(f"{1e3 * s:.1f}" for s in per_block[:3]),
-                ]
-            )
-            blocks = PROJECTED_ROWS / BLOCK_ROWS
-            span = blocks_per_task(math.ceil(blocks))
-            serial = fixed + blocks / span * per_block[:2].sum() + blocks * listing
-            work = blocks * per_block[2]
-            times = [serial + work / workers for workers in WORKERS]
-            projections.append(
-                [
-                    strategy,
-                    f"{serial / (serial + work):.2%}",
-                    *(f"{t:,.0f} s ({work / t:.0f}×)" for t in times),
-                ]
-            )
-    header = [
-        "Strategy",
-        "MB on the network",
-        "Driver, fixed s",
-        "Driver, ms a block",
-        "Scheduler",
-        "Workers",
-    ]
-    publish("cluster-measured", table(header, measurements))
-    publish(
-        "cluster-projected",
-        table(["Strategy", "Serial share", *(f"{n:,} workers" for n in WORKERS)], projections),
-    )
+        listing, real = listing_seconds(folder / "listed") * objects, {}
+        with loopback_cluster(folder) as cluster:
+            for strategy in ("rse", "sp"):
+                # The first run pays for imports and compiled code.
+                runs = [real_run(data, strategy, *cluster) for data in (small, small, large)]
+                (few, _), (many, model) = runs[1:]
+                real[strategy] = many[0], (many - few)[2] * BLOCK_ROWS / (large.rows - small.rows), model
+        (folder / "scheduler.json").unlink()
+        slept = real["rse"][1] / 2 / HASTE  # for a block in each of two passes
+        with loopback_cluster(folder, str(slept)) as cluster:
+            for strategy, (fit, block, model) in real.items():
+                driver, scheduler, wall = crowded_passes(large, model, *cluster)
+                seconds = fit, listing, driver, scheduler, wall, 2 * blocks * slept / (CROWD * THREADS)
+                measurements.append([strategy, f"{1e3 * block:.0f}", *(f"{s:.1f}" for s in seconds)])
+                serial, work = fit + listing + driver + scheduler, blocks * block
+                times = (f"{serial + work / n:,.0f} s ({work / (serial + work / n):.0f}×)" for n in WORKERS)
+                projections.append([strategy, f"{serial / (serial + work):.3%}", *times])
+    costs = ["Workers, ms a block", "Fit, s", "Listing, s", "Driver, s", "Scheduler, s"]
+    tables = {
+        "measured": table(["Strategy", *costs, "The crowd's wall time, s", "Of which asleep"], measurements),
+        "projected": table(["Strategy", "Serial share", *(f"{n:,} workers" for n in WORKERS)], projections),
+    }
+    for name, text in tables.items():
+        publish(f"cluster-{name}", text) if rows == ROWS else print(text)
 
 
 if __name__ == "__main__":
-    main()
+    serve_as_crowd(*sys.argv[2:]) if sys.argv[1:2] == ["crowd"] else main(*map(int, sys.argv[1:]))

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.common import MIB, Data, ours, publish, scored, scratch, table
 
-STEP = 500_000
+ROWS, STEP = 20_000_000, 500_000
 COLUMNS = "amount,age,score,plan,shop,at:hour"
 PLANS, SHOPS = pa.array(["free", "gold", "team"]), pa.array([f"shop {number}" for number in range(300)])
 
@@ -31,7 +31,7 @@ def rows_of(data: Data, first: int) -> pa.Table:
     )
 
 
-def main(rows: int = 20_000_000) -> None:
+def main(rows: int = ROWS) -> None:
     with scratch() as folder:
         data, lines = Data(folder / "table.parquet", rows, 6, 6), []
         with pq.ParquetWriter(data.path, rows_of(data, 0).schema) as writer:
@@ -44,7 +44,11 @@ def main(rows: int = 20_000_000) -> None:
             lines.append(
                 [f"{rows:,}", run.report["strategy"], round(run.seconds, 1), round(peak), f"{score:.4f}"]
             )
-    publish("mixed-table", table(["Rows", "Strategy", "Seconds", "Peak MiB", "ARI"], lines), "tables.md")
+    text = table(["Rows", "Strategy", "Seconds", "Peak MiB", "ARI"], lines)
+    if rows == ROWS:
+        publish("mixed-table", text, "tables.md")
+    else:
+        print(text)
 
 
 if __name__ == "__main__":
