@@ -18,11 +18,14 @@ from distributed import Client, Future, KilledWorker
 import bigfkc
 from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
 from bigfkc.runtime.executor import Executor, Finished, R, S, T, in_groups, unnoticed
+from bigfkc.runtime.interpreter import guard_against_profiler_deadlock
 from bigfkc.runtime.memory import MemoryEstimate, size
 from bigfkc.runtime.process import one_blas_thread
 
 _STALLED = 15  # times the patience, without any task finishing
 _PAUSING_SHARE = 0.75  # Dask pauses a worker at 80% of its memory limit
+
+guard_against_profiler_deadlock()  # the driver and every worker that gets a task import this module
 
 
 class Cluster(Executor):
