@@ -74,7 +74,8 @@ class Novelty:
             if stayed.sum() < _LEFT_BEHIND * group.sum() and _is_a_step(before, labels, host, now[group]):
                 return False
             # A cluster that moves loses the rows that the group holds. A newcomer costs it none.
-            lost, cost = was * new.share(outside) - new.share(stayed), (1 - was) * new.share(group)
+            # The other groups count among the rest, since every cluster may have moved at once.
+            lost, cost = was * new.share(~group) - new.share(stayed), (1 - was) * new.share(group)
             noise = np.sqrt(was * (1 - was) * (1 / len(fitted) + 1 / new.count))
             return closed or cost > max(lost / _LOST, 3 * noise) or has_valley(now[group], now[stayed])
 
