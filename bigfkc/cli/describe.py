@@ -4,7 +4,7 @@ from typing import Any
 
 from bigfkc.runtime.memory import size
 
-_MOST_CLUSTERS_SHOWN = 30
+_MOST_CLUSTERS_SHOWN, _MOST_SCORES_SHOWN = 30, 12
 
 
 def _table(rows: dict[str, Any]) -> str:
@@ -79,7 +79,9 @@ def info(report: dict[str, Any]) -> str:
     rows = {"status": report["status"], "input": report["input"], "options": options}
     if report["status"] != "complete":
         return _table(rows | {"next": f"run the same `bigfkc {report['command']}` command to finish it"})
-    sweep = "  ".join(f"{tried['n_clusters']}: {tried['score']:.3g}" for tried in report["sweep"] or ())
+    best = sorted(report["sweep"] or (), key=lambda tried: -tried["score"])[:_MOST_SCORES_SHOWN]
+    best.sort(key=lambda tried: tried["n_clusters"])
+    sweep = "  ".join(f"{tried['n_clusters']}: {tried['score']:.3g}" for tried in best)
     warnings = {f"warning {number}": text for number, text in enumerate(report["warnings"], 1)}
     return _table(rows | _findings(report) | _choices(report) | {"sweep": sweep or None} | warnings)
 
@@ -88,6 +90,7 @@ def demo(report: dict[str, Any]) -> str:
     return _table(
         {
             "data": f"{report['rows']:,} rows in two rings and two blobs, {size(report['data_bytes'])}",
+            "found": f"{report['n_clusters']} clusters, without being told how many",
             "score": f"ARI {report['adjusted_rand_index']:.4f} against the generated classes",
             "budget": size(report["memory_budget_bytes"]),
             "peak memory": size(report["peak_memory_bytes"]),

@@ -37,12 +37,13 @@ def demo(rows: int, output: str | None, progress: Progress) -> dict[str, Any]:
         output = output or str(Path(tempfile.mkdtemp(prefix="bigfkc-demo-")) / "result.zarr")
         progress.begin("generating", -(-rows // _STEP))
         write_rows(locate(folder), (rows, N_FEATURES), _STEP, make)
-        result = cluster(folder, output, N_CLUSTERS, memory=BUDGET, progress=progress)
-    shared = np.zeros(N_CLUSTERS**2, np.int64)
+        result = cluster(folder, output, memory=BUDGET, progress=progress)
+    n_found = result.report["n_clusters"]
+    shared = np.zeros(N_CLUSTERS * n_found, np.int64)
     for first in range(0, rows, 2**20):
         labels = result.labels[first : first + 2**20]
         classes = np.arange(first, first + len(labels)) % N_CLUSTERS
-        shared += np.bincount(classes * N_CLUSTERS + labels, minlength=len(shared))
+        shared += np.bincount(classes * n_found + labels, minlength=len(shared))
     return result.report | {
         "adjusted_rand_index": adjusted_rand_index(shared.reshape(N_CLUSTERS, -1)),
         "data_bytes": 4 * rows * N_FEATURES,

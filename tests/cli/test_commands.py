@@ -105,7 +105,9 @@ def test_a_faulty_job_file_is_explained(tmp_path, text, cause):
 
 
 def test_the_demo_finds_its_rings(tmp_path):
-    assert report_of("demo", "--rows", 60_000, "--output", tmp_path / "out")["adjusted_rand_index"] > 0.99
+    report = report_of("demo", "--rows", 60_000, "--output", tmp_path / "out")
+    assert report["n_clusters"] == 4
+    assert report["adjusted_rand_index"] > 0.99
 
 
 @pytest.mark.parametrize("kernel", ["linear", "graph"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.cluster.hierarchy import fcluster, ward
-from sklearn.datasets import load_digits, make_blobs
+from sklearn.datasets import load_digits, make_blobs, make_circles
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
 import bigfkc
@@ -39,6 +39,12 @@ def test_handwritten_digits_are_found_told_and_untold(digits):
     assert 8 <= untold.n_clusters <= 20
     assert normalized_mutual_info_score(NUMERALS, labels_of(digits, DIGITS)) > 0.85
     assert normalized_mutual_info_score(NUMERALS, labels_of(untold, DIGITS)) > 0.83
+
+
+def test_rings_in_many_dimensions_of_noise_are_not_cut_into_arcs(rng):
+    plane, ring = make_circles(3000, noise=0.04, factor=0.5, random_state=0)
+    points = np.c_[plane, rng.normal(0, 0.03, (3000, 14))] @ np.linalg.qr(rng.standard_normal((16, 16))).Q
+    assert adjusted_rand_score(ring, labels_of(fit(points), points)) > 0.99
 
 
 def test_the_order_of_the_rows_leaves_no_trace(digits):
