@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
+from bigfkc.kernels.graph.bottlenecks import at_bottlenecks
 from bigfkc.kernels.graph.calibration import fuzzifier_for_votes
 from bigfkc.kernels.graph.hierarchy import Hierarchy
 from bigfkc.kernels.graph.layout import laid_out
@@ -129,9 +130,11 @@ class _Graph:
         self, projection: Projection, search: Search, k: int, notes: Notes, rng: np.random.Generator
     ) -> Structure:
         cells, scores, least = self.hierarchy.cells, self._scores(search), search.least_share
-        if search.fewest == search.most and not least:
+        told = search.fewest == search.most
+        if told and not least:
             least = (_MINOR if scores.argmax() > 1.2 * k else _SPECK) / k
         labels = self.hierarchy.straightened(self.hierarchy.partition(k, least), least)
+        labels = at_bottlenecks(self.hierarchy, labels, least, self.data.points, told)
         layout = self.layout - np.average(self.layout, axis=0, weights=cells.weights)
         layout *= np.sqrt(_LAYOUT_SHARE / (cells.weights @ sq_norms(layout)))
         features = np.zeros((len(cells), k + layout.shape[1]), np.float32)

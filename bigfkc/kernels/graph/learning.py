@@ -7,20 +7,23 @@ import numpy as np
 from bigfkc.kernels.graph.by_diffusion import by_diffusion
 from bigfkc.kernels.graph.by_neighbours import CELLS_PER_CLUSTER, by_neighbours
 from bigfkc.kernels.graph.diffusion import MOST_CLUSTERS
+from bigfkc.kernels.graph.dimension import (
+    FEW_DIMENSIONS,
+    FEW_FEATURES,
+    FEW_POINTS,
+    intrinsic_dimension,
+    without_noise_floor,
+)
 from bigfkc.kernels.graph.points import graph_points
 from bigfkc.kernels.graph.projection import N_AXES, WIDEST, Projection
 from bigfkc.kernels.graph.remote import RemoteGroups, with_groups
 from bigfkc.kernels.graph.structure import MOST_TRACED, Search, Structure
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset, cells_of
-from bigfkc.numerics.distances import sq_distances
 from bigfkc.values import Array
 
 _ROUGH_CELLS = 256
 _LEAST_REMOTE_ROWS = 8
-_FEW_DIMENSIONS, _FEW_FEATURES, _FEW_POINTS = 3.5, 4, 500
-_PROBED_POINTS = 2000
-_ABOVE_FLOOR, _LEVEL = 8.0, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,47 +73,18 @@ def learned(data: Coreset, search: Search, rng: np.random.Generator) -> Learned:
 
 
 def _structure(projection: Projection, data: Coreset, search: Search, rng: np.random.Generator) -> Structure:
-    signal = _without_noise_floor(data.points)
-    dimension = _dimension(signal)
+    signal = without_noise_floor(data.points)
+    dimension = intrinsic_dimension(signal)
     graph_fits = (
-        len(data) >= max(_FEW_POINTS, 3 * CELLS_PER_CLUSTER * search.fewest) and search.fewest <= MOST_TRACED
+        len(data) >= max(FEW_POINTS, 3 * CELLS_PER_CLUSTER * search.fewest) and search.fewest <= MOST_TRACED
     )
-    roomy = dimension > _FEW_DIMENSIONS and signal.shape[1] > _FEW_FEATURES
+    roomy = dimension > FEW_DIMENSIONS and signal.shape[1] > FEW_FEATURES
     if graph_fits and (roomy or search.fewest > MOST_CLUSTERS):
         return by_neighbours(projection, data, search, rng)
     found = by_diffusion(projection, data, dimension, search, rng)
     if graph_fits and found.n_clusters > 0.8 * MOST_CLUSTERS and search.fewest < search.most > MOST_CLUSTERS:
         return by_neighbours(projection, data, search, rng)
     return found
-
-
-def _without_noise_floor(points: Array) -> Array:
-    """A few points on their leading axes, if those are few and the others are level. Otherwise as they are.
-
-    Noise in many directions makes a thin shape look roomy, and a neighbour graph would cut it into lengths.
-    """
-    few = points[:_PROBED_POINTS].astype(np.float64)
-    n, width = few.shape
-    if width <= _FEW_FEATURES or n < _FEW_POINTS:
-        return points
-    variances, axes = np.linalg.eigh(np.cov(few.T))
-    variances, axes = variances[::-1], axes[:, ::-1]
-    # Level noise shows variances up to the edge of the Marchenko-Pastur law.
-    level = _LEVEL * (1 + np.sqrt(width / n)) ** 2
-    for d in range(1, min(_FEW_FEATURES, width - 2)):
-        if variances[d - 1] > _ABOVE_FLOOR * variances[d] and variances[d] < level * variances[d:].mean():
-            return few @ axes[:, :d]
-    return points
-
-
-def _dimension(points: Array) -> float:
-    """How fast the number of points grows with the radius, at two scales, of which a gap can spoil one."""
-    few = points[:_PROBED_POINTS].astype(np.float64)
-    if len(few) < 33:
-        return float(few.shape[1])
-    d2 = np.sort(sq_distances(few[:400], few))[:, [4, 8, 16, 32]] + 1e-30
-    growth = np.median(np.log(d2[:, 1::2] / d2[:, ::2]), axis=0).min() / 2
-    return float(min(np.log(2) / max(growth, 1e-3), few.shape[1]))
 
 
 def _counted(bulk: Notes, k: int, n_remote: int) -> Notes:

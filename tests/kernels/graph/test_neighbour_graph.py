@@ -47,6 +47,22 @@ def test_rings_in_many_dimensions_of_noise_are_not_cut_into_arcs(rng):
     assert adjusted_rand_score(ring, labels_of(fit(points), points)) > 0.99
 
 
+def test_a_continuum_of_mixtures_is_cut_in_the_same_places_whatever_the_draw():
+    def mixtures(rng):
+        along = rng.uniform(0, 1, 4000)
+        bands = np.linspace(0, 1, 30)
+        spectra = np.exp(-((along[:, None] - bands) ** 2) / 0.2)
+        return along, spectra + rng.normal(0, 0.04, spectra.shape)
+
+    borders = []
+    for seed in range(4):
+        along, spectra = mixtures(np.random.default_rng(seed))
+        labels = labels_of(fit(spectra, 3), spectra)
+        order = np.argsort([along[labels == j].mean() for j in range(3)])
+        borders.append(np.cumsum(np.bincount(labels)[order])[:2] / len(labels))
+    assert np.ptp(borders, axis=0).max() < 0.1  # greedy merges alone scatter by 0.25
+
+
 def test_the_order_of_the_rows_leaves_no_trace(digits):
     shuffled = fit(np.random.default_rng(0).permutation(DIGITS), 10)
     assert_array_equal(shuffled.memberships(DIGITS), digits.memberships(DIGITS))
