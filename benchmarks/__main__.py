@@ -8,7 +8,9 @@ from benchmarks.common import ENVIRONMENT
 
 # Each runs in a process of its own, so that none inherits another's memory or BLAS settings.
 MODULES = {
-    "real": ["realistic"],
+    "mnist": ["realistic", "mnist"],
+    "digits": ["realistic", "digits"],
+    "embeddings": ["realistic", "embeddings"],
     "speed": ["speed", "speed"],
     "million": ["speed", "million"],
     "hot-loops": ["hot_loops"],
@@ -27,9 +29,7 @@ MODULES = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MODULES)}; default: all")
-parser.add_argument(
-    "--data", metavar="FOLDER", help="labelled data sets for `real` and `quality`; see docs/quality.md"
-)
+parser.add_argument("--data", metavar="FOLDER", help="labelled real data sets; see docs/quality.md")
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(MODULES):
     parser.error(f"unknown benchmark {', '.join(unknown)}")
@@ -38,7 +38,7 @@ for name in arguments.names or MODULES:
     print(f"\n{name}\n", flush=True)
     if name == "quality":
         more += ["--data", arguments.data] if arguments.data else []
-    if name == "real":
+    if module == "realistic":
         if not arguments.data:
             print("Left out: it needs --data.")
             continue

@@ -131,6 +131,8 @@ def measured(*command: object, cap_mib: float = 16_000, timeout: float = 1800) -
         seconds = time.perf_counter() - began
         for file in (out, err):
             file.seek(0)
+        if process.returncode and seconds > timeout:
+            raise subprocess.TimeoutExpired(str(command), timeout)
         if process.returncode:
             raise subprocess.SubprocessError(
                 f"{command} ended with {process.returncode}: {err.read()[-1000:]}"
@@ -167,5 +169,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def publish(name: str, text: str, page: str = "performance.md") -> None:
     """Print the text, and put it between <!-- name --> and <!-- /name --> on a page of the docs."""
     print(text, flush=True)
-    between = rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)"
-    (DOCS / page).write_text(re.sub(between, lambda _: text, (DOCS / page).read_text(), flags=re.S))
+    (DOCS / page).write_text(_between_marks(name).sub(lambda _: text, (DOCS / page).read_text()))
+
+
+def published_rows(name: str, page: str = "performance.md") -> list[list[str]]:
+    (text,) = _between_marks(name).findall((DOCS / page).read_text())
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:]]
+
+
+def _between_marks(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.S)

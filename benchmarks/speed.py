@@ -3,10 +3,8 @@
 import subprocess
 import sys
 
-from matplotlib.figure import Figure
-
 from benchmarks import peers
-from benchmarks.common import BIGFKC, DOCS, Data, RealData, generated, measured, ours, publish, scored, table
+from benchmarks.common import BIGFKC, Data, RealData, generated, measured, ours, publish, scored, table
 
 DEFAULTS, UNTOLD, LINEAR = "bigfkc", "bigfkc, not told k", "bigfkc, linear kernel"
 OURS = {
@@ -18,45 +16,32 @@ OURS = {
     LINEAR: ["--kernel", "linear"],
 }
 NYSTROEM, MINIBATCH, FAISS, *WHOLE_DATA_PEERS, EVOC, UMAP = peers.PEERS
-TIMEOUT = 240
+TIMEOUT = 300
 REPEATED_BELOW = 15  # seconds; a short run suffers most from noise
-Figures = dict[str, tuple[float, float]]
 
 
-def compared(name: str, data: Data, names: list[str], *options: object) -> Figures:
-    rows, figures = [], {}
+def command_of(who: str, data: Data, *options: object) -> list[object]:
+    if who not in OURS:
+        return [sys.executable, "-m", "benchmarks.peers", who, data.path, "OUT", data.clusters]
+    return ours(
+        data, "--workers", peers.THREADS, "--memory", "1GiB", *OURS[who], *options, told=who != UNTOLD
+    )
+
+
+def compared(name: str, data: Data, names: list[str], *options: object) -> None:
+    rows = []
     for who in names:
-        command = [sys.executable, "-m", "benchmarks.peers", who, data.path, "OUT", data.clusters]
-        if who in OURS:
-            limits = "--workers", peers.THREADS, "--memory", "1GiB"
-            command = ours(data, *limits, *OURS[who], *options, told=who != UNTOLD)
+        command = command_of(who, data, *options)
         try:
             run, score = scored(data, *command, timeout=TIMEOUT)
             if run.seconds < REPEATED_BELOW or who == names[0]:  # the first may have had to compile
                 run = min(run, scored(data, *command)[0], key=lambda run: run.seconds)
-        except subprocess.SubprocessError as fault:
-            print(fault)
-            rows.append([who, f"failed, or over {TIMEOUT} s", "", ""])
+        except subprocess.TimeoutExpired:
+            rows.append([who, f"stopped at {TIMEOUT}", "", ""])
             continue
-        figures[who] = run.seconds, score
         rows.append([who, f"{run.seconds:.1f}", f"{run.peak_mib:,.0f}", f"{score:z.3f}"])
         print(rows[-1], flush=True)
     publish(name, table(["", "Seconds", "Peak MiB", "NMI" if isinstance(data, RealData) else "ARI"], rows))
-    return figures
-
-
-def draw(panels: dict[str, Figures]) -> None:
-    heights = [len(figures) + 1 for figures in panels.values()]
-    figure = Figure((8, 0.32 * sum(heights) + 0.5), layout="constrained")
-    every = figure.subplots(len(panels), height_ratios=heights)
-    for axes, (title, figures) in zip(every, panels.items(), strict=True):
-        colours = ["#2f6fb3" if name in OURS else "#a9b2bd" for name in figures]
-        bars = axes.barh(list(figures), [seconds for seconds, _ in figures.values()], color=colours)
-        axes.bar_label(bars, [f" {s:.0f} s, NMI {score:.2f}" for s, score in figures.values()], fontsize=9)
-        axes.set(title=title, xticks=[], frame_on=False, xlim=(0, 1.3 * max(figures.values())[0]))
-        axes.tick_params(length=0)
-        axes.invert_yaxis()
-    figure.savefig(DOCS / "images/speed.png", dpi=110)
 
 
 def eight_million() -> None:
