@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
+from tenacity import Retrying, stop_after_attempt
+
 from benchmarks import peers
-from benchmarks.common import BIGFKC, Data, RealData, generated, measured, ours, publish, scored, table
+from benchmarks.common import BIGFKC, Data, RealData, Run, generated, measured, ours, publish, scored, table
 
 DEFAULTS, UNTOLD, LINEAR = "bigfkc", "bigfkc, not told k", "bigfkc, linear kernel"
 OURS = {
@@ -28,14 +30,21 @@ def command_of(who: str, data: Data, *options: object) -> list[object]:
     )
 
 
+def timed(who: str, data: Data, command: list[object], warm: bool) -> tuple[Run, float]:
+    # faiss now and then crashes when two threads call it, and a lock would slow it.
+    for attempt in Retrying(stop=stop_after_attempt(4 if who == FAISS else 1), reraise=True):
+        with attempt:
+            run, score = scored(data, *command, timeout=TIMEOUT)
+            if run.seconds < REPEATED_BELOW or not warm:
+                run = min(run, scored(data, *command)[0], key=lambda run: run.seconds)
+    return run, score
+
+
 def compared(name: str, data: Data, names: list[str], *options: object) -> None:
     rows = []
     for who in names:
-        command = command_of(who, data, *options)
         try:
-            run, score = scored(data, *command, timeout=TIMEOUT)
-            if run.seconds < REPEATED_BELOW or who == names[0]:  # the first may have had to compile
-                run = min(run, scored(data, *command)[0], key=lambda run: run.seconds)
+            run, score = timed(who, data, command_of(who, data, *options), warm=who != names[0])
         except subprocess.TimeoutExpired:
             rows.append([who, f"stopped at {TIMEOUT}", "", ""])
             continue

@@ -199,8 +199,8 @@ def _doubts(model: Model, data: Coreset, has_categories: bool) -> tuple[str, ...
     few, doubts = data[:: 1 + len(data) // max(_INSPECTED_POINTS, 4 * model.n_clusters)], []
     if fault := collapse(model.memberships(few.points), few.weights):
         doubts.append(
-            f"The clusters have collapsed at m = {model.m:g}: {fault}. Lower --m or leave it at auto, "
-            "or ask for fewer clusters."
+            f"The clusters have collapsed at m = {model.m:g}: {fault}. Ask for fewer clusters, or, "
+            "if you set --m, lower it."
         )
     if not has_categories and 2 * (n_distinct := len(distinct(few.points))) < len(few):
         doubts.append(
