@@ -83,7 +83,8 @@ def listing_seconds(folder: Path) -> float:
 
 def crowded_passes(data: Data, model: object, file: Path, processes: list[psutil.Popen]) -> np.ndarray:
     """CPU seconds of the driver and the scheduler, and the wall time, of the fit's and the labels' pass."""
-    cluster = Cluster(file, MemoryEstimate(0, 0, 0, 1, ""), THREADS, None, patience=120)
+    # The crowd lives in one process, and so shares one budget: a byte for each of its threads.
+    cluster = Cluster(file, MemoryEstimate(0, 0, 0, 1, ""), CROWD * THREADS, None, patience=120)
     while cluster.slots < CROWD * THREADS:
         time.sleep(1)
         cluster.map(max, 0, [0])
