@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -146,7 +147,11 @@ def serve_as_crowd(file: str, seconds: str) -> None:
             "host": "127.0.0.1",
             "dashboard_address": "127.0.0.1:0",
         }
-        workers = [await Worker(scheduler_file=file, dashboard=False, **how) for _ in range(CROWD)]
+        # In Dask's own pools idle threads wake each second, and a thousand would fight for the GIL.
+        workers = [
+            await Worker(scheduler_file=file, dashboard=False, executor=ThreadPoolExecutor(THREADS), **how)
+            for _ in range(CROWD)
+        ]
         await workers[0].finished()
 
     asyncio.run(serve())
