@@ -1,3 +1,4 @@
+import logging
 import os
 
 import numpy as np
@@ -29,3 +30,13 @@ def dask_client():
 def no_outside_scheduler(monkeypatch):
     if "DASK_SCHEDULER_ADDRESS" in os.environ:
         monkeypatch.delenv("DASK_SCHEDULER_ADDRESS")
+
+
+@pytest.fixture(autouse=True)
+def logging_left_as_found():
+    """A command run in this process sets the log up for itself, which would reach every later test."""
+    log = logging.getLogger("bigfkc")
+    handlers, level, propagate = log.handlers[:], log.level, log.propagate
+    yield
+    log.handlers, log.propagate = handlers, propagate
+    log.setLevel(level)
