@@ -148,6 +148,20 @@ def test_passing_faults_are_retried(tmp_path, source, monkeypatch):
             assert same_result(bigfkc.cluster(source, tmp_path / f"o{fatal}", 3, **QUICK), whole)
 
 
+def test_a_write_that_lands_after_its_place_was_cleared_is_cleared_again(tmp_path, source, monkeypatch):
+    whole, remove = bigfkc.cluster(source, tmp_path / "whole", 3, **QUICK), Folder.remove
+    late = [tmp_path / "out/statistics", tmp_path / "out/model"]
+
+    def remove_then_land(place):
+        remove(place)
+        if late and str(place) == str(late[-1]):
+            zarr.create_group(late.pop())
+
+    monkeypatch.setattr(Folder, "remove", remove_then_land)
+    assert same_result(bigfkc.cluster(source, tmp_path / "out", 3, **QUICK), whole)
+    assert not late
+
+
 def test_a_full_disk_is_named_and_the_run_resumes(tmp_path, source):
     def full():
         if (tmp_path / "out/progress/blocks/0").exists():

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
+from zarr.errors import ContainsArrayError, ContainsGroupError
 
 from bigfkc.errors import InputError
 from bigfkc.retry import retried
@@ -84,8 +86,7 @@ class ResultStore:
     def lay_out(self, arrays: RowArrays, source: Source, model: Any) -> None:
         """Clear what an earlier run left, then create empty arrays and store the model."""
         self._remove_all_but(_ROOT, Lock.NAME, _WORK)
-        with bucket_faults(self.location):
-            group = self._group("r+")
+        with self._creating() as group:
             for stale in set(group.attrs) - {_MARK}:
                 del group.attrs[stale]
             self.save("model", model)
@@ -121,9 +122,9 @@ class ResultStore:
         """Store a value as a subgroup: its arrays as Zarr arrays, and the rest in an attribute."""
         document, arrays = flatten(value)
         (self.location / name).remove()
-        with bucket_faults(self.location):
+        with self._creating() as root:
             attributes = {"value": document, "arrays": list(arrays), "digest": _digest(document, arrays)}
-            group = self._group("r+").create_group(name, attributes=attributes)
+            group = root.create_group(name, attributes=attributes)
             for key, array in arrays.items():
                 group.create_array(key, data=array, chunks=_chunks_of(array), compressors=[Crc32cCodec()])
 
@@ -167,6 +168,19 @@ class ResultStore:
     def _group(self, mode: Any) -> zarr.Group:
         store = self.location.zarr_store(read_only=mode == "r")
         return zarr.open_group(store, mode=mode, zarr_format=3, use_consolidated=False)
+
+    @contextmanager
+    def _creating(self) -> Iterator[zarr.Group]:
+        """The root, for nodes whose places have just been cleared.
+
+        Zarr writes several keys at once, and when one write fails the rest go on. One of those may land after
+        the next attempt has cleared its place, which calls for another attempt.
+        """
+        try:
+            with bucket_faults(self.location):
+                yield self._group("r+")
+        except (ContainsArrayError, ContainsGroupError) as late:
+            raise OSError(f"A late write reached {self.location}") from late
 
     def _remove_all_but(self, *kept: str) -> None:
         (self.location / MARKERS).remove()  # first, so that no marker outlives its data
