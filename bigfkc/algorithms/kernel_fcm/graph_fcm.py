@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigfkc.algorithms.kernel_fcm.graph_model import GraphModel, iterated_points
+from bigfkc.algorithms.kernel_fcm.graph_model import POINTS_PER_CLUSTER, GraphModel, iterated_points
 from bigfkc.algorithms.kernel_fcm.means import KernelMeans
 from bigfkc.algorithms.loop import Restarts, Step, iterate, solve
 from bigfkc.kernels.graph.hierarchy import cluster_tree
@@ -60,14 +60,19 @@ def fit_graph(
 
 def _iterated(bulk: Coreset, structure: Structure, k: int, rng: np.random.Generator) -> Coreset:
     """A weighted subset. Where the clusters are known already, the small ones get their share of it."""
-    importance = bulk.weights
-    if structure.labels is not None and structure.point_labels is not None:
-        bulk, labels = bulk[: len(structure.point_labels)], structure.point_labels
-        importance = bulk.weights / np.bincount(labels, bulk.weights)[labels]
-    indices, factors = priority_sample(
-        importance, iterated_points(k) // (1 if structure.labels is None else 2), rng
-    )
-    return bulk[indices].reweighted(factors)
+    if structure.labels is None or structure.point_labels is None:
+        indices, factors = priority_sample(bulk.weights, iterated_points(k), rng)
+        return bulk[indices].reweighted(factors)
+    bulk, labels = bulk[: len(structure.point_labels)], structure.point_labels
+    mass, factors = np.bincount(labels, bulk.weights), np.zeros(len(labels))
+    indices, drawn = priority_sample(bulk.weights / mass[labels], iterated_points(k) // 2, rng)
+    factors[indices] = drawn
+    # Among hundreds of clusters, chance leaves some with no point, and their centres would have no place.
+    for cluster in np.flatnonzero(np.bincount(labels[indices], minlength=len(mass)) < POINTS_PER_CLUSTER):
+        own = np.flatnonzero(labels == cluster)
+        indices, drawn = priority_sample(bulk.weights[own], POINTS_PER_CLUSTER, rng)
+        factors[own], factors[own[indices]] = 0, drawn
+    return bulk[factors > 0].reweighted(factors[factors > 0])
 
 
 def _without_light(rule: KernelMeans, step: Step[Array], least: float, fewest: int) -> Step[Array]:

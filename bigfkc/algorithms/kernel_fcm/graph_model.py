@@ -14,12 +14,12 @@ from bigfkc.numerics.lanes import compiled
 from bigfkc.numerics.memberships import memberships
 from bigfkc.values import Array
 
-_MOST_POINTS, _MOST_MEMBERSHIPS, _POINTS_PER_CLUSTER = 20_000, 2**19, 4  # that the iteration sees
+_MOST_POINTS, _MOST_MEMBERSHIPS, POINTS_PER_CLUSTER = 20_000, 2**19, 4  # that the iteration sees
 _NONE_LISTED = np.empty((0, 0), np.int32)
 
 
 def iterated_points(n_clusters: int) -> int:
-    return max(min(_MOST_POINTS, _MOST_MEMBERSHIPS // n_clusters), _POINTS_PER_CLUSTER * n_clusters)
+    return max(min(_MOST_POINTS, _MOST_MEMBERSHIPS // n_clusters), POINTS_PER_CLUSTER * n_clusters)
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,7 @@ def by_neighbours(
             return trial.structure(projection, search, k, _noted(notes, _TRIAL_POINTS, reason), rng)
     graph = _Graph.of(data, search, _EPOCHS if search.thorough else _QUICK_EPOCHS, "", full_rng)
     k, notes = graph.count(search)
-    if search.fewest < search.most and k > len(graph.layout) / 5 and graph.can_be_finer(search):
+    if search.fewest < search.most and graph.is_crowded(k) and graph.can_be_finer(search):
         graph = graph.with_cells(CELLS_PER_CLUSTER * min(search.most, MOST_TRACED), search)
         k, notes = graph.count(search)
     return graph.structure(projection, search, k, _noted(notes, len(data), "all the distinct points"), rng)
@@ -88,6 +88,10 @@ class _Graph:
         )
         n_cells = max(N_CELLS // (1 + 2 * bool(prefix)), CELLS_PER_CLUSTER * search.fewest)
         return cls(data, lists, edges, spacing, positions).with_cells(n_cells, search)
+
+    def is_crowded(self, k: int) -> bool:
+        """Whether there may be more clusters than these cells can show. Then no small k need stand out."""
+        return max(k, self.hierarchy.n_apart) > len(self.layout) / 5
 
     def can_be_finer(self, search: Search) -> bool:
         return min(len(self.data) // 3, CELLS_PER_CLUSTER * min(search.most, MOST_TRACED)) > 1.5 * len(
