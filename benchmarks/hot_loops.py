@@ -45,7 +45,10 @@ def row_of(features: int) -> list[object]:
     x = 4 * rng.standard_normal((CLUSTERS, features))[rng.integers(CLUSTERS, size=n)]
     x = (x + rng.standard_normal(x.shape)).astype(np.float32)
     block = Usable(x, np.ones(n), np.arange(n))
-    graph = Labeller.of(bigfkc.FuzzyKernelClustering(CLUSTERS).fit(x).model_, None)
+    graph, rbf = (
+        Labeller.of(bigfkc.FuzzyKernelClustering(CLUSTERS, kernel=name).fit(x).model_, None)
+        for name in ("graph", "rbf")
+    )
 
     # A fitted model would shed most landmarks on such easy data, so this one is built with them all.
     kernel, masses = (
@@ -53,7 +56,7 @@ def row_of(features: int) -> list[object]:
         rng.dirichlet(np.ones(LANDMARKS), CLUSTERS).T,
     )
     rbf = replace(
-        graph, model=KernelModel(kernel, Expansion.of(kernel, x[:LANDMARKS], masses, np.ones(CLUSTERS)))
+        rbf, model=KernelModel(kernel, Expansion.of(kernel, x[:LANDMARKS], masses, np.ones(CLUSTERS)))
     )
     framed = kernel.frame(x)
     sums = GaussianSums(framed[:LANDMARKS], np.array([kernel.framed_gamma]), masses[None])

@@ -30,6 +30,7 @@ _LAYOUT_LINKS = 0.4  # beside the graph's own
 _LAYOUT_SCALE = 2.0  # a squared distance in the layout, within which cells are linked whatever the graph says
 _LAYOUT_SHARE = 0.05  # of the kernel
 _BLOB_PERSISTENCE = 1.55
+_WELL_BEYOND = 1.1  # times the most clusters that the cells can count
 # Shares of a mean cluster's weight, below which a group joins a neighbour when k is given. The second holds
 # where the data has more clusters than were asked for, so that the few go to the large ones.
 _SPECK, _MINOR = 0.02, 0.2
@@ -91,7 +92,7 @@ class _Graph:
 
     def is_crowded(self, k: int) -> bool:
         """Whether there may be more clusters than these cells can show. Then no small k need stand out."""
-        return max(k, self.hierarchy.n_apart) > len(self.layout) / 5
+        return max(k, int(self.hierarchy.scores.argmax()), self.hierarchy.n_apart) > len(self.layout) / 5
 
     def can_be_finer(self, search: Search) -> bool:
         return min(len(self.data) // 3, CELLS_PER_CLUSTER * min(search.most, MOST_TRACED)) > 1.5 * len(
@@ -119,9 +120,18 @@ class _Graph:
         if search.fewest == search.most:
             return search.fewest, Notes()
         hierarchy, scores = self.hierarchy, self._scores(search)
-        lasting = hierarchy.persistence[hierarchy.scores[: len(scores)].argmax()] > _BLOB_PERSISTENCE
+        best = int(hierarchy.scores.argmax())
+        lasting = (
+            hierarchy.persistence[[best, hierarchy.scores[: len(scores)].argmax()]].max() > _BLOB_PERSISTENCE
+        )
         one_blob = not (lasting or has_valley(self.data, self.cell_of, hierarchy.merges))
-        return chosen_count(scores, search, one_blob, "persistence")
+        k, notes = chosen_count(scores, search, one_blob, "persistence")
+        if lasting and best > _WELL_BEYOND * max(len(scores), k) and not search.least_share:
+            doubt = (
+                f"The data may hold {best:,} clusters or more, which is too many to count. Try a larger -k."
+            )
+            notes += Notes(warnings=(doubt,))
+        return k, notes
 
     def _scores(self, search: Search) -> Array:
         """By the number of clusters that are heavy enough to count."""

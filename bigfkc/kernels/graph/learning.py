@@ -23,7 +23,7 @@ from bigfkc.numerics.coreset import Coreset, cells_of
 from bigfkc.values import Array
 
 _ROUGH_CELLS = 256
-_LEAST_REMOTE_ROWS = 8
+_LEAST_REMOTE_ROWS, _MANY_COPIES = 8, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,8 @@ def learned(data: Coreset, search: Search, rng: np.random.Generator) -> Learned:
         )
     rows = remote.weights * search.n_rows
     notes = _notes(projection, search, rows[:n_remote], rows[n_remote:n_groups])
+    if structure.n_clusters == 1 < search.most and _MANY_COPIES * len(points) <= len(data):
+        notes += _copies_may_be_clusters(len(points))
     return Learned(replace(structure, notes=structure.notes + notes), bulk, n_remote)
 
 
@@ -82,7 +84,9 @@ def _structure(projection: Projection, data: Coreset, search: Search, rng: np.ra
     if graph_fits and (roomy or search.fewest > MOST_CLUSTERS):
         return by_neighbours(projection, data, search, rng)
     found = by_diffusion(projection, data, dimension, search, rng)
-    if graph_fits and found.n_clusters > 0.8 * MOST_CLUSTERS and search.fewest < search.most > MOST_CLUSTERS:
+    # Past diffusion's reach no eigengap marks the clusters, and the widest is an accident of their placing.
+    crowded = found.n_clusters > 0.8 * MOST_CLUSTERS or len(found.scores) > MOST_CLUSTERS
+    if graph_fits and crowded and search.fewest < search.most > MOST_CLUSTERS:
         return by_neighbours(projection, data, search, rng)
     return found
 
@@ -93,6 +97,15 @@ def _counted(bulk: Notes, k: int, n_remote: int) -> Notes:
     choice = Choice("n_clusters", k + n_remote, f"{n_remote} remote, and {k} in the rest ({reason})")
     shifted = {name: sweep + np.array([n_remote, 0]) for name, sweep in bulk.learned.items()}
     return Notes((choice,), bulk.warnings if k > 1 else (), learned=shifted)
+
+
+def _copies_may_be_clusters(n_groups: int) -> Notes:
+    """Nothing in the data tells very tight clusters from rows that were recorded many times."""
+    doubt = (
+        f"The rows fall into {n_groups:,} very tight groups, each taken as copies of one row. "
+        f"If those are the clusters, give -k {n_groups}."
+    )
+    return Notes(warnings=(doubt,) if n_groups <= MOST_TRACED else ())
 
 
 def _notes(projection: Projection, search: Search, kept: Array, left: Array) -> Notes:

@@ -1,0 +1,43 @@
+"""Hundreds of clusters: more than diffusion traces, than the first cells show, or than a sample reaches."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import adjusted_rand_score
+
+from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.protocol import Problem
+
+
+def clustered(n_clusters, width, spread, *, told=False, each=20):
+    rng, truth = np.random.default_rng(0), np.arange(each * n_clusters) % n_clusters
+    points = spread * rng.standard_normal((n_clusters, width))[truth]
+    points += rng.standard_normal(points.shape)
+    how = {"n_clusters": n_clusters} if told else {"n_clusters": 1, "cluster_range": (1, 1000)}
+    model = KFCM().fit(Problem(points=points, weights=np.ones(len(truth)), **how), start=None, rng=rng)
+    return model, adjusted_rand_score(truth, model.memberships(points).argmax(axis=1))
+
+
+def test_every_centre_gets_a_place():
+    model, score = clustered(400, 32, 4, told=True)
+    assert score > 0.95
+    assert not model.notes.warnings
+
+
+@pytest.mark.parametrize(("n_clusters", "width", "spread"), [(900, 32, 4), (500, 3, 60)])
+def test_they_are_counted(n_clusters, width, spread):
+    model, score = clustered(n_clusters, width, spread)
+    assert model.n_clusters == pytest.approx(n_clusters, rel=0.1)
+    assert score > 0.9
+
+
+def test_too_many_to_count_are_not_called_one():
+    model, _ = clustered(1500, 32, 4)
+    assert model.n_clusters > 900
+    assert any("too many to count" in warning for warning in model.notes.warnings)
+
+
+def test_groups_so_tight_that_they_pass_for_copies_are_pointed_out():
+    model, _ = clustered(200, 2, 1e5)
+    assert model.n_clusters == 1
+    assert any("give -k 200" in warning for warning in model.notes.warnings)
+    assert clustered(200, 2, 1e5, told=True)[1] > 0.99
