@@ -85,7 +85,8 @@ def _structure(projection: Projection, data: Coreset, search: Search, rng: np.ra
         return by_neighbours(projection, data, search, rng)
     found = by_diffusion(projection, data, dimension, search, rng)
     # Past diffusion's reach no eigengap marks the clusters, and the widest is an accident of their placing.
-    crowded = found.n_clusters > 0.8 * MOST_CLUSTERS or len(found.scores) > MOST_CLUSTERS
+    # The sign is in how many counts its tree asked to have scored.
+    crowded = len(found.scores) > 0.6 * MOST_CLUSTERS
     if graph_fits and crowded and search.fewest < search.most > MOST_CLUSTERS:
         return by_neighbours(projection, data, search, rng)
     return found
