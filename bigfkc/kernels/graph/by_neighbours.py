@@ -18,11 +18,12 @@ from bigfkc.kernels.graph.voters import Voters
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
-from bigfkc.numerics.inverted_file import InvertedFile, group_means, k_means
+from bigfkc.numerics.inverted_file import InvertedFile, group_means, k_means, nearest_of
+from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 N_CELLS, CELLS_PER_CLUSTER = 1200, 3
-_PROBES = 10
+_PROBES, _SEEDING_ROUNDS = 10, 3
 _EPOCHS, _QUICK_EPOCHS = 100, 40
 _TRIAL_POINTS = 10_000
 _TRIAL_PER_CLUSTER = 100  # points; fewer cannot show that a cluster has no parts
@@ -43,7 +44,8 @@ def by_neighbours(
     if len(data) > 2 * _TRIAL_POINTS >= 2 * _TRIAL_PER_CLUSTER * search.fewest:
         trial = _Graph.of(data[:_TRIAL_POINTS], search, _QUICK_EPOCHS, "first ", trial_rng)
         k, notes = trial.count(search)
-        if 1 < k <= min(trial.hierarchy.n_apart, _TRIAL_POINTS // _TRIAL_PER_CLUSTER):
+        counted = search.fewest == search.most or not trial.is_crowded(k)
+        if counted and 1 < k <= min(trial.hierarchy.n_apart, _TRIAL_POINTS // _TRIAL_PER_CLUSTER):
             reason = f"no edge of note joins the clusters in a graph of {_TRIAL_POINTS:,} points"
             return trial.structure(projection, search, k, _noted(notes, _TRIAL_POINTS, reason), rng)
     graph = _Graph.of(data, search, _EPOCHS if search.thorough else _QUICK_EPOCHS, "", full_rng)
@@ -59,6 +61,18 @@ def _noted(notes: Notes, n_points: int, reason: str) -> Notes:
         "graph", "neighbours", "there are too many dimensions, or clusters, for diffusion on landmarks"
     )
     return Notes((view, Choice("graph points", n_points, reason))) + notes
+
+
+def _seeds(positions: Array, count: int, stages: Stages) -> Array:
+    """Leading points, which are a uniform sample. At three to a cluster that would leave one cluster in
+    twenty without a seed, so seeds beyond the usual number are drawn by their distance from the others."""
+    seeds = positions[: min(count, N_CELLS)]
+    for wanted in np.diff(np.linspace(len(seeds), count, _SEEDING_ROUNDS + 1).astype(int)):
+        if wanted:
+            d2 = sq_norms(positions - seeds[nearest_of(seeds, positions, stages)])
+            drawn = np.argsort(-d2 / np.arange(1, len(d2) + 1), kind="stable")[:wanted]
+            seeds = np.r_[seeds, positions[drawn]]
+    return seeds
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +114,7 @@ class _Graph:
         )
 
     def with_cells(self, count: int, search: Search) -> Self:
-        data, seeds = self.data, self.positions[: min(count, len(self.data) // 3)]
+        data, seeds = self.data, _seeds(self.positions, min(count, len(self.data) // 3), search.stages)
         layout, cell_of = k_means(self.positions, np.ones(len(data)), seeds, 2, search.stages)
         # Levelled, since a pile of equal rows says no more about a border than a few rows do.
         say = np.clip(data.weights / np.median(data.weights), 0.05, 4).astype(np.float32)
@@ -122,7 +136,8 @@ class _Graph:
         hierarchy, scores = self.hierarchy, self._scores(search)
         best = int(hierarchy.scores.argmax())
         lasting = (
-            hierarchy.persistence[[best, hierarchy.scores[: len(scores)].argmax()]].max() > _BLOB_PERSISTENCE
+            hierarchy.persistence[[best, int(hierarchy.scores[: len(scores)].argmax())]].max()
+            > _BLOB_PERSISTENCE
         )
         one_blob = not (lasting or has_valley(self.data, self.cell_of, hierarchy.merges))
         k, notes = chosen_count(scores, search, one_blob, "persistence")

@@ -14,12 +14,13 @@ from bigfkc.kernels.graph.dimension import (
     intrinsic_dimension,
     without_noise_floor,
 )
-from bigfkc.kernels.graph.points import graph_points
+from bigfkc.kernels.graph.points import SURE_JUMP, graph_points
 from bigfkc.kernels.graph.projection import N_AXES, WIDEST, Projection
 from bigfkc.kernels.graph.remote import RemoteGroups, with_groups
 from bigfkc.kernels.graph.structure import MOST_TRACED, Search, Structure
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset, cells_of
+from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 _ROUGH_CELLS = 256
@@ -35,6 +36,18 @@ class Learned:
 
 def learned(data: Coreset, search: Search, rng: np.random.Generator) -> Learned:
     projection, points = graph_points(data, search.fewest, rng, search.stages)
+    if search.fewest == 1 < search.most and _could_be_clusters(len(points), len(data)):
+        found = _from_points(projection, points, len(data), replace(search, stages=Stages()), rng)
+        if found.structure.n_clusters > 1:
+            return found
+        # The groups themselves are then the only structure there is.
+        projection, points = graph_points(data, search.fewest, rng, search.stages, SURE_JUMP)
+    return _from_points(projection, points, len(data), search, rng)
+
+
+def _from_points(
+    projection: Projection, points: Coreset, n_given: int, search: Search, rng: np.random.Generator
+) -> Learned:
     search = replace(search, most=min(search.most, len(points)), n_rows=max(search.n_rows, len(points)))
     remote = RemoteGroups.of(points, *cells_of(points, _ROUGH_CELLS, rng))
     bulk = points[remote.group_of < 0]
@@ -69,7 +82,7 @@ def learned(data: Coreset, search: Search, rng: np.random.Generator) -> Learned:
         )
     rows = remote.weights * search.n_rows
     notes = _notes(projection, search, rows[:n_remote], rows[n_remote:n_groups])
-    if structure.n_clusters == 1 < search.most and _MANY_COPIES * len(points) <= len(data):
+    if structure.n_clusters == 1 < search.most and _could_be_clusters(len(points), n_given):
         notes += _copies_may_be_clusters(len(points))
     return Learned(replace(structure, notes=structure.notes + notes), bulk, n_remote)
 
@@ -100,13 +113,17 @@ def _counted(bulk: Notes, k: int, n_remote: int) -> Notes:
     return Notes((choice,), bulk.warnings if k > 1 else (), learned=shifted)
 
 
+def _could_be_clusters(n_groups_of_copies: int, n_points: int) -> bool:
+    return n_groups_of_copies <= min(MOST_TRACED, n_points // _MANY_COPIES)
+
+
 def _copies_may_be_clusters(n_groups: int) -> Notes:
     """Nothing in the data tells very tight clusters from rows that were recorded many times."""
     doubt = (
         f"The rows fall into {n_groups:,} very tight groups, each taken as copies of one row. "
         f"If those are the clusters, give -k {n_groups}."
     )
-    return Notes(warnings=(doubt,) if n_groups <= MOST_TRACED else ())
+    return Notes(warnings=(doubt,))
 
 
 def _notes(projection: Projection, search: Search, kept: Array, left: Array) -> Notes:

@@ -14,11 +14,12 @@ from bigfkc.values import Array
 _TILE_ROWS = 8192
 _PROBES, _PROBED_POINTS = 64, 30_000
 _JUMP = 40.0  # copies lie at least this many times nearer to each other than to any other point
+SURE_JUMP = 1000.0  # short of this, they may also be a tight cluster
 _MOST_COPIES = 0.02  # of the points; a larger group is a tight cluster
 
 
 def graph_points(
-    data: Coreset, fewest: int, rng: np.random.Generator, stages: Stages
+    data: Coreset, fewest: int, rng: np.random.Generator, stages: Stages, jump: float = _JUMP
 ) -> tuple[Projection, Coreset]:
     """Sorted by a hash of their values, so that neither the rows' order nor their repeats leave a trace.
 
@@ -38,13 +39,13 @@ def graph_points(
     placed, left_out = zip(*stages.map(lambda tile: projection(data.points[tile]), tiles), strict=True)
     unit = projection.frame.unit
     points = Coreset(np.concatenate(placed), weights, np.concatenate(left_out) + scatter / unit / unit)
-    merged = _without_near_copies(points, rng, stages)
+    merged = _without_near_copies(points, jump, rng, stages)
     return projection, merged if len(merged) >= fewest else points
 
 
-def _without_near_copies(data: Coreset, rng: np.random.Generator, stages: Stages) -> Coreset:
+def _without_near_copies(data: Coreset, jump: float, rng: np.random.Generator, stages: Stages) -> Coreset:
     """Copies would be each other's only neighbours, and break the graph into crumbs."""
-    if (radius2 := _sq_radius_of_copies(data.points[:_PROBED_POINTS])) is None:
+    if (radius2 := _sq_radius_of_copies(data.points[:_PROBED_POINTS], jump)) is None:
         return data
     nearest, d2 = InvertedFile.of(data.points, 2, rng, stages).among(data.points, 8, stages)
     close = d2 <= radius2
@@ -56,7 +57,7 @@ def _without_near_copies(data: Coreset, rng: np.random.Generator, stages: Stages
     )
 
 
-def _sq_radius_of_copies(points: Array) -> float | None:
+def _sq_radius_of_copies(points: Array, jump: float) -> float | None:
     """Within a jump in the sorted distances from a few points to the others, if there is one."""
     depth = int(_MOST_COPIES * len(points)) + 1
     if depth < 2:
@@ -66,7 +67,7 @@ def _sq_radius_of_copies(points: Array) -> float | None:
     ratios = d2[:, 1:] / d2[:, :-1]
     ranks = ratios.argmax(axis=1)
     # On a line, one neighbour is often far nearer than the next by chance.
-    copied = np.flatnonzero((ratios.max(axis=1) > _JUMP**2) & (ranks > 0))
+    copied = np.flatnonzero((ratios.max(axis=1) > jump**2) & (ranks > 0))
     if len(copied) < 3:
         return None
     inside, outside = d2[copied, ranks[copied]], d2[copied, ranks[copied] + 1]

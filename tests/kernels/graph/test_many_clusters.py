@@ -23,11 +23,15 @@ def test_every_centre_gets_a_place():
     assert not model.notes.warnings
 
 
-@pytest.mark.parametrize(("n_clusters", "width", "spread"), [(900, 32, 4), (500, 3, 60)])
+@pytest.mark.parametrize(("n_clusters", "width", "spread"), [(900, 32, 4), (500, 3, 60), (130, 2, 500)])
 def test_they_are_counted(n_clusters, width, spread):
     model, score = clustered(n_clusters, width, spread)
     assert model.n_clusters == pytest.approx(n_clusters, rel=0.1)
     assert score > 0.9
+
+
+def test_the_quick_first_graph_does_not_settle_for_groups_of_them():
+    assert clustered(600, 2, 800, each=40)[1] > 0.9
 
 
 def test_too_many_to_count_are_not_called_one():
