@@ -15,7 +15,7 @@ LOWEST_TESTS := tests/released tests/storage tests/numerics tests/estimators tes
 test-lowest: $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
-	$(BIN)/uv pip compile --quiet --python .venv-lowest --resolution lowest-direct --extra all pyproject.toml \
+	$(BIN)/uv pip compile --quiet --python .venv-lowest --resolution lowest-direct --no-deps --extra all pyproject.toml \
 		--output-file .venv-lowest/lowest.txt
 	$(BIN)/uv pip install --quiet --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[dev]"
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/numba .venv-lowest/bin/pytest -n 2 --dist loadfile $(LOWEST_TESTS)
