@@ -2,11 +2,14 @@
 
 import multiprocessing
 import os
+import queue
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing import connection
 from typing import Any
 
 from bigfkc.errors import TemporaryError
@@ -51,7 +54,7 @@ class Processes(Executor):
             self._busy = True
             try:
                 tasks = {self._pool.submit(_remote, _ByValue((function, shared, items[i]))): i for i in left}
-                for task in futures.as_completed(tasks):
+                for task in self._as_completed(tasks):
                     results[tasks[task]] = task.result()
                     finished(tasks[task])
             except BrokenProcessPool:
@@ -61,9 +64,30 @@ class Processes(Executor):
 
     def close(self) -> None:
         # Every write is atomic, so no task need be waited for. Idle workers get to free their semaphores.
-        for process in list((self._pool._processes or {}).values()) if self._busy else ():
-            process.kill()
+        if self._busy and (workers := self._workers()):
+            for worker in workers:
+                worker.kill()
+            # The pool waits for the rest of a half-sent result until the pipe's last writer is closed.
+            self._pool._result_queue._writer.close()  # type: ignore[attr-defined]
         self._pool.shutdown(cancel_futures=True)
+
+    def _as_completed(self, tasks: Collection[futures.Future[R]]) -> Iterator[futures.Future[R]]:
+        """Watches the workers too, since the pool misses the death of one that was sending a result."""
+        ended: queue.SimpleQueue[futures.Future[R]] = queue.SimpleQueue()
+        for task in tasks:
+            task.add_done_callback(ended.put)
+        for _ in tasks:
+            yield self._next(ended)
+
+    def _next(self, ended: queue.SimpleQueue[T]) -> T:
+        while True:
+            with suppress(queue.Empty):
+                return ended.get(timeout=1)
+            if connection.wait([worker.sentinel for worker in self._workers()], 0):
+                raise BrokenProcessPool
+
+    def _workers(self) -> list[multiprocessing.Process]:
+        return list((self._pool._processes or {}).values())
 
     def _start(self) -> None:
         self._pool = futures.ProcessPoolExecutor(
