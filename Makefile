@@ -10,6 +10,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # A short test on the lowest versions that pyproject.toml allows, in an environment of their own.
+# Beside anndata's array_api_compat, scikit-learn 1.6 imports its estimator checks only with SCIPY_ARRAY_API set.
 LOWEST_TESTS := tests/released tests/storage tests/numerics tests/estimators tests/runtime/test_cluster.py
 
 test-lowest: $(BIN)/python
@@ -18,7 +19,8 @@ test-lowest: $(BIN)/python
 	$(BIN)/uv pip compile --quiet --python .venv-lowest --resolution lowest-direct --no-deps --extra all pyproject.toml \
 		--output-file .venv-lowest/lowest.txt
 	$(BIN)/uv pip install --quiet --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[dev]"
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/numba .venv-lowest/bin/pytest -n 2 --dist loadfile $(LOWEST_TESTS)
+	SCIPY_ARRAY_API=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/numba \
+		.venv-lowest/bin/pytest -n 2 --dist loadfile $(LOWEST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
