@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 import pytest
 
 from bigfkc.runtime.local import Processes
+from tests.support import wait_for
 
 
 def cut_the_next_message(marker, then):
@@ -30,8 +31,7 @@ def die_once_while_answering(marker, item):
 
 def stall_while_answering(folder, item):
     if item == 1:
-        while not (folder / "heard").exists():
-            time.sleep(0.01)
+        wait_for((folder / "heard").exists)
         cut_the_next_message(folder / "cut", lambda: time.sleep(600))
 
 
@@ -44,8 +44,7 @@ def test_the_work_of_a_worker_that_dies_while_answering_is_redone(tmp_path):
 def test_a_failed_run_ends_while_a_worker_is_answering(tmp_path):
     def fail(position):
         (tmp_path / "heard").touch()
-        while not (tmp_path / "cut").exists():
-            time.sleep(0.01)
+        wait_for((tmp_path / "cut").exists)
         raise KeyError(position)
 
     with pytest.raises(KeyError), closing(Processes(2)) as executor:
