@@ -7,7 +7,7 @@ import numpy as np
 
 from bigfkc.engine.fitted import Fitted, Renumbered
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.reference import labels_of, nearest_among
+from bigfkc.engine.drift.reference import labels_of, nearest_among
 from bigfkc.engine.scan import Scan
 from bigfkc.metrics.matching import best_order
 from bigfkc.model import Model

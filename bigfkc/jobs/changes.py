@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from bigfkc.engine.drift import Drift
+from bigfkc.engine.drift.verdict import Drift
 from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import DriftError, InputError, listing
 from bigfkc.jobs.findings import as_json

@@ -10,7 +10,7 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import Labeller, all_intact, label_into, outputs_of
 from bigfkc.engine.run import Run, labelling_scan
 from bigfkc.engine.scan import Scan
-from bigfkc.engine.watch import Watch
+from bigfkc.engine.drift.watch import Watch
 from bigfkc.errors import InputError, listing
 from bigfkc.jobs.changes import Baseline
 from bigfkc.jobs.findings import findings

@@ -15,7 +15,7 @@ import bigfkc
 from bigfkc import InputError
 from bigfkc.cli.main import commands
 from bigfkc.descriptions import columns
-from bigfkc.jobs.describing import survey
+from bigfkc.descriptions import survey
 from tests.jobs.trees import paired
 from tests.support import blobs, stored
 

@@ -12,7 +12,7 @@ import rasterio
 from playwright.sync_api import expect, sync_playwright
 
 import bigfkc
-from bigfkc.jobs.report import plane
+from bigfkc.report import plane
 from tests.jobs.trees import paired
 from tests.support import blobs
 
@@ -99,7 +99,7 @@ def test_cards_come_first_and_the_map_answers_the_mouse(opened, tmp_path):
 
 
 def test_a_scene_has_a_legend_areas_spectra_and_a_certainty_map(opened, tmp_path, small_blocks, monkeypatch):
-    monkeypatch.setattr("bigfkc.jobs.report.scene._PIXELS", 15)
+    monkeypatch.setattr("bigfkc.report.scene._PIXELS", 15)
     bands = blobs(1600, 3, 2, ordered=True)[0].T.reshape(3, 40, 40)
     bands[:, :10, :10] = np.nan
     grid = {"width": 40, "height": 40, "crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0)}

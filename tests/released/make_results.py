@@ -1,19 +1,21 @@
-"""Make `results.tar.xz`: small inputs, and the results that release 0.1.0 (commit aef7ff4) gives for them.
+"""Make `COMMIT.tar.xz`: small inputs, and the results that a release gives for them.
 
 Run it with a Python that has that release installed with its `all` extra:
 
-    python -I tests/released/make_results.py
+    python -I tests/released/make_results.py 85d5540
 
-The archive records what that release did, so it is made again only to add a case.
+An archive records what its release did, so it is made again only to add a case.
 """
 
 import dataclasses
 import io
 import json
 import os
+import sys
 import tarfile
 import tempfile
 from contextlib import chdir, suppress
+from importlib import import_module
 from pathlib import Path
 
 import h5py
@@ -22,7 +24,6 @@ import pandas as pd
 import rasterio
 import xarray as xr
 import zarr
-from bigfkc.strategies import plan
 
 import bigfkc
 from bigfkc import values
@@ -47,6 +48,14 @@ FINISHED = {
     "hdf5": ("x.h5", LINEAR),
     **{kernel: ("x.zarr", {"kernel": kernel}) for kernel in ("cosine", "laplacian", "polynomial")},
     **{core: ("x.zarr", {"algorithm": core, "sample_size": 60}) for core in CORES},
+}
+SINCE_85D5540 = {
+    "neighbours": ("roomy.npy", {"n_clusters": "auto"}),
+    "neighbours-few-landmarks": ("roomy.npy", {"landmarks": 100}),
+    "neighbours-many": ("roomy.npy", {"n_clusters": 40, "top": 3, "metric": "cosine"}),
+    "graph-sp": ("x.zarr", {"strategy": "sp", "sample_size": 60}),
+    "graph-kpcm": ("x.zarr", {"algorithm": "kpcm", "kernel": "graph"}),
+    "mixed": ("mixed.parquet", {"columns": "a,b,c,kind,at:hour", "missing": "impute", "scale": "auto"}),
 }
 UNFINISHED = {  # and the phase at which each is stopped
     "stopped-sampled": ({"sample_size": 60, "sampling": "importance", **LINEAR}, "fitting"),
@@ -91,19 +100,25 @@ def write_inputs():
         raster.write(planes)
     bands = {name: (("y", "x"), plane) for name, plane in zip("abc", planes, strict=True)}
     xr.Dataset(bands, {"y": np.arange(10.0), "x": np.arange(12.0)}).to_zarr("cube.zarr", consolidated=False)
+    roomy = rng.standard_normal((600, 8)) + 6 * np.eye(8)[np.arange(600) % 3]
+    roomy[-10:] += 40
+    np.save("roomy.npy", roomy.astype("float32"))
+    hours = pd.Timestamp("2020-01-01") + pd.to_timedelta(8 * y + rng.random(120), "h")
+    holed = table.a.mask(np.arange(120) % 17 == 0)
+    table.assign(a=holed, kind=np.array(["oak", "ash", "elm"])[y], at=hours).to_parquet("mixed.parquet")
     for path in Path().rglob("*"):
         os.utime(path, (WRITTEN, WRITTEN))
 
 
-def write_results():
+def write_results(first_release):
     cases = {}
-    for name, (source, options) in FINISHED.items():
+    for name, (source, options) in (FINISHED if first_release else FINISHED | SINCE_85D5540).items():
         cases[name] = {"input": source, "options": {"n_clusters": 3, **options}}
         bigfkc.cluster(source, f"results/{name}", **cases[name]["options"])
         bigfkc.export(f"results/{name}", f"results/{name}.csv")
     bigfkc.predict("results/graph", "x.zarr", "results/predicted")
     bigfkc.update("results/graph", "x.zarr", "results/updated", decay=0.5)
-    plan._BLOCK_ROWS = 30
+    import_module("bigfkc.strategies.plan" if first_release else "bigfkc.engine.plan")._BLOCK_ROWS = 30
     stopped = {}
     for name, (options, phase) in UNFINISHED.items():
         stopped[name] = {"input": "x.zarr", "options": {"n_clusters": 3, **options}}
@@ -132,8 +147,8 @@ def pack(archive):
 
 if __name__ == "__main__":
     assert bigfkc.__version__ == "0.1.0" and "site-packages" in bigfkc.__file__, "this is not the release"
-    target = Path(__file__).resolve().with_name("results.tar.xz")
+    target = Path(__file__).resolve().with_name(f"{sys.argv[1]}.tar.xz")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_inputs()
-        write_results()
+        write_results(sys.argv[1] == "aef7ff4")
         pack(target)

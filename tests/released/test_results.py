@@ -21,7 +21,7 @@ from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import locate
 from tests.support import snapshot
 
-ARCHIVE = Path(__file__).with_name("results.tar.xz")
+ARCHIVE = Path(__file__).with_name("aef7ff4.tar.xz")
 with tarfile.open(ARCHIVE) as _archive:
     CASES = json.load(_archive.extractfile("cases.json"))
 FINISHED = CASES["finished"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from bigfkc.descriptions.picking import read_rows
 from bigfkc.descriptions.traits import quartiles
-from bigfkc.jobs.describing.survey import Survey
+from bigfkc.descriptions.survey import Survey
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.grids.axes import map_axes

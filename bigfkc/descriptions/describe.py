@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from bigfkc.errors import InputError
-from bigfkc.jobs.describing.areas import pixel_area
-from bigfkc.jobs.describing.survey import Survey, levels_of, survey
+from bigfkc.descriptions.areas import pixel_area
+from bigfkc.descriptions.survey import Survey, levels_of, survey
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ResourceOptions

@@ -11,8 +11,8 @@ import numpy as np
 
 from bigfkc.descriptions import wording
 from bigfkc.errors import InputError, optional
-from bigfkc.jobs.describing.describe import asked_levels, clusters_of, names_in
-from bigfkc.jobs.describing.survey import Survey, levels_of, survey
+from bigfkc.descriptions.describe import asked_levels, clusters_of, names_in
+from bigfkc.descriptions.survey import Survey, levels_of, survey
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.metrics.indices import thinned
@@ -87,9 +87,9 @@ def _levels_shown(result: Result, asked: list[int]) -> list[int]:
 
 
 def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
-    from bigfkc.jobs.report.cards import cards_of, shifts_of, tree_of
-    from bigfkc.jobs.report.plane import SIDE, map_of
-    from bigfkc.jobs.report.scene import pixels_of, spectra_of
+    from bigfkc.report.cards import cards_of, shifts_of, tree_of
+    from bigfkc.report.plane import SIDE, map_of
+    from bigfkc.report.scene import pixels_of, spectra_of
 
     report, levels, columns = result.report, found.evidence.levels, found.evidence.columns
     cards = {level: cards_of(clusters_of(found, level), sum(levels.tables)) for level in levels.tables}
@@ -126,7 +126,7 @@ def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
 
 
 def _fit(result: Result) -> dict[str, Any]:
-    from bigfkc.jobs.report import figures
+    from bigfkc.report import figures
 
     report, fitted = result.report, result.model
     k, sweep, history = fitted.n_clusters, report["sweep"], report["convergence"]

@@ -17,8 +17,8 @@ from bigfkc.descriptions.picking import EXAMPLES, KINDS, Picker, Picks, read_row
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.memory import labelling_memory
 from bigfkc.errors import InputError
-from bigfkc.jobs.describing.stand_in import decoded, stored_sample
-from bigfkc.jobs.describing.subjects import (
+from bigfkc.descriptions.stand_in import decoded, stored_sample
+from bigfkc.descriptions.subjects import (
     NamedArray,
     Subjects,
     clustered_array,

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.reference import Seen
+from bigfkc.engine.drift.reference import Seen
 from bigfkc.metrics.separation import has_valley, overlap
 from bigfkc.metrics.shares import beyond_chance
 from bigfkc.numerics.centring import Centring

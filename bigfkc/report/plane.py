@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bigfkc.engine.fitted import Fitted
-from bigfkc.jobs.describing.survey import Survey
+from bigfkc.descriptions.survey import Survey
 from bigfkc.values import Array
 
 SIDE = 10_000  # of the square that the places are rounded into

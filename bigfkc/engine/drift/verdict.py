@@ -5,12 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.changed_features import MOST_NAMED, changed_features, emptied_features, moved_means
+from bigfkc.engine.drift.changed_features import MOST_NAMED, changed_features, emptied_features, moved_means
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.novelty import Novelty
+from bigfkc.engine.drift.novelty import Novelty
 from bigfkc.engine.outliers import NearestOthers
-from bigfkc.engine.reference import Seen, reference_rows
-from bigfkc.engine.watch import OUTLYING
+from bigfkc.engine.drift.reference import Seen, reference_rows
+from bigfkc.engine.drift.watch import OUTLYING
 from bigfkc.errors import listing
 from bigfkc.metrics.shares import SMALL, beyond_chance, effect, effective_count, has_risen, reshuffled
 from bigfkc.metrics.statistics import Statistics

@@ -1,1 +1,0 @@
-"""`bigfkc describe`: finding what to read, running the passes, and saying what each cluster is."""
