@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from bigfkc.errors import InputError
 from bigfkc.descriptions.areas import pixel_area
 from bigfkc.descriptions.survey import Survey, levels_of, survey
+from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ResourceOptions

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from bigfkc.descriptions.passes import Passes
-from bigfkc.retry import retried
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 

@@ -8,10 +8,10 @@ import numpy as np
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.passes import Passes
 from bigfkc.descriptions.smallest import Smallest, uniform_draws
-from bigfkc.retry import retried
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 

@@ -14,9 +14,6 @@ from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures, read_rows_of
 from bigfkc.descriptions.passes import WAVE_TASKS, Passes
 from bigfkc.descriptions.picking import EXAMPLES, KINDS, Picker, Picks, read_rows
-from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.memory import labelling_memory
-from bigfkc.errors import InputError
 from bigfkc.descriptions.stand_in import decoded, stored_sample
 from bigfkc.descriptions.subjects import (
     NamedArray,
@@ -27,6 +24,9 @@ from bigfkc.descriptions.subjects import (
     numbered,
     subjects_of,
 )
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.memory import labelling_memory
+from bigfkc.errors import InputError
 from bigfkc.jobs.origin import clustered_input
 from bigfkc.jobs.result import Result
 from bigfkc.options import ResourceOptions

@@ -7,13 +7,13 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.drift.watch import Watch
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import tile_rows
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
-from bigfkc.engine.drift.watch import Watch
 from bigfkc.errors import InputError, listing
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Model, Output

@@ -5,12 +5,12 @@ from functools import partial
 from typing import TypeVar
 
 from bigfkc.options import ResourceOptions
-from bigfkc.retry import retried
 from bigfkc.runtime.executor import Executor
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.runtime.schedulers import Resources, names_a_cluster
 from bigfkc.storage.places.location import Entry, Location
 from bigfkc.storage.places.long_listing import Lister
+from bigfkc.storage.retry import retried
 
 Summary = TypeVar("Summary")
 Summarise = Callable[[Iterator[Entry]], Summary]

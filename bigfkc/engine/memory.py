@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bigfkc.encodings.table import most_encoded_width
+from bigfkc.engine.drift.watch import compared_rows
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import (
     PILOT_ROWS,
@@ -16,7 +17,6 @@ from bigfkc.engine.plan import (
 from bigfkc.engine.preparation import COMPONENTS
 from bigfkc.engine.strategies.base import Load
 from bigfkc.engine.strategies.catalogue import strategy_of
-from bigfkc.engine.drift.watch import compared_rows
 from bigfkc.metrics.statistics import MOST_MEANS
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks

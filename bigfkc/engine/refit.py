@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from bigfkc.engine.drift.reference import labels_of, nearest_among
 from bigfkc.engine.fitted import Fitted, Renumbered
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.drift.reference import labels_of, nearest_among
 from bigfkc.engine.scan import Scan
 from bigfkc.metrics.matching import best_order
 from bigfkc.model import Model

@@ -22,7 +22,6 @@ from bigfkc.errors import InputError, listing
 from bigfkc.notes import Choice
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core, Hints
-from bigfkc.retry import retried
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import usable_cores
 from bigfkc.runtime.progress import log
@@ -30,6 +29,7 @@ from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.long_listing import listing_by
+from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import flatten
 

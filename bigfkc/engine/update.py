@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.drift.novelty import Novelty
+from bigfkc.engine.drift.reference import Seen, labels_of, nearest_among, reference_rows, thinned_by_cluster
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.drift.novelty import Novelty
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan, calibration_rows
-from bigfkc.engine.drift.reference import Seen, labels_of, nearest_among, reference_rows, thinned_by_cluster
 from bigfkc.engine.refit import KEPT, Refit
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.catalogue import strategy_of

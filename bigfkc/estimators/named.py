@@ -7,9 +7,9 @@ from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.run import Run
 from bigfkc.engine.update import Folding
 from bigfkc.estimators.base import Clusterer
+from bigfkc.jobs.signatures import takes
 from bigfkc.options import Options
 from bigfkc.protocol import Core
-from bigfkc.signatures import takes
 
 # Early batches may be one corner of the data, so their solution gets little benefit of the doubt.
 _SHARED = """

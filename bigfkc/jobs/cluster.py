@@ -14,10 +14,10 @@ from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, check_output, run_job
+from bigfkc.jobs.signatures import Path, takes
 from bigfkc.options import Options
 from bigfkc.protocol import Core
 from bigfkc.runtime.progress import Progress
-from bigfkc.signatures import Path, takes
 from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.store import ResultStore

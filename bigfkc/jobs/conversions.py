@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.descriptions.wording import percent
 from bigfkc.errors import InputError, optional
 from bigfkc.jobs.origin import Finished, clustered_input, origin_of
 from bigfkc.runtime.progress import log
@@ -122,7 +121,7 @@ def summary_html(result: Finished) -> str:
     report, sizes = result.report, np.array(result.report["cluster_sizes"])
     largest = np.argsort(-sizes, kind="stable")[:_CLUSTERS_LISTED]
     lines = [
-        f"<tr><td>{cluster}</td><td>{sizes[cluster]:,}</td><td>{percent(sizes[cluster] / (sizes.sum() or 1))}"
+        f"<tr><td>{cluster}</td><td>{sizes[cluster]:,}</td><td>{sizes[cluster] / (sizes.sum() or 1):.1%}"
         f'</td><td><div style="{_BAR};width:{120 * sizes[cluster] // (sizes.max() or 1)}px"></div></td></tr>'
         for cluster in largest
     ]

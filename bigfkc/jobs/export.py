@@ -10,9 +10,9 @@ from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.origin import clustered_input, origin_of
 from bigfkc.jobs.result import Result, open_result
+from bigfkc.jobs.signatures import Path, takes
 from bigfkc.options import ExportOptions
 from bigfkc.runtime.memory import MIB, MemoryEstimate, default_budget
-from bigfkc.signatures import Path, takes
 from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
 from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult
 from bigfkc.storage.export.target import replacing

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from bigfkc.engine.run import Run
 from bigfkc.jobs.result import Result, open_result
+from bigfkc.jobs.signatures import Path, takes
 from bigfkc.jobs.stored_model import inherited, run_from
 from bigfkc.options import PredictOptions
 from bigfkc.runtime.progress import Progress
-from bigfkc.signatures import Path, takes
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -6,18 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from bigfkc.engine.drift.watch import Watch
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import Labeller, all_intact, label_into, outputs_of
 from bigfkc.engine.run import Run, labelling_scan
 from bigfkc.engine.scan import Scan
-from bigfkc.engine.drift.watch import Watch
 from bigfkc.errors import InputError, listing
 from bigfkc.jobs.changes import Baseline
 from bigfkc.jobs.findings import findings
 from bigfkc.jobs.recording import changed_options, defaults_among
 from bigfkc.jobs.result import Result
 from bigfkc.options import flag
-from bigfkc.retry import retried
 from bigfkc.runtime.memory import peak_resident_bytes
 from bigfkc.runtime.progress import Progress, log
 from bigfkc.storage.blocks import Blocks
@@ -26,6 +25,7 @@ from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RowArrays, row_array_names
 from bigfkc.storage.results.store import ResultStore, digest_of, half_written
+from bigfkc.storage.retry import retried
 from bigfkc.version import __version__
 
 Header = dict[str, Any]

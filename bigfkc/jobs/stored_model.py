@@ -9,9 +9,9 @@ from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, run_job
+from bigfkc.jobs.signatures import Path
 from bigfkc.options import LabelOptions, PredictOptions
 from bigfkc.runtime.progress import Progress
-from bigfkc.signatures import Path
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source
 

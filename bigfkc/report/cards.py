@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.colours import palette
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.picking import KINDS
 from bigfkc.descriptions.wording import Trait, cells_text, shortened
+from bigfkc.storage.export.colours import palette
 
 Card = dict[str, Any]
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from bigfkc.descriptions import wording
-from bigfkc.errors import InputError, optional
 from bigfkc.descriptions.describe import asked_levels, clusters_of, names_in
 from bigfkc.descriptions.survey import Survey, levels_of, survey
+from bigfkc.errors import InputError, optional
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.metrics.indices import thinned

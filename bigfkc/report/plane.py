@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bigfkc.engine.fitted import Fitted
 from bigfkc.descriptions.survey import Survey
+from bigfkc.engine.fitted import Fitted
 from bigfkc.values import Array
 
 SIDE = 10_000  # of the square that the places are rounded into

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bigfkc.descriptions.picking import read_rows
-from bigfkc.descriptions.traits import quartiles
 from bigfkc.descriptions.survey import Survey
+from bigfkc.descriptions.traits import quartiles
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.grids.axes import map_axes

@@ -14,8 +14,7 @@ from numpy.testing import assert_allclose
 import bigfkc
 from bigfkc import InputError
 from bigfkc.cli.main import commands
-from bigfkc.descriptions import columns
-from bigfkc.descriptions import survey
+from bigfkc.descriptions import columns, survey
 from tests.jobs.trees import paired
 from tests.support import blobs, stored
 

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.drift.watch import compared_rows
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import tile_rows
-from bigfkc.engine.drift.watch import compared_rows
 from bigfkc.metrics.shares import effective_count
 from bigfkc.model import Model
 from bigfkc.numerics.centring import Centring

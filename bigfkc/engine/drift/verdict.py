@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.changed_features import MOST_NAMED, changed_features, emptied_features, moved_means
-from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.drift.novelty import Novelty
-from bigfkc.engine.outliers import NearestOthers
 from bigfkc.engine.drift.reference import Seen, reference_rows
 from bigfkc.engine.drift.watch import OUTLYING
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.outliers import NearestOthers
 from bigfkc.errors import listing
 from bigfkc.metrics.shares import SMALL, beyond_chance, effect, effective_count, has_risen, reshuffled
 from bigfkc.metrics.statistics import Statistics

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.colours import palette
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.export.colours import palette
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.rasters.gdal import SETTINGS, rasterio
 from bigfkc.storage.formats.rasters.georeference import Georeference

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from bigfkc.retry import retried
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.packed import pack, unpack
+from bigfkc.storage.retry import retried
 
 
 @dataclass(frozen=True)

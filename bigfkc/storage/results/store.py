@@ -14,13 +14,13 @@ from zarr.codecs import Crc32cCodec
 from zarr.errors import ContainsArrayError, ContainsGroupError
 
 from bigfkc.errors import InputError
-from bigfkc.retry import retried
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.places.bucket import bucket_faults
 from bigfkc.storage.places.location import PARTIAL, Entry, Location, Lock, is_litter
 from bigfkc.storage.results.row_arrays import MARKERS, RowArrays
+from bigfkc.storage.retry import retried
 from bigfkc.storage.source import ROW_NAMES, Source
 from bigfkc.values import Array, flatten, rebuild
 
