@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
@@ -40,6 +40,18 @@ class Answer:
     # (n_rows, n_listed) int32, from `Model.shortlisted`. The two tables then have a column for each of these
     # clusters, and a last one whose value holds for every cluster that the row does not list.
     listed: Array | None = None
+
+
+Verdict = Literal["clear", "weak", "none"]
+
+
+@dataclass(frozen=True, eq=False)
+class Trust(Value, name="trust"):
+    """How far a model's clusters can be relied on."""
+
+    # (n_clusters,): the expected Jaccard index with the best match in a fit on another sample, or NaN.
+    stability: Array
+    structure: Verdict  # whether the data has clusters at all
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -86,6 +98,11 @@ class Model(Value, ABC):
     @property
     def tree(self) -> ClusterTree | None:
         """With a tree, declare LEAVES, and put each row in a leaf of its cluster of largest membership."""
+        return None
+
+    @property
+    def trust(self) -> Trust | None:
+        """None for a core that cannot say."""
         return None
 
     def layout(self, rows: Array) -> Array | None:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +15,16 @@ Array: TypeAlias = NDArray[Any]
 
 ENTRY_POINTS = "bigfkc.models"
 _REGISTRY: dict[str, type["Value"]] = {}
+_MIGRATIONS: dict[str, Callable[..., Any]] = {}
+
+Migration = TypeVar("Migration", bound=Callable[..., Any])
 
 
 class Value:
     """Base of every dataclass that can be stored. `class X(Value, name="x")` registers it under that name.
 
     Fields may hold arrays, JSON scalars, tuples, dicts with string keys, and other values. The name and the
-    field names are part of the stored format: rename neither, and give a new field a default.
+    field names are part of the stored format: give a new field a default, and any other change a `migration`.
     """
 
     stored_name: ClassVar[str]
@@ -48,6 +51,16 @@ def _may_replace(known: type[Value], new: type[Value]) -> bool:
         return True  # a base, which no store names
     modules = {known.__module__, new.__module__}
     return known.__name__ == new.__name__ and len(modules - {"__main__", "__mp_main__"}) <= 1
+
+
+def migration(name: str) -> Callable[[Migration], Migration]:
+    """Register the function that turns the stored fields of a retired or changed type into today's value."""
+
+    def register(function: Migration) -> Migration:
+        _MIGRATIONS[name] = function
+        return function
+
+    return register
 
 
 def flatten(value: Any) -> tuple[Any, dict[str, Array]]:
@@ -84,7 +97,8 @@ def rebuild(document: Any, arrays: Mapping[str, Array]) -> Any:
         case {"array": path}:
             return arrays[path]
         case {"type": name, "fields": fields}:
-            return registered(name)(**{key: rebuild(item, arrays) for key, item in fields.items()})
+            build = _MIGRATIONS.get(name) or registered(name)
+            return build(**{key: rebuild(item, arrays) for key, item in fields.items()})
         case {"items": items}:
             return {key: rebuild(item, arrays) for key, item in items.items()}
         case {"float": text}:

@@ -64,12 +64,6 @@ def core_for(options: Options) -> Core:
     settings = {key: getattr(options, key) for key in _SET_BY_OPTIONS}
     settings = {key: value for key, value in settings.items() if value != "auto"}
     core = kind(**settings, **{key: _parameter(kind, key, value) for key, value in params.items()})
-    if options.metric != "euclidean" and core.kernel_name != "graph":
-        remedy = ", and use --kernel cosine instead" if "cosine" in kind.kernels else ""
-        raise InputError(
-            f"--metric is for the graph kernel, and this is {name} on the {core.kernel_name} kernel. "
-            f"Leave it out{remedy}."
-        )
     for key in ("gamma", *_KERNEL_PARAMETERS):
         if key in settings | params and key not in core.kernel_type.parameters:
             option = "--gamma" if key == "gamma" else f"--param {key}"

@@ -54,7 +54,7 @@ SINCE_85D5540 = {
     "neighbours-few-landmarks": ("roomy.npy", {"landmarks": 100}),
     "neighbours-many": ("roomy.npy", {"n_clusters": 40, "top": 3, "metric": "cosine"}),
     "graph-sp": ("x.zarr", {"strategy": "sp", "sample_size": 60}),
-    "graph-kpcm": ("x.zarr", {"algorithm": "kpcm", "kernel": "graph"}),
+    "graph-hinted": ("x.zarr", {"algorithm": "ss-kfcm", "kernel": "graph", "known_labels": "known.csv"}),
     "mixed": ("mixed.parquet", {"columns": "a,b,c,kind,at:hour", "missing": "impute", "scale": "auto"}),
 }
 UNFINISHED = {  # and the phase at which each is stopped

@@ -1,6 +1,7 @@
-"""Results that release 0.1.0 wrote (see `make_results.py`) work as they did."""
+"""Results that the releases wrote (see `make_results.py`) work as they did."""
 
 import dataclasses
+import inspect
 import json
 import re
 import shutil
@@ -21,14 +22,30 @@ from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import locate
 from tests.support import snapshot
 
-ARCHIVE = Path(__file__).with_name("aef7ff4.tar.xz")
-with tarfile.open(ARCHIVE) as _archive:
-    CASES = json.load(_archive.extractfile("cases.json"))
-FINISHED = CASES["finished"]
+ARCHIVES = {path.name.partition(".")[0]: path for path in sorted(Path(__file__).parent.glob("*.tar.xz"))}
 
 
-def unpack(root):
-    with tarfile.open(ARCHIVE) as archive:
+def cases_of(release):
+    with tarfile.open(ARCHIVES[release]) as archive:
+        return json.load(archive.extractfile("cases.json"))
+
+
+CASES = {release: cases_of(release) for release in ARCHIVES}
+# Types that were only sent to workers, or kept in checkpoints.
+PASSING = {"remoteness", "graph-structure"}
+
+
+def each(kind, but=()):
+    """A test for each case of each release."""
+    pairs = [(release, name) for release in CASES for name in CASES[release][kind] if name not in but]
+    return pytest.mark.parametrize(("release", "name"), pairs)
+
+
+every_release = pytest.mark.parametrize("release", ARCHIVES)
+
+
+def unpack(release, root):
+    with tarfile.open(ARCHIVES[release]) as archive:
         archive.extractall(root, filter="data")
     for header in root.glob("results/*/zarr.json"):
         header.write_text(header.read_text().replace("{root}", root.as_posix()))
@@ -37,12 +54,14 @@ def unpack(root):
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("released"))
+    return {release: unpack(release, tmp_path_factory.mktemp(release)) for release in ARCHIVES}
 
 
-@pytest.fixture(autouse=True)
-def beside_the_inputs(unpacked, monkeypatch):
-    monkeypatch.chdir(unpacked)
+@pytest.fixture
+def finished(release, unpacked, monkeypatch):
+    """The release's finished cases, with its inputs in the current folder."""
+    monkeypatch.chdir(unpacked[release])
+    return CASES[release]["finished"]
 
 
 def stored(name, array):
@@ -58,48 +77,53 @@ def assert_same_rows(result, name):
     np.testing.assert_allclose(result.memberships[:], stored(name, "memberships"), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", FINISHED)
-def test_a_finished_result_reruns_as_done_predicts_and_exports(name, tmp_path):
+@each("finished")
+def test_a_finished_result_reruns_as_done_predicts_and_exports(finished, name, tmp_path):
     before = snapshot(f"results/{name}")
-    assert rerun(name, FINISHED[name]).report["blocks_labelled"] == 0
+    assert rerun(name, finished[name]).report["blocks_labelled"] == 0
     assert snapshot(f"results/{name}") == before
     result = bigfkc.open_result(f"results/{name}")
     assert result.report["cluster_sizes"] == np.bincount(result.labels[:].ravel()).tolist()
-    assert_same_rows(bigfkc.predict(result, FINISHED[name]["input"], tmp_path / "again"), name)
+    assert_same_rows(bigfkc.predict(result, finished[name]["input"], tmp_path / "again"), name)
     bigfkc.export(result, tmp_path / "rows.csv")
     assert (tmp_path / "rows.csv").read_text() == Path(f"results/{name}.csv").read_text()
 
 
-@pytest.mark.parametrize("name", [name for name in FINISHED if name != "precomputed"])
-def test_an_update_keeps_the_clusters_numbers(name, tmp_path):
-    updated = bigfkc.update(f"results/{name}", FINISHED[name]["input"], tmp_path / "next")
+@each("finished", but=["precomputed"])
+def test_an_update_keeps_the_clusters_numbers(finished, name, tmp_path):
+    updated = bigfkc.update(f"results/{name}", finished[name]["input"], tmp_path / "next")
     assert np.mean(updated.labels[:] == stored(name, "labels")) > 0.9
 
 
+@every_release
 @pytest.mark.parametrize("name", ["sweep", "sp-top", "precomputed", "geotiff", "it2-mkfcm", "updated"])
-def test_a_report_is_written(name, tmp_path):
+def test_a_report_is_written(finished, name, tmp_path):
     result = bigfkc.open_result(f"results/{name}")
     bigfkc.write_report(result, tmp_path / "page.html")
     assert Path(result.report["input"]).name in (tmp_path / "page.html").read_text()
 
 
-def test_a_prediction_and_an_update_rerun_as_done():
+@every_release
+def test_a_prediction_and_an_update_rerun_as_done(finished):
     predicted = bigfkc.predict("results/graph", "x.zarr", "results/predicted")
     updated = bigfkc.update("results/graph", "x.zarr", "results/updated", decay=0.5)
     assert predicted.report["blocks_labelled"] == updated.report["blocks_labelled"] == 0
 
 
-@pytest.mark.parametrize("name", CASES["unfinished"])
-def test_an_unfinished_result_resumes(name):
+@each("unfinished")
+def test_an_unfinished_result_resumes(release, finished, name):
     with pytest.raises(InputError, match="unfinished"):
         bigfkc.open_result(f"results/{name}")
-    resumed = rerun(name, CASES["unfinished"][name])
+    resumed = rerun(name, CASES[release]["unfinished"][name])
     assert_same_rows(resumed, f"{name}-whole")
     assert (resumed.report["blocks_reused"] > 0) == (name == "stopped-labelling")
 
 
-def test_a_new_option_and_a_new_field_at_their_defaults_change_nothing(tmp_path, monkeypatch):
-    monkeypatch.chdir(unpack(tmp_path))
+@every_release
+def test_a_new_option_and_a_new_field_at_their_defaults_change_nothing(
+    release, finished, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(unpack(release, tmp_path))
     among = Options.among
     monkeypatch.setattr(Options, "among", lambda arguments: among(arguments | {"novelty": None}))
     monkeypatch.setitem(Options.model_fields, "novelty", Field(7))
@@ -112,14 +136,15 @@ def test_a_new_option_and_a_new_field_at_their_defaults_change_nothing(tmp_path,
     class Grown(old, name="kernel-model"):
         novelty: int = dataclasses.field(default=7, kw_only=True)
 
-    result = rerun("cosine", FINISHED["cosine"])
+    result = rerun("cosine", finished["cosine"])
     assert (result.report["blocks_labelled"], result.model.model.novelty) == (0, 7)
-    resumed = rerun("stopped-labelling", CASES["unfinished"]["stopped-labelling"])
+    resumed = rerun("stopped-labelling", CASES[release]["unfinished"]["stopped-labelling"])
     assert resumed.report["blocks_reused"] > 0
     assert_same_rows(resumed, "stopped-labelling-whole")
 
 
-def test_litter_that_the_release_counted_is_no_change(tmp_path):
+@pytest.mark.parametrize("release", ["aef7ff4"])
+def test_litter_that_the_release_counted_is_no_change(finished, tmp_path):
     source, out = (
         shutil.copytree("x.zarr", tmp_path / "x"),
         shutil.copytree("results/cosine", tmp_path / "out"),
@@ -132,19 +157,18 @@ def test_litter_that_the_release_counted_is_no_change(tmp_path):
     assert bigfkc.cluster(source, out, 3, kernel="cosine").report["blocks_labelled"] == 0
 
 
-def test_the_archive_holds_every_type_that_the_release_stores():
-    with tarfile.open(ARCHIVE) as archive:
+@every_release
+def test_the_archive_holds_every_type_that_a_model_of_the_release_can_hold(release):
+    with tarfile.open(ARCHIVES[release]) as archive:
         content = b"".join(archive.extractfile(member).read() for member in archive)
     held = {name.decode() for name in re.findall(rb'"type": "([\w-]+)"', content)}
-    assert set(CASES["types"]) - held == {"remoteness"}  # which was only ever sent to workers
+    assert set(CASES[release]["types"]) - held <= PASSING
 
 
-@pytest.mark.parametrize("name", sorted(set(CASES["types"]) - {"remoteness"}))
-def test_a_stored_type_keeps_its_fields_and_gives_new_ones_defaults(name):
-    fields = {field.name: field for field in dataclasses.fields(values.registered(name))}
-    assert set(CASES["types"][name]) <= set(fields)
-    for new in set(fields) - set(CASES["types"][name]):
-        assert (fields[new].default, fields[new].default_factory) != (dataclasses.MISSING,) * 2
+@each("types", but=PASSING)
+def test_a_stored_type_is_still_built_from_its_stored_fields(release, name):
+    build = values._MIGRATIONS.get(name) or values.registered(name)
+    inspect.signature(build).bind(**dict.fromkeys(CASES[release]["types"][name]))
 
 
 @pytest.mark.parametrize(
