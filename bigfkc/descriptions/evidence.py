@@ -7,9 +7,10 @@ import numpy as np
 
 from bigfkc.descriptions.levels import Levels, indicator
 from bigfkc.descriptions.measures import Measures
+from bigfkc.descriptions.naming import names_of
 from bigfkc.descriptions.picking import KINDS, Picks
 from bigfkc.descriptions.traits import absence_traits, number_traits, strongest, term_traits
-from bigfkc.descriptions.wording import Trait, name_of
+from bigfkc.descriptions.wording import Trait
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
@@ -41,8 +42,10 @@ class Evidence:
 
     def clusters(self, level: int) -> list[dict[str, Any]]:
         sizes, described = self.sizes(level), []
-        for cluster, traits in enumerate(self._traits(level, sizes)):
-            name = name_of(traits) if traits or sizes[cluster] else "no rows"
+        found = self._traits(level, sizes)
+        names = names_of({cluster: traits for cluster, traits in enumerate(found) if sizes[cluster]})
+        for cluster, traits in enumerate(found):
+            name = names.get(cluster, "no rows")
             entry = {"cluster": cluster, "name": name, "size": int(sizes[cluster])}
             entry |= {"share": float(sizes[cluster] / max(1, sizes.sum())), "traits": traits}
             rows = {kind: self.picks.examples[level, kind].rows_of(cluster) for kind in KINDS}

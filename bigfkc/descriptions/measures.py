@@ -1,6 +1,5 @@
 """Numbers at the picked rows, and the pass that reads them from a source."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.descriptions.passes import Passes
+from bigfkc.descriptions.wording import as_cell
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.retry import retried
@@ -45,12 +45,6 @@ class Measures:
         if isinstance(self.values, np.ndarray):
             return self.values[np.ix_(at, columns)]
         return self.values[at][:, list(columns)].toarray()
-
-
-def as_cell(value: float | None, kind: str) -> Any:
-    if value is None or not math.isfinite(value):
-        return None
-    return str(np.datetime64(round(value), "s")) if kind == "time" else value
 
 
 def read_rows_of(

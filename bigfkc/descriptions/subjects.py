@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from bigfkc.descriptions.wording import features_name, numbered
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs.origin import selection_of
 from bigfkc.jobs.result import Result
@@ -42,19 +43,11 @@ class Subjects:
     offered: "NamedColumns | None" = None
 
 
-def numbered(name: str, count: int) -> tuple[str, ...]:
-    return tuple(f"{name}[{position}]" for position in range(count))
-
-
-def features_name(result: Result) -> str:
-    """What to call clustered features that have no names of their own."""
-    columns = result.options["columns"] or []
-    return result.options["array"] or (columns[0] if len(columns) == 1 else "feature")
-
-
 def clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
     cells = hasattr(data, "obs_names") or source.layout.name.endswith(".h5ad")
-    return NamedArray(source, features_name(result), _holds_genes(result.options["array"] or "X" * cells))
+    return NamedArray(
+        source, features_name(result.options), _holds_genes(result.options["array"] or "X" * cells)
+    )
 
 
 def named_array(data: Any, name: str, like: Source) -> NamedArray | None:

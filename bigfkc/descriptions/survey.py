@@ -19,11 +19,10 @@ from bigfkc.descriptions.subjects import (
     NamedArray,
     Subjects,
     clustered_array,
-    features_name,
     named_array,
-    numbered,
     subjects_of,
 )
+from bigfkc.descriptions.wording import features_name, numbered
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.memory import labelling_memory
 from bigfkc.errors import InputError
@@ -140,7 +139,7 @@ def _without_input(
     with Resources.of(options, needs).executor() as executor:
         picks = picker.picks(Passes(executor, progress), stored.blocks, None)
     sample, points = stored_sample(fitted, levels, min(SAMPLE_ROWS, SAMPLE_VALUES // fitted.n_features))
-    names = fitted.feature_names or numbered(features_name(result), fitted.n_features)
+    names = fitted.feature_names or numbered(features_name(result.options), fitted.n_features)
     features, columns = decoded(fitted, names, sample, points, levels.finest)
     evidence = Evidence(levels, picks, sample, [features], columns, of_input=False)
     mapped = np.random.default_rng(0).permutation(sample.rows)[:MAP_POINTS]

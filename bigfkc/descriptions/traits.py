@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bigfkc.descriptions.measures import Measures, as_cell
+from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.separation import separations
-from bigfkc.descriptions.wording import MISSING, Trait
+from bigfkc.descriptions.wording import MISSING, Trait, as_cell
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 

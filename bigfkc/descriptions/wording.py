@@ -4,45 +4,65 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 Trait = dict[str, Any]
 
 MISSING = "(missing)"
-_FAINTEST_NAME = 0.05  # a score
-_NAME_CHARACTERS, _CELLS_SHOWN = 40, 5
+_CELLS_SHOWN = 5
 _TIME_WORDS = {"high": "late", "low": "early"}
 
 
+def features_name(options: dict[str, Any]) -> str:
+    """What to call a result's clustered features if they have no names of their own."""
+    columns = options["columns"] or []
+    return options["array"] or (columns[0] if len(columns) == 1 else "feature")
+
+
+def numbered(name: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{name}[{position}]" for position in range(count))
+
+
+def feature_labels(names: Sequence[str], *, on_grid: bool) -> list[str]:
+    """Names as a sentence can hold them, where a bare number would read as a value."""
+    noun = "band" if on_grid else "column"
+    return [f"{noun} {name}" if name.replace(".", "", 1).isdigit() else name for name in names]
+
+
+def label(trait: Trait) -> str:
+    return trait.get("label") or trait["column"]
+
+
+def direction_of(above: float, under: float) -> str:
+    """From how far a cluster's values lie above the other rows' and how far below them."""
+    if min(above, under) >= 0.3 * max(above, under):
+        return "middling"
+    return "high" if above > under else "low"
+
+
 def phrase(trait: Trait) -> str:
-    column, kind = trait["column"], trait["kind"]
-    if kind in ("word", "category"):
+    column, kind = label(trait), trait["kind"]
+    if trait["value"] is not None:
         return trait["value"] if kind == "word" else f"{column} = {trait['value']}"
-    low, middle, high = trait["quartiles"]
+    low, _, high = trait["quartiles"]
     if low == high and kind == "number" and "share" not in trait and low not in trait["quartiles_elsewhere"]:
         return f"{column} = {low:.10g}"
     direction = trait["direction"]
     if direction == "middling":
-        return f"{column} near {middle[:10] if kind == 'time' else number(middle)}"
+        return near(trait)
     return f"{_TIME_WORDS.get(direction, direction) if kind == 'time' else direction} {column}"
 
 
-def name_of(traits: list[Trait]) -> str:
-    """A few words for a cluster, as in "high CD79A, CD79B, MS4A1" or "pin, blocked, times"."""
-    if not traits or traits[0]["score"] < _FAINTEST_NAME:
-        return "nothing stands out"
-    best, by_words = traits[0]["score"], traits[0]["kind"] == "word"
-    parts: list[str] = []
-    previous = None
-    for trait in traits:
-        # Words' scores fall away fast, and a topic takes several to name.
-        if trait["score"] < best * (0.05 if by_words and trait["kind"] == "word" else 0.6):
-            continue
-        text, direction = phrase(trait), trait.get("direction")
-        if trait["kind"] == "word" and any(text[:4] == part[:4] for part in parts):
-            continue  # most likely another form of the same word
-        leads = text == f"{direction} {trait['column']}"
-        parts.append(trait["column"] if leads and direction == previous else text)
-        previous = direction if leads else None
-    return ", ".join(parts[: 3 if len(", ".join(parts[:3])) <= _NAME_CHARACTERS else 2])
+def near(trait: Trait) -> str:
+    middle = trait["quartiles"][1]
+    return f"{label(trait)} near {middle[:10] if trait['kind'] == 'time' else number(middle)}"
+
+
+def as_cell(value: float | None, kind: str) -> Any:
+    """A number as JSON holds it. A time is in seconds since 1970."""
+    if value is None or not math.isfinite(value):
+        return None
+    return str(np.datetime64(round(value), "s")) if kind == "time" else value
 
 
 def detail(trait: Trait) -> str:
@@ -72,8 +92,10 @@ def cells_text(example: dict[str, Any], most: int, traits: Sequence[Trait] = ())
     if len(cells) == 1 and isinstance(cells[0][1], str):
         return shortened(cells[0][1], most)
     cells.sort(key=lambda cell: (not isinstance(cell[1], str), places.get(cell[0], len(traits))))
+    labels = {trait["column"]: label(trait) for trait in traits}
     shown = [
-        f"{name}:\u00a0{shortened(number(value), most * 2 // 3)}" for name, value in cells[:_CELLS_SHOWN]
+        f"{labels.get(name, name)}:\u00a0{shortened(number(value), most * 2 // 3)}"
+        for name, value in cells[:_CELLS_SHOWN]
     ]
     while len(shown) > 1 and len(" · ".join(shown)) > most:  # half of a number would be another number
         shown.pop()

@@ -9,10 +9,10 @@ from scipy.sparse import csr_array
 
 from bigfkc.descriptions import separation, terms
 from bigfkc.descriptions.measures import Measures
+from bigfkc.descriptions.naming import named_traits
 from bigfkc.descriptions.smallest import Smallest, uniform_draws
 from bigfkc.descriptions.terms import TextCounts
 from bigfkc.descriptions.traits import number_traits
-from bigfkc.descriptions.wording import name_of
 
 
 def naive_kuiper(x, inside, weights):
@@ -45,7 +45,7 @@ def test_the_middle_of_a_scale_and_a_night_are_traits(rng):
     assert [(t["direction"], t["score"]) for t in depth] == [("low", 1), ("middling", 1), ("high", 1)]
     assert_allclose(hour[0]["quartiles"][::2], [23.33, 0.67], atol=0.2)
     assert_allclose(depth[0]["quartiles_elsewhere"][::2], [10, 20], atol=0.3)
-    assert all(own[-1]["column"] == "noise" and "noise" not in name_of(own) for own in traits)
+    assert all(own[-1]["column"] == "noise" and own[-1] not in named_traits(own) for own in traits)
 
 
 def test_the_smallest_keys_do_not_depend_on_how_rows_are_split(rng):

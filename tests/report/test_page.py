@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import bigfkc
 from bigfkc.report import plane
-from tests.jobs.trees import paired
+from tests.descriptions.results import paired
 from tests.support import blobs
 
 HOSTILE = '</script><img src=x onerror="alert(1)">{{ 1 }}'

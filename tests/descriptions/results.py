@@ -1,6 +1,6 @@
 """A result with a known tree: three pairs of blobs along a line, which is far quicker than finding one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -37,3 +37,8 @@ def paired(folder):
     table.loc[:1, "a"] = np.nan, 54
     table.to_parquet(folder / "t.parquet")
     return table, bigfkc.cluster(folder / "t.parquet", folder / "out", 3, algorithm=PairsCore(), scale="none")
+
+
+def with_report(result, **entries):
+    """The same result, as if its report held these."""
+    return replace(result, header=result.header | {"report": result.header["report"] | entries})

@@ -15,7 +15,8 @@ import bigfkc
 from bigfkc import InputError
 from bigfkc.cli.main import commands
 from bigfkc.descriptions import columns, survey
-from tests.jobs.trees import paired
+from bigfkc.descriptions.brief import largest_names
+from tests.descriptions.results import paired, with_report
 from tests.support import blobs, stored
 
 TOPICS = ["refund", "Password", "délivery"]
@@ -255,3 +256,14 @@ def test_the_command_prints_a_table_that_a_terminal_cannot_obey(table, tmp_path)
     assert "password" in text and "high a: " in text and "\x1b" not in text
     found = json.loads(CliRunner().invoke(commands, [*words, "--json"]).stdout)
     assert found == bigfkc.describe(result, using="text,a", input=tmp_path / "t.parquet")
+
+
+def test_a_run_names_its_largest_clusters_from_what_it_stored(table):
+    _, _, result = table
+    sizes, names = result.report["cluster_sizes"], largest_names(result, 2)
+    assert [sizes[cluster] for cluster in names] == sorted(sizes)[:0:-1]
+    described = bigfkc.describe(result)["clusters"]
+    assert [name.split(",")[0] for name in names.values()] == [
+        described[c]["name"].split(",")[0] for c in names
+    ]
+    assert largest_names(with_report(result, names=["mine", None, None]))[0] == "mine"
