@@ -21,7 +21,7 @@ import psutil
 import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
 from bigfkc.engine import label, sampling
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.rare_rows import REMOTE_SHARE
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan

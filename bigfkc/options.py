@@ -153,9 +153,7 @@ class Options(LabelOptions):
         None, "NAME", "graph (kfcm's default), rbf, linear, cosine, polynomial or laplacian."
     )
     metric: Annotated[Literal["euclidean", "cosine"], _AnyCase] = _option(
-        "euclidean",
-        "NAME",
-        "For the graph kernel: euclidean (the default), or cosine to ignore rows' lengths.",
+        "euclidean", "NAME", "euclidean (the default), or cosine, which gives every row unit length."
     )
     m: Annotated[Annotated[float, Field(gt=1, le=10)] | Literal["auto"], _AnyCase] = _option(
         "auto", "M", "The fuzzifier: above 1, or auto (the default)."

@@ -5,6 +5,12 @@ from typing import Any
 from bigfkc.runtime.memory import size
 
 _MOST_CLUSTERS_SHOWN, _MOST_SCORES_SHOWN = 30, 12
+_STEADY = 0.75  # a stability
+_STRUCTURES = {
+    "clear": "clear: the rows fall into distinct groups",
+    "weak": "weak: the groups overlap, so take their borders as one way to divide the rows",
+    "none": "none: the rows form no distinct groups",
+}
 
 
 def _table(rows: dict[str, Any]) -> str:
@@ -25,6 +31,16 @@ def _choices(report: dict[str, Any]) -> dict[str, str]:
     return {f"chose {choice['name']}": f"{value(choice)}: {choice['reason']}" for choice in report["choices"]}
 
 
+def _stability(report: dict[str, Any]) -> str | None:
+    known = {j: value for j, value in enumerate(report["stability"] or ()) if value is not None}
+    if len(known) < 2:
+        return None
+    unsteady = sorted((j for j in known if known[j] < _STEADY), key=known.__getitem__)
+    told = f"another sample would find {len(known) - len(unsteady)} of {len(known)} clusters again"
+    worst = ", ".join(f"{j} ({known[j]:.2f})" for j in unsteady[:5])
+    return f"{told}; least stable: {worst}" if unsteady else told
+
+
 def _findings(report: dict[str, Any]) -> dict[str, Any]:
     movement, satisfied = report["movement"] or {}, report["hints_satisfied"]
     drift = report.get("drift")
@@ -33,6 +49,8 @@ def _findings(report: dict[str, Any]) -> dict[str, Any]:
         "rows": f"{report['rows']:,} ({report['rows_skipped']:,} skipped)",
         "strategy": " with ".join(filter(None, [report["strategy"], report["prototypes"]])),
         "clusters": report["n_clusters"],
+        "structure": _STRUCTURES.get(report["structure"]),
+        "stability": _stability(report),
         "levels": _numbers(report["levels"]) if report.get("levels") else None,
         "sizes": _numbers(report["cluster_sizes"]),
         "new clusters": _numbers(report["new_clusters"]) if report.get("new_clusters") else None,

@@ -111,16 +111,13 @@ def info(result: str, as_json: bool) -> None:
     """Show a result's status, options, automatic choices, cluster sizes and indices."""
 
     def work(progress: Progress) -> dict[str, Any]:
-        from bigfkc.jobs.result import read_header
+        from bigfkc.jobs.result import Result, read_header
 
         store, header = read_header(result)
+        if header["status"] == "complete":
+            return Result(store, header).report
         known = {key: header[key] for key in ("status", "command", "options")}
-        return {
-            "input": header["input"]["name"],
-            "output": str(store.location),
-            **known,
-            **header.get("report", {}),
-        }
+        return {"input": header["input"]["name"], "output": str(store.location), **known}
 
     Outcome(as_json).of(work, describe.info)
 

@@ -9,9 +9,9 @@ import numpy as np
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.errors import InputError, listing
-from bigfkc.model import Answer, Model, Output
+from bigfkc.model import Answer, Model, Output, Trust
 from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Hints
@@ -65,6 +65,30 @@ class Renumbered(Model, name="renumbered"):
     def tree(self) -> ClusterTree | None:
         return self.inner.tree and self.inner.tree.renumbered(self.order)
 
+    @property
+    def trust(self) -> Trust | None:
+        trust = self.inner.trust
+        return trust and replace(trust, stability=trust.stability[self.order])
+
+
+@dataclass(frozen=True, eq=False)
+class Movement(Value, name="movement"):
+    """Of each cluster that an update began with, measured among the prepared points."""
+
+    moved: Array  # the distance between its centres before and after
+    radius_before: Array
+    share_kept: Array  # of its earlier rows
+
+
+@dataclass(frozen=True, eq=False)
+class Updated(Value, name="updated"):
+    """What the last update did."""
+
+    movement: Movement
+    new_clusters: Array
+    left_out: Array  # the share of the new rows in each group apart that got no cluster
+    held_back: bool  # whether the clusters stayed as they were, so as to keep their numbers
+
 
 @dataclass(frozen=True, eq=False)
 class Fitted(Value, name="fitted"):
@@ -81,6 +105,7 @@ class Fitted(Value, name="fitted"):
     outliers: OutlierScale | None = None
     drawn_rows: Coreset | None = None  # prepared rows drawn from the data, if `summary` holds means instead
     first_labels: Array | None = None  # after an update: those that `drawn_rows` were given on arrival
+    updated: Updated | None = None
 
     @property
     def n_clusters(self) -> int:

@@ -11,7 +11,7 @@ from bigfkc.engine.drift.watch import Watch
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import tile_rows
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, listing

@@ -14,7 +14,7 @@ from bigfkc.engine.plan import (
     tile_rows,
     written_block_bytes,
 )
-from bigfkc.engine.preparation import COMPONENTS
+from bigfkc.engine.preparation.project import COMPONENTS
 from bigfkc.engine.strategies.base import Load
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.metrics.statistics import MOST_MEANS

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfkc.encodings.table import most_encoded_width
-from bigfkc.engine.preparation import COMPONENTS, MOST_PLAIN_FEATURES
+from bigfkc.engine.preparation.project import COMPONENTS
+from bigfkc.engine.preparation.step import MOST_PLAIN_FEATURES
 from bigfkc.errors import InputError
 from bigfkc.notes import Choice
 from bigfkc.runtime.memory import MIB
@@ -35,7 +36,6 @@ class Plan(Value, name="plan"):
     cosine: bool = False  # whether to give rows unit length, whatever the core
     min_cluster_size: int | None = None
     encoded_scale: str | None = None  # of the numbers, if the rows need an encoding
-    most_clusters: int | None = None  # where the budget has lowered the top of `-k auto`
 
 
 def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:

@@ -2,7 +2,8 @@
 
 from bigfkc.engine.learner import POINTS_PER_CLUSTER, affordable_points
 from bigfkc.engine.plan import Plan, blocks_for, point_width
-from bigfkc.engine.preparation import COMPONENTS, MOST_PLAIN_FEATURES
+from bigfkc.engine.preparation.project import COMPONENTS
+from bigfkc.engine.preparation.step import MOST_PLAIN_FEATURES
 from bigfkc.engine.strategies.base import Sizes, Strategy
 from bigfkc.engine.strategies.catalogue import STRATEGY_OPTIONS, automatic, strategy_named
 from bigfkc.errors import InputError, TooFewRowsError
@@ -97,11 +98,12 @@ def _strategy(
     if core.takes_dissimilarities and (
         not strategy.sees_all_rows
         or options.scale not in (None, "none")
+        or options.metric != "euclidean"
         or layout.n_rows != layout.n_features
     ):
         raise InputError(
             "A precomputed matrix must be square, and is clustered whole as it is: use --strategy exact "
-            f"and --scale none. This input is {layout.n_rows:,} × {layout.n_features:,}."
+            f"and --scale none, and no --metric. This input is {layout.n_rows:,} × {layout.n_features:,}."
         )
     strategy.check(core)
     return strategy, choices

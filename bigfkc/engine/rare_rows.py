@@ -12,7 +12,7 @@ import numpy as np
 
 from bigfkc.engine.cells import Cells, quantiles
 from bigfkc.engine.pilot import RUN_ROWS
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw, draw_candidates
 from bigfkc.engine.scan import Scan, keyed_rng

@@ -19,7 +19,6 @@ from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.update import Folding, update_plan, updated
 from bigfkc.errors import InputError, listing
-from bigfkc.notes import Choice
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core, Hints
 from bigfkc.runtime.local import Threads
@@ -33,12 +32,8 @@ from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import flatten
 
-_LOWER_CAPS = (500, 250, 120, 60, 30)
 
-
-def source_for(
-    data: Any, options: LabelOptions, kinds: dict[str, str] | None = None, *, with_ids: bool = False
-) -> Source:
+def source_for(data: Any, options: LabelOptions, kinds: dict[str, str] | None = None) -> Source:
     named = isinstance(options.weights, str)
     selection = Selection(
         options.array,
@@ -49,7 +44,6 @@ def source_for(
         all_columns=getattr(options, "all_columns", False),
         exclude=getattr(options, "exclude", None) or (),
         kinds=kinds,
-        with_ids=with_ids,
     )
     with listing_by(cluster_lister(options)):
         source = retried(open_source)(data, selection, weights=None if named else options.weights)
@@ -111,6 +105,15 @@ def _of_another_kind(
 
 
 @dataclass(frozen=True, eq=False)
+class Labelling:
+    """A label pass that is ready to start."""
+
+    fitted: Fitted
+    labeller: Labeller
+    scan: Scan  # over the blocks of the outputs
+
+
+@dataclass(frozen=True, eq=False)
 class Run:
     source: Source
     options: LabelOptions
@@ -136,26 +139,12 @@ class Run:
         if plan.min_cluster_size and fewest == most and not core.chooses_n_clusters:
             log.info(f"--min-cluster-size is ignored: {core.name} only uses it to choose -k")
 
-        # Nobody asked for the top of an open range, so it gives way to the budget rather than refuse the run.
-        caps = [most, *(cap for cap in _LOWER_CAPS if options.n_clusters is None and fewest < cap < most)]
-        for cap in caps:
-            memory = fitting_memory(plan, source, learner.up_to(cap), options.top, len(hints.rows))
-            try:
-                resources = Resources.of(options, memory)
-                break
-            except InputError:
-                if cap == caps[-1]:
-                    raise
-        if cap < most:
-            choice = Choice("most_clusters", cap, f"choosing among up to {most:,} needs a larger --memory")
-            plan = replace(plan, most_clusters=cap, choices=(*plan.choices, choice))
-
         def fit(scan: Scan) -> tuple[Fitted, Source | None]:
             followed = scan.once("plan", lambda: plan)  # a resumed run follows the plan that it began with
-            capped = learner.up_to(followed.most_clusters or most)
-            return strategy_of(followed).fit(Fitting(scan, followed, capped, hints))
+            return strategy_of(followed).fit(Fitting(scan, followed, learner, hints))
 
-        return cls(source, options, plan, cap, resources, fit, learner.up_to(cap), hints)
+        memory = fitting_memory(plan, source, learner, options.top, len(hints.rows))
+        return cls(source, options, plan, most, Resources.of(options, memory), fit, learner, hints)
 
     @classmethod
     def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
@@ -197,12 +186,6 @@ class Run:
         wanted = min(self.resources.workers or usable_cores(), usable_cores())
         return self.resources.needs.workers_within(self.resources.budget, wanted)
 
-    def label_blocks(self, labeller: Labeller) -> Blocks:
-        """Known only after the fit: many clusters, or a model's own outputs, make the blocks smaller."""
-        blocks, layout = self.blocks, self.source.layout
-        rows = written_block_bytes(blocks, self.most_clusters, self.options.top) // max(labeller.row_bytes, 1)
-        return blocks if rows >= blocks.rows else Blocks.following(layout.grid, layout.chunks, max(1, rows))
-
     @contextmanager
     def started(self) -> Iterator[Scan]:
         """Workers that can see the source, and a scan of it that saves nothing and shows nothing."""
@@ -211,16 +194,26 @@ class Run:
             executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
             yield Scan(source, blocks, executor, self.options.missing == "error", threads=self.threads)
 
+    @contextmanager
+    def labelling(
+        self, scan: Scan, labeller_of: Callable[[Fitted], Labeller], stored: Fitted | None = None
+    ) -> Iterator[Labelling]:
+        """Fit, unless an earlier attempt has `stored` the model, and set up the pass that applies it."""
+        fitted, retained = (stored, None) if stored else self.fit(scan)
+        labeller = labeller_of(fitted)
+        scan = replace(scan, blocks=self._label_blocks(labeller))
+        if retained is None:
+            yield Labelling(fitted, labeller, scan)
+        else:  # rows that the fit has left in memory are labelled where they are
+            with closing(Threads(scan.threads)) as here:
+                yield Labelling(fitted, labeller, replace(scan, source=retained, executor=here))
+
+    def _label_blocks(self, labeller: Labeller) -> Blocks:
+        """Known only after the fit: many clusters, or a model's own outputs, make the blocks smaller."""
+        blocks, layout = self.blocks, self.source.layout
+        rows = written_block_bytes(blocks, self.most_clusters, self.options.top) // max(labeller.row_bytes, 1)
+        return blocks if rows >= blocks.rows else Blocks.following(layout.grid, layout.chunks, max(1, rows))
+
 
 def _stored_bytes(fitted: Fitted) -> int:
     return sum(array.nbytes for array in flatten(fitted)[1].values())
-
-
-@contextmanager
-def labelling_scan(scan: Scan, blocks: Blocks, retained: Source | None) -> Iterator[Scan]:
-    """Rows that the fit has left in memory are labelled where they are."""
-    if retained is None:
-        yield replace(scan, blocks=blocks)
-    else:
-        with closing(Threads(scan.threads)) as here:
-            yield replace(scan, source=retained, blocks=blocks, executor=here)

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from bigfkc.engine.plan import point_bytes
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, Usable, no_usable_rows
 from bigfkc.engine.scan import WAVE_BYTES, Scan, keyed_rng
 from bigfkc.numerics.centring import Centring
@@ -186,31 +186,24 @@ def fold_drawing(
     merge: Callable[[Any, list[Any]], Any] | None = None,
     ration: Callable[[Any], int] | None = None,
 ) -> tuple[Any, Candidates | None]:
-    """`Scan.fold`, which also draws from the rows that it reads. A pass that began without goes on so."""
+    """`Scan.fold`, which also draws from the rows that it reads."""
 
-    def own(whole: Any) -> Any:
-        return whole.state if isinstance(whole, _Drawing) else whole
-
-    def context(whole: Any) -> tuple[Any, ...]:
-        return work, shared(own(whole)), draw.after(whole.kept) if draw and whole is not own(whole) else None
-
-    def absorb_both(whole: Any, parts: list[_Drawing]) -> Any:
-        state = absorb(own(whole), [part.state for part in parts])
-        if draw is None or whole is own(whole):
-            return state
-        return _Drawing(state, _absorbed(whole.kept, [part.kept for part in parts], draw.size + 1))
+    def absorb_both(whole: _Drawing, parts: list[_Drawing]) -> _Drawing:
+        state = absorb(whole.state, [part.state for part in parts])
+        found = [part.kept for part in parts]
+        return _Drawing(state, _absorbed(whole.kept, found, draw.size + 1) if draw else None)
 
     last = scan.fold(
         phase,
-        _Drawing(state) if draw else state,
+        _Drawing(state),
         work=_work_drawing,
-        shared=context,
+        shared=lambda whole: (work, shared(whole.state), draw and draw.after(whole.kept)),
         absorb=absorb_both,
         merge=partial(_merge_drawing, merge) if merge else None,
         width=width,
-        ration=ration and (lambda whole: ration(own(whole))),
+        ration=ration and (lambda whole: ration(whole.state)),
     )
-    return own(last), last.kept if isinstance(last, _Drawing) else None
+    return last.state, last.kept
 
 
 def _work_drawing(context: tuple[Any, ...], block_range: BlockRange) -> _Drawing:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bigfkc.engine.drift.novelty import Novelty
 from bigfkc.engine.drift.reference import Seen, labels_of, nearest_among, reference_rows, thinned_by_cluster
-from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.fitted import Fitted, Movement, Updated
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan, calibration_rows
@@ -28,11 +28,6 @@ _LOYALTY = 0.25  # a fresh start replaces the old clusters only if its objective
 _PROVISIONAL_LOYALTY = 0.01
 _DAMPED = 0.1  # the most that new rows weigh beside the earlier ones, in a second try
 _FAINTEST = 1e-12  # of the heaviest new point, so that decay never takes a weight to zero
-
-# What an update notes under `learned`. They describe that run, and the next one drops them.
-MOVEMENT = ("moved", "radius_before", "share_kept")
-NEW_CLUSTERS, LEFT_OUT, HELD_BACK = "new_clusters", "left_out", "held_back"
-_OF_ONE_RUN = (*MOVEMENT, NEW_CLUSTERS, LEFT_OUT, HELD_BACK, "sweep")
 
 
 @dataclass(frozen=True)
@@ -65,15 +60,17 @@ def updated(old: Fitted, learner: Learner, scan: Scan, how: Folding) -> Fitted:
     new = coreset_of(Coreset.joined(batches), size, rng, rounds=2)
     intake = _Intake.of(old, strategy.carried(old, rng), new, rows, how)
 
+    held_back = False
     if extends and isinstance(core, Extensible):
         model = core.extended(old.model, intake.arrivals, rng)
         model = _afresh(model, Choice("update", "extended", "the kernel and the centres stay as they were"))
     else:
-        model, intake = _refitted(learner, scan, intake, how)
+        refitted, intake = _refitted(learner, scan, intake, how)
+        held_back, reason = refitted is None, "every fit would have renumbered earlier rows"
+        model = refitted or _afresh(old.model, Choice("update", "none", reason))
     data, k = intake.data, old.n_clusters
-    outcome = {NEW_CLUSTERS: np.arange(k, model.n_clusters), LEFT_OUT: intake.left_out}
-    model = model.noting(Notes(learned=_movement(old, model, data) | outcome))
-    fitted = replace(old, model=model, summary=within_clusters(data, model, size, rng))
+    done = Updated(_movement(old, model, data), np.arange(k, model.n_clusters), intake.left_out, held_back)
+    fitted = replace(old, model=model, summary=within_clusters(data, model, size, rng), updated=done)
     if old.outliers is None:
         return replace(fitted, drawn_rows=None)
     rows, labels = intake.arrivals.remembered, intake.arrivals.remembered_labels
@@ -154,9 +151,12 @@ class _Intake:
         return Coreset.joined([replace(earlier, weights=faded), new])
 
 
-def _refitted(learner: Learner, scan: Scan, intake: _Intake, how: Folding) -> tuple[Model, _Intake]:
-    """The boldest fit under which the earlier rows keep their numbers, and the rows that it took in."""
-    old, anew = intake.old, strategy_of(intake.old.plan).representative
+def _refitted(learner: Learner, scan: Scan, intake: _Intake, how: Folding) -> tuple[Model | None, _Intake]:
+    """The first fit that keeps the earlier rows' numbers, or None if none does, and the rows that it took in.
+
+    A free fit is tried before a restrained one, and each with any new clusters before without them.
+    """
+    anew = strategy_of(intake.old.plan).representative
     if how.provisional:
         refit = intake.refit(learner, scan)
         return refit.on(intake.data, "fit", representative=anew, loyalty=_PROVISIONAL_LOYALTY), intake
@@ -168,13 +168,12 @@ def _refitted(learner: Learner, scan: Scan, intake: _Intake, how: Folding) -> tu
         if refit.is_kept_by(model := refit.on(data, f"careful {name}", representative=False, loyalty=1.0)):
             reason = f"a free fit would have renumbered over {1 - KEPT:.0%} of the earlier rows, or a cluster"
             return _choosing(model, Choice("update", "restrained", reason)), tried
-    model = _afresh(old.model, Choice("update", "none", "every fit would have renumbered earlier rows"))
-    return model.noting(Notes(learned={HELD_BACK: np.array([True])})), tried
+    return None, tried
 
 
 def _afresh(model: Model, choice: Choice) -> Model:
     """An earlier model, without what it had to say of earlier runs."""
-    learned = {name: array for name, array in model.notes.learned.items() if name not in _OF_ONE_RUN}
+    learned = {name: array for name, array in model.notes.learned.items() if name != "sweep"}
     return _choosing(replace(model, notes=Notes(model.notes.choices, learned=learned)), choice)
 
 
@@ -183,15 +182,15 @@ def _choosing(model: Model, choice: Choice) -> Model:
     return replace(model, notes=replace(model.notes, choices=(*others, choice)))
 
 
-def _movement(old: Fitted, model: Model, data: Coreset) -> dict[str, Array]:
-    """Of the old clusters. Measured among the prepared points, since two models' kernel spaces may differ."""
+def _movement(old: Fitted, model: Model, data: Coreset) -> Movement:
+    """Measured among the prepared points, since two models' kernel spaces may differ."""
     k, origin = old.n_clusters, old.summary.points.mean(axis=0, dtype=np.float64)
     centres, squares = _moments(old.model, old.summary, origin)
     moved = np.sqrt(sq_norms(_moments(model, data, origin)[0][:k] - centres))
     radii = np.sqrt(np.maximum(squares - sq_norms(centres), 0))
     was, now, weights = *(labels_of(m, old.summary.points) for m in (old.model, model)), old.summary.weights
     kept = np.bincount(was, weights * (was == now), k) / np.maximum(np.bincount(was, weights, k), 1e-300)
-    return dict(zip(MOVEMENT, (moved, radii, kept), strict=True))
+    return Movement(moved, radii, kept)
 
 
 def _moments(model: Model, data: Coreset, origin: Array) -> tuple[Array, Array]:

@@ -3,9 +3,10 @@
 import os
 import pickle
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -38,6 +39,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     _: KW_ONLY
     min_cluster_size: int | None = None
     kernel: str | None = None
+    metric: str = "euclidean"
     m: float | str = "auto"
     gamma: float | str = "auto"
     params: dict[str, Any] | None = None
@@ -108,8 +110,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         if name not in outputs:
             raise unknown_name("array", name, outputs)
         run = Run.predicting(source, options, self.model_)
-        with _started(run) as scan:
-            return self._per_row(run, scan, outputs[name], lazy)
+        with _started(run) as scan, run.labelling(scan, _giving(outputs[name])) as ready:
+            return (lazily if lazy else gathered)(ready.scan, ready.labeller)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negated objective, -Σ w u^m d²."""
@@ -195,22 +197,22 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             )
         return source, options, lazy
 
-    def _per_row(self, run: Run, scan: Scan, output: Output, lazy: bool) -> Any:
-        labeller = Labeller.of(self.model_, None, (output,))
-        return (lazily if lazy else gathered)(replace(scan, blocks=run.label_blocks(labeller)), labeller)
-
     def _fit(self, run: Run, lazy: bool) -> Self:
-        with _started(run) as scan:
-            model = run.fit(scan)[0]
+        with _started(run) as scan, run.labelling(scan, _giving(LABELS)) as ready:
+            model = ready.fitted
             for warning in (*scan.source.layout.warnings, *model.notes.warnings):
                 warnings.warn(warning, ConvergenceWarning, stacklevel=3)
             self.model_: Fitted = model
             self.n_clusters_ = self._n_features_out = model.n_clusters
             self.n_iter_ = len(model.notes.history)
             self.cluster_centers_ = model.centres()
-            self.labels_ = self._per_row(run, scan, LABELS, lazy)
+            self.labels_: Any = (lazily if lazy else gathered)(ready.scan, ready.labeller)
             self._staged = scan.source is not run.source
         return self
+
+
+def _giving(output: Output) -> Callable[[Fitted], Labeller]:
+    return partial(Labeller.of, top=None, outputs=(output,))
 
 
 @contextmanager

@@ -54,7 +54,6 @@ class FuzzyKernelClustering(Clusterer):
 
     strategy: str = "auto"
     algorithm: str | Core = "kfcm"
-    metric: str = "euclidean"
     batch_size: int | None = None
     sampling: str = "auto"
     prototypes: str = "summary"

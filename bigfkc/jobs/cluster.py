@@ -109,19 +109,13 @@ def cluster(
 
 
 def _source(data: Any, options: Options, store: ResultStore) -> Source:
-    """A rerun keeps the columns of the stored result, which an earlier version may have chosen otherwise."""
+    """A finished result keeps its columns on a rerun, which an earlier version may have chosen otherwise."""
     source, found = source_for(data, options), store.header()
-    if options.columns or not found or (options.overwrite and found["status"] == "complete"):
+    if options.columns or options.overwrite or not found or "report" not in found:
         return source
-    if "report" in found:
-        names = tuple(found["report"]["feature_names"] or ())
-    else:
-        names = getattr(store.load("model"), "feature_names", None) or ()
-    if names == source.layout.feature_names or (not names and "defaults" in found):
-        return source
-    with suppress(InputError):
-        # A run that was stopped before it stored its model has recorded no names.
-        earlier = source_for(data, options.model_copy(update={"columns": names or None}), {}, with_ids=True)
-        if unchanged(found["input"]["fingerprint"], earlier.fingerprint()):
-            return earlier
+    if (names := tuple(found["report"]["feature_names"] or ())) and names != source.layout.feature_names:
+        with suppress(InputError):
+            earlier = source_for(data, options.model_copy(update={"columns": names}), {})
+            if unchanged(found["input"]["fingerprint"], earlier.fingerprint()):
+                return earlier
     return source

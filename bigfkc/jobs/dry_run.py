@@ -4,8 +4,8 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+from bigfkc.engine.estimate import estimated
 from bigfkc.engine.plan import written_row_bytes
-from bigfkc.engine.rehearsal import rehearsed
 from bigfkc.engine.run import Run
 from bigfkc.engine.strategies.catalogue import strategy_of
 
@@ -13,8 +13,8 @@ from bigfkc.engine.strategies.catalogue import strategy_of
 def dry_run_report(run: Run, began: float) -> dict[str, Any]:
     assert run.learner is not None
     layout, plan, resources, strategy = run.source.layout, run.plan, run.resources, strategy_of(run.plan)
-    opening, (seconds, labeller) = time.monotonic() - began, rehearsed(run) or (None, None)
-    # Where k is to be chosen, the rehearsal's choice is the best guess at the size of the output.
+    opening, (seconds, labeller) = time.monotonic() - began, estimated(run) or (None, None)
+    # Where k is to be chosen, the small fit's choice is the best guess at the size of the output.
     k = max(run.learner.n_clusters[0], labeller.model.n_clusters) if labeller else run.most_clusters
     alike = labeller and labeller.model.n_clusters == k
     row_bytes = labeller.row_bytes if labeller and alike else written_row_bytes(k, run.options.top)

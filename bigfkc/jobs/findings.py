@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.fitted import Fitted, Updated
 from bigfkc.engine.strategies.catalogue import strategy_of
-from bigfkc.engine.update import HELD_BACK, LEFT_OUT, MOVEMENT, NEW_CLUSTERS
 from bigfkc.errors import listing
 from bigfkc.metrics.indices import validity_indices
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.source import Layout
 
 _MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the store's arrays
+
+
+def with_todays_keys(report: dict[str, Any]) -> dict[str, Any]:
+    """A stored report, with the keys that its release did not have."""
+    added = {"structure": None, "stability": None}
+    return report | {key: value for key, value in added.items() if key not in report}
 
 
 def findings(
@@ -24,8 +29,7 @@ def findings(
     strategy, tree = strategy_of(plan), fitted.model.tree
     learned = dict(notes.learned)
     sweep = [{"n_clusters": int(n), "score": score} for n, score in learned.pop("sweep", ())]
-    movement = {name: learned.pop(name) for name in MOVEMENT if name in learned}
-    grown, left_out, held_back = (learned.pop(name, ()) for name in (NEW_CLUSTERS, LEFT_OUT, HELD_BACK))
+    updated, trust = fitted.updated if command == "update" else None, fitted.model.trust
     indices = validity_indices(fitted.model, fitted.summary, statistics) if statistics.weights.any() else {}
     encoding = fitted.preparation.encoding
     listed = statistics.feature_sums.size and k * layout.n_features <= _MOST_LISTED
@@ -40,6 +44,8 @@ def findings(
         "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
         "n_clusters": k,
         "levels": tree and sorted({*tree.levels, k}),
+        "structure": trust and trust.structure,
+        "stability": trust and trust.stability,
         "strategy": plan.strategy,
         "prototypes": plan.prototypes if "prototypes" in strategy.options else None,
         "sampling": plan.sampling if "sampling" in strategy.options else None,
@@ -60,14 +66,14 @@ def findings(
             *layout.warnings,
             *notes.warnings,
             *_doubts(command, layout, statistics),
-            *(_not_learned(left_out, held_back) if command == "update" else ()),
+            *(_not_learned(updated) if updated else ()),
             *more_warnings,
         ],
         "convergence": notes.history,
         "sweep": sweep or None,
         "learned": {name: array for name, array in learned.items() if array.size <= _MOST_LISTED},
-        "movement": movement if command == "update" else None,
-        "new_clusters": grown if command == "update" else None,
+        "movement": updated and asdict(updated.movement),
+        "new_clusters": updated and updated.new_clusters,
         "drift": None,
         "hints_satisfied": None,
     }
@@ -89,15 +95,15 @@ def _doubts(command: str, layout: Layout, statistics: Statistics) -> list[str]:
     return doubts
 
 
-def _not_learned(left_out: Any, held_back: Any) -> list[str]:
-    doubts = []
+def _not_learned(updated: Updated) -> list[str]:
+    doubts, left_out = [], updated.left_out
     if n := len(left_out):
         doubts.append(
             f"{n} new group{'s' * (n > 1)}, with {sum(left_out):.1%} of the rows, got no cluster. Those rows "
             "carry the nearest cluster's label, and were not folded into the model. Add --grow, or if that "
             "was given, cluster the data again."
         )
-    if len(held_back):
+    if updated.held_back:
         doubts.append(
             "The clusters were left as they were, because following the new rows would have passed their "
             "numbers to other rows. Cluster the data again if they no longer fit."

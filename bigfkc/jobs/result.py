@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-import bigfkc.algorithms.catalogue  # noqa: F401  It registers the types that a stored model may name.
+import bigfkc.algorithms.catalogue
+import bigfkc.engine.migrations  # noqa: F401
 from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs import conversions
 from bigfkc.jobs.faults import explained_faults
+from bigfkc.jobs.findings import with_todays_keys
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.row_arrays import row_array_names
@@ -75,7 +77,8 @@ class Result:
     @property
     def report(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return self.header["report"] | {"output": self.path, "options": self.options} | self._this_run
+        stored = with_todays_keys(self.header["report"])
+        return stored | {"output": self.path, "options": self.options} | self._this_run
 
     @property
     def options(self) -> dict[str, Any]:

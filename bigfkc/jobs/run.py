@@ -4,12 +4,13 @@ import json
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from bigfkc.engine.drift.watch import Watch
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import Labeller, all_intact, label_into, outputs_of
-from bigfkc.engine.run import Run, labelling_scan
+from bigfkc.engine.run import Labelling, Run
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, listing
 from bigfkc.jobs.changes import Baseline
@@ -111,31 +112,23 @@ class _Attempt:
         fitted = store.load("model") if own else None
         if fitted and own and own.get("model") != store.digest("model"):
             fitted = None  # an overwritten result's, which a kill left behind
-        stored = self._laid_out(fitted, own) if fitted else None
+        stored = self._stored_arrays(fitted, own) if fitted and own else None
         if own and own["status"] == "complete":
-            if stored and self._is_whole(stored[1]):
+            if stored and self._is_whole(stored):
                 log.info(f"{job.output} is already complete")
-                return Result(store, own, self._effort(0, len(stored[1].blocks)))
+                return Result(store, own, self._effort(0, len(stored.blocks)))
             log.warning(f"Part of {job.output} is damaged, and will be redone")
-            store.mark(self._header_of(stored[1]) if stored else self.header)
+            store.mark(self._header_of(stored) if stored else self.header)
         elif own:
             log.info(f"Resuming {job.output}")
 
-        state = self._input_state()
-        scan, retained = self._staged(), None
-        if fitted is None:
-            fitted, retained = job.run.fit(scan)
-        for choice in fitted.notes.choices * (job.command != "predict"):
-            log.info(choice)
-        labeller, arrays = stored or self._laid_out(fitted, None)
-        if not (stored and arrays.intact()):
-            scan.lock.check()  # a result that is being overwritten has stayed whole until now
-            arrays = replace(arrays, owner=digest_of(fitted)) if stored else arrays
-            store.mark(self._header_of(arrays))
-            store.lay_out(arrays, source, fitted)
-
-        with labelling_scan(scan, arrays.blocks, retained) as labelling:
-            labelled = label_into(labelling, labeller, arrays)
+        state, scan = self._input_state(), self._staged()
+        with job.run.labelling(scan, partial(self._labeller, own if stored else None), fitted) as ready:
+            fitted = ready.fitted
+            for choice in fitted.notes.choices * (job.command in ("cluster", "update")):
+                log.info(choice)
+            arrays = stored if stored and stored.intact() else self._laid_out(ready, stored)
+            labelled = label_into(replace(ready.scan, blocks=arrays.blocks), ready.labeller, arrays)
         if self._input_state() != state:
             raise InputError(
                 f"{source.layout.name} changed while it was being read. Run again when it is at rest."
@@ -152,19 +145,25 @@ class _Attempt:
         store.complete(header, [key for keys in scan.listed(job.output, half_written) for key in keys])
         return Result(store, header)
 
-    def _laid_out(self, fitted: Fitted, own: Header | None) -> tuple[Labeller, RowArrays]:
-        """A stored model keeps the arrays and the blocks that its result began with."""
+    def _labeller(self, own: Header | None, fitted: Fitted) -> Labeller:
+        """A stored model keeps the arrays that its result began with."""
         run, top = self.job.run, self.job.run.options.top
         outputs = tuple(o for o in outputs_of(fitted, top) if own is None or o.name in row_array_names(own))
-        labeller = Labeller.of(fitted, top, outputs)
-        if self.job.baseline:
-            labeller = replace(labeller, watch=Watch.of(fitted, run.source.layout))
-        if own is None:
-            blocks, owner = run.label_blocks(labeller), digest_of(fitted)
-        else:
-            shape = tuple(own.get("label_block_shape") or own["block_shape"])
-            blocks, owner = Blocks(run.blocks.grid, shape), own["model"]
-        return labeller, RowArrays(self.job.output, blocks, labeller.outputs, owner)
+        watch = Watch.of(fitted, run.source.layout) if self.job.baseline else None
+        return replace(Labeller.of(fitted, top, outputs), watch=watch)
+
+    def _stored_arrays(self, fitted: Fitted, own: Header) -> RowArrays:
+        blocks = Blocks(self.scan.blocks.grid, tuple(own.get("label_block_shape") or own["block_shape"]))
+        return RowArrays(self.job.output, blocks, self._labeller(own, fitted).outputs, own["model"])
+
+    def _laid_out(self, ready: Labelling, stored: RowArrays | None) -> RowArrays:
+        """Empty arrays beside the model. A result that is being overwritten has stayed whole until now."""
+        blocks = stored.blocks if stored else ready.scan.blocks
+        arrays = RowArrays(self.job.output, blocks, ready.labeller.outputs, digest_of(ready.fitted))
+        self.scan.lock.check()
+        self.store.mark(self._header_of(arrays))
+        self.store.lay_out(arrays, self.job.run.source, ready.fitted)
+        return arrays
 
     def _header_of(self, arrays: RowArrays) -> Header:
         names, shape = [output.name for output in arrays.outputs], list(arrays.blocks.shape)

@@ -35,7 +35,6 @@ class Selection:
     all_columns: bool = False
     exclude: tuple[str, ...] = ()
     kinds: dict[str, str] | None = None  # by name, as a model reads them; it reads the others as numbers
-    with_ids: bool = False  # whether the default is every numeric column, as it was for the first results
     mask: str | None = None
 
 
@@ -87,6 +86,11 @@ class Layout:
     @property
     def n_rows(self) -> int:
         return math.prod(self.grid)
+
+    @property
+    def n_inside(self) -> int:
+        """The rows that no mask leaves out."""
+        return self.n_rows - self.rows_masked
 
     @property
     def row_bytes(self) -> int:

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from bigfkc.encodings.table import Encoding, most_encoded_width
-from bigfkc.engine.preparation import prepared_for
+from bigfkc.engine.preparation.scale import Scale
 from tests.storage.formats.reading import opened, read_all
 
 RNG, N = np.random.default_rng(0), 3000
@@ -87,7 +87,7 @@ def test_robust_scaling_ignores_outliers():
     ],
 )
 def test_rounding_is_not_scaled_up_but_small_differences_are(values, constant):
-    plain = prepared_for(values[:, None], np.ones(N), standard=True, unit=False, project=False)
+    plain = Scale.standard(values[:, None], np.full(N, 1 / N))
     for points in (plain(values[:, None]), encoded({"a": values})[2]):
         assert points.std() == pytest.approx(0 if constant else 1, abs=1e-4)
 

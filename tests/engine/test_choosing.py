@@ -54,21 +54,20 @@ def test_a_range_bounds_the_choice_and_auto_is_no_k(tmp_path, final_fits):
 
 
 def test_the_cap_changes_neither_the_sample_nor_the_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("bigfkc.jobs.dry_run.rehearsed", lambda run: None)
+    monkeypatch.setattr("bigfkc.jobs.dry_run.estimated", lambda run: None)
     x = np.broadcast_to(np.float32(0), (600_000, 2))
     told, untold = (bigfkc.cluster(x, tmp_path / "out", k, dry_run=True) for k in (3, None))
     assert (untold["sample_size"], untold["blocks"]) == (told["sample_size"], told["blocks"])
 
 
-def test_the_cap_gives_way_to_the_budget_and_a_range_does_not(tmp_path, monkeypatch):
+def test_a_budget_too_tight_for_the_cap_is_refused_and_never_lowers_it(tmp_path, monkeypatch):
     monkeypatch.setattr(
         LeafyCore, "memory", lambda core, n_points, n_features, n_clusters: n_clusters * 2**22
     )
     x, options = groups_of_pairs()[0], {"algorithm": LeafyCore(), "memory": "1GiB"}
-    choices = bigfkc.cluster(x, tmp_path / "out", **options).report["choices"]
-    assert [choice["value"] for choice in choices if choice["name"] == "most_clusters"] == [120]
     with pytest.raises(bigfkc.InputError, match="Raise --memory"):
-        bigfkc.cluster(x, tmp_path / "range", "1:900", **options)
+        bigfkc.cluster(x, tmp_path / "out", **options)
+    assert bigfkc.cluster(x, tmp_path / "range", "1:100", **options).report["n_clusters"] > 1
 
 
 def test_known_labels_raise_the_lower_end(tmp_path, final_fits):

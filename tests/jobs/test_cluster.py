@@ -10,6 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bigfkc
 from bigfkc import InputError
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.cli import describe
+from bigfkc.engine.fitted import Renumbered
+from bigfkc.model import KernelModel, Trust
 from tests.support import blobs, same_result, snapshot, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -178,7 +181,7 @@ def test_a_dry_run_plans_and_writes_nothing(tmp_path, source, strategy):
 
 
 @pytest.mark.parametrize("kind", ["narrow", "wide", "sparse"])
-def test_a_dry_run_rehearses_a_small_fit_however_large_the_real_one(tmp_path, monkeypatch, rng, kind):
+def test_a_dry_run_times_a_small_fit_however_large_the_real_one(tmp_path, monkeypatch, rng, kind):
     seen, fit = [], KFCM.fit
 
     def watched(core, problem, **more):
@@ -186,12 +189,11 @@ def test_a_dry_run_rehearses_a_small_fit_however_large_the_real_one(tmp_path, mo
         return fit(core, problem, **more)
 
     monkeypatch.setattr(KFCM, "fit", watched)
-    monkeypatch.setattr("bigfkc.engine.rehearsal._LAST_SECONDS", 0)
-    x = rng.random((4000, 3)) if kind == "narrow" else (rng.random((1800, 2100)) < 0.05).astype("float32")
+    x = rng.random((8000, 3)) if kind == "narrow" else (rng.random((400, 2100)) < 0.05).astype("float32")
     x = scipy.sparse.csr_array(x) if kind == "sparse" else x
     options = {"kernel": "linear", "m": 2, "params": {"starts": 1, "max_iterations": 3}}
     plan = bigfkc.cluster(x, tmp_path / "out", 150, dry_run=True, **options)
-    assert seen == [(size, 3 if kind == "narrow" else 128, 100) for size in (500, 1500)]
+    assert seen[-1] == (200, 3 if kind == "narrow" else 128, 100)  # one block's rows
     assert plan["estimated_seconds"] > 0
 
 
@@ -201,3 +203,12 @@ def test_a_tight_budget_lowers_concurrency_and_nothing_else(tmp_path, source):
     budget = one.report["projected_memory_bytes"]
     assert bigfkc.cluster(source, tmp_path / "b", 4, memory=budget, dry_run=True, **options)["workers"] == 1
     assert same_result(one, bigfkc.cluster(source, tmp_path / "b", 4, memory=budget, **options))
+
+
+def test_a_models_trust_reaches_the_report_and_follows_a_renumbering(tmp_path, source, monkeypatch):
+    assert bigfkc.cluster(source, tmp_path / "plain", 4, kernel="linear").report["stability"] is None
+    monkeypatch.setattr(KernelModel, "trust", Trust(np.array([0.9, np.nan, 0.5, 1]), "weak"))
+    result = bigfkc.cluster(source, tmp_path / "out", 4, kernel="linear")
+    assert (result.report["stability"], result.report["structure"]) == ([0.9, None, 0.5, 1], "weak")
+    assert "2 of 3 clusters again; least stable: 2 (0.50)" in describe.run(result.report)
+    assert Renumbered(result.model.model, np.array([2, 0, 3, 1])).trust.stability[0] == 0.5

@@ -32,6 +32,7 @@ def test_a_new_option_a_new_default_and_a_new_field_change_nothing(tmp_path, mon
     edit_header(bigfkc.cluster(x, out, 4, **QUICK), as_an_earlier_version)
     before = snapshot(out)
     monkeypatch.delitem(values._REGISTRY, "plan")
+    monkeypatch.delitem(values._MIGRATIONS, "plan")
 
     @dataclass(frozen=True)
     class Later(Plan, name="plan"):

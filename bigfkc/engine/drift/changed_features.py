@@ -4,6 +4,7 @@ import numpy as np
 
 from bigfkc.engine.cells import quantiles
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.preparation.project import Project
 from bigfkc.metrics.shares import SMALL, effective_count, has_risen
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.numerics.coreset import Coreset
@@ -66,13 +67,13 @@ def _feature_of(fitted: Fitted, width: int) -> Array:
 
 def moved_means(fitted: Fitted, before: Coreset, now: Coreset, statistics: Statistics) -> list[int]:
     """For rows so wide that only their projections are kept: the features whose means have moved most."""
-    preparation, total = fitted.preparation, statistics.weights.sum()
-    assert preparation.components is not None and preparation.factor is not None
-    if statistics.feature_sums.size and not preparation.unit and not preparation.encoding:
-        shift = (statistics.feature_sums.sum(axis=0) / total - preparation.offset) * preparation.factor
+    projection, total = fitted.preparation.step(Project), statistics.weights.sum()
+    assert projection is not None
+    if statistics.feature_sums.size and fitted.preparation.steps == (projection,):
+        shift = projection.scale(statistics.feature_sums.sum(axis=0) / total)
     else:
         was, is_now = (np.average(side.points, axis=0, weights=side.weights) for side in (before, now))
-        shift = preparation.components @ (is_now - was)
+        shift = projection.components @ (is_now - was)
     ranked = np.argsort(-np.abs(shift), kind="stable")[:MOST_NAMED]
     ranked = ranked[np.abs(shift[ranked]) >= _MOVED_MEAN * np.abs(shift).max()]
     return list(dict.fromkeys(_feature_of(fitted, len(shift))[ranked].tolist()))

@@ -8,7 +8,7 @@ import numpy as np
 
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import calibration_rows, point_bytes
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan
@@ -39,7 +39,7 @@ class Watch:
     @classmethod
     def of(cls, fitted: Fitted, layout: Layout) -> Self:
         size, key = compared_rows(fitted.summary.points.shape[1]), Draw.key_for(fitted.plan.seed, "new rows")
-        return cls(fitted.preparation, size, key, max(layout.n_rows - layout.rows_masked, 1))
+        return cls(fitted.preparation, size, key, max(layout.n_inside, 1))
 
     def part_bytes(self, scan: Scan) -> int:
         """Of what one task returns."""

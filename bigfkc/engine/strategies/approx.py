@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.plan import Plan, point_width, tile_rows
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.plan import point_width, tile_rows
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
-from bigfkc.engine.strategies.base import Fitting, Rates
+from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.errors import InputError
 from bigfkc.model import Model
@@ -18,7 +18,7 @@ from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Core, Refinable
 from bigfkc.values import Array
 
-MOST_PASSES, _USUAL_PASSES = 20, 6
+MOST_PASSES = 20
 TOLERANCE = 1e-3  # on the mean change in a sample point's most changed membership
 
 
@@ -40,14 +40,6 @@ class Approx(SampleAndExtend):
                 f"The approx strategy needs a kernel core with a feature map, which {core.name} is not. "
                 "Use --algorithm kfcm, or --strategy rse, sp or online."
             )
-
-    def rehearsal(self, plan: Plan, share: float) -> Plan:
-        return replace(super().rehearsal(plan, share), strategy=SampleAndExtend.name)
-
-    def row_seconds(self, plan: Plan, rates: Rates, n_rows: int) -> float:
-        return super().row_seconds(plan, rates, n_rows) + _USUAL_PASSES * (
-            rates.reading + 3 * rates.labelling
-        )
 
     def model(
         self,

@@ -1,7 +1,6 @@
 """What a strategy is, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -12,7 +11,9 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.pilot import read_pilot
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation import Preparation, encoded_for, prepared_for
+from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparing import fitted_preparation
+from bigfkc.engine.reading import Usable
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.coresets import within_clusters
 from bigfkc.errors import InputError
@@ -24,7 +25,6 @@ from bigfkc.protocol import Core, Hints
 from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
-from bigfkc.values import Array
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,6 @@ class Load:
     task: int  # of reading and labelling a block
 
 
-@dataclass(frozen=True)
-class Rates:
-    """Seconds for one row, as a dry run has measured them."""
-
-    reading: float
-    labelling: float
-    condensing: Callable[[], float]  # measured only when asked
-
-
 @dataclass(frozen=True, eq=False)
 class Fitting:
     """One fit in progress, with the steps that every strategy takes."""
@@ -72,18 +63,15 @@ class Fitting:
     def unit(self) -> bool:
         return self.plan.cosine or self.learner.core.wants_unit_rows
 
-    def preparation(self, values: Array, weights: Array, numbers: Array) -> Preparation:
-        plan, layout = self.plan, self.scan.source.layout
-        if scale := plan.encoded_scale:
-            return encoded_for(layout, values, weights, numbers, scale, unit=self.unit, project=plan.project)
-        return prepared_for(values, weights, standard=plan.standard, unit=self.unit, project=plan.project)
+    def preparation(self, rows: Usable) -> Preparation:
+        return fitted_preparation(self.plan, self.scan.source.layout, rows, unit=self.unit)
 
     def pilot(self) -> tuple[Preparation, Coreset]:
         """A preparation that is fitted to the pilot, and the pilot's points."""
 
         def read() -> tuple[Preparation, Coreset]:
             rows = read_pilot(self.scan, self.plan.seed)
-            preparation = self.preparation(rows.values, rows.weights, rows.numbers)
+            preparation = self.preparation(rows)
             return preparation, Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
 
         return self.scan.once("pilot", read)
@@ -163,20 +151,6 @@ class Strategy(ABC):
     def most_clusters(self, plan: Plan) -> int:
         """That a range may reach."""
         return plan.sample_size
-
-    # For a dry run
-
-    def fitted_rows(self, plan: Plan, n_rows: int) -> int:
-        """The size of an input whose fit would take as long, its passes left out."""
-        return plan.sample_size
-
-    def rehearsal(self, plan: Plan, share: float) -> Plan:
-        """The plan for that share of `fitted_rows`."""
-        sample, batch = (max(1, round(share * size)) for size in (plan.sample_size, plan.batch_size))
-        return replace(plan, sample_size=sample, batch_size=batch)
-
-    def row_seconds(self, plan: Plan, rates: Rates, n_rows: int) -> float:
-        return self.passes(plan) * rates.reading + rates.labelling
 
     # For an update
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import Plan, point_width
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.tree import FAN_IN, raw_rows_draw, reduce_as_tree
@@ -19,7 +19,7 @@ from bigfkc.protocol import Stages
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout
 
-BATCHES = 3
+_BATCHES = 3
 _CHEAP_VALUES, _CHEAP_POINTS = 2**18, 4000  # in one node of the tree
 _LEAST_LEAF_POINTS, _ROWS_PER_LEAF_POINT = 256, 256
 
@@ -42,7 +42,7 @@ def within_clusters(data: Coreset, model: Model | None, size: int, rng: np.rando
     return Coreset.joined([coreset_of(c, 1 + spare * len(c) // len(data), rng, rounds=2) for c in clusters])
 
 
-def leaf_size(blocks: Blocks, n_clusters: int) -> int:
+def _leaf_size(blocks: Blocks, n_clusters: int) -> int:
     """The points that a block is condensed to, unless the file is so short that it is owed more."""
     return max(_LEAST_LEAF_POINTS, blocks.rows // _ROWS_PER_LEAF_POINT, 4 * n_clusters)
 
@@ -60,8 +60,8 @@ class TreeSizes:
 
     @classmethod
     def of(cls, plan: Plan, layout: Layout, blocks: Blocks, n_clusters: int) -> Self:
-        wanted = max(BATCHES * plan.batch_size, 2 * plan.sample_size)
-        leaf = min(leaf_size(blocks, n_clusters), wanted)
+        wanted = max(_BATCHES * plan.batch_size, 2 * plan.sample_size)
+        leaf = min(_leaf_size(blocks, n_clusters), wanted)
         node = max(leaf, min(_CHEAP_VALUES // point_width(layout), _CHEAP_POINTS))
         return cls(wanted, layout.n_rows, blocks.rows, leaf, node, plan.sample_size)
 

@@ -10,7 +10,7 @@ import numpy as np
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan
@@ -91,12 +91,6 @@ class Medoids(Streaming):
 
     def most_clusters(self, plan: Plan) -> int:
         return plan.batch_size // _ROWS_PER_MEDOID
-
-    def fitted_rows(self, plan: Plan, n_rows: int) -> int:
-        return n_rows
-
-    def rehearsal(self, plan: Plan, share: float) -> Plan:
-        return plan
 
     def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
         return medoids(old.summary, old.model)

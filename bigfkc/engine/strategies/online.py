@@ -1,7 +1,7 @@
 """`online`: cluster the batches independently, on the workers, then cluster their coresets."""
 
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.coresets import carried_forward, condensed_batches

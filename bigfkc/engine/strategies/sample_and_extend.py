@@ -1,6 +1,5 @@
 """`rse`: cluster one sample, and extend its model to every row."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
@@ -10,12 +9,13 @@ import numpy as np
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.rare_rows import REMOTE_SHARE, sample_with_rare_rows
+from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw, Remoteness, draw_candidates
 from bigfkc.engine.scan import WAVE_BYTES, WAVE_TASKS, Scan
 from bigfkc.engine.stages import OnDriver
-from bigfkc.engine.strategies.base import Fitting, Load, Rates, Sizes, Strategy
+from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
 from bigfkc.errors import InputError
 from bigfkc.metrics.matching import agreement
 from bigfkc.model import Model
@@ -58,12 +58,6 @@ class SampleAndExtend(Strategy):
     def keeps_rows_twice(self, plan: Plan, load: Load) -> bool:
         return plan.sampling == "progressive"
 
-    def row_seconds(self, plan: Plan, rates: Rates, n_rows: int) -> float:
-        # Every row that is a candidate for a while is projected too; and all are, to find the remote ones.
-        share = plan.sample_size / n_rows
-        projected = plan.project * (share * (1 - math.log(share)) + (plan.sampling == "rare"))
-        return super().row_seconds(plan, rates, n_rows) + projected * rates.labelling
-
     def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
         scan, plan, whole_rows = fitting.scan, fitting.plan, fitting.learner.core.takes_dissimilarities
         preparation, pilot = fitting.pilot() if self.needs_pilot(plan) else (Preparation(), None)
@@ -71,7 +65,7 @@ class SampleAndExtend(Strategy):
         if whole_rows and len(rows) < scan.source.layout.n_rows:
             raise InputError("A precomputed matrix must hold no missing value, and no row may weigh zero.")
         if not plan.project:
-            preparation = fitting.preparation(rows.points, rows.weights, numbers)
+            preparation = fitting.preparation(Usable(rows.points, rows.weights, numbers))
         late, hinted = Preparation() if plan.project else preparation, fitting.hinted_learner(preparation)
         # The rows of a square matrix must keep the columns' order, so hinted ones cannot lead.
         learner = replace(hinted, hints=fitting.hints, pinned=None) if whole_rows else hinted

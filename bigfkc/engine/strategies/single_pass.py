@@ -1,7 +1,7 @@
 """`sp`: fold over the batches in order. The core runs on the carried coreset plus the next, warm-started."""
 
 from bigfkc.engine.learner import Learner
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.scan import keyed_rng
 from bigfkc.engine.stages import OnDriver
 from bigfkc.engine.strategies.base import Fitting

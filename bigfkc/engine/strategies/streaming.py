@@ -7,10 +7,11 @@ from typing import ClassVar
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import Plan, calibration_rows, point_width
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation.unit_length import UnitLength
 from bigfkc.engine.scan import WAVE_BYTES, WAVE_TASKS
-from bigfkc.engine.strategies.base import Fitting, Load, Rates, Sizes, Strategy
-from bigfkc.engine.strategies.coresets import BATCHES, TreeSizes
+from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
+from bigfkc.engine.strategies.coresets import TreeSizes
 from bigfkc.engine.strategies.tree import FAN_IN
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset
@@ -31,7 +32,8 @@ class Streaming(Strategy):
     def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed: ...
 
     def fit(self, fitting: Fitting) -> tuple[Fitted, None]:
-        preparation = fitting.pilot()[0] if self.needs_pilot(fitting.plan) else Preparation(unit=fitting.unit)
+        plain = Preparation((UnitLength(),) if fitting.unit else ())
+        preparation = fitting.pilot()[0] if self.needs_pilot(fitting.plan) else plain
         learner = fitting.hinted_learner(preparation)
         return fitting.fitted(preparation, learner, *self.streamed(fitting, learner, preparation)), None
 
@@ -44,12 +46,6 @@ class Streaming(Strategy):
 
     def core_points(self, plan: Plan) -> int:
         return plan.sample_size + plan.batch_size
-
-    def fitted_rows(self, plan: Plan, n_rows: int) -> int:
-        return min(n_rows, max(self.core_points(plan), BATCHES * plan.batch_size))
-
-    def row_seconds(self, plan: Plan, rates: Rates, n_rows: int) -> float:
-        return super().row_seconds(plan, rates, n_rows) + rates.condensing()
 
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
         """A pass holds the tree and a copy of it. The fold holds the batches and copies of its points."""

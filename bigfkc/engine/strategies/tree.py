@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from bigfkc.engine.plan import calibration_rows, point_bytes, point_width
-from bigfkc.engine.preparation import Preparation
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, no_usable_rows
 from bigfkc.engine.sampling import Draw, fold_drawing
 from bigfkc.engine.scan import Scan

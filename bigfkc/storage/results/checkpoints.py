@@ -7,6 +7,9 @@ from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.packed import pack, unpack
 from bigfkc.storage.retry import retried
 
+# Raise it when any phase's state changes its meaning. A run that an earlier version began then fits again.
+_VERSION = 2
+
 
 @dataclass(frozen=True)
 class Checkpoints:
@@ -14,9 +17,9 @@ class Checkpoints:
 
     @retried
     def load(self, name: str) -> Any:
-        return unpack(self.location.get(name)) if self.location else None
+        return unpack(self.location.get(f"{name}.{_VERSION}")) if self.location else None
 
     @retried
     def save(self, name: str, value: Any) -> None:
         if self.location:
-            self.location.put(name, pack(value))
+            self.location.put(f"{name}.{_VERSION}", pack(value))

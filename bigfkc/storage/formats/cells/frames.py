@@ -108,10 +108,8 @@ def frame_source(tree: Tree, frame: str, selection: Selection) -> Source:
     found, name = frame_columns(tree, frame), f"{frame} in {tree.name}"
     order = as_text(np.asarray(tree.groups[frame].get("column-order", ())))
     cells = {column: found[column] for column in order if column in found}
-    named, columns = named_stems(selection), []
-    for n, column in cells.items():
-        judged = column.column(n, takes_text=selection.all_columns or folded(n) in named)
-        columns.append(replace(judged, on_request=column.mask is not None and selection.with_ids))
+    named = named_stems(selection)
+    columns = [c.column(n, takes_text=selection.all_columns or folded(n) in named) for n, c in cells.items()]
     weights = (selection.weights,) if selection.weights in cells and selection.columns is None else ()
     rest = replace(selection, array=None, weights=None, exclude=(*selection.exclude, *weights))
     choice = choose(columns, rest, name)

@@ -204,7 +204,7 @@ def _unnamed(columns: Sequence[Column], weights: Feature | None, selection: Sele
         for c in columns
         if c.kind in kinds and not c.left_out and (selection.all_columns or not c.on_request)
     ]
-    if selection.with_ids or not taken:
+    if not taken:
         taken = [replace(c, doubt="looks like a row id") if c.left_out else c for c in numeric]
     names = {column.name for column in taken}
     others = [column for column in columns if column.name not in names]

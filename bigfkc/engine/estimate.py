@@ -1,0 +1,67 @@
+"""A rough estimate of a run's time, from reading one block, and fitting and labelling a few of its rows."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import TypeVar
+
+from bigfkc.engine.label import Labeller
+from bigfkc.engine.run import Run
+from bigfkc.engine.scan import Scan
+from bigfkc.engine.strategies.base import Fitting
+from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.errors import TooFewRowsError
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.protocol import Hints
+from bigfkc.runtime.local import Threads
+from bigfkc.runtime.memory import usable_cores
+from bigfkc.runtime.process import one_blas_thread
+
+T = TypeVar("T")
+
+_FITTED_ROWS, _LABELLED_ROWS, _MOST_CLUSTERS = 4000, 2**15, 100
+
+
+def estimated(run: Run) -> tuple[float, Labeller] | None:
+    """The run's seconds, and a labeller like the one that it will have.
+
+    None if reading a block in place would exceed the budget, or the block has too few usable rows.
+    """
+    source, blocks, plan, resources, learner = run.source, run.blocks, run.plan, run.resources, run.learner
+    assert learner is not None
+    too_large = resources.needs.libraries + source.read_bytes(blocks) > resources.budget
+    if too_large or learner.core.takes_dissimilarities:
+        return None
+    fewest, most = (min(k, _MOST_CLUSTERS) for k in learner.n_clusters)
+    more = learner.n_clusters[0] / fewest  # time is taken to grow in proportion to the clusters
+    learner = replace(learner, n_clusters=(fewest, most))
+    with one_blas_thread(), closing(Threads(1)) as executor:
+        scan = Scan(source, blocks, executor, threads=run.threads)
+        middle = 0 if source.staging_reason(blocks) else (len(blocks) - 1) // 2
+        block, reading = _timed(lambda: scan.block_range(middle).read(middle).weighty())
+        if not len(block):
+            return None
+        rows = block[:: -(-len(block) // min(_FITTED_ROWS, plan.sample_size))]
+        fitting = Fitting(scan, plan, learner, Hints())
+        preparation, preparing = _timed(lambda: fitting.preparation(rows))
+        points = Coreset.of_rows(preparation(rows.values), rows.weights)
+        try:  # the first fit mostly loads compiled code, so only the second shows the cost of a point
+            loading = _timed(lambda: learner.final(scan, points[: max(len(points) // 8, 10 * fewest)]))[1]
+            model, fit = _timed(lambda: learner.final(scan, points))
+        except TooFewRowsError:
+            return None
+        labeller = Labeller.of(fitting.fitted(preparation, learner, model, points, points), run.options.top)
+        loading += _timed(lambda: labeller(rows[:64]))[1]
+        labelling = _timed(lambda: labeller(block[:_LABELLED_ROWS]))[1] / min(len(block), _LABELLED_ROWS)
+    strategy, layout = strategy_of(plan), source.layout
+    workers = min(resources.workers or usable_cores(), len(blocks))
+    passes = strategy.passes(plan) * reading * layout.n_rows / blocks[middle].size
+    passes += more * labelling * layout.n_inside
+    fit *= more * min(strategy.core_points(plan), layout.n_inside) / len(points)
+    return loading + preparing + fit + passes / workers, labeller
+
+
+def _timed(step: Callable[[], T]) -> tuple[T, float]:
+    began = time.perf_counter()
+    return step(), time.perf_counter() - began

@@ -1,0 +1,31 @@
+"""Which steps a plan asks for, each fitted to the outcome of those before it."""
+
+from bigfkc.encodings.table import Encoding
+from bigfkc.engine.plan import Plan
+from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation.encode import Encode
+from bigfkc.engine.preparation.project import Project
+from bigfkc.engine.preparation.scale import Scale
+from bigfkc.engine.preparation.step import dense
+from bigfkc.engine.preparation.unit_length import UnitLength
+from bigfkc.engine.reading import Usable
+from bigfkc.storage.source import Layout
+
+
+def fitted_preparation(plan: Plan, layout: Layout, rows: Usable, *, unit: bool) -> Preparation:
+    """`rows` stand for the data."""
+    chain, values, shares = Preparation(), rows.values, rows.weights / rows.weights.sum()
+    if plan.encoded_scale:
+        encoding = Encoding.fitted(layout, dense(values), rows.weights, rows.numbers, plan.encoded_scale)
+        chain = chain.then(Encode(encoding))
+    standard = plan.standard and not plan.encoded_scale  # an encoding scales its own numbers
+    if plan.project:
+        values = chain(values) if chain.steps else values
+        if standard:
+            scale = Scale.standard(values, shares)
+        else:  # a direction is measured from the origin, so centring would change it
+            scale = Scale.unchanged(values.shape[1]) if unit else Scale.centring(values, shares)
+        chain = chain.then(Project.fitted(values, shares, scale))
+    elif standard:
+        chain = chain.then(Scale.standard(values, shares))
+    return chain.then(UnitLength()) if unit else chain
