@@ -55,27 +55,30 @@ def report(**flags: Any) -> None:
 
 
 def _table(description: dict[str, Any]) -> str:
-    from bigfkc.descriptions.wording import area, cells_text, detail, phrase
+    from bigfkc.descriptions.wording import area, cells_text, detail, phrase, verdict
 
     clusters = description["clusters"]
-    header = ["cluster", "rows", "share", *["area"] * ("area_m2" in clusters[0])]
-    figures = [
-        [
-            str(c["cluster"]),
-            f"{c['size']:,}",
-            f"{c['share']:.1%}",
-            *([area(c["area_m2"])] if "area_m2" in c else []),
-        ]
-        for c in clusters
+    forms: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "cluster": ("cluster", str),
+        "size": ("rows", "{:,}".format),
+        "share": ("share", "{:.1%}".format),
+        "area_m2": ("area", area),
+        "stability": ("stability", "{:.2f}".format),
+        "certainty": ("certainty", "{:.2f}".format),
+    }
+    columns = [
+        [title, *("-" if c[key] is None else form(c[key]) for c in clusters)]
+        for key, (title, form) in forms.items()
+        if any(c.get(key) is not None for c in clusters)
     ]
-    widths = [max(map(len, column)) for column in zip(header, *figures, strict=True)]
-    heads = ["  ".join(map(str.rjust, row, widths)) for row in [header, *figures]]
-    lines = [f"{heads[0]}  what sets it apart"]
+    widths = [max(map(len, column)) for column in columns]
+    heads = ["  ".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True)]
+    lines = [*filter(None, [verdict(description["structure"])]), f"{heads[0]}  name, and what sets it apart"]
     for head, cluster in zip(heads[1:], clusters, strict=True):
         traits = cluster["traits"][:_TRAITS_SHOWN]
         words = ", ".join(trait["value"] for trait in traits if trait["kind"] == "word")
-        told = [*filter(None, [words]), *(f"{phrase(t)}: {detail(t)}" for t in traits if t["kind"] != "word")]
-        told = told or [cluster["name"]]
+        told = [cluster["name"], *[f"words: {words}"] * bool(words)]
+        told += [f"{phrase(trait)}: {detail(trait)}" for trait in traits if trait["kind"] != "word"]
         told += [
             f"e.g. row {row['row']:,}  {cells_text(row, _EXAMPLE_CHARACTERS, traits)}"
             for row in cluster["typical"][:1]

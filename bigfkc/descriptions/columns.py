@@ -1,23 +1,28 @@
 """The pass over named columns. The driver reads them in order, and the workers count their text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from bigfkc.descriptions.measures import Measures
-from bigfkc.descriptions.passes import Passes
-from bigfkc.descriptions.terms import TextCounts, pa, pc
+from bigfkc.descriptions.needs import COUNTS_BYTES, SHOWN_CHARACTERS, WAITING_BYTES
+from bigfkc.descriptions.terms import TextCounts
+from bigfkc.descriptions.words import pa, pc
+from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
-from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.tables.numerals import COMMA, POINT, is_present, tidied
 from bigfkc.storage.named_columns import NamedColumns
 from bigfkc.values import Array
 
-READ_CHARACTERS, SHOWN_CHARACTERS = 10_000, 2_000  # of one cell
+READ_CHARACTERS = 10_000  # of one cell
 PIECE_BYTES, PIECE_ROWS = 2**22, 2**17  # of text in one task
 _FIRST_STEP_ROWS = 256
+
+Piece = tuple[int, Any, Array, bool]  # a column's place, some of its text, their clusters, and `categorical`
 
 
 @dataclass(eq=False)
@@ -29,9 +34,16 @@ class Column:
     untyped: bool
     kind: str | None = None  # number, time or text; None while every cell has been empty
     counts: TextCounts | None = None
-    shown: dict[int, Any] = field(default_factory=dict)  # by row
+    shown_rows: Array = field(default_factory=lambda: np.arange(0))  # ascending
     _numerals: Any = None
     _sampled: list[tuple[Array, Array]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._shown = np.full(len(self.shown_rows), None)
+
+    def cells(self, rows: Array) -> list[Any]:
+        """Those of some of the shown rows, as JSON."""
+        return self._shown[np.searchsorted(self.shown_rows, rows)].tolist()
 
     def typed(self, cells: Any) -> Any:
         """Numbers, timestamps, booleans or strings, whatever the input held them as."""
@@ -59,7 +71,9 @@ class Column:
 
     def take(self, cells: Any, rows: Array, sampled: Array, shown: Array) -> None:
         """Keep the cells at these positions."""
-        self.shown |= zip(rows[shown].tolist(), map(_plain, cells.take(shown).to_pylist()), strict=True)
+        distinct: dict[Any, Any] = {}  # so that a level is held once
+        plain = [distinct.setdefault(cell, cell) for cell in map(_plain, cells.take(shown).to_pylist())]
+        self._shown[np.searchsorted(self.shown_rows, rows[shown])] = plain
         if self.kind != "text":
             self._sampled.append((rows[sampled], _as_numbers(cells.take(sampled))))
 
@@ -94,65 +108,70 @@ class Column:
 
 
 def read_columns(
-    offered: NamedColumns,
-    names: list[str],
-    blocks: Blocks,
-    clusters_in: Callable[[Box], Array],
-    n_clusters: int,
-    wanted: tuple[Array, Array],
-    passes: Passes,
+    offered: NamedColumns, names: list[str], scan: Scan, n_clusters: int, measured: Array, shown: Array
 ) -> list[Column]:
-    """`wanted` holds the ascending rows of the sample, and those whose cells will be shown."""
-    columns = [Column(name, name in offered.categorical, offered.untyped) for name in names]
-
-    def pieces() -> Iterator[tuple[int, Any, Array, bool]]:
-        """Their sizes follow from the data alone, so the counts are pruned alike on any scheduler."""
-        held: list[list[tuple[Any, Array]]] = [[] for _ in columns]
-
-        def piece(place: int) -> tuple[int, Any, Array, bool]:
-            (texts, clusters), held[place] = zip(*held[place], strict=True), []
-            return place, pa.concat_arrays(texts), np.concatenate(clusters), columns[place].categorical
-
-        for cells, rows, clusters in _steps(offered, names, blocks, clusters_in, passes):
-            sampled, shown = (_positions(rows, some) for some in wanted)
-            for place, column in enumerate(columns):
-                typed = column.typed(cells[column.name])
-                column.take(typed, rows, sampled, shown)
-                if column.kind in ("text", None):
-                    text = typed.cast(pa.string()) if column.kind else pa.nulls(len(typed), pa.string())
-                    held[place].append((text.filter(clusters >= 0), clusters[clusters >= 0]))
-                    n_bytes, n_rows = np.sum([(t.nbytes, len(t)) for t, _ in held[place]], axis=0)
-                    if n_bytes >= PIECE_BYTES or n_rows >= PIECE_ROWS:
-                        yield piece(place)
-        yield from (piece(place) for place in range(len(columns)) if held[place])
-
-    for wave in passes.waves(_count, lambda: n_clusters, pieces()):
-        for place, counts in wave:
-            columns[place].counts = (columns[place].counts or TextCounts.empty(n_clusters)).merge(counts)
+    """`scan` is of the rows' clusters. Numbers are kept at the `measured` rows, and cells at the `shown`."""
+    columns = [Column(name, name in offered.categorical, offered.untyped, shown_rows=shown) for name in names]
+    pieces = _pieces(columns, _steps(offered, names, scan), measured, shown)
+    totals: dict[int, TextCounts] = {}
+    while wave := list(islice(pieces, scan.wave_tasks(4 * PIECE_BYTES))):
+        for place, counts in scan.map(_count, n_clusters, wave):
+            totals[place] = totals[place].merge(counts) if place in totals else counts
+            while sum(own.nbytes for own in totals.values()) > COUNTS_BYTES:
+                largest = max(totals, key=lambda other: totals[other].nbytes)
+                totals[largest] = totals[largest].halved()
+    for place, counts in totals.items():
+        columns[place].counts = counts
     return columns
 
 
+def _pieces(
+    columns: list[Column], steps: Iterator[tuple[dict[str, Any], Array, Array]], measured: Array, shown: Array
+) -> Iterator[Piece]:
+    """Their sizes follow from the data alone, so the counts are pruned alike on any scheduler."""
+    waiting: list[list[tuple[Any, Array]]] = [[] for _ in columns]
+    n_bytes, n_rows = np.zeros((2, len(columns)), np.int64)
+
+    def piece(place: int) -> Piece:
+        (texts, clusters), waiting[place] = zip(*waiting[place], strict=True), []
+        n_bytes[place] = n_rows[place] = 0
+        return place, pa.concat_arrays(texts), np.concatenate(clusters), columns[place].categorical
+
+    for cells, rows, clusters in steps:
+        positions, labelled = (_positions(rows, measured), _positions(rows, shown)), clusters >= 0
+        clusters, labelled = clusters[labelled], pa.array(labelled)
+        for place, column in enumerate(columns):
+            column.take(typed := column.typed(cells[column.name]), rows, *positions)
+            if column.kind not in ("text", None):
+                continue
+            text = typed.cast(pa.string()) if column.kind else pa.nulls(len(typed), pa.string())
+            waiting[place].append((text := text.filter(labelled), clusters))
+            n_bytes[place] += text.nbytes
+            n_rows[place] += len(text)
+            if n_bytes[place] >= PIECE_BYTES or n_rows[place] >= PIECE_ROWS:
+                yield piece(place)
+            elif n_bytes.sum() > WAITING_BYTES:
+                yield piece(int(n_bytes.argmax()))
+    yield from (piece(place) for place in range(len(columns)) if waiting[place])
+
+
 def _steps(
-    offered: NamedColumns,
-    names: list[str],
-    blocks: Blocks,
-    clusters_in: Callable[[Box], Array],
-    passes: Passes,
+    offered: NamedColumns, names: list[str], scan: Scan
 ) -> Iterator[tuple[dict[str, Any], Array, Array]]:
     """Cells, their row numbers and their clusters: a block of a grid, or as much of a table's as is light."""
     read, step = offered.reader(names, READ_CHARACTERS), _FIRST_STEP_ROWS
-    passes.progress.begin("reading columns", len(blocks))
-    for block in blocks:
-        clusters, done = clusters_in(block), 0
+    scan.progress.begin("reading columns", len(scan.blocks))
+    for block in scan.blocks:
+        clusters, done = scan.source.read(block).values[:, 0], 0
         while done < block.size:
             start = block.start[0] + done
             box = block if len(block.shape) > 1 else Box((start,), (min(start + step, block.stop[0]),))
             cells = read(box)
-            yield cells, box.row_numbers(blocks.grid), clusters[done : done + box.size]
+            yield cells, box.row_numbers(scan.blocks.grid), clusters[done : done + box.size]
             row_bytes = sum(column.nbytes for column in cells.values()) / box.size
             # At most 4,096 rows, so that a sudden run of long documents is still light.
             step, done = int(np.clip(PIECE_BYTES / (1 + row_bytes), 64, 4096)), done + box.size
-        passes.progress.advance(1)
+        scan.progress.advance(1)
 
 
 def _positions(rows: Array, wanted: Array) -> Array:
@@ -161,7 +180,7 @@ def _positions(rows: Array, wanted: Array) -> Array:
     return places[rows[places] == near]
 
 
-def _count(n_clusters: int, piece: tuple[int, Any, Array, bool]) -> tuple[int, TextCounts]:
+def _count(n_clusters: int, piece: Piece) -> tuple[int, TextCounts]:
     place, cells, clusters, categorical = piece
     return place, TextCounts.of(cells, clusters, n_clusters, categorical=categorical)
 

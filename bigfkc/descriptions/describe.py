@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from bigfkc.descriptions.areas import pixel_area
-from bigfkc.descriptions.survey import Survey, levels_of, survey
+from bigfkc.descriptions.levels import Levels
+from bigfkc.descriptions.naming import names_of
+from bigfkc.descriptions.survey import Survey, survey
+from bigfkc.descriptions.wording import feature_labels
 from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.result import Result, open_result
@@ -46,22 +49,61 @@ def describe(
     Returns
     -------
     What `bigfkc describe --json` prints. Under "clusters" is an entry for each cluster, in order, with its
-    `name`, `size`, `share`, `traits`, and its `typical`, `borderline` and `outlying` rows; on a projected
-    grid also its `area_m2`. Under "warnings" is anything that limits the description.
+    `name`, `size`, `share`, `stability`, `certainty`, `traits`, and its `typical`, `borderline` and
+    `outlying` rows; on a projected grid also its `area_m2`. Under "structure" is the fit's verdict, and under
+    "warnings" anything that limits the description.
     """
     opened = open_result(result)
     options = ResourceOptions.parse({"memory": memory, "workers": workers, "scheduler": scheduler})
     with explained_faults():
-        levels = levels_of(opened, asked_levels(level))
+        levels = Levels.of(opened, asked_levels(level))
         found = survey(opened, names_in(using), levels, input, options, progress or Progress())
-        return {"clusters": clusters_of(found, levels.finest), "warnings": list(found.warnings)}
+        (described,) = levels.tables
+        return {
+            "clusters": clusters_of(opened, found, described),
+            "structure": opened.report.get("structure"),
+            "warnings": [*found.warnings, *filter(None, [certainty_caveat(found, described)])],
+        }
 
 
-def clusters_of(found: Survey, level: int) -> list[dict[str, Any]]:
-    clusters = found.evidence.clusters(level)
-    if (area := pixel_area(found.stored)) is None:
-        return clusters
-    return [cluster | {"area_m2": cluster["size"] * area} for cluster in clusters]
+def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any]]:
+    evidence, area = found.evidence, pixel_area(found.stored)
+    sizes, traits, has_certainty = (
+        evidence.sizes(level),
+        evidence.traits(level),
+        evidence.levels.has_certainty(level),
+    )
+    for trait in (trait for own in traits for trait in own):
+        (trait["label"],) = feature_labels([trait["column"]], on_grid=len(found.stored.labels.shape) > 1)
+    # Given names and stabilities are those of the result's own clusters, and of no other level's.
+    report = result.report if evidence.levels.is_own(level) else {}
+    given, stabilities = (dict(enumerate(report.get(key) or ())) for key in ("names", "stability"))
+    made = names_of({c: own for c, own in enumerate(traits) if sizes[c] and given.get(c) is None})
+    return [
+        {
+            "cluster": cluster,
+            "name": made.get(cluster) or given.get(cluster) or "no rows",
+            "size": size,
+            "share": size / max(1, int(sizes.sum())),
+            **({} if area is None else {"area_m2": size * area}),
+            "stability": stabilities.get(cluster),
+            "certainty": evidence.picks.certainty(level, cluster, size) if has_certainty[cluster] else None,
+            "traits": traits[cluster],
+            **evidence.examples(level, cluster, traits[cluster]),
+        }
+        for cluster, size in enumerate(sizes.tolist())
+    ]
+
+
+def certainty_caveat(found: Survey, level: int) -> str | None:
+    """Why the certainty at this level is too low, if it may be."""
+    levels, kept = found.evidence.levels, found.stored.arrays.get("membership_clusters")
+    if kept is None or kept.shape[-1] >= levels.n_own or level >= levels.n_own:
+        return None
+    return (
+        f"The result keeps only each row's top {kept.shape[-1]} memberships, so the certainty of joined "
+        "clusters may be too low. Predict again without --top for the whole sums."
+    )
 
 
 def names_in(using: str | Sequence[str] | None) -> list[str]:

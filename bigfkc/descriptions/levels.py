@@ -1,46 +1,93 @@
 """The partitions that are described: a result's own labels, and any other cuts of its tree."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from bigfkc.errors import InputError
+from bigfkc.jobs.result import Result
 from bigfkc.values import Array
 
 
 @dataclass(frozen=True, eq=False)
 class Levels:
-    """Nested partitions, each a table from the values of one stored array to its clusters."""
+    """Partitions, each a table from the values of one stored array to its clusters.
+
+    Rows are counted once, by the finest partition, of whose clusters every level's are unions.
+    """
 
     array: str  # "labels" or "leaves"
     tables: dict[int, Array]  # by number of clusters
     own: Array  # the table of the stored labels, whose clusters the memberships belong to
+    n_own: int
 
     @classmethod
-    def only(cls, n_clusters: int) -> Self:
-        return cls("labels", {n_clusters: np.arange(n_clusters)}, np.arange(n_clusters))
+    def of(cls, result: Result, cuts: list[int], *, with_own: bool = False) -> Self:
+        """These cuts of the tree, or if there are none, the result's own clusters."""
+        k = result.report["n_clusters"]
+        if not cuts:
+            return cls("labels", {k: np.arange(k)}, np.arange(k), k)
+        if (tree := result.model.model.tree) is None:
+            raise InputError(
+                f"{result.path} has no cluster tree, so it has no levels. Leave --level out, or fit it again "
+                "with this version of bigfkc and the graph kernel."
+            )
+        tables = {level: tree.cut(level) for level in cuts} | ({k: tree.labels} if with_own else {})
+        return cls("leaves", dict(sorted(tables.items())), tree.labels, k)
 
     @property
     def finest(self) -> int:
-        return max(self.tables)
+        """The number of clusters in the finest partition."""
+        return len(self._finest[0])
+
+    def is_own(self, level: int) -> bool:
+        return level == self.n_own and np.array_equal(self.tables[level], self.own)
 
     def clusters(self, stored: Array) -> Array:
-        """Each row's cluster in the finest partition, or -1 for a skipped row."""
-        return np.append(self.tables[self.finest], -1).astype(np.int32)[stored]
+        """Each row's cluster in the finest partition, or -1 for a row that has none."""
+        return self._finest[1][stored]
 
     def parents(self, level: int) -> Array:
         """The cluster at `level` of each cluster of the finest partition."""
-        parents = np.zeros(self.finest, np.int32)
-        parents[self.tables[self.finest]] = self.tables[level]
-        return parents
+        return self.tables[level][self._finest[0]]
 
-    def parents_of_own(self, level: int) -> Array | None:
-        """The same for the clusters of the stored labels, unless `level` is no coarser than those."""
-        if level > self.own.max():
-            return None
-        parents = np.zeros(self.own.max() + 1, np.int32)
-        parents[self.own] = self.tables[level]
-        return parents
+    def has_certainty(self, level: int) -> Array:
+        """Which clusters are unions of the result's own. No membership says which part of one a row is in."""
+        kept = self.own >= 0
+        parts = self.tables[level][kept][self._joins[level][self.own[kept]] < 0]
+        return ~np.isin(np.arange(level), parts)
+
+    def certainties(self, level: int, clusters: Array, u: Array, owners: Array | None = None) -> Array:
+        """Each row's membership of its cluster at `level`: the sum over the own clusters that it joins.
+
+        `clusters` are of the finest partition, and `owners` are those of `u` if only some were kept. In a
+        cluster that has no certainty, it is the membership of the whole that the cluster is a part of.
+        """
+        if self.is_own(level):
+            return u.max(axis=1)
+        joins = self._joins[level]
+        inside = (joins if owners is None else joins[owners]) == self.parents(level)[clusters, None]
+        return np.maximum(u.sum(axis=1, where=inside), u.max(axis=1)).clip(max=1)
+
+    @cached_property
+    def _finest(self) -> tuple[Array, Array]:
+        """A stored value of each of its clusters, and its table, which ends with an entry for -1."""
+        kept, table = np.flatnonzero(self.own >= 0), np.full(len(self.own) + 1, -1, np.int32)
+        paths = np.transpose([own[kept] for own in reversed(self.tables.values())])
+        _, first, table[kept] = np.unique(paths, axis=0, return_index=True, return_inverse=True)
+        return kept[first], table
+
+    @cached_property
+    def _joins(self) -> dict[int, Array]:
+        """By level, the cluster that holds each of the result's own, or -1 if the level splits it."""
+        kept = self.own >= 0
+        own, joins = self.own[kept], {level: np.full(self.n_own, -1, np.int32) for level in self.tables}
+        for level, holders in joins.items():
+            holders[own] = table = self.tables[level][kept]
+            holders[own[holders[own] != table]] = -1
+        return joins
 
 
 def indicator(groups: Array, n_groups: int) -> Any:

@@ -1,18 +1,17 @@
-"""Numbers at the picked rows, and the pass that reads them from a source."""
+"""Numbers at the picked rows, and the passes that read them from a source."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bigfkc.descriptions.passes import Passes
 from bigfkc.descriptions.wording import as_cell
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.scan import Scan
 from bigfkc.runtime.executor import check_stopped
-from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.retry import retried
-from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
 
@@ -27,60 +26,75 @@ class Measures:
     def kind(self, column: int) -> str:
         return self.kinds[column] if self.kinds else "number"
 
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.values, np.ndarray)
+
     @cached_property
     def places(self) -> dict[str, int]:
-        """Categories are left out: here they are only codes, and they are described from their own cells."""
-        return {name: place for place, name in enumerate(self.names) if self.kind(place) != "category"}
+        return {name: place for place, name in enumerate(self.names)}
+
+    def without_categories(self) -> "Measures":
+        """Here they are only codes. They are described from their own cells."""
+        if not self.kinds or "category" not in self.kinds:
+            return self
+        kept = [place for place, kind in enumerate(self.kinds) if kind != "category"]
+        names, kinds = ([own[place] for place in kept] for own in (self.names, self.kinds))
+        return replace(self, names=names, values=self.values[:, kept], kinds=kinds)
 
     def at(self, rows: Array) -> Any:
         return self.values[np.searchsorted(self.rows, rows)]
 
-    def cells(self, rows: Array, name: str) -> list[Any]:
-        """One column's values as JSON."""
-        values = self.dense(rows, [place := self.places[name]])[:, 0].tolist()
-        return [as_cell(value, self.kind(place)) for value in values]
+    def cells(self, rows: Array, names: Sequence[str]) -> dict[str, list[Any]]:
+        """These columns' values as JSON."""
+        places = [self.places[name] for name in names]
+        columns = zip(names, places, self.dense(rows, places).T.tolist(), strict=True)
+        return {name: [as_cell(x, self.kind(place)) for x in values] for name, place, values in columns}
 
     def dense(self, rows: Array, columns: Any) -> Array:
-        at = np.searchsorted(self.rows, rows)
-        if isinstance(self.values, np.ndarray):
-            return self.values[np.ix_(at, columns)]
-        return self.values[at][:, list(columns)].toarray()
+        values = self.at(rows)[:, list(columns)]
+        return values if self.is_dense else values.toarray()
 
 
-def read_rows_of(
-    source: Source, blocks: Blocks, rows: Array, passes: Passes, *, count_missing: bool
-) -> tuple[Any, Array]:
-    """The values of these ascending rows and, if asked, how many of all the rows lack each feature."""
-    holders = blocks.holding(rows)
-    order = np.argsort(holders, kind="stable")
-    edges = np.searchsorted(holders[order], np.arange(len(blocks) + 1))
-    needed = range(len(blocks)) if count_missing else np.unique(holders).tolist()
-    items = ((source.part(blocks[i]), blocks[i], rows[order[edges[i] : edges[i + 1]]]) for i in needed)
-    parts, missing = [], np.zeros(source.layout.n_features, np.int64)
-    passes.progress.begin("reading numbers", len(needed))
-    for wave in passes.waves(_read, lambda: count_missing, items):
-        parts += [values for values, _ in wave]
-        missing += sum(counts for _, counts in wave)
-        passes.progress.advance(len(wave))
-    if not parts:
-        return np.empty((0, source.layout.n_features)), missing
-    if isinstance(parts[0], np.ndarray):
-        values = np.concatenate(parts)
-    else:
-        from scipy.sparse import vstack
+def values_at(scan: Scan, rows: Array) -> Any:
+    """The source's values at these ascending rows, dense or CSR, with NaN for a missing one."""
+    layout = scan.source.layout
+    if not len(rows):
+        return np.empty((0, layout.n_features))
+    found = replace(scan, source=scan.source.described(keeps_missing=True)).gather("reading numbers", rows)
+    if len(found) == len(rows):
+        return found.values
+    places = np.searchsorted(rows, found.numbers)
+    if layout.sparse_density is not None:
+        from bigfkc.descriptions.levels import indicator
 
-        values = vstack(parts, format="csr")
-    parts.clear()
-    return values if (np.diff(order) > 0).all() else values[np.argsort(order)], missing
+        return (indicator(places, len(rows)) @ found.values).tocsr()
+    values = np.full((len(rows), layout.n_features), np.nan, np.result_type(layout.dtype, np.float32))
+    values[places] = found.values
+    return values
 
 
-def _read(count_missing: bool, item: tuple[Source, Box, Array]) -> tuple[Any, Array | int]:
-    check_stopped()
-    source, box, rows = item
-    values = retried(source.read)(box).values
-    picked = values[box.positions(rows, source.layout.grid)]
-    if not count_missing:
-        return picked, 0
-    if isinstance(values, np.ndarray):
-        return picked, len(values) - np.isfinite(values).sum(axis=0)
-    return picked, np.bincount(values.indices[~np.isfinite(values.data)], minlength=values.shape[1])
+def missing_counts(scan: Scan) -> Array:
+    """How many of all the rows lack each feature."""
+    none = np.zeros(scan.source.layout.n_features, np.int64)
+    return scan.fold(
+        "counting missing values",
+        none,
+        work=_count_missing,
+        shared=lambda _: None,
+        absorb=lambda total, parts: total + sum(parts),
+        width=scan.wave_tasks(none.nbytes),
+        resumable=False,
+    )
+
+
+def _count_missing(_: None, block_range: BlockRange) -> Array:
+    counts = np.zeros(block_range.sources[0].layout.n_features, np.int64)
+    for index, source in zip(block_range.indices, block_range.sources, strict=True):
+        check_stopped()
+        values = retried(source.read)(block_range.blocks[index]).values
+        if isinstance(values, np.ndarray):
+            counts += len(values) - np.isfinite(values).sum(axis=0)
+        else:
+            counts += np.bincount(values.indices[~np.isfinite(values.data)], minlength=len(counts))
+    return counts

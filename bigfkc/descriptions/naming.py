@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from bigfkc.descriptions.stop_words import is_stop_word
-from bigfkc.descriptions.wording import Trait, label, near, phrase
+from bigfkc.descriptions.wording import Trait, character_pairs, is_unspaced, label, near, phrase
 
 _FAINTEST = 0.05  # a score
 _PARTS, _CHARACTERS = 3, 40
 _LEAST_LIFT = 2  # a word that is less than this much commoner than elsewhere is filler, in any language
+_PHRASE_SHARE = 1 / 3
 _STEM = 4  # characters
 
 
@@ -44,7 +45,9 @@ def named_traits(traits: list[Trait]) -> list[Trait]:
         # Words' scores fall away fast, and a topic takes several to name.
         strong = trait["score"] >= best * (0.05 if by_words and trait["kind"] == "word" else 0.6)
         if strong and not _repeats(trait, chosen):
-            chosen.append(trait)
+            chosen.append(
+                next((t for t in usable if _spells_out(t, trait) and not _repeats(t, chosen)), trait)
+            )
     return chosen[: _PARTS if len(_joined(chosen[:_PARTS])) <= _CHARACTERS else _PARTS - 1]
 
 
@@ -54,11 +57,25 @@ def _can_name(trait: Trait) -> bool:
     return trait["share"] >= _LEAST_LIFT * trait["share_elsewhere"] and not is_stop_word(trait["value"])
 
 
+def _spells_out(longer: Trait, trait: Trait) -> bool:
+    """Whether it is a phrase that holds the trait's word in a fair share of the rows that have it."""
+    if {longer["kind"], trait["kind"]} != {"word"} or longer["share"] < _PHRASE_SHARE * trait["share"]:
+        return False
+    return longer["value"] != trait["value"] and trait["value"] in longer["value"].split()
+
+
 def _repeats(trait: Trait, chosen: list[Trait]) -> bool:
     """Whether a word or phrase shares a word, or most likely another form of one, with those chosen."""
 
     def stems(other: Trait) -> set[str]:
-        return {word[:_STEM] for word in other["value"].split()} if other["kind"] == "word" else set()
+        if other["kind"] != "word":
+            return set()
+        term = other["value"]
+        return (
+            character_pairs(term)
+            if is_unspaced(term)
+            else {word.removesuffix("s")[:_STEM] for word in term.split()}
+        )
 
     return any(stems(trait) & stems(other) for other in chosen)
 

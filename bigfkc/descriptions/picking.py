@@ -1,15 +1,19 @@
 """A pass over the result's own arrays that counts the clusters and picks their examples and their sample."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from bigfkc.descriptions.levels import Levels
-from bigfkc.descriptions.passes import Passes
 from bigfkc.descriptions.smallest import Smallest, uniform_draws
+from bigfkc.descriptions.stored_clusters import read_rows
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.scan import Scan
+from bigfkc.metrics.statistics import HISTOGRAM_BINS
 from bigfkc.runtime.executor import check_stopped
-from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Source
@@ -17,7 +21,10 @@ from bigfkc.values import Array
 
 KINDS = ("typical", "borderline", "outlying")
 EXAMPLES = 5
+ENTRY_BYTES = 20  # of a picked row in a `Smallest`
+_CANDIDATES, _FEWEST_CANDIDATES, _LEVEL_CANDIDATES = 60, 10, 6000  # for typical rows: in a cluster; in all
 _TILE_VALUES = 2**19
+_STEPS = 2**20  # certainties are summed as whole numbers of these, so that no grouping rounds differently
 _SAMPLE = (0, "sample")
 
 Purpose = tuple[int, str]  # a level and a kind of example
@@ -26,9 +33,46 @@ Evaluate = Callable[[Array], tuple[Array, Array]]  # from rows to their squared 
 
 @dataclass(frozen=True, eq=False)
 class Picks:
+    """Merges in any grouping. The rows kept as "typical" are candidates, drawn by their firmness."""
+
     sizes: Array  # of the finest partition's clusters
-    sample: Smallest  # by those clusters
-    examples: dict[Purpose, Smallest]
+    kept: dict[Purpose, Smallest] = field(default_factory=dict)
+    # By level, where memberships are known: their sum in each cluster, and their histogram.
+    sums: dict[int, Array] = field(default_factory=dict)
+    histograms: dict[int, Array] = field(default_factory=dict)
+
+    def merge(self, others: list[Self]) -> Self:
+        parts = [self, *others]
+        counted = [part for part in parts if part.sums]
+        levels = counted[0].sums if counted else ()
+        return type(self)(
+            np.sum([part.sizes for part in parts], axis=0),
+            {
+                purpose: own.merge(*(other.kept[purpose] for other in others if purpose in other.kept))
+                for purpose, own in self.kept.items()
+            },
+            {level: np.sum([part.sums[level] for part in counted], axis=0) for level in levels},
+            {level: np.sum([part.histograms[level] for part in counted], axis=0) for level in levels},
+        )
+
+    @property
+    def sample(self) -> Smallest:
+        return self.kept[_SAMPLE]
+
+    @property
+    def example_rows(self) -> Array:
+        return np.unique(
+            np.concatenate([own.rows for purpose, own in self.kept.items() if purpose != _SAMPLE])
+        )
+
+    def candidates(self, level: int, cluster: int) -> tuple[Array, Array]:
+        """The rows that typical ones are chosen from, and how firmly each belongs, from 0 to 1."""
+        own = self.kept[level, "typical"]
+        rows, keys = own.rows[span := own.span(cluster)], own.keys[span]
+        return rows, (_waits(uniform_draws(rows)) / keys).round(6)
+
+    def certainty(self, level: int, cluster: int, size: int) -> float | None:
+        return round(float(self.sums[level][cluster]) / _STEPS / size, 4) if self.sums and size else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,101 +82,108 @@ class Picker:
     arrays: dict[str, StoredArray]
     levels: Levels
     sampled: int  # rows of each cluster
-    evaluate: Evaluate | None = None
+    evaluate: Evaluate | None = None  # if given, the scan is of the clustered rows
 
-    def picks(self, passes: Passes, blocks: Blocks, source: Source | None) -> Picks:
+    @property
+    def most_examples(self) -> int:
+        return sum(level * self._most((level, kind)) for level in self.levels.tables for kind in KINDS)
+
+    @property
+    def most_rows(self) -> int:
+        return self.sampled * self.levels.finest + self.most_examples
+
+    def picks(self, scan: Scan) -> Picks:
+        widest = max(self.levels.tables) + self.levels.finest
+        return scan.fold(
+            "picking rows",
+            self.no_picks(),
+            work=_pick,
+            shared=lambda picks: (self, {purpose: own.bounds(widest) for purpose, own in picks.kept.items()}),
+            absorb=Picks.merge,
+            width=scan.wave_tasks(ENTRY_BYTES * self.most_rows),
+            resumable=False,
+        )
+
+    def no_picks(self) -> Picks:
         purposes = [_SAMPLE, *((level, kind) for level in self.levels.tables for kind in KINDS)]
         kept = {purpose: Smallest(self._most(purpose)) for purpose in purposes}
-        sizes = np.zeros(self.levels.finest, np.int64)
+        return Picks(np.zeros(self.levels.finest, np.int64), kept)
 
-        def shared() -> tuple[Picker, dict[Purpose, Array]]:
-            return self, {purpose: part.bounds(self.levels.finest) for purpose, part in kept.items()}
-
-        passes.progress.begin("picking rows", len(blocks))
-        items = ((box, source and source.part(box)) for box in blocks)
-        for wave in passes.waves(_pick, shared, items):
-            sizes += sum(counts for counts, _ in wave)
-            for purpose in purposes:
-                kept[purpose] = kept[purpose].merge(
-                    *(parts[purpose] for _, parts in wave if purpose in parts)
-                )
-            passes.progress.advance(len(wave))
-        return Picks(sizes, kept.pop(_SAMPLE), kept)
-
-    def block(
-        self, box: Box, source: Source | None, bounds: dict[Purpose, Array]
-    ) -> tuple[Array, dict[Purpose, Smallest]]:
-        clusters = self.levels.clusters(self._read(self.levels.array, box))
+    def block(self, box: Box, source: Source, bounds: dict[Purpose, Array]) -> Picks:
+        levels = self.levels
+        clusters = levels.clusters(read_rows(self.arrays[levels.array], box))
         usable = np.flatnonzero(clusters >= 0)
-        if not len(usable):
-            return np.zeros(self.levels.finest, np.int64), {}
         clusters, rows = clusters[usable], box.row_numbers(self.arrays["labels"].shape)[usable]
-        draws, found = uniform_draws(rows), {}
+        found, draws = Picks(np.bincount(clusters, minlength=levels.finest)), uniform_draws(rows)
+        if not len(usable):
+            return found
 
         def keep(purpose: Purpose, labels: Array, keys: Array) -> None:
             may = keys <= bounds[purpose][labels]
-            found[purpose] = Smallest.of(self._most(purpose), labels[may], keys[may], rows[may])
+            found.kept[purpose] = Smallest.of(self._most(purpose), labels[may], keys[may], rows[may])
 
         keep(_SAMPLE, clusters, draws)
-        u, owners, remoteness = self._outputs(box, usable, source)
+        certainties, remoteness = self._outputs(box, usable, clusters, source)
+        scores = remoteness if remoteness is not None and "outlier_scores" in self.arrays else np.zeros(1)
         ties = 1e-12 * draws  # many rows may be equally sure, and the first of a file are not a fair choice
-        for level in self.levels.tables:
-            labels = self.levels.parents(level)[clusters]
+        waits = _waits(draws) / (1 - 0.5 * scores**2)
+        for level in levels.tables:
+            labels, certainty = levels.parents(level)[clusters], certainties.get(level)
+            keep((level, "typical"), labels, waits if certainty is None else waits / certainty.clip(1e-9))
             if remoteness is not None:
                 keep((level, "outlying"), labels, ties - remoteness)
-            if u is not None:
-                certainty = _certainty(u, owners, self.levels.parents_of_own(level), labels)
-                scores = remoteness if "outlier_scores" in self.arrays else 0
+            if certainty is not None:
                 # A row far from all the data is sure of no cluster either, but it lies on no border.
-                keep((level, "borderline"), labels, certainty + ties + (np.asarray(scores) > 0.99))
-                keep((level, "typical"), labels, ties + 0.25 * np.asarray(scores) - certainty)
-        return np.bincount(clusters, minlength=self.levels.finest), found
+                keep((level, "borderline"), labels, certainty + ties + (scores > 0.99))
+                found.sums[level] = np.bincount(labels, np.rint(_STEPS * certainty), level).astype(np.int64)
+                bins = np.minimum((certainty * HISTOGRAM_BINS).astype(np.int32), HISTOGRAM_BINS - 1)
+                found.histograms[level] = np.bincount(bins, minlength=HISTOGRAM_BINS)
+        return found
 
     def _most(self, purpose: Purpose) -> int:
+        level, kind = purpose
+        if kind == "typical":
+            return int(
+                np.clip(min(_LEVEL_CANDIDATES // level, self.sampled), _FEWEST_CANDIDATES, _CANDIDATES)
+            )
         return self.sampled if purpose == _SAMPLE else EXAMPLES
 
-    def _read(self, name: str, box: Box) -> Array:
-        return read_rows(self.arrays[name], box)
-
-    def _outputs(self, box: Box, usable: Array, source: Source | None) -> list[Array | None]:
-        """Memberships, the clusters that they belong to if only some are kept, and how far out rows lie."""
-        names = ("memberships", "membership_clusters", "outlier_scores")
-        whole = slice(None) if len(usable) == box.size else usable
-        u, owners, scores = (self._read(n, box)[whole] if n in self.arrays else None for n in names)
-        if source is None or self.evaluate is None:
-            return [u, owners, scores]
-        values, tops, nearest, distances = retried(source.read)(box).values, [], [], []
-        step = max(1, _TILE_VALUES // max(min(values.shape[1], 2048), len(self.levels.own)))
-        for first in range(0, len(usable), step):
+    def _outputs(
+        self, box: Box, usable: Array, clusters: Array, source: Source
+    ) -> tuple[dict[int, Array], Array | None]:
+        """The usable rows' certainties by level, and how far out they lie, as far as either is known."""
+        levels, whole = self.levels, slice(None) if len(usable) == box.size else usable
+        u, owners, scores = (
+            read_rows(self.arrays[name], box)[whole] if name in self.arrays else None
+            for name in ("memberships", "membership_clusters", "outlier_scores")
+        )
+        if self.evaluate is None:
+            if u is None:
+                return {}, scores
+            return {level: levels.certainties(level, clusters, u, owners) for level in levels.tables}, scores
+        values, distances = retried(source.read)(box).values, np.empty(len(usable))
+        certainties = {level: np.empty(len(usable), np.float32) for level in levels.tables}
+        step = max(1, _TILE_VALUES // max(min(values.shape[1], 2048), levels.n_own))
+        for span in (slice(first, first + step) for first in range(0, len(usable), step)):
             check_stopped()
-            d2, shares = self.evaluate(values[usable[first : first + step]])
-            nearest.append(shares.argmax(axis=1)[:, None])
-            tops.append(shares.max(axis=1, keepdims=True))
-            distances.append(np.take_along_axis(d2, nearest[-1], axis=1)[:, 0])
-        if u is None:
-            u, owners = np.concatenate(tops), np.concatenate(nearest)
-        return [
-            u,
-            owners,
-            np.log(np.concatenate(distances) + np.float64(1e-300)) if scores is None else scores,
-        ]
+            d2, shares = self.evaluate(values[usable[span]])
+            shares = np.nan_to_num(shares)
+            distances[span] = np.take_along_axis(d2, shares.argmax(axis=1)[:, None], axis=1)[:, 0]
+            for level, own in certainties.items():
+                own[span] = levels.certainties(level, clusters[span], shares)
+        return certainties, np.log(distances + 1e-300) if scores is None else scores
 
 
-def read_rows(array: StoredArray, box: Box) -> Array:
-    """A box of a per-row array, with the grid made flat."""
-    trailing = array.shape[len(box.shape) :]
-    return retried(array.read)((*box.slices, *(slice(0, n) for n in trailing))).reshape(box.size, *trailing)
+def _waits(draws: Array) -> Array:
+    """Exponential draws. The rows whose waits over their weights are least are a weighted sample."""
+    return 1e-300 - np.log1p(-draws)
 
 
-def _certainty(u: Array, owners: Array | None, parents: Array | None, labels: Array) -> Array:
-    """A row's membership of its cluster, which for a union of clusters is the sum of theirs."""
-    if parents is None:
-        return u.max(axis=1).astype(np.float64)
-    inside = (parents if owners is None else parents[owners]) == labels[:, None]
-    return u.sum(axis=1, where=inside, dtype=np.float64)
-
-
-def _pick(
-    shared: tuple[Picker, dict[Purpose, Array]], item: tuple[Box, Source | None]
-) -> tuple[Array, dict[Purpose, Smallest]]:
-    return shared[0].block(*item, shared[1])
+def _pick(shared: tuple[Picker, dict[Purpose, Array]], block_range: BlockRange) -> Picks:
+    picker, bounds = shared
+    picks = picker.no_picks()
+    for index, source in zip(block_range.indices, block_range.sources, strict=True):
+        check_stopped()
+        picks = picks.merge([picker.block(block_range.blocks[index], source, bounds)])
+        bounds = {p: np.minimum(own, picks.kept[p].bounds(len(own))) for p, own in bounds.items()}
+    return picks

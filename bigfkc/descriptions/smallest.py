@@ -46,8 +46,11 @@ class Smallest:
         bounds[self.clusters[last]] = self.keys[last]
         return bounds
 
+    def span(self, cluster: int) -> slice:
+        return slice(*np.searchsorted(self.clusters, [cluster, cluster + 1]))
+
     def rows_of(self, cluster: int) -> Array:
-        return self.rows[slice(*np.searchsorted(self.clusters, [cluster, cluster + 1]))]
+        return self.rows[self.span(cluster)]
 
 
 def _ranks(ascending: Array) -> Array:

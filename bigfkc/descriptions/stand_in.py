@@ -24,6 +24,7 @@ def stored_sample(fitted: Fitted, levels: Levels, most: int) -> tuple[Sample, Ar
     answers = (fitted.model.answer(few.points[i : i + _TILE_ROWS]) for i in range(0, len(few), _TILE_ROWS))
     units = [a.outputs["leaves"] if levels.array == "leaves" else a.memberships.argmax(1) for a in answers]
     clusters = levels.clusters(np.concatenate(units))
+    few, clusters = few[clusters >= 0], clusters[clusters >= 0]
     return Sample(np.arange(len(few)), clusters, few.weights / few.weights.min()), few.points
 
 
@@ -37,7 +38,8 @@ def decoded(
     if not encoding or not encoding.categories or preparation.components is not None:
         return measures, []
     from bigfkc.descriptions.columns import Column
-    from bigfkc.descriptions.terms import TextCounts, pa
+    from bigfkc.descriptions.terms import TextCounts
+    from bigfkc.descriptions.words import pa
 
     columns = []
     for name, axes in encoding.level_shares(points).items():

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.wording import features_name, numbered
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs.origin import selection_of
@@ -11,6 +12,7 @@ from bigfkc.jobs.result import Result
 from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.source import Selection, Source
+from bigfkc.values import Array
 
 if TYPE_CHECKING:
     from bigfkc.storage.named_columns import NamedColumns
@@ -32,6 +34,12 @@ class NamedArray:
         """The numbers that a row holds, less the zeros that a sparse one leaves out."""
         layout = self.source.layout
         return 1 + round(layout.n_features * (1 if layout.sparse_density is None else layout.sparse_density))
+
+    def measures(self, rows: Array, values: Any) -> Measures:
+        layout = self.source.layout
+        return Measures(
+            self.names, rows, values, self.genes or layout.sparse_density is not None, layout.kinds
+        )
 
 
 @dataclass(frozen=True, eq=False)

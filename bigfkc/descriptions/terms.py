@@ -1,22 +1,19 @@
-"""Counting the levels and the words of a column of text, by cluster, in bounded memory."""
+"""Counting the levels, words and phrases of a column of text, by cluster, in bounded memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack
 
 from bigfkc.descriptions.levels import indicator
-from bigfkc.descriptions.wording import MISSING
-from bigfkc.errors import optional
+from bigfkc.descriptions.wording import LEVEL_CHARACTERS, MISSING
+from bigfkc.descriptions.words import UNSPACED, Words, pa, pc
 from bigfkc.values import Array
 
-pa, pc = optional("pyarrow", "tables"), optional("pyarrow.compute", "tables")
-
 MOST_TERMS, MOST_COUNTS = 2**16, 2**20  # what a pruning keeps; twice as many are held before the next
-_LEVEL_CHARACTERS, _WORD_CHARACTERS = 200, 40
 _PHRASE_WORDS, _SENTENCE_WORDS = 1.5, 4.5  # in the average cell
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,17 +36,24 @@ class TermCounts:
         added = csr_array((later.counts.data, places, later.counts.indptr), shape=shape).sorted_indices()
         return type(self)(joined.dictionary, counts + added).pruned()
 
+    @property
+    def nbytes(self) -> int:
+        return self.terms.nbytes + 16 * self.counts.nnz
+
     def pruned(self) -> Self:
-        """Keep the terms that rank highest in some cluster, with their counts in every cluster."""
-        counts, n_terms = self.counts, len(self.terms)
-        if n_terms <= 2 * MOST_TERMS and counts.nnz <= 2 * MOST_COUNTS:
+        if len(self.terms) <= 2 * MOST_TERMS and self.counts.nnz <= 2 * MOST_COUNTS:
             return self
+        return self.best(MOST_TERMS, MOST_COUNTS)
+
+    def best(self, most_terms: int, most_counts: int) -> Self:
+        """The terms that rank highest in some cluster, with their counts in every cluster."""
+        counts, n_terms = self.counts, len(self.terms)
         clusters = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
         best = np.full(n_terms, counts.nnz)
         by_count = np.lexsort((-counts.data, clusters))
         np.minimum.at(best, counts.indices[by_count], np.arange(counts.nnz) - counts.indptr[clusters])
-        order = np.argsort(best, kind="stable")[:MOST_TERMS]
-        kept = np.sort(order[np.cumsum(np.bincount(counts.indices, minlength=n_terms)[order]) <= MOST_COUNTS])
+        order = np.argsort(best, kind="stable")[:most_terms]
+        kept = np.sort(order[np.cumsum(np.bincount(counts.indices, minlength=n_terms)[order]) <= most_counts])
         return type(self)(self.terms.take(kept), counts[:, kept])
 
 
@@ -73,13 +77,14 @@ class TextCounts:
         counts = csr_array((ones, (clusters, encoded.indices.to_numpy())), shape=(n_clusters, len(distinct)))
         blank = pc.equal(pc.utf8_trim_whitespace(distinct), "")
         n_cells = len(cells) - int(counts.sum(axis=0) @ blank.to_numpy(zero_copy_only=False))
-        words = TermCounts.empty(n_clusters)
-        if not categorical and pc.any(pc.match_substring_regex(distinct, rf"\s|{_UNSPACED}")).as_py():
-            vocabulary, holds = _words(distinct)
-            words = TermCounts(vocabulary, (counts @ holds).sorted_indices())
-        n_words, levels = int(words.counts.sum()), None
+        words, n_words, levels = TermCounts.empty(n_clusters), 0, None
+        if not categorical and pc.any(pc.match_substring_regex(distinct, rf"\s|{UNSPACED}")).as_py():
+            found = Words.of(distinct)
+            terms, tables = zip(*((own, counts @ holders) for own, holders in found.terms()), strict=True)
+            words = TermCounts(pa.concat_arrays(terms), hstack(tables, format="csr").sorted_indices())
+            n_words = int(counts.sum(axis=0) @ found.lengths)
         if n_words <= 2 * _SENTENCE_WORDS * n_cells:
-            names = pc.if_else(blank, MISSING, pc.utf8_slice_codeunits(distinct, 0, _LEVEL_CHARACTERS))
+            names = pc.if_else(blank, MISSING, pc.utf8_slice_codeunits(distinct, 0, LEVEL_CHARACTERS))
             same = pc.dictionary_encode(names)
             merged = counts @ indicator(same.indices.to_numpy(), len(same.dictionary)).T
             levels = TermCounts(same.dictionary, merged.tocsr().sorted_indices()).pruned()
@@ -93,6 +98,16 @@ class TextCounts:
             self.n_words + later.n_words,
         )
 
+    @cached_property
+    def nbytes(self) -> int:
+        return self.words.nbytes + (self.levels.nbytes if self.levels else 0)
+
+    def halved(self) -> Self:
+        levels, words = (
+            own and own.best(len(own.terms) // 2, own.counts.nnz // 2) for own in (self.levels, self.words)
+        )
+        return replace(self, levels=levels, words=words or self.words)
+
     def chosen(self) -> tuple[str, TermCounts]:
         """Words for sentences, and for phrases that seldom repeat; otherwise categories."""
         length = self.n_words / max(1, self.n_cells)
@@ -100,27 +115,3 @@ class TextCounts:
         if self.levels is None or length >= (_PHRASE_WORDS if varied else _SENTENCE_WORDS):
             return "word", self.words
         return "category", self.levels
-
-
-def _words(texts: Any) -> tuple[Any, Any]:
-    """The vocabulary, and a matrix of ones (n_texts, n_words) that says which text holds which word.
-
-    Splitting at spaces is many times faster than a regular expression, which so sees each token only once.
-    """
-    tokens, has_token = _split(pc.utf8_split_whitespace(texts))
-    tokens = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(tokens, "NFC")), "’", "'")
-    # These scripts put no space between words, so they are cut into pairs of characters.
-    tokens = pc.replace_substring_regex(tokens, f"({_UNSPACED}{{1,2}})", r" \1 ")
-    words, has_word = _split(pc.split_pattern_regex(tokens, r"'*([^\pL\pN\pM']'*)+|'+$"), trimmed="'")
-    lengths = pc.utf8_length(words).to_numpy()
-    kept = np.flatnonzero((lengths > 1) & (lengths <= _WORD_CHARACTERS))
-    holds = has_token @ has_word[:, kept]
-    holds.data[:] = 1
-    return words.take(kept), holds
-
-
-def _split(lists: Any, trimmed: str = "") -> tuple[Any, Any]:
-    flat = lists.flatten()
-    encoded = pc.dictionary_encode(pc.utf8_ltrim(flat, trimmed) if trimmed else flat)
-    parts = np.ones(len(encoded), np.int32), encoded.indices.to_numpy(), lists.offsets.to_numpy()
-    return encoded.dictionary, csr_array(parts, shape=(len(lists), len(encoded.dictionary)), copy=True)

@@ -6,7 +6,8 @@ import numpy as np
 
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.separation import separations
-from bigfkc.descriptions.wording import MISSING, Trait, as_cell
+from bigfkc.descriptions.stop_words import is_stop_word
+from bigfkc.descriptions.wording import MISSING, Trait, as_cell, character_pairs, direction_of, is_unspaced
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 TRAITS = 10
 _LEAST_ABSENCE = 0.05  # a smaller gap between two samples may well be chance
-_CONTRACTIONS = ("n't", "'s", "'m", "'ve", "'d", "'ll", "'re")
+_STOP_WORD_WEIGHT = 1 / 3
+_TERMS_COMPARED = 100  # for each cluster
+_PHRASE_SHARE = 0.5  # of a word's rows that a phrase must hold to stand for it
 _QUANTILE_VALUES = 2**24  # that are sorted, in all, for the quartiles of the other rows
 
 
@@ -29,7 +32,6 @@ def number_traits(
     for first, above, under, gap in separations(values, clusters, weights, n_clusters):
         score = np.maximum(above, (above + under) * (0.5 if measures.abundances else 1)).clip(0, 1)
         columns = np.broadcast_to(first + np.arange(gap.shape[1]), gap.shape)
-        score *= [measures.kind(column) != "category" for column in columns[0]]
         best = np.concatenate([best, [score.round(4), np.abs(gap), columns, above, under]], axis=2)
         # Several numbers may each part a cluster from the rest entirely, and then the widest gap wins.
         best = np.take_along_axis(best, np.lexsort((-best[1], -best[0]))[None, :, :TRAITS], axis=2)
@@ -44,9 +46,11 @@ def number_traits(
             sides = [(x[side], weights[side]) for side in (here, others[::stride])]
             trait = {"column": measures.names[int(column)], "value": None, "score": score}
             trait |= _contrast(sides, measures.kind(int(column)), above, under) | {"gap": round(gap, 4)}
-            if not isinstance(values, np.ndarray):
-                shares = (float((part != 0) @ mass / (mass.sum() or 1)) for part, mass in sides)
-                trait |= zip(("share", "share_elsewhere"), shares, strict=True)
+            if not measures.is_dense:
+                trait |= _shares([(part != 0, mass) for part, mass in sides])
+            elif trait["kind"] == "number" and _is_flag(x):
+                state, known = int(above > under), [(np.rint(a[a == a]), b[a == a]) for a, b in sides]
+                trait |= {"value": str(state)} | _shares([(part == state, mass) for part, mass in known])
             found.append(trait)
     return traits
 
@@ -56,12 +60,10 @@ def absence_traits(
 ) -> list[list[Trait]]:
     """The numbers that each cluster lacks more often than the others do. That is a level like any other."""
     traits: list[list[Trait]] = [[] for _ in range(n_clusters)]
-    if not isinstance(measures.values, np.ndarray):
+    if not measures.is_dense:
         return traits
     sizes, absent = np.bincount(clusters, weights, n_clusters), np.isnan(measures.at(rows))
     for column in np.flatnonzero(absent.any(axis=0)).tolist():
-        if measures.kind(column) == "category":
-            continue
         own = np.bincount(clusters, weights * absent[:, column], n_clusters)
         here, elsewhere = own / np.maximum(sizes, 1), (own.sum() - own) / np.maximum(sizes.sum() - sizes, 1)
         for cluster in np.flatnonzero((here > elsewhere + _LEAST_ABSENCE) & (sizes < sizes.sum())):
@@ -75,7 +77,10 @@ def absence_traits(
 def term_traits(column: str, kind: str, terms: "TermCounts", counts: Any, sizes: Array) -> list[list[Trait]]:
     """The levels or words that are commoner in each cluster than elsewhere. `counts` is by these clusters."""
     totals, vocabulary = counts.sum(axis=0), terms.terms.to_numpy(zero_copy_only=False)
-    weights = _word_weights(vocabulary) if kind == "word" else None
+    by_words = kind == "word"
+    weights = (
+        np.where([is_stop_word(term) for term in vocabulary], _STOP_WORD_WEIGHT, 1) if by_words else None
+    )
     traits = []
     for cluster, size in enumerate(sizes):
         span = slice(*counts.indptr[cluster : cluster + 2])
@@ -84,12 +89,42 @@ def term_traits(column: str, kind: str, terms: "TermCounts", counts: Any, sizes:
         scores = (here - elsewhere) * ((own > 1) & (size < sizes.sum()))
         if weights is not None:  # a word that is common everywhere says little, whatever the gap
             scores *= np.abs(here - elsewhere) / (here + elsewhere) * weights[held]
-        best = np.argsort(-scores, kind="stable")[:TRAITS]
+        best = np.argsort(-scores, kind="stable")[: _TERMS_COMPARED if by_words else TRAITS]
         best = best[scores[best] > 0]
+        if by_words:
+            best = best[_most_telling(vocabulary[held[best]].tolist(), own[best], scores[best])]
         traits.append(
             [_term(column, vocabulary[held[i]], kind, scores[i], here[i], elsewhere[i]) for i in best]
         )
     return traits
+
+
+def _most_telling(terms: list[str], counts: Array, scores: Array) -> list[int]:
+    """Places among terms that fall in score. A phrase stands for a word that is mostly found inside it."""
+    padded = [term if is_unspaced(term) else f" {term} " for term in terms]
+    whole: list[int] = []
+    for i in sorted(range(len(terms)), key=lambda i: -len(terms[i])):
+        around = (j for j in whole if padded[i] in padded[j])
+        if not any(min(counts[j] / counts[i], scores[j] / scores[i]) >= _PHRASE_SHARE for j in around):
+            whole.append(i)
+    kept, seen = [], set[str]()
+    for i in sorted(whole):
+        # Without spaces, one word gives many runs of characters that overlap.
+        pairs = character_pairs(terms[i]) if is_unspaced(terms[i]) else set()
+        if not pairs or 2 * len(pairs & seen) < len(pairs):
+            kept.append(i)
+            seen |= pairs
+    return kept[:TRAITS]
+
+
+def _is_flag(values: Array) -> bool:
+    """The model's own points give a flag back only to within rounding."""
+    return not (np.abs(np.abs(values - 0.5) - 0.5) > 1e-5).any() and np.nanmax(values) > 0.5
+
+
+def _shares(sides: list[tuple[Array, Array]]) -> Trait:
+    here, elsewhere = (float(meets @ weights / (weights.sum() or 1)) for meets, weights in sides)
+    return {"share": here, "share_elsewhere": elsewhere}
 
 
 def _term(column: str, value: str, kind: str, score: float, here: float, elsewhere: float) -> Trait:
@@ -115,10 +150,13 @@ def _contrast(sides: list[tuple[Array, Array]], kind: str, above: float, under: 
         (here, elsewhere), direction = (_arc(*side, period) for side in sides), "middling"
     else:
         here, elsewhere = (quartiles(*side) for side in sides)
-        if min(above, under) < 0.3 * max(above, under) or None in elsewhere:
-            direction = "high" if above > under else "low"
-        else:
-            direction = "middling" if here[2] - here[0] <= elsewhere[2] - elsewhere[0] else "extreme"
+        direction = direction_of(above, under)
+        if (
+            direction == "middling"
+            and None not in elsewhere
+            and here[2] - here[0] > elsewhere[2] - elsewhere[0]
+        ):
+            direction = "extreme"
     return {
         "kind": "time" if kind == "time" else "number",
         "direction": direction,
@@ -132,12 +170,3 @@ def _arc(values: Array, weights: Array, period: float) -> list[Any]:
     cut = period * (np.angle(np.nansum(weights * np.exp(2j * np.pi * values / period))) / (2 * np.pi) + 0.5)
     found = quartiles(values + period * (values < cut), weights)
     return [value and value % period for value in found]
-
-
-def _word_weights(vocabulary: Array) -> Array:
-    """Stop words are kept, at a third of their score, since the list has such words as "top" and "bill"."""
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
-    return np.array(
-        [1 / 3 if word in ENGLISH_STOP_WORDS or word.endswith(_CONTRACTIONS) else 1.0 for word in vocabulary]
-    )

@@ -1,6 +1,7 @@
 """Traits, examples and figures in words for people."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ import numpy as np
 Trait = dict[str, Any]
 
 MISSING = "(missing)"
+LEVEL_CHARACTERS = 200
 _CELLS_SHOWN = 5
+_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+_VERDICTS = {
+    "clear": "The data has clear clusters: a fit on another sample would find much the same ones.",
+    "weak": "The clusters are weak: a fit on another sample could divide the rows differently.",
+    "none": "No real clusters were found: any shown here only cut up one mass of rows.",
+}
 _TIME_WORDS = {"high": "late", "low": "early"}
 
 
@@ -31,6 +39,26 @@ def feature_labels(names: Sequence[str], *, on_grid: bool) -> list[str]:
 
 def label(trait: Trait) -> str:
     return trait.get("label") or trait["column"]
+
+
+def level_of(cell: Any) -> str:
+    """The level of a category that a cell is counted as."""
+    text = str(cell).lower() if isinstance(cell, bool) else "" if cell is None else str(cell)
+    return text[:LEVEL_CHARACTERS] if text.strip() else MISSING
+
+
+def is_unspaced(term: str) -> bool:
+    """Whether its script puts no space between words."""
+    return unicodedata.name(term[0], "").startswith(_UNSPACED_SCRIPTS)
+
+
+def character_pairs(term: str) -> set[str]:
+    return {term[i : i + 2] for i in range(len(term) - 1)}
+
+
+def verdict(structure: str | None) -> str | None:
+    """The report's `structure` as a sentence."""
+    return _VERDICTS.get(structure or "")
 
 
 def direction_of(above: float, under: float) -> str:
@@ -114,7 +142,9 @@ def number(value: Any, digits: int = 3) -> str:
     return f"{value:,.0f}" if 10**digits <= abs(value) + 0.5 < 1e15 else f"{value:.{digits}g}"
 
 
-def percent(share: float) -> str:
+def percent(share: float | None) -> str:
+    if share is None:
+        return number(share)
     return f"{share:.1%}" if 0 < share < 0.095 or 0.995 <= share < 1 else f"{share:.0%}"
 
 

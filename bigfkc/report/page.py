@@ -7,29 +7,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bigfkc.descriptions import wording
 from bigfkc.descriptions.describe import asked_levels, clusters_of, names_in
-from bigfkc.descriptions.survey import Survey, levels_of, survey
+from bigfkc.descriptions.levels import Levels
+from bigfkc.descriptions.survey import Survey, survey
 from bigfkc.errors import InputError, optional
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.metrics.indices import thinned
 from bigfkc.options import ResourceOptions
+from bigfkc.report.cards import cards_of, shifts_of, tree_of
+from bigfkc.report.certainty import certainty_of
+from bigfkc.report.fit import fit_of
+from bigfkc.report.plane import SIDE, map_of
+from bigfkc.report.scene import pixels_of, spectra_of
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.places.location import locate
 
-_LISTED_CELLS, _OVERLAP_POINTS, _HOVER_CHARACTERS = 400, 2000, 140
+_HOVER_CHARACTERS = 140
 _MOST_CARDS = 2000  # a level that was not asked for is left out if it would pass this
-_INDICES = {
-    "normalised_partition_coefficient": ("Partition coefficient, normalised", "1 is crisp; 0 has collapsed"),
-    "partition_coefficient": ("Partition coefficient", "the mean of Σ u², from 1/k to 1"),
-    "partition_entropy": ("Partition entropy", "0 is crisp; ln k has collapsed"),
-    "xie_beni": ("Kernel Xie-Beni", "spread over the smallest gap between centres; lower is better"),
-    "fuzzy_silhouette": ("Fuzzy silhouette", "-1 to 1; Euclidean, so it undervalues rings and bands"),
-    "objective": ("Objective", "Σ w u^m d² over all rows"),
-}
+_SCRIPTS = ("state", "search", "edits", "viewer", "map", "scene", "controls")
 
 
 def write_report(
@@ -48,7 +44,7 @@ def write_report(
 
     The keywords are those of `describe`; `level` is the one that the page opens at.
     """
-    jinja2, _ = optional("jinja2", "report"), optional("matplotlib", "report")
+    jinja2 = optional("jinja2", "report")
     opened, target = open_result(result), Path(file).expanduser().absolute()
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"{target} is not the name of an HTML file. End it with .html.")
@@ -60,16 +56,16 @@ def write_report(
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    for name in ("area", "detail", "number", "percent", "phrase", "shortened"):
+    for name in ("area", "detail", "number", "percent", "phrase", "shortened", "verdict"):
         environment.filters[name] = getattr(wording, name)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     # The page's policy lets this script run and no other, whatever the data holds.
-    script = environment.loader.get_source(environment, "page.js")[0]
+    script = "".join(environment.loader.get_source(environment, f"scripts/{name}.js")[0] for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     with explained_faults():
-        levels = levels_of(opened, _levels_shown(opened, asked_levels(level)))
+        levels = Levels.of(opened, _levels_shown(opened, asked_levels(level)), with_own=True)
         found = survey(opened, names_in(using), levels, input, options, progress or Progress(), for_page=True)
-        contents = _findings(opened, found, level or opened.report["n_clusters"]) | _fit(opened)
+        contents = _findings(opened, found, level or opened.report["n_clusters"]) | fit_of(opened)
         page = environment.get_template("page.html.jinja").render(contents, script=script, digest=digest)
         locate(target.parent).put(target.name, page.encode(errors="replace"))
 
@@ -87,73 +83,57 @@ def _levels_shown(result: Result, asked: list[int]) -> list[int]:
 
 
 def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
-    from bigfkc.report.cards import cards_of, shifts_of, tree_of
-    from bigfkc.report.plane import SIDE, map_of
-    from bigfkc.report.scene import pixels_of, spectra_of
-
     report, levels, columns = result.report, found.evidence.levels, found.evidence.columns
-    cards = {level: cards_of(clusters_of(found, level), sum(levels.tables)) for level in levels.tables}
-    points, drift = map_of(found, result.model, report["n_clusters"]), report.get("drift")
+    points, drift = map_of(found, result.model), report.get("drift")
+    cards = {
+        level: cards_of(clusters_of(result, found, level), sum(levels.tables)) for level in levels.tables
+    }
+    shown = {
+        level: sorted((c for c in own if c["size"]), key=lambda c: -c["size"]) for level, own in cards.items()
+    }
+    certainty = {level: certainty_of(found, report, level) for level in cards}
+    name = report["input"].rstrip("/").rpartition("/")[2]
     lacking: dict[int, list[str]] = {}  # the bands of a scene usually lack the same pixels
-    for column, count in found.missing.items():
+    labels = wording.feature_labels(list(found.missing), on_grid=len(found.stored.dims) > 1)
+    for column, count in zip(labels, found.missing.values(), strict=True):
         lacking.setdefault(count, []).append(column)
     if points and points["rows"] and columns:
-        cells = ({column.name: column.shown[row] for column in columns} for row in points["rows"])
-        points["texts"] = [wording.cells_text(own, _HOVER_CHARACTERS) for own in cells]
+        cells = zip(*(column.cells(points["rows"]) for column in columns), strict=True)
+        rows = ({column.name: cell for column, cell in zip(columns, own, strict=True)} for own in cells)
+        points["texts"] = [wording.cells_text(row, _HOVER_CHARACTERS) for row in rows]
     return {
         "report": report,
-        "name": report["input"].rstrip("/").rpartition("/")[2],
+        "name": name,
         "warnings": [*found.warnings, *report["warnings"]],
-        "unnamed": not columns and all(array.names[0].endswith("[0]") for array in found.evidence.arrays),
+        "unnamed": not columns and all(a.names and a.names[0].endswith("[0]") for a in found.evidence.arrays),
         "opening": opening,
         "cards": cards,
-        "tree": tree_of(levels, cards) if len(cards) > 1 else None,
-        "spectra": {level: curves for level in cards if (curves := spectra_of(found, level))},
+        "shown": shown,
+        "certainty": certainty,
+        "tree": tree_of(found.evidence, cards) if len(cards) > 1 else None,
+        "spectra": {level: chart for level in cards if (chart := spectra_of(found, level))},
         "missing": sorted(lacking.items(), reverse=True),
         "input_read": found.evidence.of_input,
         "drift": drift,
-        "shifts": shifts_of(drift or {}, cards[report["n_clusters"]]),
+        "shifts": shifts_of(drift or {}, cards[levels.n_own]),
         "new_clusters": report.get("new_clusters") or [],
         "data": {
-            "level": opening,
+            "result": result.path,
+            "opening": opening,
+            "fitted": levels.n_own,
             "side": SIDE,
-            "parents": {level: levels.parents(level).tolist() for level in cards},
-            "clusters": {level: [[c["name"], c["colour"]] for c in own] for level, own in cards.items()},
+            "levels": {
+                level: {
+                    "title": f"{len(shown[level]):,} cluster{'s' * (len(shown[level]) != 1)} in {name}",
+                    "summary": certainty[level]["sentence"],
+                    "parents": levels.parents(level).tolist(),
+                    "names": [card["name"] for card in own],
+                    "colours": [card["colour"] for card in own],
+                    "hasCertainty": levels.has_certainty(level).astype(int).tolist(),
+                }
+                for level, own in cards.items()
+            },
             "points": points,
             "pixels": pixels_of(found),
         },
     }
-
-
-def _fit(result: Result) -> dict[str, Any]:
-    from bigfkc.report import figures
-
-    report, fitted = result.report, result.model
-    k, sweep, history = fitted.n_clusters, report["sweep"], report["convergence"]
-    sample, counts = thinned(fitted.summary, _OVERLAP_POINTS), report["membership_histogram"]
-    u = fitted.model.memberships(sample.points)
-    shared = (u.T * (sample.weights / sample.weights.max()).astype(u.dtype)) @ u
-    norms = np.maximum(np.sqrt(np.diagonal(shared)), 1e-15)
-    shared /= np.outer(norms, norms)
-    closest = np.unravel_index(np.triu(shared, 1).argmax(), shared.shape)
-    return {
-        "histogram": figures.histogram(counts),
-        "sure": sum(counts[len(counts) * 4 // 5 :]) / max(1, sum(counts)),
-        "overlap": figures.overlap(shared) if k > 1 else None,
-        "closest": (*map(int, closest), float(shared[closest])),
-        "convergence": history
-        and figures.curve(range(1, len(history) + 1), history, ("iteration", "objective")),
-        "sweep": sweep
-        and figures.curve(
-            [s["n_clusters"] for s in sweep], [s["score"] for s in sweep], ("clusters", "score"), k
-        ),
-        "indices": [(*_INDICES[key], report["indices"][key]) for key in _INDICES if key in report["indices"]],
-        "learned": {name: _cells(array) for name, array in report["learned"].items()},
-    }
-
-
-def _cells(values: Any) -> dict[str, Any]:
-    table = np.atleast_2d(np.array(values, float))
-    table = table.reshape(len(table), -1)
-    shown = table[: max(1, _LISTED_CELLS // min(table.shape[1], 20)), :20]
-    return {"rows": shown.tolist(), "shape": np.shape(values), "cut": shown.size < table.size}

@@ -8,29 +8,31 @@ from threadpoolctl import threadpool_limits
 
 from bigfkc.descriptions.survey import Survey
 from bigfkc.engine.fitted import Fitted
+from bigfkc.numerics.principal_axes import principal_axes
 from bigfkc.values import Array
 
 SIDE = 10_000  # of the square that the places are rounded into
 _EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER = 3000, 5
 _APART = 0.92  # the share of points' neighbours that must be of their own cluster
-_NEIGHBOURS, _COMPONENTS = 10, 50
+_NEIGHBOURS, _COMPONENTS, _AXES_POINTS = 10, 50, 2000
 _JITTER = 0.025  # of a layout's spread
 
 
-def map_of(found: Survey, fitted: Fitted, level: int) -> dict[str, Any] | None:
-    """The points' places, their rows, their clusters at the finest level, and their largest memberships."""
-    sample = found.evidence.sample
+def map_of(found: Survey, fitted: Fitted) -> dict[str, Any] | None:
+    """The points' places, their rows, their clusters at the finest level, and their certainty by level."""
+    sample, levels = found.evidence.sample, found.evidence.levels
     rows, clusters = sample.rows[found.mapped], sample.clusters[found.mapped]
     if not len(rows) or found.features is None:
         return None
     points = fitted.preparation(found.features.at(rows)) if found.points is None else found.points
     u = np.concatenate([fitted.model.memberships(points[i : i + 1024]) for i in range(0, len(rows), 1024)])
+    np.nan_to_num(u, copy=False)
     own = None if found.own_map is None else found.own_map.at(rows)[:, :2]
     if own is not None and own.shape[1] == 2 and np.isfinite(own).all():
         xy, kind = own, "own"
     else:
         with threadpool_limits(1):  # sums over threads would round differently from run to run
-            xy, kind = _plane(points, u, found.evidence.levels.parents(level)[clusters], fitted.model.layout)
+            xy, kind = _plane(points, u, levels.parents(levels.n_own)[clusters], fitted.model.layout)
     x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
     shown = slice(len(xy))
     return {
@@ -39,7 +41,10 @@ def map_of(found: Survey, fitted: Fitted, level: int) -> dict[str, Any] | None:
         "y": y,
         "rows": rows[shown].tolist() if found.evidence.of_input else None,
         "clusters": clusters[shown].tolist(),
-        "certainties": np.rint(100 * u[shown].max(axis=1)).astype(int).tolist(),
+        "certainties": {
+            level: np.rint(100 * levels.certainties(level, clusters[shown], u[shown])).astype(int).tolist()
+            for level in levels.tables
+        },
     }
 
 
@@ -73,13 +78,13 @@ def _plane(
 
 def _components(points: Array) -> Array:
     """The leading principal components, two at least, of the points with their outliers drawn in."""
-    from scipy.linalg import svd
-
     tame = points.astype(np.float64)
     tame = tame.clip(*_fences(tame))
     tame -= tame.mean(axis=0)
     tame /= np.abs(tame).max() or 1
-    components = tame @ svd(tame[:1000], full_matrices=False)[2][:_COMPONENTS].T
+    few, count = tame[:_AXES_POINTS], min(_COMPONENTS, tame.shape[1])
+    axes = principal_axes(lambda basis: few.T @ (few @ basis), tame.shape[1], count, np.random.default_rng(0))
+    components = tame @ axes
     return np.pad(components, ((0, 0), (0, max(0, 2 - components.shape[1]))))
 
 

@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.descriptions.picking import read_rows
+from bigfkc.descriptions.levels import Levels
+from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.descriptions.survey import Survey
 from bigfkc.descriptions.traits import quartiles
+from bigfkc.descriptions.wording import shortened
+from bigfkc.report.charts import Axis, Chart
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.grids.axes import map_axes
 from bigfkc.values import Array
 
-CURVE_WIDTH, CURVE_HEIGHT = 1000, 300
 _PIXELS, _LAYERS_TRIED = 720, 5  # along a side; of a cube
-_CURVES, _CURVE_BANDS, _TICKS = 20, 160, 13
+_CURVES, _CURVE_BANDS, _TICKS = 20, 160, 10
 
 
 def pixels_of(found: Survey) -> dict[str, Any] | None:
@@ -31,13 +33,13 @@ def pixels_of(found: Survey) -> dict[str, Any] | None:
     step, lengths = -(-max(grid[down], grid[across]) // _PIXELS), [grid[axis] for axis in others]
     tried = np.unique(np.linspace(0, math.prod(lengths) - 1, _LAYERS_TRIED).astype(int))
     positions = [dict(zip(others, map(int, np.unravel_index(i, lengths)), strict=True)) for i in tried]
-    planes = ((position, _plane(stored, levels.array, position, step)) for position in positions)
-    position, units = max(planes, key=lambda pair: (pair[1] >= 0).sum())
-    layers = [(levels.clusters(units.astype(int)) + 1).astype("<u2")]
-    if "memberships" in stored.arrays:
-        # In steps of 4%, which halves the page and which no eye can tell.
-        tops = np.nan_to_num(_plane(stored, "memberships", position, step))
-        layers.append((4 * np.rint(25 * tops)).astype(np.uint8))
+    planes = ((position, _planes(stored, levels, position, step, [])) for position in positions)
+    position = max(planes, key=lambda pair: (pair[1][0] >= 0).sum())[0]
+    # A finer level's clusters either have the certainty of the result's own, or none.
+    summed = [level for level in levels.tables if level <= levels.n_own and "memberships" in stored.arrays]
+    finest, *sums = _planes(stored, levels, position, step, summed)
+    # In steps of 4%, which halves the page and which no eye can tell.
+    layers = [(finest + 1).astype("<u2"), *((4 * np.rint(25 * own)).astype(np.uint8) for own in sums)]
     layers = [layer.T if down > across else layer for layer in layers]
     northing = stored.coordinate(dims[down])
     if northing is not None and northing.is_numeric and (ends := northing.whole())[0] < ends[-1]:
@@ -50,31 +52,40 @@ def pixels_of(found: Survey) -> dict[str, Any] | None:
         "height": layers[0].shape[0],
         "width": layers[0].shape[1],
         "clusters": clusters,
-        "certainties": next(iter(certainties), None),
+        "certainties": dict(zip(summed, certainties, strict=True)),
     }
 
 
-def _plane(stored: StoredResult, name: str, position: dict[int, int], step: int) -> Array:
-    """Every `step`-th pixel's largest value, at this position on all axes but two, read a block at a time."""
+def _planes(
+    stored: StoredResult, levels: Levels, position: dict[int, int], step: int, summed: list[int]
+) -> Array:
+    """Every `step`-th pixel's finest cluster, then its certainty at each of these levels, a block at a time.
+
+    `position` is on all axes but two.
+    """
     grid = stored.labels.shape
     axes = [axis for axis in range(len(grid)) if axis not in position]
-    plane = np.empty([-(-grid[axis] // step) for axis in axes], np.float32)
+    planes = np.empty([1 + len(summed), *(-(-grid[axis] // step) for axis in axes)], np.float32)
+    names = [levels.array, *(["memberships", "membership_clusters"] if summed else [])]
     for block in stored.blocks:
         if all(block.start[axis] <= index < block.stop[axis] for axis, index in position.items()):
             start = tuple(position.get(axis, first) for axis, first in enumerate(block.start))
             stop = tuple(position.get(axis, end - 1) + 1 for axis, end in enumerate(block.stop))
             box = Box(start, stop)
-            values = read_rows(stored.arrays[name], box).reshape(*(box.shape[axis] for axis in axes), -1)
-            kept = values[tuple(slice(-start[axis] % step, None, step) for axis in axes)].max(axis=-1)
+            kept = np.arange(box.size).reshape([box.shape[axis] for axis in axes])
+            kept = kept[tuple(slice(-start[axis] % step, None, step) for axis in axes)]
+            units, *u = (read_rows(stored.arrays[n], box)[kept.ravel()] for n in names if n in stored.arrays)
+            clusters = levels.clusters(units)
+            values = [clusters, *(np.nan_to_num(levels.certainties(level, clusters, *u)) for level in summed)]
             top, left = (-(-start[axis] // step) for axis in axes)
-            plane[top : top + kept.shape[0], left : left + kept.shape[1]] = kept
-    return plane
+            planes[:, top : top + kept.shape[0], left : left + kept.shape[1]] = np.reshape(
+                values, (len(values), *kept.shape)
+            )
+    return planes
 
 
-def spectra_of(found: Survey, level: int) -> dict[str, Any] | None:
-    """The largest clusters' medians across the bands, each inside its quartiles, as SVG points."""
-    from matplotlib.ticker import MaxNLocator
-
+def spectra_of(found: Survey, level: int) -> Chart | None:
+    """The largest clusters' medians across the bands, each inside its quartiles."""
     features, sample = found.features, found.evidence.sample
     if len(found.stored.dims) < 2 or features is None or len(features.names) < 2:
         return None
@@ -92,25 +103,16 @@ def spectra_of(found: Survey, level: int) -> dict[str, Any] | None:
     # Variables in different units share no axis; the bands of a spectrum do, though a few may be dark.
     if rescaled := bool(np.median(highs - lows) < 0.1 * (highs.max() - lows.min()) and len(bands) < 10):
         curves = (curves - lows[:, None]) / np.where(highs > lows, highs - lows, 1)[:, None]
-    ticks = np.asarray(MaxNLocator(5, steps=[1, 2, 5]).tick_values(curves.min(), curves.max()))
-    x = CURVE_WIDTH * bands / bands[-1]
-
-    def height(values: Array) -> Array:
-        return CURVE_HEIGHT * (ticks[-1] - values) / (ticks[-1] - ticks[0])
-
-    def points(xs: Array, values: Array) -> str:
-        return " ".join(f"{a:.0f},{b:.1f}" for a, b in zip(xs, height(values), strict=True))
-
-    return {
-        "rescaled": rescaled,
-        "curves": [
-            {
-                "cluster": int(cluster),
-                "median": points(x, curve[:, 1]),
-                "spread": points(np.r_[x, x[::-1]], np.r_[curve[:, 0], curve[::-1, 2]]),
-            }
-            for cluster, curve in zip(largest, curves, strict=True)
-        ],
-        "bands": [(round(x[i]), features.names[bands[i]]) for i in range(0, len(x), -(-len(x) // _TICKS))],
-        "ticks": list(zip(height(ticks).round(1).tolist(), ticks.tolist(), strict=True)),
-    }
+    named = bands[:: -(-len(bands) // _TICKS)].tolist()
+    names = {band: shortened(features.names[band].removeprefix("feature"), 10) for band in named}
+    chart = Chart(Axis(0, bands[-1], names), Axis.around(curves), "band")
+    chart.marks["rescaled"] = rescaled
+    chart.marks["curves"] = [
+        {
+            "cluster": int(cluster),
+            "median": chart.points(bands, curve[:, 1]),
+            "spread": chart.points(np.r_[bands, bands[::-1]], np.r_[curve[:, 0], curve[::-1, 2]]),
+        }
+        for cluster, curve in zip(largest, curves, strict=True)
+    ]
+    return chart

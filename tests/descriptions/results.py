@@ -8,6 +8,14 @@ import pandas as pd
 import bigfkc
 from bigfkc.model import LEAVES
 
+TEXTS = [
+    "my card was lost on the train",
+    "a thief has stolen the card",
+    "which exchange rate do you use",
+    "a female caller asks about the rate",
+    "one male caller has lost his pin",
+    "我的信用卡丢了怎么办呢",
+]
 CENTRES = np.array([0, 10, 100, 110, 300, 310])
 TREE = bigfkc.ClusterTree(np.array([[0, 1], [2, 3], [4, 5], [0, 2], [0, 4]]), np.arange(6) // 2, (2, 3, 6))
 
@@ -29,14 +37,17 @@ class PairsCore(bigfkc.Core):
         return Pairs()
 
 
-def paired(folder):
+def paired(folder, **options):
     """The table, and its result. Row 0 is skipped, and row 1 lies between the first two pairs."""
     leaf = np.arange(300) % 6
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 3)), columns=list("abc"))
     table = table.assign(a=table.a + CENTRES[leaf], shop=[f"shop{i}" for i in leaf])
+    table["text"] = np.array(TEXTS)[leaf]
     table.loc[:1, "a"] = np.nan, 54
     table.to_parquet(folder / "t.parquet")
-    return table, bigfkc.cluster(folder / "t.parquet", folder / "out", 3, algorithm=PairsCore(), scale="none")
+    return table, bigfkc.cluster(
+        folder / "t.parquet", folder / "out", 3, algorithm=PairsCore(), scale="none", **options
+    )
 
 
 def with_report(result, **entries):

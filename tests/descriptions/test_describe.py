@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import bigfkc
 from bigfkc import InputError
+from bigfkc.cli.describing import _table
 from bigfkc.cli.main import commands
 from bigfkc.descriptions import columns, survey
 from bigfkc.descriptions.brief import largest_names
@@ -95,7 +96,6 @@ def test_other_columns_describe_the_clusters_in_every_form_of_table(table, tmp_p
 def test_any_scheduler_gives_the_same_answer(tmp_path, small_blocks, monkeypatch):
     monkeypatch.setattr(columns, "PIECE_ROWS", 100)
     monkeypatch.setattr(survey, "SAMPLE_ROWS", 200)
-    monkeypatch.setattr(survey, "_BLOCK_ROWS", 100)
     _, frame = tickets()
     frame.assign(v=list(frame[["a", "b"]].to_numpy())).to_parquet(tmp_path / "t.pq", row_group_size=100)
     result = fitted(tmp_path / "t.pq", tmp_path, top=0)
@@ -146,11 +146,11 @@ def test_a_scene_has_bands_and_areas(tmp_path, small_blocks, crs, pixel):
     tiles = {"tiled": True, "blockxsize": 16, "blockysize": 16}
     with rasterio.open(tmp_path / "s.tif", "w", count=3, dtype="float32", **grid, **tiles) as tif:
         tif.write(x.T.reshape(3, 40, 40))
-        tif.descriptions = ["red", "green", "nir"]
+        tif.descriptions = ["red", "green", "9"]
     result = fitted(tmp_path / "s.tif", tmp_path, columns="red,green")
-    clusters = by_class(result, y, using="nir")
+    clusters = by_class(result, y, using="9")
     example = clusters[2]["typical"][0]
-    assert (clusters[2]["name"], example["nir"]) == ("high nir", x[example["row"], 2])
+    assert (clusters[2]["name"], example["9"]) == ("high band 9", x[example["row"], 2])
     assert [c.get("area_m2") for c in clusters] == [
         pixel and pytest.approx(c["size"] * pixel, 1e-4) for c in clusters
     ]
@@ -225,12 +225,54 @@ def test_any_level_of_the_tree_is_described(tmp_path):
             assert {labels[e["row"]] for e in cluster["typical"] + cluster["borderline"]} == {number}
             shops = {f"shop{row % 6}" for row in np.flatnonzero(labels == number)} if level > 1 else set()
             assert {trait["value"] for trait in cluster["traits"]} == shops
+            assert len({example["shop"] for example in cluster["typical"]}) >= min(len(shops), 2)
         assert clusters[labels[1]]["outlying"][0] == {"row": 1, "shop": "shop1"}
     with pytest.raises(InputError, match="6 leaves"):
         bigfkc.describe(result, level=7)
     (tmp_path / "t.parquet").unlink()
     medians = [c["traits"][0]["quartiles"][1] for c in bigfkc.describe(result, level=6)["clusters"]]
     assert_allclose(medians, [0, 10, 100, 110, 300, 310], atol=1)
+
+
+@pytest.mark.parametrize("top", [None, 0])
+def test_certainty_stability_and_given_names_belong_to_their_level(tmp_path, top):
+    table, result = paired(tmp_path, top=top)
+    result = with_report(result, structure="weak", stability=[0.9, None, 0.4], names=[None, "mine", None])
+    u, leaves = result.model.memberships(table[list("abc")][1:]), result.leaves[1:]
+
+    def said(level, *keys):
+        return [
+            [cluster[key] for cluster in bigfkc.describe(result, level=level)["clusters"]] for key in keys
+        ]
+
+    for level in (None, 3):
+        certainties, stabilities, names = said(level, "certainty", "stability", "name")
+        assert_allclose(certainties, [u[leaves // 2 == c, c].mean() for c in range(3)], atol=1e-4)
+        assert (stabilities, names[1]) == ([0.9, None, 0.4], "mine")
+    joined, stabilities, names = said(2, "certainty", "stability", "name")
+    assert_allclose(joined, [u[leaves < 4, :2].sum(axis=1).mean(), certainties[2]], atol=1e-4)
+    assert stabilities == [None, None] and "mine" not in names
+    assert said(4, "certainty") == [[*certainties[:2], None, None]]
+    text = _table(bigfkc.describe(result))
+    assert text.startswith("The clusters are weak") and "stability" in text and " 0.40 " in text
+
+
+def test_typical_rows_show_the_traits_and_are_no_copies(tmp_path, rng):
+    """The rows nearest the centre of the first cluster are copies of one row that lacks its traits."""
+    x, y = blobs(600, 3, 2, ordered=True)
+    x[:60] = x[y == 0].mean(axis=0)
+    rare = np.arange(600) < 60
+    frame = pd.DataFrame(x, columns=list("abc")).assign(
+        sex=np.where((y == 0) & ~rare, "Female", "Male"), smoker=(rng.random(600) < 0.1 + 0.8 * y) * 1
+    )
+    frame.to_parquet(tmp_path / "t.parquet")
+    result = fitted(tmp_path / "t.parquet", tmp_path, 2)
+    women, _ = by_class(result, y, using="sex,smoker")
+    assert set(women["name"].split(", ")) == {"sex = Female", "smoker = 0"}
+    assert {(row["sex"], row["smoker"]) for row in women["typical"]} == {("Female", 0)}
+    flag = next(trait for trait in women["traits"] if trait["column"] == "smoker")
+    assert_allclose([flag["share"], flag["share_elsewhere"]], 1 - frame.smoker.groupby(y).mean())
+    assert len({row["c"] for row in by_class(result, y)[0]["typical"]}) == 5
 
 
 def test_one_cluster_has_no_traits(tmp_path):
@@ -253,6 +295,7 @@ def test_the_command_prints_a_table_that_a_terminal_cannot_obey(table, tmp_path)
         str(tmp_path / "t.parquet"),
     ]
     text = CliRunner().invoke(commands, words, color=True).stdout
+    assert "certainty" in text
     assert "password" in text and "high a: " in text and "\x1b" not in text
     found = json.loads(CliRunner().invoke(commands, [*words, "--json"]).stdout)
     assert found == bigfkc.describe(result, using="text,a", input=tmp_path / "t.parquet")

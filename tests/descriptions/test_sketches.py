@@ -9,10 +9,10 @@ from scipy.sparse import csr_array
 
 from bigfkc.descriptions import separation, terms
 from bigfkc.descriptions.measures import Measures
-from bigfkc.descriptions.naming import named_traits
+from bigfkc.descriptions.naming import named_traits, names_of
 from bigfkc.descriptions.smallest import Smallest, uniform_draws
 from bigfkc.descriptions.terms import TextCounts
-from bigfkc.descriptions.traits import number_traits
+from bigfkc.descriptions.traits import number_traits, term_traits
 
 
 def naive_kuiper(x, inside, weights):
@@ -77,7 +77,46 @@ def test_words_are_counted_once_a_row_in_lower_case(rng):
         for text, cluster in zip(texts, clusters, strict=True)
         for word in set(re.findall(r"\w+'\w+|\w\w+", text.lower()))
     )
-    assert counted(texts, clusters) == ("word", naive)
+    kind, counts = counted(texts, clusters)
+    assert (kind, {key: count for key, count in counts.items() if " " not in key[1]}) == ("word", naive)
+
+
+def test_phrases_stop_at_punctuation_stop_words_and_the_end_of_a_text():
+    texts = [f"rate {i}x, the Exchange rate; of a top-up card fee exchange" for i in range(10)]
+    phrases = {term: count for (_, term), count in counted(texts, [0] * 10)[1].items() if " " in term}
+    expected = ["exchange rate", "top up", "top up card", "card fee", "fee exchange", "card fee exchange"]
+    assert phrases == dict.fromkeys(expected, 10)
+
+
+@pytest.mark.parametrize(
+    ("gap", "topics", "fillers"),
+    [
+        (" ", ["exchange rate", "lost card"], ["the", "my", "of", "is"]),
+        ("", ["信用卡", "汇率"], ["我", "的", "了", "怎么", "是"]),
+        ("", ["ฟุตบอล", "เลือกตั้ง"], ["และ", "ที่", "ของ", "ใน", "วันนี้"]),
+        ("", ["ບານເຕະ", "ເລືອກຕັ້ງ"], ["ແລະ", "ທີ່", "ຂອງ", "ໃນ", "ມື້ນີ້"]),
+    ],
+)
+def test_a_cluster_is_named_by_whole_words_and_phrases_in_any_script(rng, gap, topics, fillers):
+    clusters = np.arange(200) % 2
+    texts = [gap.join(rng.permutation([topics[c], *rng.choice(fillers, 8)])) for c in clusters]
+    kind, found = TextCounts.of(pa.array(texts), clusters, 2, categorical=False).chosen()
+    traits = term_traits("text", kind, found, found.counts, np.bincount(clusters))
+    assert [name.split(", ")[0] for name in names_of(dict(enumerate(traits))).values()] == topics
+
+
+def test_names_differ_and_hold_no_stop_word():
+    def words(*values):
+        same = {"column": "text", "kind": "word", "share": 0.5, "share_elsewhere": 0.01}
+        return [same | {"value": value, "score": 0.5 - 0.01 * place} for place, value in enumerate(values)]
+
+    twins = words("why", "card", "fee", "atm", "cash", "pin"), words("fee", "card", "atm", "cash", "app")
+    assert list(names_of(dict(enumerate([*twins, [], []]))).values()) == [
+        "card, fee, atm, pin",
+        "fee, card, atm, app",
+        "nothing stands out (cluster 2)",
+        "nothing stands out (cluster 3)",
+    ]
 
 
 def test_short_cells_that_repeat_are_categories_and_missing_is_one():

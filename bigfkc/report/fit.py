@@ -1,0 +1,56 @@
+"""What the page says of the fit itself, whatever level it shows."""
+
+from typing import Any
+
+import numpy as np
+
+from bigfkc.engine.fitted import Fitted
+from bigfkc.jobs.result import Result
+from bigfkc.metrics.indices import thinned
+from bigfkc.report.charts import curve
+
+_LISTED_CELLS, _OVERLAP_POINTS, _PAIRS_LISTED = 400, 2000, 6
+_LEAST_OVERLAP = 0.01
+_INDICES = {
+    "normalised_partition_coefficient": ("Partition coefficient, normalised", "1 is crisp; 0 has collapsed"),
+    "partition_coefficient": ("Partition coefficient", "the mean of Σ u², from 1/k to 1"),
+    "partition_entropy": ("Partition entropy", "0 is crisp; ln k has collapsed"),
+    "xie_beni": ("Kernel Xie-Beni", "spread over the smallest gap between centres; lower is better"),
+    "fuzzy_silhouette": ("Fuzzy silhouette", "-1 to 1; Euclidean, so it undervalues rings and bands"),
+    "objective": ("Objective", "Σ w u^m d² over all rows"),
+}
+
+
+def fit_of(result: Result) -> dict[str, Any]:
+    report = result.report
+    sweep, history, indices = report["sweep"] or [], report["convergence"] or [], report.get("indices") or {}
+    tried, scores = ([entry[key] for entry in sweep] for key in ("n_clusters", "score"))
+    return {
+        "overlaps": _overlaps(result.model, report["cluster_sizes"]),
+        "convergence": curve(range(1, len(history) + 1), history, "iteration"),
+        "sweep": curve(tried, scores, "clusters", report["n_clusters"]),
+        "indices": [
+            (*words, indices[key]) for key, words in _INDICES.items() if indices.get(key) is not None
+        ],
+        "learned": {name: _cells(array) for name, array in report["learned"].items()},
+    }
+
+
+def _overlaps(fitted: Fitted, sizes: list[int]) -> list[tuple[int, int, float]]:
+    """The pairs of clusters that share most, with the cosine between their memberships."""
+    sample, held = thinned(fitted.summary, _OVERLAP_POINTS), np.flatnonzero(sizes)
+    u = np.nan_to_num(fitted.model.memberships(sample.points)[:, held], copy=False)
+    u *= np.sqrt(sample.weights / sample.weights.max())[:, None]
+    u /= np.maximum(np.linalg.norm(u, axis=0), 1e-15)
+    shared = np.triu(u.T @ u, 1)
+    nearest = shared.argmax(axis=1) if len(held) else held
+    pairs = [(int(held[a]), int(held[b]), float(shared[a, b])) for a, b in enumerate(nearest)]
+    pairs = [pair for pair in pairs if pair[2] >= _LEAST_OVERLAP]
+    return sorted(pairs, key=lambda pair: -pair[2])[:_PAIRS_LISTED]
+
+
+def _cells(values: Any) -> dict[str, Any]:
+    table = np.atleast_2d(np.array(values, float))
+    table = table.reshape(len(table), -1)
+    shown = table[: max(1, _LISTED_CELLS // min(table.shape[1], 20)), :20]
+    return {"rows": shown.tolist(), "shape": np.shape(values), "cut": shown.size < table.size}
