@@ -146,7 +146,7 @@ def _pieces(
                 continue
             text = typed.cast(pa.string()) if column.kind else pa.nulls(len(typed), pa.string())
             waiting[place].append((text := text.filter(labelled), clusters))
-            n_bytes[place] += text.nbytes
+            n_bytes[place] += _weight(text)
             n_rows[place] += len(text)
             if n_bytes[place] >= PIECE_BYTES or n_rows[place] >= PIECE_ROWS:
                 yield piece(place)
@@ -172,6 +172,14 @@ def _steps(
             # At most 4,096 rows, so that a sudden run of long documents is still light.
             step, done = int(np.clip(PIECE_BYTES / (1 + row_bytes), 64, 4096)), done + box.size
         scan.progress.advance(1)
+
+
+def _weight(text: Any) -> int:
+    """Its bytes, and more for those of wide characters, each of which may start phrases of its own."""
+    n_bytes, n_characters = (
+        pc.sum(length(text)).as_py() or 0 for length in (pc.binary_length, pc.utf8_length)
+    )
+    return 4 * len(text) + n_bytes + 4 * (n_bytes - n_characters)
 
 
 def _positions(rows: Array, wanted: Array) -> Array:

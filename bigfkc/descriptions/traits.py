@@ -46,11 +46,12 @@ def number_traits(
             sides = [(x[side], weights[side]) for side in (here, others[::stride])]
             trait = {"column": measures.names[int(column)], "value": None, "score": score}
             trait |= _contrast(sides, measures.kind(int(column)), above, under) | {"gap": round(gap, 4)}
-            if not measures.is_dense:
-                trait |= _shares([(part != 0, mass) for part, mass in sides])
-            elif trait["kind"] == "number" and _is_flag(x):
-                state, known = int(above > under), [(np.rint(a[a == a]), b[a == a]) for a, b in sides]
-                trait |= {"value": str(state)} | _shares([(part == state, mass) for part, mass in known])
+            known = [(part[np.isfinite(part)], mass[np.isfinite(part)]) for part, mass in sides]
+            if measures.is_dense and trait["kind"] == "number" and _is_flag(x):
+                state = int(above > under)
+                trait |= {"value": str(state)} | _shares([(np.rint(a) == state, mass) for a, mass in known])
+            elif not measures.is_dense or {*trait["quartiles"], *trait["quartiles_elsewhere"]} == {0}:
+                trait |= _shares([(part != 0, mass) for part, mass in known])
             found.append(trait)
     return traits
 

@@ -107,6 +107,17 @@ def test_any_scheduler_gives_the_same_answer(tmp_path, small_blocks, monkeypatch
     assert all(len(cluster["borderline"]) == 5 for cluster in one["clusters"])
 
 
+def test_columns_share_one_allowance_for_their_counts(table, monkeypatch):
+    y, _, result = table
+    monkeypatch.setattr(columns, "WAITING_BYTES", 4000)
+    monkeypatch.setattr(columns, "COUNTS_BYTES", 20_000)
+    read, gathered = columns.read_columns, []
+    monkeypatch.setattr(columns, "read_columns", lambda *given: gathered.extend(read(*given)) or gathered)
+    traits = by_class(result, y, using="text,id,plan")[2]["traits"]
+    assert sum(column.counts.nbytes for column in gathered) <= 20_000
+    assert {trait["value"]: trait["share"] for trait in traits} == {"gold": 1, "délivery": 1}
+
+
 def test_long_documents_are_read_and_shown_in_part(tmp_path):
     y, frame = tickets(60)
     frame["text"] += " and so on" * 2000 + np.array(TOPICS)[y] + "unread"

@@ -21,6 +21,10 @@ function markMatches(card, patterns) {
     const pieces = any ? part.textContent.split(any) : [part.textContent];
     part.replaceChildren(...pieces.map((text, i) => (i % 2 ? make("mark", { className: "match", textContent: text }) : text)));
   }
+  // Folded rows are opened if a word is found nowhere else.
+  const inSight = all(".own:not(details *)", card).map((part) => part.textContent).join("\n");
+  const needsFolded = patterns.some((pattern) => !new RegExp(pattern, "iu").test(inSight)), folded = one("details", card);
+  if (folded && needsFolded !== folded.classList.contains("searched")) folded.open = folded.classList.toggle("searched");
 }
 
 function showCards() {
