@@ -100,7 +100,7 @@ def write_inputs():
         raster.write(planes)
     bands = {name: (("y", "x"), plane) for name, plane in zip("abc", planes, strict=True)}
     xr.Dataset(bands, {"y": np.arange(10.0), "x": np.arange(12.0)}).to_zarr("cube.zarr", consolidated=False)
-    roomy = rng.standard_normal((600, 8)) + 6 * np.eye(8)[np.arange(600) % 3]
+    roomy = rng.standard_normal((600, 8)) + 6 * np.eye(8)[np.arange(600) % 6]
     roomy[-10:] += 40
     np.save("roomy.npy", roomy.astype("float32"))
     hours = pd.Timestamp("2020-01-01") + pd.to_timedelta(8 * y + rng.random(120), "h")
@@ -118,6 +118,8 @@ def write_results(first_release):
         bigfkc.export(f"results/{name}", f"results/{name}.csv")
     bigfkc.predict("results/graph", "x.zarr", "results/predicted")
     bigfkc.update("results/graph", "x.zarr", "results/updated", decay=0.5)
+    if not first_release:
+        bigfkc.update("results/sp-top", "x.zarr", "results/refitted")
     import_module("bigfkc.strategies.plan" if first_release else "bigfkc.engine.plan")._BLOCK_ROWS = 30
     stopped = {}
     for name, (options, phase) in UNFINISHED.items():
