@@ -11,7 +11,7 @@ test: .venv/installed-dev
 
 # A short test on the lowest versions that pyproject.toml allows, in an environment of their own.
 # Beside anndata's array_api_compat, scikit-learn 1.6 imports its estimator checks only with SCIPY_ARRAY_API set.
-LOWEST_TESTS := tests/released tests/storage tests/numerics tests/estimators tests/runtime/test_cluster.py
+LOWEST_TESTS := tests/released tests/storage tests/numerics tests/neighbours tests/estimators tests/runtime/test_cluster.py
 
 test-lowest: $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv

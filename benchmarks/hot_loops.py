@@ -16,8 +16,9 @@ from bigfkc.engine.strategies.coresets import leaf_size
 from bigfkc.kernels.classic import Gaussian
 from bigfkc.kernels.pairwise import Expansion
 from bigfkc.model import KernelModel
+from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.gaussian import GaussianSums
 from bigfkc.storage.blocks import Blocks
 

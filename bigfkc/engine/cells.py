@@ -7,17 +7,20 @@ from typing import Self
 import numpy as np
 
 from bigfkc.metrics.indices import thinned
+from bigfkc.neighbours.k_means import k_means
 from bigfkc.numerics.centring import FARTHEST, Centring, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
+from bigfkc.numerics.groups import group_means, without_gaps
 from bigfkc.numerics.lanes import WIDTH, compiled, fma, greater, lesser, load, new_tile, splat, store
 from bigfkc.numerics.products import Products
 from bigfkc.numerics.seeding import nearest_seeds
+from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
 _MOST_VALUES = 2**15  # in all the centres, since every row meets each of them
 _LIGHTEST = 0.1  # of the mean cell's weight
-_ROUNDS = 3
+_ROUNDS = 2
 _WIDE = 100  # features; so many in a tile of rows no longer fit the nearest cache
 
 
@@ -36,15 +39,12 @@ class Cells(Value, name="cells"):
         frame, shares = Centring.of(data.points), data.weights / data.weights.sum()
         points = frame.precisely(data.points)
         cell_of = nearest_seeds(lambda seeds: sq_distances(points, points[seeds]), shares, count, rng)
-        for _ in range(_ROUNDS):
-            mass = np.zeros((count, len(points)))
-            mass[cell_of, np.arange(len(points))] = shares
-            mass = mass[mass.any(axis=1)]
-            totals = mass.sum(axis=1)
-            centres = mass @ points / totals[:, None]
-            cell_of = sq_distances(points, centres).argmin(axis=1)
+        framed = points.astype(np.float32)
+        seeds = group_means(framed, shares, without_gaps(cell_of))
+        centres, cell_of = k_means(framed, shares, seeds, _ROUNDS, Stages())
+        totals = np.bincount(cell_of, shares)
         least = min(max(_LIGHTEST / count, (fewest - 0.5) * np.median(shares)), totals.max())
-        return cls(frame, centres[totals >= least].astype(np.float32))
+        return cls(frame, centres[totals >= least])
 
     def __call__(self, points: Array) -> Array:
         """Each point's squared distance to the nearest cell, in the frame."""

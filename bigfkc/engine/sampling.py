@@ -15,10 +15,11 @@ from bigfkc.engine.plan import point_bytes
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, Usable, no_usable_rows
 from bigfkc.engine.scan import WAVE_BYTES, Scan, keyed_rng
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.lanes import compiled
-from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array, Value
 
 _ROUGH_CENTRES = 32

@@ -18,8 +18,9 @@ from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.coresets import condensed_batches, within_clusters
 from bigfkc.engine.strategies.single_pass import SinglePass
 from bigfkc.model import Model
+from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.protocol import Arrivals, Extensible
 from bigfkc.values import Array

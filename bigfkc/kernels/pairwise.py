@@ -9,8 +9,9 @@ import numpy as np
 
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.kernels.features import FeatureSpace
+from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.tiles import by_tiles

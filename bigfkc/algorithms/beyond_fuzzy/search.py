@@ -13,10 +13,11 @@ import numpy as np
 from bigfkc.algorithms.base import Count, KernelCore
 from bigfkc.algorithms.loop import P
 from bigfkc.model import Model
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.exact import Neighbours
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.coreset import Coreset, coreset_of
-from bigfkc.numerics.neighbours import Neighbours
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 

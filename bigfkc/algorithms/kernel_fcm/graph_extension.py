@@ -12,11 +12,12 @@ from bigfkc.algorithms.kernel_fcm.graph_model import GraphModel
 from bigfkc.kernels.graph.grafting import grafted
 from bigfkc.kernels.graph.kernel import GraphCentres
 from bigfkc.kernels.graph.landmarks import N_BLENDED, Landmarks
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.exact import Neighbours
 from bigfkc.notes import Choice
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import distinct, sq_distances, sq_norms, unit_rows
-from bigfkc.numerics.inverted_file import group_means
-from bigfkc.numerics.neighbours import Neighbours
+from bigfkc.numerics.groups import group_means
 from bigfkc.protocol import Arrivals
 from bigfkc.values import Array
 

@@ -11,13 +11,14 @@ import numpy as np
 from bigfkc.algorithms.base import BuiltIn, Count, NonNegative
 from bigfkc.algorithms.spectral.similarity_graph import learned_parts
 from bigfkc.model import Model
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.exact import Neighbours
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
 from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.merging import merged
-from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.numerics.seeding import crisp, nearest_seeds
 from bigfkc.numerics.tiles import by_tiles
 from bigfkc.protocol import Problem

@@ -13,11 +13,11 @@ import numpy as np
 from bigfkc.engine.drift.reference import Seen
 from bigfkc.metrics.separation import has_valley, overlap
 from bigfkc.metrics.shares import beyond_chance
+from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.components import components
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import distinct, sq_norms
-from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array
 
 _AXES = 64

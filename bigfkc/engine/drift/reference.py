@@ -11,10 +11,10 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import tile_rows
 from bigfkc.metrics.shares import effective_count
 from bigfkc.model import Model
+from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
-from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array
 
 _ROWS_PER_CLUSTER = 32  # that thinning leaves to a rare cluster

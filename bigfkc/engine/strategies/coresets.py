@@ -14,7 +14,8 @@ from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.tree import FAN_IN, raw_rows_draw, reduce_as_tree
 from bigfkc.model import Model
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Stages
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout

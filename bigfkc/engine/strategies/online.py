@@ -6,7 +6,8 @@ from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.coresets import carried_forward, condensed_batches
 from bigfkc.engine.strategies.streaming import Streamed, Streaming
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.numerics.coreset import Coreset
 
 
 class Online(Streaming):

@@ -11,7 +11,7 @@ from scipy import linalg
 from bigfkc.kernels.graph.dimension import FEW_DIMENSIONS, dimension_from_afar
 from bigfkc.kernels.graph.hierarchy import Hierarchy
 from bigfkc.numerics.distances import sq_distances
-from bigfkc.numerics.inverted_file import group_means
+from bigfkc.numerics.groups import group_means
 from bigfkc.numerics.seeding import crisp
 from bigfkc.values import Array
 

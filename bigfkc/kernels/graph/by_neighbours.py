@@ -15,10 +15,13 @@ from bigfkc.kernels.graph.projection import Projection
 from bigfkc.kernels.graph.structure import MOST_TRACED, Search, Structure, chosen_count
 from bigfkc.kernels.graph.valleys import has_valley
 from bigfkc.kernels.graph.voters import Voters
+from bigfkc.neighbours.inverted_file import InvertedFile
+from bigfkc.neighbours.k_means import k_means, nearest_of
+from bigfkc.neighbours.lists import Lists
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
-from bigfkc.numerics.inverted_file import InvertedFile, group_means, k_means, nearest_of
+from bigfkc.numerics.groups import group_means
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
@@ -69,7 +72,7 @@ def _seeds(positions: Array, count: int, stages: Stages) -> Array:
     seeds = positions[: min(count, N_CELLS)]
     for wanted in np.diff(np.linspace(len(seeds), count, _SEEDING_ROUNDS + 1).astype(int)):
         if wanted:
-            d2 = sq_norms(positions - seeds[nearest_of(seeds, positions, stages)])
+            d2 = sq_norms(positions - seeds[nearest_of(Lists(seeds), positions, stages)])
             drawn = np.argsort(-d2 / np.arange(1, len(d2) + 1), kind="stable")[:wanted]
             seeds = np.r_[seeds, positions[drawn]]
     return seeds

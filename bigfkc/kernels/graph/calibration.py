@@ -11,7 +11,7 @@ from bigfkc.kernels.graph.landmark_graph import LandmarkGraph, Nearest
 from bigfkc.kernels.graph.landmarks import N_BLENDED, Landmarks
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, weighted_median
-from bigfkc.numerics.inverted_file import group_means
+from bigfkc.numerics.groups import group_means
 from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.seeding import crisp, nearest_seeds
 from bigfkc.values import Array

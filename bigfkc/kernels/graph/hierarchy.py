@@ -10,7 +10,7 @@ from scipy import sparse
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.kernels.graph.linkage import Merges, by_links, by_ward
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.inverted_file import group_means
+from bigfkc.numerics.groups import group_means
 from bigfkc.numerics.seeding import crisp
 from bigfkc.values import Array
 

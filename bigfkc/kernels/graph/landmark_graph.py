@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.exact import Neighbours
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances
-from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array
 
 _ROUNDS = 3  # of k-means

@@ -6,9 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from bigfkc.kernels.graph.projection import Projection
-from bigfkc.numerics.inverted_file import InvertedFile, Search
+from bigfkc.neighbours import Search
+from bigfkc.neighbours.exact import Neighbours
+from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.numerics.lanes import compiled
-from bigfkc.numerics.neighbours import Neighbours
 from bigfkc.values import Array, Value
 
 N_BLENDED = 4

@@ -18,8 +18,9 @@ from bigfkc.kernels.graph.points import SURE_JUMP, graph_points
 from bigfkc.kernels.graph.projection import N_AXES, WIDEST, Projection
 from bigfkc.kernels.graph.remote import RemoteGroups, with_groups
 from bigfkc.kernels.graph.structure import MOST_TRACED, Search, Structure
+from bigfkc.neighbours.condensing import cells_of
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.coreset import Coreset, cells_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 

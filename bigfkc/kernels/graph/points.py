@@ -3,11 +3,11 @@
 import numpy as np
 
 from bigfkc.kernels.graph.projection import Projection
+from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.numerics.centring import as_float
 from bigfkc.numerics.components import components
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances
-from bigfkc.numerics.inverted_file import InvertedFile
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.neighbours.lists import sq_lengths
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import draw
-from bigfkc.numerics.point_lists import sq_lengths
 from bigfkc.numerics.products import Products
 from bigfkc.values import Array, Value
 

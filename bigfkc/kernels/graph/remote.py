@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from bigfkc.kernels.graph.structure import Structure
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, unit_rows
 from bigfkc.values import Array
 

@@ -8,9 +8,11 @@ from scipy import sparse
 from bigfkc.kernels.graph.landmarks import Landmarks
 from bigfkc.kernels.graph.projection import Projection
 from bigfkc.kernels.graph.structure import Search
+from bigfkc.neighbours.inverted_file import InvertedFile
+from bigfkc.neighbours.k_means import in_parts
 from bigfkc.notes import Choice
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.inverted_file import InvertedFile, group_means, in_parts
+from bigfkc.numerics.groups import group_means
 from bigfkc.values import Array
 
 MOST_LANDMARKS = 2**17

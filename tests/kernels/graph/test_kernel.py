@@ -10,7 +10,8 @@ from sklearn.metrics import adjusted_rand_score
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.kernels.base import KernelSettings
 from bigfkc.kernels.graph.kernel import Graph
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Problem
 from bigfkc.values import flatten, rebuild
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from bigfkc.numerics.coreset import Coreset, coreset_of
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
 
 

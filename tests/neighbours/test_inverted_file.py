@@ -3,9 +3,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
+from bigfkc.neighbours.inverted_file import InvertedFile
+from bigfkc.neighbours.lists import NOT_FOUND, Lists
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.inverted_file import InvertedFile
-from bigfkc.numerics.point_lists import NOT_FOUND, Lists
 from bigfkc.numerics.products import Products
 from bigfkc.stages import Stages
 
@@ -20,7 +20,7 @@ def curved(n, width=12, seed=0):
 @pytest.mark.parametrize(("n_points", "width", "k"), [(1, 1, 1), (5, 3, 4), (33, 7, 2), (700, 48, 2)])
 def test_the_first_ranks_of_one_list_are_exact(n_points, width, k, by_products):
     points, rows = curved(n_points, width), curved(50, width, seed=1)
-    nearest, d2 = Lists(points, by_products=by_products).nearest(rows, k)
+    nearest, d2 = Lists(points, by_products=by_products)(rows, k)
     exact = cdist(rows, points, "sqeuclidean")
     assert_allclose(d2, np.sort(exact)[:, :k], rtol=1e-3, atol=1e-5)
     assert_allclose(d2, np.take_along_axis(exact, nearest, 1), rtol=1e-3, atol=1e-5)
@@ -28,7 +28,7 @@ def test_the_first_ranks_of_one_list_are_exact(n_points, width, k, by_products):
 
 def test_ranks_that_cannot_be_filled_say_so():
     points = curved(3)
-    nearest, d2 = Lists(points).nearest(points, 5)
+    nearest, d2 = Lists(points)(points, 5)
     assert_array_equal(nearest[:, 0], range(3))
     assert_array_equal(d2[:, [0, 3, 4]], [[0, NOT_FOUND, NOT_FOUND]] * 3)
 

@@ -64,7 +64,7 @@ class Lists:
             table[slots] = points[order]
         self._offsets.reshape(-1)[slots], self._table = offsets, in_lanes(table)
 
-    def nearest(
+    def __call__(
         self, rows: Array, k: int, probes: Array | None = None, to_centres: Array | None = None
     ) -> tuple[Array, Array]:
         """The numbers and squared distances of the k nearest in each row's `probes`, nearest first."""

@@ -3,21 +3,20 @@
 Which lists a row searches depends on that row alone.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from bigfkc.neighbours import Search
+from bigfkc.neighbours.k_means import in_parts, k_means, nearest_of
+from bigfkc.neighbours.lists import NOT_FOUND, Lists
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.point_lists import NOT_FOUND, Lists
+from bigfkc.numerics.groups import group_means
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
 _LEAST_PER_LIST, _FEWEST_KEPT = 96, 8
-_PART = 8192  # rows for one thread at a time
-
-Search = Callable[[Array, int], tuple[Array, Array]]  # from rows and k to numbers and squared distances
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +38,7 @@ class InvertedFile(Value, name="inverted-file"):
             n_lists, rounds = min(len(points) // _LEAST_PER_LIST, round(1.4 * len(points) ** 0.5)), 3
         few = points[rng.permutation(len(points))[: (10 * rounds) * max(n_lists, 1)]]
         centres = k_means(few, np.ones(len(few)), few[: max(n_lists, 1)], rounds, stages)[0]
-        used, list_of = np.unique(nearest_of(centres, points, stages), return_inverse=True)
+        used, list_of = np.unique(nearest_of(Lists(centres), points, stages), return_inverse=True)
         return cls(centres[used], list_of.astype(np.uint16), min(n_probes, len(used)))
 
     def with_more(self, points: Array, group_of: Array) -> Self:
@@ -52,21 +51,21 @@ class InvertedFile(Value, name="inverted-file"):
 
     def with_scattered(self, points: Array) -> Self:
         """Each further point joins the nearest list."""
-        nearest = Lists(self.centres).nearest(points, 1)[0][:, 0]
+        nearest = Lists(self.centres)(points, 1)[0][:, 0]
         return type(self)(self.centres, np.r_[self.list_of, nearest].astype(np.uint16), self.n_probes)
 
     def only(self, kept: Array, points: Array) -> Self:
         """For the points that the mask keeps. A list that is left all but empty would waste a probe."""
         counts = np.bincount(self.list_of[kept], minlength=len(self.centres))
         centres = self.centres[counts >= min(_FEWEST_KEPT, counts.max())]
-        nearest = Lists(centres).nearest(points[kept], 1)[0][:, 0]
+        nearest = Lists(centres)(points[kept], 1)[0][:, 0]
         return type(self)(centres, nearest.astype(np.uint16), min(self.n_probes, len(centres)))
 
     def over(self, points: Array, *, quick: bool = False) -> Search:
         """A quick search does half the arithmetic, but a row equal to a point is not quite at zero."""
         centres = Lists(self.centres, by_products=quick and _well_spaced(self.centres))
         lists = Lists(points, self.list_of, self.centres, by_products=quick)
-        return lambda rows, k: lists.nearest(rows, k, *centres.nearest(rows, self.n_probes))
+        return lambda rows, k: lists(rows, k, *centres(rows, self.n_probes))
 
     def among(self, points: Array, k: int, stages: Stages) -> tuple[Array, Array]:
         """Each point's k nearest others. Where the lists hold too few, the last one found is repeated."""
@@ -86,35 +85,4 @@ class InvertedFile(Value, name="inverted-file"):
 
 def _well_spaced(centres: Array) -> bool:
     """Whether products about the origin, in float32, still tell each centre from the next."""
-    return bool((sq_norms(centres) < 1e3 * Lists(centres).nearest(centres, 2)[1][:, 1].astype(float)).all())
-
-
-def in_parts(rows: Array) -> list[Array]:
-    return np.split(rows, range(_PART, len(rows), _PART))
-
-
-def nearest_of(centres: Array, points: Array, stages: Stages) -> Array:
-    lists = Lists(centres)
-    return np.concatenate(stages.map(lambda part: lists.nearest(part, 1)[0][:, 0], in_parts(points)))
-
-
-def k_means(
-    points: Array, weights: Array, centres: Array, rounds: int, stages: Stages
-) -> tuple[Array, Array]:
-    """The centres after some rounds, less any that lost all their points, and the centre of each point."""
-    for _ in range(rounds):
-        cell_of = without_gaps(nearest_of(centres, points, stages))
-        centres = group_means(points, weights, cell_of)
-    return centres, cell_of
-
-
-def without_gaps(numbers: Array) -> Array:
-    return (np.cumsum(np.bincount(numbers) > 0) - 1)[numbers]
-
-
-def group_means(points: Array, weights: Array, group_of: Array) -> Array:
-    """Float32 means of groups that are numbered without gaps."""
-    from scipy import sparse
-
-    shares = (weights / np.bincount(group_of, weights)[group_of]).astype(np.float32)
-    return sparse.csc_array((shares, group_of, np.arange(len(shares) + 1))) @ points
+    return bool((sq_norms(centres) < 1e3 * Lists(centres)(centres, 2)[1][:, 1].astype(float)).all())

@@ -1,0 +1,12 @@
+"""Nearest neighbours, and the k-means that is built on them.
+
+Every index is a `Search`: `Neighbours` is exact and prunes, `Lists` compares a row with every point, and an
+`InvertedFile` is approximate. Points and rows are float32, C-ordered and framed (see `Centring`).
+"""
+
+from collections.abc import Callable
+
+from bigfkc.values import Array
+
+# From rows and k to the numbers (int32) and squared distances of each row's k nearest points, nearest first.
+Search = Callable[[Array, int], tuple[Array, Array]]
