@@ -1,6 +1,7 @@
 """The options of a run, declared once for the command line, job files, `cluster()` and the estimators."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -29,6 +30,10 @@ def _names(value: Any) -> Any:
     if not names or "" in names or len(set(names)) < len(names):
         raise ValueError("give each name once")
     return names
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) or not hasattr(value, "__iter__") else list(value)
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
@@ -107,12 +112,31 @@ class LabelOptions(ResourceOptions):
     mask: Annotated[str | None, _AsText] = _option(
         None, "FILE", "A raster (0 or nodata is outside) or GeoJSON polygons. Rows outside are skipped."
     )
+    where: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] | None = _option(
+        None,
+        "'A=B'",
+        "Only the rows where a column is = != < <= > or >= a value, as in lang=de,fr. Repeats all hold.",
+    )
+    within: str | None = _option(
+        None, "RESULT:A,B", "Only the rows of these clusters of an earlier result on this input."
+    )
     missing: Annotated[Literal["skip", "error", "impute"], _AnyCase] = _option(
         "skip", "HOW", "For a row with a missing value: skip (the default), error, or impute from like rows."
     )
     top: Annotated[int, Field(ge=0)] | None = _option(
         None, "N", "Keep each row's N largest memberships; 0 keeps none. Default: all."
     )
+
+    @field_validator("within", mode="before")
+    @classmethod
+    def _result_and_clusters(cls, value: Any) -> str:
+        """In Python it may be a pair: a result or its path, and a cluster or several."""
+        if isinstance(value, tuple | list) and len(value) == 2:
+            clusters = ",".join(map(str, _one_or_more(value[1])))
+            value = f"{getattr(value[0], 'path', value[0])}:{clusters}"
+        if not (found := re.fullmatch(r"(.+):( *\d+ *(, *\d+ *)*)", str(value), re.S)):
+            raise ValueError("give a result's path, a colon and its clusters, as in first.zarr:0,3")
+        return f"{found[1]}:{','.join(map(str, sorted(set(map(int, found[2].split(','))))))}"
 
     @field_validator("feature_dim", mode="before")
     @classmethod
@@ -183,7 +207,14 @@ class Options(LabelOptions):
     exclude: Names | None = _option(None, "A,B", "Columns or variables to leave out.")
     should_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong together.")
     should_not_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong apart.")
-    known_labels: Any = _option(None, "FILE", "A CSV file of row,label pairs.")
+    known_labels: Any = _option(
+        None,
+        "FILE",
+        "Some rows' classes, by number or name: a CSV file of row,label pairs, or GeoJSON polygons.",
+    )
+    label_column: str | None = _option(
+        None, "NAME", "The column, obs column or polygon property of known labels. An empty cell is unknown."
+    )
     seed: Annotated[int, Field(ge=0, lt=2**63)] = _option(0, "N", "The seed of all randomness. Default: 0.")
 
     @field_validator("n_clusters", mode="before")

@@ -10,7 +10,8 @@ from bigfkc.options import Declared, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_REPEATABLE = ("keep", "layers", "level")
+# The options that may be repeated. Repeats of the first kind mean one list with commas.
+_JOINED, _LISTED = ("keep", "layers", "level"), ("where",)
 
 
 def flags_of(options: type[Declared]) -> Callable[[Command], Command]:
@@ -26,7 +27,9 @@ def flags_of(options: type[Declared]) -> Callable[[Command], Command]:
                 how |= {"is_flag": True}
             elif name == "params":
                 how |= {"multiple": True, "callback": _pairs}
-            elif name in _REPEATABLE:
+            elif name in _LISTED:
+                how |= {"multiple": True, "callback": lambda context, option, texts: texts or None}
+            elif name in _JOINED:
                 how |= {"multiple": True, "callback": lambda context, option, texts: ",".join(texts) or None}
             short = ["-k"] if name == "n_clusters" else []
             command = click.option(*short, flag(name), name, required=field.is_required(), **how)(command)

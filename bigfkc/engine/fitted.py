@@ -106,10 +106,21 @@ class Fitted(Value, name="fitted"):
     drawn_rows: Coreset | None = None  # prepared rows drawn from the data, if `summary` holds means instead
     first_labels: Array | None = None  # after an update: those that `drawn_rows` were given on arrival
     updated: Updated | None = None
+    given_names: tuple[str | None, ...] = ()  # of the first so many clusters
 
     @property
     def n_clusters(self) -> int:
         return self.model.n_clusters
+
+    @property
+    def names(self) -> list[str | None]:
+        """Each cluster's, from its known class or from an edit."""
+        return [*self.given_names, *[None] * (self.n_clusters - len(self.given_names))]
+
+    def called(self, cluster: int) -> str:
+        """For a message: its number, and any name."""
+        name = self.given_names[cluster] if cluster < len(self.given_names) else None
+        return f"{cluster} ({name})" if name else str(cluster)
 
     @property
     def m(self) -> float:

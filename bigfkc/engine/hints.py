@@ -2,82 +2,101 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.plan import Plan
+from bigfkc.engine.quotas import Lowest, equal_shares
+from bigfkc.engine.sampling import Draw, uniform_draws
 from bigfkc.errors import InputError
 from bigfkc.numerics.components import components
 from bigfkc.options import Options, flag
 from bigfkc.protocol import Core, Hints
-from bigfkc.storage.hint_files import read_pairs
+from bigfkc.storage.hint_files import checked_rows, read_pairs
+from bigfkc.storage.known_labels import KnownLabels, known_labels_of
+from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
 _PAIRWISE_CORES = ("ss-lsl", "ss-fleck", "ss-fcmk", "ss-rfcmk")
 TAKERS = {"should_link": _PAIRWISE_CORES, "should_not_link": _PAIRWISE_CORES, "known_labels": ("ss-kfcm",)}
+# How many known rows a core is shown: as many as its sample within these bounds, and some of every class.
+_FEWEST_SHOWN, _MOST_SHOWN, _MOST_SHOWN_VALUES, _SHOWN_OF_A_CLASS = 2000, 10_000, 2**24, 10
 
 
-def hints_for(options: Options, core: Core, n_rows: int) -> Hints:
-    given = {kind: getattr(options, kind) for kind in TAKERS if getattr(options, kind) is not None}
-    if not given:
-        return Hints()
-    for kind in given:
+@dataclass(frozen=True, eq=False)
+class Guidance:
+    hints: Hints = field(default_factory=Hints)  # that the core is shown
+    known: KnownLabels | None = None  # all of them, which the label pass obeys
+
+    @property
+    def fewest_clusters(self) -> int:
+        """That can hold the known labels, and a pair that belongs apart."""
+        return max(len(self.known.counts) if self.known else 1, 2 if len(self.hints.should_not_link) else 1)
+
+
+def guidance_for(
+    options: Options, core: Core, plan: Plan, data: Any, selection: Selection, source: Source
+) -> Guidance:
+    given = {kind: flag(kind) for kind in TAKERS if getattr(options, kind) is not None}
+    if options.label_column is not None:
+        given.setdefault("known_labels", "--label-column")
+    for kind, option in given.items():
         if kind not in core.accepted_hints:
             raise InputError(
-                f"The {core.name} algorithm ignores {flag(kind)}. "
+                f"The {core.name} algorithm ignores {option}. "
                 f"Leave it out, or set --algorithm to one that takes it: {', '.join(TAKERS[kind])}."
             )
-    most = options.cluster_range[1]
-    hints = Hints(**{kind: _checked(kind, _read(kind, given[kind], n_rows), n_rows, most) for kind in given})
-    if not hints.kinds:
-        names = " and ".join(map(flag, given))
+    if not given:
+        return Guidance()
+    layout, most, known = source.layout, options.cluster_range[1], None
+    found = {
+        kind: _pairs(kind, getattr(options, kind), layout.n_rows) for kind in given.keys() - {"known_labels"}
+    }
+    if "known_labels" in given:
+        known = known_labels_of(options.known_labels, options.label_column, data, selection, source)
+        _require_room(known, most, given["known_labels"])
+        found["known_labels"] = _shown(known, plan, layout.n_features)
+    if not (hints := Hints(**found)).kinds:
+        names = " and ".join(given.values())
         raise InputError(f"There are no hints in {names}. Give some, or use an algorithm that needs none.")
     _require_consistent(hints, most)
-    return hints
+    return Guidance(hints, known)
 
 
-def fewest_clusters(hints: Hints) -> int:
-    """That can hold the known labels, and a pair that belongs apart."""
-    return max(int(hints.known_labels[:, 1].max(initial=0)) + 1, 2 if len(hints.should_not_link) else 1)
+def _shown(known: KnownLabels, plan: Plan, n_features: int) -> Array:
+    """Pairs of a row and its label, equally many of each class. A row's draw depends on its number alone."""
+    room = min(int(np.clip(plan.sample_size, _FEWEST_SHOWN, _MOST_SHOWN)), _MOST_SHOWN_VALUES // n_features)
+    room = max(room, _SHOWN_OF_A_CLASS * int(np.count_nonzero(known.counts)))
+    drawn, key = Lowest(equal_shares(known.counts, room)), Draw.key_for(plan.seed, "known labels")
+    for numbers, labels in known.rows():
+        drawn.add(numbers, labels, uniform_draws(numbers, key))
+    numbers, labels, _ = drawn.chosen()
+    return np.c_[numbers, labels][np.argsort(numbers)]
 
 
-def _read(kind: str, source: Any, n_rows: int) -> Array:
-    if isinstance(source, str | os.PathLike):
-        return read_pairs(source, flag(kind))
-    labelled = kind == "known_labels"
-    if isinstance(source, Mapping | set | frozenset):
-        source = list(source.items() if isinstance(source, Mapping) else source)
-    try:
-        values = np.asarray(source, np.float64)
-    except (TypeError, ValueError):
-        raise InputError(f"{flag(kind)} must be a CSV file or pairs of whole numbers.") from None
-    if labelled and values.shape == (n_rows,):
-        rows = np.flatnonzero((values != -1) & ~np.isnan(values))
-        return np.c_[rows, values[rows]]
-    if values.size and values.shape[1:] != (2,):
-        vector = f", or one label for each of the {n_rows:,} rows with -1 for unknown" if labelled else ""
-        raise InputError(f"{flag(kind)} has shape {values.shape}. Give pairs, shape (n, 2){vector}.")
-    return values.reshape(-1, 2)
+def _require_room(known: KnownLabels, n_clusters: int, option: str) -> None:
+    if (needed := len(known.counts)) <= n_clusters:
+        return
+    if known.names:
+        raise InputError(f"{option} names {needed:,} classes. Raise --clusters to {needed} or more.")
+    raise InputError(
+        f"{option} gives the label {needed - 1}, which is out of range. Number the labels from 0 to "
+        f"{n_clusters - 1}, or raise --clusters."
+    )
 
 
-def _checked(kind: str, pairs: Array, n_rows: int, n_clusters: int) -> Array:
-    """Distinct, sorted pairs of integers."""
-    if len(broken := pairs[~np.isfinite(pairs) | (pairs != np.round(pairs))]):
-        raise InputError(f"{flag(kind)} holds {broken[0]}, which is not a whole number.")
-    rows = pairs[:, 0] if kind == "known_labels" else pairs
-    if len(outside := rows[(rows < 0) | (rows >= n_rows)]):
-        raise InputError(
-            f"{flag(kind)} names row {outside[0]:.0f}, which is out of range: "
-            f"the input's rows are numbered from 0 to {n_rows - 1}."
-        )
-    if kind != "known_labels":
-        pairs = np.sort(pairs, axis=1)
-    elif len(outside := pairs[(pairs[:, 1] < 0) | (pairs[:, 1] >= n_clusters)]):
-        raise InputError(
-            f"{flag(kind)} gives row {outside[0, 0]:.0f} the label {outside[0, 1]:.0f}, which is out of "
-            f"range. Number the labels from 0 to {n_clusters - 1}, or raise --clusters."
-        )
-    return np.unique(pairs.astype(np.int64), axis=0)
+def _pairs(kind: str, given: Any, n_rows: int) -> Array:
+    """Distinct, sorted pairs of rows."""
+    if isinstance(given, str | os.PathLike):
+        given = read_pairs(given, flag(kind))
+    elif isinstance(given, Mapping | set | frozenset):
+        given = list(given.items() if isinstance(given, Mapping) else given)
+    pairs = checked_rows(given, n_rows, flag(kind))
+    if pairs.size and pairs.shape[1:] != (2,):
+        raise InputError(f"{flag(kind)} has shape {pairs.shape}. Give pairs, shape (n, 2).")
+    return np.unique(np.sort(pairs.reshape(-1, 2), axis=1), axis=0)
 
 
 def _require_consistent(hints: Hints, n_clusters: int) -> None:

@@ -16,8 +16,9 @@ from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, listing
 from bigfkc.metrics.statistics import Statistics
-from bigfkc.model import LEAVES, Model, Output
+from bigfkc.model import LEAVES, Answer, Model, Output
 from bigfkc.numerics.largest import largest
+from bigfkc.numerics.seeding import crisp
 from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays
 from bigfkc.values import Array
 
@@ -87,6 +88,8 @@ class Labeller:
         points = self.preparation(tile.values)
         few = self.top is not None and DISTANCES.name not in wanted
         answer = self.model.shortlisted(points, self.top or 1) if few else self.model.answer(points)
+        if LABELS.name in tile.given:
+            answer = _obeying(answer, tile.given[LABELS.name])
         d2, u = answer.sq_distances, answer.memberships
         summands = self.preparation.summands(tile.values)
         labels = statistics.add(summands, tile.numbers, tile.weights, d2, u, self.model.m, answer.listed)
@@ -105,6 +108,21 @@ class Labeller:
                 clusters = np.take_along_axis(answer.listed, clusters, axis=1)
             values |= {MEMBERSHIPS.name: kept, MEMBERSHIP_CLUSTERS.name: clusters}
         return values
+
+
+def _obeying(answer: Answer, known: Array) -> Answer:
+    """A row that the model puts in another cluster than its known one belongs wholly to the known one."""
+    rows, u, listed = np.flatnonzero(known >= 0), answer.memberships, answer.listed
+    columns = known[rows]
+    if listed is not None:  # a class that a row does not list takes the last place in its list
+        listed, is_known = listed.copy(), listed[rows] == known[rows, None]
+        columns = np.where(is_known.any(axis=1), is_known.argmax(axis=1), listed.shape[1] - 1)
+        listed[rows, columns] = known[rows]
+    if not (astray := u[rows].astype(np.float32).argmax(axis=1) != columns).any():
+        return answer
+    u = u.copy()
+    u[rows[astray]] = crisp(columns[astray], u.shape[1])
+    return replace(answer, memberships=u, listed=listed)
 
 
 def spread(values: Array, mask: Array | None, fill: object) -> Array:

@@ -6,22 +6,37 @@ from bigfkc.engine.plan import PILOT_ROWS
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw, draw_candidates
 from bigfkc.engine.scan import Scan, keyed_rng
+from bigfkc.storage.row_codes import slabs
+from bigfkc.storage.source import Source
+from bigfkc.values import Array
 
 RUN_ROWS = 64  # consecutive; each run costs at most a chunk or two of reading
 
 
 def read_pilot(scan: Scan, seed: int) -> Usable:
     """Which rows depends on their numbers alone, so the chunking makes no difference."""
-    n_rows = scan.source.layout.n_rows
+    n_rows = scan.source.layout.n_inside
     numbers = np.arange(min(n_rows, PILOT_ROWS))
     if n_rows > PILOT_ROWS:
         edges = np.arange(PILOT_ROWS // RUN_ROWS + 1) * n_rows // (PILOT_ROWS // RUN_ROWS)
         starts = keyed_rng(seed, "pilot").integers(edges[:-1], edges[1:] - RUN_ROWS, endpoint=True)
         numbers = (starts[:, None] + np.arange(RUN_ROWS)).ravel()
+    if scan.source.layout.rows_masked:
+        numbers = _among_those_inside(scan.source, numbers)
     pilot = scan.gather("pilot", numbers).weighty()
-    if len(pilot) < len(numbers) // 8 or not len(pilot):  # most of the input is masked
+    if len(pilot) < len(numbers) // 8 or not len(pilot):  # most rows have a missing value
         phase = "searching for usable rows"
         found = draw_candidates(scan, Draw(PILOT_ROWS, Draw.key_for(seed, phase), None), phase)[0]
         rows = scan.gather("pilot", np.sort(found.numbers))
         return Usable(rows.values, np.ones(len(rows)), rows.numbers)  # the draw has applied the weights
     return pilot
+
+
+def _among_those_inside(source: Source, places: Array) -> Array:
+    """The numbers of the rows that come at these ascending places when those outside a mask are left out."""
+    found, before = [], 0
+    for first, box in slabs(source.layout.grid):
+        inside = np.flatnonzero(source.inside(box))
+        found.append(first + inside[places[(places >= before) & (places < before + len(inside))] - before])
+        before += len(inside)
+    return np.concatenate(found)

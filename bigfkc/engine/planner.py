@@ -18,11 +18,11 @@ _SAMPLE_VALUES, _CORESET_VALUES = 2**25, 2**22
 
 
 def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
-    n_rows, fewest = layout.n_rows, options.cluster_range[0]
+    n_rows, fewest = layout.n_inside, options.cluster_range[0]
     if n_rows < fewest:
         raise TooFewRowsError(
-            f"{layout.name} has only {n_rows} rows (n_samples={n_rows}), so it cannot have {fewest} distinct "
-            "ones. Lower -k."
+            f"{layout.name} has only {n_rows} rows to cluster (n_samples={n_rows}), so it cannot have "
+            f"{fewest} distinct ones. Lower -k."
         )
     defaults = _default_sizes(layout, core, fewest)
     strategy, choices = _strategy(options, layout, core, options.sample_size or defaults.sample)
@@ -76,7 +76,7 @@ def _default_sizes(layout: Layout, core: Core, n_clusters: int) -> Sizes:
         sample = min(core.sample_size, _SAMPLE_VALUES // width, affordable_points(n_clusters))
         coreset = CORESET_POINTS
     sample = max(sample, least)
-    return Sizes(sample, max(min(sample, coreset), least // 2), layout.n_rows)
+    return Sizes(sample, max(min(sample, coreset), least // 2), layout.n_inside)
 
 
 def _default_scale(options: Options, layout: Layout, core: Core) -> tuple[str, str]:
@@ -91,7 +91,7 @@ def _strategy(
     options: Options, layout: Layout, core: Core, sample_size: int
 ) -> tuple[Strategy, list[Choice]]:
     if options.strategy == "auto":
-        strategy, reason = automatic(layout.n_rows, sample_size, core)
+        strategy, reason = automatic(layout.n_inside, sample_size, core)
         choices = [Choice("strategy", strategy.name, reason)]
     else:
         strategy, choices = strategy_named(options.strategy, options.prototypes), []
@@ -99,11 +99,11 @@ def _strategy(
         not strategy.sees_all_rows
         or options.scale not in (None, "none")
         or options.metric != "euclidean"
-        or layout.n_rows != layout.n_features
+        or layout.n_inside != layout.n_features
     ):
         raise InputError(
             "A precomputed matrix must be square, and is clustered whole as it is: use --strategy exact "
-            f"and --scale none, and no --metric. This input is {layout.n_rows:,} × {layout.n_features:,}."
+            f"and --scale none, and no --metric. This input is {layout.n_inside:,} × {layout.n_features:,}."
         )
     strategy.check(core)
     return strategy, choices

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -23,12 +23,14 @@ class Usable:
     weights: Array  # float64; zero for a row that is labelled but not learned from
     numbers: Array  # ascending row numbers
     mask: Array | None = None  # which of the box's rows these are; None for all
+    given: dict[str, Array] = field(default_factory=dict)  # as in `Rows`
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, index: Array | slice) -> Self:
-        return type(self)(self.values[index], self.weights[index], self.numbers[index])
+        given = {name: array[index] for name, array in self.given.items()}
+        return type(self)(self.values[index], self.weights[index], self.numbers[index], given=given)
 
     def weighty(self) -> Self:
         return self if self.weights.all() else self[self.weights > 0]
@@ -81,9 +83,8 @@ class BlockRange:
             )
         if rows.inside is not None:
             mask = rows.inside if mask is None else mask & rows.inside
-        if mask is None or mask.all():
-            return Usable(rows.values, weights, numbers)
-        return Usable(rows.values[mask], weights[mask], numbers[mask], mask)
+        every = Usable(rows.values, weights, numbers, given=rows.given)
+        return every if mask is None or mask.all() else replace(every[mask], mask=mask)
 
 
 def _finite_rows(values: Any) -> Array | None:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.hints import fewest_clusters, hints_for
+from bigfkc.engine.hints import Guidance, guidance_for
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.listing import cluster_lister
@@ -20,9 +20,9 @@ from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.update import Folding, update_plan, updated
 from bigfkc.errors import InputError, listing
 from bigfkc.options import LabelOptions, Options
-from bigfkc.protocol import Core, Hints
+from bigfkc.protocol import Core
 from bigfkc.runtime.local import Threads
-from bigfkc.runtime.memory import usable_cores
+from bigfkc.runtime.memory import LIBRARY_BYTES, usable_cores
 from bigfkc.runtime.progress import log
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
@@ -33,20 +33,24 @@ from bigfkc.storage.source import Selection, Source
 from bigfkc.values import flatten
 
 
-def source_for(data: Any, options: LabelOptions, kinds: dict[str, str] | None = None) -> Source:
-    named = isinstance(options.weights, str)
-    selection = Selection(
+def selection_for(options: LabelOptions, kinds: dict[str, str] | None = None) -> Selection:
+    return Selection(
         options.array,
         options.columns,
         options.feature_dim,
-        options.weights if named else None,
+        options.weights if isinstance(options.weights, str) else None,
         mask=options.mask,
         all_columns=getattr(options, "all_columns", False),
         exclude=getattr(options, "exclude", None) or (),
         kinds=kinds,
+        label_column=getattr(options, "label_column", None),
     )
+
+
+def source_for(data: Any, options: LabelOptions, kinds: dict[str, str] | None = None) -> Source:
+    weights = None if isinstance(options.weights, str) else options.weights
     with listing_by(cluster_lister(options)):
-        source = retried(open_source)(data, selection, weights=None if named else options.weights)
+        source = retried(open_source)(data, selection_for(options, kinds), weights=weights)
     for note in source.layout.notes:
         log.info(note)
     return source.described(keeps_missing=True) if options.missing == "impute" else source
@@ -123,13 +127,16 @@ class Run:
     # The model, and the rows themselves if fitting has left all of them in memory.
     fit: Callable[[Scan], tuple[Fitted, Source | None]]
     learner: Learner | None = None
-    hints: Hints = field(default_factory=Hints)
+    guidance: Guidance = field(default_factory=Guidance)
 
     @classmethod
-    def clustering(cls, source: Source, options: Options, core: Core) -> Self:
-        n_rows, (fewest, most) = source.layout.n_rows, options.cluster_range
-        hints, plan = hints_for(options, core, n_rows), plan_for(options, source.layout, core)
-        fewest = max(fewest, min(fewest_clusters(hints), most))
+    def clustering(cls, data: Any, source: Source, options: Options, core: Core) -> Self:
+        """`data` is the input that `source` reads, which may hold known labels too."""
+        n_rows, (fewest, most) = source.layout.n_inside, options.cluster_range
+        plan = plan_for(options, source.layout, core)
+        guidance = guidance_for(options, core, plan, data, selection_for(options), source)
+        hints, names = guidance.hints, (guidance.known and guidance.known.names) or ()
+        fewest = max(fewest, min(guidance.fewest_clusters, most))
         most = max(fewest, min(most, strategy_of(plan).most_clusters(plan)))
         chooser = None if core.chooses_n_clusters or fewest == most else core_for(Options.parse({}))
         learner = Learner(
@@ -141,10 +148,13 @@ class Run:
 
         def fit(scan: Scan) -> tuple[Fitted, Source | None]:
             followed = scan.once("plan", lambda: plan)  # a resumed run follows the plan that it began with
-            return strategy_of(followed).fit(Fitting(scan, followed, learner, hints))
+            fitted, retained = strategy_of(followed).fit(Fitting(scan, followed, learner, hints))
+            return replace(fitted, given_names=names), retained
 
         memory = fitting_memory(plan, source, learner, options.top, len(hints.rows))
-        return cls(source, options, plan, most, Resources.of(options, memory), fit, learner, hints)
+        if guidance.known:
+            memory = replace(memory, libraries=LIBRARY_BYTES + guidance.known.library_bytes)
+        return cls(source, options, plan, most, Resources.of(options, memory), fit, learner, guidance)
 
     @classmethod
     def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
@@ -163,7 +173,7 @@ class Run:
         layout, k = source.layout, old.n_clusters
         plan = replace(update_plan(old), block_shape=blocks_for(layout, k, options.top).shape)
         learner = Learner(
-            core, (k, k), plan.seed, layout.n_rows, old.hints, old.pinned, plan.min_cluster_size
+            core, (k, k), plan.seed, layout.n_inside, old.hints, old.pinned, plan.min_cluster_size
         )
         learner = replace(learner, has_categories=layout.has_categories)
 
@@ -201,12 +211,15 @@ class Run:
         """Fit, unless an earlier attempt has `stored` the model, and set up the pass that applies it."""
         fitted, retained = (stored, None) if stored else self.fit(scan)
         labeller = labeller_of(fitted)
-        scan = replace(scan, blocks=self._label_blocks(labeller))
+        rows, known = retained or scan.source, self.guidance.known
+        scan = replace(
+            scan, source=known.beside(rows) if known else rows, blocks=self._label_blocks(labeller)
+        )
         if retained is None:
             yield Labelling(fitted, labeller, scan)
         else:  # rows that the fit has left in memory are labelled where they are
             with closing(Threads(scan.threads)) as here:
-                yield Labelling(fitted, labeller, replace(scan, source=retained, executor=here))
+                yield Labelling(fitted, labeller, replace(scan, executor=here))
 
     def _label_blocks(self, labeller: Labeller) -> Blocks:
         """Known only after the fit: many clusters, or a model's own outputs, make the blocks smaller."""

@@ -264,6 +264,11 @@ def _highest(priority: Array, count: int) -> Array:
     return np.argpartition(-priority, count)[:count] if len(priority) > count else np.arange(len(priority))
 
 
+def uniform_draws(numbers: Array, key: int) -> Array:
+    """One on (0, 1] for each row, which depends on nothing but its number and the key."""
+    return 1 / _priorities(numbers, np.ones(len(numbers)), np.uint64(key))
+
+
 @compiled
 def _priorities(numbers: Array, importance: Array, key: np.uint64) -> Array:
     priority = np.empty(len(numbers))

@@ -48,6 +48,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     columns: str | Sequence[str] | None = None
     all_columns: bool = False
     exclude: str | Sequence[str] | None = None
+    label_column: str | None = None
     scale: str | None = None
     missing: str = "skip"
     memory: int | str | None = None
@@ -77,7 +78,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         core, source = core_for(options), source_for(data, options)
         if is_named_frame(X) and data is not X:
             source = source.described(feature_names=tuple(X.columns))
-        self._fit(Run.clustering(source, options, core), lazy)
+        self._fit(Run.clustering(data, source, options, core), lazy)
         if lazy:
             self.n_features_in_ = self.model_.n_features
             self.__dict__.pop("feature_names_in_", None)
@@ -167,7 +168,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             X = self._as_numbers(X, reset=reset)
         elif reset:  # a frame of numbers is an array with names, and any other a table
             validate_data(self, X, reset=True, skip_check_array=True)
-            if not (self.columns or self.exclude or self.all_columns or declares_other_kinds(X)):
+            chosen = self.columns or self.exclude or self.all_columns or self.label_column
+            if not (chosen or declares_other_kinds(X)):
                 with suppress(TypeError, ValueError):
                     X = self._as_numbers(X, reset=True)
         elif not (self.model_.kinds or (self.model_.feature_names and is_named_frame(X))):
@@ -204,6 +206,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 warnings.warn(warning, ConvergenceWarning, stacklevel=3)
             self.model_: Fitted = model
             self.n_clusters_ = self._n_features_out = model.n_clusters
+            self.cluster_names_ = model.names
             self.n_iter_ = len(model.notes.history)
             self.cluster_centers_ = model.centres()
             self.labels_: Any = (lazily if lazy else gathered)(ready.scan, ready.labeller)

@@ -32,6 +32,8 @@ labels_
     Each row's cluster.
 n_clusters_
     How many there are.
+cluster_names_
+    The name of each one's known class, or None.
 cluster_centers_
     Their weighted means, in the input's units.
 n_iter_

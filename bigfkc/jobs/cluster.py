@@ -11,6 +11,7 @@ from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.run import Run, source_for
 from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
+from bigfkc.jobs.narrowing import narrowed, results_read
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, check_output, run_job
@@ -52,13 +53,16 @@ def cluster(
     exclude: str | Sequence[str] | None = None,
     should_link: Path | ArrayLike | None = None,
     should_not_link: Path | ArrayLike | None = None,
-    known_labels: Path | ArrayLike | Mapping[int, int] | None = None,
+    known_labels: Path | ArrayLike | Mapping[int, int | str] | None = None,
+    label_column: str | None = None,
     seed: int | None = None,
     array: str | None = None,
     columns: str | Sequence[str] | None = None,
     feature_dim: str | int | None = None,
     weights: str | ArrayLike | None = None,
     mask: Path | None = None,
+    where: str | Sequence[str] | None = None,
+    within: "str | tuple[Path | Result, int | Sequence[int]] | None" = None,
     missing: str | None = None,
     top: int | None = None,
     memory: int | str | None = None,
@@ -98,8 +102,10 @@ def cluster(
     with explained_faults():
         # A dry run needs no cluster, not even to list its input.
         opening = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
-        run = Run.clustering(_source(input, opening, ResultStore(location)), options, core)
-        job = Job("cluster", run, location, recorded_options(options, run.hints), progress, began=began)
+        source = narrowed(input, _source(input, opening, ResultStore(location)), options)
+        run = Run.clustering(input, source, options, core)
+        recorded = recorded_options(options, run.guidance)
+        job = Job("cluster", run, location, recorded, progress, results_read(options), began=began)
         if not dry_run:
             return run_job(job)
         from bigfkc.jobs.dry_run import dry_run_report

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.drift.reference import labels_of
 from bigfkc.engine.fitted import Fitted, Updated
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.errors import listing
@@ -18,7 +19,7 @@ _MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in th
 
 def with_todays_keys(report: dict[str, Any]) -> dict[str, Any]:
     """A stored report, with the keys that its release did not have."""
-    added = {"structure": None, "stability": None}
+    added = {"structure": None, "stability": None, "names": [None] * report["n_clusters"]}
     return report | {key: value for key, value in added.items() if key not in report}
 
 
@@ -43,6 +44,7 @@ def findings(
         "n_features": layout.n_features,
         "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
         "n_clusters": k,
+        "names": fitted.names,
         "levels": tree and sorted({*tree.levels, k}),
         "structure": trust and trust.structure,
         "stability": trust and trust.stability,
@@ -78,7 +80,7 @@ def findings(
         "hints_satisfied": None,
     }
     if fitted.pinned is not None:
-        labels = fitted.model.memberships(fitted.pinned.points).argmax(axis=1)
+        labels = labels_of(fitted.model, fitted.pinned.points)
         report["hints_satisfied"] = fitted.hints.satisfied(labels)
     return as_json(report)
 

@@ -23,6 +23,7 @@ _PATHS = (
     "should_not_link",
     "known_labels",
     "mask",
+    "within",
     "metrics_file",
 )
 

@@ -44,8 +44,11 @@ def selection_of(result: Finished, *, by_name: bool = False) -> Selection:
     columns, kinds = named and tuple(named), result.report.get("feature_kinds", {})
     if columns and len(columns) == len(names := result.report["feature_names"] or ()):
         kinds = {new: kinds[old] for new, old in zip(columns, names, strict=True) if old in kinds}
+    labels = options.get("label_column")
     chosen = {name: options[name] for name in ("all_columns", "exclude") if options.get(name) and not columns}
-    return Selection(options["array"], columns, options["feature_dim"], weights, **chosen, kinds=kinds)
+    return Selection(
+        options["array"], columns, options["feature_dim"], weights, **chosen, kinds=kinds, label_column=labels
+    )
 
 
 def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, Source]:

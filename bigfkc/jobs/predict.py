@@ -29,6 +29,8 @@ def predict(
     feature_dim: str | int | None = None,
     weights: str | ArrayLike | None = None,
     mask: Path | None = None,
+    where: str | Sequence[str] | None = None,
+    within: "str | tuple[Path | Result, int | Sequence[int]] | None" = None,
     missing: str | None = None,
     top: int | None = None,
     memory: int | str | None = None,

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.hints import Guidance
 from bigfkc.jobs.findings import as_json
 from bigfkc.options import LabelOptions, ResourceOptions
 from bigfkc.protocol import Core, Hints
-from bigfkc.storage.results.store import digest_of
+from bigfkc.storage.results.store import digest_of, digest_of_joined
 from bigfkc.values import Value
 
 _HINTS = tuple(vars(Hints()))
@@ -16,11 +17,15 @@ _PLAIN = (str, int, float, tuple, dict, type(None))
 _FIRST_DEFAULTS = [("sampling", "uniform")]  # that have changed since the release that did not list its own
 
 
-def recorded_options(options: LabelOptions, hints: Hints | None = None) -> dict[str, Any]:
+def recorded_options(options: LabelOptions, guidance: Guidance | None = None) -> dict[str, Any]:
     """Hints, weights in memory and a user's own core are recorded by their digests."""
     record = {name: value for name, value in options if name not in _UNRECORDED}
-    if hints is not None:
+    if guidance is not None:
+        hints = guidance.hints
         record |= {kind: digest_of(getattr(hints, kind)) if kind in hints.kinds else None for kind in _HINTS}
+        if known := guidance.known:  # all of them shape the result, and not only those that the core is shown
+            digest = digest_of_joined(np.c_[numbers, labels] for numbers, labels in known.rows())
+            record["known_labels"] = digest_of([digest, known.names]) if known.names else digest
     if not isinstance(options.weights, str | None):
         record["weights"] = {"in_memory": True}  # the source's fingerprint covers their values
     if isinstance(core := record.get("algorithm"), Core):

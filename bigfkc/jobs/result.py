@@ -174,6 +174,14 @@ class Result:
         return value
 
 
+def require_cluster(result: Result, cluster: int, option: str) -> None:
+    if not 0 <= cluster < (k := result.report["n_clusters"]):
+        raise InputError(
+            f"{option} names cluster {cluster}, but those of {result.path} run from 0 to {k - 1}. "
+            "`bigfkc describe` lists them."
+        )
+
+
 def read_header(path: "str | os.PathLike[str] | Location") -> tuple[ResultStore, dict[str, Any]]:
     store = ResultStore(locate(path))
     with explained_faults():

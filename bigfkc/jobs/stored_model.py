@@ -6,6 +6,7 @@ from typing import Any
 from bigfkc.engine.run import Run, matching_source
 from bigfkc.jobs.changes import Baseline, fail_if_drifted, require_scores
 from bigfkc.jobs.faults import explained_faults
+from bigfkc.jobs.narrowing import narrowed, results_read
 from bigfkc.jobs.recording import recorded_options
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, run_job
@@ -32,7 +33,8 @@ def run_from(
     with explained_faults():
         source, matched = _matching_source(data, options, earlier)
         recorded = {"model": earlier.header["model"]} | core_options(earlier) | recorded_options(matched)
-        run, reads = planned(source, matched), (earlier.store.location,)
+        run = planned(narrowed(data, source, matched), matched)
+        reads = (earlier.store.location, *results_read(options))
         result = run_job(Job(command, run, locate(output), recorded, progress, reads, Baseline(earlier)))
     if options.fail_on_drift:
         fail_if_drifted(result)

@@ -39,17 +39,20 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
     if selection.columns is not None and (selection.all_columns or selection.exclude):
         raise InputError("--columns names the columns itself. Leave out --all-columns and --exclude.")
     source = _open(data, selection)
-    if selection.exclude and source.layout.kinds is None:  # a table has left them out already
-        names = source.layout.feature_names or tuple(map(str, range(source.layout.n_features)))
-        excluded = set(positions(selection.exclude, names))
-        kept = tuple(name for position, name in enumerate(names) if position not in excluded)
+    names = source.layout.feature_names or tuple(map(str, range(source.layout.n_features)))
+    labels = [name for name in names if selection.is_label_column(name)]
+    if labels and selection.columns is not None:
+        raise InputError(f"The column {labels[0]!r} holds the known labels. Leave it out of --columns.")
+    if (selection.exclude or labels) and source.layout.kinds is None:  # a table has left them out already
+        excluded = set(positions(selection.exclude, names)) if selection.exclude else set()
+        kept = tuple(name for at, name in enumerate(names) if at not in excluded and name not in labels)
         source = _open(data, replace(selection, columns=kept, exclude=()))
     if weights is not None:
         # A last axis is not features here: weights have the shape of the labels.
         source = with_weights(source, _weights_source(weights, len(source.layout.grid)))
     if selection.mask is None:
         return source
-    from bigfkc.storage.masked import with_mask
+    from bigfkc.storage.formats.rasters.masks import with_mask
 
     return with_mask(source, locate(selection.mask))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from bigfkc.storage.blocks import Blocks, Box, Shape
+from bigfkc.storage.formats.columns import folded
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ class Selection:
     exclude: tuple[str, ...] = ()
     kinds: dict[str, str] | None = None  # by name, as a model reads them; it reads the others as numbers
     mask: str | None = None
+    label_column: str | None = None  # no feature, if the input has such a column
+
+    def is_label_column(self, name: str) -> bool:
+        return self.label_column is not None and folded(name) == folded(self.label_column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,7 @@ class Rows:
     values: Any  # (n, n_features): a NumPy array of real numbers or a SciPy CSR array; NaN where missing
     weights: Array | None = None  # (n,)
     inside: Array | None = None  # (n,); the other rows are skipped, whatever they hold
+    given: dict[str, Array] = field(default_factory=dict)  # outputs that are known already, by their names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +70,7 @@ class Layout:
     default_scale: str = "none"
     weighted: bool = False
     keeps_missing: bool = False  # whether a row with missing cells is usable, since they will be imputed
-    rows_masked: int = 0  # that lie outside --mask
+    rows_masked: int = 0  # that --mask, --where or --within leaves out
     notes: tuple[str, ...] = ()  # what was chosen on the user's behalf, for the log
     warnings: tuple[str, ...] = ()
     fingerprint: dict[str, Any] = field(default_factory=dict)  # JSON; see Source.fingerprint
@@ -135,6 +141,10 @@ class Source(ABC):
         layout = self.layout
         rows = max(blocks.rows, math.prod(map(min, layout.chunks, layout.grid)))
         return (blocks.rows + 2 * rows) * layout.n_features * layout.dtype.itemsize
+
+    def inside(self, box: Box) -> Array:
+        """Which of the box's rows no mask leaves out. The rows are not read for it."""
+        return np.ones(box.size, bool)
 
     def part(self, box: Box) -> "Source":
         """A source that can read at least this box. Data held in memory sends a worker no more than that."""

@@ -1,15 +1,29 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from bigfkc import InputError
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.engine.hints import TAKERS, hints_for
+from bigfkc.engine.hints import TAKERS, guidance_for
+from bigfkc.engine.planner import plan_for
 from bigfkc.options import Options
+from bigfkc.storage.inputs import open_source
+from bigfkc.storage.source import Selection
+from tests.support import stored
 
 
-def hints(core=None, n_clusters=3, **given):
-    core = core or ("ss-kfcm" if "known_labels" in given else "ss-lsl")
-    return hints_for(Options.parse({"n_clusters": n_clusters, **given}), CORES[core](), 10)
+def guidance(core=None, n_clusters=3, data=None, **given):
+    core = CORES[core or ("ss-kfcm" if given.keys() & {"known_labels", "label_column"} else "ss-lsl")]()
+    data, options = (
+        np.zeros((10, 2)) if data is None else data,
+        Options.parse({"n_clusters": n_clusters, **given}),
+    )
+    source = open_source(data)
+    return guidance_for(options, core, plan_for(options, source.layout, core), data, Selection(), source)
+
+
+def hints(**given):
+    return guidance(**given).hints
 
 
 @pytest.mark.parametrize(
@@ -59,6 +73,11 @@ def test_known_labels_take_three_forms(known):
         ({"should_link": [[1, 2.5]]}, "whole number"),
         ({"should_link": [1, 2, 3]}, "shape"),
         ({"known_labels": {1: 3}}, "label 3"),
+        ({"known_labels": dict(enumerate("abcd"))}, "4 classes"),
+        ({"known_labels": {1: 0.5}}, "neither a name nor a whole number"),
+        ({"known_labels": {1: -2}}, "label -2"),
+        ({"known_labels": {1: 0}, "label_column": "kind"}, "one of the two"),
+        ({"label_column": "kind"}, "Unknown --label-column column 'kind'"),
         ({"known_labels": [[1, 0], [1, 2]]}, "contradict.*row 1"),
         ({"should_link": [[1, 2], [2, 3]], "should_not_link": [[3, 1]]}, "contradict.*rows 1 and 3"),
         ({"should_not_link": [[4, 4]]}, "one row"),
@@ -80,3 +99,36 @@ def test_an_even_cycle_fits_two_clusters():
 def test_errors_name_the_cores_that_take_each_hint():
     for kind, names in TAKERS.items():
         assert set(names) == {name for name, core in CORES.items() if kind in core().accepted_hints}
+
+
+@pytest.mark.parametrize(
+    "known",
+    [
+        {1: "oak", 4: " ash, red"},
+        [None, "oak", "", np.nan, "ash, red", *[None] * 5],
+        pd.Series([None, "oak", None, None, "ash, red", *[None] * 5], dtype="category"),
+        pd.Series([None, "oak", None, None, "ash, red", *[None] * 5], dtype="string"),
+        b'row,name\n1,oak\n4,"ash, red"\n5,\n',
+        b',kind\n1,oak\n4,"ash, red"\n',
+    ],
+)
+def test_names_are_numbered_in_sorted_order(known, tmp_path):
+    if isinstance(known, bytes):
+        (tmp_path / "known.csv").write_bytes(known)
+    found = guidance(known_labels=tmp_path / "known.csv" if isinstance(known, bytes) else known)
+    assert (found.known.names, found.hints.known_labels.tolist()) == (("ash, red", "oak"), [[1, 1], [4, 0]])
+
+
+def test_whole_numbers_in_a_text_file_keep_their_values(tmp_path):
+    (path := tmp_path / "x.csv").write_text("a,kind\n0.5,2.0\n1.5,NA\n2.5,\n3.5,0.0\n")
+    found = guidance(data=path, label_column="Kind")
+    assert (found.known.names, found.hints.known_labels.tolist()) == (None, [[0, 2], [3, 0]])
+
+
+def test_a_core_is_shown_a_balanced_few_of_many_known_rows_whatever_the_chunks(tmp_path):
+    y = np.repeat([0, 1, 2], [30_000, 20_000, 30]).astype("int8")
+    x, options = np.zeros((len(y), 1), "float32"), {"known_labels": y, "sample_size": 100}
+    shown = [hints(data=stored(tmp_path / str(n), x, n), **options).known_labels for n in (7000, 50_030)]
+    assert np.array_equal(*shown) and np.array_equal(y[shown[0][:, 0]], shown[0][:, 1])
+    assert np.bincount(shown[0][:, 1]).tolist() == [985, 985, 30]
+    assert not np.array_equal(shown[0], hints(data=x, seed=1, **options).known_labels)

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from rasterio import warp
 
 from bigfkc.errors import InputError
-from bigfkc.storage import masked
+from bigfkc.storage.formats.rasters import masks
 from tests.storage.formats.reading import blocks_of, opened
 from tests.storage.formats.scenes import CRS, SCENE, geotiff
 
@@ -22,7 +22,7 @@ INSIDE[8:12, 10:14] = False
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(masked, "TILE", (8, 16))
+    monkeypatch.setattr(masks, "TILE", (8, 16))
 
 
 def ring(top, bottom, left, right):

@@ -52,7 +52,9 @@ class Approx(SampleAndExtend):
         scan, core = fitting.scan, learner.core
         assert isinstance(core, Refinable)
         model = scan.once("sample model", lambda: learner.final(scan, sample, start))
-        return _refined(scan, core, preparation, model, sample)
+        probed = sample or learner.pinned  # every row may be hinted
+        assert probed is not None
+        return _refined(scan, core, preparation, model, probed)
 
 
 def _refined(scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Coreset) -> Model:

@@ -1,11 +1,13 @@
 """What a strategy is, and what it is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
+from bigfkc.engine.drift.reference import labels_of
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
@@ -18,6 +20,7 @@ from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.coresets import within_clusters
 from bigfkc.errors import InputError
 from bigfkc.model import Model
+from bigfkc.notes import Notes
 from bigfkc.numerics.centring import narrowest
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.options import Options
@@ -25,6 +28,8 @@ from bigfkc.protocol import Core, Hints
 from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
+
+_MANY_BROKEN = 0.05  # of the hints
 
 
 @dataclass(frozen=True)
@@ -77,25 +82,35 @@ class Fitting:
         return self.scan.once("pilot", read)
 
     def hinted_learner(self, preparation: Preparation) -> Learner:
-        def read() -> Coreset:
-            rows = self.scan.gather("reading hinted rows", self.hints.rows).weighty()
-            if len(unusable := np.setdiff1d(self.hints.rows, rows.numbers)):
-                raise InputError(
-                    f"A hint names row {unusable[0]}, which has a missing value or no weight. "
-                    "Remove that hint."
-                )
-            return Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
+        """A known row that cannot be learned from is left out. One of a pair is refused."""
+        hints = self.hints
 
-        if not self.hints.kinds:
+        def read() -> tuple[Hints, Coreset]:
+            rows = self.scan.gather("reading hinted rows", hints.rows).weighty()
+            usable = replace(
+                hints, known_labels=hints.known_labels[np.isin(hints.known_labels[:, 0], rows.numbers)]
+            )
+            if len(unusable := np.setdiff1d((usable if usable.kinds else hints).rows, rows.numbers)):
+                raise InputError(
+                    f"A hint names row {unusable[0]}, which has a missing value or no weight, or is left "
+                    "out. Give hints for other rows, or use --missing impute."
+                )
+            return usable.compacted(), Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
+
+        if not hints.kinds:
             return self.learner
-        return replace(self.learner, hints=self.hints.compacted(), pinned=self.scan.once("hinted rows", read))
+        usable, pinned = self.scan.once("hinted rows", read)
+        return replace(self.learner, hints=usable, pinned=pinned)
 
     def fitted(
         self, preparation: Preparation, learner: Learner, model: Model, points: Coreset, rows: Coreset | None
     ) -> Fitted:
         """The model was fitted on `points`. `rows` are raw ones, perhaps the same, for the outlier scores."""
         layout, whole_rows = self.scan.source.layout, learner.core.takes_dissimilarities
-        rows = learner.pinned if rows is not None and not len(rows) else rows  # every row may be hinted
+        if learner.pinned is not None:
+            model = model.noting(
+                Notes(warnings=tuple(self._doubts_of_hints(model, learner.hints, learner.pinned)))
+            )
         return Fitted(
             preparation,
             model,
@@ -110,6 +125,19 @@ class Fitting:
             else None,
             drawn_rows=None if rows is points else rows,
         )
+
+    def _doubts_of_hints(self, model: Model, used: Hints, pinned: Coreset) -> Iterator[str]:
+        if lost := len(self.hints.known_labels) - len(used.known_labels):
+            yield (
+                f"{lost:,} of {len(self.hints.known_labels):,} known rows have a missing value or no weight, "
+                "and did not steer the fit."
+            )
+        if (broken := 1 - used.satisfied(labels_of(model, pinned.points))) > _MANY_BROKEN:
+            kept = " Known rows keep their classes here, but predict would label them otherwise."
+            yield (
+                f"The fitted clusters break {broken:.0%} of the hints.{kept * bool(len(used.known_labels))} "
+                "Check the hints, or use features that tell those rows apart."
+            )
 
 
 class Strategy(ABC):

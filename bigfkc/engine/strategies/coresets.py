@@ -64,10 +64,10 @@ class TreeSizes:
         wanted = max(_BATCHES * plan.batch_size, 2 * plan.sample_size)
         leaf = min(_leaf_size(blocks, n_clusters), wanted)
         node = max(leaf, min(_CHEAP_VALUES // point_width(layout), _CHEAP_POINTS))
-        return cls(wanted, layout.n_rows, blocks.rows, leaf, node, plan.sample_size)
+        return cls(wanted, layout.n_inside, blocks.rows, leaf, node, plan.sample_size)
 
     def leaf(self, rows: int) -> int:
-        return max(self.least_leaf, math.ceil(self.wanted * rows / self.n_rows))
+        return max(self.least_leaf, math.ceil(self.wanted * min(rows, self.n_rows) / self.n_rows))
 
     def node(self, blocks: int) -> int:
         return min(self.most_node, max(self.least_node, self.leaf(blocks * self.block_rows)))

@@ -70,12 +70,14 @@ class SampleAndExtend(Strategy):
         # The rows of a square matrix must keep the columns' order, so hinted ones cannot lead.
         learner = replace(hinted, hints=fitting.hints, pinned=None) if whole_rows else hinted
 
-        def points_of(rows: Coreset, numbers: Array) -> Coreset:
+        def points_of(rows: Coreset, numbers: Array, *, pinned: bool = False) -> Coreset:
+            """Those that are not hinted rows, which join every problem anyway; or those that are."""
             if learner.pinned is not None:
-                rows = rows[~np.isin(numbers, fitting.hints.rows)]
+                rows = rows[np.isin(numbers, fitting.hints.rows) == pinned]
             return replace(rows, points=narrowest(late(rows.points)))
 
         sample, retained = points_of(rows, numbers), self.retained(fitting, rows, numbers)
+        set_aside = points_of(rows, numbers, pinned=True) if learner.pinned is not None else None
         del rows
         model = None
         if nested:
@@ -83,6 +85,8 @@ class SampleAndExtend(Strategy):
         model = self.model(fitting, learner, preparation, sample, model)
         if nested:
             model = model.noting(Notes((choice,)))
+        if set_aside:  # what is kept must stand for every row, and every row may be hinted
+            sample = Coreset.joined([set_aside, sample])
         return fitting.fitted(preparation, hinted, model, sample, sample), retained
 
     def model(

@@ -11,6 +11,7 @@ from bigfkc.storage.places.location import Folder, Location, is_hidden, matches
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 RASTER_SUFFIXES = (".tif", ".tiff", ".jp2", ".vrt")
+GEOJSON_SUFFIXES = (".geojson", ".json")
 SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk", ".tfw", ".j2w", ".prj")  # GDAL finds them by itself
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SUFFIXES = {

@@ -33,10 +33,19 @@ def digest_of(value: Any) -> str:
     return _digest(*flatten(value))
 
 
+def digest_of_joined(parts: Iterable[Array]) -> str:
+    """That of one array of them all, which is never formed."""
+    return _digest_in_turn(flatten(np.empty(0))[0], parts)
+
+
 def _digest(document: Any, arrays: dict[str, Array]) -> str:
+    return _digest_in_turn(document, (arrays[name] for name in sorted(arrays)))
+
+
+def _digest_in_turn(document: Any, arrays: Iterable[Array]) -> str:
     digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode())
-    for name in sorted(arrays):
-        digest.update(np.ascontiguousarray(arrays[name]).reshape(-1).data)
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).data)
     return digest.hexdigest()[:32]
 
 

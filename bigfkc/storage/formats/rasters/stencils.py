@@ -1,9 +1,11 @@
-"""Drawing a mask, from a raster or from GeoJSON polygons, on the pixels of a grid."""
+"""Drawing a raster's mask, or GeoJSON polygons, on the pixels of a grid."""
 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, Self
 
 import numpy as np
 from rasterio import features, transform, vrt, warp
@@ -11,7 +13,7 @@ from rasterio import features, transform, vrt, warp
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box, Shape
 from bigfkc.storage.formats.grids.packing import Packing
-from bigfkc.storage.formats.rasters.gdal import SETTINGS, opened, rasterio
+from bigfkc.storage.formats.rasters.gdal import opened, rasterio
 from bigfkc.storage.places.binary import damaged, open_binary
 from bigfkc.storage.places.location import Location
 from bigfkc.values import Array
@@ -49,70 +51,81 @@ def raster_stencil(mask: Location, shape: Shape, affine: Any, crs: Any) -> Itera
         yield inside
 
 
-@contextmanager
-def polygon_stencil(mask: Location, shape: Shape, affine: Any, crs: Any) -> Iterator[Stencil]:
+@dataclass(frozen=True, eq=False)
+class Polygons:
+    what: str  # their file, for messages
+    rings: list[list[Array]]  # of each
+    properties: list[dict[str, Any]]
+    crs: Any
+
+    @classmethod
+    def read(cls, file: Location, what: str, grid_crs: Any) -> Self:
+        if not next(file.entries(), None):
+            raise InputError(f"{what} does not exist. Check the path.")
+        try:
+            with open_binary(file) as opened:
+                document = json.load(opened)
+            found = [
+                ([np.array([at[:2] for at in ring], float) for ring in rings], dict(properties))
+                for rings, properties in _polygons(document, {})
+            ]
+            named = (document.get("crs") or {}).get("properties", {}).get("name")
+            crs = rasterio.CRS.from_user_input(named or "EPSG:4326")
+        except (ValueError, KeyError, TypeError, AttributeError) as fault:
+            raise damaged(what, "GeoJSON", fault) from None
+        if not (
+            found := [(rings, properties) for rings, properties in found if rings and len(rings[0]) >= 3]
+        ):
+            raise InputError(f"{what} holds no polygon. Points and lines have no inside; buffer them.")
+        reach = np.max([np.abs(rings[0]).max(axis=0) for rings, _ in found], axis=0)
+        if grid_crs and crs.is_geographic and (reach > (360, 90.001)).any():
+            raise InputError(
+                f"{what} names no projected CRS, but its coordinates are not longitude and latitude, in "
+                "that order. Save it again in EPSG:4326, or with its CRS."
+            )
+        closed = [[np.vstack([ring, ring[:1]]) for ring in rings if len(ring) >= 3] for rings, _ in found]
+        return cls(what, closed, [properties for _, properties in found], crs)
+
+    def those(self, chosen: Array) -> Self:
+        rings, properties = (list(compress(each, chosen)) for each in (self.rings, self.properties))
+        return replace(self, rings=rings, properties=properties)  # type: ignore[arg-type]
+
+
+def polygon_stencil(given: Polygons, shape: Shape, affine: Any, crs: Any) -> Stencil:
     """A pixel is inside if its centre is."""
     if affine is None or affine.is_identity:
         raise InputError(
-            f"The input has no coordinates to place {mask} by. Give a raster of its shape as --mask."
+            f"{given.what} cannot be placed, since the input has no coordinates. Give --mask a raster of the "
+            "input's shape, or --known-labels the rows' numbers."
         )
-    with rasterio.Env(**SETTINGS):
-        polygons, theirs = _read_polygons(mask, crs)
-        if crs and theirs != crs:
-            bounds = transform.array_bounds(*shape, affine)
-            polygons = list(_reprojected(polygons, theirs, crs, bounds))
-        polygons = [[np.column_stack(~affine @ tuple(ring.T)) for ring in rings] for rings in polygons]
-        corners = np.reshape([[rings[0].min(0), rings[0].max(0)] for rings in polygons], (-1, 2, 2))[
-            ..., ::-1
-        ]
+    polygons = given.rings
+    if crs and given.crs != crs:
+        polygons = list(_reprojected(polygons, given.crs, crs, transform.array_bounds(*shape, affine)))
+    polygons = [[np.column_stack(~affine @ tuple(ring.T)) for ring in rings] for rings in polygons]
+    corners = np.reshape([[rings[0].min(0), rings[0].max(0)] for rings in polygons], (-1, 2, 2))[..., ::-1]
 
-        def inside(box: Box) -> Array:
-            near = np.flatnonzero(((corners[:, 0] <= box.stop) & (corners[:, 1] >= box.start)).all(axis=1))
-            shapes = [
-                {"type": "Polygon", "coordinates": [ring.tolist() for ring in polygons[i]]} for i in near
-            ]
-            if not shapes:
-                return np.zeros(box.shape, bool)
-            at = rasterio.Affine.translation(*box.start[::-1])
-            return features.geometry_mask(shapes, box.shape, at, invert=True)
+    def inside(box: Box) -> Array:
+        near = np.flatnonzero(((corners[:, 0] <= box.stop) & (corners[:, 1] >= box.start)).all(axis=1))
+        shapes = [{"type": "Polygon", "coordinates": [ring.tolist() for ring in polygons[i]]} for i in near]
+        if not shapes:
+            return np.zeros(box.shape, bool)
+        at = rasterio.Affine.translation(*box.start[::-1])
+        return features.geometry_mask(shapes, box.shape, at, invert=True)
 
-        yield inside
+    return inside
 
 
-def _read_polygons(mask: Location, crs: Any) -> tuple[list[list[Array]], Any]:
-    """Each polygon's rings, and their CRS."""
-    try:
-        with open_binary(mask) as file:
-            document = json.load(file)
-        polygons = [
-            [np.array([at[:2] for at in ring], float) for ring in rings] for rings in _polygons(document)
-        ]
-        named = (document.get("crs") or {}).get("properties", {}).get("name")
-        theirs = rasterio.CRS.from_user_input(named or "EPSG:4326")
-    except (ValueError, KeyError, TypeError, AttributeError) as fault:
-        raise damaged(f"The mask {mask}", "GeoJSON", fault) from None
-    if not (polygons := [rings for rings in polygons if rings and len(rings[0]) >= 3]):
-        raise InputError(f"The mask {mask} holds no polygon. Points and lines have no inside; buffer them.")
-    reach = np.max([np.abs(rings[0]).max(axis=0) for rings in polygons], axis=0)
-    if crs and theirs.is_geographic and (reach > (360, 90.001)).any():
-        raise InputError(
-            f"The mask {mask} names no projected CRS, but its coordinates are not longitude and latitude, in "
-            "that order. Save it again in EPSG:4326, or with its CRS."
-        )
-    return [[np.vstack([ring, ring[:1]]) for ring in rings if len(ring) >= 3] for rings in polygons], theirs
-
-
-def _polygons(node: Any) -> Iterator[Any]:
+def _polygons(node: Any, properties: Any) -> Iterator[tuple[Any, Any]]:
     match node and node["type"]:
         case "Polygon":
-            yield node["coordinates"]
+            yield node["coordinates"], properties
         case "MultiPolygon":
-            yield from node["coordinates"]
+            yield from ((rings, properties) for rings in node["coordinates"])
         case "Feature":
-            yield from _polygons(node["geometry"])
+            yield from _polygons(node["geometry"], node.get("properties") or {})
         case "FeatureCollection" | "GeometryCollection":
             for member in node.get("features") or node.get("geometries", ()):
-                yield from _polygons(member)
+                yield from _polygons(member, properties)
 
 
 def _reprojected(polygons: list[list[Array]], theirs: Any, ours: Any, bounds: Any) -> Iterator[list[Array]]:

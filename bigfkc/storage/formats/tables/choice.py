@@ -149,6 +149,7 @@ def choose(columns: Sequence[Column], selection: Selection, table: str) -> Choic
         features = _named(wanted, columns, selection, table)
         return Choice(features, weights, numeric=all(f.kind in ("number", "list") for f in features))
     excluded = {names[at] for at in positions(selection.exclude, names)} if selection.exclude else set()
+    excluded |= set(filter(selection.is_label_column, names))
     columns = [c for c in columns if c.name not in excluded and not (weights and c is weights.column)]
     lists = [column for column in columns if column.kind == "list"]
     if len(lists) > 1 and not selection.all_columns:

@@ -96,7 +96,7 @@ def delimited_source(location: Location, selection: Selection) -> Source:
     choice = choose([_column(name, first[name]) for name in table.dialect.names], selection, str(location))
     used = [*choice.features, *filter(None, [choice.weights])]
     if numeric := [feature.column.name for feature in used if feature.kind == "number"]:
-        table = replace(table, numerals=_numerals(first.select(numeric), location))
+        table = replace(table, numerals=numerals_of(first.select(numeric), location))
     n_rows, notes = _count_rows(table, used)
     notes += ["Numbers are read with a decimal comma."] * (table.numerals == COMMA)
     digest = objects_digest(location.entries())
@@ -130,7 +130,7 @@ def _column(name: str, written: Any) -> Column:
     return number_column(name, POINT.parse(cells)[0])
 
 
-def _numerals(first: Any, location: Location) -> Numerals:
+def numerals_of(first: Any, location: object) -> Numerals:
     """Whether a comma is the decimal mark, going by the cells that can be read in only one way."""
     cells = tidied(pa.concat_arrays(first.columns))
     point, comma = POINT.readable(cells), COMMA.readable(cells)
