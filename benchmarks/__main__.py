@@ -23,6 +23,7 @@ MODULES = {
     "mosaic": ["mosaic"],
     "mixed-table": ["mixed_table"],
     "describe": ["descriptions"],
+    "shaping": ["shaping", "100_000_000"],
     "gallery": ["gallery"],
     "quality": ["quality"],
 }

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Annotated, Any, Literal, Self
 
 import humanfriendly
@@ -41,7 +42,9 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 
 def flag(name: str) -> str:
     """An option's spelling on the command line."""
-    return {"n_clusters": "--clusters", "params": "--param"}.get(name, "--" + name.replace("_", "-"))
+    return {"n_clusters": "--clusters", "params": "--param", "n": "-n"}.get(
+        name, "--" + name.replace("_", "-")
+    )
 
 
 def _option(default: Any, metavar: str, description: str) -> Any:
@@ -66,7 +69,7 @@ class Declared(BaseModel):
         except ValidationError as fault:
             problem = fault.errors()[0]
             name = str(problem["loc"][0])
-            shown = "" if problem["type"] == "missing" else without_secrets(f" cannot be {given[name]!r}")
+            shown = "" if name not in given else without_secrets(f" cannot be {given[name]!r}")
             cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
             raise InputError(f"{flag(name)}{shown}: {cause}. {cls.model_fields[name].description}") from None
 
@@ -266,28 +269,99 @@ class Options(LabelOptions):
         return options.model_copy(update={**implied, "method": name, "kernel": options.kernel or "rbf"})
 
 
-class ExportOptions(Budget):
+_Cluster = Annotated[int, Field(ge=0)]
+
+
+def _numbers(value: Any) -> list[Any]:
+    """Given one by one, or in texts with commas."""
+    return [
+        part
+        for item in _one_or_more(value)
+        for part in (item.split(",") if isinstance(item, str) else [item])
+    ]
+
+
+def _pairs(value: Any, mark: str) -> list[Any]:
+    """From a mapping, or from texts with this mark between the two parts."""
+    items = list(value.items()) if isinstance(value, Mapping) else _one_or_more(value)
+    return [item.split(mark, 1) if isinstance(item, str) else item for item in items]
+
+
+class EditOptions(ResourceOptions):
+    merge: tuple[tuple[_Cluster, ...], ...] = _option(
+        (), "A,B", "Make these one cluster, under the lowest of their numbers. May be repeated."
+    )
+    split: tuple[tuple[_Cluster, Annotated[int, Field(ge=2)]], ...] = _option(
+        (),
+        "C[:N]",
+        "Divide a cluster along the tree into N parts, 2 by default, with new numbers. May be repeated.",
+    )
+    drop: Annotated[tuple[_Cluster, ...], BeforeValidator(_numbers)] = _option(
+        (), "C", "Give a cluster's rows the label -1. May be repeated."
+    )
+    name: tuple[tuple[_Cluster, str], ...] = _option(
+        (), "C=TEXT", "Name a cluster; no text removes its name. May be repeated."
+    )
+
+    @field_validator("merge", mode="before")
+    @classmethod
+    def _groups(cls, value: Any) -> Any:
+        groups = _one_or_more(value)
+        return list(map(_numbers, [groups] if groups and isinstance(groups[0], Integral) else groups))
+
+    @field_validator("merge")
+    @classmethod
+    def _of_several(cls, groups: tuple[tuple[int, ...], ...]) -> Any:
+        if any(len(set(group)) < 2 for group in groups):
+            raise ValueError("give two clusters or more, as in 0,3")
+        return tuple(sorted({tuple(sorted(set(group))) for group in groups}))
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _with_parts(cls, value: Any) -> Any:
+        return [[*_one_or_more(pair), 2][: max(2, len(_one_or_more(pair)))] for pair in _pairs(value, ":")]
+
+    @field_validator("drop")
+    @classmethod
+    def _each_once(cls, clusters: tuple[int, ...]) -> Any:
+        return tuple(sorted(set(clusters)))
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _with_text(cls, value: Any) -> Any:
+        if any(len(_one_or_more(pair)) != 2 for pair in _pairs(value, "=")):
+            raise ValueError("give a cluster and its name, as in 3=water")
+        return [(j, text.strip() if isinstance(text, str) else text) for j, text in _pairs(value, "=")]
+
+
+class _FileOptions(Budget):
     layers: Names = _option(
         ("label", "memberships"),
         "A,B",
-        "What to write: label, memberships, certainty, outlier_score, leaf, or an output of the model's own. "
-        "Default: label,memberships.",
+        "What to write: label, name, memberships, certainty, outlier_score, leaf, or an output of the "
+        "model's own. Default: label,memberships.",
     )
-    level: tuple[_Count, ...] = _option(
+    keep: Names | None = _option(None, "A,B", "Columns of the input to write too, such as an id.")
+    input: Any = _option(None, "PATH", "Where the input is, if it has moved. Only --keep reads it.")
+
+
+class SampleOptions(_FileOptions):
+    n: _Count = _option(
+        ..., "N", "How many rows, shared equally among the clusters as far as their sizes allow."
+    )
+    level: _Count | None = _option(
+        None, "K", "Share them among the tree's cut into K clusters instead, and add label_K."
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = _option(0, "N", "The seed of the draw. Default: 0.")
+
+
+class ExportOptions(_FileOptions):
+    level: Annotated[tuple[_Count, ...], BeforeValidator(_numbers)] = _option(
         (), "K", "Add label_K, the tree's cut into K clusters. May be repeated."
     )
     smooth: Annotated[int, Field(ge=1, le=255)] | None = _option(
         None, "N", "On a grid, average the memberships over N x N usable pixels; the labels follow."
     )
-    keep: Names | None = _option(None, "A,B", "Columns of the input to write too, such as an id.")
-    input: Any = _option(None, "PATH", "Where the input is, if it has moved. Only --keep reads it.")
-
-    @field_validator("level", mode="before")
-    @classmethod
-    def _several(cls, value: Any) -> Any:
-        return (
-            value.split(",") if isinstance(value, str) else value if hasattr(value, "__iter__") else [value]
-        )
 
 
 def scheduler_of(resources: ResourceOptions) -> Any:

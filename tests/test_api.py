@@ -7,10 +7,11 @@ import runpy
 import pytest
 
 import bigfkc
-from bigfkc.options import ExportOptions, Options, PredictOptions, UpdateOptions
+from bigfkc.options import EditOptions, ExportOptions, Options, PredictOptions, SampleOptions, UpdateOptions
 from tests.support import ROOT
 
 JOBS = {"cluster": Options, "predict": PredictOptions, "update": UpdateOptions, "export": ExportOptions}
+JOBS |= {"edit": EditOptions, "sample": SampleOptions}
 ESTIMATORS = ["FuzzyKernelClustering", "RseKFCM", "RseRFCMK", "SpKFCM", "SpRFCMK", "OKFCM"]
 
 

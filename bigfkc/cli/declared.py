@@ -11,7 +11,7 @@ from bigfkc.options import Declared, flag
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 # The options that may be repeated. Repeats of the first kind mean one list with commas.
-_JOINED, _LISTED = ("keep", "layers", "level"), ("where",)
+_JOINED, _LISTED = ("keep", "layers", "level"), ("where", "merge", "split", "drop", "name")
 
 
 def flags_of(options: type[Declared]) -> Callable[[Command], Command]:

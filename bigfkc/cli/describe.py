@@ -16,7 +16,9 @@ _STRUCTURES = {
 def _table(rows: dict[str, Any]) -> str:
     shown = {name: value for name, value in rows.items() if value is not None}
     width = max(map(len, shown))
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items())
+    lines = (f"{name:<{width}}  {value}" for name, value in shown.items())
+    # A name may hold a line break, or an escape sequence that a terminal would obey.
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
 
 
 def _numbers(values: list[Any], form: str = ",") -> str:
@@ -41,14 +43,16 @@ def _stability(report: dict[str, Any]) -> str | None:
     return f"{told}; least stable: {worst}" if unsteady else told
 
 
-def _findings(report: dict[str, Any]) -> dict[str, Any]:
+def _findings(report: dict[str, Any], details: dict[str, str]) -> dict[str, Any]:
     movement, satisfied = report["movement"] or {}, report["hints_satisfied"]
-    drift = report.get("drift")
+    drift, freed = report.get("drift"), report["freed"]
+    dropped = f", {report['rows_dropped']:,} dropped" * bool(report["rows_dropped"])
     return {
         "result": report["output"],
-        "rows": f"{report['rows']:,} ({report['rows_skipped']:,} skipped)",
+        "rows": f"{report['rows']:,} ({report['rows_skipped']:,} skipped{dropped})",
         "strategy": " with ".join(filter(None, [report["strategy"], report["prototypes"]])),
-        "clusters": report["n_clusters"],
+        "clusters": report["n_clusters"] - len(freed),
+        "freed numbers": _numbers(freed) if freed else None,
         "structure": _STRUCTURES.get(report["structure"]),
         "stability": _stability(report),
         "levels": _numbers(report["levels"]) if report.get("levels") else None,
@@ -58,19 +62,25 @@ def _findings(report: dict[str, Any]) -> dict[str, Any]:
         "moved by": _numbers(movement["moved"], ".3g") if movement else None,
         "radius before": _numbers(movement["radius_before"], ".3g") if movement else None,
         "hints satisfied": None if satisfied is None else f"{satisfied:.1%}",
-        **{
-            name.replace("_", " "): f"{value:.4g}"
-            for name, value in report["indices"].items()
-            if value is not None
-        },
+        **details,
         "time": f"{report['seconds']:.1f} s",
         "peak memory": size(report["peak_memory_bytes"]),
     }
 
 
+def _named(report: dict[str, Any], names: dict[int, str]) -> dict[str, str]:
+    sizes = report["cluster_sizes"]
+    return {f"cluster {j}": f"{sizes[j] / (sum(sizes) or 1):6.1%}  {name}" for j, name in names.items()}
+
+
 def run(report: dict[str, Any]) -> str:
+    if "file" in report:
+        return f"Wrote {report['rows']:,} rows to {report['file']}"
     if report["status"] == "complete":
-        return _table(_findings(report))
+        from bigfkc.descriptions.brief import largest_names
+        from bigfkc.jobs.result import open_result
+
+        return _table(_findings(report, _named(report, largest_names(open_result(report["output"])))))
     seconds = report["estimated_seconds"]
     return _table(
         {
@@ -101,7 +111,10 @@ def info(report: dict[str, Any]) -> str:
     best.sort(key=lambda tried: tried["n_clusters"])
     sweep = "  ".join(f"{tried['n_clusters']}: {tried['score']:.3g}" for tried in best)
     warnings = {f"warning {number}": text for number, text in enumerate(report["warnings"], 1)}
-    return _table(rows | _findings(report) | _choices(report) | {"sweep": sweep or None} | warnings)
+    given = [(j, name) for j, name in enumerate(report["names"]) if name][:_MOST_CLUSTERS_SHOWN]
+    indices = {name.replace("_", " "): f"{x:.4g}" for name, x in report["indices"].items() if x is not None}
+    rows |= _findings(report, _named(report, dict(given)) | indices)
+    return _table(rows | _choices(report) | {"sweep": sweep or None} | warnings)
 
 
 def demo(report: dict[str, Any]) -> str:

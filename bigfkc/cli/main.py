@@ -12,7 +12,7 @@ from bigfkc.cli import describe, describing
 from bigfkc.cli.declared import flags_of
 from bigfkc.cli.outcome import Outcome, Stopped, output_flags, stop_on_signals
 from bigfkc.errors import InputError, TemporaryError
-from bigfkc.options import ExportOptions, Options, PredictOptions, UpdateOptions
+from bigfkc.options import EditOptions, ExportOptions, Options, PredictOptions, SampleOptions, UpdateOptions
 from bigfkc.runtime.process import tune_own_process
 from bigfkc.runtime.progress import Progress
 
@@ -29,7 +29,7 @@ def commands() -> None:
 
 def _job(command: str, outcome: Outcome, arguments: dict[str, Any], progress: Progress) -> dict[str, Any]:
     outcome.check_metrics_file()
-    done = getattr(bigfkc, command)(**arguments, progress=progress)
+    done = getattr(bigfkc, command)(**arguments, **({} if command == "sample" else {"progress": progress}))
     return done if isinstance(done, dict) else done.report
 
 
@@ -69,6 +69,16 @@ def predict(**flags: Any) -> None:
 def update(**flags: Any) -> None:
     """Fold the rows of INPUT into the model in RESULT, and label them. Clusters keep their numbers."""
     _run_job("update", flags)
+
+
+@commands.command()
+@click.argument("result")
+@click.argument("output")
+@flags_of(EditOptions)
+@output_flags
+def edit(**flags: Any) -> None:
+    """Merge, split, drop and name the clusters of RESULT, into a new result at OUTPUT. No input is read."""
+    _run_job("edit", flags)
 
 
 @commands.command()
@@ -130,10 +140,18 @@ def info(result: str, as_json: bool) -> None:
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
 def export(**flags: Any) -> None:
     """Write a result's labels, memberships or other layers to a .parquet, .csv, .csv.gz or .tif FILE."""
-    Outcome.taken_from(flags).of(
-        lambda progress: bigfkc.export(**flags),
-        lambda report: f"Wrote {report['rows']:,} rows to {report['file']}",
-    )
+    Outcome.taken_from(flags).of(lambda progress: bigfkc.export(**flags), describe.run)
+
+
+@commands.command()
+@click.argument("result")
+@click.argument("file")
+@flags_of(SampleOptions)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+def sample(**flags: Any) -> None:
+    """Write a balanced, varied set of RESULT's rows to a .parquet, .csv or .csv.gz FILE."""
+    _run_job("sample", flags)
 
 
 commands.add_command(describing.report)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.cluster_tree import ClusterTree
+from bigfkc.engine.edited import Edited, labels_in
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation.chain import Preparation
@@ -68,7 +69,11 @@ class Renumbered(Model, name="renumbered"):
     @property
     def trust(self) -> Trust | None:
         trust = self.inner.trust
-        return trust and replace(trust, stability=trust.stability[self.order])
+        return trust and replace(trust, stability=self.carried(trust.stability))
+
+    def carried(self, figures: Array) -> Array:
+        """From a figure, or a row of them, for each inner cluster."""
+        return figures[self.order]
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,9 +156,29 @@ class Fitted(Value, name="fitted"):
         return self.preparation.encoding.means(averages) if self.preparation.encoding else averages
 
     @property
+    def unedited(self) -> "Fitted":
+        return (
+            replace(self, model=self.model.inner, given_names=()).unedited
+            if isinstance(self.model, Edited)
+            else self
+        )
+
+    @property
+    def freed(self) -> list[int]:
+        """The numbers that edits have left empty."""
+        return np.flatnonzero(~self.model.live).tolist() if isinstance(self.model, Edited) else []
+
+    @property
     def core_model(self) -> Model:
         """The model as the core returned it."""
-        return self.model.inner if isinstance(self.model, Renumbered) else self.model
+        model = self.unedited.model
+        return model.inner if isinstance(model, Renumbered) else model
+
+    def by_cluster(self, figures: Array) -> Array:
+        """From one for each cluster as the core numbered them. NaN where an edit has changed a cluster."""
+        if not isinstance(self.model, Edited | Renumbered):
+            return figures
+        return self.model.carried(replace(self, model=self.model.inner).by_cluster(figures))
 
     @property
     def raw_rows(self) -> Coreset:
@@ -164,7 +189,11 @@ class Fitted(Value, name="fitted"):
         return self.model.sq_distances(self._points(rows))
 
     def memberships(self, rows: Any) -> Array:
-        return self.model.memberships(self._points(rows))
+        """NaN for a row of a dropped cluster."""
+        if not isinstance(self.model, Edited):
+            return self.model.memberships(self._points(rows))
+        answer = self.model.answer(self._points(rows))
+        return np.where(labels_in(answer)[:, None] < 0, np.nan, answer.memberships)
 
     def centres(self) -> Array:
         """Each cluster's mean under the masses w u^m, in the input's units. A ring's lies in its hole."""

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.watch import Watch
+from bigfkc.engine.edited import dropped_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import tile_rows
@@ -81,23 +82,45 @@ class Labeller:
             for name, array in out.items():
                 array[span] = values[name]
         if self.watch:
-            statistics = replace(statistics, sample=self.watch(rows, out.get(OUTLIER_SCORES.name)))
+            kept = replace(rows, weights=rows.weights * (out[LABELS.name] >= 0))  # a dropped row is no drift
+            statistics = replace(statistics, sample=self.watch(kept, out.get(OUTLIER_SCORES.name)))
         return {o.name: spread(out[o.name], rows.mask, o.fill) for o in self.outputs}, statistics
 
-    def _tile(self, tile: Usable, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
+    def completed(self, statistics: Statistics) -> Statistics:
+        """Those of the whole result, from the sum of the blocks'."""
+        return statistics
+
+    def _answer(self, tile: Usable, wanted: set[str]) -> Answer:
+        """With the outlier scores among its outputs."""
         points = self.preparation(tile.values)
         few = self.top is not None and DISTANCES.name not in wanted
         answer = self.model.shortlisted(points, self.top or 1) if few else self.model.answer(points)
-        if LABELS.name in tile.given:
-            answer = _obeying(answer, tile.given[LABELS.name])
+        if self.outliers and OUTLIER_SCORES.name in wanted:
+            scores = self.outliers.scores(points, answer)
+            answer = replace(answer, outputs=answer.outputs | {OUTLIER_SCORES.name: scores})
+        return _obeying(answer, tile.given[LABELS.name]) if LABELS.name in tile.given else answer
+
+    def _tile(self, tile: Usable, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
+        """The rows of a dropped cluster get what skipped rows get, and are not counted."""
+        answer = self._answer(tile, wanted)
+        if (dropped := dropped_in(answer)) is None:
+            return self._counted(tile, answer, statistics, wanted)
+        if dropped.all():
+            return {o.name: np.full((len(tile), *o.shape), o.fill, o.dtype) for o in self.outputs}
+        outputs = {name: array[~dropped] for name, array in answer.outputs.items()}
+        answer = Answer(answer.sq_distances[~dropped], answer.memberships[~dropped], outputs)
+        values = self._counted(tile[~dropped], answer, statistics, wanted)
+        return {o.name: spread(values[o.name], ~dropped, o.fill) for o in self.outputs}
+
+    def _counted(
+        self, tile: Usable, answer: Answer, statistics: Statistics, wanted: set[str]
+    ) -> dict[str, Array]:
         d2, u = answer.sq_distances, answer.memberships
         summands = self.preparation.summands(tile.values)
         labels = statistics.add(summands, tile.numbers, tile.weights, d2, u, self.model.m, answer.listed)
         values = {**answer.outputs, LABELS.name: labels, MEMBERSHIPS.name: u}
         if DISTANCES.name in wanted:
             values[DISTANCES.name] = np.sqrt(d2)
-        if self.outliers and OUTLIER_SCORES.name in wanted:
-            values[OUTLIER_SCORES.name] = self.outliers.scores(points, answer)
         if LEAVES.name in wanted and (tree := self.model.tree):
             values[LEAVES.name] = tree.within(values[LEAVES.name], labels)
         if self.top:

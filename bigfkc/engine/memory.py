@@ -52,6 +52,16 @@ def labelling_memory(
     )
 
 
+def editing_memory(
+    source: Source, blocks: Blocks, n_clusters: int, top: int | None, held: int
+) -> MemoryEstimate:
+    """Of a pass over a result's own arrays, whose tiles have a column for every cluster."""
+    block = 32 * blocks.rows + 2 * written_block_bytes(blocks, n_clusters, top)
+    tile = 64 * n_clusters * tile_rows(1, 2 * n_clusters) + 8 * MIB
+    task = source.read_bytes(blocks) + block + tile
+    return MemoryEstimate(LIBRARY_BYTES, held, fit=0, task=task, remedy="edit a result with a smaller sample")
+
+
 def with_comparing(memory: MemoryEstimate, source: Source, width: int) -> MemoryEstimate:
     """A sample of the new rows is held while it merges, and then compared with twice as many fitted ones."""
     rows, each = compared_rows(width), max(point_bytes(source.layout), 4 * width)

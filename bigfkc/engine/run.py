@@ -11,14 +11,17 @@ from bigfkc.engine.hints import Guidance, guidance_for
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.listing import cluster_lister
-from bigfkc.engine.memory import fitting_memory, labelling_memory, with_comparing
+from bigfkc.engine.memory import editing_memory, fitting_memory, labelling_memory, with_comparing
 from bigfkc.engine.plan import Plan, blocks_for, written_block_bytes
 from bigfkc.engine.planner import plan_for
+from bigfkc.engine.relabel import Relabeller
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.update import Folding, update_plan, updated
 from bigfkc.errors import InputError, listing
+from bigfkc.metrics.statistics import Statistics
+from bigfkc.model import Output
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core
 from bigfkc.runtime.local import Threads
@@ -28,6 +31,7 @@ from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.long_listing import listing_by
+from bigfkc.storage.results.as_source import ResultRows
 from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import flatten
@@ -128,6 +132,7 @@ class Run:
     fit: Callable[[Scan], tuple[Fitted, Source | None]]
     learner: Learner | None = None
     guidance: Guidance = field(default_factory=Guidance)
+    labeller: Callable[[Fitted, int | None, tuple[Output, ...]], Labeller] = Labeller.of
 
     @classmethod
     def clustering(cls, data: Any, source: Source, options: Options, core: Core) -> Self:
@@ -170,8 +175,8 @@ class Run:
             raise InputError(
                 "A model of a precomputed matrix cannot be updated. Cluster the enlarged matrix instead."
             )
-        layout, k = source.layout, old.n_clusters
-        plan = replace(update_plan(old), block_shape=blocks_for(layout, k, options.top).shape)
+        layout, k = source.layout, old.unedited.n_clusters
+        plan = replace(update_plan(old), block_shape=blocks_for(layout, old.n_clusters, options.top).shape)
         learner = Learner(
             core, (k, k), plan.seed, layout.n_inside, old.hints, old.pinned, plan.min_cluster_size
         )
@@ -180,11 +185,26 @@ class Run:
         def fit(scan: Scan) -> tuple[Fitted, None]:
             return updated(old, learner, scan, how), None
 
-        most = how.most_clusters(k)
+        most = how.most_clusters(old.n_clusters)
         memory = fitting_memory(plan, source, learner.up_to(most), options.top, len(old.summary))
         memory = replace(memory, held=memory.held + _stored_bytes(old))
         memory = with_comparing(memory, source, old.summary.points.shape[1])
         return cls(source, options, plan, most, Resources.of(options, memory), fit, learner)
+
+    @classmethod
+    def editing(
+        cls, source: ResultRows, options: LabelOptions, old: Fitted, fitted: Fitted, before: Statistics
+    ) -> Self:
+        """`source` is the result of the model `old`, and `before` are its statistics."""
+
+        def labeller(fitted: Fitted, top: int | None, outputs: tuple[Output, ...]) -> Labeller:
+            stored = tuple(output for output in outputs if output.name in source.arrays)
+            return Relabeller.after(fitted, top, stored, old, before)
+
+        k, blocks = fitted.n_clusters, Blocks(source.layout.grid, source.layout.chunks)
+        memory = editing_memory(source, blocks, k, options.top, 3 * _stored_bytes(fitted))
+        plan, resources = replace(fitted.plan, block_shape=blocks.shape), Resources.of(options, memory)
+        return cls(source, options, plan, k, resources, lambda scan: (fitted, None), labeller=labeller)
 
     @property
     def blocks(self) -> Blocks:

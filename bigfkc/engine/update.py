@@ -7,7 +7,15 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.novelty import Novelty
-from bigfkc.engine.drift.reference import Seen, labels_of, nearest_among, reference_rows, thinned_by_cluster
+from bigfkc.engine.drift.reference import (
+    Seen,
+    kept_by,
+    labels_of,
+    nearest_among,
+    reference_rows,
+    thinned_by_cluster,
+)
+from bigfkc.engine.editing import with_edits_of
 from bigfkc.engine.fitted import Fitted, Movement, Updated
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
@@ -51,7 +59,16 @@ def update_plan(old: Fitted) -> Plan:
 
 
 def updated(old: Fitted, learner: Learner, scan: Scan, how: Folding) -> Fitted:
-    """The scaling and the hints stay. A model is extended if its core can do that, and else fitted again."""
+    """The scaling, the hints, the edits and the names stay. The rows are folded in beneath any edits."""
+    fitted, intake, held_back = _folded(old.unedited, learner, scan, how)
+    model = with_edits_of(old.model, fitted.model, intake.earlier_rows.points)
+    added = np.arange(old.n_clusters, model.n_clusters)
+    done = Updated(_movement(old, model, intake.data), added, intake.left_out, held_back)
+    return replace(fitted, model=model, given_names=old.given_names, updated=done)
+
+
+def _folded(old: Fitted, learner: Learner, scan: Scan, how: Folding) -> tuple[Fitted, "_Intake", bool]:
+    """A model is extended if its core can do that, and else fitted again, or held back if every fit fails."""
     size, seed, strategy, core = old.plan.summary_size, old.plan.seed, strategy_of(old.plan), learner.core
     extends = not how.provisional and isinstance(core, Extensible) and core.extends(old.model)
     batches, rows = condensed_batches(scan, update_plan(old), old.preparation, old.n_clusters)
@@ -69,17 +86,17 @@ def updated(old: Fitted, learner: Learner, scan: Scan, how: Folding) -> Fitted:
         refitted, intake = _refitted(learner, scan, intake, how)
         held_back, reason = refitted is None, "every fit would have renumbered earlier rows"
         model = refitted or _afresh(old.model, Choice("update", "none", reason))
-    data, k = intake.data, old.n_clusters
-    done = Updated(_movement(old, model, data), np.arange(k, model.n_clusters), intake.left_out, held_back)
-    fitted = replace(old, model=model, summary=within_clusters(data, model, size, rng), updated=done)
+    data = intake.data
+    fitted = replace(old, model=model, summary=within_clusters(data, model, size, rng))
     if old.outliers is None:
-        return replace(fitted, drawn_rows=None)
+        return replace(fitted, drawn_rows=None), intake, held_back
     rows, labels = intake.arrivals.remembered, intake.arrivals.remembered_labels
     if not extends:  # the new rows are known by the labels that they are about to get
         first = 0 if how.provisional else len(intake.earlier_labels)
         labels = np.r_[labels[:first], labels_of(model, rows.points[first:])]
     rows, labels = thinned_by_cluster(rows, labels, calibration_rows(data.points.shape[1]), rng)
-    return replace(fitted, outliers=OutlierScale.of(model, rows, seed), drawn_rows=rows, first_labels=labels)
+    outliers = OutlierScale.of(model, rows, seed)
+    return replace(fitted, outliers=outliers, drawn_rows=rows, first_labels=labels), intake, held_back
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,10 +203,12 @@ def _choosing(model: Model, choice: Choice) -> Model:
 def _movement(old: Fitted, model: Model, data: Coreset) -> Movement:
     """Measured among the prepared points, since two models' kernel spaces may differ."""
     k, origin = old.n_clusters, old.summary.points.mean(axis=0, dtype=np.float64)
-    centres, squares = _moments(old.model, old.summary, origin)
+    earlier, was = kept_by(old.model, old.summary)
+    data = kept_by(model, data)[0] if old.freed else data
+    centres, squares = _moments(old.model, earlier, origin)
     moved = np.sqrt(sq_norms(_moments(model, data, origin)[0][:k] - centres))
     radii = np.sqrt(np.maximum(squares - sq_norms(centres), 0))
-    was, now, weights = *(labels_of(m, old.summary.points) for m in (old.model, model)), old.summary.weights
+    now, weights = labels_of(model, earlier.points), earlier.weights
     kept = np.bincount(was, weights * (was == now), k) / np.maximum(np.bincount(was, weights, k), 1e-300)
     return Movement(moved, radii, kept)
 

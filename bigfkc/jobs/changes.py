@@ -25,7 +25,7 @@ class Baseline:
         old, updated = self.result.model, report["command"] == "update"
         if old.outliers is None or (statistics.sample is None and statistics.weights.any()):
             return report  # a released model, or blocks that were labelled without a sample
-        drift = Drift.of(old, statistics, own_scores=not updated)
+        drift = Drift.of(old, statistics, own_scores=not updated, any_dropped=report["rows_dropped"] > 0)
         (before, n_before), (now, n_now) = self._skipped(), _skipped(report)
         reasons, warnings = list(drift.reasons), []
         if has_risen(before, n_before, now, n_now, least=_SKIPPED_JUMP):
@@ -34,8 +34,8 @@ class Baseline:
             warnings.append(f"The data has drifted: {'; '.join(reasons)}.")
         if updated and drift.fading:
             warnings.append(
-                f"Cluster {listing(map(str, drift.fading), 10)} is fading: it has few of the new rows, "
-                "or none. It keeps its number."
+                f"Cluster {listing(map(fitted.called, drift.fading), 10)} is fading: it has few of the new "
+                "rows, or none. It keeps its number."
             )
         found = {
             "drifted": bool(reasons),

@@ -9,7 +9,7 @@ from bigfkc.errors import InputError, optional
 from bigfkc.jobs.origin import Finished, clustered_input, origin_of
 from bigfkc.runtime.progress import log
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.export.stored_result import StoredResult
+from bigfkc.storage.export.stored_result import StoredResult, shown_names
 from bigfkc.storage.source import ROW_NAMES
 from bigfkc.values import Array
 
@@ -19,8 +19,6 @@ _CLUSTERS_LISTED, _BAR = 10, "height:.8em;background:#5b8fc7"
 def annotate(result: Finished, data: Any, key: str) -> None:
     if not hasattr(data, "obs_names"):
         raise InputError(f"annotate writes into an AnnData, not a {type(data).__name__}. Use to_dataframe().")
-    import pandas
-
     k = result.report["n_clusters"]
     rows = _rows_of_cells(result, data)
     known = rows >= 0
@@ -35,7 +33,7 @@ def annotate(result: Finished, data: Any, key: str) -> None:
         values[known] = array.oindex[rows[known]]
         return values
 
-    obs = {key: pandas.Categorical.from_codes(of_cells("labels", -1), list(map(str, range(k))))}
+    obs = {key: _categories(result, of_cells("labels", -1))}
     if "outlier_scores" in result.arrays:
         obs[f"{key}_outlier_score"] = of_cells("outlier_scores", np.nan)
     u = of_cells("memberships", np.nan) if "memberships" in result.arrays else None
@@ -49,6 +47,18 @@ def annotate(result: Finished, data: Any, key: str) -> None:
     data.obsm.pop(f"{key}_memberships", None)
     if u is not None:
         data.obsm[f"{key}_memberships"] = u
+
+
+def _categories(result: Finished, labels: Array) -> Any:
+    """The clusters by their names, or by their numbers if they have none. Freed numbers are left out."""
+    import pandas
+
+    names = shown_names(result.report)
+    if len(set(names)) < len(names):  # a name that is another cluster's number
+        names = [name if name == str(j) else f"{name} (cluster {j})" for j, name in enumerate(names)]
+    return pandas.Categorical.from_codes(labels, names).remove_categories(
+        [names[j] for j in result.report["freed"]]
+    )
 
 
 def _rows_of_cells(result: Finished, data: Any) -> Array:
@@ -101,11 +111,13 @@ def _cell_names(result: Finished) -> Array | None:
 def to_dataframe(result: Finished) -> Any:
     from bigfkc.storage.export.tables import result_tables
 
-    extras = {"outlier_scores": "outlier_score", "leaves": "leaf"}
-    own = [name for name in result.arrays if name not in ("labels", "membership_clusters")]
-    stored = StoredResult.at(result.store.location, ["label", *(extras.get(name, name) for name in own)])
+    stored = StoredResult.whole(result.store.location)
     table = optional("pyarrow", "tables").concat_tables(result_tables(stored, None))
     frame = table.to_pandas().set_index("row").sort_index()
+    if any(result.report["names"]):
+        frame.insert(
+            frame.columns.get_loc("label") + 1, "name", _categories(result, frame["label"].to_numpy())
+        )
     if (names := result.store.array(ROW_NAMES)) is not None:
         frame.insert(0, ROW_NAMES, names[:].astype(object))
     return frame
@@ -119,20 +131,22 @@ def to_xarray(result: Finished) -> Any:
 
 def summary_html(result: Finished) -> str:
     report, sizes = result.report, np.array(result.report["cluster_sizes"])
-    largest = np.argsort(-sizes, kind="stable")[:_CLUSTERS_LISTED]
+    live = np.setdiff1d(np.arange(len(sizes)), report["freed"])
+    largest, names = live[np.argsort(-sizes[live], kind="stable")[:_CLUSTERS_LISTED]], shown_names(report)
     lines = [
-        f"<tr><td>{cluster}</td><td>{sizes[cluster]:,}</td><td>{sizes[cluster] / (sizes.sum() or 1):.1%}"
+        f"<tr><td>{escape(names[cluster])}</td><td>{sizes[cluster]:,}</td>"
+        f"<td>{sizes[cluster] / (sizes.sum() or 1):.1%}"
         f'</td><td><div style="{_BAR};width:{120 * sizes[cluster] // (sizes.max() or 1)}px"></div></td></tr>'
         for cluster in largest
     ]
     notes = [
-        *([f"The {len(largest)} largest are listed."] if len(largest) < len(sizes) else []),
+        *([f"The {len(largest)} largest are listed."] if len(largest) < len(live) else []),
         *([f"Levels: {', '.join(map(str, report['levels']))}."] if report.get("levels") else []),
         *(f"Warning: {warning}" for warning in report["warnings"]),
         "bigfkc.describe(result) says what each cluster is.",
     ]
     return (
-        f"<div><p><b>{len(sizes):,} cluster{'s' * (len(sizes) != 1)}</b> of {report['rows']:,} rows "
+        f"<div><p><b>{len(live):,} cluster{'s' * (len(live) != 1)}</b> of {report['rows']:,} rows "
         f"({report['rows_skipped']:,} skipped), in <code>{escape(result.path)}</code></p>"
         f"<table><tr><th>cluster</th><th>rows</th><th>share</th><th></th></tr>{''.join(lines)}</table>"
         f"<p>{'<br>'.join(map(escape, notes))}</p></div>"

@@ -1,8 +1,8 @@
 """Exporting a result to a file that other tools read."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +13,13 @@ from bigfkc.jobs.result import Result, open_result
 from bigfkc.jobs.signatures import Path, takes
 from bigfkc.options import ExportOptions
 from bigfkc.runtime.memory import MIB, MemoryEstimate, default_budget
+from bigfkc.storage.export.legend import write_legend
 from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
-from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult
+from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult, shown_names
 from bigfkc.storage.export.target import replacing
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
 from bigfkc.storage.places.location import locate
+from bigfkc.values import Array
 
 if TYPE_CHECKING:
     from bigfkc.storage.named_columns import ColumnReader
@@ -25,6 +27,15 @@ if TYPE_CHECKING:
 _RASTER_SUFFIXES = (".tif", ".tiff")
 _LIBRARY_BYTES = 200 * MIB  # with Arrow or GDAL, but no compiler at work
 _COPIES = 6  # of a block: as stored, decoded, in columns, as a table, encoded and compressed
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of a result's rows, which are drawn only once the file is known to be writable."""
+
+    n_rows: int
+    working_bytes: int
+    rows: Callable[[], Array]  # their numbers, ascending
 
 
 @takes(ExportOptions)
@@ -53,11 +64,14 @@ def export(
     The `status`, the `file` and the number of `rows`.
     """
     keep = keep if keep is not None and len(keep) else None
-    options, finished, target = (
-        ExportOptions.parse(ExportOptions.among(locals())),
-        open_result(result),
-        locate(file),
-    )
+    options = ExportOptions.parse(ExportOptions.among(locals()))
+    return write_file(open_result(result), file, options)
+
+
+def write_file(
+    finished: Result, file: Path, options: ExportOptions, subset: Subset | None = None
+) -> dict[str, Any]:
+    target, input = locate(file), options.input
     names = list(options.keep or ())
     name = os.fspath(file).lower()
     if not name.endswith((*PARQUET_SUFFIXES, ".csv", ".csv.gz", *_RASTER_SUFFIXES)):
@@ -66,6 +80,10 @@ def export(
         )
     if names and name.endswith(_RASTER_SUFFIXES):
         raise InputError("A GeoTIFF has no columns to keep. Leave --keep out, or export to Parquet or CSV.")
+    if subset and name.endswith(_RASTER_SUFFIXES):
+        raise InputError("A sample is a table. End its name in .parquet, .csv or .csv.gz.")
+    if "name" in options.layers and name.endswith(_RASTER_SUFFIXES):
+        raise InputError("A GeoTIFF holds no text. Export --layers label, whose legend has the names.")
     origins = [origin for origin in (input and locate(input), origin_of(finished)) if origin]
     for kind, place in [("result", finished.store.location), *(("input", origin) for origin in origins)]:
         if target.overlaps(place) or fnmatchcase(target.url, place.url):
@@ -78,7 +96,7 @@ def export(
         keys, reading = _kept(finished, stored, names, input) if names else (None, 0)
         if reading > needed.fit:
             needed = replace(needed, remedy="--keep fewer or shorter columns")
-        needed = replace(needed, held=needed.held + reading)
+        needed = replace(needed, held=needed.held + reading + (subset.working_bytes if subset else 0))
         needed.workers_within(default_budget() if options.memory is None else options.memory, 1)
         with replacing(target) as path:
             if name.endswith(_RASTER_SUFFIXES):
@@ -90,11 +108,21 @@ def export(
             else:
                 from bigfkc.storage.export.tables import result_tables, write_csv, write_parquet
 
+                tables = result_tables(stored, keys, subset.rows() if subset else None)
                 if name.endswith(PARQUET_SUFFIXES):
-                    write_parquet(result_tables(stored, keys), path)
+                    write_parquet(tables, path)
                 else:
-                    write_csv(result_tables(stored, keys), path, gzipped=name.endswith(".gz"))
-    return {"status": "complete", "file": str(target), "rows": finished.report["rows"]}
+                    write_csv(tables, path, gzipped=name.endswith(".gz"))
+        if name.endswith(_RASTER_SUFFIXES):
+            band = stored.names.index("label") + 1 if "label" in stored.names else 0
+            write_legend(
+                target, band, shown_names(finished.report) if band and any(finished.report["names"]) else ()
+            )
+    return {
+        "status": "complete",
+        "file": str(target),
+        "rows": subset.n_rows if subset else finished.report["rows"],
+    }
 
 
 def _layers(result: Result, options: ExportOptions) -> StoredResult:

@@ -10,16 +10,19 @@ from bigfkc.engine.drift.reference import labels_of
 from bigfkc.engine.fitted import Fitted, Updated
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.errors import listing
+from bigfkc.jobs.end_members import END_MEMBERS, end_members
 from bigfkc.metrics.indices import validity_indices
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.source import Layout
 
 _MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the store's arrays
+_MOST_MEMBERS = 2**18  # values of the end members, which no array of the store holds in the input's units
 
 
 def with_todays_keys(report: dict[str, Any]) -> dict[str, Any]:
     """A stored report, with the keys that its release did not have."""
-    added = {"structure": None, "stability": None, "names": [None] * report["n_clusters"]}
+    added: dict[str, Any] = {"structure": None, "stability": None, "names": [None] * report["n_clusters"]}
+    added |= {"rows_dropped": 0, "freed": [], "end_members": None}
     return report | {key: value for key, value in added.items() if key not in report}
 
 
@@ -30,8 +33,11 @@ def findings(
     strategy, tree = strategy_of(plan), fitted.model.tree
     learned = dict(notes.learned)
     sweep = [{"n_clusters": int(n), "score": score} for n, score in learned.pop("sweep", ())]
+    learned.pop(END_MEMBERS, None)
+    members, lengths = end_members(fitted, statistics)
     updated, trust = fitted.updated if command == "update" else None, fitted.model.trust
-    indices = validity_indices(fitted.model, fitted.summary, statistics) if statistics.weights.any() else {}
+    known = statistics.weights.any() and np.isfinite(statistics.sums).any()  # none is, after an edit of --top
+    indices = validity_indices(fitted.model, fitted.summary, statistics) if known else {}
     encoding = fitted.preparation.encoding
     listed = statistics.feature_sums.size and k * layout.n_features <= _MOST_LISTED
     report = {
@@ -41,10 +47,12 @@ def findings(
         "rows": layout.n_rows,
         "rows_skipped": statistics.skipped,
         "rows_masked": layout.rows_masked,
+        "rows_dropped": layout.n_rows - statistics.skipped - statistics.sizes.sum(),
         "n_features": layout.n_features,
         "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
         "n_clusters": k,
         "names": fitted.names,
+        "freed": fitted.freed,
         "levels": tree and sorted({*tree.levels, k}),
         "structure": trust and trust.structure,
         "stability": trust and trust.stability,
@@ -59,11 +67,12 @@ def findings(
         "level_shares": encoding.level_shares(statistics.feature_means)
         if encoding and statistics.feature_sums.size
         else {},
+        "end_members": members if k * layout.n_features <= _MOST_MEMBERS else None,
         "typical_rows": [rows[rows >= 0] for rows in statistics.typical_rows],
         "membership_histogram": statistics.histogram,
         "indices": indices,
         "choices": [asdict(choice) for choice in notes.choices],
-        "notes": layout.notes,
+        "notes": (*layout.notes, *lengths),
         "warnings": [
             *layout.warnings,
             *notes.warnings,
@@ -80,7 +89,7 @@ def findings(
         "hints_satisfied": None,
     }
     if fitted.pinned is not None:
-        labels = labels_of(fitted.model, fitted.pinned.points)
+        labels = labels_of(fitted.unedited.model, fitted.pinned.points)
         report["hints_satisfied"] = fitted.hints.satisfied(labels)
     return as_json(report)
 

@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.options import LabelOptions, Options, PredictOptions, UpdateOptions
+from bigfkc.options import Declared, EditOptions, Options, PredictOptions, SampleOptions, UpdateOptions
 
-COMMANDS: dict[str, type[LabelOptions]] = {
-    "cluster": Options,
-    "predict": PredictOptions,
-    "update": UpdateOptions,
+# Each command's options, and the paths that it must be given.
+COMMANDS: dict[str, tuple[type[Declared], tuple[str, ...]]] = {
+    "cluster": (Options, ("input", "output")),
+    "predict": (PredictOptions, ("result", "input", "output")),
+    "update": (UpdateOptions, ("result", "input", "output")),
+    "edit": (EditOptions, ("result", "output")),
+    "sample": (SampleOptions, ("result", "file")),
 }
 _PATHS = (
     "result",
     "input",
     "output",
+    "file",
     "should_link",
     "should_not_link",
     "known_labels",
@@ -46,8 +50,8 @@ class JobFile:
         command = str(keys.pop("command", "cluster"))
         if command not in COMMANDS:
             raise unknown_name(f"command in {path}:", command, COMMANDS)
-        required = ["input", "output"] if command == "cluster" else ["result", "input", "output"]
-        known = [*required, *COMMANDS[command].model_fields, "command", "metrics_file"]
+        options, required = COMMANDS[command]
+        known = [*required, *options.model_fields, "command", "metrics_file"]
         if command == "cluster":
             known.append("dry_run")
         for key in keys:

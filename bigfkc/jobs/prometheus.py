@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 _FIGURES = {
     "rows": ("rows", "Rows of the input, skipped ones included."),
     "rows_skipped": ("rows_skipped", "Rows with a missing value, or outside the mask."),
+    "rows_dropped": ("rows_dropped", "Rows of the clusters that an edit has dropped."),
     "n_clusters": ("clusters", "Number of clusters."),
     "blocks_labelled": ("blocks_labelled", "Blocks that this run labelled."),
     "blocks_reused": ("blocks_reused", "Blocks that an earlier run had finished."),
@@ -38,7 +39,7 @@ def write_metrics(path: str, exit_status: int, report: dict[str, Any]) -> None:
 
     gauge("exit_status", "0 done, 2 bad input, 3 drift, 75 worth retrying, 1 a bug.").set(exit_status)
     gauge("end_timestamp_seconds", "When the run ended.").set(time.time())
-    if report.get("status") == "complete":
+    if "cluster_sizes" in report:
         for key, (name, meaning) in _FIGURES.items():
             gauge(name, meaning).set(report[key])
         gauge("warnings", "Number of warnings.").set(len(report["warnings"]))

@@ -103,7 +103,7 @@ class Result:
 
     @cached_property
     def labels(self) -> Any:
-        """Each row's cluster; -1 for a skipped row."""
+        """Each row's cluster; -1 for a skipped or dropped row."""
         return self.array("labels")
 
     @cached_property
@@ -179,6 +179,11 @@ def require_cluster(result: Result, cluster: int, option: str) -> None:
         raise InputError(
             f"{option} names cluster {cluster}, but those of {result.path} run from 0 to {k - 1}. "
             "`bigfkc describe` lists them."
+        )
+    if cluster in result.report["freed"]:
+        raise InputError(
+            f"{option} names cluster {cluster}, which an earlier edit has merged, split or dropped. "
+            f"`bigfkc describe {result.path}` lists those that are left."
         )
 
 

@@ -133,15 +133,16 @@ class _Attempt:
             raise InputError(
                 f"{source.layout.name} changed while it was being read. Run again when it is at rest."
             )
-        report = findings(job.command, source.layout, fitted, labelled.statistics, scan.executor.warnings)
+        statistics = ready.labeller.completed(labelled.statistics)
+        report = findings(job.command, source.layout, fitted, statistics, scan.executor.warnings)
         if job.baseline:
-            report = job.baseline.compared(report, fitted, labelled.statistics)
+            report = job.baseline.compared(report, fitted, statistics)
         for warning in report["warnings"]:
             log.warning(warning)
         header = self._header_of(arrays) | {"status": "complete"}
         header["report"] = report | self._effort(labelled.labelled, labelled.reused)
         scan.lock.check()
-        store.save("statistics", replace(labelled.statistics, sample=None))
+        store.save("statistics", replace(statistics, sample=None))
         store.complete(header, [key for keys in scan.listed(job.output, half_written) for key in keys])
         return Result(store, header)
 
@@ -150,7 +151,7 @@ class _Attempt:
         run, top = self.job.run, self.job.run.options.top
         outputs = tuple(o for o in outputs_of(fitted, top) if own is None or o.name in row_array_names(own))
         watch = Watch.of(fitted, run.source.layout) if self.job.baseline else None
-        return replace(Labeller.of(fitted, top, outputs), watch=watch)
+        return replace(run.labeller(fitted, top, outputs), watch=watch)
 
     def _stored_arrays(self, fitted: Fitted, own: Header) -> RowArrays:
         blocks = Blocks(self.scan.blocks.grid, tuple(own.get("label_block_shape") or own["block_shape"]))

@@ -13,6 +13,7 @@ from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.cli import describe
 from bigfkc.engine.fitted import Renumbered
 from bigfkc.model import KernelModel, Trust
+from bigfkc.notes import Notes
 from tests.support import blobs, same_result, snapshot, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -212,3 +213,22 @@ def test_a_models_trust_reaches_the_report_and_follows_a_renumbering(tmp_path, s
     assert (result.report["stability"], result.report["structure"]) == ([0.9, None, 0.5, 1], "weak")
     assert "2 of 3 clusters again; least stable: 2 (0.50)" in describe.run(result.report)
     assert Renumbered(result.model.model, np.array([2, 0, 3, 1])).trust.stability[0] == 0.5
+
+
+@pytest.mark.parametrize("options", [{"scale": "standard"}, {"metric": "cosine"}])
+def test_end_members_are_reported_in_the_inputs_units(tmp_path, source, monkeypatch, options):
+    fit = KFCM.fit
+
+    def with_the_means_as_end_members(core, problem, **more):
+        model = fit(core, problem, **more)
+        labels = model.memberships(problem.points).argmax(axis=1)
+        means = np.array([problem.points[labels == j].mean(axis=0) for j in range(model.n_clusters)])
+        return model.noting(Notes(learned={"end_members": means}))
+
+    monkeypatch.setattr(KFCM, "fit", with_the_means_as_end_members)
+    monkeypatch.setattr("bigfkc.jobs.cluster.core_for", lambda options: KFCM(kernel="linear"))
+    result = bigfkc.cluster(source, tmp_path / "out", 4, **options)
+    np.testing.assert_allclose(result.report["end_members"], result.report["feature_means"], atol=0.05)
+    assert "end_members" not in result.report["learned"]
+    edited = bigfkc.edit(result, tmp_path / "edited", merge=[0, 1]).report["end_members"]
+    assert edited == [[None] * 4] * 2 + result.report["end_members"][2:]

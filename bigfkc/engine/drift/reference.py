@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.watch import compared_rows
+from bigfkc.engine.edited import Edited, labels_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import tile_rows
 from bigfkc.metrics.shares import effective_count
@@ -29,7 +30,7 @@ class Seen:
     @classmethod
     def by(cls, fitted: Fitted, rows: Coreset) -> Self:
         labels, scores = np.empty(len(rows), np.int32), np.ones(len(rows), np.float32)
-        for span in _tiles(rows.points, fitted.n_clusters):
+        for span in tiles_of(rows.points, fitted.n_clusters):
             answer = fitted.model.answer(rows.points[span])
             labels[span] = answer.memberships.argmax(axis=1)
             if fitted.outliers:
@@ -49,9 +50,11 @@ class Seen:
 
 
 def labels_of(model: Model, points: Array) -> Array:
-    labels = np.empty(len(points), np.int32)
-    for span in _tiles(points, model.n_clusters):
-        labels[span] = model.memberships(points[span]).argmax(axis=1)
+    """-1 for a point in a dropped cluster."""
+    labels, edited = np.empty(len(points), np.int32), isinstance(model, Edited)
+    for span in tiles_of(points, model.n_clusters):
+        tile = points[span]
+        labels[span] = labels_in(model.answer(tile)) if edited else model.memberships(tile).argmax(axis=1)
     return labels
 
 
@@ -62,7 +65,9 @@ def nearest_among(points: Array, queries: Array) -> Array:
 
 
 def reference_rows(fitted: Fitted) -> tuple[Coreset, Array]:
-    """Rows that stand for the fitted ones, and the cluster that each was first given."""
+    """Rows that stand for the fitted ones, and the cluster that each was first given. None is dropped."""
+    if isinstance(fitted.model, Edited):
+        return kept_by(fitted.model, reference_rows(fitted.unedited)[0])
     rows, size, rng = fitted.raw_rows, compared_rows(fitted.summary.points.shape[1]), np.random.default_rng(0)
     if fitted.first_labels is not None:
         return rows, fitted.first_labels
@@ -72,6 +77,12 @@ def reference_rows(fitted: Fitted) -> tuple[Coreset, Array]:
         indices, factors = priority_sample(importance, 2 * size, rng)
         rows = rows[indices].reweighted(factors)
     return rows, labels_of(fitted.model, rows.points)
+
+
+def kept_by(model: Model, rows: Coreset) -> tuple[Coreset, Array]:
+    """The rows that are in no dropped cluster, and their labels."""
+    labels = labels_of(model, rows.points)
+    return (rows, labels) if labels.min(initial=0) >= 0 else (rows[labels >= 0], labels[labels >= 0])
 
 
 def thinned_by_cluster(
@@ -84,6 +95,6 @@ def thinned_by_cluster(
     return rows[indices].reweighted(factors), labels[indices]
 
 
-def _tiles(points: Array, n_clusters: int) -> list[slice]:
+def tiles_of(points: Array, n_clusters: int) -> list[slice]:
     step = tile_rows(points.shape[1], n_clusters)
     return [slice(first, first + step) for first in range(0, len(points), step)]

@@ -11,7 +11,7 @@ from bigfkc.engine.drift.reference import Seen, reference_rows
 from bigfkc.engine.drift.watch import OUTLYING
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.outliers import NearestOthers
-from bigfkc.errors import listing
+from bigfkc.errors import InputError, listing
 from bigfkc.metrics.shares import SMALL, beyond_chance, effect, effective_count, has_risen, reshuffled
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.values import Array
@@ -33,13 +33,17 @@ class Drift:
     reasons: list[str] = field(default_factory=list)  # none, unless the data has drifted
 
     @classmethod
-    def of(cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool) -> Self:
+    def of(cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool, any_dropped: bool) -> Self:
         """`statistics` are those of the new rows. Without `own_scores`, an updated model labelled them."""
         (rows, labels), k, sample = reference_rows(fitted), len(statistics.weights), statistics.sample
+        if not len(rows):
+            raise InputError(
+                "The edits have dropped every row that the model was fitted on. Drop fewer clusters."
+            )
         before, n_before = np.bincount(labels, rows.weights, k), effective_count(rows.weights)
         before = before / before.sum()
         if sample is None:
-            return cls(before, reasons=["no row is usable"])
+            return cls(before, reasons=[] if any_dropped else ["no row is usable"])
         new, total = Seen.by(fitted, sample.rows), float(statistics.weights.sum())
         now, n_now = statistics.weights / total, total**2 / sample.sq_weight
         outlying, n_scored = sample.outlying_weight / total, n_now
@@ -51,10 +55,12 @@ class Drift:
         fading = _fading(before, n_before, now, n_now)
         if (novelty.apart >= 0).any():  # a group of strangers can fill the place of a cluster that has gone
             fading |= _fading(before, n_before, new.shares(novelty.apart < 0, k), new.count)
-        reasons, features = _shifts(before, n_before, now, n_now, fading), []
+        reasons, features = _shifts(fitted, before, n_before, now, n_now, fading), []
         # The scale was calibrated on about half as many rows, and errs as a share of so many does.
-        if has_risen(1 - OUTLYING, n_before / 2, outlying, n_scored):
-            reasons.insert(0, f"{outlying:.1%} of the rows are outliers, where 1% is usual")
+        # Dropped rows are part of that scale, so all of its outliers may be among the rest.
+        usual = (1 - OUTLYING) * (fitted.raw_rows.weights.sum() / rows.weights.sum() if fitted.freed else 1)
+        if has_risen(usual, n_before / 2, outlying, n_scored):
+            reasons.insert(0, f"{outlying:.1%} of the rows are outliers, where {usual:.0%} is usual")
         if (novel := new.share(novelty.group_of >= 0)) >= _NOVEL:
             groups = f"{novelty.n_groups} dense group{'s' * (novelty.n_groups > 1)}"
             reasons.append(f"{novel:.1%} of the rows form {groups} where the fitted rows have none")
@@ -75,7 +81,9 @@ def _fading(before: Array, n_before: float, now: Array, n_now: float) -> Array:
     return (now < _FADED * before) & beyond_chance(before, n_before, now, n_now, len(before))
 
 
-def _shifts(before: Array, n_before: float, now: Array, n_now: float, fading: Array) -> list[str]:
+def _shifts(
+    fitted: Fitted, before: Array, n_before: float, now: Array, n_now: float, fading: Array
+) -> list[str]:
     k, sizes = len(before), np.abs(effect(before, now))
     moved = (sizes >= SMALL) & beyond_chance(before, n_before, now, n_now, k)
     moved[fading] |= before[fading] >= 0.25 / k  # among many clusters, a whole one is a small share
@@ -83,7 +91,8 @@ def _shifts(before: Array, n_before: float, now: Array, n_now: float, fading: Ar
         return []
     named = np.argsort(-sizes - 4 * moved, kind="stable")[: np.clip(moved.sum(), 1, 3)]
     return [
-        ", ".join(f"cluster {j} went from {before[j]:.1%} to {now[j]:.1%}" for j in named) + " of the rows"
+        ", ".join(f"cluster {fitted.called(j)} went from {before[j]:.1%} to {now[j]:.1%}" for j in named)
+        + " of the rows"
     ]
 
 

@@ -20,6 +20,7 @@ from bigfkc.values import Array
 
 ARRAY_OF = {
     "label": "labels",
+    "name": "labels",
     "certainty": "memberships",
     "outlier_score": "outlier_scores",
     "leaf": "leaves",
@@ -50,7 +51,7 @@ class StoredResult:
     ) -> Self:
         """`cuts` gives, for each level to add, the label of each leaf and last that of a skipped row."""
         store = ResultStore(location)
-        row_arrays = row_array_names(store.header() or {})
+        row_arrays = row_array_names(header := store.header() or {})
         try:
             arrays = zarr_tree(open_node(location), location).inside("")
         except InputError:
@@ -80,6 +81,8 @@ class StoredResult:
             array = whole(stored := ARRAY_OF.get(name, name))
             if name == "certainty":
                 chosen.append(Layer(stored, [name], lambda u: u.max(axis=1, keepdims=True)))
+            elif name == "name":
+                chosen.append(Layer(stored, [name], np.array([*shown_names(header["report"]), None]).take))
             else:
                 chosen.append(Layer(stored, _column_names(name, array, rank)))
         if _RANKS in row_arrays and any(layer.names[0].startswith("top1_") for layer in chosen):
@@ -88,6 +91,13 @@ class StoredResult:
             whole("leaves")
         chosen += [Layer("leaves", [f"label_{k}"], labels.take) for k, labels in (cuts or {}).items()]
         return cls(arrays, row_arrays, chosen)
+
+    @classmethod
+    def whole(cls, location: Location) -> Self:
+        """With every per-row array as a layer."""
+        names = row_array_names(ResultStore(location).header() or {})
+        layer_of = {"labels": "label", "outlier_scores": "outlier_score", "leaves": "leaf"}
+        return cls.at(location, [layer_of.get(name, name) for name in names if name != _RANKS])
 
     @property
     def labels(self) -> StoredArray:
@@ -129,6 +139,11 @@ class StoredResult:
             values[name] = self.arrays[name].read((*box.slices, *trailing)).reshape(box.size, -1)
         columns = (column for layer in self.layers for column in layer.made(values[layer.array]).T)
         return dict(zip(self.names, columns, strict=True))
+
+
+def shown_names(report: dict[str, Any]) -> list[str]:
+    """Each cluster's name, or its number if it has none."""
+    return [name or str(j) for j, name in enumerate(report.get("names") or [None] * report["n_clusters"])]
 
 
 def _damaged(location: Location, names: str) -> InputError:

@@ -13,16 +13,28 @@ from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.tables.numerals import pa, pc
 from bigfkc.storage.named_columns import ColumnReader, arrow_values
+from bigfkc.values import Array
 
 PIECE_BYTES = 2**24
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
-def result_tables(result: StoredResult, keys: ColumnReader | None) -> Iterator[Any]:
+def result_tables(
+    result: StoredResult, keys: ColumnReader | None, only: Array | None = None
+) -> Iterator[Any]:
+    """Of every row, or `only` of those with these ascending numbers."""
     for box in result.blocks:
-        values = {name: pa.array(column, from_pandas=True) for name, column in result.read(box).items()}
-        ours = {"row": pa.array(box.row_numbers(result.blocks.grid))}
+        numbers = box.row_numbers(result.blocks.grid)
+        wanted = (
+            None
+            if only is None
+            else np.isin(numbers, only[slice(*only.searchsorted([numbers[0], numbers[-1] + 1]))])
+        )
+        if wanted is not None and not wanted.any() and not keys:  # kept columns can only be read in order
+            continue
+        values = {name: _arrow(column) for name, column in result.read(box).items()}
+        ours = {"row": pa.array(numbers)}
         positions = _positions(result, box)
         for rows, kept in _pieces(keys, box) if keys else [(slice(None), {})]:
             for name in [name for name in positions if name not in kept]:
@@ -31,7 +43,14 @@ def result_tables(result: StoredResult, keys: ColumnReader | None) -> Iterator[A
             for name, column in kept.items():
                 taken = ours | values | kept | columns
                 columns[_unused(name, taken) if name in ours | values else name] = column
-            yield pa.table(columns | {name: column[rows] for name, column in (ours | values).items()})
+            table = pa.table(columns | {name: column[rows] for name, column in (ours | values).items()})
+            if wanted is None or wanted[rows].any():
+                yield table if wanted is None else table.filter(wanted[rows])
+
+
+def _arrow(column: Array) -> Any:
+    """Names are text even in a block where no row has one."""
+    return pa.array(column, pa.string() if column.dtype == object else None, from_pandas=True)
 
 
 def _pieces(keys: ColumnReader, box: Box) -> Iterator[tuple[slice, dict[str, Any]]]:

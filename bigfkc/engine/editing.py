@@ -1,0 +1,115 @@
+"""From the edits that a user asks for to an edited model, and from that to the next after an update."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from bigfkc.engine.drift.reference import labels_of, tiles_of
+from bigfkc.engine.edited import Edited, labels_in, leaves_in
+from bigfkc.engine.edited_tree import parts_of
+from bigfkc.engine.fitted import Fitted
+from bigfkc.errors import InputError
+from bigfkc.model import Model
+from bigfkc.numerics.components import components
+from bigfkc.options import MOST_CLUSTERS, EditOptions
+from bigfkc.values import Array
+
+
+def edited(old: Fitted, edits: EditOptions) -> Fitted:
+    """Every number in `edits` is one of the old model's clusters. Names alone leave the model as it is."""
+    k, tree = old.n_clusters, old.model.tree
+    links = np.array([(group[0], j) for group in edits.merge for j in group], np.int64).reshape(-1, 2)
+    groups = components(links, k)
+    targets = np.unique(groups, return_index=True)[1][groups].astype(np.int32)  # each group's lowest
+    _require_consistent(edits, targets)
+    names = _merged_names(old.names, targets, edits)
+    targets[[*edits.drop, *old.freed]] = -1
+    if (targets < 0).all():
+        raise InputError("--drop names every cluster. Keep at least one.")
+    leaf_targets = tree and targets[tree.labels]
+    for cluster, n_parts in edits.split:
+        assert tree is not None and isinstance(leaf_targets, np.ndarray)
+        if (n_leaves := int((tree.labels == cluster).sum())) < n_parts:
+            raise InputError(
+                f"--split cannot make {n_parts} parts of cluster {cluster}, for which the tree has only "
+                f"{n_leaves}. Ask for fewer, or cluster its rows with --within RESULT:{cluster}."
+            )
+        targets[cluster] = len(names)
+        leaf_targets[tree.labels == cluster] = len(names) + parts_of(tree, cluster, n_parts)
+        names += [names[cluster] and f"{names[cluster]} ({part + 1})" for part in range(n_parts)]
+    if len(names) > MOST_CLUSTERS:
+        raise InputError(f"--split would need {len(names):,} numbers, and the limit is {MOST_CLUSTERS:,}.")
+    names = [name if j >= k or targets[j] == j else None for j, name in enumerate(names)]
+    for name, count in Counter(filter(None, names)).most_common(1):
+        if count > 1:
+            raise InputError(f"{count} clusters would be named {name!r}. Merge them, or name them apart.")
+    model = old.model
+    if edits.merge or edits.split or edits.drop:
+        model = Edited(model, len(names), targets, leaf_targets, m=model.m, notes=model.notes)  # type: ignore[arg-type]
+    return replace(old, model=model, given_names=tuple(names))
+
+
+def _require_consistent(edits: EditOptions, targets: Array) -> None:
+    merged = dict.fromkeys(j for group in edits.merge for j in group)
+    split, named = ([cluster for cluster, _ in pairs] for pairs in (edits.split, edits.name))
+    asked = {"--merge": list(merged), "--split": split, "--drop": list(edits.drop)}
+    for cluster in dict.fromkeys([*split, *edits.drop]):
+        options = [
+            option
+            for option, clusters in (asked | {"--name": named}).items()
+            for j in clusters
+            if j == cluster
+        ]
+        if len(options) > 1:
+            raise InputError(
+                f"The edits contradict each other: {' and '.join(options[:2])} both name cluster {cluster}. "
+                "Leave one out, or make it a second edit, of this one's result."
+            )
+    name_of: dict[int, str] = {}
+    for cluster, name in edits.name:
+        if (other := name_of.setdefault(targets[cluster], name)) != name:
+            raise InputError(
+                f"The edits contradict each other: --name calls cluster {targets[cluster]} both {other!r} "
+                f"and {name!r}. Give it one name."
+            )
+
+
+def _merged_names(before: list[str | None], targets: Array, edits: EditOptions) -> list[str | None]:
+    """A merged cluster has the names of all that it holds, unless it is given one."""
+    names: list[str | None] = [None] * len(before)
+    for target, name in zip(targets, before, strict=True):
+        names[target] = " + ".join(filter(None, [names[target], name])) or None
+    for cluster, text in edits.name:
+        names[targets[cluster]] = text or None
+    return names
+
+
+def with_edits_of(old: Model, unedited: Model, points: Array) -> Model:
+    """`unedited` has replaced the model beneath the old edits. Any clusters that it adds get new numbers.
+
+    Its leaves may be new, so each leaf of a split cluster joins the part that most of its `points` were in.
+    """
+    if not isinstance(old, Edited):
+        return unedited
+    inner = with_edits_of(old.inner, unedited, points)
+    added = np.arange(inner.n_clusters - old.inner.n_clusters, dtype=np.int32)
+    targets, tree = np.r_[old.targets, old.size + added], inner.tree
+    leaf_targets = None if tree is None else targets[tree.labels]
+    splits = {cluster: parts for cluster, parts in old.changes.items() if len(parts) > 1}
+    if splits and tree and leaf_targets is not None and old.leaf_targets is not None:
+        answers = (inner.answer(points[span]) for span in tiles_of(points, inner.n_clusters))
+        leaves = np.concatenate([leaves_in(answer, labels_in(answer), tree) for answer in answers])
+        # A leaf's own earlier part is worth half a vote, which settles one that holds no point.
+        earlier, before = np.arange(min(tree.n_leaves, len(old.leaf_targets))), labels_of(old, points)
+        for cluster, parts in splits.items():
+            votes = np.array(
+                [
+                    np.bincount(leaves[(before == part) & (leaves >= 0)], minlength=tree.n_leaves)
+                    for part in parts
+                ],
+                float,
+            )
+            votes[:, earlier] += 0.5 * (old.leaf_targets[earlier] == parts[:, None])
+            leaf_targets[tree.labels == cluster] = parts[votes.argmax(axis=0)[tree.labels == cluster]]
+    return Edited(inner, old.size + len(added), targets, leaf_targets, m=inner.m, notes=inner.notes)

@@ -1,0 +1,69 @@
+"""The label pass of an edit, which reads a result's own arrays in place of the input."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bigfkc.engine.edited import Edited
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.label import LABELS, MEMBERSHIP_CLUSTERS, MEMBERSHIPS, OUTLIER_SCORES, Labeller
+from bigfkc.engine.plan import tile_rows
+from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.reading import Usable
+from bigfkc.metrics.statistics import Statistics
+from bigfkc.model import Answer, Output
+from bigfkc.numerics.seeding import crisp
+from bigfkc.values import Array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Relabeller(Labeller):
+    before: Statistics  # of the result that is being edited
+    renames_only: bool
+
+    @classmethod
+    def after(
+        cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...], old: Fitted, before: Statistics
+    ) -> Self:
+        shaped, rows = Labeller.of(fitted, top, outputs).outputs, tile_rows(1, 2 * fitted.n_clusters)
+        same = fitted.n_clusters == old.n_clusters and fitted.freed == old.freed
+        return cls(Preparation(), fitted.model, None, 0, rows, top, shaped, before=before, renames_only=same)
+
+    def completed(self, statistics: Statistics) -> Statistics:
+        """What only the input could tell is carried over where it can be, and is otherwise unknown."""
+        before, edits = self.before, self.model
+        if self.renames_only or not isinstance(edits, Edited):
+            return before
+        sums = edits.gathered(before.feature_sums.T, np.add, 0).T
+        for parts in edits.changes.values():
+            if len(parts) > 1:
+                sums[parts] = np.nan
+        unknown = np.array([self.top is not None, self.top is not None, True])
+        return replace(
+            statistics,
+            skipped=before.skipped,
+            sums=np.where(unknown, np.nan, statistics.sums),
+            feature_sums=np.ascontiguousarray(sums),
+            histogram=before.histogram if self.top == 0 else statistics.histogram,
+        )
+
+    def _answer(self, tile: Usable, wanted: set[str]) -> Answer:
+        stored, edits = dict(tile.given), None if self.renames_only else self.model
+        labels, ranks = stored.pop(LABELS.name), stored.pop(MEMBERSHIP_CLUSTERS.name, None)
+        k = len(self.before.sizes)
+        if ranks is not None:
+            ranked = stored.keys() & {output.name for output in self.outputs if output.per_cluster}
+            stored |= {name: _in_every_column(stored[name], ranks, k) for name in ranked}
+        u = stored.pop(MEMBERSHIPS.name) if MEMBERSHIPS.name in stored else crisp(labels, k)
+        # Distances are not stored. They only rank rows of equal membership, as outlier scores can too.
+        d2 = np.repeat(stored.get(OUTLIER_SCORES.name, np.zeros(len(u), np.float32))[:, None], k, axis=1)
+        said = Answer(d2, u, stored)
+        return edits.applied(said, labels) if isinstance(edits, Edited) else said
+
+
+def _in_every_column(kept: Array, clusters: Array, n_clusters: int) -> Array:
+    """What `--top` left out counts as 0."""
+    table = np.zeros((len(kept), n_clusters), kept.dtype)
+    np.put_along_axis(table, clusters, kept, axis=1)
+    return table
