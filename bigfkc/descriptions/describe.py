@@ -59,8 +59,9 @@ def describe(
         levels = Levels.of(opened, asked_levels(level))
         found = survey(opened, names_in(using), levels, input, options, progress or Progress())
         (described,) = levels.tables
+        freed = set(opened.report.get("freed") or () if level is None else range(described, levels.n_own))
         return {
-            "clusters": clusters_of(opened, found, described),
+            "clusters": [c for c in clusters_of(opened, found, described) if c["cluster"] not in freed],
             "structure": opened.report.get("structure"),
             "warnings": [*found.warnings, *filter(None, [certainty_caveat(found, described)])],
         }
@@ -76,8 +77,11 @@ def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any
     for trait in (trait for own in traits for trait in own):
         (trait["label"],) = feature_labels([trait["column"]], on_grid=len(found.stored.labels.shape) > 1)
     # Given names and stabilities are those of the result's own clusters, and of no other level's.
-    report = result.report if evidence.levels.is_own(level) else {}
-    given, stabilities = (dict(enumerate(report.get(key) or ())) for key in ("names", "stability"))
+    own_numbers = evidence.levels.own_numbers(level)
+    given, stabilities = (
+        {cluster: figures[own] for cluster, own in own_numbers.items()} if figures else {}
+        for figures in map(result.report.get, ("names", "stability"))
+    )
     made = names_of({c: own for c, own in enumerate(traits) if sizes[c] and given.get(c) is None})
     return [
         {
@@ -98,7 +102,7 @@ def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any
 def certainty_caveat(found: Survey, level: int) -> str | None:
     """Why the certainty at this level is too low, if it may be."""
     levels, kept = found.evidence.levels, found.stored.arrays.get("membership_clusters")
-    if kept is None or kept.shape[-1] >= levels.n_own or level >= levels.n_own:
+    if kept is None or kept.shape[-1] >= levels.n_own or level >= levels.own_level:
         return None
     return (
         f"The result keeps only each row's top {kept.shape[-1]} memberships, so the certainty of joined "

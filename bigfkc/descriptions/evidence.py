@@ -39,22 +39,22 @@ class Evidence:
     of_input: bool = True  # False if the sample is the model's own, whose rows have no numbers
 
     def sizes(self, level: int) -> Array:
-        return indicator(self.levels.parents(level), level) @ self.picks.sizes
+        return indicator(self.levels.parents(level), self.levels.width(level)) @ self.picks.sizes
 
     def traits(self, level: int) -> list[list[Trait]]:
-        parents, sample = self.levels.parents(level), self.sample
+        parents, sample, k = self.levels.parents(level), self.sample, self.levels.width(level)
         found = [
-            traits_of(measures, sample.rows, parents[sample.clusters], sample.weights, level)
+            traits_of(measures, sample.rows, parents[sample.clusters], sample.weights, k)
             for measures in self._numbers
             for traits_of in (number_traits, absence_traits)
         ]
         # Without the input, only the sample was counted.
-        sizes = self.sizes(level) if self.of_input else np.bincount(parents[sample.clusters], minlength=level)
-        best: list[list[Trait]] = [[t for part in found for t in part[cluster]] for cluster in range(level)]
+        sizes = self.sizes(level) if self.of_input else np.bincount(parents[sample.clusters], minlength=k)
+        best: list[list[Trait]] = [[t for part in found for t in part[cluster]] for cluster in range(k)]
         for column in self.columns:
             if column.kind == "text" and column.counts:
                 kind, terms = column.counts.chosen()
-                counts = (indicator(parents, level) @ terms.counts).sorted_indices()
+                counts = (indicator(parents, k) @ terms.counts).sorted_indices()
                 more = term_traits(column.name, kind, terms, counts, sizes)
                 best = [strongest(own + others) for own, others in zip(best, more, strict=True)]
         return list(map(strongest, best))

@@ -21,7 +21,7 @@ class Levels:
     array: str  # "labels" or "leaves"
     tables: dict[int, Array]  # by number of clusters
     own: Array  # the table of the stored labels, whose clusters the memberships belong to
-    n_own: int
+    n_own: int  # their numbers, with any that an edit has freed
 
     @classmethod
     def of(cls, result: Result, cuts: list[int], *, with_own: bool = False) -> Self:
@@ -34,7 +34,9 @@ class Levels:
                 f"{result.path} has no cluster tree, so it has no levels. Leave --level out, or fit it again "
                 "with this version of bigfkc and the graph kernel."
             )
-        tables = {level: tree.cut(level) for level in cuts} | ({k: tree.labels} if with_own else {})
+        tables = {level: tree.cut(level) for level in cuts} | (
+            {own_level_of(tree.labels): tree.labels} if with_own else {}
+        )
         return cls("leaves", dict(sorted(tables.items())), tree.labels, k)
 
     @property
@@ -42,8 +44,20 @@ class Levels:
         """The number of clusters in the finest partition."""
         return len(self._finest[0])
 
-    def is_own(self, level: int) -> bool:
-        return level == self.n_own and np.array_equal(self.tables[level], self.own)
+    @cached_property
+    def own_level(self) -> int:
+        return own_level_of(self.own)
+
+    def width(self, level: int) -> int:
+        """How many numbers the level's clusters have."""
+        is_stored = np.array_equal(self.tables[level], self.own)
+        return self.n_own if is_stored else level
+
+    def own_numbers(self, level: int) -> dict[int, int]:
+        """The result's own number for each cluster, at the one level whose clusters are the result's own."""
+        if level != self.own_level:
+            return {}
+        return {cluster: own for own, cluster in enumerate(self._joins[level].tolist()) if cluster >= 0}
 
     def clusters(self, stored: Array) -> Array:
         """Each row's cluster in the finest partition, or -1 for a row that has none."""
@@ -55,9 +69,8 @@ class Levels:
 
     def has_certainty(self, level: int) -> Array:
         """Which clusters are unions of the result's own. No membership says which part of one a row is in."""
-        kept = self.own >= 0
-        parts = self.tables[level][kept][self._joins[level][self.own[kept]] < 0]
-        return ~np.isin(np.arange(level), parts)
+        parts = self.tables[level][self._joins[level][self.own] < 0]
+        return ~np.isin(np.arange(self.width(level)), parts)
 
     def certainties(self, level: int, clusters: Array, u: Array, owners: Array | None = None) -> Array:
         """Each row's membership of its cluster at `level`: the sum over the own clusters that it joins.
@@ -65,29 +78,32 @@ class Levels:
         `clusters` are of the finest partition, and `owners` are those of `u` if only some were kept. In a
         cluster that has no certainty, it is the membership of the whole that the cluster is a part of.
         """
-        if self.is_own(level):
+        if level >= self.own_level:
             return u.max(axis=1)
         joins = self._joins[level]
         inside = (joins if owners is None else joins[owners]) == self.parents(level)[clusters, None]
-        return np.maximum(u.sum(axis=1, where=inside), u.max(axis=1)).clip(max=1)
+        return u.sum(axis=1, where=inside).clip(max=1)
 
     @cached_property
     def _finest(self) -> tuple[Array, Array]:
         """A stored value of each of its clusters, and its table, which ends with an entry for -1."""
-        kept, table = np.flatnonzero(self.own >= 0), np.full(len(self.own) + 1, -1, np.int32)
-        paths = np.transpose([own[kept] for own in reversed(self.tables.values())])
-        _, first, table[kept] = np.unique(paths, axis=0, return_index=True, return_inverse=True)
-        return kept[first], table
+        paths = np.transpose(list(reversed(self.tables.values())))
+        _, first, table = np.unique(paths, axis=0, return_index=True, return_inverse=True)
+        return first, np.append(table, -1).astype(np.int32)
 
     @cached_property
     def _joins(self) -> dict[int, Array]:
         """By level, the cluster that holds each of the result's own, or -1 if the level splits it."""
-        kept = self.own >= 0
-        own, joins = self.own[kept], {level: np.full(self.n_own, -1, np.int32) for level in self.tables}
+        joins = {level: np.full(self.n_own, -1, np.int32) for level in self.tables}
         for level, holders in joins.items():
-            holders[own] = table = self.tables[level][kept]
-            holders[own[holders[own] != table]] = -1
+            holders[self.own] = table = self.tables[level]
+            holders[self.own[holders[self.own] != table]] = -1
         return joins
+
+
+def own_level_of(labels: Array) -> int:
+    """The cut of a tree that gives its leaves these labels. After an edit it is less than `n_clusters`."""
+    return len(np.unique(labels))
 
 
 def indicator(groups: Array, n_groups: int) -> Any:

@@ -93,7 +93,7 @@ class Picker:
         return self.sampled * self.levels.finest + self.most_examples
 
     def picks(self, scan: Scan) -> Picks:
-        widest = max(self.levels.tables) + self.levels.finest
+        widest = max(self.levels.n_own, self.levels.finest)
         return scan.fold(
             "picking rows",
             self.no_picks(),
@@ -135,7 +135,8 @@ class Picker:
             if certainty is not None:
                 # A row far from all the data is sure of no cluster either, but it lies on no border.
                 keep((level, "borderline"), labels, certainty + ties + (scores > 0.99))
-                found.sums[level] = np.bincount(labels, np.rint(_STEPS * certainty), level).astype(np.int64)
+                sums = np.bincount(labels, np.rint(_STEPS * certainty), levels.width(level))
+                found.sums[level] = sums.astype(np.int64)
                 bins = np.minimum((certainty * HISTOGRAM_BINS).astype(np.int32), HISTOGRAM_BINS - 1)
                 found.histograms[level] = np.bincount(bins, minlength=HISTOGRAM_BINS)
         return found
@@ -167,7 +168,6 @@ class Picker:
         for span in (slice(first, first + step) for first in range(0, len(usable), step)):
             check_stopped()
             d2, shares = self.evaluate(values[usable[span]])
-            shares = np.nan_to_num(shares)
             distances[span] = np.take_along_axis(d2, shares.argmax(axis=1)[:, None], axis=1)[:, 0]
             for level, own in certainties.items():
                 own[span] = levels.certainties(level, clusters[span], shares)

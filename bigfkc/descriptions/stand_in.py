@@ -8,6 +8,7 @@ import numpy as np
 from bigfkc.descriptions.evidence import Sample
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures
+from bigfkc.engine.edited import labels_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.metrics.indices import thinned
 from bigfkc.values import Array
@@ -22,7 +23,7 @@ def stored_sample(fitted: Fitted, levels: Levels, most: int) -> tuple[Sample, Ar
     """Some of the model's prepared points, numbered from 0."""
     few = thinned(fitted.raw_rows, most)
     answers = (fitted.model.answer(few.points[i : i + _TILE_ROWS]) for i in range(0, len(few), _TILE_ROWS))
-    units = [a.outputs["leaves"] if levels.array == "leaves" else a.memberships.argmax(1) for a in answers]
+    units = [a.outputs["leaves"] if levels.array == "leaves" else labels_in(a) for a in answers]
     clusters = levels.clusters(np.concatenate(units))
     few, clusters = few[clusters >= 0], clusters[clusters >= 0]
     return Sample(np.arange(len(few)), clusters, few.weights / few.weights.min()), few.points

@@ -14,7 +14,7 @@ def certainty_of(found: Survey, report: dict[str, Any], level: int) -> dict[str,
     """A sentence for the top of the page, and a histogram if the level has memberships of its own."""
     levels, sizes = found.evidence.levels, found.evidence.sizes(level)
     fitted = sum(size > 0 for size in report["cluster_sizes"])
-    own, counts = levels.is_own(level), found.evidence.picks.histograms.get(level)
+    own, counts = level == levels.own_level, found.evidence.picks.histograms.get(level)
     counts = report["membership_histogram"] if own else counts
     if not levels.has_certainty(level)[sizes > 0].all():
         sentence = (

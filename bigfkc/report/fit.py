@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.edited import labels_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.jobs.result import Result
 from bigfkc.metrics.indices import thinned
@@ -39,8 +40,9 @@ def fit_of(result: Result) -> dict[str, Any]:
 def _overlaps(fitted: Fitted, sizes: list[int]) -> list[tuple[int, int, float]]:
     """The pairs of clusters that share most, with the cosine between their memberships."""
     sample, held = thinned(fitted.summary, _OVERLAP_POINTS), np.flatnonzero(sizes)
-    u = np.nan_to_num(fitted.model.memberships(sample.points)[:, held], copy=False)
-    u *= np.sqrt(sample.weights / sample.weights.max())[:, None]
+    answer = fitted.model.answer(sample.points)
+    u = answer.memberships[:, held]
+    u *= np.sqrt((labels_in(answer) >= 0) * sample.weights / sample.weights.max())[:, None]
     u /= np.maximum(np.linalg.norm(u, axis=0), 1e-15)
     shared = np.triu(u.T @ u, 1)
     nearest = shared.argmax(axis=1) if len(held) else held

@@ -9,7 +9,7 @@ from typing import Any
 
 from bigfkc.descriptions import wording
 from bigfkc.descriptions.describe import asked_levels, clusters_of, names_in
-from bigfkc.descriptions.levels import Levels
+from bigfkc.descriptions.levels import Levels, own_level_of
 from bigfkc.descriptions.survey import Survey, survey
 from bigfkc.errors import InputError, optional
 from bigfkc.jobs.faults import explained_faults
@@ -65,7 +65,7 @@ def write_report(
     with explained_faults():
         levels = Levels.of(opened, _levels_shown(opened, asked_levels(level)), with_own=True)
         found = survey(opened, names_in(using), levels, input, options, progress or Progress(), for_page=True)
-        contents = _findings(opened, found, level or opened.report["n_clusters"]) | fit_of(opened)
+        contents = _findings(opened, found, level or levels.own_level) | fit_of(opened)
         page = environment.get_template("page.html.jinja").render(contents, script=script, digest=digest)
         locate(target.parent).put(target.name, page.encode(errors="replace"))
 
@@ -73,7 +73,7 @@ def write_report(
 def _levels_shown(result: Result, asked: list[int]) -> list[int]:
     if (tree := result.model.model.tree) is None:
         return asked
-    k = result.report["n_clusters"]
+    k = own_level_of(tree.labels)
     shown = {k, *asked}
     # A tree is worth a look even where no other level stands out.
     for level in sorted(set(tree.levels) - {k}) or {max(2, round(k**0.5)), min(2 * k, tree.n_leaves)}:
@@ -115,12 +115,12 @@ def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
         "missing": sorted(lacking.items(), reverse=True),
         "input_read": found.evidence.of_input,
         "drift": drift,
-        "shifts": shifts_of(drift or {}, cards[levels.n_own]),
+        "shifts": shifts_of(drift or {}, cards[levels.own_level]),
         "new_clusters": report.get("new_clusters") or [],
         "data": {
             "result": result.path,
             "opening": opening,
-            "fitted": levels.n_own,
+            "fitted": levels.own_level,
             "side": SIDE,
             "levels": {
                 level: {

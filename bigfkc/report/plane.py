@@ -26,13 +26,12 @@ def map_of(found: Survey, fitted: Fitted) -> dict[str, Any] | None:
         return None
     points = fitted.preparation(found.features.at(rows)) if found.points is None else found.points
     u = np.concatenate([fitted.model.memberships(points[i : i + 1024]) for i in range(0, len(rows), 1024)])
-    np.nan_to_num(u, copy=False)
     own = None if found.own_map is None else found.own_map.at(rows)[:, :2]
     if own is not None and own.shape[1] == 2 and np.isfinite(own).all():
         xy, kind = own, "own"
     else:
         with threadpool_limits(1):  # sums over threads would round differently from run to run
-            xy, kind = _plane(points, u, levels.parents(levels.n_own)[clusters], fitted.model.layout)
+            xy, kind = _plane(points, u, levels.parents(levels.own_level)[clusters], fitted.model.layout)
     x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
     shown = slice(len(xy))
     return {

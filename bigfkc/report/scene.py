@@ -36,7 +36,9 @@ def pixels_of(found: Survey) -> dict[str, Any] | None:
     planes = ((position, _planes(stored, levels, position, step, [])) for position in positions)
     position = max(planes, key=lambda pair: (pair[1][0] >= 0).sum())[0]
     # A finer level's clusters either have the certainty of the result's own, or none.
-    summed = [level for level in levels.tables if level <= levels.n_own and "memberships" in stored.arrays]
+    summed = [
+        level for level in levels.tables if level <= levels.own_level and "memberships" in stored.arrays
+    ]
     finest, *sums = _planes(stored, levels, position, step, summed)
     # In steps of 4%, which halves the page and which no eye can tell.
     layers = [(finest + 1).astype("<u2"), *((4 * np.rint(25 * own)).astype(np.uint8) for own in sums)]

@@ -268,6 +268,17 @@ def test_certainty_stability_and_given_names_belong_to_their_level(tmp_path, top
     assert text.startswith("The clusters are weak") and "stability" in text and " 0.40 " in text
 
 
+def test_an_edited_result_is_described_without_its_freed_numbers(tmp_path):
+    result = bigfkc.edit(paired(tmp_path)[1], tmp_path / "edited", drop=0, split=1, name={2: "mine"})
+    for _ in ("with its input", "without"):
+        clusters = bigfkc.describe(result)["clusters"]
+        assert [(c["cluster"], c["size"]) for c in clusters] == [(2, 100), (3, 50), (4, 50)]
+        assert (clusters[0]["name"], clusters[1]["name"]) == ("mine", "low a")
+        (tmp_path / "t.parquet").unlink(missing_ok=True)
+    cut = bigfkc.describe(result, level=3)["clusters"]
+    assert [(c["name"], c["certainty"]) for c in cut] == [(c["name"], c["certainty"]) for c in clusters]
+
+
 def test_typical_rows_show_the_traits_and_are_no_copies(tmp_path, rng):
     """The rows nearest the centre of the first cluster are copies of one row that lacks its traits."""
     x, y = blobs(600, 3, 2, ordered=True)

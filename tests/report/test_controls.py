@@ -6,9 +6,11 @@ import shlex
 import numpy as np
 import pytest
 import rasterio
+from click.testing import CliRunner
 from playwright.sync_api import expect
 
 import bigfkc
+from bigfkc.cli.main import commands
 from bigfkc.engine import plan
 from tests.descriptions.results import PairsCore, paired, with_report
 from tests.report.pages import HOSTILE, card, data_of, picture, place_of_row, place_on
@@ -221,3 +223,11 @@ def test_the_cards_build_an_edit_command_in_which_a_name_stays_text(visit, topic
     assert shlex.split(page.inner_text("#command")) == [*start, "--drop", "1", "--drop", "2"]
     page.click("#undo")
     expect(page.locator("#edits")).to_be_hidden()
+
+    assert CliRunner().invoke(commands, shlex.split(copied)[1:]).exit_code == 0
+    bigfkc.write_report(start[-1], edited := topics.with_name("edited.html"))
+    page = visit(edited)
+    assert page.inner_text("h1") == "1 cluster in t.parquet" and "100 are in clusters" in page.inner_text(
+        "header"
+    )
+    assert page.locator(".cards .card:visible h3 .own").all_inner_texts() == [name]
