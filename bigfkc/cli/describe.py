@@ -46,16 +46,17 @@ def _stability(report: dict[str, Any]) -> str | None:
 def _findings(report: dict[str, Any], details: dict[str, str]) -> dict[str, Any]:
     movement, satisfied = report["movement"] or {}, report["hints_satisfied"]
     drift, freed = report.get("drift"), report["freed"]
+    k, live, levels = report["n_clusters"], report["n_clusters"] - len(freed), report.get("levels")
     dropped = f", {report['rows_dropped']:,} dropped" * bool(report["rows_dropped"])
     return {
         "result": report["output"],
         "rows": f"{report['rows']:,} ({report['rows_skipped']:,} skipped{dropped})",
         "strategy": " with ".join(filter(None, [report["strategy"], report["prototypes"]])),
-        "clusters": report["n_clusters"] - len(freed),
+        "clusters": live,
         "freed numbers": _numbers(freed) if freed else None,
         "structure": _STRUCTURES.get(report["structure"]),
         "stability": _stability(report),
-        "levels": _numbers(report["levels"]) if report.get("levels") else None,
+        "levels": _numbers(sorted({live if level == k else level for level in levels})) if levels else None,
         "sizes": _numbers(report["cluster_sizes"]),
         "new clusters": _numbers(report["new_clusters"]) if report.get("new_clusters") else None,
         "drift": drift and ("; ".join(drift["reasons"]) or "none"),
@@ -73,9 +74,16 @@ def _named(report: dict[str, Any], names: dict[int, str]) -> dict[str, str]:
     return {f"cluster {j}": f"{sizes[j] / (sum(sizes) or 1):6.1%}  {name}" for j, name in names.items()}
 
 
+def _given_names(report: dict[str, Any]) -> dict[str, str]:
+    given = [(j, name) for j, name in enumerate(report["names"]) if name]
+    return _named(report, dict(given[:_MOST_CLUSTERS_SHOWN]))
+
+
 def run(report: dict[str, Any]) -> str:
     if "file" in report:
         return f"Wrote {report['rows']:,} rows to {report['file']}"
+    if report.get("command") == "edit":  # the parts of a split have no means to be named by
+        return _table(_findings(report, _given_names(report)))
     if report["status"] == "complete":
         from bigfkc.descriptions.brief import largest_names
         from bigfkc.jobs.result import open_result
@@ -111,9 +119,8 @@ def info(report: dict[str, Any]) -> str:
     best.sort(key=lambda tried: tried["n_clusters"])
     sweep = "  ".join(f"{tried['n_clusters']}: {tried['score']:.3g}" for tried in best)
     warnings = {f"warning {number}": text for number, text in enumerate(report["warnings"], 1)}
-    given = [(j, name) for j, name in enumerate(report["names"]) if name][:_MOST_CLUSTERS_SHOWN]
     indices = {name.replace("_", " "): f"{x:.4g}" for name, x in report["indices"].items() if x is not None}
-    rows |= _findings(report, _named(report, dict(given)) | indices)
+    rows |= _findings(report, _given_names(report) | indices)
     return _table(rows | _choices(report) | {"sweep": sweep or None} | warnings)
 
 

@@ -1,4 +1,4 @@
-"""The hints that the options name: read, and checked against the input, the core and each other."""
+"""The hints that the options name: read, and checked against the input and each other."""
 
 import os
 from collections.abc import Mapping
@@ -13,14 +13,12 @@ from bigfkc.engine.sampling import Draw, uniform_draws
 from bigfkc.errors import InputError
 from bigfkc.numerics.components import components
 from bigfkc.options import Options, flag
-from bigfkc.protocol import Core, Hints
+from bigfkc.protocol import Hints
 from bigfkc.storage.hint_files import checked_rows, read_pairs
 from bigfkc.storage.known_labels import KnownLabels, known_labels_of
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
-_PAIRWISE_CORES = ("ss-lsl", "ss-fleck", "ss-fcmk", "ss-rfcmk")
-TAKERS = {"should_link": _PAIRWISE_CORES, "should_not_link": _PAIRWISE_CORES, "known_labels": ("ss-kfcm",)}
 # How many known rows a core is shown: as many as its sample within these bounds, and some of every class.
 _FEWEST_SHOWN, _MOST_SHOWN, _MOST_SHOWN_VALUES, _SHOWN_OF_A_CLASS = 2000, 10_000, 2**24, 10
 
@@ -36,18 +34,14 @@ class Guidance:
         return max(len(self.known.counts) if self.known else 1, 2 if len(self.hints.should_not_link) else 1)
 
 
-def guidance_for(
-    options: Options, core: Core, plan: Plan, data: Any, selection: Selection, source: Source
-) -> Guidance:
-    given = {kind: flag(kind) for kind in TAKERS if getattr(options, kind) is not None}
-    if options.label_column is not None:
-        given.setdefault("known_labels", "--label-column")
-    for kind, option in given.items():
-        if kind not in core.accepted_hints:
-            raise InputError(
-                f"The {core.name} algorithm ignores {option}. "
-                f"Leave it out, or set --algorithm to one that takes it: {', '.join(TAKERS[kind])}."
-            )
+def hints_given(options: Options) -> dict[str, str]:
+    """The flag that gives each kind of hint, of those that are given."""
+    given = {kind: flag(kind) for kind in vars(Hints()) if getattr(options, kind) is not None}
+    return ({} if options.label_column is None else {"known_labels": "--label-column"}) | given
+
+
+def guidance_for(options: Options, plan: Plan, data: Any, selection: Selection, source: Source) -> Guidance:
+    given = hints_given(options)
     if not given:
         return Guidance()
     layout, most, known = source.layout, options.cluster_range[1], None

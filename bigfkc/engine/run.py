@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from bigfkc.algorithms.catalogue import core_for
+from bigfkc.algorithms.catalogue import CORES, core_for
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.hints import Guidance, guidance_for
+from bigfkc.engine.hints import Guidance, guidance_for, hints_given
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.listing import cluster_lister
@@ -138,8 +138,9 @@ class Run:
     def clustering(cls, data: Any, source: Source, options: Options, core: Core) -> Self:
         """`data` is the input that `source` reads, which may hold known labels too."""
         n_rows, (fewest, most) = source.layout.n_inside, options.cluster_range
+        _require_hints_taken(options, core)
         plan = plan_for(options, source.layout, core)
-        guidance = guidance_for(options, core, plan, data, selection_for(options), source)
+        guidance = guidance_for(options, plan, data, selection_for(options), source)
         hints, names = guidance.hints, (guidance.known and guidance.known.names) or ()
         fewest = max(fewest, min(guidance.fewest_clusters, most))
         most = max(fewest, min(most, strategy_of(plan).most_clusters(plan)))
@@ -246,6 +247,18 @@ class Run:
         blocks, layout = self.blocks, self.source.layout
         rows = written_block_bytes(blocks, self.most_clusters, self.options.top) // max(labeller.row_bytes, 1)
         return blocks if rows >= blocks.rows else Blocks.following(layout.grid, layout.chunks, max(1, rows))
+
+
+def _require_hints_taken(options: Options, core: Core) -> None:
+    for kind, option in hints_given(options).items():
+        if kind not in core.accepted_hints:
+            cores = {name: core_for(Options.parse({"algorithm": name})) for name in CORES}
+            takers = listing(name for name in cores if kind in cores[name].accepted_hints)
+            kernel = f" on the {options.kernel} kernel" if options.kernel else ""
+            raise InputError(
+                f"The {core.name} algorithm ignores {option}{kernel}. "
+                f"Leave it out, or use one that takes it on its default kernel: {takers}."
+            )
 
 
 def _stored_bytes(fitted: Fitted) -> int:

@@ -6,9 +6,9 @@ import pickle
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,6 +18,7 @@ from bigfkc.runtime.process import one_blas_thread, tune_own_process
 from bigfkc.runtime.progress import log
 
 _MOST_RESTARTS = 3  # of the process in one slot
+_PARTING_SECONDS = 5
 
 
 class Threads(Executor):
@@ -56,29 +57,35 @@ class Processes(Threads):
 
     def __init__(self, slots: int) -> None:
         super().__init__(slots)
-        self._workers: list[multiprocessing.process.BaseProcess] = []
-        self._starting = threading.Lock()
+        self._workers: dict[Connection, multiprocessing.process.BaseProcess] = {}
+        self._busy: set[Connection] = set()
+        self._lock = threading.Lock()
 
     def close(self) -> None:
-        with self._starting:
+        """Every write is atomic, so no task is waited for. Idle workers get to free their semaphores."""
+        with self._lock:
             self._stop.set()
-        for worker in self._workers:  # every write is atomic, so no task need be waited for
-            worker.kill()
+            for pipe in self._busy:
+                self._workers[pipe].kill()
         super().close()
-        for worker in self._workers:
-            worker.join()
+        for pipe in self._workers:
+            pipe.close()
+        for worker in self._workers.values():
+            worker.join(_PARTING_SECONDS)
+            worker.kill()
 
     def _run(self, function: Callable[[S, T], R], shared: S, item: T) -> R:
-        slot = vars(this_thread)
+        task, slot = _by_value((function, shared, item)), vars(this_thread)
         while True:
-            pipe, task = slot.get("pipe") or slot.setdefault("pipe", self._start()), (function, shared, item)
             try:
-                pipe.send_bytes(_by_value(task))
-                answer = pipe.recv_bytes()
+                with self._own_pipe(slot) as pipe:
+                    pipe.send_bytes(task)
+                    answer = pipe.recv_bytes()
                 break
             except (EOFError, OSError):
-                slot.pop("pipe").close()
-            check_stopped()
+                check_stopped()
+                if slot.pop("pipe", None) is None:  # no process could be started
+                    raise
             slot["deaths"] = slot.get("deaths", 0) + 1
             if slot["deaths"] > _MOST_RESTARTS:
                 raise TemporaryError(
@@ -91,15 +98,23 @@ class Processes(Threads):
             raise fault from RuntimeError(f"in a worker process:\n{where}")
         return value
 
-    def _start(self) -> Connection:
-        context = multiprocessing.get_context("spawn")
-        with self._starting:
+    @contextmanager
+    def _own_pipe(self, slot: dict[str, Any]) -> Iterator[Connection]:
+        """To this thread's process, which is started if need be, and counts as busy meanwhile."""
+        with self._lock:
             check_stopped()
-            ours, theirs = context.Pipe()
-            with theirs:
-                (worker := context.Process(target=_serve, args=(theirs,))).start()
-            self._workers.append(worker)
-        return ours
+            if "pipe" not in slot:
+                context = multiprocessing.get_context("spawn")
+                ours, theirs = context.Pipe()
+                with theirs:
+                    (worker := context.Process(target=_serve, args=(theirs,))).start()
+                slot["pipe"], self._workers[ours] = ours, worker
+            self._busy.add(pipe := slot["pipe"])
+        try:
+            yield pipe
+        finally:
+            with self._lock:
+                self._busy.discard(pipe)
 
 
 def _by_value(value: Any) -> bytes:

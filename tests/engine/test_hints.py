@@ -4,11 +4,9 @@ import pytest
 
 from bigfkc import InputError
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.engine.hints import TAKERS, guidance_for
-from bigfkc.engine.planner import plan_for
+from bigfkc.engine.run import Run
 from bigfkc.options import Options
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.source import Selection
 from tests.support import stored
 
 
@@ -18,8 +16,7 @@ def guidance(core=None, n_clusters=3, data=None, **given):
         np.zeros((10, 2)) if data is None else data,
         Options.parse({"n_clusters": n_clusters, **given}),
     )
-    source = open_source(data)
-    return guidance_for(options, core, plan_for(options, source.layout, core), data, Selection(), source)
+    return Run.clustering(data, open_source(data), options, core).guidance
 
 
 def hints(**given):
@@ -94,11 +91,6 @@ def test_impossible_hints_are_refused(given, naming):
 
 def test_an_even_cycle_fits_two_clusters():
     assert len(hints(n_clusters=2, should_not_link=[[1, 2], [2, 3], [3, 4], [4, 1]]).rows) == 4
-
-
-def test_errors_name_the_cores_that_take_each_hint():
-    for kind, names in TAKERS.items():
-        assert set(names) == {name for name, core in CORES.items() if kind in core().accepted_hints}
 
 
 @pytest.mark.parametrize(
