@@ -126,6 +126,12 @@ class LabelOptions(ResourceOptions):
     missing: Annotated[Literal["skip", "error", "impute"], _AnyCase] = _option(
         "skip", "HOW", "For a row with a missing value: skip (the default), error, or impute from like rows."
     )
+    nodata: float | None = _option(None, "VALUE", "A value that means missing, as the input stores it.")
+    absent_chunks: Annotated[Literal["missing", "fill"] | None, _AnyCase] = _option(
+        None,
+        "HOW",
+        "Rows wholly in a store's absent chunks: missing (the default), or its fill value with fill.",
+    )
     top: Annotated[int, Field(ge=0)] | None = _option(
         None, "N", "Keep each row's N largest memberships; 0 keeps none. Default: all."
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 from bigfkc.algorithms.catalogue import CORES, core_for
@@ -29,6 +30,7 @@ from bigfkc.runtime.memory import LIBRARY_BYTES, usable_cores
 from bigfkc.runtime.progress import log
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.long_listing import listing_by
 from bigfkc.storage.results.as_source import ResultRows
@@ -37,7 +39,10 @@ from bigfkc.storage.source import Selection, Source
 from bigfkc.values import flatten
 
 
-def selection_for(options: LabelOptions, kinds: dict[str, str] | None = None) -> Selection:
+def selection_for(
+    options: LabelOptions, kinds: dict[str, str] | None = None, conventions: Conventions | None = None
+) -> Selection:
+    conventions = conventions or Conventions()
     return Selection(
         options.array,
         options.columns,
@@ -48,20 +53,31 @@ def selection_for(options: LabelOptions, kinds: dict[str, str] | None = None) ->
         exclude=getattr(options, "exclude", None) or (),
         kinds=kinds,
         label_column=getattr(options, "label_column", None),
+        nodata=options.nodata,
+        conventions=replace(conventions, absent_chunks=options.absent_chunks or conventions.absent_chunks),
     )
 
 
-def source_for(data: Any, options: LabelOptions, kinds: dict[str, str] | None = None) -> Source:
+def source_for(
+    data: Any,
+    options: LabelOptions,
+    kinds: dict[str, str] | None = None,
+    conventions: Conventions | None = None,
+) -> Source:
     weights = None if isinstance(options.weights, str) else options.weights
     with listing_by(cluster_lister(options)):
-        source = retried(open_source)(data, selection_for(options, kinds), weights=weights)
+        source = retried(open_source)(data, selection_for(options, kinds, conventions), weights=weights)
     for note in source.layout.notes:
         log.info(note)
     return source.described(keeps_missing=True) if options.missing == "impute" else source
 
 
 def matching_source(
-    data: Any, alike: LabelOptions, given: LabelOptions, fitted: Fitted
+    data: Any,
+    alike: LabelOptions,
+    given: LabelOptions,
+    fitted: Fitted,
+    conventions: Conventions | None = None,
 ) -> tuple[Source, LabelOptions]:
     """New rows for a model, and the options that found them. `alike` names the columns, in its order."""
     names, kinds = fitted.feature_names, fitted.kinds
@@ -71,10 +87,11 @@ def matching_source(
         )
     if names and alike.columns and len(names) == len(alike.columns):
         kinds = {new: kinds[old] for new, old in zip(alike.columns, names, strict=True) if old in kinds}
+    opened = partial(source_for, data, conventions=conventions)
     try:
-        source, options = source_for(data, alike, kinds), alike
+        source, options = opened(alike, kinds), alike
     except InputError as fault:
-        source, options = _of_another_kind(data, alike, given, names, kinds, fault)
+        source, options = _of_another_kind(opened, alike, given, names, kinds, fault)
     layout = source.layout
     same_kinds = [kind for kind in layout.kinds or () if kind != "number"] == list(fitted.kinds.values())
     if layout.n_features != fitted.n_features or not same_kinds:
@@ -92,7 +109,7 @@ def matching_source(
 
 
 def _of_another_kind(
-    data: Any,
+    opened: Callable[..., Source],
     alike: LabelOptions,
     given: LabelOptions,
     names: tuple[str, ...] | None,
@@ -103,10 +120,10 @@ def _of_another_kind(
     if alike.columns and alike.array != given.array:
         options = alike.model_copy(update={"array": given.array, "feature_dim": given.feature_dim})
         with suppress(InputError):
-            if (source := source_for(data, options, kinds)).layout.kinds is not None:
+            if (source := opened(options, kinds)).layout.kinds is not None:
                 return source, options
     with suppress(InputError):
-        source = source_for(data, given)
+        source = opened(given)
         if not names or source.layout.feature_names in (None, names):
             return source, given
     raise fault from None

@@ -12,13 +12,14 @@ from bigfkc.engine.run import Run, source_for
 from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.narrowing import narrowed, results_read
-from bigfkc.jobs.recording import recorded_options
+from bigfkc.jobs.recording import as_first_run, recorded_options
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, check_output, run_job
 from bigfkc.jobs.signatures import Path, takes
 from bigfkc.options import Options
 from bigfkc.protocol import Core
 from bigfkc.runtime.progress import Progress
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.store import ResultStore
@@ -64,6 +65,8 @@ def cluster(
     where: str | Sequence[str] | None = None,
     within: "str | tuple[Path | Result, int | Sequence[int]] | None" = None,
     missing: str | None = None,
+    nodata: float | None = None,
+    absent_chunks: str | None = None,
     top: int | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
@@ -100,9 +103,10 @@ def cluster(
     options, began = Options.parse(Options.among(locals())), time.monotonic()
     core, location = core_for(options), locate(output)
     with explained_faults():
+        options, conventions = as_first_run(options, location)
         # A dry run needs no cluster, not even to list its input.
         opening = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
-        source = narrowed(input, _source(input, opening, ResultStore(location)), options)
+        source = narrowed(input, _source(input, opening, ResultStore(location), conventions), options)
         run = Run.clustering(input, source, options, core)
         recorded = recorded_options(options, run.guidance)
         job = Job("cluster", run, location, recorded, progress, results_read(options), began=began)
@@ -114,14 +118,14 @@ def cluster(
         return dry_run_report(run, began)
 
 
-def _source(data: Any, options: Options, store: ResultStore) -> Source:
+def _source(data: Any, options: Options, store: ResultStore, conventions: Conventions | None) -> Source:
     """A finished result keeps its columns on a rerun, which an earlier version may have chosen otherwise."""
-    source, found = source_for(data, options), store.header()
+    source, found = source_for(data, options, None, conventions), store.header()
     if options.columns or options.overwrite or not found or "report" not in found:
         return source
     if (names := tuple(found["report"]["feature_names"] or ())) and names != source.layout.feature_names:
         with suppress(InputError):
-            earlier = source_for(data, options.model_copy(update={"columns": names}), {})
+            earlier = source_for(data, options.model_copy(update={"columns": names}), {}, conventions)
             if unchanged(found["input"]["fingerprint"], earlier.fingerprint()):
                 return earlier
     return source

@@ -4,6 +4,7 @@ import os
 from typing import Any, Protocol
 
 from bigfkc.errors import InputError
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import Location, locate
@@ -46,6 +47,7 @@ def selection_of(result: Finished, *, by_name: bool = False) -> Selection:
         kinds = {new: kinds[old] for new, old in zip(columns, names, strict=True) if old in kinds}
     labels = options.get("label_column")
     chosen = {name: options[name] for name in ("all_columns", "exclude") if options.get(name) and not columns}
+    chosen |= {"nodata": options.get("nodata"), "conventions": Conventions.of(result.header)}
     return Selection(
         options["array"], columns, options["feature_dim"], weights, **chosen, kinds=kinds, label_column=labels
     )

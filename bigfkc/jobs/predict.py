@@ -32,6 +32,8 @@ def predict(
     where: str | Sequence[str] | None = None,
     within: "str | tuple[Path | Result, int | Sequence[int]] | None" = None,
     missing: str | None = None,
+    nodata: float | None = None,
+    absent_chunks: str | None = None,
     top: int | None = None,
     memory: int | str | None = None,
     workers: int | None = None,

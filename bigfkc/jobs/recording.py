@@ -1,6 +1,6 @@
 """The options that shape a result, as the JSON that the result keeps and that a resumed run must match."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -8,8 +8,12 @@ from bigfkc.engine.hints import Guidance
 from bigfkc.jobs.findings import as_json
 from bigfkc.options import LabelOptions, ResourceOptions
 from bigfkc.protocol import Core, Hints
-from bigfkc.storage.results.store import digest_of, digest_of_joined
+from bigfkc.storage.conventions import Conventions
+from bigfkc.storage.places.location import Location
+from bigfkc.storage.results.store import ResultStore, digest_of, digest_of_joined
 from bigfkc.values import Value
+
+Labelling = TypeVar("Labelling", bound=LabelOptions)
 
 _HINTS = tuple(vars(Hints()))
 _UNRECORDED = (*ResourceOptions.model_fields, "method", "fail_on_drift")
@@ -31,6 +35,14 @@ def recorded_options(options: LabelOptions, guidance: Guidance | None = None) ->
     if isinstance(core := record.get("algorithm"), Core):
         record["algorithm"] = {"core": core.name, "settings": digest_of(_settings(vars(core)))}
     return as_json(record)
+
+
+def as_first_run(options: Labelling, output: Location) -> tuple[Labelling, Conventions | None]:
+    """A rerun reads its input as the first run did, also without being told of absent chunks again."""
+    if options.overwrite or (found := ResultStore(output).header()) is None:
+        return options, None
+    told = options.absent_chunks or found["options"].get("absent_chunks")
+    return options.model_copy(update={"absent_chunks": told}), Conventions.of(found)
 
 
 def defaults_among(options: LabelOptions) -> list[str]:

@@ -3,7 +3,7 @@
 import json
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -62,7 +62,11 @@ def check_output(job: Job) -> Header:
         "command": job.command,
         "options": job.recorded,
         "defaults": defaults,
-        "input": {"name": source.layout.name, "fingerprint": fingerprint},
+        "input": {
+            "name": source.layout.name,
+            "fingerprint": fingerprint,
+            "conventions": asdict(source.layout.conventions),
+        },
         "block_shape": list(job.run.blocks.shape),
         "run": digest_of(json.dumps([job.command, given, fingerprint], sort_keys=True)),  # its work folder
     }

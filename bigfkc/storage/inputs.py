@@ -8,6 +8,7 @@ import numpy as np
 import zarr
 
 from bigfkc.errors import InputError
+from bigfkc.storage.blanked import blanked
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import Tree
@@ -47,6 +48,14 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
         excluded = set(positions(selection.exclude, names)) if selection.exclude else set()
         kept = tuple(name for at, name in enumerate(names) if at not in excluded and name not in labels)
         source = _open(data, replace(selection, columns=kept, exclude=()))
+    settled = source.layout.conventions
+    conventions = replace(
+        selection.conventions,
+        decimal=settled.decimal or selection.conventions.decimal,
+        day_first=selection.conventions.day_first | settled.day_first,
+    )
+    source = source.described(conventions=conventions)
+    source = blanked(source, selection.nodata, absent=conventions.absent_chunks == "missing")
     if weights is not None:
         # A last axis is not features here: weights have the shape of the labels.
         source = with_weights(source, _weights_source(weights, len(source.layout.grid)))
@@ -115,6 +124,8 @@ def _object_source(data: Any, selection: Selection) -> Source:
             data, selection = data.to_dataset(name=name), replace(selection, array=name)
         return group_source(xarray_tree(data, "the xarray object"), selection)
     if "anndata.AnnData" in kinds:
+        if type(data.obs).__name__ == "Dataset2D":
+            raise InputError("A lazy AnnData is not read directly. Pass its path, which is read in blocks.")
         source = annotated_source(anndata_tree(data, (selection.array or "X").strip("/")), selection)
         return source.described(name=str(source.layout.locations[0])) if source.layout.locations else source
     if hasattr(data, "tocsr"):

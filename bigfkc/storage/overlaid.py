@@ -16,16 +16,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class _Overlaid(Source):
+class Wrapped(Source):
+    """Leaves to another source all that it does not change."""
+
     layout: Layout
     rows: Source
-    codes: RowCodes
+
+    def added_bytes(self, blocks: Blocks) -> int:
+        return 3 * blocks.rows + 2 * MIB
 
     def read_bytes(self, blocks: Blocks) -> int:
-        return self.rows.read_bytes(blocks) + _own_bytes(blocks)
-
-    def part(self, box: Box) -> Self:
-        return replace(self, rows=self.rows.part(box), codes=self.codes.part(box))
+        return self.rows.read_bytes(blocks) + self.added_bytes(blocks)
 
     def check_visible(self) -> None:
         self.rows.check_visible()
@@ -37,13 +38,21 @@ class _Overlaid(Source):
         return self.rows.staging_bytes(blocks)
 
     def staged_read_bytes(self, blocks: Blocks) -> int:
-        return self.rows.staged_read_bytes(blocks) + _own_bytes(blocks)
+        return self.rows.staged_read_bytes(blocks) + self.added_bytes(blocks)
 
     def staged(self, where: Location, blocks: Blocks) -> Self:
         return replace(self, rows=self.rows.staged(where, blocks))
 
     def describe_grid(self, result: "zarr.Group") -> dict[str, Any]:
         return self.rows.describe_grid(result)
+
+
+@dataclass(frozen=True, eq=False)
+class _Overlaid(Wrapped):
+    codes: RowCodes
+
+    def part(self, box: Box) -> Self:
+        return replace(self, rows=self.rows.part(box), codes=self.codes.part(box))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +102,3 @@ class LabelledSource(_Overlaid):
         if not (codes := self.codes.read(box)).any():
             return self.rows.read(box)
         return replace(self.rows.read(box), given={"labels": self.label_of[codes]})
-
-
-def _own_bytes(blocks: Blocks) -> int:
-    return 3 * blocks.rows + 2 * MIB

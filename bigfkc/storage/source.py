@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from bigfkc.storage.blocks import Blocks, Box, Shape
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.formats.columns import folded
 from bigfkc.values import Array
 
@@ -38,6 +39,8 @@ class Selection:
     kinds: dict[str, str] | None = None  # by name, as a model reads them; it reads the others as numbers
     mask: str | None = None
     label_column: str | None = None  # no feature, if the input has such a column
+    nodata: float | None = None
+    conventions: Conventions = field(default_factory=lambda: Conventions(absent_chunks="fill"))
 
     def is_label_column(self, name: str) -> bool:
         return self.label_column is not None and folded(name) == folded(self.label_column)
@@ -49,6 +52,28 @@ class Rows:
     weights: Array | None = None  # (n,)
     inside: Array | None = None  # (n,); the other rows are skipped, whatever they hold
     given: dict[str, Array] = field(default_factory=dict)  # outputs that are known already, by their names
+
+
+@dataclass(frozen=True, eq=False)
+class AbsentChunks:
+    """Where on the grid an array has none of its features stored."""
+
+    flags: Array  # one for each chunk; an axis along which the array is repeated has the length 1
+    shape: Shape  # of a chunk
+    first: Shape  # the chunk of the first flag
+
+    def hold(self, box: Box) -> Array:
+        """Which of the box's rows."""
+        return self.flags[np.ix_(*self._under(box))].ravel()
+
+    def part(self, box: Box) -> Self:
+        spans = [slice(int(along[0]), int(along[-1]) + 1) for along in self._under(box)]
+        first = tuple(at + span.start for at, span in zip(self.first, spans, strict=True))
+        return replace(self, flags=self.flags[tuple(spans)], first=first)
+
+    def _under(self, box: Box) -> list[Array]:
+        axes = zip(box.start, box.stop, self.shape, self.first, self.flags.shape, strict=True)
+        return [(np.arange(a, b) // step - at).clip(max=n - 1) for a, b, step, at, n in axes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +102,16 @@ class Layout:
     library_bytes: int = 0  # resident size that the format's library adds to a process
     locations: tuple["Location", ...] = ()  # what the input occupies; none for data in memory
     sparse_density: float | None = None  # stored entries / cells, if `read` returns CSR
+    conventions: Conventions = field(default_factory=Conventions)
+    # One for each array that holds features, if every one lacks chunks. On the driver alone.
+    absent: tuple[AbsentChunks, ...] = field(default=(), compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"levels_at": None, "row_names": None}  # they may hold a whole frame
+        return vars(self) | {
+            "levels_at": None,
+            "row_names": None,
+            "absent": (),
+        }  # they may hold a whole frame
 
     @property
     def is_mixed(self) -> bool:
@@ -141,6 +173,10 @@ class Source(ABC):
         layout = self.layout
         rows = max(blocks.rows, math.prod(map(min, layout.chunks, layout.grid)))
         return (blocks.rows + 2 * rows) * layout.n_features * layout.dtype.itemsize
+
+    def unpacked(self, stored: float) -> Array:
+        """What `read` gives for this stored value in each feature; NaN where its reader has seen to it."""
+        return np.full(self.layout.n_features, float(stored))
 
     def inside(self, box: Box) -> Array:
         """Which of the box's rows no mask leaves out. The rows are not read for it."""

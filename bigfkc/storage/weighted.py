@@ -9,6 +9,7 @@ from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import Layout, Rows, Source
+from bigfkc.values import Array
 
 if TYPE_CHECKING:
     import zarr
@@ -28,6 +29,9 @@ class WeightedSource(Source):
 
     def fingerprint(self) -> dict[str, Any]:
         return self.rows.fingerprint() | {"weights": self.weights.fingerprint()}
+
+    def unpacked(self, stored: float) -> Array:
+        return self.rows.unpacked(stored)
 
     def read_bytes(self, blocks: Blocks) -> int:
         return self.rows.read_bytes(blocks) + self.weights.read_bytes(blocks) + 8 * blocks.rows

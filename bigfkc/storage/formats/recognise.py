@@ -1,7 +1,8 @@
 """Telling which format a path or a URL holds."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from bigfkc.errors import InputError
@@ -35,20 +36,24 @@ class Found:
     format: str  # "zarr", or a key of SUFFIXES
     location: Location
     files: tuple[Location, ...] = ()  # of a Parquet table or a scene, in the order of its rows or bands
+    tables: tuple[Location, ...] = ()  # the Delta tables at or below the location
 
 
 def recognise(location: Location) -> Found:
-    if any(location.get(name) is not None for name in ZARR_METADATA):
-        return Found("zarr", location)
     first = next(location.entries(), None)
     if first is not None and not first.key:
         if not first.size:
             raise InputError(f"{location} is empty: it has 0 bytes. Copy or write it again.")
         return Found(_file_format(location), location, (location,))
+    if any(location.get(name) is not None for name in ZARR_METADATA):
+        return Found("zarr", location)
     if first is not None:
-        keys = (entry.key for entry in location.entries())
-        if files := _in_order(location / key for key in keys if _is_parquet_part(key)):
-            return Found("parquet", location, files)
+        keys = [entry.key for entry in location.entries() if entry.size or _is_named_parquet(entry.key)]
+        roots = {key.partition("_delta_log/")[0].rstrip("/") for key in keys if "_delta_log/" in key}
+        tables = _in_order(location / root for root in roots if not is_hidden(root))
+        files = _parquet_parts([location / key for key in keys if not is_hidden(key)])
+        if files or tables:
+            return Found("parquet", location, files, tables)
         names = (name for name in location.level()[1] if not is_hidden(name))
         if files := _in_order(location / name for name in names if name.lower().endswith(RASTER_SUFFIXES)):
             return Found("raster", location, files)
@@ -56,7 +61,11 @@ def recognise(location: Location) -> Found:
     if re.search(r"[*?[]", location.url) and (files := _in_order(matches(location))):
         files = tuple(file for file in files if not file.url.lower().endswith(SIDECAR_SUFFIXES)) or files
         kind = "raster" if any(file.url.lower().endswith(RASTER_SUFFIXES) for file in files) else "parquet"
-        if other := next((file for file in files if not file.url.lower().endswith(SUFFIXES[kind])), None):
+        parts = set(_parquet_parts(files)) if kind == "parquet" else set()
+        others = (
+            file for file in files if file not in parts and not file.url.lower().endswith(SUFFIXES[kind])
+        )
+        if other := next(others, None):
             raise InputError(
                 f"A pattern may match only Parquet files or only rasters, but {location} matches {other}."
             )
@@ -86,8 +95,21 @@ def _file_format(location: Location) -> str:
     )
 
 
-def _is_parquet_part(key: str) -> bool:
-    return key.lower().endswith(PARQUET_SUFFIXES) and not is_hidden(key)
+def _is_named_parquet(name: str) -> bool:
+    return name.lower().endswith(PARQUET_SUFFIXES)
+
+
+def _parquet_parts(files: Sequence[Location]) -> tuple[Location, ...]:
+    """Hive, Trino and Athena give their files no suffix, so those are known by their first bytes."""
+    known = (*itertools.chain(*SUFFIXES.values()), *GEOJSON_SUFFIXES, *SIDECAR_SUFFIXES, ".xml")
+    parts = {file for file in files if _is_named_parquet(file.url)}
+    unnamed = [file for file in files if not file.url.lower().endswith(known)]
+    for file in unnamed:
+        with open_binary(file) as opened:
+            parts.update([file] * (opened.read(4) == b"PAR1"))
+    # One that is named as a part, but is of another format or cut short, must not be passed over.
+    strays = [file for file in unnamed if parts and re.search(r"/(part-|\d)[^/.]*$", file.url)]
+    return _in_order(parts.union(strays))
 
 
 def _in_order(files: Iterable[Location]) -> tuple[Location, ...]:

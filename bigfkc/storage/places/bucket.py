@@ -60,8 +60,14 @@ class Bucket(Location):
 
     def entries(self) -> Iterator[Entry]:
         listing, found = self._between("", None), 0
-        for found, entry in enumerate(itertools.islice(listing, _PAGES_IN_TURN * _PAGE), 1):  # noqa: B007
-            yield entry
+        try:
+            for found, entry in enumerate(itertools.islice(listing, _PAGES_IN_TURN * _PAGE), 1):  # noqa: B007
+                yield entry
+        except InputError:  # a policy may allow reading an object, and not listing
+            if found or not (meta := self._own_object()):
+                raise
+            yield _entry("", meta)
+            return
         if not found and (meta := self._own_object()):
             yield _entry("", meta)
         elif found == _PAGES_IN_TURN * _PAGE:

@@ -103,6 +103,9 @@ def bucket_faults(where: object) -> Iterator[None]:
             message = f"The bucket of {where} does not exist. Check its name, and the endpoint."
         elif "redirect without LOCATION" in cause:
             message = f"The bucket of {where} is in another region. Set AWS_REGION to it."
+        elif "BadScheme" in str(fault):
+            allow = "AZURE_ALLOW_HTTP" if str(where).startswith("az:") else "AWS_ALLOW_HTTP"
+            message = f"The endpoint of {where} is plain HTTP. Use an https:// one, or set {allow}=true."
         elif type(fault).__name__ == "InvalidPathError":
             message = f"{where} holds a key that cannot be used ({cause}). Rename it."
         else:

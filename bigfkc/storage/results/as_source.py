@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.grids.coordinates import Coordinates
@@ -30,6 +31,7 @@ class ResultRows(Source):
         layout = Layout(
             name=header["input"]["name"],
             fingerprint=header["input"]["fingerprint"],
+            conventions=Conventions.of(header),
             grid=stored.labels.shape,
             chunks=stored.labels.chunks,
             dims=stored.labels.dims,

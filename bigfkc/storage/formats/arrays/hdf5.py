@@ -1,6 +1,5 @@
 """HDF5 files, which NetCDF-4 and .h5ad files are too."""
 
-import math
 import posixpath
 import traceback
 from collections.abc import Iterator
@@ -46,7 +45,21 @@ class Hdf5Array(StoredArray):
 
     def survey(self) -> ChunkListing:
         with _opened(self.location, self.name) as file:
-            return ChunkListing(self._digest(file[self.path]), tuple(self._gaps(file[self.path])))
+            dataset = file[self.path]
+            if dataset.is_virtual or dataset.external:
+                return ChunkListing(self._digest(dataset), tuple(self._unmapped(dataset)))
+            chunks = dataset.chunks or tuple(max(1, length) for length in self.shape)
+            absent = np.zeros([-(-n // step) for n, step in zip(self.shape, chunks, strict=True)], bool)
+            if not dataset.chunks:
+                absent[...] = not dataset.id.get_storage_size()
+            elif dataset.id.get_num_chunks() < absent.size:
+                absent[...] = True
+                dataset.id.chunk_iter(
+                    lambda found: absent.__setitem__(
+                        tuple(np.floor_divide(found.chunk_offset, chunks)), False
+                    )
+                )
+            return ChunkListing.of(self._digest(dataset), self.name, dataset.fillvalue, absent, chunks)
 
     def _digest(self, dataset: Any) -> str:
         entries = list(self.location.entries())
@@ -59,18 +72,13 @@ class Hdf5Array(StoredArray):
             entries += [entry for file in later for entry in locate(file).entries()]
         return objects_digest(entries)
 
-    def _gaps(self, dataset: Any) -> Iterator[str]:
-        unit, expected, present = "cells", dataset.size, dataset.size
+    def _unmapped(self, dataset: Any) -> Iterator[str]:
+        present = dataset.size
         if dataset.is_virtual:
             with suppress(*FAULTS):  # an unlimited selection has no count
                 present = sum(source.vspace.get_select_npoints() for source in dataset.virtual_sources())
-        elif dataset.chunks:
-            expected = math.prod(-(-n // step) for n, step in zip(self.shape, self.chunks, strict=True))
-            unit, present = "chunks", dataset.id.get_num_chunks()
-        elif not dataset.external and not dataset.id.get_storage_size():
-            present = 0
-        if 0 <= present < expected:
-            absent = f"{expected - present:,} of {expected:,} {unit}"
+        if 0 <= present < dataset.size:
+            absent = f"{dataset.size - present:,} of {dataset.size:,} cells"
             yield f"{absent} of {self.name} are absent and read as {dataset.fillvalue}."
 
     def _require_filters(self, dataset: Any) -> None:

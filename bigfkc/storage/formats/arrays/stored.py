@@ -20,6 +20,19 @@ class ChunkListing:
 
     digest: str | None = None
     warnings: tuple[str, ...] = ()
+    absent: Array | None = None  # a flag for each chunk, if any is absent
+    chunks: Shape = ()  # the shape of those, which may be shards
+
+    @classmethod
+    def of(cls, digest: str, name: str, fill: Any, absent: Array, chunks: Shape) -> "ChunkListing":
+        if not absent.any():
+            return cls(digest)
+        warning = (
+            f"{absent.sum():,} of {absent.size:,} chunks of {name} are absent: the copy is incomplete, or "
+            f"their writer left them out for holding only {fill}. Rows that lie wholly in them are missing "
+            f"rows, unless --absent-chunks is fill; their other cells read as {fill}."
+        )
+        return cls(digest, (warning,), absent, chunks)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,6 +47,7 @@ class StoredArray(ABC):
     feature_dim: str | None = None  # where the format says that the features lie; "" if the array is one
     location: Location | None = None
     library_bytes: int = 0
+    takes_nodata: bool = False  # whether its reader has applied the user's nodata value
 
     @abstractmethod
     def read(self, slices: Slices) -> Array:

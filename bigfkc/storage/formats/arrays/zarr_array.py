@@ -3,8 +3,10 @@
 import errno
 import gzip
 import math
+import operator
 import re
 import uuid
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -63,17 +65,13 @@ class ZarrArray(StoredArray):
     def survey(self) -> ChunkListing:
         if self.location is None:
             return ChunkListing()
-        expected = math.prod(-(-n // step) for n, step in zip(self.shape, self.stored_chunks, strict=True))
-        parts = summaries(self.location, partial(_chunks_among, self.name), self.check_visible, expected)
-        digest, present = joined_digest([part[0] for part in parts]), sum(part[1] for part in parts)
-        if present >= expected:
-            return ChunkListing(digest)
-        warning = (
-            f"{expected - present:,} of {expected:,} chunks of {self.name} are absent and read as "
-            f"{self.fill_value}. Zarr leaves out chunks that hold only that value; if these held more, "
-            "the copy is incomplete."
-        )
-        return ChunkListing(digest, (warning,))
+        counts = tuple(-(-n // step) for n, step in zip(self.shape, self.stored_chunks, strict=True))
+        absent, among = np.ones(counts, bool), partial(_chunks_among, self.name, counts)
+        parts = summaries(self.location, among, self.check_visible, absent.size)
+        for _, present in parts:
+            absent.flat[present] = False
+        digest = joined_digest([part[0] for part in parts])
+        return ChunkListing.of(digest, self.name, self.fill_value, absent, self.stored_chunks)
 
     def check_visible(self) -> None:
         _ = self.array
@@ -103,21 +101,22 @@ class ZarrArray(StoredArray):
         return InputError(f"{self.name} is damaged ({fault}). {REMEDY}")
 
 
-def _chunks_among(name: str, entries: Iterator[Entry]) -> tuple[Digest, int]:
-    """The digest of an array's objects, and how many of them are chunks."""
-    present = 0
+def _chunks_among(name: str, counts: tuple[int, ...], entries: Iterator[Entry]) -> tuple[Digest, Array]:
+    """The digest of an array's objects, and the place of each chunk among them in the flattened grid."""
+    present, strides = array("q"), [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
 
     def checked() -> Iterator[Entry]:
-        nonlocal present
         for entry in entries:
             if CHUNK_KEY.fullmatch(entry.key):
-                present += 1
+                index = list(map(int, re.findall(r"\d+", entry.key))) if counts else []
+                if len(index) == len(counts) and all(map(operator.lt, index, counts)):
+                    present.append(sum(map(operator.mul, index, strides)))
                 if not entry.size:  # Zarr would read an empty shard as fill values
                     raise InputError(f"Chunk {entry.key} of {name} is damaged: it is empty. {REMEDY}")
             if not entry.key.endswith(PARTIAL):
                 yield entry
 
-    return objects_digest(checked()), present
+    return objects_digest(checked()), np.array(present, np.int64)
 
 
 def open_node(location: Location) -> Any:

@@ -8,11 +8,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import SPARSE_ENCODINGS, Tree
-from bigfkc.storage.formats.cells.frames import add_frame, frame_source
+from bigfkc.storage.formats.cells.frames import add_frame, frame_columns, frame_source
 from bigfkc.storage.formats.cells.older_layouts import modernise
 from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.formats.grids.labelled import array_source, weighted_by
@@ -130,6 +132,8 @@ def _weights(tree: Tree, name: str | None) -> StoredArray | None:
     if name is None:
         return None
     array = tree.arrays.get(f"obs/{name}") or tree.arrays.get(name.strip("/"))
+    if array is None and (column := frame_columns(tree, "obs").get(name)) and column.mask:
+        array = memory_array(np.where(column.mask.whole(), np.nan, column.values.whole()), f"obs/{name}")
     if array is None:
         tree.require_readable(f"obs/{name}")
         raise unknown_name("weights column", name, (k for k, a in tree.inside("obs").items() if a.is_numeric))

@@ -52,7 +52,9 @@ class CellColumn:
             return number_column(name, values)
         if values.dtype.kind == "M":
             return Column(name, "time")
-        return text_column(name, [text for text in as_text(values) if text], 0)
+        return text_column(
+            name, [text for text in as_text(values) if text], 0, declared=self.categories is not None
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -13,6 +13,7 @@ from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, Layout, Rows, Source
 from bigfkc.storage.staging import Tile, stage_tiles, writing_bytes
+from bigfkc.values import Array
 
 if TYPE_CHECKING:
     import zarr
@@ -38,6 +39,9 @@ class GriddedSource(Source):
     def read_bytes(self, blocks: Blocks) -> int:
         joined = blocks.rows * self.layout.row_bytes if len(self.variables) > 1 else 0
         return joined + max(variable.read_bytes(blocks.shape) for variable in self.variables)
+
+    def unpacked(self, stored: float) -> Array:
+        return np.concatenate([variable.unpacked(stored) for variable in self.variables])
 
     def part(self, box: Box) -> Source:
         return GriddedSource(self.layout, tuple(variable.part(box) for variable in self.variables))
@@ -101,6 +105,8 @@ def gridded_source(
     """`described` holds the fields of the layout that the arrays do not settle; `name` at least."""
     arrays = list({id(variable.array): variable.array for variable in variables}.values())
     surveys = [array.survey() for array in arrays]
+    listings = dict(zip(map(id, arrays), surveys, strict=True))
+    absent = [variable.absent_in(listings[id(variable.array)]) for variable in variables]
     grid = described.pop("grid", None) or tuple(map(max, zip(*(v.grid for v in variables), strict=True)))
     dtype = np.result_type(*(variable.packing.dtype for variable in variables))
     n_features = sum(len(variable.features) for variable in variables)
@@ -117,6 +123,7 @@ def gridded_source(
             "chunks": [list(array.chunks) for array in arrays],
             "objects": [survey.digest for survey in surveys],
         },
+        absent=tuple(filter(None, absent)) if all(absent) else (),
         **described,
     )
     found = (warning for survey in surveys for warning in survey.warnings)

@@ -62,7 +62,7 @@ class Packing:
         stored = stored.astype(self.meant) if self.meant else stored
         values = stored.astype(self.dtype, order="C", copy=not self.is_plain)
         for mark in self.nodata:
-            values[_is_marked(stored, mark)] = np.nan
+            values[is_marked(stored, mark)] = np.nan
         if self.valid:
             with np.errstate(over="ignore"):
                 values[(stored < self.valid[0]) | (stored > self.valid[1])] = np.nan
@@ -72,7 +72,7 @@ class Packing:
         return values
 
 
-def _is_marked(stored: Array, mark: float) -> Array:
+def is_marked(stored: Array, mark: float) -> Array:
     """A mark is often rounded: it has been through text, or through another type than the cells'."""
     if stored.dtype.kind in "iu" and stored.itemsize > 2 and isinstance(mark, float):
         ends = np.iinfo(stored.dtype).min, np.iinfo(stored.dtype).max

@@ -9,8 +9,9 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.storage.formats.arrays.stored import Slices, StoredArray
+from bigfkc.storage.formats.arrays.stored import ChunkListing, Slices, StoredArray
 from bigfkc.storage.formats.grids.packing import Packing
+from bigfkc.storage.source import AbsentChunks
 from bigfkc.values import Array
 
 PIECE_BYTES = 2**23
@@ -64,6 +65,21 @@ class Variable:
     def chunk_width(self) -> int:
         """Features in one chunk."""
         return 1 if self.feature_axis is None else self.array.chunks[self.feature_axis]
+
+    def absent_in(self, listing: ChunkListing) -> AbsentChunks | None:
+        if (flags := listing.absent) is None:
+            return None
+        if (axis := self.feature_axis) is not None:
+            own = np.unique(np.floor_divide(self.features, listing.chunks[axis]))
+            flags = np.asarray(flags.take(own, axis).all(axis, keepdims=True))
+        order = [axis for axis in (*self.axes, self.feature_axis) if axis is not None]
+        flags = flags.transpose(order).reshape(self._along_grid(flags.shape))
+        return AbsentChunks(flags, self._along_grid(listing.chunks), (0,) * len(self.axes))
+
+    def unpacked(self, stored: float) -> Array:
+        packing = replace(self.packing, dtype=np.dtype(np.float64), meant=None)
+        values = np.full(self._span.stop - self._span.start, np.nan if self.array.takes_nodata else stored)
+        return packing.unpack(values, self._span)[np.subtract(self.features, self._span.start)]
 
     def taking(self, features: Sequence[int]) -> Self:
         run = range(features[0], features[0] + len(features))

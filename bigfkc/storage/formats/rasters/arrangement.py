@@ -75,6 +75,11 @@ class Arrangement:
 
 
 def _edges(file: RasterFile, first: RasterFile, finest: RasterFile) -> Array:
+    if file.control != first.control:
+        raise InputError(
+            f"{file.location} and {first.location} are placed by different control points, so they are "
+            "neither bands nor tiles. Put them on one grid with `gdalwarp`."
+        )
     if file.crs != first.crs:
         raise InputError(
             f"{file.location} has the CRS {file.crs or 'none'}, but {first.location} has "

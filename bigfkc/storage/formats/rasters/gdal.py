@@ -28,6 +28,7 @@ GDAL_NAMES = {  # of the settings that obstore reads under another
     "AZURE_STORAGE_SAS_TOKEN": "AZURE_STORAGE_SAS_KEY",
     "GOOGLE_APPLICATION_CREDENTIALS": "GOOGLE_SERVICE_ACCOUNT",
 }
+_YES = ("true", "1", "yes", "on", "y")
 PASSING = re.compile(r"CURL error|HTTP response code\D*(0|429|5\d\d)\b")
 
 
@@ -57,6 +58,7 @@ def opened(location: Location, what: str = "", *, page: int = 0, sidecars: bool 
 
 def location_of(path: str) -> Location | None:
     """Where a file that GDAL names is, if that is a folder or a bucket."""
+    path = re.sub(r'^\w\w+:(?:"(.+)"|([^:]+)):.+', r"\1\2", path)  # the file of NETCDF:"cube.nc":variable
     url = re.sub(r"^/vsi(s3|gs|az)/", r"\1://", path)
     return None if url.startswith("/vsi") else locate(url)
 
@@ -77,8 +79,12 @@ def _bucket_settings(location: Bucket) -> dict[str, Any]:
     settings |= {ours: environment[name] for ours, name in GDAL_NAMES.items() if name in environment}
     service = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}[scheme]
     unsigned = client_and_key(location.url)[0].store.config.get("skip_signature")
-    if str(unsigned or environment.get(f"{service}_SKIP_SIGNATURE")).lower() in ("true", "1", "yes", "on"):
+    if str(unsigned or environment.get(f"{service}_SKIP_SIGNATURE")).lower() in _YES:
         settings[f"{service.replace('GOOGLE', 'GS')}_NO_SIGN_REQUEST"] = True
+    if payer := environment.get(
+        "AWS_REQUEST_PAYER"
+    ):  # obstore takes a truth value; GDAL sends the word itself
+        settings["AWS_REQUEST_PAYER"] = "requester" * (payer.lower() in (*_YES, "requester"))
     names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
     if endpoint := next(filter(None, map(environment.get, names)), None):
         protocol, _, host = endpoint.rstrip("/").rpartition("://")

@@ -12,7 +12,7 @@ from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.formats.rasters.gdal import LIBRARY_BYTES, SETTINGS, rasterio
 from bigfkc.storage.formats.rasters.georeference import Georeference
-from bigfkc.storage.formats.rasters.stencils import Polygons, Stencil, polygon_stencil, raster_stencil
+from bigfkc.storage.formats.rasters.stencils import Polygons, Stencil, polygon_stencil, raster_stencils, turns
 from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES, RASTER_SUFFIXES, recognise
 from bigfkc.storage.overlaid import MaskedSource
 from bigfkc.storage.places.location import Location
@@ -47,15 +47,11 @@ class _Plane:
             raise InputError(f"{place.doubt} {what} needs it; correct it.")
         return cls((layout.grid[place.down], layout.grid[place.across]), place)
 
-    @property
-    def transforms(self) -> list[Any]:
-        """A second one serves a grid whose longitudes run from 0 to 360."""
-        crs, transform = self.place.crs, self.place.transform
-        wraps = crs and crs.is_geographic and transform and (transform @ self.shape[::-1])[0] > 181
-        return [transform, rasterio.Affine.translation(-360, 0) @ transform] if wraps else [transform]
-
     def stencils(self, polygons: Polygons) -> list[Stencil]:
-        return [polygon_stencil(polygons, self.shape, t, self.place.crs) for t in self.transforms]
+        return [
+            polygon_stencil(polygons, self.shape, t, self.place.crs)
+            for t in turns(self.place.transform, self.shape, self.place.crs)
+        ]
 
     def drawn(self, codes_in: Callable[[Box], Array], dtype: type) -> RowCodes:
         return RowCodes.of(Blocks(self.shape, TILE), codes_in, dtype, (self.place.down, self.place.across))
@@ -127,9 +123,7 @@ def _mask_stencils(plane: _Plane, mask: Location) -> Iterator[Stencil]:
         yield from plane.stencils(Polygons.read(mask, f"The mask {mask}", plane.place.crs))
         return
     for file in _rasters(mask):
-        for transform in plane.transforms:
-            with raster_stencil(file, plane.shape, transform, plane.place.crs) as stencil:
-                yield stencil
+        yield from raster_stencils(file, plane.shape, plane.place.transform, plane.place.crs)
 
 
 def _rasters(mask: Location) -> tuple[Location, ...]:

@@ -1,6 +1,7 @@
 """One raster file as bands of numbers, with NaN where its nodata, mask or alpha band says so."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,6 +12,7 @@ from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Shape
 from bigfkc.storage.formats.grids.packing import Packing
 from bigfkc.storage.formats.rasters.gdal import location_of, opened
+from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import Location
 from bigfkc.values import Array
 
@@ -51,17 +53,25 @@ class RasterFile:
     block_bytes: int
     sources: tuple[Location, ...]  # of a VRT
     sidecars: bool  # whether other files matter to it
+    mask_files: tuple[Location, ...]
+    control: tuple[Any, ...]  # the points or the polynomials that place it, if it has no transform
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
     @classmethod
-    def at(cls, location: Location) -> Self:
+    def at(cls, location: Location, nodata: float | None = None) -> Self:
         with opened(location) as raster:
-            bands, n_pages = list(_bands(raster, 0, 0)), len(raster.subdatasets) * (raster.driver == "GTiff")
+            bands, n_pages = (
+                list(_bands(raster, 0, 0, nodata)),
+                len(raster.subdatasets) * (raster.driver == "GTiff"),
+            )
             shape, transform, crs = raster.shape, raster.transform, raster.crs
             sources = tuple(dict.fromkeys(_sources(raster)))
             block, block_bytes = _block(raster)
             sidecars = len(raster.files) > 1 or raster.driver == "VRT"
+            masks = tuple(filter(None, (location_of(path) for path in raster.files if path.endswith(".msk"))))
+            points = tuple((p.row, p.col, p.x, p.y) for p in raster.gcps[0])
+            control = (points or tuple(raster.tags(ns="RPC").values())) if transform.is_identity else ()
         for source in sources[:1]:  # a VRT's own blocks say nothing of what is decoded
             if source.url.lower().endswith((".tif", ".tiff", ".jp2")):
                 with opened(source) as raster:
@@ -69,7 +79,7 @@ class RasterFile:
         notes, others = [], 0
         for page in range(1, n_pages):
             with opened(location, page=page) as raster:
-                bands += _bands(raster, page, len(bands)) if raster.shape == shape else ()
+                bands += _bands(raster, page, len(bands), nodata) if raster.shape == shape else ()
                 others += raster.shape != shape
         if n_pages - others > 1:
             notes.append(f"The {n_pages - others} pages of {location} are read as bands.")
@@ -78,8 +88,31 @@ class RasterFile:
         left_out = f"Left out: {others} of the pages of {location}, which differ in size from the first."
         said = tuple(notes), (left_out,) if others else ()
         return cls(
-            location, shape, transform, crs, tuple(bands), block, block_bytes, sources, sidecars, *said
+            location,
+            shape,
+            transform,
+            crs,
+            tuple(bands),
+            block,
+            block_bytes,
+            sources,
+            sidecars,
+            masks,
+            control,
+            *said,
         )
+
+    def meaning(self) -> str:
+        """All that another file may say of its pixels. Statistics and overviews are no part of that."""
+        bands = [(b.description, b.packing.nodata, b.masked, b.tagged_alpha) for b in self.bands]
+        tables = [
+            np.asarray(table, float).tobytes()
+            for band in self.bands
+            for table in (band.packing.scale, band.packing.offset, band.palette)
+        ]
+        masks = [objects_digest(file.entries()) for file in self.mask_files]
+        place = self.transform[:6], self.crs and sorted(self.crs.to_dict().items())
+        return json.dumps([place, bands, masks, [table.hex() for table in tables]])
 
     def alpha_is_data(self) -> bool:
         """GDAL tags the last of any four bands of bytes as alpha, though it is often near infrared.
@@ -121,11 +154,11 @@ class RasterFile:
         return replace(self, bands=tuple(self.bands[position] for position in positions))
 
 
-def _bands(raster: Any, page: int, before: int) -> Iterator[Band]:
+def _bands(raster: Any, page: int, before: int, given: float | None) -> Iterator[Band]:
     roles, masks, descriptions = raster.colorinterp, raster.mask_flag_enums, raster.descriptions
     marks = zip(raster.nodatavals, raster.scales, raster.offsets, strict=True)
     for i, (stored, (nodata, scale, offset)) in enumerate(zip(raster.dtypes, marks, strict=True)):
-        attrs = {"nodata": nodata, "scale_factor": scale, "add_offset": offset}
+        attrs = {"nodata": nodata, "missing_value": given, "scale_factor": scale, "add_offset": offset}
         packing = Packing.declared(attrs, np.dtype(stored.replace("complex_int16", "complex64")), raster.name)
         flags = {flag.name for flag in masks[i]}
         masked = flags != {"nodata"} and flags.isdisjoint({"all_valid", "alpha"})
@@ -136,7 +169,7 @@ def _bands(raster: Any, page: int, before: int) -> Iterator[Band]:
             continue
         table = np.full((np.iinfo(stored).max + 1, 3), np.nan, np.float32)
         for code, (*colour, opacity) in raster.colormap(i + 1).items():
-            table[code] = colour if opacity and code != nodata else np.nan
+            table[code] = colour if opacity and code not in (nodata, given) else np.nan
         for name, values in zip(COLOURS, table.T, strict=True):
             yield replace(band, number=f"{band.number}_{name}", description=name, palette=values.copy())
 

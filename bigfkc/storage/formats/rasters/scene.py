@@ -1,5 +1,6 @@
 """The reader of rasters: one file, or the band files and tiles of a scene, as an array of (band, y, x)."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from bigfkc.storage.formats.grids.labelled import Siblings, array_source
 from bigfkc.storage.formats.rasters.arrangement import Arrangement
 from bigfkc.storage.formats.rasters.gdal import LIBRARY_BYTES
 from bigfkc.storage.formats.rasters.raster_file import RasterFile
+from bigfkc.storage.formats.rasters.sentinel import calibrated
 from bigfkc.storage.formats.recognise import Found
 from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import Location
@@ -64,6 +66,7 @@ class Piece:
 class SceneArray(StoredArray):
     pieces: tuple[Piece, ...]  # where they overlap, the last that has a value counts
     library_bytes: int = LIBRARY_BYTES
+    takes_nodata: bool = True
 
     @property
     def files(self) -> list[Location]:
@@ -108,7 +111,10 @@ def scene_source(found: Found, selection: Selection) -> Source:
             f"{found.location} is a raster, so --array does not apply. Choose bands with --columns."
         )
     named = [*(selection.columns or ()), *filter(None, [selection.weights])]
-    scene, beside, notes, warnings = _scene(found, named)
+    scene, beside, notes, warnings = _scene(found, named, selection)
+    meaning = hashlib.sha256("".join(piece.file.meaning() for piece in scene.pieces).encode()).hexdigest()[
+        :32
+    ]
     names = [str(name) for name in beside["band"].whole()]
     numbers = [str(position + 1) for position in range(len(names))]
     if named and set(named) <= set(numbers) and not set(named) <= set(names):
@@ -123,7 +129,11 @@ def scene_source(found: Found, selection: Selection) -> Source:
     siblings = Siblings(scene.name, beside | {"band": memory_array(names, dims=("band",))})
     weights = beside.get(selection.weights or "")
     source = array_source(scene, selection, siblings, weights=weights)
+    fingerprint = source.layout.fingerprint
+    if not selection.conventions.literal:
+        fingerprint = fingerprint | {"objects": [*fingerprint["objects"], meaning]}
     return source.described(
+        fingerprint=fingerprint,
         notes=(*notes, *source.layout.notes * (selection.feature_dim is not None)),
         warnings=(*warnings, *source.layout.warnings),
         locations=tuple(dict.fromkeys([found.location, *scene.files])),
@@ -131,15 +141,18 @@ def scene_source(found: Found, selection: Selection) -> Source:
 
 
 def scene_tree(found: Found) -> Tree:
-    scene, beside, _, _ = _scene(found, ())
+    scene, beside, _, _ = _scene(found, (), Selection())
     return Tree(scene.name, {BANDS: scene, **beside}, location=found.location)
 
 
 def _scene(
-    found: Found, named: Sequence[str]
+    found: Found, named: Sequence[str], selection: Selection
 ) -> tuple[SceneArray, dict[str, StoredArray], list[str], list[str]]:
     """The pixels, their coordinates, and the notes and warnings about how they were put together."""
-    files, notes = _with_alpha_settled([RasterFile.at(file) for file in found.files], named)
+    files = [RasterFile.at(file, selection.nodata) for file in found.files]
+    files, notes = _with_alpha_settled(
+        files if selection.conventions.literal else list(map(calibrated, files)), named
+    )
     arrangement = Arrangement.of(files)
     pieces = tuple(_pieces(files, arrangement))
     dtypes = {band.dtype for file in files for band in file.bands}
@@ -154,8 +167,8 @@ def _scene(
         location=found.location,
         pieces=pieces,
     )
-    notes += [note for file in files for note in file.notes][:3]
-    warnings = [warning for file in files for warning in file.warnings][:3]
+    notes += list(dict.fromkeys(note for file in files for note in file.notes))[:3]
+    warnings = list(dict.fromkeys(warning for file in files for warning in file.warnings))[:3]
     if len(files) > 1:
         notes.append(
             f"The {len(files):,} files are {len(arrangement.tiles):,} tile(s) with the band(s) "

@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import compress
+from functools import partial
+from itertools import compress, product
 from typing import Any, Self
 
 import numpy as np
 from rasterio import features, transform, vrt, warp
 
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Box, Shape
 from bigfkc.storage.formats.grids.packing import Packing
 from bigfkc.storage.formats.rasters.gdal import opened, rasterio
@@ -23,10 +23,18 @@ Stencil = Callable[[Box], Array]  # which pixels of a box are inside
 ANY_CRS = "EPSG:3857"  # for two grids that name none, and so share one
 
 
-@contextmanager
-def raster_stencil(mask: Location, shape: Shape, affine: Any, crs: Any) -> Iterator[Stencil]:
-    """On another grid, a pixel takes the mask's value under its centre."""
-    with opened(mask, f"The mask {mask}") as raster, ExitStack() as stack:
+def turns(affine: Any, shape: Shape, crs: Any) -> list[Any]:
+    """A grid's transform, and another that brings back any part beyond the 180th meridian."""
+    if not (crs and crs.is_geographic and affine):
+        return [affine]
+    ends = [affine.c, (affine @ shape[::-1])[0]]
+    shifts = [0] + [-360] * (max(ends) > 180) + [360] * (min(ends) < -180)
+    return [rasterio.Affine.translation(shift, 0) @ affine for shift in shifts]
+
+
+def raster_stencils(mask: Location, shape: Shape, affine: Any, crs: Any) -> Iterator[Stencil]:
+    """On another grid, a pixel takes the mask's value under its centre. Each is open until the next."""
+    with opened(mask, f"The mask {mask}") as raster:
         if (n_bands := sum(role.name != "alpha" for role in raster.colorinterp)) > 1:
             raise InputError(f"The mask {mask} has {n_bands} bands. Give it one, in which 0 is outside.")
         unplaced = affine is None or any(t.is_identity for t in (affine, raster.transform))
@@ -35,20 +43,23 @@ def raster_stencil(mask: Location, shape: Shape, affine: Any, crs: Any) -> Itera
                 f"The mask {mask} has the shape {raster.shape} and the input {shape}, and one of them has no "
                 "georeference to align them by. Give the mask the input's shape."
             )
-        view = raster
-        if not unplaced and (raster.shape, raster.transform, raster.crs or crs) != (shape, affine, crs):
-            ends = {"src_crs": raster.crs or crs or ANY_CRS, "crs": crs or raster.crs or ANY_CRS}
-            view = stack.enter_context(
-                vrt.WarpedVRT(raster, transform=affine, height=shape[0], width=shape[1], **ends)
-            )
         packing = Packing.declared({"nodata": raster.nodata}, np.dtype(raster.dtypes[0]), str(mask))
+        if unplaced or (raster.shape, raster.transform, raster.crs or crs) == (shape, affine, crs):
+            yield partial(_shown, raster, packing)
+            return
+        theirs, ours = raster.crs or crs, crs or raster.crs
+        ends = {"src_crs": theirs or ANY_CRS, "crs": ours or ANY_CRS, "height": shape[0], "width": shape[1]}
+        for source, target in product(
+            turns(raster.transform, raster.shape, theirs), turns(affine, shape, ours)
+        ):
+            with vrt.WarpedVRT(raster, src_transform=source, transform=target, **ends) as view:
+                yield partial(_shown, view, packing)
 
-        def inside(box: Box) -> Array:
-            window = tuple(zip(box.start, box.stop, strict=True))
-            values = packing.unpack(view.read(1, window=window))
-            return (values != 0) & ~np.isnan(values) & (view.read_masks(1, window=window) > 0)
 
-        yield inside
+def _shown(raster: Any, packing: Packing, box: Box) -> Array:
+    window = tuple(zip(box.start, box.stop, strict=True))
+    values = packing.unpack(raster.read(1, window=window))
+    return (values != 0) & ~np.isnan(values) & (raster.read_masks(1, window=window) > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +110,21 @@ def polygon_stencil(given: Polygons, shape: Shape, affine: Any, crs: Any) -> Ste
             "input's shape, or --known-labels the rows' numbers."
         )
     polygons = given.rings
+    if crs and given.crs.is_geographic:  # as with grids, what lies beyond the 180th meridian is brought back
+        beyond = [
+            (rings, side) for rings in polygons for side in (-1, 1) if (side * rings[0][:, 0] > 180).any()
+        ]
+        polygons = polygons + [[ring - (360 * side, 0) for ring in rings] for rings, side in beyond]
     if crs and given.crs != crs:
+        to_theirs = (
+            optional("pyproj", "raster").Transformer.from_crs(crs, given.crs, always_xy=True).transform
+        )
+        lattice = np.meshgrid(np.linspace(0, shape[1], 33), np.linspace(0, shape[0], 33))
+        x = to_theirs(*affine @ lattice)[0]
+        if not np.isfinite(x).all() or (
+            given.crs.is_geographic and (np.ptp(x) > 180 or np.abs(x).max() > 180)
+        ):
+            return partial(_centres_inside, polygons, affine, to_theirs)
         polygons = list(_reprojected(polygons, given.crs, crs, transform.array_bounds(*shape, affine)))
     polygons = [[np.column_stack(~affine @ tuple(ring.T)) for ring in rings] for rings in polygons]
     corners = np.reshape([[rings[0].min(0), rings[0].max(0)] for rings in polygons], (-1, 2, 2))[..., ::-1]
@@ -113,6 +138,26 @@ def polygon_stencil(given: Polygons, shape: Shape, affine: Any, crs: Any) -> Ste
         return features.geometry_mask(shapes, box.shape, at, invert=True)
 
     return inside
+
+
+def _centres_inside(polygons: list[list[Array]], affine: Any, to_theirs: Any, box: Box) -> Array:
+    """For a grid that holds the 180th meridian, a pole or the Earth's limb, where polygons would be torn.
+
+    Each centre is taken to the polygons' CRS instead, and is inside if an odd number of edges lie east of it.
+    """
+    down, across = np.mgrid[box.slices].reshape(2, -1) + 0.5
+    x, y = to_theirs(*affine @ (across, down))
+    order = np.argsort(y)  # a centre off the Earth is infinite, and so beside no edge
+    x, y, inside = x[order], y[order], np.zeros(box.size, bool)
+    for rings in polygons:
+        edges = np.vstack([np.c_[ring[:-1], ring[1:]] for ring in rings])
+        spans = y.searchsorted(np.sort(edges[:, 1::2]))
+        first, crossing = spans.min(), spans[:, 0] < spans[:, 1]
+        odd = np.zeros(spans.max() - first, bool)
+        for (x0, y0, x1, y1), (a, b) in zip(edges[crossing], spans[crossing], strict=True):
+            odd[a - first : b - first] ^= x[a:b] < x0 + (y[a:b] - y0) * ((x1 - x0) / (y1 - y0))
+        inside[order[first : first + len(odd)]] |= odd
+    return inside.reshape(box.shape)
 
 
 def _polygons(node: Any, properties: Any) -> Iterator[tuple[Any, Any]]:
@@ -135,7 +180,6 @@ def _reprojected(polygons: list[list[Array]], theirs: Any, ours: Any, bounds: An
     """
     step = 0.01 if theirs.is_geographic else 1000
     west, south, east, north = warp.transform_bounds(ours, theirs, *bounds)
-    west, east = (west, east) if west < east else (-np.inf, np.inf)
     low, high = np.array([west, min(south, north)]) - 2 * step, np.array([east, max(south, north)]) + 2 * step
     for rings in polygons:
         if (rings[0].min(axis=0) < high).all() and (rings[0].max(axis=0) > low).all():

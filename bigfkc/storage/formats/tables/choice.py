@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bigfkc.errors import InputError, listing
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.formats.columns import folded, positions
 from bigfkc.storage.source import PERIODS, Selection
 from bigfkc.values import Array
@@ -44,6 +45,7 @@ class Feature:
     column: Column
     kind: str
     width: int = 1
+    literal: bool = False  # whether 7.0 is another level than 7; see Conventions
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,12 @@ class Choice:
     warnings: tuple[str, ...] = ()
     # Whether the first results were made from the same numbers, so that their fingerprints must still match.
     numeric: bool = True
+    decimal: str | None = None  # the mark, if the numbers are text that has one
 
     def described(self) -> dict[str, Any]:
         """Fields of the layout. A table's measures have different units, unlike a list column's entries."""
         kinds = [f.kind if f.kind in ("category", "time", *PERIODS) else "number" for f in self.features]
+        columns = [f.column for f in self.features]
         is_table = all(f.kind != "list" for f in self.features)
         names = (
             f"{f.name}[{i}]" if f.kind == "list" else f.name for f in self.features for i in range(f.width)
@@ -66,6 +70,9 @@ class Choice:
             "feature_names": tuple(names) if is_table or set(kinds) != {"number"} else None,
             "kinds": tuple(k for k, f in zip(kinds, self.features, strict=True) for _ in range(f.width)),
             "default_scale": "standard" if is_table else "none",
+            "conventions": Conventions(
+                self.decimal, {c.name: c.day_first for c in columns if c.day_first is not None}
+            ),
             "notes": self.notes,
             "warnings": self.warnings
             + tuple(
@@ -98,26 +105,30 @@ def number_column(name: str, first: Array) -> Column:
     return Column(name, "number")
 
 
-def text_column(name: str, texts: Sequence[str], n_numbers: int) -> Column:
-    """`texts` are the first cells that are not empty, of which `n_numbers` read as numbers."""
+def text_column(name: str, texts: Sequence[str], n_numbers: int, *, declared: bool = False) -> Column:
+    """`texts` are the first cells that are not empty, of which `n_numbers` read as numbers.
+
+    The levels of a `declared` category are never taken for measures.
+    """
     if not texts:
         return Column(name, "other", "empty")
     if 2 * n_numbers >= len(texts):
         return Column(
             name, "number", "numbers as text", "is left out: its numbers are text. Name it to use it"
         )
-    levels = list(dict.fromkeys(text.strip()[:200].lower() for text in texts))
+    written = dict.fromkeys(text.strip() for text in dict.fromkeys(texts))
+    levels = list(dict.fromkeys(text[:200].lower() for text in written))
     dates = [date for date in map(re.compile(TIMESTAMP).match, levels) if date]
     if 2 * sum(4 in (len(date["first"]), len(date["third"])) for date in dates) > len(levels):
         day_first = any(date["mark"] == "." or 12 < int(date["first"]) < 32 for date in dates)
         month_first = any(int(date["second"]) > 12 for date in dates)
         return Column(name, "time", day_first=day_first if day_first != month_first else None)
     # 12%, $3.50 and 4 kg are measures that the user will expect to count, unlike 1st, 2nd and 3rd.
-    measures = [level for level in levels if _MEASURE.fullmatch(level)]
+    measures = [level for level in levels if _MEASURE.fullmatch(level) and not declared]
     if 2 * len(measures) > len(levels) and (len(levels) > 12 or re.search("[$€£¥%]", measures[0])):
         doubt = f"is left out: it has units, as in {measures[-1]!r}. Write plain numbers to use it"
         return Column(name, "other", "numbers with units", doubt)
-    if 2 * sum(bool(_MONTH_NAME.match(level)) for level in levels) > len(levels):
+    if not declared and 2 * sum(bool(_MONTH_NAME.match(level)) for level in levels) > len(levels):
         doubt = f"is left out: its dates, such as {levels[0]!r}, name the month. Write them as in 2030-01-31"
         return Column(name, "other", "dates in words", doubt)
     sentences = len(levels) > 8 and np.mean([len(level.split()) for level in levels]) >= 5
@@ -126,7 +137,6 @@ def text_column(name: str, texts: Sequence[str], n_numbers: int) -> Column:
         return Column(name, "category", "free text" if sentences else "nearly all distinct")
     mixed = "is left out: most of it is not numbers. Name it to use it as a category" if n_numbers else None
     firsts: dict[str, str] = {}
-    written = dict.fromkeys(text.strip() for text in texts)
     pairs = ((firsts.setdefault(text.casefold().rstrip(".,;"), text), text) for text in written)
     return Column(name, "category", doubt=mixed, near_levels=next((p for p in pairs if p[0] != p[1]), None))
 
@@ -138,6 +148,15 @@ def named_stems(selection: Selection) -> set[str]:
 
 
 def choose(columns: Sequence[Column], selection: Selection, table: str) -> Choice:
+    earlier = selection.conventions
+    dated = [
+        replace(c, day_first=earlier.day_first.get(c.name)) if c.day_first is None else c for c in columns
+    ]
+    choice = _chosen(dated, selection, table)
+    return replace(choice, features=tuple(replace(f, literal=earlier.literal) for f in choice.features))
+
+
+def _chosen(columns: Sequence[Column], selection: Selection, table: str) -> Choice:
     if selection.feature_dim is not None:
         raise InputError(f"{table} is a table, so --feature-dim does not apply. Use --columns.")
     names, weights = [column.name for column in columns], None

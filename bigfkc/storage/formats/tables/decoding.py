@@ -1,8 +1,10 @@
 """Arrow cells as the numbers that a source gives for them. Every table format goes through here."""
 
 import hashlib
+import re
 import unicodedata
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
 DAY = 86_400
+_WHOLE, _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,26})\.0+"), re.compile(r"-?[\d.]+e\+1\d")
 _EXPECTED = {
     "number": "a number. Correct or empty that cell, or read the column as {}:category",
     "boolean": "true or false. Correct or empty that cell, or read the column as {}:category",
@@ -40,11 +43,10 @@ def stray(feature: Feature, row: int, cell: Any) -> StrayCellError:
 
 def column_of(name: str, first: Any) -> Column:
     """What a column holds, going by its type and its first cells."""
-    cells = plain(first)
+    cells, declared = plain(first), pa.types.is_dictionary(first.type)
     if is_list(cells.type):
         return Column(name, "list" if is_number(cells.type.value_type) else "other")
     if is_number(cells.type):
-        declared = pa.types.is_dictionary(first.type)
         return Column(name, "category") if declared else number_column(name, _numbers(cells))
     if pa.types.is_temporal(cells.type):
         return (
@@ -55,8 +57,8 @@ def column_of(name: str, first: Any) -> Column:
     if not is_text(cells.type):
         return Column(name, "other")
     tidy = tidied(cells)
-    numbers = 0 if pa.types.is_dictionary(first.type) else int(POINT.readable(tidy).sum())
-    return text_column(name, as_text(cells).filter(tidy.is_valid()).to_pylist(), numbers)
+    numbers = 0 if declared else int(POINT.readable(tidy).sum())
+    return text_column(name, as_text(cells).filter(tidy.is_valid()).to_pylist(), numbers, declared=declared)
 
 
 def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT) -> Array:
@@ -67,7 +69,7 @@ def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT) -> Array:
     if feature.kind == "list" and is_list(cells.type) and is_number(cells.type.value_type):
         return _lists(cells, feature)
     if feature.kind == "category" and not pa.types.is_nested(cells.type):
-        return _level_codes(cells)[:, None]
+        return _level_codes(cells, feature.literal)[:, None]
     if feature.kind in ("time", *PERIODS) and (is_text(cells.type) or pa.types.is_temporal(cells.type)):
         return _times(cells, feature)[:, None]
     if feature.kind in ("number", "boolean") and (is_number(cells.type) or pa.types.is_duration(cells.type)):
@@ -85,7 +87,7 @@ def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT) -> Array:
     return values[:, None]
 
 
-def level_texts(cells: Any) -> list[str | None]:
+def level_texts(cells: Any, literal: bool = False) -> list[str | None]:
     """The name of each cell's level. Bytes come from text files, where NA and its like mean missing."""
     cells = plain(cells)
     if pa.types.is_binary(cells.type):
@@ -93,15 +95,19 @@ def level_texts(cells: Any) -> list[str | None]:
         texts = (cell.decode(errors="backslashreplace").strip() for cell in written)
     else:
         texts = ((text or "").strip() for text in cells.cast(pa.string()).to_pylist())
+    if not literal:  # one empty cell makes pandas write a column of codes as 7.0, and Arrow as 1.2e+10
+        pattern = _WHOLE_FLOAT if pa.types.is_floating(cells.type) else _WHOLE
+        texts = (f"{Decimal(text).normalize():f}" if pattern.fullmatch(text) else text for text in texts)
     texts = (unicodedata.normalize("NFKC", text) for text in texts)
     return [text.lower() if text.lower() in ("true", "false") else text or None for text in texts]
 
 
-def _level_codes(cells: Any) -> Array:
+def _level_codes(cells: Any, literal: bool) -> Array:
     """A hash of each level's name: any block of any file agrees on it, with no pass to list the levels."""
     cells = pc.dictionary_encode(cells, null_encoding="encode")
     digests = (
-        text and hashlib.blake2b(text.encode(), digest_size=6) for text in level_texts(cells.dictionary)
+        text and hashlib.blake2b(text.encode(), digest_size=6)
+        for text in level_texts(cells.dictionary, literal)
     )
     codes = [int.from_bytes(digest.digest()) if digest else np.nan for digest in digests]
     return np.array(codes, np.float64)[cells.indices.to_numpy()]

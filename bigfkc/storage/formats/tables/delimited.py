@@ -95,8 +95,11 @@ def delimited_source(location: Location, selection: Selection) -> Source:
             )
     choice = choose([_column(name, first[name]) for name in table.dialect.names], selection, str(location))
     used = [*choice.features, *filter(None, [choice.weights])]
+    earlier, decimal = selection.conventions.decimal, None
     if numeric := [feature.column.name for feature in used if feature.kind == "number"]:
-        table = replace(table, numerals=numerals_of(first.select(numeric), location))
+        table = replace(table, numerals=numerals_of(first.select(numeric), location, earlier))
+        if any(pc.any(pc.match_substring_regex(as_text(first[name]), "[.,]")).as_py() for name in numeric):
+            decimal = table.numerals.decimal
     n_rows, notes = _count_rows(table, used)
     notes += ["Numbers are read with a decimal comma."] * (table.numerals == COMMA)
     digest = objects_digest(location.entries())
@@ -113,7 +116,8 @@ def delimited_source(location: Location, selection: Selection) -> Source:
             locations=(location,),
         )
 
-    return table_source(table, replace(choice, notes=(*table.dialect.notes, *notes, *choice.notes)), layout)
+    choice = replace(choice, decimal=decimal, notes=(*table.dialect.notes, *notes, *choice.notes))
+    return table_source(table, choice, layout)
 
 
 def _column(name: str, written: Any) -> Column:
@@ -130,13 +134,15 @@ def _column(name: str, written: Any) -> Column:
     return number_column(name, POINT.parse(cells)[0])
 
 
-def numerals_of(first: Any, location: object) -> Numerals:
-    """Whether a comma is the decimal mark, going by the cells that can be read in only one way."""
+def numerals_of(first: Any, location: object, earlier: str | None = None) -> Numerals:
+    """Whether a comma is the decimal mark, by the cells that read in only one way, or else as `earlier`."""
     cells = tidied(pa.concat_arrays(first.columns))
     point, comma = POINT.readable(cells), COMMA.readable(cells)
     only_point, only_comma = (point & ~comma).sum(), (comma & ~point).sum()
     if only_point or only_comma:
         return COMMA if only_comma > only_point else POINT
+    if earlier:
+        return COMMA if earlier == COMMA.decimal else POINT
     doubtful = np.flatnonzero(point & pc.match_substring(cells, ",").fill_null(False).to_numpy(False))
     if doubtful.size:
         column, row = divmod(int(doubtful[0]), len(first))

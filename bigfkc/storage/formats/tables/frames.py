@@ -82,7 +82,9 @@ def _column(name: str, head: Any) -> Column:
         len(numbers) == len(present) == sum(map(_is_text, numbers))
     ):
         return Column(name, "number")  # so that a stray word is named, instead of costing the column
-    return text_column(name, [text for text in map(str, present) if text.strip()], len(numbers))
+    return text_column(
+        name, [text for text in map(str, present) if text.strip()], len(numbers), declared=declared
+    )
 
 
 def _is_text(value: Any) -> bool:
@@ -93,6 +95,8 @@ def _arrow(series: Any) -> Any:
     arrow = optional("pyarrow", "tables")
     if hasattr(series, "to_arrow"):
         return series.to_arrow()
+    if series.dtype.name == "category" and series.cat.categories.dtype.name == "interval":
+        series = series.cat.rename_categories(str)
     try:
         return arrow.array(series, from_pandas=True)
     except (arrow.ArrowInvalid, arrow.ArrowTypeError):  # objects of several types

@@ -16,7 +16,7 @@ from bigfkc.storage.formats.recognise import Found
 from bigfkc.storage.formats.tables.choice import FIRST_ROWS, ID_NAME, Column, Feature, choose, named_stems
 from bigfkc.storage.formats.tables.decoding import column_of, is_list, is_number, is_text, plain
 from bigfkc.storage.formats.tables.lakes import parquet_files
-from bigfkc.storage.formats.tables.numerals import pa, pc
+from bigfkc.storage.formats.tables.numerals import POINT, pa, pc, tidied
 from bigfkc.storage.formats.tables.parquet_file import BUFFER_BYTES, DOCUMENT_BYTES, ParquetFile
 from bigfkc.storage.formats.tables.table import BATCH_CELLS, Table, column_names, table_source
 from bigfkc.storage.places.fingerprint import objects_digest
@@ -69,6 +69,11 @@ def parquet_source(found: Found, selection: Selection) -> Source:
         replace(f, width=_list_width(files, f.name)) if f.kind == "list" else f for f in choice.features
     )
     choice = replace(choice, features=tuple(widened))
+    # As a level, the partition store=007 is the same whether or not its neighbours make it a number.
+    levels = {f.name for f in choice.features if f.kind == "category" and not f.literal}
+    files = [
+        replace(f, constants=f.constants | {n: f.written[n] for n in levels & set(f.written)}) for f in files
+    ]
     lengths = np.concatenate([np.diff(file.bounds) for file in files])
     digest = objects_digest(
         replace(e, key=f.location.url.rpartition("/")[2]) for f in files for e in f.location.entries()
@@ -100,7 +105,7 @@ def parquet_source(found: Found, selection: Selection) -> Source:
             library_bytes=LIBRARY_BYTES
             + DELTA_BYTES * (files[0].stored_names is not None)
             + FOOTER_SWELLING * footer_bytes * min(2, len(files)),
-            locations=found.files,
+            locations=tuple(dict.fromkeys([*found.files, *(file.location for file in files)])),
         )
 
     return table_source(_table(files, choice.features), choice, layout)
@@ -122,6 +127,7 @@ def _columns(files: list[ParquetFile], selection: Selection) -> list[Column]:
     file, types = files[0], files[0].types()
     pandas = file.footer.schema.pandas_metadata or {}
     categorical = {c["field_name"] for c in pandas.get("columns", ()) if c["pandas_type"] == "categorical"}
+    declared_counts = selection.all_columns or not selection.conventions.literal
     columns, telling, named = {}, [], named_stems(selection)
     for name, kind in types.items():
         if is_text(kind) or pa.types.is_dictionary(kind):
@@ -147,9 +153,11 @@ def _columns(files: list[ParquetFile], selection: Selection) -> list[Column]:
             columns[name] = replace(column, left_out="the row labels", doubt=None)
         elif name in file.constants and name not in (file.stored_names or file.footer.columns):
             values = pa.array([other.constants[name] for other in files], types[name]).unique()
-            column = Column(name, column_of(name, values[:1]).kind, on_request=True)
+            kind = column_of(name, values.drop_null()[:1] or values).kind
+            mixed = is_text(values.type) and not POINT.readable(tidied(values).drop_null()).all()
+            column = Column(name, "category" if mixed and kind != "time" else kind, on_request=True)
             columns[name] = column if len(values) > 1 else replace(column, left_out="one partition")
-        elif name in categorical and column.kind == "number" and selection.all_columns:
+        elif name in categorical and column.kind == "number" and declared_counts:
             columns[name] = Column(name, "category")
     return list(columns.values())
 

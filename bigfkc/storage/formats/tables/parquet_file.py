@@ -21,6 +21,7 @@ from bigfkc.values import Array
 pq = optional("pyarrow.parquet", "tables")
 
 BUFFER_BYTES = 2**17  # of each open column
+INT96_UNIT = "us"  # in nanoseconds, the dates of Spark and Hive wrap around in 2262
 DOCUMENT_BYTES = 256  # longer text is not peeked at: one page of it may take more than the budget
 
 
@@ -39,6 +40,7 @@ class ParquetFile:
     constants: dict[str, Any] = field(
         default_factory=dict
     )  # Arrow scalars, for columns that it does not store
+    written: dict[str, Any] = field(default_factory=dict)  # the text of those that its path gives
     stored_names: dict[str, str] | None = None  # of a table that has a schema of its own
     kept: Any = None  # an Arrow mask, if rows have been deleted
 
@@ -93,6 +95,7 @@ class ParquetFile:
                 buffer_size=BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
+                coerce_int96_timestamp_unit=INT96_UNIT,
             )
             for group in groups:  # one at a time, or Arrow keeps each one's buffers
                 row = int(self.bounds[group])
@@ -132,7 +135,7 @@ class ParquetFile:
 def _footer(location: Location, version: str) -> Footer:
     with arrow_file(location, "Parquet") as source:
         reader = pq.ParquetReader()
-        reader.open(source)
+        reader.open(source, coerce_int96_timestamp_unit=INT96_UNIT)
         metadata, schema = reader.metadata, reader.schema_arrow
     types = list(map(_without_views, schema.types))
     edges = itertools.pairwise([0, *itertools.accumulate(map(_leaves, types))])
