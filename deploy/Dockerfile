@@ -12,6 +12,6 @@ RUN apt-get update && apt-get install --yes --no-install-recommends libexpat1 &&
 USER 10001
 WORKDIR /home/bigfkc
 # Code is compiled for the CPU that it runs on, so the cache cannot be built into the image.
-ENV NUMBA_CACHE_DIR=/tmp/numba MPLCONFIGDIR=/tmp/matplotlib
+ENV NUMBA_CACHE_DIR=/tmp/numba
 ENTRYPOINT ["bigfkc"]
 CMD ["--help"]

@@ -6,7 +6,7 @@
 #SBATCH --mem-per-cpu=2G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
-#SBATCH --signal=B:TERM@60
+#SBATCH --signal=B:USR1@60
 set -euo pipefail
 
 job=${1:?name a job file}
@@ -26,11 +26,15 @@ done
 
 common=(--protocol tls --scheduler-file "$private/scheduler.json" --no-dashboard --dashboard-address 127.0.0.1:0)
 dask scheduler --host "${SCHEDULER_HOST:-$(hostname)}" --port 0 "${common[@]}" &
-srun --overlap dask worker --nthreads "$SLURM_CPUS_PER_TASK" --memory-limit 4GiB "${common[@]}" &
+# Some versions of srun do not take --cpus-per-task from the job.
+srun --overlap --cpus-per-task="$SLURM_CPUS_PER_TASK" dask worker --nthreads "$SLURM_CPUS_PER_TASK" --memory-limit 4GiB "${common[@]}" &
 
 DASK_SCHEDULER_ADDRESS=$private/scheduler.json bigfkc run "$job" &
 driver=$!
-trap 'kill -TERM "$driver"' TERM
+# USR1 warns of the time limit. TERM comes from scancel, or from a preemption, which Slurm requeues itself.
+cancelled=0
+trap 'kill -TERM "$driver" || true' USR1
+trap 'cancelled=1; kill -TERM "$driver" || true' TERM
 status=0
 wait "$driver" || status=$?
 if ((status > 128)); then # the trap cut the wait short
@@ -38,7 +42,7 @@ if ((status > 128)); then # the trap cut the wait short
     wait "$driver" || status=$?
 fi
 
-if ((status == 75 && ${SLURM_RESTART_COUNT:-0} < 8)); then
+if ((status == 75 && !cancelled && ${SLURM_RESTART_COUNT:-0} < 8)); then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

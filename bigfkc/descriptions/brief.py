@@ -7,7 +7,7 @@ import numpy as np
 from bigfkc.descriptions.naming import names_of
 from bigfkc.descriptions.wording import Trait, as_cell, direction_of, feature_labels, features_name, numbered
 from bigfkc.engine.fitted import Fitted
-from bigfkc.jobs.result import Result
+from bigfkc.jobs.result import Result, model_at_hand
 from bigfkc.metrics.indices import thinned
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
@@ -28,7 +28,8 @@ def largest_names(result: Result, count: int = 5) -> dict[int, str]:
     ]
     given = dict(enumerate(report.get("names") or ()))
     unnamed = [cluster for cluster in largest if given.get(cluster) is None]
-    made = names_of(dict(_traits(result, unnamed))) if unnamed and statistics.feature_sums.size else {}
+    can_tell = unnamed and statistics.feature_sums.size and model_at_hand(result)
+    made = names_of(dict(_traits(result, unnamed))) if can_tell else {}
     return {cluster: name for cluster in largest if (name := made.get(cluster, given.get(cluster)))}
 
 

@@ -29,7 +29,7 @@ class Levels:
         k = result.report["n_clusters"]
         if not cuts:
             return cls("labels", {k: np.arange(k)}, np.arange(k), k)
-        if (tree := result.model.model.tree) is None:
+        if (tree := result.tree) is None:
             raise InputError(
                 f"{result.path} has no cluster tree, so it has no levels. Leave --level out, or fit it again "
                 "with this version of bigfkc and the graph kernel."

@@ -5,7 +5,7 @@ from bigfkc.descriptions.subjects import NamedArray, Subjects
 from bigfkc.engine.memory import labelling_memory
 from bigfkc.engine.plan import blocks_for
 from bigfkc.engine.scan import WAVE_BYTES
-from bigfkc.jobs.result import Result
+from bigfkc.jobs.result import Result, model_at_hand
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Source
@@ -45,7 +45,7 @@ def describing_memory(
     # An array's picked rows are held as parts beside the whole, or as the whole beside its columns.
     held = picked * (64 + sum(2 * array.source.layout.row_bytes for array in arrays))
     if picker.evaluate or for_page:
-        held += 2 * sum(array.nbytes for array in flatten(result.model)[1].values())
+        held += 2 * sum(array.nbytes for array in flatten(model_at_hand(result))[1].values())
     n_columns, n_clusters = len(subjects.columns), sum(levels.tables)
     if n_columns:
         shown = min(n_rows, picker.most_examples + MAP_POINTS * for_page)

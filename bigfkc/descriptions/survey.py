@@ -22,7 +22,7 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
 from bigfkc.jobs.origin import clustered_input
-from bigfkc.jobs.result import Result
+from bigfkc.jobs.result import Result, model_at_hand
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import MemoryEstimate
@@ -81,8 +81,8 @@ def survey(
     width = sum(array.row_values for array in arrays) + len(subjects.columns)
     sampled = max(FEWEST_SAMPLED, min(SAMPLE_ROWS, SAMPLE_VALUES // width) // levels.finest)
     picker = Picker(stored.arrays, levels, sampled)
-    if not {"memberships", "outlier_scores"} <= set(stored.arrays):
-        picker = replace(picker, evaluate=partial(_evaluate, result.model))
+    if not {"memberships", "outlier_scores"} <= set(stored.arrays) and (fitted := model_at_hand(result)):
+        picker = replace(picker, evaluate=partial(_evaluate, fitted))
 
     with scanning(describing_memory(result, picker, source, arrays, subjects, for_page=for_page)) as scan:
         with _scan_of(source if picker.evaluate else scan.source, scan.blocks, scan) as over:
@@ -107,14 +107,21 @@ def _without_input(
     result: Result, stored: StoredResult, levels: Levels, picks: Picks, cause: InputError
 ) -> Survey:
     """Sizes and examples are still the result's, and the traits are those of the points in its model."""
+    if (fitted := model_at_hand(result)) is None:
+        log.warning(
+            warning := f"{cause} Without that or the fit there are no traits, and examples are row numbers."
+        )
+        return Survey(
+            Evidence(levels, picks, _sample(picks), [], of_input=False), stored, warnings=(warning,)
+        )
     warning = f"{cause} For now the traits are those of the model's own sample, and examples are row numbers."
     log.warning(warning)
-    fitted = result.model
     sample, points = stored_sample(fitted, levels, min(SAMPLE_ROWS, SAMPLE_VALUES // fitted.n_features))
     names = fitted.feature_names or numbered(features_name(result.options), fitted.n_features)
     features, columns = decoded(fitted, names, sample, points, levels.finest)
     evidence = Evidence(levels, picks, sample, [features.without_categories()], columns, of_input=False)
-    mapped = np.random.default_rng(0).permutation(sample.rows)[:MAP_POINTS]
+    # The page of a prediction must not show the fitted rows.
+    mapped = np.random.default_rng(0).permutation(sample.rows)[: 0 if "fit" in result.header else MAP_POINTS]
     return Survey(evidence, stored, features, mapped=mapped, points=points[mapped], warnings=(warning,))
 
 

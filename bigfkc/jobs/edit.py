@@ -1,6 +1,7 @@
 """Correcting a result's clusters, without its input."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,7 @@ from bigfkc.errors import InputError
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.findings import as_json
 from bigfkc.jobs.origin import origin_of
+from bigfkc.jobs.referred_fit import ReferredFit
 from bigfkc.jobs.result import Result, open_result, require_cluster
 from bigfkc.jobs.run import Job, run_job
 from bigfkc.jobs.signatures import Path, takes
@@ -69,7 +71,11 @@ def edit(
         run = Run.editing(source, options, earlier.model, fitted, before)
         recorded = earlier.options | {"model": earlier.header["model"]} | as_json(asked)
         spared = tuple(filter(None, [origin_of(earlier)]))
-        return run_job(Job("edit", run, locate(output), recorded, progress, spared))
+        job = Job("edit", run, locate(output), recorded, progress, spared)
+        if "fit" in earlier.header:
+            fit = ReferredFit.behind(earlier.store, earlier.header).edited(as_json(asked))
+            job = replace(job, also_reads=(*spared, locate(fit.path)), refers_to=fit)
+        return run_job(job)
 
 
 def _require_applicable(edits: EditOptions, earlier: Result) -> None:
@@ -84,7 +90,7 @@ def _require_applicable(edits: EditOptions, earlier: Result) -> None:
     for option, clusters in named.items():
         for cluster in clusters:
             require_cluster(earlier, cluster, option)
-    if edits.split and ("leaves" not in earlier.arrays or earlier.model.model.tree is None):
+    if edits.split and ("leaves" not in earlier.arrays or earlier.tree is None):
         raise InputError(
             f"--split needs a cluster tree, and {earlier.path} has none. Cluster those rows with "
             f"--within {earlier.path}:{edits.split[0][0]}, or fit again with the default algorithm."

@@ -147,7 +147,7 @@ def _n_classes(result: Result, stored: StoredResult, options: ExportOptions) -> 
     """The most that a layer has, if all of them are labels."""
     if any(layer.array not in ("labels", "leaves") for layer in stored.layers):
         return None
-    tree = result.model.model.tree if "leaf" in options.layers else None
+    tree = result.tree if "leaf" in options.layers else None
     return int(max(result.report["n_clusters"], tree.n_leaves if tree else 0, *options.level))
 
 

@@ -53,7 +53,7 @@ def findings(
         "n_clusters": k,
         "names": fitted.names,
         "freed": fitted.freed,
-        "levels": tree and sorted({*tree.levels, k}),
+        "levels": tree and sorted({*tree.levels, k - len(fitted.freed)}),
         "structure": trust and trust.structure,
         "stability": trust and trust.stability,
         "strategy": plan.strategy,
@@ -92,6 +92,13 @@ def findings(
         labels = labels_of(fitted.unedited.model, fitted.pinned.points)
         report["hints_satisfied"] = fitted.hints.satisfied(labels)
     return as_json(report)
+
+
+def without_fitted_values(report: dict[str, Any]) -> dict[str, Any]:
+    """For a prediction. An end member may be a fitted row, and a level that no new row has is the fit's."""
+    shares = report["level_shares"].items()
+    seen = {name: {level: own for level, own in levels.items() if any(own)} for name, levels in shares}
+    return report | {"end_members": None, "level_shares": seen}
 
 
 def _doubts(command: str, layout: Layout, statistics: Statistics) -> list[str]:

@@ -11,11 +11,13 @@ import numpy as np
 
 import bigfkc.algorithms.catalogue
 import bigfkc.engine.migrations  # noqa: F401
+from bigfkc.cluster_tree import ClusterTree
 from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs import conversions
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.findings import with_todays_keys
+from bigfkc.jobs.referred_fit import OUTLINE, ReferredFit
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.row_arrays import row_array_names
@@ -128,7 +130,7 @@ class Result:
 
     def cut(self, k: int) -> "Cut":
         """Labels for any k up to the number of leaves, read as `labels` is. Cuts nest."""
-        leaves, tree = self.leaves, self.model.model.tree
+        leaves, tree = self.leaves, self.tree
         if tree is None:
             raise InputError(f"{self.path} has no {_LACKING['leaves']}")
         if not isinstance(k, Integral):
@@ -137,8 +139,18 @@ class Result:
 
     @cached_property
     def model(self) -> Fitted:
-        """The stored model, whose `memberships` and `sq_distances` take rows in the input's units."""
+        """The stored model, whose `memberships` and `sq_distances` take rows in the input's units.
+
+        A prediction holds none, and opens that of its fit.
+        """
+        if "fit" in self.header:
+            return ReferredFit.behind(self.store, self.header).model(self.path)
         return self._loaded("model")
+
+    @cached_property
+    def tree(self) -> ClusterTree | None:
+        """The model's nested clusters, if it has any."""
+        return self._loaded(OUTLINE)["tree"] if "fit" in self.header else self.model.model.tree
 
     @cached_property
     def statistics(self) -> Statistics:
@@ -172,6 +184,16 @@ class Result:
         if (value := self.store.load(name)) is None:
             raise InputError(f"The {name} group of {self.path} is damaged. {_REPAIR}")
         return value
+
+
+def model_at_hand(result: Result) -> Fitted | None:
+    """None for a prediction whose fit cannot be opened."""
+    try:
+        return result.model
+    except InputError:
+        if "fit" not in result.header:
+            raise
+    return None
 
 
 def require_cluster(result: Result, cluster: int, option: str) -> None:

@@ -14,8 +14,9 @@ from bigfkc.engine.run import Labelling, Run
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, listing
 from bigfkc.jobs.changes import Baseline
-from bigfkc.jobs.findings import findings
+from bigfkc.jobs.findings import findings, without_fitted_values
 from bigfkc.jobs.recording import changed_options, defaults_among
+from bigfkc.jobs.referred_fit import OUTLINE, ReferredFit
 from bigfkc.jobs.result import Result
 from bigfkc.options import flag
 from bigfkc.runtime.memory import peak_resident_bytes
@@ -42,6 +43,7 @@ class Job:
     progress: Progress | None
     also_reads: tuple[Location, ...] = ()
     baseline: Baseline | None = None  # what the rows are compared with, if they are new to the model
+    refers_to: ReferredFit | None = None  # where the model is, if the result must not hold it
     began: float = field(default_factory=time.monotonic)
 
 
@@ -70,6 +72,8 @@ def check_output(job: Job) -> Header:
         "block_shape": list(job.run.blocks.shape),
         "run": digest_of(json.dumps([job.command, given, fingerprint], sort_keys=True)),  # its work folder
     }
+    if job.refers_to:
+        header["fit"] = asdict(job.refers_to)
     _existing(job, header)
     return header
 
@@ -84,6 +88,8 @@ def run_job(job: Job) -> Result:
         if own:
             header = {key: value for key, value in header.items() if key not in _KEPT_ON_RESUMING}
             header |= {key: own[key] for key in _KEPT_ON_RESUMING if key in own}
+            if own["status"] == "complete" and "fit" not in own:  # an earlier release's keeps its model
+                header.pop("fit", None)
         run = replace(job.run, plan=replace(job.run.plan, block_shape=tuple(header["block_shape"])))
         try:
             with run.started() as scan:
@@ -113,9 +119,7 @@ class _Attempt:
     def finish(self, own: Header | None) -> Result:
         """`own` is the header that an earlier attempt at this very job has left."""
         job, store, source = self.job, self.store, self.job.run.source
-        fitted = store.load("model") if own else None
-        if fitted and own and own.get("model") != store.digest("model"):
-            fitted = None  # an overwritten result's, which a kill left behind
+        fitted = self._stored_model(own) if own else None
         stored = self._stored_arrays(fitted, own) if fitted and own else None
         if own and own["status"] == "complete":
             if stored and self._is_whole(stored):
@@ -139,6 +143,8 @@ class _Attempt:
             )
         statistics = ready.labeller.completed(labelled.statistics)
         report = findings(job.command, source.layout, fitted, statistics, scan.executor.warnings)
+        if job.refers_to:
+            report = without_fitted_values(report)
         if job.baseline:
             report = job.baseline.compared(report, fitted, statistics)
         for warning in report["warnings"]:
@@ -149,6 +155,16 @@ class _Attempt:
         store.save("statistics", replace(statistics, sample=None))
         store.complete(header, [key for keys in scan.listed(job.output, half_written) for key in keys])
         return Result(store, header)
+
+    def _stored_model(self, own: Header) -> Fitted | None:
+        """None also for an overwritten result's, which a kill left behind."""
+        if "fit" in self.header:
+            outline = self.store.load(OUTLINE)
+            return (
+                self.job.run.fit(self.scan)[0] if outline and outline["model"] == own.get("model") else None
+            )
+        fitted = self.store.load("model")
+        return fitted if fitted and own.get("model") == self.store.digest("model") else None
 
     def _labeller(self, own: Header | None, fitted: Fitted) -> Labeller:
         """A stored model keeps the arrays that its result began with."""
@@ -167,7 +183,9 @@ class _Attempt:
         arrays = RowArrays(self.job.output, blocks, ready.labeller.outputs, digest_of(ready.fitted))
         self.scan.lock.check()
         self.store.mark(self._header_of(arrays))
-        self.store.lay_out(arrays, self.job.run.source, ready.fitted)
+        outline = {"model": arrays.owner, "tree": ready.fitted.model.tree}
+        kept = (OUTLINE, outline) if "fit" in self.header else ("model", ready.fitted)
+        self.store.lay_out(arrays, self.job.run.source, *kept)
         return arrays
 
     def _header_of(self, arrays: RowArrays) -> Header:

@@ -9,6 +9,7 @@ from bigfkc.jobs.changes import Baseline, fail_if_drifted, require_scores
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.narrowing import narrowed, results_read
 from bigfkc.jobs.recording import as_first_run, recorded_options
+from bigfkc.jobs.referred_fit import ReferredFit
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, run_job
 from bigfkc.jobs.signatures import Path
@@ -40,7 +41,10 @@ def run_from(
         recorded = {"model": earlier.header["model"]} | core_options(earlier) | recorded_options(matched)
         run = planned(narrowed(data, source, matched), matched)
         reads = (earlier.store.location, *results_read(options))
-        result = run_job(Job(command, run, locate(output), recorded, progress, reads, Baseline(earlier)))
+        fit = ReferredFit.behind(earlier.store, earlier.header)
+        reads += (locate(fit.path),)
+        job = Job(command, run, locate(output), recorded, progress, reads, Baseline(earlier))
+        result = run_job(replace(job, refers_to=fit) if command == "predict" else job)
     if options.fail_on_drift:
         fail_if_drifted(result)
     return result

@@ -6,7 +6,7 @@ import numpy as np
 
 from bigfkc.engine.edited import labels_in
 from bigfkc.engine.fitted import Fitted
-from bigfkc.jobs.result import Result
+from bigfkc.jobs.result import Result, model_at_hand
 from bigfkc.metrics.indices import thinned
 from bigfkc.report.charts import curve
 
@@ -27,7 +27,7 @@ def fit_of(result: Result) -> dict[str, Any]:
     sweep, history, indices = report["sweep"] or [], report["convergence"] or [], report.get("indices") or {}
     tried, scores = ([entry[key] for entry in sweep] for key in ("n_clusters", "score"))
     return {
-        "overlaps": _overlaps(result.model, report["cluster_sizes"]),
+        "overlaps": _overlaps(fitted, report["cluster_sizes"]) if (fitted := model_at_hand(result)) else [],
         "convergence": curve(range(1, len(history) + 1), history, "iteration"),
         "sweep": curve(tried, scores, "clusters", report["n_clusters"]),
         "indices": [

@@ -13,7 +13,7 @@ from bigfkc.descriptions.levels import Levels, own_level_of
 from bigfkc.descriptions.survey import Survey, survey
 from bigfkc.errors import InputError, optional
 from bigfkc.jobs.faults import explained_faults
-from bigfkc.jobs.result import Result, open_result
+from bigfkc.jobs.result import Result, model_at_hand, open_result
 from bigfkc.options import ResourceOptions
 from bigfkc.report.cards import cards_of, shifts_of, tree_of
 from bigfkc.report.certainty import certainty_of
@@ -21,6 +21,7 @@ from bigfkc.report.fit import fit_of
 from bigfkc.report.plane import SIDE, map_of
 from bigfkc.report.scene import pixels_of, spectra_of
 from bigfkc.runtime.progress import Progress
+from bigfkc.storage.export.target import replacing
 from bigfkc.storage.places.location import locate
 
 _HOVER_CHARACTERS = 140
@@ -67,11 +68,13 @@ def write_report(
         found = survey(opened, names_in(using), levels, input, options, progress or Progress(), for_page=True)
         contents = _findings(opened, found, level or levels.own_level) | fit_of(opened)
         page = environment.get_template("page.html.jinja").render(contents, script=script, digest=digest)
-        locate(target.parent).put(target.name, page.encode(errors="replace"))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(locate(target)) as path:
+            path.write_bytes(page.encode(errors="replace"))
 
 
 def _levels_shown(result: Result, asked: list[int]) -> list[int]:
-    if (tree := result.model.model.tree) is None:
+    if (tree := result.tree) is None:
         return asked
     k = own_level_of(tree.labels)
     shown = {k, *asked}
@@ -84,7 +87,7 @@ def _levels_shown(result: Result, asked: list[int]) -> list[int]:
 
 def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
     report, levels, columns = result.report, found.evidence.levels, found.evidence.columns
-    points, drift = map_of(found, result.model), report.get("drift")
+    points, drift = map_of(found, model_at_hand(result)), report.get("drift")
     cards = {
         level: cards_of(clusters_of(result, found, level), sum(levels.tables)) for level in levels.tables
     }

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from bigfkc.descriptions.measures import Measures
+from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.descriptions.survey import Survey
 from bigfkc.engine.fitted import Fitted
 from bigfkc.numerics.principal_axes import principal_axes
@@ -15,23 +17,32 @@ SIDE = 10_000  # of the square that the places are rounded into
 _EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER = 3000, 5
 _APART = 0.92  # the share of points' neighbours that must be of their own cluster
 _NEIGHBOURS, _COMPONENTS, _AXES_POINTS = 10, 50, 2000
+_MOST_FEATURES = 512
 _JITTER = 0.025  # of a layout's spread
 
 
-def map_of(found: Survey, fitted: Fitted) -> dict[str, Any] | None:
+def map_of(found: Survey, fitted: Fitted | None) -> dict[str, Any] | None:
     """The points' places, their rows, their clusters at the finest level, and their certainty by level."""
     sample, levels = found.evidence.sample, found.evidence.levels
     rows, clusters = sample.rows[found.mapped], sample.clusters[found.mapped]
     if not len(rows) or found.features is None:
         return None
-    points = fitted.preparation(found.features.at(rows)) if found.points is None else found.points
-    u = np.concatenate([fitted.model.memberships(points[i : i + 1024]) for i in range(0, len(rows), 1024)])
+    if fitted is not None:
+        points = fitted.preparation(found.features.at(rows)) if found.points is None else found.points
+        u = np.concatenate(
+            [fitted.model.memberships(points[i : i + 1024]) for i in range(0, len(rows), 1024)]
+        )
+    elif (measures := found.features.without_categories()).names and "memberships" in found.stored.arrays:
+        points, u = _standardised(measures, rows), _stored_memberships(found, rows)
+    else:
+        return None
+    layout_of = fitted.model.layout if fitted else lambda points: None
     own = None if found.own_map is None else found.own_map.at(rows)[:, :2]
     if own is not None and own.shape[1] == 2 and np.isfinite(own).all():
         xy, kind = own, "own"
     else:
         with threadpool_limits(1):  # sums over threads would round differently from run to run
-            xy, kind = _plane(points, u, levels.parents(levels.own_level)[clusters], fitted.model.layout)
+            xy, kind = _plane(points, u, levels.parents(levels.own_level)[clusters], layout_of)
     x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
     shown = slice(len(xy))
     return {
@@ -45,6 +56,24 @@ def map_of(found: Survey, fitted: Fitted) -> dict[str, Any] | None:
             for level in levels.tables
         },
     }
+
+
+def _standardised(measures: Measures, rows: Array) -> Array:
+    """For a prediction whose fit, and so whose scaling, is not at hand."""
+    values = measures.dense(rows, range(0, len(measures.names), 1 + len(measures.names) // _MOST_FEATURES))
+    values = np.ma.masked_invalid(values.astype(np.float64))
+    return np.ma.filled((values - values.mean(axis=0)) / values.std(axis=0), 0)
+
+
+def _stored_memberships(found: Survey, rows: Array) -> Array:
+    arrays, blocks = found.stored.arrays, found.stored.blocks
+    u = np.zeros((len(rows), found.evidence.levels.n_own), np.float32)
+    for box in blocks:
+        _, ours, theirs = np.intersect1d(rows, box.row_numbers(blocks.grid), True, return_indices=True)
+        if len(ours):
+            kept, owners = read_rows(arrays["memberships"], box)[theirs], arrays.get("membership_clusters")
+            u[ours[:, None], read_rows(owners, box)[theirs] if owners else np.arange(u.shape[1])] = kept
+    return u
 
 
 def _plane(

@@ -1,7 +1,6 @@
 """An existing `distributed` cluster. Every wait has a deadline, since Dask's own calls have none."""
 
 import logging
-import os
 import queue
 import threading
 import time
@@ -33,14 +32,20 @@ class Cluster(Executor):
         self, scheduler: Any, needs: MemoryEstimate, budget: int, most: int | None, patience: float
     ) -> None:
         self._patience, self._most, self._owned = patience, most, not isinstance(scheduler, Client)
-        self._name = without_secrets(
-            os.fspath(scheduler) if self._owned else str(scheduler.scheduler.address)
+        where = str(
+            getattr(scheduler, "scheduler_address", scheduler) if self._owned else scheduler.scheduler.address
         )
-        self._client = self._connect(os.fspath(scheduler)) if self._owned else scheduler
+        self._name = without_secrets(where)
+        self._client = (
+            self._connect(where, getattr(scheduler, "security", None)) if self._owned else scheduler
+        )
         self._last_shared: tuple[Any, Future] | None = None
+        self._demand: Future | None = None
         self._last_worker_seen = time.monotonic()
         try:
             with self._connected():
+                # An adaptive cluster starts a worker only for a task, and keeps one while its result is held.
+                self._demand = self._submit(int, [0])[0]
                 while not (workers := self._workers()):
                     time.sleep(0.2)
                 self._check_versions()
@@ -89,12 +94,12 @@ class Cluster(Executor):
             )
 
     def close(self) -> None:
-        self._last_shared = None
+        self._last_shared = self._demand = None
         if self._owned:
             with suppress(OSError):
                 self._client.close(timeout=2)
 
-    def _connect(self, where: str) -> Client:
+    def _connect(self, where: str, security: Any) -> Client:
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its faults are reported once, by us
         target = {"address": where}
         if "://" not in where:
@@ -108,7 +113,7 @@ class Cluster(Executor):
                 time.sleep(0.2)
             target = {"scheduler_file": where}
         try:
-            return Client(**target, timeout=self._patience, set_as_default=False)
+            return Client(**target, security=security, timeout=self._patience, set_as_default=False)
         except OSError as fault:
             raise TemporaryError(
                 f"The Dask scheduler at {self._name} cannot be reached ({fault}). Check that it is running, "
@@ -123,6 +128,7 @@ class Cluster(Executor):
     ) -> Iterator[list[Future]]:
         """The finished tasks, whose results stay on the workers until the block ends."""
         futures: list[Future] = []
+        self._last_worker_seen = time.monotonic()  # workers may have retired while the driver was fitting
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()
         # Scattered data dies with its holder, but the result of a task is computed again.
         if self._last_shared is None or self._last_shared[0] is not shared:

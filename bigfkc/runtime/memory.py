@@ -65,7 +65,11 @@ def default_budget() -> int:
         total = psutil.virtual_memory().total
     else:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    limits = [
+        *_limits("", "memory.max"),
+        *_limits("", "memory.high"),
+        *_limits("memory", "memory.limit_in_bytes"),
+    ]
     return min([total, *(limit for (limit,) in limits)]) * 3 // 4
 
 

@@ -73,7 +73,7 @@ def _checked(scheduler: Any) -> Any:
     if not isinstance(scheduler, str | os.PathLike):
         if not hasattr(scheduler, "scheduler_info"):
             raise InputError(
-                "scheduler must be a name, an address, a scheduler file or a distributed.Client."
+                "scheduler must be a name, an address, a scheduler file, or a Dask cluster or Client."
             )
         return scheduler
     text = os.fspath(scheduler)

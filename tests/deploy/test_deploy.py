@@ -89,8 +89,13 @@ def test_the_systemd_service_runs_the_job(tmp_path, here):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="the Slurm script needs openssl")
-def test_the_slurm_script_requeues_when_stopped_and_then_finishes_over_tls(tmp_path, here):
-    stand_ins = {"srun": 'shift; exec "$@" --host 127.0.0.1', "scontrol": 'echo "$@" > requeued'}
+def test_the_slurm_script_requeues_at_its_time_limit_unless_cancelled_and_then_finishes_over_tls(
+    tmp_path, here
+):
+    stand_ins = {
+        "srun": '[ "$2" = --cpus-per-task=1 ] || exit; shift 2; exec "$@" --host 127.0.0.1',
+        "scontrol": 'echo "$@" > requeued',
+    }
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
@@ -102,6 +107,12 @@ def test_the_slurm_script_requeues_when_stopped_and_then_finishes_over_tls(tmp_p
     with running(*line, **how) as script:
         wait_for((tmp_path / "clusters").exists)
         script.send_signal(signal.SIGTERM)
+        assert script.wait(120) == 75
+    assert not (tmp_path / "requeued").exists()
+    shutil.rmtree(tmp_path / "clusters")
+    with running(*line, **how) as script:
+        wait_for((tmp_path / "clusters").exists)
+        script.send_signal(signal.SIGUSR1)
         assert script.wait(120) == 75
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
     subprocess.run(line, check=True, timeout=240, **how)

@@ -89,6 +89,15 @@ def test_an_absent_cluster_is_given_up_on(tmp_path, source, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_adaptive_cluster_object_is_started(tmp_path, source):
+    with local_cluster(
+        0, processes=False, protocol="tcp://", memory_limit="4GiB", worker_dashboard_address="127.0.0.1:0"
+    ) as client:
+        client.cluster.adapt(minimum=0, maximum=1, interval="100ms")
+        result = bigfkc.cluster(source, tmp_path / "out", scheduler=client.cluster, **OPTIONS)
+    assert same_result(result, bigfkc.cluster(source, tmp_path / "whole", **OPTIONS))
+
+
 def test_unfit_workers_are_named_before_work_starts(tmp_path, source):
     def misdirect(path):
         """As if that folder were on the driver's own disk."""

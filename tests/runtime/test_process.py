@@ -52,6 +52,7 @@ def test_a_run_needs_neither_proc_nor_sys(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "files",
     [
+        {"a/memory.max": "8000", "a/b/memory.high": "4000", "a/cpu.max": "50000 100000"},
         {
             "a/memory.max": "4000",
             "a/b/memory.max": "max",
@@ -64,7 +65,7 @@ def test_a_run_needs_neither_proc_nor_sys(tmp_path, monkeypatch):
             **{f"cpu/{group}cpu.cfs_period_us": "100000" for group in ("", "a/")},
         },
     ],
-    ids=["v2", "v1"],
+    ids=["memory.high", "v2", "v1"],
 )
 def test_the_tightest_control_group_sets_the_defaults(tmp_path, monkeypatch, files):
     for name, text in {**files, "cgroup": "0::/a/b"}.items():

@@ -92,13 +92,13 @@ class ResultStore:
         self.location.put(_ROOT, json.dumps(root, allow_nan=False).encode(), durable=True)
 
     @retried
-    def lay_out(self, arrays: RowArrays, source: Source, model: Any) -> None:
-        """Clear what an earlier run left, then create empty arrays and store the model."""
+    def lay_out(self, arrays: RowArrays, source: Source, name: str, model: Any) -> None:
+        """Clear what an earlier run left, then create empty arrays and store the model under this name."""
         self._remove_all_but(_ROOT, Lock.NAME, _WORK)
         with self._creating() as group:
             for stale in set(group.attrs) - {_MARK}:
                 del group.attrs[stale]
-            self.save("model", model)
+            self.save(name, model)
             arrays.create(group, source.layout.dims, source.describe_grid(group))
             if (names := source.layout.row_names) is not None:
                 _copy_names(names, group)

@@ -45,21 +45,23 @@ class Hdf5Array(StoredArray):
 
     def survey(self) -> ChunkListing:
         with _opened(self.location, self.name) as file:
-            dataset = file[self.path]
-            if dataset.is_virtual or dataset.external:
-                return ChunkListing(self._digest(dataset), tuple(self._unmapped(dataset)))
-            chunks = dataset.chunks or tuple(max(1, length) for length in self.shape)
-            absent = np.zeros([-(-n // step) for n, step in zip(self.shape, chunks, strict=True)], bool)
-            if not dataset.chunks:
-                absent[...] = not dataset.id.get_storage_size()
-            elif dataset.id.get_num_chunks() < absent.size:
-                absent[...] = True
-                dataset.id.chunk_iter(
-                    lambda found: absent.__setitem__(
-                        tuple(np.floor_divide(found.chunk_offset, chunks)), False
-                    )
-                )
-            return ChunkListing.of(self._digest(dataset), self.name, dataset.fillvalue, absent, chunks)
+            return self._listing(file[self.path])  # this frame must not refer to it; see `_opened`
+
+    def _listing(self, dataset: Any) -> ChunkListing:
+        if dataset.is_virtual or dataset.external:
+            return ChunkListing(self._digest(dataset), tuple(self._unmapped(dataset)))
+        chunks = dataset.chunks or tuple(max(1, length) for length in self.shape)
+        absent = np.zeros([-(-n // step) for n, step in zip(self.shape, chunks, strict=True)], bool)
+
+        def present(chunk: Any) -> None:
+            absent[tuple(np.floor_divide(chunk.chunk_offset, chunks))] = False
+
+        if not dataset.chunks:
+            absent[...] = not dataset.id.get_storage_size()
+        elif dataset.id.get_num_chunks() < absent.size:
+            absent[...] = True
+            dataset.id.chunk_iter(present)
+        return ChunkListing.of(self._digest(dataset), self.name, dataset.fillvalue, absent, chunks)
 
     def _digest(self, dataset: Any) -> str:
         entries = list(self.location.entries())

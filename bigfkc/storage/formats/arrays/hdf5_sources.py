@@ -33,12 +33,8 @@ def source_files(dataset: Any, name: str, depth: int = 0) -> Iterator[Path]:
             )
         needed -= held
         yield Path(file)
-    # Only the names are kept: HDF5 crashes at exit if a traceback still holds the sources' dataspaces.
-    followed = dataset.is_virtual and depth < 8
-    sources = (
-        [(source.file_name, source.dset_name) for source in dataset.virtual_sources()] if followed else []
-    )
-    for file, path in dict.fromkeys(sources):
+    sources = dataset.virtual_sources() if dataset.is_virtual and depth < 8 else ()
+    for file, path in dict.fromkeys((source.file_name, source.dset_name) for source in sources):
         if "%b" in file + path:  # a numbered series, which ends with the last member that is there
             continue
         places = [home] if file == "." else [home.parent / file, home.parent / Path(file).name, Path(file)]
