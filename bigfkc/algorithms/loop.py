@@ -19,7 +19,7 @@ P = TypeVar("P")
 
 TRIAL_POINTS = 3000  # starts and m are tried on about this many points
 _TRIAL_ITERATIONS, _TRIAL_TOLERANCE = 25, 1e-2
-_FIRST_M, _HIGHER_M, _LOWER_M = 1.1, (1.2, 1.35, 1.5, 1.75, 2.0), (1.05, 1.02, 1.01)
+_FIRST_M, _HIGHER_M, _LOWER_M = 1.1, (1.2, 1.35, 1.5, 1.75, 2.0), (1.05, 1.02, 1.01, 1.005, 1.002)
 _LEAST_AGREEMENT, _LEAST_CERTAINTY = 0.95, 0.75
 _LEAST_GAIN = 1e-3
 # Among more clusters some pair is always trading a point, so a level objective also ends the iteration.
@@ -65,6 +65,15 @@ class UpdateRule(ABC, Generic[P]):
     def seeded(self, n_clusters: int, rng: np.random.Generator) -> Array:
         """Memberships to start from."""
         return crisp(nearest_seeds(self.to_points, self.weights, n_clusters, rng), n_clusters)
+
+    @property
+    def seeds_vary(self) -> bool:
+        """False if `seeded` always gives the same start, and no other should be tried."""
+        return True
+
+    def collapsed(self, step: Step[P]) -> bool:
+        """Whether the memberships fail to tell the clusters apart, so that an automatic m must be lowered."""
+        return collapse(step.u, self.weights) is not None
 
     def faults(self, step: Step[P]) -> float:
         """Starts are ranked by this, then by objective."""
@@ -119,25 +128,39 @@ def solve(
             ranked.append(_best_fresh(trial, problem.n_clusters, m, n_fresh, rng))
         return min(ranked, key=itemgetter(0))[1]
 
-    notes = Notes()
-    if m is None:
-        step, reason = best_at(_FIRST_M), ""
-        for lower in _LOWER_M:
-            if not collapse(_settled(trial, step).u, trial.weights):
-                break
-            step, reason = best_at(lower), f"the memberships collapsed at {step.m}"
-        if not reason:
-            step, reason = _fuzziest(trial, step)
-        notes = Notes((Choice("m", step.m, reason),))
-    else:
-        step = best_at(m)
+    def finished(step: Step[P]) -> Step[P]:
+        u = step.u if trial is rule else memberships(rule.sq_distances(step.prototypes), step.m)
+        most, tolerance = restarts.max_iterations, restarts.tolerance
+        if not problem.final:
+            most, tolerance = min(most, 2 * _TRIAL_ITERATIONS), max(tolerance, _TRIAL_TOLERANCE)
+        last = iterate(rule, u, step.m, most, tolerance)
+        return replace(last, history=step.history * (trial is rule) + last.history)
 
-    u = step.u if trial is rule else memberships(rule.sq_distances(step.prototypes), step.m)
-    most, tolerance = restarts.max_iterations, restarts.tolerance
-    if not problem.final:
-        most, tolerance = min(most, 2 * _TRIAL_ITERATIONS), max(tolerance, _TRIAL_TOLERANCE)
-    last = iterate(rule, u, step.m, most, tolerance)
-    return last, notes + Notes(history=step.history * (trial is rule) + last.history)
+    if m is not None and not _inherited(m, problem, start):
+        last = finished(best_at(m))
+        return last, Notes(history=last.history)
+
+    step, reason = best_at(m or _FIRST_M), ""
+    while (lower := _below(step.m)) and trial.collapsed(_settled(trial, step)):
+        step, reason = best_at(lower), f"the memberships collapsed at {step.m}"
+    if m is None and not reason:
+        step, reason = _fuzziest(trial, step)
+    # A collapse can be too slow for the trials to show, or need all the points.
+    last = finished(step)
+    while (lower := _below(last.m)) and rule.collapsed(last):
+        last, reason = finished(best_at(lower)), f"the memberships collapsed at {last.m}"
+    return last, Notes((Choice("m", last.m, reason),) if reason else (), history=last.history)
+
+
+def _inherited(m: float, problem: Problem, start: Model | None) -> bool:
+    """Whether a final fit has taken over an m that was chosen for an earlier one, and may still lower it."""
+    if start is None or problem.representative or not problem.final:
+        return False
+    return any(choice.name == "m" and choice.value == m for choice in start.notes.choices)
+
+
+def _below(m: float) -> float | None:
+    return max((lower for lower in (*_LOWER_M, _FIRST_M, *_HIGHER_M) if lower < m), default=None)
 
 
 def _trial_rule(
@@ -158,6 +181,8 @@ def _best_fresh(
     rule: UpdateRule[P], n_clusters: int, m: float, starts: int, rng: np.random.Generator
 ) -> _Ranked[P]:
     """The best of several starts, then improved by moving one centre at a time."""
+    if not rule.seeds_vary:
+        return _ranked(rule, _try(rule, rule.seeded(n_clusters, rng), m))
     tried = (_ranked(rule, _try(rule, rule.seeded(n_clusters, rng), m)) for _ in range(starts))
     best, failures = min(tried, key=itemgetter(0)), 0
     for _ in range(3 * starts if n_clusters > 2 else 0):
@@ -189,7 +214,7 @@ def _fuzziest(rule: UpdateRule[P], step: Step[P]) -> tuple[Step[P], str]:
     labels, shares = step.u.argmax(axis=1), rule.weights / rule.weights.sum()
     for m in _HIGHER_M:
         higher = _settled(rule, replace(step, m=m))
-        if collapse(higher.u, shares):
+        if rule.collapsed(higher):
             return step, f"the memberships collapse at {m}"
         if shares @ higher.u.max(axis=1) < _LEAST_CERTAINTY:
             return step, f"at {m} the mean top membership falls below {_LEAST_CERTAINTY}"

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize, minimize_scalar
 
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.semisupervised.guidance import emphasised
+from bigfkc.algorithms.semisupervised.linked import emphasised
 from bigfkc.algorithms.spectral import similarity_graph
 from bigfkc.numerics.intervals import extreme_mean
 from bigfkc.protocol import Hints, Problem
@@ -208,10 +208,11 @@ def test_fsc_embedding_spans_the_lowest_modes_of_the_weighted_laplacian(rng):
 def test_ss_kfcm():
     rows = np.arange(12)
     hints = Hints(known_labels=np.c_[rows, (Y[rows] + (rows == 0)) % 3])
-    u = solved("ss-kfcm", hints)[1].memberships(X)
-    pinned, weights = u.copy(), W.copy()
-    pinned[rows], weights[rows] = np.eye(3)[hints.known_labels[:, 1]], np.maximum(W[rows], W.sum() * 0.05 / 3)
-    close(u, naive_memberships(naive_kernel_d2(K, naive_masses(pinned, weights, M)), M))
+    u = solved("ss-kfcm", hints, trust=0.5)[1].memberships(X)
+    known = np.eye(3)[hints.known_labels[:, 1]]
+    others = 1 / (1 + 0.5 * known.sum(axis=0))
+    a = np.r_[(1 - others) * naive_masses(known, W[:12], M), others * naive_masses(u[12:], W[12:], M)]
+    close(u, naive_memberships(naive_kernel_d2(K, a), M))
 
 
 @pytest.mark.parametrize("name", ["ss-lsl", "ss-fleck", "ss-fcmk", "ss-rfcmk"])

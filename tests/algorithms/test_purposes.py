@@ -162,3 +162,11 @@ def test_many_clusters_stop_once_the_objective_is_level():
     early, late = (fit(KFCM(kernel="linear", m=1.5, tolerance=t), x, 100).notes.history for t in (1e-2, 0))
     assert np.ptp(early[-3:]) < 1e-4 * early[-1] < np.ptp(early[-6:-3])
     assert early[-1] == pytest.approx(late[-1], rel=0.02)
+
+
+def test_additive_unmixes_directions_linearly_and_gives_their_end_members(rng):
+    x = np.r_[np.eye(3).repeat(50, axis=0), rng.dirichlet(np.ones(3), 10)] + 0.01 * rng.normal(size=(160, 3))
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    model, linear = fit(CORES["additive"](), x, 3), fit(CORES["additive"](kernel="linear"), x, 3)
+    assert np.allclose(model.memberships(x), linear.memberships(x), atol=1e-3)
+    assert sq(model.notes.learned["end_members"], np.eye(3)).min(axis=0).max() < 0.05**2

@@ -16,13 +16,15 @@ from bigfkc.algorithms.kernel_fcm.kfcm import MeansCore
 from bigfkc.algorithms.kernel_fcm.means import KernelMeans
 from bigfkc.kernels.base import Centres
 from bigfkc.model import KernelModel, Model
-from bigfkc.notes import Notes
+from bigfkc.notes import Choice, Notes
+from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.memberships import masses
 from bigfkc.numerics.simplex import nearest_blends
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
 _M = 3.0
+_UNIT_TOLERANCE = 1e-4  # on a squared length
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +61,35 @@ class Additive(MeansCore):
     def sample_size(self) -> int:
         return 10_000
 
+    def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
+        if self.kernel or self.gamma or not _are_directions(problem):
+            return super().fit(problem, start=start, rng=rng)
+        model = replace(self, kernel="cosine").fit(problem, start=start, rng=rng)
+        choice = Choice("kernel", "cosine", "the rows have unit length, so they are unmixed as directions")
+        return model if choice in model.notes.choices else model.noting(Notes((choice,)))
+
     def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Array]:
         # Here m only shapes the centres, and the start need not be as fuzzy.
         fuzzy = MeansCore.solved(replace(self, m=None), problem, start, rng)
         fuzzy = replace(fuzzy, step=replace(fuzzy.step, m=self.m or _M))
         return fuzzy.continued(Blends(**vars(fuzzy.rule)), self.max_iterations, self.tolerance)
 
+    def finished(self, solution: Solution[Array], problem: Problem, rng: np.random.Generator) -> KernelModel:
+        # These are the centres under a linear kernel. Under another, they are the means of the same rows.
+        mass = masses(solution.step.u, problem.weights, solution.step.m).astype(np.float64)
+        members = np.einsum("ji,jq->iq", mass / np.maximum(mass.sum(axis=0), 1e-30), problem.points)
+        return super().finished(solution, problem, rng).noting(Notes(learned={"end_members": members}))
+
     def model(self, solution: Solution[Array], centres: Centres) -> KernelModel:
         step = solution.step
         between = solution.rule.between(step.d2, step.u, step.m)
         notes = Notes(learned={"centre_distances": np.sqrt(between * centres.sq_unit)})
         return BlendModel(solution.kernel, centres, between, m=step.m, notes=notes)
+
+
+def _are_directions(problem: Problem) -> bool:
+    """Whether the rows have unit length. A point that is a mean of such rows is shorter by its scatter."""
+    lengths = sq_norms(problem.points)
+    lengths, scatter = lengths[lengths > 0], problem.data.scatter[lengths > 0]
+    unit = (lengths < 1 + _UNIT_TOLERANCE) & (lengths + scatter > 1 - _UNIT_TOLERANCE)
+    return bool(unit.any() and unit.all())

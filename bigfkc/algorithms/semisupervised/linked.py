@@ -1,4 +1,4 @@
-"""How hints steer an update rule: they weigh in centres, seed starts, bend memberships and rank results."""
+"""How pairs steer an update rule: they weigh in centres, seed starts, bend memberships and rank results."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from bigfkc.algorithms.loop import P, Step, UpdateRule
+from bigfkc.algorithms.semisupervised.vagueness import is_vague
 from bigfkc.numerics.memberships import masses, memberships
 from bigfkc.numerics.merging import merged
-from bigfkc.numerics.seeding import crisp, nearest_seeds, with_one_more
+from bigfkc.numerics.seeding import crisp, nearest_seeds
 from bigfkc.protocol import Hints, Problem
 from bigfkc.values import Array
 
@@ -17,7 +18,6 @@ _HEAVIEST_ROW = 0.05  # of a mean cluster's weight: a few hints must not become 
 _MOST_CELLS_PER_CLUSTER, _MOST_SPARE_CELLS = 16, 200
 _MOST_SWEEPS = 6
 _RAMP = (0.125, 0.25, 0.5, 1.0, 1.0)
-_TILE = 64
 
 
 def emphasised(problem: Problem, trust: float) -> Problem:
@@ -29,10 +29,13 @@ def emphasised(problem: Problem, trust: float) -> Problem:
 
 
 @dataclass(frozen=True, eq=False)
-class Guided(UpdateRule[P]):
+class Linked(UpdateRule[P]):
+    """u_ij ∝ (d²_ij + γ C_ij)^(-1/(m-1)), with C_ij = Σ_should-not-link u_ih - Σ_should-link u_ih + const."""
+
     inner: UpdateRule[P]
     weights: Array  # without emphasis, so that m is judged on the data and not on the hinted rows
     hints: Hints
+    strength: float  # γ, in units of the hinted rows' mean range of d²
 
     def prototypes(self, u: Array, m: float, previous: P | None) -> P:
         return self.inner.prototypes(u, m, previous)
@@ -46,6 +49,9 @@ class Guided(UpdateRule[P]):
     def objective(self, d2: Array, u: Array, m: float) -> float:
         return self.inner.objective(d2, u, m)
 
+    def collapsed(self, step: Step[P]) -> bool:
+        return is_vague(step, self.weights)
+
     def faults(self, step: Step[P]) -> float:
         """The share of hints that the centres alone would break, were each hinted row left out of them.
 
@@ -56,36 +62,6 @@ class Guided(UpdateRule[P]):
         labels = np.zeros(len(step.u), np.intp)
         labels[rows] = (step.d2[rows] / np.maximum(1 - mass, 0.5) ** 2).argmin(axis=1)
         return 1 - self.hints.satisfied(labels)
-
-
-@dataclass(frozen=True, eq=False)
-class Pinned(Guided[P]):
-    """Rows of known label belong to their cluster wholly."""
-
-    def memberships(self, d2: Array, m: float, previous: Array) -> Array:
-        u, (rows, labels) = memberships(d2, m), self.hints.known_labels.T
-        u[rows] = crisp(labels, u.shape[1])
-        return u
-
-    def seeded(self, n_clusters: int, rng: np.random.Generator) -> Array:
-        """Each point takes the nearest known label. A cluster that has none is seeded far from them all."""
-        rows, known = self.hints.known_labels[rng.permutation(len(self.hints.known_labels))].T
-        labels, least = np.zeros(len(self.weights), np.intp), np.full(len(self.weights), np.inf)
-        for first in range(0, len(rows), _TILE):
-            d2 = self.to_points(rows[first : first + _TILE])
-            closer = d2.min(axis=1) < least
-            labels[closer], least[closer] = known[first + d2[closer].argmin(axis=1)], d2[closer].min(axis=1)
-        for label in np.setdiff1d(np.arange(n_clusters), known):
-            closer = with_one_more(self.to_points, self.weights, least, n_clusters, rng)
-            labels[closer < least], least = label, closer
-        return crisp(labels, n_clusters)
-
-
-@dataclass(frozen=True, eq=False)
-class Linked(Guided[P]):
-    """u_ij ∝ (d²_ij + γ C_ij)^(-1/(m-1)), with C_ij = Σ_should-not-link u_ih - Σ_should-link u_ih + const."""
-
-    strength: float  # γ, in units of the hinted rows' mean range of d²
 
     def memberships(self, d2: Array, m: float, previous: Array) -> Array:
         u, rows = memberships(d2, m), self._rows
