@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -72,8 +72,6 @@ class Problem:
     cluster_range: tuple[int, int] | None = None
     min_cluster_size: float | None = None  # as a weight; None leaves it to the core
     stages: Stages = field(default_factory=Stages)
-    # The core's own scratch space, for its fits of the same points. The engine leaves it empty.
-    memo: dict[str, Any] = field(default_factory=dict)
 
     @property
     def data(self) -> Coreset:
@@ -91,6 +89,10 @@ class Core(ABC):
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         """Peak bytes of `fit`, the problem's own arrays left out. For a range, n_clusters is its top."""
         return 8 * n_points * (2 * n_features + 6 * n_clusters)
+
+    def task_memory(self, n_points: int, n_features: int) -> int:
+        """Peak bytes of one call that `fit` gives to `Stages.spread`, with all that `fit` holds meanwhile."""
+        return 0
 
     @property
     def name(self) -> str:

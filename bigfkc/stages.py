@@ -1,10 +1,11 @@
 """What a run offers a long fit: progress, checkpoints, threads and a way to stop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+S = TypeVar("S")
 
 
 class Stages:
@@ -25,6 +26,13 @@ class Stages:
         """In order, on the driver's threads, which only helps code that releases the GIL."""
         self.check()
         return [function(item) for item in items]
+
+    def spread(self, function: Callable[[S, T], R], shared: S, items: Sequence[T]) -> list[R]:
+        """`function(shared, item)` for each item, in order, on the run's workers, wherever they are.
+
+        All three must pickle, and each call must keep within the core's `task_memory`.
+        """
+        return self.map(lambda item: function(shared, item), items)
 
     def check(self) -> None:
         """Raise if the run has been stopped. Long loops call it now and then."""

@@ -13,7 +13,7 @@ from bigfkc.kernels.base import Centres, Kernel, KernelSettings
 from bigfkc.kernels.catalogue import KERNELS
 from bigfkc.kernels.precomputed import Precomputed
 from bigfkc.model import KernelModel, Model
-from bigfkc.notes import Choice, Notes
+from bigfkc.notes import Notes
 from bigfkc.protocol import Core, Problem
 
 Count = Annotated[int, Field(ge=1)]
@@ -139,6 +139,4 @@ class KernelCore(BuiltIn, Generic[P]):
             inherited = tuple(choice for choice in start.notes.choices if choice.name != "landmarks")
             return start.kernel, start.m, Notes(inherited)
         kernel, notes = self.kernel_type.fit(problem.data, self.request(problem.n_clusters), rng)
-        if self.m is None and (calibrated := kernel.calibrated_m()):
-            return kernel, calibrated[0], notes + Notes((Choice("m", *calibrated),))
         return kernel, self.m, notes

@@ -12,6 +12,7 @@ from bigfkc.algorithms.beyond_fuzzy.it2 import IT2MKFCM
 from bigfkc.algorithms.beyond_fuzzy.kifcm import KIFCM
 from bigfkc.algorithms.beyond_fuzzy.kpcm import KPCM
 from bigfkc.algorithms.beyond_fuzzy.msv import MSV
+from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.algorithms.kernel_fcm.mkfcm import MKFCM
 from bigfkc.algorithms.learned_kernels.fcmk import FCMK
@@ -53,22 +54,24 @@ def core_for(options: Options) -> Core:
             return installed[name].load()(**params)
         except TypeError as fault:
             raise InputError(f"The {name} algorithm rejects --param: {fault}.") from None
-    kind = CORES[name]
+    # The graph kernel is learned with its clusters, and takes known labels itself.
+    on_graph = (name, options.kernel) in (("kfcm", None), ("kfcm", "graph"), ("ss-kfcm", "graph"))
+    kind = GraphFCM if on_graph else CORES[name]
     if options.kernel == "precomputed" and options.kernel not in kind.kernels:
         relational = listing(key for key, core in CORES.items() if options.kernel in core.kernels)
         raise InputError(
             f"The {name} algorithm cannot use a precomputed matrix. Set --algorithm to one of: {relational}."
         )
-    if options.kernel not in (None, *KERNELS, *kind.kernels):
-        raise unknown_name("--kernel", str(options.kernel), dict.fromkeys([*KERNELS, *kind.kernels]))
+    if options.kernel not in (None, "graph", *KERNELS, *kind.kernels):
+        raise unknown_name("--kernel", str(options.kernel), dict.fromkeys(["graph", *KERNELS, *kind.kernels]))
     settings = {key: getattr(options, key) for key in _SET_BY_OPTIONS}
     settings = {key: value for key, value in settings.items() if value != "auto"}
     core = kind(**settings, **{key: _parameter(kind, key, value) for key, value in params.items()})
     for key in ("gamma", *_KERNEL_PARAMETERS):
-        if key in settings | params and key not in core.kernel_type.parameters:
+        if key in settings | params and (on_graph or key not in core.kernel_type.parameters):
             option = "--gamma" if key == "gamma" else f"--param {key}"
             other = "polynomial" if key in _KERNEL_PARAMETERS else "rbf"
-            remedy = f", or add --kernel {other}" if other in kind.kernels else ""
+            remedy = f", or add --kernel {other}" if other in CORES[name].kernels else ""
             raise InputError(f"The {core.kernel_name} kernel has no {key}. Leave out {option}{remedy}.")
     return core
 

@@ -1,11 +1,11 @@
 """Progress, checkpoints, threads and stop checks, as a core sees them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from bigfkc.engine.scan import Scan
 from bigfkc.runtime.executor import check_stopped
-from bigfkc.stages import R, Stages, T
+from bigfkc.stages import R, S, Stages, T
 
 
 class InTask(Stages):
@@ -35,6 +35,9 @@ class OnDriver(Stages):
         self.check()
         with ThreadPoolExecutor(self.workers, "bigfkc-fit") as pool:
             return list(pool.map(function, items))
+
+    def spread(self, function: Callable[[S, T], R], shared: S, items: Sequence[T]) -> list[R]:
+        return self._scan.map(function, shared, items)
 
     def check(self) -> None:
         self._scan.lock.check()

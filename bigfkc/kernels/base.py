@@ -95,7 +95,3 @@ class Kernel(Value, ABC):
 
     @abstractmethod
     def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space: ...
-
-    def calibrated_m(self) -> tuple[float, str] | None:
-        """The fuzzifier that this kernel's distances are made for, with the reason, if there is one."""
-        return None

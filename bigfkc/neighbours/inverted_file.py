@@ -41,15 +41,7 @@ class InvertedFile(Value, name="inverted-file"):
         used, list_of = np.unique(nearest_of(Lists(centres), points, stages), return_inverse=True)
         return cls(centres[used], list_of.astype(np.uint16), min(n_probes, len(used)))
 
-    def with_more(self, points: Array, group_of: Array) -> Self:
-        """Each group of further points gets a list of its own."""
-        groups = np.unique(group_of, return_inverse=True)[1]
-        centres = np.r_[self.centres, group_means(points, np.ones(len(points)), groups)]
-        return type(self)(
-            centres, np.r_[self.list_of, len(self.centres) + groups].astype(np.uint16), self.n_probes
-        )
-
-    def with_scattered(self, points: Array) -> Self:
+    def with_more(self, points: Array) -> Self:
         """Each further point joins the nearest list."""
         nearest = Lists(self.centres)(points, 1)[0][:, 0]
         return type(self)(self.centres, np.r_[self.list_of, nearest].astype(np.uint16), self.n_probes)

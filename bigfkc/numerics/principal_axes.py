@@ -31,5 +31,5 @@ def axes_of(centred: Array, count: int, rng: np.random.Generator) -> Array:
     def covariance_times(basis: Array) -> Array:
         return rows.T @ (rows @ basis.astype(rows.dtype))
 
-    axes = principal_axes(covariance_times, rows.shape[1], max(2 * count, 32), rng)
+    axes = principal_axes(covariance_times, rows.shape[1], count + 16, rng)
     return np.ascontiguousarray(axes[:, :count], rows.dtype)

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfkc.algorithms.base import KernelCore
-from bigfkc.algorithms.kernel_fcm import graph_extension, refinement
-from bigfkc.algorithms.kernel_fcm.graph_model import GraphModel, iterated_points
+from bigfkc.algorithms.kernel_fcm import refinement
 from bigfkc.algorithms.kernel_fcm.means import KernelMeans
 from bigfkc.algorithms.loop import Step, UpdateRule
 from bigfkc.kernels.base import Centres, Kernel
 from bigfkc.kernels.catalogue import KERNELS
-from bigfkc.model import KernelModel, Model
+from bigfkc.model import Model
 from bigfkc.notes import Notes
-from bigfkc.protocol import Arrivals, Problem
+from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
 
@@ -39,24 +38,6 @@ class KFCM(MeansCore):
     kernels = tuple(KERNELS)
 
     @property
-    def chooses_n_clusters(self) -> bool:
-        return self.kernel_name == "graph"
-
-    def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
-        if self.kernel_name != "graph" or (not problem.representative and isinstance(start, KernelModel)):
-            return super().fit(problem, start=start, rng=rng)
-        from bigfkc.algorithms.kernel_fcm.graph_fcm import fit_graph  # SciPy is slow to import
-
-        return fit_graph(problem, self.m, self.landmarks, self.restarts(problem.n_clusters), rng)
-
-    def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
-        if self.kernel_name != "graph":
-            return super().memory(n_points, n_features, n_clusters)
-        iterated = min(n_points, iterated_points(n_clusters))
-        kernel = self.kernel_type.memory(n_points, n_features, self.request(n_clusters))
-        return kernel + 8 * 4 * iterated * (n_clusters + 2)
-
-    @property
     def refinable(self) -> bool:
         return True
 
@@ -65,10 +46,3 @@ class KFCM(MeansCore):
 
     def refined(self, model: Model, sums: Array) -> Model:
         return refinement.refined(model, sums)
-
-    def extends(self, model: Model) -> bool:
-        return isinstance(model, GraphModel)
-
-    def extended(self, model: Model, arrivals: Arrivals, rng: np.random.Generator) -> Model:
-        assert isinstance(model, GraphModel)
-        return graph_extension.extended(model, arrivals, rng)

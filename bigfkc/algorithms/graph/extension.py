@@ -1,17 +1,16 @@
-"""A graph model taken on to new rows. Its cells and centres stay, so its clusters keep their meaning.
+"""A model taken on to new rows. Its leaves and their clusters stay, so the clusters keep their meaning.
 
 Landmarks are added where new rows lie beyond the old ones, and retired where the data has left. A new
-cluster gets a cell, a dimension of the kernel, and a leaf of the tree.
+cluster gets a leaf of the tree.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from bigfkc.algorithms.kernel_fcm.graph_model import GraphModel
-from bigfkc.kernels.graph.grafting import grafted
-from bigfkc.kernels.graph.kernel import GraphCentres
-from bigfkc.kernels.graph.landmarks import N_BLENDED, Landmarks
+from bigfkc.algorithms.graph.model import ConsensusModel, LandmarkModel
+from bigfkc.algorithms.graph.grafting import grafted
+from bigfkc.algorithms.graph.landmarks import N_BLENDED, Landmarks
 from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.notes import Choice
@@ -29,34 +28,34 @@ _FORGOTTEN = 0.05  # of a cluster's weight: its lightest rows, which decay has w
 _DESERTED = 6.0  # a landmark's squared distance from the remembered rows, over their own spacing
 
 
-def extended(model: GraphModel, arrivals: Arrivals, rng: np.random.Generator) -> GraphModel:
-    k, n_cells = model.n_clusters, len(model.kernel.features)
-    landmarks, n_added = _with_axes(model.kernel.landmarks, arrivals, k), model.n_added
-    model = replace(model, kernel=replace(model.kernel, landmarks=landmarks))
+def extended(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Generator) -> LandmarkModel:
+    k, n_leaves, n_added = model.n_clusters, model.tree.n_leaves, model.n_added
+    model = replace(model, landmarks=(landmarks := _with_axes(model.landmarks, arrivals, k)))
+    if isinstance(model, ConsensusModel):
+        means = _padded(model.means.points, landmarks.points.shape[1])
+        model = replace(model, means=replace(model.means, points=means))
     for _ in range(arrivals.n_clusters - k):
         model = _with_cluster(model, arrivals, rng)
     if arrivals.uncovered.any():
         points, reach, labels = _new_landmarks(landmarks, arrivals, rng)
-        cells = n_cells + labels - k
+        leaves = n_leaves + labels - k
         if (known := labels < k).any():
-            nearest = landmarks.in_cells(landmarks.place(points[known], np.zeros_like(reach[known]))[0])
-            cells[known] = model.tree.within(nearest.nearest[:, 0], labels[known])
-        landmarks, n_added = landmarks.with_scattered(points, reach, cells), n_added + len(points)
+            nearest = landmarks.place(points[known], np.zeros_like(reach[known])).nearest[:, 0]
+            leaves[known] = model.tree.within(landmarks.leaves[nearest, 0], labels[known])
+        landmarks, n_added = landmarks.with_more(points, reach, leaves), n_added + len(points)
 
-    cluster_of = model.tree.labels[landmarks.in_cells(landmarks.themselves()).nearest[:, 0]]
+    cluster_of = model.tree.labels[landmarks.leaves[:, 0]]
     kept = ~_deserted(landmarks, cluster_of, arrivals) if arrivals.forgets else np.ones(len(landmarks), bool)
     added = np.flatnonzero(kept & (np.arange(len(kept)) >= len(kept) - n_added))
     kept[added] = _evenly(cluster_of[added], MOST_ADDED, rng)
     if not kept.all():
         landmarks = landmarks.only(kept)
 
-    kernel, n_added = replace(model.kernel, landmarks=landmarks), int(kept[added].sum())
+    n_added = int(kept[added].sum())
     count = Choice("landmarks", len(landmarks), f"{n_added:,} of them came with updates")
     stale = ("landmarks", "n_clusters") if model.n_clusters > k else ("landmarks",)
     notes = replace(model.notes, choices=(*(c for c in model.notes.choices if c.name not in stale), count))
-    return replace(
-        model, kernel=kernel, centres=replace(model.centres, kernel=kernel), n_added=n_added, notes=notes
-    )
+    return replace(model, landmarks=landmarks, n_added=n_added, notes=notes)
 
 
 def _with_axes(landmarks: Landmarks, arrivals: Arrivals, k: int) -> Landmarks:
@@ -69,52 +68,39 @@ def _with_axes(landmarks: Landmarks, arrivals: Arrivals, k: int) -> Landmarks:
         return landmarks
     axes = projection.axes[:, projection.axes.any(axis=0)].astype(np.float64)
     for cluster in range(k, min(arrivals.n_clusters, k + _MOST_AXES - axes.shape[1])):
-        mean = projection.frame(arrivals.rows.points[arrivals.labels == cluster]).mean(axis=0, dtype=float)
-        rest = mean - axes @ (mean @ axes)
+        rows, basis = projection.counted(arrivals.rows.points[arrivals.labels == cluster]), unit_rows(axes.T)
+        mean = projection.frame(rows).mean(axis=0, dtype=float)
+        rest = mean - (basis @ mean) @ basis
         if rest @ rest > 1e-4 * (mean @ mean):
             axes = np.c_[axes, unit_rows(rest[None]).T]
-    width = max(-(-axes.shape[1] // 4) * 4, projection.axes.shape[1])  # four are projected at a time
-
-    def padded(table: Array) -> Array:
-        return np.ascontiguousarray(np.pad(table, ((0, 0), (0, width - table.shape[1]))), np.float32)
-
+    width = max(axes.shape[1], projection.axes.shape[1])
     return replace(
         landmarks,
-        projection=replace(projection, axes=padded(axes)),
-        points=padded(landmarks.points),
-        lists=landmarks.lists and replace(landmarks.lists, centres=padded(landmarks.lists.centres)),
+        projection=replace(projection, axes=_padded(axes, width)),
+        points=_padded(landmarks.points, width),
+        lists=landmarks.lists and replace(landmarks.lists, centres=_padded(landmarks.lists.centres, width)),
     )
 
 
-def _with_cluster(model: GraphModel, arrivals: Arrivals, rng: np.random.Generator) -> GraphModel:
-    """The next number, as yet without landmarks."""
-    k, kernel = model.n_clusters, model.kernel
-    features = np.pad(kernel.features, (0, 1))
-    # Features that are plain coordinates may lie anywhere, so the new cell stands off from all of them.
-    features[-1, -1] = max(1.0, np.abs(features).max())
-    kernel = replace(kernel, features=features)
-    positions = np.r_[np.pad(model.centres.positions, ((0, 0), (0, 1))), features[-1:]]
+def _padded(table: Array, width: int) -> Array:
+    return np.ascontiguousarray(np.pad(table, ((0, 0), (0, width - table.shape[1]))), np.float32)
 
-    rows, labels = arrivals.remembered, arrivals.remembered_labels
+
+def _with_cluster(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Generator) -> LandmarkModel:
+    """The next number, as yet without landmarks."""
+    k, rows, labels = model.n_clusters, arrivals.remembered, arrivals.remembered_labels
     weights = np.maximum(np.bincount(labels, rows.weights, k + 1)[: k + 1], 1e-12 * rows.weights.min())
-    means = _means(kernel.landmarks, model.tree.labels, rows, labels, k + 1)
-    layout = model.cell_layout
+    means, layout = _means(model.landmarks, model.tree.labels, rows, labels, k + 1), model.leaf_layout
     if layout is not None:
         places = group_means(layout, np.ones(len(layout)), model.tree.labels)
         beside = places[sq_norms(means[:k] - means[k]).argmin()]
         layout = np.r_[layout, _free_place(layout, beside, rng)].astype(np.float32)
-    return replace(
-        model,
-        kernel=kernel,
-        centres=GraphCentres(kernel, positions, model.centres.truncated),
-        cluster_tree=grafted(model.tree, means, weights),
-        cell_layout=layout,
-    )
+    return replace(model, leaf_layout=layout).with_cluster(grafted(model.tree, means, weights), means[k])
 
 
-def _means(landmarks: Landmarks, cell_labels: Array, rows: Coreset, labels: Array, k: int) -> Array:
+def _means(landmarks: Landmarks, leaf_labels: Array, rows: Coreset, labels: Array, k: int) -> Array:
     """Of the first k clusters. One too rare to have a remembered row goes by its landmarks."""
-    own = cell_labels[landmarks.in_cells(landmarks.themselves()).nearest[:, 0]]
+    own = leaf_labels[landmarks.leaves[:, 0]]
     points = np.r_[landmarks.projection(rows.points)[0], landmarks.points].astype(np.float64)
     labels, weights = np.r_[labels, own], np.r_[rows.weights, np.full(len(own), 1e-9 * rows.weights.min())]
     totals = np.maximum(np.bincount(labels, weights, k), 1e-300)

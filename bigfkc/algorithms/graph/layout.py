@@ -1,10 +1,8 @@
 """A layout of the neighbour graph in a few dimensions, in which clusters that touch come apart.
 
 Neighbours attract and random pairs repel under a Cauchy kernel, as in UMAP. In each epoch a point moves only
-itself, against the positions of the epoch before, so the bits do not depend on how the work is divided.
+itself, against the positions of the epoch before, so a vector of points can move at once.
 """
-
-from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -21,50 +19,40 @@ from bigfkc.numerics.lanes import (
     splat,
     store,
 )
-from bigfkc.stages import Stages
+from bigfkc.numerics.principal_axes import axes_of
 from bigfkc.values import Array
 
 N_DIMENSIONS = 12
 _LINE = 16  # floats in a cache line, of which each position has one
 _EDGES, _SETS = 8, 4  # a point follows one set of edges in an epoch; all its sets sample its edges by weight
-_STRANGERS = 3  # repel it after each edge
-_BATCH = 32  # consecutive points share their strangers; a multiple of every WIDTH
-_PULL, _PUSH = 1.0, 5.0
+_NEGATIVES = 3  # random points that repel it after each edge
+_BATCH = 32  # points share their negative samples, which so stay in cache; a multiple of every WIDTH
+_PUSH = 5.0  # beside a pull of 1
 _GENTLE_SHARE = 0.6  # of the epochs, over which the push grows: until then torn clusters can still heal
-_LEAST_PART = 4096  # points that are worth a thread
 
 
-def laid_out(
-    edges: sparse.csr_array, points: Array, epochs: int, rng: np.random.Generator, stages: Stages
-) -> Array:
+def laid_out(edges: sparse.csr_array, points: Array, epochs: int, rng: np.random.Generator) -> Array:
     """Shape (n_points, N_DIMENSIONS), begun from the principal components."""
     n, sets = len(points), _edge_sets(edges, rng)
-    positions, moved = (aligned_tile(-(-n * _LINE // WIDTH)).reshape(-1, _LINE) for _ in range(2))
-    positions[:n, :N_DIMENSIONS] = _principal_components(points, rng)
-    step = max(-(-n // (_BATCH * stages.workers)) * _BATCH, _LEAST_PART)
-
-    def move(before: Array, after: Array, strangers: Array, epoch: int, first: int) -> None:
-        rate, grown = 1 - epoch / epochs, min(1, (epoch + 1) / (_GENTLE_SHARE * epochs)) ** 2
-        forces = rate * _PULL, rate * _PUSH * grown
-        tiles = aligned_tile(N_DIMENSIONS), aligned_tile(N_DIMENSIONS)
-        _epoch(before, after, sets[epoch % _SETS], strangers, *forces, first, min(first + step, n), *tiles)
-
+    before, after = (aligned_tile(-(-n * _LINE // WIDTH)).reshape(-1, _LINE) for _ in range(2))
+    before[:n, :N_DIMENSIONS] = _principal_components(points, rng)
+    tiles = aligned_tile(N_DIMENSIONS), aligned_tile(N_DIMENSIONS)
     for epoch in range(epochs):
-        strangers = rng.integers(n, size=(-(-n // _BATCH), _EDGES, _STRANGERS), dtype=np.int32)
-        stages.map(partial(move, positions, moved, strangers, epoch), range(0, n, step))
-        positions, moved = moved, positions
-    return positions[:n, :N_DIMENSIONS].copy()
+        negatives = rng.integers(n, size=(-(-n // _BATCH), _EDGES, _NEGATIVES), dtype=np.int32)
+        rate, grown = 1 - epoch / epochs, min(1, (epoch + 1) / (_GENTLE_SHARE * epochs)) ** 2
+        _epoch(before, after, sets[epoch % _SETS], negatives, rate, rate * _PUSH * grown, n, *tiles)
+        before, after = after, before
+    return before[:n, :N_DIMENSIONS].copy()
 
 
 def _principal_components(points: Array, rng: np.random.Generator) -> Array:
-    few = points[:20_000] - (mean := points[:20_000].mean(axis=0))
+    centred = points - points.mean(axis=0)
     # Clipped, so that a few far points neither set the axes nor squeeze the others together.
-    limit = 5 * float(np.quantile(np.abs(few).max(axis=1), 0.9)) + 1e-20
-    few = np.clip(few, -limit, limit).astype(np.float64) / limit
-    variances, axes = np.linalg.eigh(few.T @ few / len(few))
-    axes = axes[:, ::-1][:, :N_DIMENSIONS] / (limit * np.sqrt(variances[-1]) + 1e-30)
+    limit = 5 * float(np.quantile(np.abs(centred).max(axis=1), 0.9)) + 1e-20
+    centred = np.clip(centred / limit, -1, 1)
+    scores = centred @ axes_of(centred[:4000], N_DIMENSIONS, rng)
     start = rng.standard_normal((len(points), N_DIMENSIONS), np.float32) * np.float32(1e-3)
-    start[:, : axes.shape[1]] += np.clip(points - mean, -limit, limit) @ axes.astype(np.float32)
+    start[:, : scores.shape[1]] += scores / (scores[:, 0].std() + 1e-20)
     return start
 
 
@@ -86,15 +74,14 @@ def _epoch(
     before: Array,
     after: Array,
     neighbours: Array,
-    strangers: Array,
+    negatives: Array,
     pull: float,
     push: float,
-    begin: int,
     end: int,
     own: Array,
     other: Array,
 ) -> None:
-    for first in range(begin, end, WIDTH):
+    for first in range(0, end, WIDTH):
         count = min(WIDTH, end - first)
         for lane in range(count):
             for axis in range(N_DIMENSIONS):
@@ -116,14 +103,14 @@ def _epoch(
             step = lesser(pull / d2, 0.5)
             for axis in range(N_DIMENSIONS):
                 store(own, axis, fma(load(other, axis) - load(own, axis), step, load(own, axis)))
-            for draw in range(_STRANGERS):
-                stranger, d2 = np.uintp(strangers[first // _BATCH, edge, draw]), splat(0.1)
+            for draw in range(_NEGATIVES):
+                negative, d2 = np.uintp(negatives[first // _BATCH, edge, draw]), splat(0.1)
                 for axis in range(N_DIMENSIONS):
-                    offset = load(own, axis) - before[stranger, axis]
+                    offset = load(own, axis) - before[negative, axis]
                     d2 = fma(offset, offset, d2)
                 step = push / (d2 * (d2 + 0.9))
                 for axis in range(N_DIMENSIONS):
-                    store(own, axis, fma(load(own, axis) - before[stranger, axis], step, load(own, axis)))
+                    store(own, axis, fma(load(own, axis) - before[negative, axis], step, load(own, axis)))
         for lane in range(count):
             for axis in range(N_DIMENSIONS):
                 after[np.uintp(first + lane), axis] = own[axis, lane]

@@ -1,28 +1,26 @@
-"""Whether points are more than one blob: is there a valley of density across any of the first splits?
+"""Whether there is a valley of density across any of the first splits, however shallow.
 
-The points in a cylinder of any log-concave blob have one mode along its axis, so a dip is evidence.
+The points in a cylinder through any log-concave blob have one mode along its axis, so a dip is evidence.
 """
 
 import numpy as np
 
-from bigfkc.kernels.graph.linkage import Merges
+from bigfkc.algorithms.graph.members import Member
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.values import Array
 
-_SPLITS, _MOST_POINTS = 12, 30_000
+_SPLITS, _MOST_POINTS = 6, 30_000
 _SIGNIFICANT, _SHALLOWEST = 3.5, 0.15  # standard errors; a share of the lower peak
 
 
-def has_valley(data: Coreset, cell_of: Array, merges: Merges) -> bool:
-    data, cell_of = data[:_MOST_POINTS], cell_of[:_MOST_POINTS]
+def has_valley(data: Coreset, member: Member) -> bool:
+    data, part_of, merges = data[:_MOST_POINTS], member.parts.of_points[:_MOST_POINTS], member.merges
     for step in range(len(merges.pairs))[: -_SPLITS - 1 : -1]:
-        group = merges.groups(step)[cell_of]
+        group = merges.groups(step)[part_of]
         one, other = (group == name for name in merges.pairs[step])
         if one.any() and other.any():
-            a, b = (
-                np.average(data.points[side], axis=0, weights=data.weights[side]) for side in (one, other)
-            )
+            a, b = (np.average(data.points[side], axis=0, weights=data.weights[side]) for side in (one, other))
             offsets = data.points - a
             along = offsets @ (b - a) / (np.linalg.norm(b - a) + 1e-300)
             across = sq_norms(offsets) - along**2

@@ -1,0 +1,78 @@
+"""Several members on one graph, and what they say together about the number of clusters."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph.count import mean_curve, supports
+from bigfkc.algorithms.graph.members import Member, fitted_member
+from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
+from bigfkc.algorithms.graph.reference import without_clusters
+from bigfkc.algorithms.graph.request import Request
+from bigfkc.algorithms.graph.valleys import has_valley
+from bigfkc.values import Array
+
+_FEW = 20  # clusters
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    graph: NeighbourGraph
+    members: tuple[Member, ...]
+    request: Request
+    name: str  # leads the names of its stages
+    seed: int
+
+    @classmethod
+    def of(cls, graph: NeighbourGraph, count: int, request: Request, name: str, seed: int) -> Self:
+        return cls(graph, (), request, name, seed).grown(count)
+
+    def grown(self, count: int) -> Self:
+        """With more members, up to `count`. They are independent, so they run on the workers."""
+        stages, shared = self.request.stages, (self.graph, self.request.fewest)
+        items = [(i, np.random.SeedSequence([self.seed, i])) for i in range(len(self.members), count)]
+        if not items:
+            return self
+        more = stages.once(f"{self.name}{count} members", lambda: stages.spread(fitted_member, shared, items))
+        return replace(self, members=(*self.members, *more))
+
+    def scores(self, chance: float = 0.0) -> Array:
+        """For each number of clusters from 0."""
+        members = zip(self.members, self._supports, strict=True)
+        return mean_curve([member.scores(self.request.least_share, own, chance) for member, own in members])
+
+    @cached_property
+    def counting_scores(self) -> Array:
+        return self.scores(float(self._by_chance[: _FEW + 1].max()) if self.request.thorough else np.inf)
+
+    def are_apart(self, k: int) -> bool:
+        """Whether next to no edge of the graph joins k clusters."""
+        labels = self.members[0].labels(k, tuning.SPECK / k)
+        crossing = np.mean(labels[self.graph.nearest] != labels[:, None])
+        return bool(k > 1 and crossing <= tuning.APART)
+
+    @cached_property
+    def structured(self) -> bool:
+        """Whether the data has any clusters."""
+        data, scores = self.graph.data, self.scores()
+        if not self.request.thorough or scores.max() > tuning.BEYOND_CHANCE or has_valley(data, self.members[0]):
+            return True
+        # In many dimensions chance gives most to specks, which are no rivals of a few large clusters.
+        chance = self._by_chance[: max(4 * int(scores.argmax()), _FEW) + 1].max()
+        return bool(scores.max() > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * chance)
+
+    @cached_property
+    def _supports(self) -> list[Array]:
+        return supports(self.members, self.graph.data.weights)
+
+    @cached_property
+    def _by_chance(self) -> Array:
+        """The scores of the same fit on a reference without clusters."""
+        rng, name = np.random.default_rng([self.seed, tuning.MEMBERS]), f"{self.name}reference "
+        points = without_clusters(self.graph.data, rng)
+        graph = replace(NeighbourGraph.of(points, name, rng, self.request.stages), thin=self.graph.thin)
+        anything = replace(self.request, fewest=1, least_share=0.0)
+        return Ensemble.of(graph, tuning.REFERENCE_MEMBERS, anything, name, self.seed + 1).scores()

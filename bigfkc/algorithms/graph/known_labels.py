@@ -1,0 +1,120 @@
+"""Known labels steer the clusters: they spread along the graph, and a linear classifier has its say too."""
+
+import numpy as np
+from scipy import sparse
+
+from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph.consensus import strongest
+from bigfkc.algorithms.graph.micro_clusters import MicroClusters
+from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, between_groups
+from bigfkc.algorithms.graph.request import Request
+from bigfkc.cluster_tree import ClusterTree
+from bigfkc.errors import InputError
+from bigfkc.numerics.distances import sq_differences
+from bigfkc.numerics.groups import group_means, indicator, without_gaps
+from bigfkc.values import Array
+
+_TILE_VALUES = 2**21
+_FAINTEST = 1e-3  # so that neither opinion is a veto
+
+
+def further_clusters(tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request) -> Array:
+    """Each point's cluster, if its group holds no known point, or else -1. `known` has a class or -1 for each.
+
+    They take the numbers that no class has, the heaviest first. If too few are free, the tree is cut finer.
+    """
+    classes, level = np.unique(known[known >= 0]), int(tree.labels.max()) + 1
+    needed = max(request.fewest, classes[-1] + 1) - len(classes)
+    while True:
+        group_of = tree.cut(level)[leaf_of]
+        mass = np.bincount(group_of, weights, level)
+        mass[group_of[known >= 0]] = 0
+        if np.count_nonzero(mass) >= needed or level == tree.n_leaves:
+            break
+        level = min(level + 1 + level // 8, tree.n_leaves)
+    if np.count_nonzero(mass) < needed:
+        raise InputError(
+            f"The known labels name {len(classes)} classes and leave no room for {needed} more clusters. "
+            "Lower -k, and number the classes from 0 without gaps."
+        )
+    count = int(np.clip(np.sum(mass > request.least_share), needed, request.most - len(classes)))
+    numbers = np.full(level, -1)
+    numbers[np.argsort(-mass, kind="stable")[:count]] = np.setdiff1d(np.arange(len(classes) + count), classes)
+    return numbers[group_of]
+
+
+def steered_votes(graph: NeighbourGraph, known: Array, further: Array, leaf_of: Array) -> sparse.csr_array:
+    """Known points keep their class. The others share themselves among the classes and the further clusters."""
+    is_known, k = known >= 0, int(max(known.max(), further.max())) + 1
+    classes, dense = np.unique(known[is_known], return_inverse=True)
+    seeds = indicator(dense, 1 / np.bincount(dense)[dense])
+    seeds = indicator(np.flatnonzero(is_known), n_groups=len(known)).T @ seeds
+    spread = _spread(graph, sparse.csc_array(seeds), without_gaps(leaf_of))
+    guess = np.asarray(spread.argmax(axis=1))
+    guess[is_known] = dense
+    sureness = np.where(is_known, 1, spread.max(axis=1).toarray() ** 2) * (further < 0)
+    votes = _with_classifier(graph.data.points, spread, guess, sureness) @ indicator(classes, n_groups=k)
+
+    def pinned(votes: sparse.csr_array, labels: Array) -> sparse.csr_array:
+        free = sparse.diags_array((labels < 0).astype(np.float32))
+        return sparse.csr_array(free @ votes + indicator(np.maximum(labels, 0), labels >= 0, k))
+
+    votes = pinned(graph.walked(pinned(pinned(votes, further), known), tuning.SMOOTHING_STEPS), known)
+    lost = np.setdiff1d(further[further >= 0], np.asarray(votes.argmax(axis=1)))
+    return pinned(votes, np.where(np.isin(further, lost), further, -1))
+
+
+def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> sparse.csr_array:
+    """Zhou's label spreading, among the points and, to reach farther, among the leaves."""
+    data, (n, k) = graph.data, seeds.shape
+    scaling = sparse.diags_array(graph.edges.sum(axis=1) ** -0.5)
+    step = sparse.csr_array(tuning.SPREADING * scaling @ graph.edges @ scaling, dtype=np.float32)
+    member, means = indicator(leaf_of), group_means(data.points, data.weights, leaf_of)
+    leaves = MicroClusters.of(leaf_of, means, np.bincount(leaf_of), between_groups(graph.edges, member), None, None)
+    links = leaves.links().astype(np.float64)
+    links[tuple(leaves.ends)] += 100 * leaves.strengths  # the faint links only serve where no edge leads
+    degree = links.sum(axis=1)
+    links *= -1
+    links[np.diag_indices(len(links))] += degree * (1 + tuning.REG)
+    of_leaves = np.linalg.solve(links, (member.T @ seeds).toarray())
+    of_leaves = np.maximum(of_leaves - of_leaves.min(axis=1, keepdims=True), 1e-200)
+
+    parts = []
+    for first in range(0, k, width := max(8, 2 * _TILE_VALUES // n)):
+        found = start = seeds[:, first : first + width].toarray()
+        for _ in range(tuning.SPREADING_STEPS):
+            found = step @ found + start
+        found[seeds.sum(axis=1) > 0] = 0
+        found /= np.sqrt(found.sum(axis=0)) + 1e-20  # a class whose labels lie in a dense spot would crowd others out
+        parts.append(_largest(found))
+    near = sparse.hstack(parts, "csr")
+    near = sparse.diags_array(1 / (near.sum(axis=1) + 1e-6 / n)) @ near
+    return sparse.csr_array(near + tuning.FAR_SPREADING * strongest(of_leaves / of_leaves.max(axis=1, keepdims=True)) [leaf_of])
+
+
+def _largest(values: Array) -> sparse.csr_array:
+    if values.shape[1] > 5:
+        values *= values >= np.partition(values, -5, axis=1)[:, -5:-4]
+    return sparse.csr_array(values)
+
+
+def _with_classifier(points: Array, spread: sparse.csr_array, guess: Array, sureness: Array) -> sparse.csr_array:
+    """The product with a linear discriminant that is fitted to the guesses, and heard as far as it learns them."""
+    weights = sureness / (np.bincount(guess, sureness)[guess] + 1e-9) + 1e-12
+    means = group_means(points, weights, guess)
+    within = (points - means[guess]) * np.sqrt(weights / weights.sum()).astype(np.float32)[:, None]
+    variances, axes = np.linalg.eigh((within.T @ within).astype(np.float64))
+    whitening = (axes / np.sqrt(np.abs(variances) + 0.1 * variances.mean() + 1e-20)).astype(np.float32)
+    means = means @ whitening
+
+    few = slice(_TILE_VALUES // max(len(means), 512))
+    d2 = sq_differences(points[few] @ whitening, means)
+    errors = np.average(d2.argmin(axis=1) != guess[few], weights=weights[few])
+    margin = np.median(np.diff(np.sort(d2)[:, :2])) + 1e-20 if len(means) > 1 else 1
+    parts = []
+    for first in range(0, len(points), step := max(1, _TILE_VALUES // len(means))):
+        d2 = sq_differences(points[first : first + step] @ whitening, means)
+        linear = np.exp((d2.min(axis=1, keepdims=True) - d2) * (2 / margin))
+        linear = linear / linear.sum(axis=1, keepdims=True) + _FAINTEST + errors / len(means)
+        parts.append(strongest((spread[first : first + step].toarray() + _FAINTEST) * linear))
+    return sparse.vstack(parts, "csr")

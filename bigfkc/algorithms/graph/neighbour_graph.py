@@ -1,0 +1,76 @@
+"""The graph of each point's nearest neighbours, which all the members share."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph.dimension import is_thin
+from bigfkc.neighbours.inverted_file import InvertedFile
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.stages import Stages
+from bigfkc.values import Array
+
+_PROBES = 10
+
+
+@dataclass(frozen=True, eq=False)
+class NeighbourGraph:
+    data: Coreset
+    nearest: Array  # (n_points, n_neighbours) int32, nearest first
+    spacing: Array  # (n_points,): the mean squared distance to them, and the point's scatter
+    edges: sparse.csr_array
+    thin: bool
+
+    @classmethod
+    def of(cls, data: Coreset, name: str, rng: np.random.Generator, stages: Stages) -> Self:
+        """A few points get fewer neighbours, or each would reach beyond its cluster."""
+        n, own = len(data), rng.spawn(1)[0]
+        depth = min(int(np.clip(n**0.5 / 2.2, 3, tuning.NEIGHBOURS)), n - 1)
+
+        def search() -> tuple[Array, Array]:
+            if not depth:
+                return np.zeros((1, 1), np.int32), np.zeros((1, 1), np.float32)
+            return InvertedFile.of(data.points, _PROBES, own, stages).among(data.points, depth, stages)
+
+        nearest, d2 = stages.once(f"{name}neighbours", search)
+        spacing = (d2.mean(axis=1) + data.scatter + 1e-30).astype(np.float32)
+        return cls(data, nearest, spacing, _fuzzy_union(nearest, d2), is_thin(data.points))
+
+    def walked(self, values: sparse.csr_array | Array, n_steps: int) -> sparse.csr_array | Array:
+        """The mean of the values where a lazy random walk from each point ends."""
+        step = sparse.diags_array((0.75 / self.edges.sum(axis=1)).astype(np.float32))
+        for _ in range(n_steps):
+            values = 0.25 * values + step @ (self.edges @ values)
+        return values
+
+    def usual_spacing(self) -> Array:
+        """That of the data near each point. Steps to neighbours lead inwards, so an outlier has no say."""
+        logarithms = np.log(self.spacing)
+        for _ in range(3):
+            logarithms = logarithms[self.nearest].mean(axis=1)
+        return np.exp(logarithms)
+
+
+def _fuzzy_union(nearest: Array, d2: Array) -> sparse.csr_array:
+    """UMAP's union of the weights exp(-(d - d₁) / σ), whose σ makes each point's sum log₂ k."""
+    n, k = nearest.shape
+    excess = np.sqrt(d2)
+    excess -= excess[:, :1]
+    excess /= -0.5 * excess.mean(axis=1, keepdims=True) - np.float32(1e-20)
+    for _ in range(5):
+        excess *= np.clip(np.exp(excess).sum(axis=1, keepdims=True) / np.float32(np.log2(k + 0.01)), 0.5, 2)
+    starts = np.arange(0, n * k + 1, k, dtype=np.int32 if n * k < 2**30 else np.int64)
+    one_way = sparse.csr_array((np.exp(excess).ravel(), nearest.ravel(), starts), shape=(n, n))
+    other_way = one_way.T.tocsr()
+    other_way.sum_duplicates()  # a search that finds too few neighbours repeats the last
+    np.minimum(other_way.data, 1, out=other_way.data)
+    one_way = other_way.T.tocsr()  # now with sorted indices, which the sums are faster for
+    return one_way + other_way - one_way.multiply(other_way)
+
+
+def between_groups(edges: sparse.csr_array, groups: sparse.csr_array) -> sparse.csr_array:
+    """The sums of the edges, each scaled by its ends' entries in `groups` (n_points, n_groups)."""
+    return groups.T.tocsr() @ edges @ groups

@@ -1,1 +1,0 @@
-"""The graph kernel: a sum of diffusion kernels over landmarks. See docs/graph-kernel.md."""
