@@ -210,7 +210,8 @@ class Options(LabelOptions):
     scale: Annotated[Literal["none", "standard", "robust", "auto"] | None, _AnyCase] = _option(
         None,
         "HOW",
-        "standard (a table's default), none (an array's), robust, or auto, which tames heavy tails.",
+        "none (an array's default), standard, robust, or auto, which tames heavy tails. A table's default is "
+        "auto for the graph kernel, else standard.",
     )
     all_columns: bool = _option(False, "", "Use categories and timestamps too, but no ids or free text.")
     exclude: Names | None = _option(None, "A,B", "Columns or variables to leave out.")

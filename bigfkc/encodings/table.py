@@ -61,6 +61,11 @@ class Encoding(Value, name="encoding"):
         return sum(part.width for part in self._parts)
 
     @property
+    def feature_of_coordinates(self) -> Array:
+        others = [part.feature for part in self._parts[1:] for _ in range(part.width)]
+        return np.r_[self.numbers.features, others].astype(int)
+
+    @property
     def choices(self) -> tuple[Choice, ...]:
         bent = [self.names[feature] for feature in self.numbers.features[self.numbers.knee > 0]]
         reason = "these have heavy tails, and are taken on a logarithmic scale"

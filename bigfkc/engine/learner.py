@@ -64,6 +64,9 @@ class Learner:
         fits = [self.core.memory(min(n_points, affordable_points(k)), n_features, k) for k in counts]
         return max(*fits, self.chooser.memory(n_points, n_features, most))
 
+    def task_memory(self, n_points: int, n_features: int) -> int:
+        return max(core.task_memory(n_points, n_features) for core in (self.core, self.chooser) if core)
+
     def step(
         self,
         data: Coreset,

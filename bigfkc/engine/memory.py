@@ -92,5 +92,6 @@ def fitting_memory(
         own,
         libraries=labelling.libraries,
         held=labelling.held + own.held,
+        task=max(own.task, learner.task_memory(points, width)),
         fit=max(labelling.fit, own.fit, pilot * strategy.needs_pilot(plan), calibrating),
     )

@@ -84,6 +84,8 @@ def _default_scale(options: Options, layout: Layout, core: Core) -> tuple[str, s
         return "none", "centring the columns would change the rows' directions"
     if core.takes_dissimilarities or layout.default_scale == "none":
         return "none", "one array has one unit"
+    if core.chooses_n_clusters:
+        return "auto", "columns may have unlike units, and a heavy tail or one wild value would hide clusters"
     return layout.default_scale, "separate columns may have unlike units"
 
 

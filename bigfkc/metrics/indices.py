@@ -17,9 +17,11 @@ def validity_indices(model: Model, sample: Coreset, statistics: Statistics) -> d
     """None stands for an index that these clusters leave undefined. `sample` holds the fitted points."""
     k, coefficient = model.n_clusters, statistics.partition_coefficient
     few = thinned(statistics.sample.rows if statistics.sample else sample, SILHOUETTE_POINTS)
-    gap = centre_gaps(model, sample)[~np.eye(k, dtype=bool)].min(initial=np.inf)
+    # Distances that were learned from the clusters themselves cannot judge them.
+    circular = model.tree is not None
+    gap = 0 if circular else centre_gaps(model, sample)[~np.eye(k, dtype=bool)].min(initial=np.inf)
     return {
-        "objective": statistics.objective,
+        "objective": None if circular else statistics.objective,
         "partition_coefficient": coefficient,
         "normalised_partition_coefficient": (k * coefficient - 1) / (k - 1) if k > 1 else None,
         "partition_entropy": statistics.partition_entropy,

@@ -12,7 +12,6 @@ from bigfkc.neighbours import Search
 from bigfkc.neighbours.k_means import in_parts, k_means, nearest_of
 from bigfkc.neighbours.lists import NOT_FOUND, Lists
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.groups import group_means
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 

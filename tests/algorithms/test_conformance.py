@@ -6,10 +6,11 @@ import pytest
 
 import bigfkc
 from bigfkc.algorithms.catalogue import CORES, core_for
+from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.algorithms.kernel_fcm.mkfcm import MKFCM
 from bigfkc.options import Options
 from bigfkc.testing import check_core
-from tests.algorithms.cases import PLAIN, fit
+from tests.algorithms.cases import fit
 from tests.support import ROOT, blobs
 
 RELATIONAL = [kind(kernel="precomputed") for kind in CORES.values() if "precomputed" in kind.kernels]
@@ -17,7 +18,7 @@ RELATIONAL = [kind(kernel="precomputed") for kind in CORES.values() if "precompu
 
 @pytest.mark.parametrize(
     "core",
-    [*(kind() for kind in CORES.values()), PLAIN, *RELATIONAL],
+    [*(kind() for kind in CORES.values()), GraphFCM(), *RELATIONAL],
     ids=lambda core: f"{core.name}-{core.kernel_name}",
 )
 def test_every_core_conforms(core):

@@ -33,7 +33,9 @@ def by_layout(
             layout, group_of = k_means(positions, np.ones(len(positions)), positions[:count], 2, Stages())
         of_points = group_of[node_of]
         means, mass = group_means(data.points, data.weights, of_points), np.bincount(of_points, data.weights)
-        yield MicroClusters.of(of_points, means, mass, between_groups(edges, indicator(group_of)), None, layout)
+        yield MicroClusters.of(
+            of_points, means, mass, between_groups(edges, indicator(group_of)), None, layout
+        )
 
 
 def _nodes(nearest: Array, seeds: Array) -> Array:

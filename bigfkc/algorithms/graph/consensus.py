@@ -55,8 +55,12 @@ class Consensus:
 def consensus_of(labels: list[Array], weights: Array, least: float, fewest: int) -> Consensus:
     """It has as many clusters as the first member, less any above `fewest` that would weigh under `least`."""
     k, table = int(labels[0].max()) + 1, np.stack(labels, axis=1).astype(np.int16)
-    _, first, alike = np.unique(table.view(f"V{2 * len(labels)}").ravel(), return_index=True, return_inverse=True)
-    features = sparse.hstack([indicator(own[first]) for own in labels], format="csr") / np.float32(len(labels) ** 0.5)
+    _, first, alike = np.unique(
+        table.view(f"V{2 * len(labels)}").ravel(), return_index=True, return_inverse=True
+    )
+    features = sparse.hstack([indicator(own[first]) for own in labels], format="csr") / np.float32(
+        len(labels) ** 0.5
+    )
     kernel = CoAssociation(features, np.bincount(alike, weights))
 
     # The heaviest points settle the centres. The heaviest of each of the first member's clusters lead.
@@ -65,7 +69,9 @@ def consensus_of(labels: list[Array], weights: Array, least: float, fewest: int)
     order = np.r_[order[leading], np.delete(order, leading)]
     centres, history = _centres(kernel[order[: max(1200, 2 * k)]], k, least, fewest)
     step = max(1, _MOST_MEMBERSHIPS // k)
-    votes = sparse.vstack([_votes(kernel[at : at + step], centres) for at in range(0, len(first), step)], "csr")
+    votes = sparse.vstack(
+        [_votes(kernel[at : at + step], centres) for at in range(0, len(first), step)], "csr"
+    )
     found = np.asarray(votes.argmax(axis=1))
     if len(np.unique(found)) < centres.shape[1]:  # two centres met, so the members agree on next to nothing
         votes, found = indicator(labels[0][first]), labels[0][first]
@@ -97,7 +103,9 @@ def strongest(u: Array) -> sparse.csr_array:
     """Each row's few largest values, as shares of their sum."""
     shares, clusters = largest(np.ascontiguousarray(u, np.float32), min(N_VOTES, u.shape[1]))
     shares /= shares.sum(axis=1, keepdims=True)
-    votes = sparse.csr_array((shares.ravel(), clusters.ravel(), np.arange(0, shares.size + 1, shares.shape[1])), u.shape)
+    votes = sparse.csr_array(
+        (shares.ravel(), clusters.ravel(), np.arange(0, shares.size + 1, shares.shape[1])), u.shape
+    )
     votes.eliminate_zeros()
     return votes
 

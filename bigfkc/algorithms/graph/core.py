@@ -48,7 +48,9 @@ class GraphFCM(KFCM):
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         width = n_features if n_features <= tuning.WIDEST else tuning.AXES
         graph = n_points * (900 + 12 * width)
-        clusters = 12 * min(n_points, max(2 * n_clusters, 1200)) ** 2 + 48 * 8 * min(n_points, n_clusters) ** 2 // 8
+        clusters = (
+            12 * min(n_points, max(2 * n_clusters, 1200)) ** 2 + 48 * 8 * min(n_points, n_clusters) ** 2 // 8
+        )
         projecting = min(16 * n_points * n_features, 2**26)
         return graph + max(projecting, clusters, self._member_memory(n_points)) + 2**23
 
@@ -71,7 +73,9 @@ class GraphFCM(KFCM):
     def refined(self, model: Model, sums: Array) -> Model:
         """The graph is the sample's, but the clusters' means become those of all the rows."""
         assert isinstance(model, ConsensusModel)
-        means = np.where(sums[:, -1:] > 0, sums[:, :-1] / np.maximum(sums[:, -1:], 1e-300), model.means.points)
+        means = np.where(
+            sums[:, -1:] > 0, sums[:, :-1] / np.maximum(sums[:, -1:], 1e-300), model.means.points
+        )
         return replace(model, means=replace(model.means, points=means.astype(np.float32)))
 
     def extends(self, model: Model) -> bool:

@@ -37,7 +37,9 @@ def _jaccard(one: Member, other: Member, weights: Array) -> Array:
         last = slice(len(starts) + 1 - member.most_clusters, None)
         edges = np.unique(np.r_[0, starts[last].ravel(), len(place)])
         piece = np.searchsorted(edges, place, side="right")[member.parts.of_points]
-        runs.append((piece, len(edges), *(np.searchsorted(edges, at[last].ravel()) for at in (starts, stops))))
+        runs.append(
+            (piece, len(edges), *(np.searchsorted(edges, at[last].ravel()) for at in (starts, stops)))
+        )
     (rows, n_rows, top, bottom), (columns, n_columns, left, right) = runs
     sums = np.bincount(rows * n_columns + columns, weights, n_rows * n_columns).reshape(n_rows, n_columns)
     sums = sums.cumsum(axis=0).cumsum(axis=1)
@@ -63,13 +65,14 @@ class Count:
         counts = np.arange(max(fewest, 2), min(most, len(scores) - 1) + 1)
         if not structured or not scores[counts].any():
             reason = "no more fit" if structured else "it divides no better than data without clusters does"
-            doubt = f"The data shows no more than {fewest} cluster{'s' * (fewest > 1)}: {reason}. -k N forces N."
+            doubt = (
+                f"The data shows no more than {fewest} cluster{'s' * (fewest > 1)}: {reason}. -k N forces N."
+            )
             return cls.given(fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,)))
         own = scores[counts]
         likelihood = np.cumsum((own / own.max()) ** (1 / tuning.RIVALRY) / np.maximum(counts, 8))
         shares = np.r_[0.5, np.arange(1, tuning.MEMBERS) / tuning.MEMBERS]
         plausible = counts[np.searchsorted(likelihood, shares * likelihood[-1])]
-        plausible[:] = plausible if tuning.SPREAD_K else plausible[0]
         near = np.abs(np.log(counts / plausible[0])) < 0.12
         plausible[0] = k = int(counts[near][own[near].argmax()])
         choice = Choice("n_clusters", k, f"the most lasting and repeatable from {counts[0]} to {counts[-1]}")

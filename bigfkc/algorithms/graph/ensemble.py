@@ -58,11 +58,17 @@ class Ensemble:
     def structured(self) -> bool:
         """Whether the data has any clusters."""
         data, scores = self.graph.data, self.scores()
-        if not self.request.thorough or scores.max() > tuning.BEYOND_CHANCE or has_valley(data, self.members[0]):
+        if (
+            not self.request.thorough
+            or scores.max() > tuning.BEYOND_CHANCE
+            or has_valley(data, self.members[0])
+        ):
             return True
-        # In many dimensions chance gives most to specks, which are no rivals of a few large clusters.
-        chance = self._by_chance[: max(4 * int(scores.argmax()), _FEW) + 1].max()
-        return bool(scores.max() > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * chance)
+        # One number's score is noisy, so those from the best to its double are compared.
+        end = min(len(scores), len(self._by_chance))
+        best = max(min(int(scores.argmax()), end // 2), 2)
+        ours, chance = (curve[best : min(2 * best + 1, end)].sum() for curve in (scores, self._by_chance))
+        return bool(ours > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * chance)
 
     @cached_property
     def _supports(self) -> list[Array]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigfkc.algorithms.graph.model import ConsensusModel, LandmarkModel
 from bigfkc.algorithms.graph.grafting import grafted
 from bigfkc.algorithms.graph.landmarks import N_BLENDED, Landmarks
+from bigfkc.algorithms.graph.model import ConsensusModel, LandmarkModel
 from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.notes import Choice

@@ -68,12 +68,19 @@ def clusters_of(points: Points, request: Request, rng: np.random.Generator) -> F
         return _compact(points, request, rng)
     remote = RemoteGroups.of(points.seen, request.fewest, rng)
     least = request.least_share or (tuning.REMOTE_ROWS - 0.5) / max(request.n_rows, len(points))
-    n_groups, share = int(np.sum(remote.weights >= 0.999 * least)), points.data.weights[remote.group_of < 0].sum()
-    of_bulk = replace(request, fewest=max(request.fewest - n_groups, 1), least_share=request.least_share / share)
+    n_groups, share = (
+        int(np.sum(remote.weights >= 0.999 * least)),
+        points.data.weights[remote.group_of < 0].sum(),
+    )
+    of_bulk = replace(
+        request, fewest=max(request.fewest - n_groups, 1), least_share=request.least_share / share
+    )
     sample = fitted_on_a_sample(points[remote.group_of < 0], of_bulk, rng)
 
     # Remote groups get the clusters that the bulk has no use for.
-    count = _count(sample, 1, max(request.most, 2)) if n_groups else _count(sample, request.fewest, request.most)
+    count = (
+        _count(sample, 1, max(request.most, 2)) if n_groups else _count(sample, request.fewest, request.most)
+    )
     n_remote = int(np.clip(request.most - count.k, 0, n_groups))
     k = int(np.clip(count.k, request.fewest - n_remote, request.most - n_remote))
     if k > min(len(member.parts) for member in sample.ensemble.members):
@@ -94,7 +101,9 @@ def clusters_of(points: Points, request: Request, rng: np.random.Generator) -> F
 def _count(sample: Sample, fewest: int, most: int) -> Count:
     if fewest == most:
         return Count.given(fewest)
-    return Count.chosen(sample.ensemble.counting_scores, fewest, min(most, tuning.MOST_TRACED), sample.structured)
+    return Count.chosen(
+        sample.ensemble.counting_scores, fewest, min(most, tuning.MOST_TRACED), sample.structured
+    )
 
 
 def _agreed(sample: Sample, count: Count, request: Request) -> Found:
@@ -105,8 +114,12 @@ def _agreed(sample: Sample, count: Count, request: Request) -> Found:
     least = request.least_share or (tuning.MINOR if scores.argmax() > 1.2 * k else tuning.SPECK) / k
     cuts = list(zip(ensemble.members, count.plausible.tolist(), strict=False))
     labels = request.stages.map(lambda cut: cut[0].labels(min(cut[1], len(cut[0].parts)), least), cuts)
-    agreed = consensus_of(labels, graph.data.weights, request.least_share, k if request.told else request.fewest)
-    partition = Partition.of(sample.points.data, graph, agreed.votes, first.of_points, first.layout).smoothed(graph)
+    agreed = consensus_of(
+        labels, graph.data.weights, request.least_share, k if request.told else request.fewest
+    )
+    partition = Partition.of(sample.points.data, graph, agreed.votes, first.of_points, first.layout).smoothed(
+        graph
+    )
 
     firm = np.bincount(partition.labels, graph.data.weights) @ agreed.stability >= tuning.CLEAR_STABILITY
     verdict: Verdict = "none" if not sample.structured else "clear" if firm else "weak"
@@ -149,7 +162,9 @@ def _steered(
         trust = Trust(stability, trust.structure)
     choices = [choice for choice in found.notes.choices if choice.name in ("graph", "graph points")]
     if not request.told:
-        choices.append(Choice("n_clusters", k, f"{k - n_further} known, and {n_further} that hold no known row"))
+        choices.append(
+            Choice("n_clusters", k, f"{k - n_further} known, and {n_further} that hold no known row")
+        )
     partition = Partition.of(data, graph, votes, leaf_of, unsteered.leaf_layout)
     return Found(partition, trust, found.scores, Notes(tuple(choices), history=found.notes.history))
 
@@ -168,7 +183,9 @@ def model_of(
     overfit = (len(data) + n_axes) / max(len(data) - n_axes, n_axes / 2, 1)
     placed = landmarks.place(data.points[few], (overfit * data.scatter[few]).astype(np.float32))
     reaches = placed.farthest.astype(np.float64) / placed.reach + 1e-9
-    usual, unusual = np.quantile(reaches, [0.5, 0.99], weights=data.weights[few] * factors, method="inverted_cdf")
+    usual, unusual = np.quantile(
+        reaches, [0.5, 0.99], weights=data.weights[few] * factors, method="inverted_cdf"
+    )
     return ConsensusModel(
         landmarks,
         tree_of(leaves, partition.labels, found.scores),
@@ -188,5 +205,7 @@ def _projection_notes(projection: Projection) -> Notes:
         reason = "the others are flags or categories that are correlated with no other feature"
         choices.append(Choice("features used", len(projection.columns), reason))
     if projection.axes is not None:
-        choices.append(Choice("principal axes", projection.axes.shape[1], f"rows have over {tuning.WIDEST} features"))
+        choices.append(
+            Choice("principal axes", projection.axes.shape[1], f"rows have over {tuning.WIDEST} features")
+        )
     return Notes(tuple(choices))

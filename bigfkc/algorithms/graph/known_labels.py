@@ -18,7 +18,9 @@ _TILE_VALUES = 2**21
 _FAINTEST = 1e-3  # so that neither opinion is a veto
 
 
-def further_clusters(tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request) -> Array:
+def further_clusters(
+    tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request
+) -> Array:
     """Each point's cluster, if its group holds no known point, or else -1. `known` has a class or -1 for each.
 
     They take the numbers that no class has, the heaviest first. If too few are free, the tree is cut finer.
@@ -70,12 +72,14 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
     scaling = sparse.diags_array(graph.edges.sum(axis=1) ** -0.5)
     step = sparse.csr_array(tuning.SPREADING * scaling @ graph.edges @ scaling, dtype=np.float32)
     member, means = indicator(leaf_of), group_means(data.points, data.weights, leaf_of)
-    leaves = MicroClusters.of(leaf_of, means, np.bincount(leaf_of), between_groups(graph.edges, member), None, None)
+    leaves = MicroClusters.of(
+        leaf_of, means, np.bincount(leaf_of), between_groups(graph.edges, member), None, None
+    )
     links = leaves.links().astype(np.float64)
     links[tuple(leaves.ends)] += 100 * leaves.strengths  # the faint links only serve where no edge leads
     degree = links.sum(axis=1)
     links *= -1
-    links[np.diag_indices(len(links))] += degree * (1 + tuning.REG)
+    links[np.diag_indices(len(links))] += degree * (1 + 1e-4)
     of_leaves = np.linalg.solve(links, (member.T @ seeds).toarray())
     of_leaves = np.maximum(of_leaves - of_leaves.min(axis=1, keepdims=True), 1e-200)
 
@@ -85,11 +89,16 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
         for _ in range(tuning.SPREADING_STEPS):
             found = step @ found + start
         found[seeds.sum(axis=1) > 0] = 0
-        found /= np.sqrt(found.sum(axis=0)) + 1e-20  # a class whose labels lie in a dense spot would crowd others out
+        found /= (
+            np.sqrt(found.sum(axis=0)) + 1e-20
+        )  # a class whose labels lie in a dense spot would crowd others out
         parts.append(_largest(found))
     near = sparse.hstack(parts, "csr")
-    near = sparse.diags_array(1 / (near.sum(axis=1) + 1e-6 / n)) @ near
-    return sparse.csr_array(near + tuning.FAR_SPREADING * strongest(of_leaves / of_leaves.max(axis=1, keepdims=True)) [leaf_of])
+    # Where next to nothing has arrived, it says little of which class is nearest.
+    near = sparse.diags_array(1 / (near.sum(axis=1) + 0.1 * near.sum() / n + 1e-30)) @ near
+    return sparse.csr_array(
+        near + tuning.FAR_SPREADING * strongest(of_leaves / of_leaves.max(axis=1, keepdims=True))[leaf_of]
+    )
 
 
 def _largest(values: Array) -> sparse.csr_array:
@@ -98,7 +107,9 @@ def _largest(values: Array) -> sparse.csr_array:
     return sparse.csr_array(values)
 
 
-def _with_classifier(points: Array, spread: sparse.csr_array, guess: Array, sureness: Array) -> sparse.csr_array:
+def _with_classifier(
+    points: Array, spread: sparse.csr_array, guess: Array, sureness: Array
+) -> sparse.csr_array:
     """The product with a linear discriminant that is fitted to the guesses, and heard as far as it learns them."""
     weights = sureness / (np.bincount(guess, sureness)[guess] + 1e-9) + 1e-12
     means = group_means(points, weights, guess)
@@ -110,11 +121,12 @@ def _with_classifier(points: Array, spread: sparse.csr_array, guess: Array, sure
     few = slice(_TILE_VALUES // max(len(means), 512))
     d2 = sq_differences(points[few] @ whitening, means)
     errors = np.average(d2.argmin(axis=1) != guess[few], weights=weights[few])
+    say = float(max(1 - errors / max(1 - 1 / len(means), 0.5), 0) ** 2)  # 0 at chance, as on rings
     margin = np.median(np.diff(np.sort(d2)[:, :2])) + 1e-20 if len(means) > 1 else 1
     parts = []
     for first in range(0, len(points), step := max(1, _TILE_VALUES // len(means))):
         d2 = sq_differences(points[first : first + step] @ whitening, means)
         linear = np.exp((d2.min(axis=1, keepdims=True) - d2) * (2 / margin))
-        linear = linear / linear.sum(axis=1, keepdims=True) + _FAINTEST + errors / len(means)
-        parts.append(strongest((spread[first : first + step].toarray() + _FAINTEST) * linear))
+        linear = linear / linear.sum(axis=1, keepdims=True) + _FAINTEST
+        parts.append(strongest((spread[first : first + step].toarray() + _FAINTEST) * linear**say))
     return sparse.vstack(parts, "csr")

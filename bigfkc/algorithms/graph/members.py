@@ -59,7 +59,9 @@ class Member(Value, name="graph-member"):
         # A micro-cluster was never seen to form, so it has no life to measure.
         life = np.where(self._born >= 0, heights[self._born] - heights[steps], 0)
         life /= 1 + life / tuning.LONG_LIFE
-        quality = life * support**tuning.SUPPORT_POWER * np.minimum(self.inside / volume, 1) ** tuning.INSIDE_POWER
+        quality = (
+            life * support**tuning.SUPPORT_POWER * np.minimum(self.inside / volume, 1) ** tuning.INSIDE_POWER
+        )
         floor = np.minimum(tuning.LEAST_REST * quality, 2 * chance)
         worth = mass**tuning.MASS_POWER * np.maximum(quality * np.abs(1 - volume) ** tuning.REST_POWER, floor)
         worth *= mass >= least * (1 - 1e-6)
@@ -100,7 +102,9 @@ class Member(Value, name="graph-member"):
 
     def _counts(self, least: float) -> Array:
         """For each number of groups from 0, how many of them weigh `least`."""
-        counts = self._by_cut(1.0 * (self.merges.sums(self.parts.mass) >= least * (1 - 1e-6))).round().astype(int)
+        counts = (
+            self._by_cut(1.0 * (self.merges.sums(self.parts.mass) >= least * (1 - 1e-6))).round().astype(int)
+        )
         counts[1] = 1
         return counts
 

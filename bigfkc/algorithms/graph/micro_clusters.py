@@ -24,7 +24,13 @@ class MicroClusters(Value, name="graph-micro-clusters"):
 
     @classmethod
     def of(
-        cls, of_points: Array, means: Array, mass: Array, edges: Any, volume: Array | None, layout: Array | None
+        cls,
+        of_points: Array,
+        means: Array,
+        mass: Array,
+        edges: Any,
+        volume: Array | None,
+        layout: Array | None,
     ) -> "MicroClusters":
         """Without a volume, that of the edges is taken."""
         edges = edges.tocoo()

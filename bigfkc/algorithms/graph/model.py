@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Placement
 from bigfkc.algorithms.graph.means import N_NEAR_MEANS, Means
 from bigfkc.cluster_tree import ClusterTree
@@ -98,7 +99,7 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
         listed, labels = np.empty((n * listing, N_LISTED), np.int32), np.empty(n, np.int32)
         votes = placement.nearest, placement.shares, self._clusters, self.landmarks.votes
         posterior = *means.near(placement.points), means.log_priors, 0.5 / means.variance, means.say
-        fading = reaches, self.unusual, 1 / np.log(self.unusual / self.usual)
+        fading = reaches, self.unusual, tuning.FADING**0.5 / np.log(self.unusual / self.usual)
         scratch = np.zeros(k, np.float32), np.empty(N_LISTED, np.int32), np.empty(N_NEAR_MEANS, np.float32)
         _memberships(*votes, *posterior, *fading, 1 / (self.m - 1), *scratch, u, d2, listed, labels)
         return Answer(d2, u, self.leaves(placement, labels), reaches, listed if listing else None)
@@ -168,7 +169,7 @@ def _memberships(
         familiarity = 1.0
         if reaches[i] > unusual:
             beyond = steepness * np.log(reaches[i] / unusual)
-            familiarity = max(np.exp(-8 * beyond * beyond), _LEAST_FAMILIAR)
+            familiarity = max(np.exp(-beyond * beyond), _LEAST_FAMILIAR)
         scale, floor = np.float32(familiarity / total), np.float32((1 - familiarity) / len(p))
 
         for j in range(u.shape[1]):
@@ -193,7 +194,13 @@ def _memberships(
 
 @compiled
 def _find_leaves(
-    nearest: Array, shares: Array, of_landmarks: Array, votes: Array, cluster_of: Array, labels: Array, leaves: Array
+    nearest: Array,
+    shares: Array,
+    of_landmarks: Array,
+    votes: Array,
+    cluster_of: Array,
+    labels: Array,
+    leaves: Array,
 ) -> None:
     """The nearest landmark's leaf or, across a border, the row's heaviest leaf in its own cluster."""
     for i in range(len(labels)):

@@ -31,7 +31,12 @@ class Partition:
 
     @classmethod
     def of(
-        cls, data: Coreset, graph: NeighbourGraph, votes: sparse.csr_array, part_of: Array, layout: Array | None
+        cls,
+        data: Coreset,
+        graph: NeighbourGraph,
+        votes: sparse.csr_array,
+        part_of: Array,
+        layout: Array | None,
     ) -> Self:
         reach = graph.usual_spacing()
         piled = (data.weights >= _PILE * np.median(data.weights)) & (graph.spacing > _PILE * reach)

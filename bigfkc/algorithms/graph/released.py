@@ -58,7 +58,10 @@ class Distances(Model, name="landmark-distances"):
         step, parts = max(1, _TILE_VALUES // self.n_clusters), []
         whole = not self.truncated or self.n_clusters <= _MOST_TOLD_APART
         for first in range(0, len(self.landmarks), step):
-            leaves, votes = self.landmarks.leaves[first : first + step], self.landmarks.votes[first : first + step]
+            leaves, votes = (
+                self.landmarks.leaves[first : first + step],
+                self.landmarks.votes[first : first + step],
+            )
             d2 = np.einsum("ij,ijk->ik", votes, self.of_leaves[leaves])
             parts.append((d2,) if whole else _nearest_few(d2))
         tables = list(map(np.concatenate, zip(*parts, strict=True)))
@@ -111,9 +114,15 @@ def _centres(kernel: tuple[Landmarks, Array], positions: Array, truncated: bool 
 
 @migration("graph-model")
 def _model(kernel: Any, centres: Distances, cell_layout: Array | None, **fields: Any) -> DistancesWithTree:
-    return DistancesWithTree(centres.landmarks, leaf_layout=cell_layout, of_leaves=centres.of_leaves, **fields)
+    return DistancesWithTree(
+        centres.landmarks, leaf_layout=cell_layout, of_leaves=centres.of_leaves, **fields
+    )
 
 
 @migration("kernel-model")
 def _kernel_model(kernel: Any, centres: Any, **fields: Any) -> Model:
-    return replace(centres, **fields) if isinstance(centres, Distances) else KernelModel(kernel, centres, **fields)
+    return (
+        replace(centres, **fields)
+        if isinstance(centres, Distances)
+        else KernelModel(kernel, centres, **fields)
+    )

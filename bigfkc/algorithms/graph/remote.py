@@ -8,8 +8,8 @@ import numpy as np
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.count import Count
 from bigfkc.algorithms.graph.request import Request
-from bigfkc.notes import Choice, Notes
 from bigfkc.neighbours.condensing import cells_of
+from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances
 from bigfkc.values import Array
@@ -49,7 +49,9 @@ class RemoteGroups:
             both = f"{n_kept} remote, and {k} in the rest ({reason})"
             choices.append(Choice("n_clusters", k + n_kept, both if n_kept else reason))
             if not request.least_share:
-                choices.append(Choice("min_cluster_size", tuning.REMOTE_ROWS, "fewer remote rows are outliers"))
+                choices.append(
+                    Choice("min_cluster_size", tuning.REMOTE_ROWS, "fewer remote rows are outliers")
+                )
         if n_kept:
             reason = f"about {rows[:n_kept].sum():,.0f} rows lie far from the rest"
             choices.append(Choice("remote groups", n_kept, reason))

@@ -68,7 +68,9 @@ def _settles(ensemble: Ensemble) -> bool:
     """Whether the clusters lie apart, and have enough points to show that they have no parts."""
     request = ensemble.request
     k = request.fewest if request.told else int(ensemble.scores(np.inf).argmax())
-    return max(request.fewest, 2) <= k <= len(ensemble.graph.data) / _POINTS_PER_CLUSTER and ensemble.are_apart(k)
+    return max(request.fewest, 2) <= k <= len(
+        ensemble.graph.data
+    ) / _POINTS_PER_CLUSTER and ensemble.are_apart(k)
 
 
 def _radius_of_copies(distances: Array) -> float | None:

@@ -61,11 +61,15 @@ def _levels(closeness: Array, scores: Array) -> tuple[int, ...]:
 
     def add(candidates: list[int], most: int) -> None:
         for level in candidates:
-            if len(levels) < most and all(max(level / other, other / level) >= _LEVEL_RATIO for other in levels):
+            if len(levels) < most and all(
+                max(level / other, other / level) >= _LEVEL_RATIO for other in levels
+            ):
                 levels.append(level)
 
     finer = [count for count in range(k + 1, len(scores) - 1) if scores[count] > scores.max() / 2]
-    peaks = [count for count in finer if scores[count] >= scores[int(count / 1.3) : int(count * 1.3) + 2].max()]
+    peaks = [
+        count for count in finer if scores[count] >= scores[int(count / 1.3) : int(count * 1.3) + 2].max()
+    ]
     add(sorted(peaks, key=lambda count: -scores[count]), 3)
     jumps = k - 1 - np.argsort(closeness[1:] / closeness[:-1], kind="stable")
     add(jumps.tolist(), min(len(levels) + 3, _MOST_LEVELS))

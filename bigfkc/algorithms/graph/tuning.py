@@ -3,7 +3,10 @@
 # Points
 WIDEST, AXES = 100, 48  # rows of more features are projected onto this many principal axes
 NEIGHBOURS = 15
-THIN_FEATURES, THIN_DIMENSION = 4, 3.5  # up to either, valleys of density divide the data better than a layout
+THIN_FEATURES, THIN_DIMENSION = (
+    4,
+    3.5,
+)  # up to either, valleys of density divide the data better than a layout
 
 # Remote groups
 REMOTE_SHARE = 0.03  # of the weight; a heavier group holds its own in the graph
@@ -19,7 +22,7 @@ APART = 2e-4  # the share of the edges that may cross between such clusters
 MEMBERS, REFERENCE_MEMBERS = 8, 3
 MEMBER_SHARE = 0.8  # of the points
 MEMBER_POINTS = 12_000  # a member lays out at most this many nodes, or measures density on twice as many
-EPOCHS = 60
+EPOCHS = 100
 MICRO_CLUSTERS = 600, 1400, 3000  # the next is tried while they are too few for the clusters that they show
 MOST_TRACED = 1000  # more clusters than this are compact ones, from k-means
 LAYOUT_LINKS, FAINT_LINKS = 0.4, 1e-3  # beside the graph's own edges
@@ -34,13 +37,13 @@ LEAST_REST = 0.15
 LONG_LIFE = 7.0  # lives are shortened to below this, or any groups of clusters would outscore the clusters
 RIVALRY = 0.1  # a number that scores this much less, in logarithms, is e times less likely
 BEYOND_CHANCE = 1.5  # a score that data without clusters does not reach
-LEAST_EXCESS = 1.4  # of the best score over the reference's; more for few points, where chance gives more
+LEAST_EXCESS = 1.5  # of the scores over the reference's; more for few points, where chance gives more
 CLEAR_STABILITY = 0.85
 
-SPREAD_K = 1
 # Memberships
 SMOOTHING_STEPS = 2  # of a random walk on the graph, over which the votes are averaged
 MEANS_SHARE = 0.45  # below a half, so that the means never overrule a unanimous vote
+FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
 BORDER_POINTS, INNER_POINTS = 4, 24  # that one landmark stands for
 
 # Known labels

@@ -20,7 +20,9 @@ def has_valley(data: Coreset, member: Member) -> bool:
         group = merges.groups(step)[part_of]
         one, other = (group == name for name in merges.pairs[step])
         if one.any() and other.any():
-            a, b = (np.average(data.points[side], axis=0, weights=data.weights[side]) for side in (one, other))
+            a, b = (
+                np.average(data.points[side], axis=0, weights=data.weights[side]) for side in (one, other)
+            )
             offsets = data.points - a
             along = offsets @ (b - a) / (np.linalg.norm(b - a) + 1e-300)
             across = sq_norms(offsets) - along**2

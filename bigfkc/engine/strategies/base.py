@@ -16,6 +16,7 @@ from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.preparing import fitted_preparation
 from bigfkc.engine.reading import Usable
+from bigfkc.engine.restating import restating_doubts
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.coresets import within_clusters
 from bigfkc.errors import InputError
@@ -111,6 +112,8 @@ class Fitting:
             model = model.noting(
                 Notes(warnings=tuple(self._doubts_of_hints(model, learner.hints, learner.pinned)))
             )
+        elif rows and not whole_rows:
+            model = model.noting(Notes(warnings=tuple(restating_doubts(model, rows, preparation, layout))))
         return Fitted(
             preparation,
             model,

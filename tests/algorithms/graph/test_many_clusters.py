@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
-from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.protocol import Problem
 
 
@@ -13,7 +13,7 @@ def clustered(n_clusters, width, spread, *, told=False, each=20):
     points = spread * rng.standard_normal((n_clusters, width))[truth]
     points += rng.standard_normal(points.shape)
     how = {"n_clusters": n_clusters} if told else {"n_clusters": 1, "cluster_range": (1, 1000)}
-    model = KFCM().fit(Problem(points=points, weights=np.ones(len(truth)), **how), start=None, rng=rng)
+    model = GraphFCM().fit(Problem(points=points, weights=np.ones(len(truth)), **how), start=None, rng=rng)
     return model, adjusted_rand_score(truth, model.memberships(points).argmax(axis=1))
 
 
@@ -40,8 +40,13 @@ def test_too_many_to_count_are_not_called_one():
     assert any("too many to count" in warning for warning in model.notes.warnings)
 
 
-def test_groups_so_tight_that_they_pass_for_copies_are_pointed_out():
-    model, _ = clustered(200, 2, 1e5)
-    assert model.n_clusters == 1
-    assert any("give -k 200" in warning for warning in model.notes.warnings)
+def test_groups_so_tight_that_they_pass_for_copies_are_the_clusters_if_nothing_else_is():
+    model, score = clustered(200, 2, 1e5)
+    assert (model.n_clusters, score) == (pytest.approx(200, abs=10), pytest.approx(1, abs=0.05))
     assert clustered(200, 2, 1e5, told=True)[1] > 0.99
+
+
+def test_more_than_can_be_traced_are_compact():
+    model, score = clustered(1100, 8, 10, told=True, each=8)
+    assert (model.n_clusters, model.trust) == (1100, None)
+    assert score > 0.97

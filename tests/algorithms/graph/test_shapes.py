@@ -7,9 +7,7 @@ from scipy.special import softmax
 from sklearn.datasets import make_blobs, make_circles, make_moons
 from sklearn.metrics import adjusted_rand_score
 
-from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
-from bigfkc.kernels.base import KernelSettings
-from bigfkc.kernels.graph.kernel import Graph
+from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Problem
@@ -21,7 +19,7 @@ SQUARE = [[0, 0], [10, 0], [0, 10], [10, 10]]
 def fit(points, n_clusters, *, weights=None, scatter=None, landmarks=600):
     weights = np.ones(len(points)) if weights is None else weights
     problem = Problem(points=points, weights=weights, n_clusters=n_clusters, scatter=scatter)
-    return KFCM(kernel="graph", landmarks=landmarks).fit(problem, start=None, rng=np.random.default_rng(0))
+    return GraphFCM(landmarks=landmarks).fit(problem, start=None, rng=np.random.default_rng(0))
 
 
 def agreement(model, points, truth):
@@ -138,7 +136,7 @@ def test_an_outlier_in_the_sample_is_not_confident_either(blobs):
 def test_rows_far_from_the_principal_axes_are_not_confident():
     points, _ = make_blobs(500, 200, centers=3, random_state=0)
     model = fit(points, 3)
-    axes = model.kernel.landmarks.projection.axes
+    axes = model.landmarks.projection.axes
     away = np.ones(200) - axes @ axes.sum(axis=0)
     assert model.memberships(points).max(axis=1).min() > 0.9
     assert model.memberships(points[:5] + 20 * away).max() < 0.4
@@ -175,31 +173,12 @@ def test_a_second_fit_and_a_stored_model_give_the_same_memberships(blobs):
     assert_array_equal(rebuild(*flatten(model)).memberships(points), model.memberships(points))
 
 
-def test_distances_are_those_of_the_feature_map_plus_a_residual(blobs):
-    points, _, model = blobs
-    explicit = ((model.centres.features(points)[:, None] - model.centres.positions) ** 2).sum(axis=2)
-    residual = model.sq_distances(points) - explicit
-    assert residual.min() > -1e-4
-    assert_allclose(np.ptp(residual, axis=1), 0, atol=1e-4)
-
-
-def test_centres_are_weighted_means_of_the_feature_map(blobs):
-    points, _, model = blobs
-    rng = np.random.default_rng(0)
-    mass = rng.dirichlet(np.ones(len(points)), 3).T.astype(np.float32)
-    space = model.kernel.space(Coreset.of_rows(points), KernelSettings(4), rng)
-    assert_allclose(space.centres(mass), mass.T @ model.centres.features(points), atol=1e-5)
-
-
-def test_the_fit_stays_within_its_projected_memory():
-    rng = np.random.default_rng(0)
-    data, request = (
-        Coreset.of_rows(rng.random((1000, 50))),
-        KernelSettings(5),
-    )  # no structure, so the densest graphs
-    Graph.fit(data[:100], KernelSettings(5), rng)
+@pytest.mark.parametrize(("n", "width"), [(6000, 2), (6000, 50)])
+def test_the_fit_stays_within_its_projected_memory(n, width):
+    points = np.random.default_rng(0).random((n, width))  # no structure, so the densest graphs
+    fit(points[:300], 5)
     tracemalloc.start()
-    Graph.fit(data, request, rng)
+    fit(points, 5, landmarks=None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < Graph.memory(1000, 50, request)
+    assert peak < GraphFCM().memory(n, width, 5)
