@@ -68,7 +68,9 @@ def core_for(options: Options) -> Core:
     settings = {key: value for key, value in settings.items() if value != "auto"}
     core = kind(**settings, **{key: _parameter(kind, key, value) for key, value in params.items()})
     for key in ("gamma", *_KERNEL_PARAMETERS):
-        if key in settings | params and (on_graph or key not in core.kernel_type.parameters):
+        if key in settings | params and (
+            core.kernel_name == "graph" or key not in core.kernel_type.parameters
+        ):
             option = "--gamma" if key == "gamma" else f"--param {key}"
             other = "polynomial" if key in _KERNEL_PARAMETERS else "rbf"
             remedy = f", or add --kernel {other}" if other in CORES[name].kernels else ""

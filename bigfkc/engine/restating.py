@@ -1,4 +1,4 @@
-"""Clusters that only restate a column, such as a category, a set of one-hot flags, or one in far larger units."""
+"""Clusters that only restate a column, such as a category, one-hot flags, or one in far larger units."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -65,8 +65,9 @@ def restating_doubts(model: Model, rows: Coreset, preparation: Preparation, layo
         pairs = ((one, other) for one in named for other in columns if other is not one)
         if any(_share_given(one.codes, other.codes, weights) > _INDEPENDENT for one, other in pairs):
             return
+    listed = listing(name for column in named for name in column.names)
     yield (
-        f"The clusters only restate the values of {listing(name for column in named for name in column.names)}, "
+        f"The clusters only restate the values of {listed}, "
         "and no other column agrees. If that is not what you are after, use --exclude, or --scale."
     )
 

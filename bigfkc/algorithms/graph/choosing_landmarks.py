@@ -1,4 +1,4 @@
-"""The landmarks that carry a partition to new rows: every point, or fewer where there are many rows to label."""
+"""The landmarks that carry a partition to new rows: every point, or fewer if there are many rows."""
 
 import numpy as np
 from scipy import sparse

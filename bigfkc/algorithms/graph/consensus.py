@@ -22,8 +22,8 @@ from bigfkc.numerics.memberships import masses, memberships
 from bigfkc.numerics.seeding import crisp
 from bigfkc.values import Array
 
-# Clusters are all but equidistant in this space, so at a higher m many of them would pull each other together.
-_CENTRING_M, _M = 1.1, 2.0
+# Clusters are all but equidistant in this space, so at a higher m they would pull each other together.
+_CENTRING_M, _M = 1.1, 2.2
 _MOST_MEMBERSHIPS = 2**20  # held at once
 
 

@@ -10,6 +10,7 @@ from bigfkc.algorithms.graph.request import Request
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
+from bigfkc.numerics.groups import indicator
 from bigfkc.protocol import Arrivals, Problem
 from bigfkc.values import Array
 
@@ -64,19 +65,18 @@ class GraphFCM(KFCM):
     def sums(self, model: Model, rows: Array, weights: Array) -> Array:
         """Per cluster: Σ w x over the rows that the landmarks give it, then Σ w."""
         assert isinstance(model, ConsensusModel)
-        placement, labels = model.landmarks.locate(rows), model.tree.labels
-        sums = np.zeros((model.n_clusters, placement.points.shape[1] + 1))
-        found = labels[model.landmarks.leaves[placement.nearest[:, 0], 0]]
-        np.add.at(sums, found, weights[:, None] * np.c_[placement.points, np.ones(len(rows))])
-        return sums
+        landmarks = model.landmarks
+        labels = model.tree.labels[landmarks.leaves[landmarks.locate(rows).nearest[:, 0], 0]]
+        shares = indicator(labels, weights / weights.max(), model.n_clusters).T
+        return weights.max() * (shares @ np.c_[landmarks.projection.framed(rows), np.ones(len(rows))])
 
     def refined(self, model: Model, sums: Array) -> Model:
         """The graph is the sample's, but the clusters' means become those of all the rows."""
         assert isinstance(model, ConsensusModel)
         means = np.where(
-            sums[:, -1:] > 0, sums[:, :-1] / np.maximum(sums[:, -1:], 1e-300), model.means.points
+            sums[:, -1:] > 0, sums[:, :-1] / np.maximum(sums[:, -1:], 1e-300), model.means.centres
         )
-        return replace(model, means=replace(model.means, points=means.astype(np.float32)))
+        return replace(model, means=replace(model.means, centres=means.astype(np.float32)))
 
     def extends(self, model: Model) -> bool:
         return isinstance(model, LandmarkModel)

@@ -1,7 +1,7 @@
 """The number of clusters: the cut whose clusters last longest, and that the other members find too."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,14 +24,14 @@ def supports(members: tuple[Member, ...], weights: Array) -> list[Array]:
 
 
 def mean_curve(curves: list[Array]) -> Array:
-    # A member with fewer micro-clusters has no say about numbers that are beyond it.
-    padded = [np.pad(c, (0, max(map(len, curves)) - len(c)), constant_values=np.nan) for c in curves]
-    return np.nanmean(padded, axis=0)
+    """As far as most of the members have micro-clusters enough to score."""
+    length = sorted(map(len, curves))[len(curves) // 2]
+    return np.nanmean([np.r_[curve, np.full(length, np.nan)][:length] for curve in curves], axis=0)
 
 
 def _jaccard(one: Member, other: Member, weights: Array) -> Array:
     """Between the groups that the last merges of two members join. Each group is a run of micro-clusters."""
-    runs = []
+    runs: list[tuple[Any, ...]] = []
     for member in (one, other):
         place, starts, stops = member.merges.spans
         last = slice(len(starts) + 1 - member.most_clusters, None)
@@ -60,8 +60,11 @@ class Count:
         return cls(k, np.full(tuning.MEMBERS, k), notes or Notes())
 
     @classmethod
-    def chosen(cls, scores: Array, fewest: int, most: int, structured: bool) -> Self:
-        """The peak nearest to the middle of the likely numbers. A flat curve's top would jump about."""
+    def chosen(cls, scores: Array, fewest: int, most: int, structured: bool, apart: bool = False) -> Self:
+        """The peak nearest to the middle of the likely numbers. A flat curve's top would jump about.
+
+        Clusters that lie `apart` leave no doubt, and the top is taken.
+        """
         counts = np.arange(max(fewest, 2), min(most, len(scores) - 1) + 1)
         if not structured or not scores[counts].any():
             reason = "no more fit" if structured else "it divides no better than data without clusters does"
@@ -70,7 +73,9 @@ class Count:
             )
             return cls.given(fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,)))
         own = scores[counts]
-        likelihood = np.cumsum((own / own.max()) ** (1 / tuning.RIVALRY) / np.maximum(counts, 8))
+        likelihood = np.cumsum(
+            (own / own.max()) ** (np.inf if apart else 1 / tuning.RIVALRY) / np.maximum(counts, 8)
+        )
         shares = np.r_[0.5, np.arange(1, tuning.MEMBERS) / tuning.MEMBERS]
         plausible = counts[np.searchsorted(likelihood, shares * likelihood[-1])]
         near = np.abs(np.log(counts / plausible[0])) < 0.12

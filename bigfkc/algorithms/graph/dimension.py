@@ -39,7 +39,7 @@ def is_thin(points: Array) -> bool:
 
 
 def _n_features_above_noise(few: Array) -> int:
-    """Level noise in many directions makes a thin shape look roomy, and a layout would cut it into lengths."""
+    """Level noise in many directions makes a thin shape look roomy, and a layout cuts it into lengths."""
     n, width = few.shape
     if width <= tuning.THIN_FEATURES or n < 10 * width:
         return width

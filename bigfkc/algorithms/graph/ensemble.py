@@ -46,13 +46,14 @@ class Ensemble:
 
     @cached_property
     def counting_scores(self) -> Array:
-        return self.scores(float(self._by_chance[: _FEW + 1].max()) if self.request.thorough else np.inf)
+        return _without_faint(
+            self.scores(self._by_chance[: _FEW + 1].max() if self.request.thorough else np.inf)
+        )
 
-    def are_apart(self, k: int) -> bool:
-        """Whether next to no edge of the graph joins k clusters."""
+    def crossing(self, k: int) -> float:
+        """The share of the neighbours that lie in another of k clusters."""
         labels = self.members[0].labels(k, tuning.SPECK / k)
-        crossing = np.mean(labels[self.graph.nearest] != labels[:, None])
-        return bool(k > 1 and crossing <= tuning.APART)
+        return float(np.mean(labels[self.graph.nearest] != labels[:, None]))
 
     @cached_property
     def structured(self) -> bool:
@@ -68,7 +69,10 @@ class Ensemble:
         end = min(len(scores), len(self._by_chance))
         best = max(min(int(scores.argmax()), end // 2), 2)
         ours, chance = (curve[best : min(2 * best + 1, end)].sum() for curve in (scores, self._by_chance))
-        return bool(ours > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * chance)
+        return bool(
+            _without_faint(scores)[scores.argmax()]
+            and ours > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * chance
+        )
 
     @cached_property
     def _supports(self) -> list[Array]:
@@ -82,3 +86,8 @@ class Ensemble:
         graph = replace(NeighbourGraph.of(points, name, rng, self.request.stages), thin=self.graph.thin)
         anything = replace(self.request, fewest=1, least_share=0.0)
         return Ensemble.of(graph, tuning.REFERENCE_MEMBERS, anything, name, self.seed + 1).scores()
+
+
+def _without_faint(scores: Array) -> Array:
+    """Many small, faint clusters are the threads of a series, or rows that share one extreme value."""
+    return scores * (scores >= tuning.FAINT * np.minimum(np.arange(len(scores)) / 60, 1))

@@ -10,7 +10,7 @@ import numpy as np
 
 from bigfkc.algorithms.graph.grafting import grafted
 from bigfkc.algorithms.graph.landmarks import N_BLENDED, Landmarks
-from bigfkc.algorithms.graph.model import ConsensusModel, LandmarkModel
+from bigfkc.algorithms.graph.model import LandmarkModel
 from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.notes import Choice
@@ -31,9 +31,6 @@ _DESERTED = 6.0  # a landmark's squared distance from the remembered rows, over 
 def extended(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Generator) -> LandmarkModel:
     k, n_leaves, n_added = model.n_clusters, model.tree.n_leaves, model.n_added
     model = replace(model, landmarks=(landmarks := _with_axes(model.landmarks, arrivals, k)))
-    if isinstance(model, ConsensusModel):
-        means = _padded(model.means.points, landmarks.points.shape[1])
-        model = replace(model, means=replace(model.means, points=means))
     for _ in range(arrivals.n_clusters - k):
         model = _with_cluster(model, arrivals, rng)
     if arrivals.uncovered.any():
@@ -95,7 +92,9 @@ def _with_cluster(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Gener
         places = group_means(layout, np.ones(len(layout)), model.tree.labels)
         beside = places[sq_norms(means[:k] - means[k]).argmin()]
         layout = np.r_[layout, _free_place(layout, beside, rng)].astype(np.float32)
-    return replace(model, leaf_layout=layout).with_cluster(grafted(model.tree, means, weights), means[k])
+    return replace(model, leaf_layout=layout).with_cluster(
+        grafted(model.tree, means, weights), rows.points[labels == k]
+    )
 
 
 def _means(landmarks: Landmarks, leaf_labels: Array, rows: Coreset, labels: Array, k: int) -> Array:

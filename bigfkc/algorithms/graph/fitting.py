@@ -16,6 +16,7 @@ from bigfkc.algorithms.graph.choosing_landmarks import landmarks_for
 from bigfkc.algorithms.graph.compact import compact_clusters
 from bigfkc.algorithms.graph.consensus import consensus_of
 from bigfkc.algorithms.graph.count import Count
+from bigfkc.algorithms.graph.familiarity import Familiarity
 from bigfkc.algorithms.graph.known_labels import further_clusters, steered_votes
 from bigfkc.algorithms.graph.means import Means
 from bigfkc.algorithms.graph.model import ConsensusModel
@@ -30,11 +31,8 @@ from bigfkc.algorithms.graph.tree import leaves_of, tree_of
 from bigfkc.model import Trust, Verdict
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import priority_sample
 from bigfkc.numerics.groups import indicator
 from bigfkc.values import Array
-
-_CALIBRATING_POINTS = 4000
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +49,8 @@ def fitted_model(data: Coreset, known: Array, request: Request, rng: np.random.G
     if len(known):
         classes = np.full(len(points), -1)
         classes[place_of[known[:, 0]]] = known[:, 1]
-        found = _steered(projection, points, classes, request, rng)
-        return model_of(found, projection, classes >= 0, request, rng)
+        steered = _steered(data.points, projection, points, classes, request, rng)
+        return model_of(steered, data.points, projection, classes >= 0, request, rng)
     found = clusters_of(points, request, rng) if len(points) >= request.fewest else None
     stepped = projection.columns is not None or points.spread is not points.data.points
     if found is None or (stepped and request.fewest > 1 and found.trust and found.trust.structure == "none"):
@@ -60,7 +58,7 @@ def fitted_model(data: Coreset, known: Array, request: Request, rng: np.random.G
         request = replace(request, name="stepped ")
         projection, points, _ = projected(data, known, True, rng, request.stages)
         found = clusters_of(points, request, rng)
-    return model_of(found, projection, None, request, rng)
+    return model_of(found, data.points, projection, None, request, rng)
 
 
 def clusters_of(points: Points, request: Request, rng: np.random.Generator) -> Found:
@@ -83,15 +81,15 @@ def clusters_of(points: Points, request: Request, rng: np.random.Generator) -> F
     )
     n_remote = int(np.clip(request.most - count.k, 0, n_groups))
     k = int(np.clip(count.k, request.fewest - n_remote, request.most - n_remote))
-    if k > min(len(member.parts) for member in sample.ensemble.members):
+    if k > max(len(member.parts) for member in sample.ensemble.members):
         return _compact(points, request, rng)
     if k != count.k or request.told:
         count = Count.given(k)
 
     found = _agreed(sample, count, of_bulk)
-    groups = [points.data[remote.group_of == number] for number in range(n_remote)]
+    groups = [np.flatnonzero(remote.group_of == number) for number in range(n_remote)]
     return Found(
-        found.partition.with_groups(groups, share, rng),
+        found.partition.with_groups(points, groups, share, rng),
         found.trust and _with_remote(found.trust, n_remote),
         np.r_[np.zeros(n_remote), found.scores],
         found.notes + remote.notes(request, count, found.partition.n_clusters, n_remote, n_groups),
@@ -101,23 +99,23 @@ def clusters_of(points: Points, request: Request, rng: np.random.Generator) -> F
 def _count(sample: Sample, fewest: int, most: int) -> Count:
     if fewest == most:
         return Count.given(fewest)
-    return Count.chosen(
-        sample.ensemble.counting_scores, fewest, min(most, tuning.MOST_TRACED), sample.structured
-    )
+    scores = sample.ensemble.scores(np.inf) if sample.apart else sample.ensemble.counting_scores
+    return Count.chosen(scores, fewest, min(most, tuning.MOST_TRACED), sample.structured, sample.apart)
 
 
 def _agreed(sample: Sample, count: Count, request: Request) -> Found:
     """Each member is cut at one of the plausible numbers, so that doubt about k shows in the memberships."""
     ensemble, k = sample.ensemble, count.k
-    graph, first = ensemble.graph, ensemble.members[0].parts
-    scores = ensemble.scores()
+    members = [member for member in ensemble.members if len(member.parts) >= k]
+    graph, first = ensemble.graph, members[0].parts
+    scores = ensemble.scores(np.inf)
     least = request.least_share or (tuning.MINOR if scores.argmax() > 1.2 * k else tuning.SPECK) / k
-    cuts = list(zip(ensemble.members, count.plausible.tolist(), strict=False))
+    cuts = list(zip(members, count.plausible.tolist(), strict=False))
     labels = request.stages.map(lambda cut: cut[0].labels(min(cut[1], len(cut[0].parts)), least), cuts)
     agreed = consensus_of(
         labels, graph.data.weights, request.least_share, k if request.told else request.fewest
     )
-    partition = Partition.of(sample.points.data, graph, agreed.votes, first.of_points, first.layout).smoothed(
+    partition = Partition.of(sample.points, graph, agreed.votes, first.of_points, first.layout).smoothed(
         graph
     )
 
@@ -138,16 +136,21 @@ def _compact(points: Points, request: Request, rng: np.random.Generator) -> Foun
     graph = NeighbourGraph.of(points.data, "compact ", rng, request.stages)
     labels = compact_clusters(points.data, request.fewest, rng)
     reason = f"{len(points):,} points cannot trace the shapes of {request.fewest:,} clusters"
-    partition = Partition.of(points.data, graph, indicator(labels), labels, None)
+    partition = Partition.of(points, graph, indicator(labels), labels, None)
     return Found(partition, None, np.zeros(0), Notes((Choice("graph", "none", reason),)))
 
 
 def _steered(
-    projection: Projection, points: Points, known: Array, request: Request, rng: np.random.Generator
+    rows: Array,
+    projection: Projection,
+    points: Points,
+    known: Array,
+    request: Request,
+    rng: np.random.Generator,
 ) -> Found:
     """The clusters that the data shows give the leaves, and any groups that hold no known point."""
     free = replace(request, fewest=1, most=tuning.MOST_TRACED, landmarks=None)
-    unsteered = model_of(found := clusters_of(points, free, rng), projection, None, free, rng)
+    unsteered = model_of(found := clusters_of(points, free, rng), rows, projection, None, free, rng)
     data, landmarks = points.data, unsteered.landmarks
     leaf_of = landmarks.leaves[landmarks.place(data.points, data.scatter.astype(np.float32)).nearest[:, 0], 0]
     further = further_clusters(unsteered.tree, leaf_of, data.weights, known, request)
@@ -165,35 +168,30 @@ def _steered(
         choices.append(
             Choice("n_clusters", k, f"{k - n_further} known, and {n_further} that hold no known row")
         )
-    partition = Partition.of(data, graph, votes, leaf_of, unsteered.leaf_layout)
+    partition = Partition.of(points, graph, votes, leaf_of, unsteered.leaf_layout)
     return Found(partition, trust, found.scores, Notes(tuple(choices), history=found.notes.history))
 
 
 def model_of(
-    found: Found, projection: Projection, pinned: Array | None, request: Request, rng: np.random.Generator
+    found: Found,
+    rows: Array,
+    projection: Projection,
+    pinned: Array | None,
+    request: Request,
+    rng: np.random.Generator,
 ) -> ConsensusModel:
     partition, data = found.partition, found.partition.data
     leaves = leaves_of(partition)
     landmarks, choice = landmarks_for(partition, projection, leaves.of_points, pinned, request, rng)
     doubt = 1 - np.maximum.reduceat(partition.votes.data, partition.votes.indptr[:-1])
 
-    few, factors = priority_sample(data.weights, _CALIBRATING_POINTS, rng)
-    # Axes that were fitted to few points leave more of a new row out than of those.
-    n_axes = 0 if projection.axes is None else projection.axes.shape[1]
-    overfit = (len(data) + n_axes) / max(len(data) - n_axes, n_axes / 2, 1)
-    placed = landmarks.place(data.points[few], (overfit * data.scatter[few]).astype(np.float32))
-    reaches = placed.farthest.astype(np.float64) / placed.reach + 1e-9
-    usual, unusual = np.quantile(
-        reaches, [0.5, 0.99], weights=data.weights[few] * factors, method="inverted_cdf"
-    )
     return ConsensusModel(
         landmarks,
         tree_of(leaves, partition.labels, found.scores),
         leaves.layout,
         0,
-        Means.of(data, partition.labels, doubt),
-        float(max(usual, 0.1)),
-        float(max(unusual, 1.5 * max(usual, 0.1))),
+        Means.of(projection, rows, partition.origin, data, partition.labels, doubt),
+        Familiarity.of(landmarks, data, rng),
         found.trust,
         notes=_projection_notes(projection) + found.notes + Notes((choice,)),
     )

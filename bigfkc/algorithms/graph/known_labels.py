@@ -21,7 +21,7 @@ _FAINTEST = 1e-3  # so that neither opinion is a veto
 def further_clusters(
     tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request
 ) -> Array:
-    """Each point's cluster, if its group holds no known point, or else -1. `known` has a class or -1 for each.
+    """Each point's cluster if its group holds no known point, or else -1. `known` gives classes, or -1.
 
     They take the numbers that no class has, the heaviest first. If too few are free, the tree is cut finer.
     """
@@ -46,7 +46,7 @@ def further_clusters(
 
 
 def steered_votes(graph: NeighbourGraph, known: Array, further: Array, leaf_of: Array) -> sparse.csr_array:
-    """Known points keep their class. The others share themselves among the classes and the further clusters."""
+    """Known points keep their class. The others are shared among the classes and the further clusters."""
     is_known, k = known >= 0, int(max(known.max(), further.max())) + 1
     classes, dense = np.unique(known[is_known], return_inverse=True)
     seeds = indicator(dense, 1 / np.bincount(dense)[dense])
@@ -110,7 +110,7 @@ def _largest(values: Array) -> sparse.csr_array:
 def _with_classifier(
     points: Array, spread: sparse.csr_array, guess: Array, sureness: Array
 ) -> sparse.csr_array:
-    """The product with a linear discriminant that is fitted to the guesses, and heard as far as it learns them."""
+    """The product with a linear discriminant of the guesses, which counts as far as it learns them."""
     weights = sureness / (np.bincount(guess, sureness)[guess] + 1e-9) + 1e-12
     means = group_means(points, weights, guess)
     within = (points - means[guess]) * np.sqrt(weights / weights.sum()).astype(np.float32)[:, None]

@@ -9,53 +9,119 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph.projection import Projection
 from bigfkc.neighbours.lists import Lists
+from bigfkc.numerics.centring import FARTHEST, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.groups import group_means
+from bigfkc.numerics.groups import indicator
+from bigfkc.numerics.lanes import WIDTH, aligned_tile, compiled, fma, load, splat, total
 from bigfkc.values import Array, Value
 
-N_NEAR_MEANS = 5
+N_NEAR_MEANS = 7
+_TILE_VALUES, _JUDGED_VALUES = 2**20, 2**22
+_NEGLIGIBLE = 12.0  # a log ratio of likelihoods
 
 
 @dataclass(frozen=True, eq=False)
 class Means(Value, name="graph-means"):
-    points: Array  # (n_clusters, n_coordinates) float32
+    projection: Projection
+    centres: Array  # (n_clusters, n_features) float32, in the projection's frame
     log_priors: Array  # (n_clusters,) float32
     variance: float  # of a cluster, along the line to the next
-    say: Array  # (n_clusters,) float32: their share in the memberships of a cluster's rows
+    fit: Array  # (n_clusters,) float32, from 0 to 1: how well the means describe each cluster
 
     @classmethod
-    def of(cls, data: Coreset, labels: Array, doubt: Array) -> Self:
-        """`doubt` is the share of each point's votes that its own cluster lacks.
+    def of(
+        cls, projection: Projection, rows: Array, origin: Array, data: Coreset, labels: Array, doubt: Array
+    ) -> Self:
+        """`data` is `rows[origin]`, projected. `doubt` is the share of a point's votes that go elsewhere.
 
-        The means get no say about a cluster that they mistake far more often than its votes are in doubt.
-        So they leave rings alone.
+        The means do not fit a cluster, such as a ring, that they mistake far more often than it is in doubt.
         """
-        points, mass = group_means(data.points, data.weights, labels), np.bincount(labels, data.weights)
-        nearest = Lists(points)(data.points, min(2, len(points)))[0]
-        mistaken = nearest[:, 0] != labels
-        towards = points[np.where(mistaken, nearest[:, 0], nearest[:, -1])] - points[labels]
-        along = np.einsum("ij,ij->i", data.points - points[labels], towards).astype(np.float64)
+        mass, step = np.bincount(labels, data.weights), max(1, _TILE_VALUES // rows.shape[1])
+        shares = indicator(labels, data.weights / mass[labels])
+        tiles = (slice(first, first + step) for first in range(0, len(data), step))
+        centres = sum(shares[tile].T @ projection.framed(rows[origin[tile]]) for tile in tiles)
+        means = cls(
+            projection, centres, np.log(mass).astype(np.float32), np.inf, np.ones(len(mass), np.float32)
+        )
+
+        few = slice(None, None, 1 + len(data) * max(rows.shape[1], 128) // _JUDGED_VALUES)
+        rows, data, labels = rows[origin[few]], data[few], labels[few]
+        near, d2 = means.near(rows, data.points)
+        mistaken = np.take_along_axis(near, d2.argmin(axis=1)[:, None], axis=1)[:, 0] != labels
+        rivals = np.where(near == labels[:, None], np.inf, d2).argmin(axis=1)
+        towards = centres[near[np.arange(len(near)), rivals]] - centres[labels]
+        along = np.einsum("ij,ij->i", projection.framed(rows) - centres[labels], towards).astype(np.float64)
         variance = np.average(along**2 / (sq_norms(towards) + 1e-30), weights=data.weights)
-        doubts, errors = (np.bincount(labels, data.weights * each) / mass for each in (doubt, mistaken))
-        say = tuning.MEANS_SHARE * np.minimum((2 * doubts + 1e-3) / (errors + 1e-9), 1)
-        return cls(points, np.log(mass).astype(np.float32), float(variance) + 1e-30, say.astype(np.float32))
+        doubts, errors = (
+            np.bincount(labels, data.weights * each, len(mass)) for each in (2 * doubt[few] + 1e-3, mistaken)
+        )
+        fit = (doubts / (np.maximum(doubts, errors) + 1e-300)).astype(np.float32)
+        return replace(means, variance=float(variance) + 1e-30, fit=fit)
 
-    def near(self, points: Array) -> tuple[Array, Array]:
-        """Each row's nearest few clusters, and its squared distances to their means."""
-        return self._search(points, min(N_NEAR_MEANS, len(self.points)))
+    def near(self, rows: Array, points: Array) -> tuple[Array, Array]:
+        """Each row's nearest few clusters, and its squared distances to their means, less any constant.
 
-    def with_one_more(self, mean: Array) -> Self:
-        """A cluster that came later, and whose shape is unknown."""
+        `points` are the rows, projected. They find the candidates, and whole rows settle a close call.
+        """
+        near, d2 = self._search(points, min(N_NEAR_MEANS, len(self.centres)))
+        if self.projection.axes is not None:
+            frame, tile = self.projection.frame, aligned_tile(len(self._in_lanes) // len(self.centres))
+            margin, rows = 2 * self.variance * _NEGLIGIBLE, as_float(self.projection.counted(rows))
+            _in_full(rows, frame.origin, 1 / frame.unit, self._in_lanes, margin, tile, tile.ravel(), near, d2)
+        return near, d2
+
+    def with_one_more(self, projection: Projection, rows: Array) -> Self:
+        """A cluster of these rows, whose shape is unknown."""
         return replace(
             self,
-            points=np.r_[self.points, mean[None]].astype(np.float32),
+            projection=projection,
+            centres=np.r_[self.centres, projection.framed(rows).mean(axis=0, keepdims=True)],
             log_priors=np.r_[self.log_priors, self.log_priors.min()].astype(np.float32),
-            say=np.pad(self.say, (0, 1)),
+            fit=np.pad(self.fit, (0, 1)),
         )
 
     @cached_property
     def _search(self) -> Lists:
-        return Lists(self.points)
+        return Lists(self.centres if self.projection.axes is None else self.centres @ self.projection.axes)
+
+    @cached_property
+    def _in_lanes(self) -> Array:
+        padded = np.pad(self.centres, ((0, 0), (0, -self.centres.shape[1] % WIDTH)))
+        table = aligned_tile(padded.size // WIDTH)
+        table[:] = padded.reshape(-1, WIDTH)
+        return table
+
+
+@compiled
+def _in_full(
+    rows: Array,
+    origin: Array,
+    factor: float,
+    table: Array,
+    margin: float,
+    tile: Array,
+    own: Array,
+    near: Array,
+    d2: Array,
+) -> None:
+    """Candidates within `margin` of the nearest are measured again. `own` is `tile` as one row."""
+    own[:] = 0
+    for i in range(len(rows) if d2.shape[1] > 1 else 0):
+        limit = d2[i, 0] + margin
+        if d2[i, 1] > limit:
+            continue
+        for j in range(rows.shape[1]):
+            value = np.float32((rows[i, j] - origin[j]) * factor)
+            own[j] = min(max(value, np.float32(-FARTHEST)), np.float32(FARTHEST))
+        for rank in range(d2.shape[1]):
+            if d2[i, rank] > limit:
+                d2[i, rank] = 1e37
+                continue
+            squares = splat(0.0)
+            for j in range(len(tile)):
+                offset = load(tile, j) - load(table, near[i, rank] * len(tile) + j)
+                squares = fma(offset, offset, squares)
+            d2[i, rank] = total(squares)

@@ -70,6 +70,12 @@ class Member(Value, name="graph-member"):
         return scores[:top]
 
     @property
+    def is_crowded(self) -> bool:
+        """Whether there may be more clusters than these micro-clusters can show."""
+        many = max(len(self.parts) // 4, 1)
+        return bool(self.scores().argmax() > many or self._by_cut(self.inside)[many] > 0.99)
+
+    @property
     def most_clusters(self) -> int:
         """That it can score."""
         return min(max(len(self.parts) // 2, 1), round(1.3 * tuning.MOST_TRACED))
@@ -142,6 +148,6 @@ def fitted_member(shared: tuple[NeighbourGraph, int], item: tuple[int, np.random
         tries = by_layout(graph, kept, counts, rng)
     for parts in tries:
         member = Member.of(parts)
-        if max(member.scores().argmax(), fewest) <= len(parts) / 4:
+        if not member.is_crowded and fewest <= len(parts) / 4:
             break
     return member

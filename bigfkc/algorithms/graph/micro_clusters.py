@@ -46,7 +46,7 @@ class MicroClusters(Value, name="graph-micro-clusters"):
     def links(self) -> Array:
         """Dense: the edges, which know the borders, and fainter links to all that lie near.
 
-        The faint links order the merges of parts that no edge joins, and keep specks from outlasting clusters.
+        The faint links order the merges of parts that no edge joins, and keep specks from lasting.
         """
         links, volume = sq_differences(self.means, self.means), self.volume.astype(np.float32)
         tiles, rank = [slice(at, at + _TILE) for at in range(0, len(self), _TILE)], min(4, len(self) - 1)

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph.familiarity import Familiarity, in_reaches
 from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Placement
 from bigfkc.algorithms.graph.means import N_NEAR_MEANS, Means
 from bigfkc.cluster_tree import ClusterTree
@@ -16,7 +17,6 @@ from bigfkc.numerics.lanes import compiled
 from bigfkc.values import Array
 
 N_LISTED = N_BLENDED * N_VOTES + N_NEAR_MEANS  # the most clusters that one row hears of
-_LEAST_FAMILIAR = 1e-3  # memberships are then all but equal, and float32 still tells which is largest
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,8 @@ class LandmarkModel(Model):
         return self.landmarks.blend(self.landmarks.locate(rows), self.leaf_layout)
 
     @abstractmethod
-    def with_cluster(self, tree: ClusterTree, mean: Array) -> Self:
-        """With the last leaf of this tree as a further cluster, which has no landmarks yet."""
+    def with_cluster(self, tree: ClusterTree, rows: Array) -> Self:
+        """With the last leaf of this tree as a further cluster of these rows, as yet without landmarks."""
 
     def leaves(self, placement: Placement, labels: Array) -> dict[str, Array]:
         leaves, landmarks = np.empty(len(labels), np.int32), self.landmarks
@@ -71,9 +71,7 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
     """
 
     means: Means
-    # The median and the 99th percentile of the fitted rows' squared distance from the data, in local reaches.
-    usual: float
-    unusual: float
+    familiarity: Familiarity
     judged: Trust | None
 
     @property
@@ -86,20 +84,29 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
     def shortlisted(self, rows: Array, count: int) -> Answer:
         return self._answer(rows, listing=count <= N_LISTED < self.n_clusters / 2)
 
-    def with_cluster(self, tree: ClusterTree, mean: Array) -> Self:
+    def with_cluster(self, tree: ClusterTree, rows: Array) -> Self:
         judged = self.judged and replace(self.judged, stability=np.r_[self.judged.stability, np.nan])
-        return replace(self, cluster_tree=tree, means=self.means.with_one_more(mean), judged=judged)
+        means = self.means.with_one_more(self.landmarks.projection, rows)
+        return replace(self, cluster_tree=tree, means=means, judged=judged)
 
     def _answer(self, rows: Array, *, listing: bool) -> Answer:
-        placement, means, k = self.landmarks.locate(rows), self.means, len(self.means.points)
-        with np.errstate(over="ignore"):
-            reaches = np.minimum(placement.farthest / placement.reach, np.float32(1e30))
+        placement, means, k = self.landmarks.locate(rows), self.means, len(self.means.centres)
+        reaches = in_reaches(placement)
         n, width = len(reaches), N_LISTED + 1 if listing else k
         u, d2 = np.empty((n, width), np.float32), np.empty((n, width), np.float32)
         listed, labels = np.empty((n * listing, N_LISTED), np.int32), np.empty(n, np.int32)
         votes = placement.nearest, placement.shares, self._clusters, self.landmarks.votes
-        posterior = *means.near(placement.points), means.log_priors, 0.5 / means.variance, means.say
-        fading = reaches, self.unusual, tuning.FADING**0.5 / np.log(self.unusual / self.usual)
+        # A row on a landmark has that landmark's own votes. Off it they are a guess, so the means say more.
+        off = placement.closest / np.maximum(placement.farthest, np.float32(1e-30))
+        say = np.float32(tuning.MEANS_SAY) + np.float32(tuning.MEANS_SAY_BETWEEN - tuning.MEANS_SAY) * off
+        posterior = (
+            *means.near(rows, placement.points),
+            means.log_priors,
+            0.5 / means.variance,
+            means.fit,
+            say,
+        )
+        fading = reaches, self.familiarity(placement, reaches)
         scratch = np.zeros(k, np.float32), np.empty(N_LISTED, np.int32), np.empty(N_NEAR_MEANS, np.float32)
         _memberships(*votes, *posterior, *fading, 1 / (self.m - 1), *scratch, u, d2, listed, labels)
         return Answer(d2, u, self.leaves(placement, labels), reaches, listed if listing else None)
@@ -119,10 +126,10 @@ def _memberships(
     to_means: Array,
     log_priors: Array,
     precision: float,
+    fit: Array,
     say: Array,
     reaches: Array,
-    unusual: float,
-    steepness: float,
+    familiarity: Array,
     power: float,
     p: Array,
     heard: Array,
@@ -143,11 +150,13 @@ def _memberships(
                     heard[used] = cluster
                     used += p[cluster] == 0
                     p[cluster] += share
-                    of_means += share * say[cluster]
+                    of_means += share * fit[cluster] * say[i]
 
-        best, total = np.float32(-1e30), np.float32(0)
+        best, least, total = np.float32(-1e30), to_means[i, 0], np.float32(0)
         for j in range(near_means.shape[1]):
-            posterior[j] = log_priors[near_means[i, j]] - precision * (to_means[i, j] - to_means[i, 0])
+            least = min(least, to_means[i, j])
+        for j in range(near_means.shape[1]):
+            posterior[j] = log_priors[near_means[i, j]] - precision * (to_means[i, j] - least)
             best = max(best, posterior[j])
         for j in range(near_means.shape[1]):
             posterior[j] = np.exp(posterior[j] - best) if posterior[j] > best - 30 else np.float32(0)
@@ -166,11 +175,7 @@ def _memberships(
         for j in range(used):
             p[heard[j]] = p[heard[j]] if power == 1 else max((p[heard[j]] / top) ** power, 1e-30)
             total += p[heard[j]]
-        familiarity = 1.0
-        if reaches[i] > unusual:
-            beyond = steepness * np.log(reaches[i] / unusual)
-            familiarity = max(np.exp(-beyond * beyond), _LEAST_FAMILIAR)
-        scale, floor = np.float32(familiarity / total), np.float32((1 - familiarity) / len(p))
+        scale, floor = familiarity[i] / total, (np.float32(1) - familiarity[i]) / np.float32(len(p))
 
         for j in range(u.shape[1]):
             u[i, j] = floor

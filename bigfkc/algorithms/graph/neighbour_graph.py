@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.dimension import is_thin
@@ -37,7 +38,12 @@ class NeighbourGraph:
 
         nearest, d2 = stages.once(f"{name}neighbours", search)
         spacing = (d2.mean(axis=1) + data.scatter + 1e-30).astype(np.float32)
-        return cls(data, nearest, spacing, _fuzzy_union(nearest, d2), is_thin(data.points))
+        edges = _fuzzy_union(nearest, d2)
+        # A few hundred centres cannot measure the density between many small islands, which the edges show.
+        thin = is_thin(data.points) and connected_components(edges > 0.01, directed=False)[0] < max(
+            50, n / 200
+        )
+        return cls(data, nearest, spacing, edges, thin)
 
     def walked(self, values: sparse.csr_array | Array, n_steps: int) -> sparse.csr_array | Array:
         """The mean of the values where a lazy random walk from each point ends."""

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
+from bigfkc.algorithms.graph.points import Points
 from bigfkc.neighbours.lists import Lists
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import unit_rows
@@ -22,6 +23,7 @@ _PILE = 4.0  # times the usual weight
 @dataclass(frozen=True, eq=False)
 class Partition:
     data: Coreset
+    origin: Array  # (n_points,): the number of each among the given points
     edges: sparse.csr_array
     reach: Array  # (n_points,): the squared distance at which ordinary rows lie from the data near each
     piled: Array  # (n_points,): heavy and alone, so that its own rows are its only neighbours
@@ -32,15 +34,15 @@ class Partition:
     @classmethod
     def of(
         cls,
-        data: Coreset,
+        points: Points,
         graph: NeighbourGraph,
         votes: sparse.csr_array,
         part_of: Array,
         layout: Array | None,
     ) -> Self:
-        reach = graph.usual_spacing()
+        data, reach = points.data, graph.usual_spacing()
         piled = (data.weights >= _PILE * np.median(data.weights)) & (graph.spacing > _PILE * reach)
-        return cls(data, graph.edges, reach, piled, votes, part_of, layout)
+        return cls(data, points.origin, graph.edges, reach, piled, votes, part_of, layout)
 
     @property
     def n_clusters(self) -> int:
@@ -54,7 +56,7 @@ class Partition:
         return np.minimum.reduceat(np.where(top, votes.indices, self.n_clusters), votes.indptr[:-1])
 
     def smoothed(self, graph: NeighbourGraph) -> Self:
-        """Each point takes on its neighbours' votes, unless that would cost its cluster half of its points."""
+        """Each point takes on its neighbours' votes, unless its cluster would lose half of its points."""
         walked = replace(self, votes=graph.walked(self.votes, tuning.SMOOTHING_STEPS))
         stayed = np.bincount(self.labels, walked.labels == self.labels) > np.bincount(self.labels) / 2
         if stayed.all():
@@ -62,19 +64,22 @@ class Partition:
         moves = sparse.diags_array(stayed[self.labels].astype(np.float32))
         return replace(self, votes=self.votes + moves @ (walked.votes - self.votes))
 
-    def with_groups(self, groups: list[Coreset], share: float, rng: np.random.Generator) -> Self:
-        """Each remote group becomes a cluster and a micro-cluster. The points so far have `share` of the weight."""
+    def with_groups(
+        self, points: Points, groups: list[Array], share: float, rng: np.random.Generator
+    ) -> Self:
+        """Each group of `points` becomes a cluster, of one micro-cluster. The rest weigh `share`."""
         if not groups:
             return self
-        more, sizes = Coreset.joined(groups), list(map(len, groups))
+        more, sizes = points.data[np.concatenate(groups)], list(map(len, groups))
         group_of, layout = np.repeat(np.arange(len(groups)), sizes), self.layout
         if layout is not None:
             aside = unit_rows(rng.standard_normal((len(groups), layout.shape[1]))) * 2 * np.abs(layout).max()
             layout = np.r_[layout, aside].astype(np.float32)
-        reach = np.maximum([_spacing(group) for group in groups], np.median(self.reach))
+        reach = np.maximum([_spacing(points.data[group]) for group in groups], np.median(self.reach))
         n_parts = self.part_of.max() + 1 if self.layout is None else len(self.layout)
         return type(self)(
             Coreset.joined([self.data.reweighted(share), more]),
+            np.r_[self.origin, points.origin[np.concatenate(groups)]],
             sparse.block_diag([self.edges, sparse.csr_array((len(more),) * 2, dtype=np.float32)], "csr"),
             np.r_[self.reach, reach[group_of]].astype(np.float32),
             np.r_[self.piled, np.less(sizes, _NEAR)[group_of]],

@@ -23,13 +23,14 @@ class Points:
 
     data: Coreset  # the weights sum to 1, and the scatter includes what the projection leaves out
     spread: Array  # where the graph sees them: each value is spread over its step
+    origin: Array  # the number of each among the given points
 
     def __len__(self) -> int:
         return len(self.data)
 
     def __getitem__(self, index: Array | slice) -> Self:
         part = self.data[index]
-        return type(self)(part.reweighted(1 / part.weights.sum()), self.spread[index])
+        return type(self)(part.reweighted(1 / part.weights.sum()), self.spread[index], self.origin[index])
 
     @property
     def seen(self) -> Coreset:
@@ -54,7 +55,7 @@ def projected(
     unit = projection.frame.unit
     distinct = Coreset(np.concatenate(placed), weights, np.concatenate(left_out) + scatter / unit / unit)
     spread = distinct.points if steps_are_gaps else spread_over_steps(distinct, rng)
-    return projection, Points(distinct, spread), place_of
+    return projection, Points(distinct, spread, first), place_of
 
 
 def _distinct(points: Array) -> tuple[Array, Array]:

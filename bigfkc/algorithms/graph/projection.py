@@ -50,6 +50,9 @@ class Projection(Value, name="graph-projection"):
         placed, lengths = self._products(rows)
         return placed, np.maximum(lengths - sq_lengths(placed), 0)
 
+    def framed(self, rows: Array) -> Array:
+        return self.frame(self.counted(rows))
+
     def counted(self, rows: Array) -> Array:
         return rows if self.columns is None else rows[:, self.columns]
 

@@ -1,7 +1,7 @@
 """The graph kernel's models of earlier releases, which label as they always did.
 
-They measure d²(x, c) = Σ_l z_l d²(l, c) + remoteness(x) over a row's landmarks, and take the memberships of fuzzy
-c-means. The leaves' features and the centres only ever served to give d²(l, c), so loading keeps that table.
+They measure d²(x, c) = Σ_l z_l d²(l, c) + remoteness(x) over a row's landmarks, and take the memberships of
+fuzzy c-means. Their features and centres only served to give d²(l, c), so loading keeps just that table.
 """
 
 from dataclasses import dataclass, replace
@@ -84,7 +84,7 @@ class DistancesWithTree(LandmarkModel, name="landmark-distances-with-tree"):
         u = memberships(d2 := self._distances.from_placement(placement), self.m)
         return Answer(d2, u, self.leaves(placement, u.argmax(axis=1).astype(np.int32)), placement.farthest)
 
-    def with_cluster(self, tree: ClusterTree, mean: Array) -> Self:
+    def with_cluster(self, tree: ClusterTree, rows: Array) -> Self:
         table = np.pad(self.of_leaves, (0, 1), constant_values=max(2, np.median(self.of_leaves)))
         table[-1, -1] = 0
         return replace(self, cluster_tree=tree, of_leaves=table)

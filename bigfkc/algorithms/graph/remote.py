@@ -28,7 +28,7 @@ class RemoteGroups:
 
     @classmethod
     def of(cls, data: Coreset, fewest: int, rng: np.random.Generator) -> Self:
-        """None are set aside if that would leave too little of a bulk, or too few points for `fewest` clusters."""
+        """None are set aside if that would leave little of a bulk, or fewer than `fewest` points."""
         centres, centre_of = cells_of(data, _CENTRES, rng)
         group_of = _light_and_apart(centres)[centre_of]
         remote = group_of >= 0

@@ -1,4 +1,4 @@
-"""Which points the ensemble is fitted on. Copies and threads vanish in a thinner sample, and clusters do not."""
+"""Which points the members see. Copies and threads vanish in a thinner sample, and clusters do not."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from bigfkc.algorithms.graph.ensemble import Ensemble
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
 from bigfkc.algorithms.graph.points import Points
 from bigfkc.algorithms.graph.request import Request
+from bigfkc.neighbours.condensing import cells_of
 from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.numerics.components import components
 from bigfkc.numerics.coreset import Coreset
@@ -27,6 +28,7 @@ class Sample:
     ensemble: Ensemble
     reason: str
     structured: bool  # False if it shows no clusters
+    apart: bool = False  # whether next to no edge joins the best-scoring clusters
 
 
 def fitted_on_a_sample(points: Points, request: Request, rng: np.random.Generator) -> Sample:
@@ -43,17 +45,18 @@ def fitted_on_a_sample(points: Points, request: Request, rng: np.random.Generato
             found = ensemble(merged, size, "merged ")
             if found.structured or (request.told and len(merged) > 8 * request.fewest):
                 return Sample(merged, found, "near copies count as one", found.structured)
-    elif clump := _clump_size(distances):
-        few = points[: max(2 * n // clump, _FEWEST_THINNED)]
-        if _POINTS_PER_CLUSTER * request.fewest <= len(few) < n / 2:
-            found = ensemble(few, size, "thinned ")
-            if _settles(found):
-                return Sample(few, found, f"rows lie in clumps or threads of about {clump}", True)
+    else:
+        clump = _clump_size(distances)
+        count = max(2 * n // clump, _FEWEST_THINNED)
+        if _POINTS_PER_CLUSTER * request.fewest <= count < n / 2:
+            few = _first_of_each(points, cells_of(points.seen, count, rng)[1])
+            if _settles(found := ensemble(few, size, "thinned "), tuning.APART_THINNED):
+                return Sample(few, found, f"rows lie in clumps or threads of about {clump}", True, True)
 
     if n > 2 * tuning.FIRST_POINTS >= 8 * _POINTS_PER_CLUSTER * request.fewest:
         few = points[: tuning.FIRST_POINTS]
-        if _settles(found := ensemble(few, 1, "first ")):
-            return Sample(few, found.grown(min(size, 3)), "no edge of note joins the clusters", True)
+        if _settles(found := ensemble(few, 1, "first "), tuning.APART):
+            return Sample(few, found.grown(min(size, 3)), "no edge of note joins the clusters", True, True)
     found = ensemble(points, size, "")
     return Sample(points, found, "all the distinct points", found.structured)
 
@@ -64,13 +67,14 @@ def _ensemble(points: Points, size: int, name: str, request: Request, rng: np.ra
     return Ensemble.of(graph, size, request, name, int(rng.integers(2**62)))
 
 
-def _settles(ensemble: Ensemble) -> bool:
+def _settles(ensemble: Ensemble, crossing: float) -> bool:
     """Whether the clusters lie apart, and have enough points to show that they have no parts."""
     request = ensemble.request
     k = request.fewest if request.told else int(ensemble.scores(np.inf).argmax())
-    return max(request.fewest, 2) <= k <= len(
-        ensemble.graph.data
-    ) / _POINTS_PER_CLUSTER and ensemble.are_apart(k)
+    return (
+        max(request.fewest, 2) <= k <= len(ensemble.graph.data) / _POINTS_PER_CLUSTER
+        and ensemble.crossing(k) <= crossing
+    )
 
 
 def _radius_of_copies(distances: Array) -> float | None:
@@ -86,18 +90,21 @@ def _radius_of_copies(distances: Array) -> float | None:
 def _without_copies(points: Points, radius: float, rng: np.random.Generator, stages: Stages) -> Points:
     nearest, d2 = InvertedFile.of(points.spread, 2, rng, stages).among(points.spread, 8, stages)
     close = d2 <= radius**2
-    group = components(np.c_[np.nonzero(close)[0], nearest[close]], len(points))
-    first = np.sort(np.unique(group, return_index=True)[1])
-    data, weights = points.data[first], np.bincount(group, points.data.weights)[group[first]]
-    return Points(Coreset(data.points, weights, data.scatter), points.spread[first])
+    return _first_of_each(points, components(np.c_[np.nonzero(close)[0], nearest[close]], len(points)))
+
+
+def _first_of_each(points: Points, group_of: Array) -> Points:
+    first = np.sort(np.unique(group_of, return_index=True)[1])
+    data, weights = points.data[first], np.bincount(group_of, points.data.weights)[group_of[first]]
+    return Points(Coreset(data.points, weights, data.scatter), points.spread[first], points.origin[first])
 
 
 def _clump_size(distances: Array) -> int:
-    """The last rank of neighbour at which the data fills few dimensions, and half of what it does farther out."""
+    """Twice the last rank at which the data fills few dimensions, and half of what it does farther out."""
     if not len(distances):
-        return 0
+        return 1
     ranks = np.unique(np.geomspace(2, distances.shape[1] // 2, 16).astype(int))
     filled = dimensions(distances, ranks)
     farther = np.maximum.accumulate(filled[::-1])[::-1]
     clumped = ranks[(filled < farther / 2) & (ranks <= distances.shape[1] // 4)]
-    return int(2 * clumped[-1]) if len(clumped) and filled.min() < 3 else 0
+    return int(2 * clumped[-1]) if len(clumped) and filled.min() < 3 else 1

@@ -43,12 +43,12 @@ def _by_chance(n_terms: Array, n_points: int) -> Array:
     return (n_terms + 4 * np.sqrt(2 * n_terms)) / n_points + 0.01
 
 
-def spread_over_steps(data: Coreset, rng: np.random.Generator) -> Array:
-    """The points, with each value spread evenly over its step if neighbours cannot reach across it."""
+def spread_over_steps(data: Coreset, rng: np.random.Generator, *, always: bool = False) -> Array:
+    """The points, with each value spread evenly over its step, if neighbours cannot reach across it."""
     if len(data) <= 2 * tuning.NEIGHBOURS:
         return data.points
     spread = data.points
-    radius = np.median(sorted_distances(data.points, tuning.NEIGHBOURS)[:, -1])
+    radius = 0 if always else np.median(sorted_distances(data.points, tuning.NEIGHBOURS)[:, -1])
     for column, values in enumerate(np.sort(data.points[:_INSPECTED], axis=0).T):
         gaps = np.diff(values)
         if gaps.any() and (step := np.quantile(gaps[gaps > 0], 0.5, method="lower")) > radius:

@@ -1,4 +1,4 @@
-"""The tree: micro-clusters merge along their links inside a cluster, and clusters then merge by their means."""
+"""The tree: micro-clusters merge along their links inside a cluster, and then clusters by their means."""
 
 import numpy as np
 

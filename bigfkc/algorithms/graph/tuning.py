@@ -16,7 +16,8 @@ REMOTE_ROWS = 8  # fewer are outliers
 # Sample sizes
 COPY_GAP = 40.0  # copies lie this many times nearer to each other than to any other point
 FIRST_POINTS = 10_000  # if these show clusters that no edge joins, the other points are not needed
-APART = 2e-4  # the share of the edges that may cross between such clusters
+# The share of the neighbours that may lie across such clusters, and across those of a thinned sample.
+APART, APART_THINNED = 2e-4, 5e-3
 
 # Members
 MEMBERS, REFERENCE_MEMBERS = 8, 3
@@ -27,8 +28,8 @@ MICRO_CLUSTERS = 600, 1400, 3000  # the next is tried while they are too few for
 MOST_TRACED = 1000  # more clusters than this are compact ones, from k-means
 LAYOUT_LINKS, FAINT_LINKS = 0.4, 1e-3  # beside the graph's own edges
 VOLUME_POWER = 1.2  # at 1 the merges are blind to size, and specks outlast real clusters
-# Shares of a mean cluster's weight, below which a group joins a neighbour. The second holds where the data has
-# more clusters than were asked for, so that those few go to the large groups.
+# Shares of a mean cluster's weight, below which a group joins a neighbour. The second holds where the data
+# has more clusters than were asked for, so that those few go to the large groups.
 SPECK, MINOR = 0.02, 0.2
 
 # The number of clusters
@@ -36,13 +37,16 @@ MASS_POWER, SUPPORT_POWER, INSIDE_POWER, REST_POWER = 1.12, 3.0, 2.0, 1.6  # see
 LEAST_REST = 0.15
 LONG_LIFE = 7.0  # lives are shortened to below this, or any groups of clusters would outscore the clusters
 RIVALRY = 0.1  # a number that scores this much less, in logarithms, is e times less likely
+FAINT = 0.3  # the least score of 60 clusters or more; fewer need less, in proportion
 BEYOND_CHANCE = 1.5  # a score that data without clusters does not reach
 LEAST_EXCESS = 1.5  # of the scores over the reference's; more for few points, where chance gives more
 CLEAR_STABILITY = 0.85
 
 # Memberships
 SMOOTHING_STEPS = 2  # of a random walk on the graph, over which the votes are averaged
-MEANS_SHARE = 0.45  # below a half, so that the means never overrule a unanimous vote
+# The means' share in the memberships of a row that is a landmark, and of one between landmarks. The first is
+# below a half, so that they never overrule a fitted point's unanimous votes.
+MEANS_SAY, MEANS_SAY_BETWEEN = 0.45, 0.8
 FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
 BORDER_POINTS, INNER_POINTS = 4, 24  # that one landmark stands for
 

@@ -3,9 +3,12 @@
 The points in a cylinder through any log-concave blob have one mode along its axis, so a dip is evidence.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from bigfkc.algorithms.graph.members import Member
+from bigfkc.algorithms.graph.steps import spread_over_steps
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.values import Array
@@ -16,6 +19,7 @@ _SIGNIFICANT, _SHALLOWEST = 3.5, 0.15  # standard errors; a share of the lower p
 
 def has_valley(data: Coreset, member: Member) -> bool:
     data, part_of, merges = data[:_MOST_POINTS], member.parts.of_points[:_MOST_POINTS], member.merges
+    data = replace(data, points=spread_over_steps(data, np.random.default_rng(0), always=True))
     for step in range(len(merges.pairs))[: -_SPLITS - 1 : -1]:
         group = merges.groups(step)[part_of]
         one, other = (group == name for name in merges.pairs[step])
@@ -33,8 +37,7 @@ def has_valley(data: Coreset, member: Member) -> bool:
 
 
 def _dips(values: Array, weights: Array, span: Array) -> bool:
-    # Bins are much wider than the values' own steps, or whole numbers would seem to have valleys.
-    n_bins = int(min(np.clip(len(values) ** 0.4 / 1.2, 6, 24), len(np.unique(values.round(4))) / 3 + 1))
+    n_bins = int(np.clip(len(values) ** 0.4 / 1.2, 6, 24))
     effective = weights * (weights.sum() / (weights @ weights))  # as so many rows of weight 1
     counts = np.histogram(values, n_bins, tuple(span), weights=effective)[0]
     rim = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])

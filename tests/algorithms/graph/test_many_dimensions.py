@@ -143,4 +143,5 @@ def test_keeping_the_top_memberships_changes_no_figure(tmp_path):
     assert_allclose(top.memberships[:], -np.sort(-full.memberships[:])[:, :3], atol=1e-5)
     chosen = np.take_along_axis(full.memberships[:], top.membership_clusters[:], axis=1)
     assert_allclose(top.memberships[:], chosen, atol=1e-5)
-    assert top.report["indices"] == pytest.approx(full.report["indices"], rel=1e-4)
+    for name, value in full.report["indices"].items():
+        assert top.report["indices"][name] == (value and pytest.approx(value, rel=1e-4))

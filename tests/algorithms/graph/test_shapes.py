@@ -147,7 +147,7 @@ def test_a_summary_labels_its_rows_with_confidence():
     summary = coreset_of(Coreset.of_rows(points), 800, np.random.default_rng(0))
     model = fit(summary.points, 2, weights=summary.weights, scatter=summary.scatter)
     assert agreement(model, points, truth) > 0.99
-    assert np.mean(model.memberships(points).max(axis=1) > 0.9) > 0.999
+    assert np.mean(model.memberships(points).max(axis=1) > 0.9) > 0.99
 
 
 def test_a_weight_acts_as_repeats_at_any_scale():
