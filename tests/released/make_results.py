@@ -125,6 +125,7 @@ def write_results(first_release):
     for name, (options, phase) in UNFINISHED.items():
         stopped[name] = {"input": "x.zarr", "options": {"n_clusters": 3, **options}}
         bigfkc.cluster("x.zarr", f"results/{name}-whole", 3, **options)
+        phase = "fitting" if phase == "folding" and not first_release else phase  # it has a single batch
         with suppress(KeyboardInterrupt):
             bigfkc.cluster("x.zarr", f"results/{name}", 3, workers=1, progress=StopIn(phase), **options)
     types = {

@@ -39,7 +39,7 @@ def by_layout(
 
 
 def _nodes(nearest: Array, seeds: Array) -> Array:
-    """Each point joins the node of its nearest neighbour that has one, beginning with a node for each seed."""
+    """Each point joins the node of its nearest neighbour that has one. Each seed begins a node."""
     node_of = np.full(len(nearest), -1, np.int32)
     node_of[seeds] = np.arange(len(seeds))
     while len(left := np.flatnonzero(node_of < 0)):

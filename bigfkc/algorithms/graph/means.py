@@ -5,10 +5,11 @@ Landmarks only know what lies around them. The means also know which clusters a 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.projection import Projection
 from bigfkc.neighbours.lists import Lists
 from bigfkc.numerics.centring import FARTHEST, as_float
@@ -42,7 +43,7 @@ class Means(Value, name="graph-means"):
         mass, step = np.bincount(labels, data.weights), max(1, _TILE_VALUES // rows.shape[1])
         shares = indicator(labels, data.weights / mass[labels])
         tiles = (slice(first, first + step) for first in range(0, len(data), step))
-        centres = sum(shares[tile].T @ projection.framed(rows[origin[tile]]) for tile in tiles)
+        centres: Any = sum(shares[tile].T @ projection.framed(rows[origin[tile]]) for tile in tiles)
         means = cls(
             projection, centres, np.log(mass).astype(np.float32), np.inf, np.ones(len(mass), np.float32)
         )
@@ -55,6 +56,7 @@ class Means(Value, name="graph-means"):
         towards = centres[near[np.arange(len(near)), rivals]] - centres[labels]
         along = np.einsum("ij,ij->i", projection.framed(rows) - centres[labels], towards).astype(np.float64)
         variance = np.average(along**2 / (sq_norms(towards) + 1e-30), weights=data.weights)
+        variance *= 1 if projection.axes is None else tuning.HEAVY_TAILS
         doubts, errors = (
             np.bincount(labels, data.weights * each, len(mass)) for each in (2 * doubt[few] + 1e-3, mistaken)
         )

@@ -57,8 +57,9 @@ class RemoteGroups:
             choices.append(Choice("remote groups", n_kept, reason))
             doubts *= k > 1
         if n_left := n_real - n_kept:
+            left = rows[n_kept:n_real].sum()
             doubts.append(
-                f"{n_left} small, distant group{'s' * (n_left > 1)} of about {rows[n_kept:n_real].sum():,.0f} "
+                f"{n_left} small, distant group{'s' * (n_left > 1)} of about {left:,.0f} "
                 "rows in all got no cluster, and will score as outliers. Raise -k, or leave it out."
             )
         sweep = {name: scores + np.array([n_kept, 0]) for name, scores in count.notes.learned.items()}

@@ -47,6 +47,7 @@ SMOOTHING_STEPS = 2  # of a random walk on the graph, over which the votes are a
 # The means' share in the memberships of a row that is a landmark, and of one between landmarks. The first is
 # below a half, so that they never overrule a fitted point's unanimous votes.
 MEANS_SAY, MEANS_SAY_BETWEEN = 0.45, 0.8
+HEAVY_TAILS = 1.4  # wide rows stray farther than a Gaussian's do, as if their variance were this much more
 FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
 BORDER_POINTS, INNER_POINTS = 4, 24  # that one landmark stands for
 
