@@ -110,6 +110,15 @@ class LabelOptions(ResourceOptions):
     columns: Names | None = _option(
         None, "A,B", "Columns or variables to use, also as at:hour. Default: the numbers."
     )
+    text: str | None = _option(None, "COLUMN", "A column of texts, to embed and cluster by meaning.")
+    embed: Annotated[str | None, _AsText] = _option(
+        None, "MODEL", "An ONNX model for --text: a Hugging Face name or a folder. Default: all-MiniLM-L6-v2."
+    )
+    batch: str | None = _option(
+        None,
+        "COLUMN",
+        "A column of batches, sites or dates, whose differences are removed cluster by cluster.",
+    )
     feature_dim: str | None = _option(None, "NAME", "The axis that holds the features. Default: the last.")
     weights: Any = _option(None, "NAME", "A column or array of row weights.")
     mask: Annotated[str | None, _AsText] = _option(
@@ -207,11 +216,11 @@ class Options(LabelOptions):
     prototypes: Annotated[Literal["summary", "medoids"], _AnyCase] = _option(
         "summary", "NAME", "What sp and online carry: summary (the default), or medoids as in the papers."
     )
-    scale: Annotated[Literal["none", "standard", "robust", "auto"] | None, _AnyCase] = _option(
+    scale: Annotated[Literal["none", "standard", "robust", "auto", "counts"] | None, _AnyCase] = _option(
         None,
         "HOW",
-        "none (an array's default), standard, robust, or auto, which tames heavy tails. A table's default is "
-        "auto for the graph kernel, else standard.",
+        "none (an array's default), standard, robust, auto, which tames heavy tails, or counts (the default "
+        "for raw counts in AnnData). A table's default is auto for the graph kernel, else standard.",
     )
     all_columns: bool = _option(False, "", "Use categories and timestamps too, but no ids or free text.")
     exclude: Names | None = _option(None, "A,B", "Columns or variables to leave out.")

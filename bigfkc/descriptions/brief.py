@@ -7,6 +7,7 @@ import numpy as np
 from bigfkc.descriptions.naming import names_of
 from bigfkc.descriptions.wording import Trait, as_cell, direction_of, feature_labels, features_name, numbered
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.preparation.normalise import Normalise
 from bigfkc.jobs.result import Result, model_at_hand
 from bigfkc.metrics.indices import thinned
 from bigfkc.storage.source import PERIODS
@@ -28,14 +29,16 @@ def largest_names(result: Result, count: int = 5) -> dict[int, str]:
     ]
     given = dict(enumerate(report.get("names") or ()))
     unnamed = [cluster for cluster in largest if given.get(cluster) is None]
-    can_tell = unnamed and statistics.feature_sums.size and model_at_hand(result)
-    made = names_of(dict(_traits(result, unnamed))) if can_tell else {}
+    has_means = statistics.feature_sums.size and not report.get("embedding")  # whose dimensions say nothing
+    made = names_of(dict(_traits(result, unnamed))) if unnamed and has_means and model_at_hand(result) else {}
     return {cluster: name for cluster in largest if (name := made.get(cluster, given.get(cluster)))}
 
 
 def _traits(result: Result, clusters: list[int]) -> Iterator[tuple[int, list[Trait]]]:
     fitted, statistics = result.model, result.statistics
     means, spread = fitted.feature_means(statistics.feature_means), _spread_within(fitted)
+    if counts := fitted.preparation.step(Normalise):  # as if every cluster had the same depth
+        means = means * counts.usual_sum / np.maximum(means.sum(axis=1, keepdims=True), 1e-30)
     names = fitted.feature_names or numbered(features_name(result.options), fitted.n_features)
     labels = feature_labels(names, on_grid=result.labels.ndim > 1)
     for cluster in clusters:

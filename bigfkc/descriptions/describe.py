@@ -50,7 +50,8 @@ def describe(
     -------
     What `bigfkc describe --json` prints. Under "clusters" is an entry for each cluster, in order, with its
     `name`, `size`, `share`, `stability`, `certainty`, `traits`, and its `typical`, `borderline` and
-    `outlying` rows; on a projected grid also its `area_m2`. Under "structure" is the fit's verdict, and under
+    `outlying` rows; on a projected grid also its `area_m2`, and with `batch` its `batches`.
+    Under "structure" is the fit's verdict, and under
     "warnings" anything that limits the description.
     """
     opened = open_result(result)
@@ -82,6 +83,7 @@ def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any
         {cluster: figures[own] for cluster, own in own_numbers.items()} if figures else {}
         for figures in map(result.report.get, ("names", "stability"))
     )
+    mixes = result.report.get("batch_shares") or {}
     made = names_of({c: own for c, own in enumerate(traits) if sizes[c] and given.get(c) is None})
     return [
         {
@@ -90,6 +92,7 @@ def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any
             "size": size,
             "share": size / max(1, int(sizes.sum())),
             **({} if area is None else {"area_m2": size * area}),
+            **({"batches": _mix(mixes, own_numbers.get(cluster))} if mixes else {}),
             "stability": stabilities.get(cluster),
             "certainty": evidence.picks.certainty(level, cluster, size) if has_certainty[cluster] else None,
             "traits": traits[cluster],
@@ -97,6 +100,14 @@ def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any
         }
         for cluster, size in enumerate(sizes.tolist())
     ]
+
+
+def _mix(shares: dict[str, list[float | None]], cluster: int | None) -> dict[str, float] | None:
+    """The batches of one of the result's own clusters, the largest share first."""
+    if cluster is None:
+        return None
+    own = {name: share for name, by_cluster in shares.items() if (share := by_cluster[cluster])}
+    return dict(sorted(own.items(), key=lambda item: -item[1])) or None
 
 
 def certainty_caveat(found: Survey, level: int) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.smallest import Smallest, uniform_draws
 from bigfkc.descriptions.stored_clusters import read_rows
-from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
 from bigfkc.metrics.statistics import HISTOGRAM_BINS
 from bigfkc.runtime.executor import check_stopped
@@ -28,7 +28,7 @@ _STEPS = 2**20  # certainties are summed as whole numbers of these, so that no g
 _SAMPLE = (0, "sample")
 
 Purpose = tuple[int, str]  # a level and a kind of example
-Evaluate = Callable[[Array], tuple[Array, Array]]  # from rows to their squared distances and memberships
+Evaluate = Callable[[Usable], tuple[Array, Array]]  # from rows to their squared distances and memberships
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,12 +162,13 @@ class Picker:
             if u is None:
                 return {}, scores
             return {level: levels.certainties(level, clusters, u, owners) for level in levels.tables}, scores
-        values, distances = retried(source.read)(box).values, np.empty(len(usable))
+        read, distances = retried(source.read)(box), np.empty(len(usable))
+        rows = Usable.of(read, source.layout, np.ones(box.size), np.arange(box.size))
         certainties = {level: np.empty(len(usable), np.float32) for level in levels.tables}
-        step = max(1, _TILE_VALUES // max(min(values.shape[1], 2048), levels.n_own))
+        step = max(1, _TILE_VALUES // max(min(source.layout.n_features, 2048), levels.n_own))
         for span in (slice(first, first + step) for first in range(0, len(usable), step)):
             check_stopped()
-            d2, shares = self.evaluate(values[usable[span]])
+            d2, shares = self.evaluate(rows[usable[span]])
             distances[span] = np.take_along_axis(d2, shares.argmax(axis=1)[:, None], axis=1)[:, 0]
             for level, own in certainties.items():
                 own[span] = levels.certainties(level, clusters[span], shares)

@@ -4,8 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.wording import features_name, numbered
+from bigfkc.engine.preparation.normalise import scaled_counts
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs.origin import selection_of
 from bigfkc.jobs.result import Result
@@ -23,6 +26,8 @@ class NamedArray:
     source: Source
     name: str = "feature"
     genes: bool = False
+    counts: bool = False
+    picks: list[int] | None = None  # of the genes, whose rows are still read whole for their sums
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -41,6 +46,14 @@ class NamedArray:
             self.names, rows, values, self.genes or layout.sparse_density is not None, layout.kinds
         )
 
+    def described(self, measures: Measures) -> Measures:
+        """Counts are normalised, or a cluster of deeply sequenced cells would have every gene as a marker."""
+        if not (self.counts or self.source.layout.holds_counts):
+            return measures.without_categories()
+        values, picks = scaled_counts(measures.values).log1p(), self.picks or slice(None)
+        names = np.array(measures.names, object)[picks].tolist()
+        return replace(measures, names=names, values=values[:, picks], abundances=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Subjects:
@@ -53,8 +66,12 @@ class Subjects:
 
 def clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
     cells = hasattr(data, "obs_names") or source.layout.name.endswith(".h5ad")
+    counts = any(
+        (choice["name"], choice["value"]) == ("scale", "counts") for choice in result.report["choices"]
+    )
+    genes = _holds_genes(result.options["array"] or "X" * cells)
     return NamedArray(
-        source, features_name(result.options), _holds_genes(result.options["array"] or "X" * cells)
+        source, features_name(result.options), genes, counts or result.options.get("scale") == "counts"
     )
 
 
@@ -99,8 +116,11 @@ def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[st
 def _features(result: Result, data: Any, names: list[str], columns: list[str]) -> NamedArray:
     """Some bands or genes, whether or not they were clustered."""
     known: list[str] = []
-    own = replace(selection_of(result), columns=None, weights=None, all_columns=False, exclude=())
+    own = replace(selection_of(result), columns=None, weights=None, all_columns=False, exclude=(), text=None)
     for selection in (own, Selection(array="X")):
+        with suppress(InputError):
+            if (whole := open_source(data, selection)).layout.holds_counts:
+                return NamedArray(whole, picks=positions(names, whole.layout.feature_names or ()))
         with suppress(InputError):
             return NamedArray(open_source(data, replace(selection, columns=tuple(names))))
         with suppress(InputError):

@@ -19,19 +19,26 @@ from bigfkc.descriptions.stored_clusters import StoredClusters
 from bigfkc.descriptions.subjects import NamedArray, Subjects, clustered_array, named_array, subjects_of
 from bigfkc.descriptions.wording import features_name, numbered
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.label import EMBEDDING
+from bigfkc.engine.preparation.normalise import Normalise
+from bigfkc.engine.reading import Usable
+from bigfkc.engine.run import knowing_batches
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
-from bigfkc.jobs.origin import clustered_input
+from bigfkc.jobs.origin import clustered_input, selection_of
 from bigfkc.jobs.result import Result, model_at_hand
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.runtime.progress import Progress, log
 from bigfkc.runtime.schedulers import Resources
+from bigfkc.storage.aligned import aligned
+from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult
+from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.location import locate
-from bigfkc.storage.source import Source
+from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
@@ -74,6 +81,9 @@ def survey(
         picker = Picker(stored.arrays, levels, 1)
         with scanning(describing_memory(result, picker, None, [], Subjects(), for_page=True)) as scan:
             return _without_input(result, stored, levels, picker.picks(scan), fault)
+    if embedding := result.report.get("embedding"):
+        source = open_source(result.store.location, Selection(array=EMBEDDING.name))
+        using = using or [embedding["column"]]
     clustered = clustered_array(result, data, source)
     subjects = subjects_of(result, data, clustered, using)
     own_map = named_array(data, OWN_MAP, source) if for_page else None
@@ -81,11 +91,14 @@ def survey(
     width = sum(array.row_values for array in arrays) + len(subjects.columns)
     sampled = max(FEWEST_SAMPLED, min(SAMPLE_ROWS, SAMPLE_VALUES // width) // levels.finest)
     picker = Picker(stored.arrays, levels, sampled)
-    if not {"memberships", "outlier_scores"} <= set(stored.arrays) and (fitted := model_at_hand(result)):
+    evaluates = not {"memberships", "outlier_scores"} <= set(stored.arrays)
+    if (fitted := model_at_hand(result) if evaluates or for_page else None) and evaluates:
         picker = replace(picker, evaluate=partial(_evaluate, fitted))
 
     with scanning(describing_memory(result, picker, source, arrays, subjects, for_page=for_page)) as scan:
-        with _scan_of(source if picker.evaluate else scan.source, scan.blocks, scan) as over:
+        fitted, modelled = _as_modelled(result, fitted, data, source, scan) if fitted else (None, source)
+        picker = replace(picker, evaluate=partial(_evaluate, fitted) if fitted and evaluates else None)
+        with _scan_of(modelled if picker.evaluate else scan.source, scan.blocks, scan) as over:
             picks = picker.picks(over)
         sample, mapped = _sample(picks), _mapped(picks) if for_page else np.arange(0)
         measured = np.union1d(sample.rows, picks.example_rows)
@@ -98,9 +111,35 @@ def survey(
                     counts = zip(array.names, missing_counts(over).tolist(), strict=True)
                     missing = {name: count for name, count in counts if count}
         columns = _columns(subjects, scan, measured, np.union1d(picks.example_rows, sample.rows[mapped]))
-    described = [measures[array].without_categories() for array in subjects.arrays]
+        points = None
+        if for_page and fitted and modelled is not source and len(mapped):
+            with _scan_of(modelled, reading_blocks(modelled), scan) as over:
+                rows = over.gather("reading the map's rows", np.sort(sample.rows[mapped]))
+            points = fitted.preparation.of(rows)[np.searchsorted(rows.numbers, sample.rows[mapped])]
+    described = [array.described(measures[array]) for array in subjects.arrays]
     evidence = Evidence(levels, picks, sample, described, columns)
-    return Survey(evidence, stored, measures.get(clustered), measures.get(own_map), mapped, missing=missing)
+    return Survey(evidence, stored, measures.get(clustered), measures.get(own_map), mapped, points, missing)
+
+
+def _as_modelled(
+    result: Result, fitted: Fitted, data: Any, source: Source, scan: Scan
+) -> tuple[Fitted, Source]:
+    """The rows with the model's genes and their own batches, and the model with those batches' offsets."""
+    counts, names = fitted.preparation.step(Normalise), fitted.feature_names
+    if (
+        counts
+        and names
+        and source.layout.feature_names not in (None, names)
+        and not result.options["columns"]
+    ):
+        source = aligned(source, names, counts.genes)
+    if batch := result.options.get("batch"):
+        source = source.described(keeps_missing=fitted.imputes, as_counts=bool(counts))
+        source = with_batches(data, source, selection_of(result), batch)
+        if "fit" in result.header:
+            with _scan_of(source, reading_blocks(source), scan) as over:
+                fitted = knowing_batches(fitted, over)
+    return fitted, source
 
 
 def _without_input(
@@ -154,8 +193,8 @@ def _scan_of(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
         yield replace(scan, source=source, blocks=blocks)
 
 
-def _evaluate(fitted: Fitted, rows: Any) -> tuple[Array, Array]:
-    return fitted.model.evaluate(fitted.preparation(rows))
+def _evaluate(fitted: Fitted, rows: Usable) -> tuple[Array, Array]:
+    return fitted.model.evaluate(fitted.preparation.of(rows))
 
 
 def _sample(picks: Picks) -> Sample:

@@ -9,9 +9,10 @@ from bigfkc.encodings.categories import MISSING_NAME, OTHER_NAME, Category, most
 from bigfkc.encodings.circles import Circle
 from bigfkc.encodings.donors import Donors
 from bigfkc.encodings.numbers import Numbers
+from bigfkc.encodings.places import Place
 from bigfkc.errors import listing
 from bigfkc.notes import Choice
-from bigfkc.storage.source import PERIODS, Layout
+from bigfkc.storage.source import DEGREES, PERIODS, Layout
 from bigfkc.values import Array, Value
 
 FITTED_ROWS, DONOR_CANDIDATES = 2**16, 4096
@@ -21,12 +22,12 @@ _LARGEST = 1e15  # its square is still a float32
 def most_encoded_width(layout: Layout) -> int:
     kinds = layout.kinds or ()
     categories, circles = kinds.count("category"), sum(map(kinds.count, PERIODS))
-    return layout.n_features + circles + categories * (most_width(categories) - 1)
+    return layout.n_features + circles + kinds.count("latitude") + categories * (most_width(categories) - 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding(Value, name="encoding"):
-    """Points hold the numbers, then two coordinates for each circle, then each category's axes."""
+    """Points hold the numbers, two coordinates for each circle, three for each place, and categories."""
 
     names: tuple[str, ...]  # of the features
     kinds: tuple[str, ...]
@@ -34,6 +35,7 @@ class Encoding(Value, name="encoding"):
     circles: tuple[Circle, ...]
     categories: tuple[Category, ...]
     donors: Donors | None = None
+    places: tuple[Place, ...] = ()
 
     @classmethod
     def fitted(cls, layout: Layout, rows: Array, weights: Array, row_numbers: Array, scale: str) -> Self:
@@ -44,12 +46,14 @@ class Encoding(Value, name="encoding"):
         linear = np.flatnonzero(np.isin(kinds, ("number", "time")))
         scales = [scale if kinds[i] == "number" or scale == "robust" else "standard" for i in linear]
         width = most_width(kinds.count("category"))
+        pairs = np.transpose([np.flatnonzero(np.isin(kinds, kind)) for kind in DEGREES])
         encoding = cls(
             layout.feature_names or tuple(map(str, range(layout.n_features))),
             kinds,
             Numbers.fitted(linear, rows, weights, scales),
             tuple(Circle.fitted(i, PERIODS[k], rows, weights) for i, k in enumerate(kinds) if k in PERIODS),
             tuple(Category.fitted(i, rows, weights, width) for i, k in enumerate(kinds) if k == "category"),
+            places=tuple(Place.fitted(pair, rows, weights, scale) for pair in pairs),
         )._with_level_names(layout, rows, row_numbers)
         if not layout.keeps_missing:
             return encoding
@@ -62,8 +66,12 @@ class Encoding(Value, name="encoding"):
 
     @property
     def feature_of_coordinates(self) -> Array:
-        others = [part.feature for part in self._parts[1:] for _ in range(part.width)]
-        return np.r_[self.numbers.features, others].astype(int)
+        """The feature behind each coordinate."""
+        circles, categories = (
+            [[p.feature] * p.width for p in parts] for parts in (self.circles, self.categories)
+        )
+        places = [place.features[[0, 1, 0]] for place in self.places]
+        return np.concatenate([self.numbers.features, *circles, *places, *categories]).astype(int)
 
     @property
     def choices(self) -> tuple[Choice, ...]:
@@ -87,7 +95,7 @@ class Encoding(Value, name="encoding"):
         rows = np.full((len(points), len(self.names)), np.nan)
         for part, columns in self._spans():
             if not isinstance(part, Category):
-                rows[:, part.features if isinstance(part, Numbers) else part.feature] = part.decode(
+                rows[:, part.feature if isinstance(part, Circle) else part.features] = part.decode(
                     points[:, columns]
                 )
         return rows
@@ -114,6 +122,8 @@ class Encoding(Value, name="encoding"):
         for part, columns in self._spans():
             if isinstance(part, Circle):
                 rows[:, part.feature] = part.decode(averages[:, columns])
+            elif isinstance(part, Place):
+                rows[:, part.features] = part.decode(averages[:, columns])
             elif isinstance(part, Numbers):
                 with np.errstate(invalid="ignore"):
                     rows[:, part.features] = averages[:, columns] / averages[:, self.width :]
@@ -133,7 +143,7 @@ class Encoding(Value, name="encoding"):
 
     @property
     def _parts(self) -> tuple[Any, ...]:
-        return self.numbers, *self.circles, *self.categories
+        return self.numbers, *self.circles, *self.places, *self.categories
 
     def _spans(self) -> list[tuple[Any, slice]]:
         start = 0

@@ -26,12 +26,13 @@ _FITTED_ROWS, _LABELLED_ROWS, _MOST_CLUSTERS = 4000, 2**15, 100
 def estimated(run: Run) -> tuple[float, Labeller] | None:
     """The run's seconds, and a labeller like the one that it will have.
 
-    None if reading a block in place would exceed the budget, or the block has too few usable rows.
+    None if reading a block in place would exceed the budget, the block has too few usable rows, or its
+    texts would have to be embedded first.
     """
     source, blocks, plan, resources, learner = run.source, run.blocks, run.plan, run.resources, run.learner
     assert learner is not None
     too_large = resources.needs.libraries + source.read_bytes(blocks) > resources.budget
-    if too_large or learner.core.takes_dissimilarities:
+    if too_large or source.layout.texts or learner.core.takes_dissimilarities:
         return None
     fewest, most = (min(k, _MOST_CLUSTERS) for k in learner.n_clusters)
     more = learner.n_clusters[0] / fewest  # time is taken to grow in proportion to the clusters
@@ -45,7 +46,7 @@ def estimated(run: Run) -> tuple[float, Labeller] | None:
         rows = block[:: -(-len(block) // min(_FITTED_ROWS, plan.sample_size))]
         fitting = Fitting(scan, plan, learner, Hints())
         preparation, preparing = _timed(lambda: fitting.preparation(rows))
-        points = Coreset.of_rows(preparation(rows.values), rows.weights)
+        points = Coreset.of_rows(preparation.of(rows), rows.weights)
         try:  # the first fit mostly loads compiled code, so only the second shows the cost of a point
             loading = _timed(lambda: learner.final(scan, points[: max(len(points) // 8, 10 * fewest)]))[1]
             model, fit = _timed(lambda: learner.final(scan, points))

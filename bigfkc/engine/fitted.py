@@ -19,7 +19,7 @@ from bigfkc.protocol import Hints
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.columns import is_named_frame
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.source import Selection
+from bigfkc.storage.source import DEGREES, Selection
 from bigfkc.values import Array, Value
 
 
@@ -144,6 +144,11 @@ class Fitted(Value, name="fitted"):
         return {name: kind for name, kind in named if kind != "number"}
 
     @property
+    def needs_table(self) -> bool:
+        """Whether an array of numbers cannot hold its rows."""
+        return not set(self.kinds.values()) <= set(DEGREES)
+
+    @property
     def imputes(self) -> bool:
         return bool(self.preparation.encoding and self.preparation.encoding.donors)
 
@@ -209,7 +214,7 @@ class Fitted(Value, name="fitted"):
         return self.preparation.undone(sums / np.maximum(totals, 1e-300))
 
     def _points(self, rows: Any) -> Array:
-        if self.kinds or (self.feature_names and is_named_frame(rows)):
+        if self.needs_table or (self.feature_names and is_named_frame(rows)):
             if not hasattr(rows, "columns"):
                 raise InputError(f"The model takes a data frame, with the columns {listing(self.kinds)}.")
             source = open_source(rows, Selection(columns=self.feature_names, kinds=self.kinds))

@@ -7,12 +7,14 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.batches import BatchStatistics
 from bigfkc.engine.drift.watch import Watch
 from bigfkc.engine.edited import dropped_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import tile_rows
 from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation.embed import Embed
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, listing
@@ -21,6 +23,7 @@ from bigfkc.model import LEAVES, Answer, Model, Output
 from bigfkc.numerics.largest import largest
 from bigfkc.numerics.seeding import crisp
 from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays
+from bigfkc.storage.source import BATCH
 from bigfkc.values import Array
 
 LABELS = Output("labels", "int32", fill=-1)
@@ -28,6 +31,7 @@ MEMBERSHIPS = Output("memberships", per_cluster=True)
 MEMBERSHIP_CLUSTERS = Output("membership_clusters", "int32", fill=-1, per_cluster=True)
 OUTLIER_SCORES = Output("outlier_scores")
 DISTANCES = Output("distances", "float64", per_cluster=True)  # for the estimators; never stored
+EMBEDDING = Output("embedding")  # of a text
 _OURS = (LABELS, MEMBERSHIPS, MEMBERSHIP_CLUSTERS, OUTLIER_SCORES, DISTANCES)
 
 
@@ -42,7 +46,8 @@ def outputs_of(fitted: Fitted, top: int | None) -> tuple[Output, ...]:
             )
         taken.add(output.name)
     ranks, scores = [MEMBERSHIP_CLUSTERS] * bool(top), [OUTLIER_SCORES] * bool(fitted.outliers)
-    outputs = LABELS, MEMBERSHIPS, *ranks, *fitted.model.outputs, *scores
+    vectors = [replace(EMBEDDING, shape=(fitted.n_features,))] * bool(fitted.preparation.step(Embed))
+    outputs = LABELS, MEMBERSHIPS, *ranks, *fitted.model.outputs, *scores, *vectors
     return tuple(output for output in outputs if top != 0 or not output.per_cluster)
 
 
@@ -58,6 +63,7 @@ class Labeller:
     top: int | None
     outputs: tuple[Output, ...]  # each with its shape filled in
     watch: Watch | None = None  # for rows that are new to the model
+    levels: tuple[str, ...] = ()  # of the rows' batches
 
     @classmethod
     def of(cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...] | None = None) -> Self:
@@ -72,11 +78,15 @@ class Labeller:
     def row_bytes(self) -> int:
         return sum(np.dtype(output.dtype).itemsize * math.prod(output.shape) for output in self.outputs)
 
+    def no_statistics(self, skipped: int = 0) -> Statistics:
+        plain = Statistics.empty(self.model.n_clusters, self.n_summands, skipped)
+        return BatchStatistics.beside(plain, len(self.levels))
+
     def __call__(self, rows: Usable) -> tuple[dict[str, Array], Statistics]:
         """The block's part of each output, skipped rows included, and its statistics."""
         n_rows = len(rows if rows.mask is None else rows.mask)
         out = {output.name: np.empty((len(rows), *output.shape), output.dtype) for output in self.outputs}
-        statistics = Statistics.empty(self.model.n_clusters, self.n_summands, skipped=n_rows - len(rows))
+        statistics = self.no_statistics(skipped=n_rows - len(rows))
         for span, tile in rows.tiles(self.tile_rows):
             values = self._tile(tile, statistics, set(out))
             for name, array in out.items():
@@ -88,16 +98,20 @@ class Labeller:
 
     def completed(self, statistics: Statistics) -> Statistics:
         """Those of the whole result, from the sum of the blocks'."""
-        return statistics
+        return (
+            replace(statistics, levels=self.levels) if isinstance(statistics, BatchStatistics) else statistics
+        )
 
     def _answer(self, tile: Usable, wanted: set[str]) -> Answer:
         """With the outlier scores among its outputs."""
-        points = self.preparation(tile.values)
+        points = self.preparation.of(tile)
         few = self.top is not None and DISTANCES.name not in wanted
         answer = self.model.shortlisted(points, self.top or 1) if few else self.model.answer(points)
         if self.outliers and OUTLIER_SCORES.name in wanted:
             scores = self.outliers.scores(points, answer)
             answer = replace(answer, outputs=answer.outputs | {OUTLIER_SCORES.name: scores})
+        if EMBEDDING.name in wanted and self.preparation.step(Embed):
+            answer = replace(answer, outputs=answer.outputs | {EMBEDDING.name: tile.values})
         return _obeying(answer, tile.given[LABELS.name]) if LABELS.name in tile.given else answer
 
     def _tile(self, tile: Usable, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
@@ -118,6 +132,8 @@ class Labeller:
         d2, u = answer.sq_distances, answer.memberships
         summands = self.preparation.summands(tile.values)
         labels = statistics.add(summands, tile.numbers, tile.weights, d2, u, self.model.m, answer.listed)
+        if isinstance(statistics, BatchStatistics):
+            np.add.at(statistics.batch_rows, (labels, tile.given[BATCH]), 1)
         values = {**answer.outputs, LABELS.name: labels, MEMBERSHIPS.name: u}
         if DISTANCES.name in wanted:
             values[DISTANCES.name] = np.sqrt(d2)
@@ -173,7 +189,7 @@ class Labelled:
 
 def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
     """Write every block that is not already there and whole."""
-    empty = Labelled(Statistics.empty(labeller.model.n_clusters, labeller.n_summands))
+    empty = Labelled(labeller.no_statistics())
     context, sampled = (labeller, arrays), labeller.watch.part_bytes(scan) if labeller.watch else 0
     return scan.fold(
         "labelling",

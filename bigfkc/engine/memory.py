@@ -6,21 +6,24 @@ from bigfkc.encodings.table import most_encoded_width
 from bigfkc.engine.drift.watch import compared_rows
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import (
-    PILOT_ROWS,
     Plan,
+    batch_sample_rows,
     calibration_rows,
+    pilot_rows,
     point_bytes,
     point_width,
     tile_rows,
     written_block_bytes,
 )
+from bigfkc.engine.preparation.normalise import VARIABLE_GENES
 from bigfkc.engine.preparation.project import COMPONENTS
 from bigfkc.engine.strategies.base import Load
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.metrics.statistics import MOST_MEANS
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.source import Source
+from bigfkc.storage.source import Layout, Source
+from bigfkc.storage.texts import PIECE_ROWS
 
 _SHORTLIST = 25  # columns of a shortlisted answer, which let its tiles grow
 
@@ -43,13 +46,27 @@ def labelling_memory(
         tile += 16 * MIB * layout.keeps_missing
     statistics = 24 * min(most_clusters * summands, MOST_MEANS)
     projection = 12 * layout.n_features * COMPONENTS * (width < layout.n_features)
+    if layout.as_counts:
+        tile += _normalising_bytes(layout, blocks.rows)
+        projection = 40 * VARIABLE_GENES * width
+    if layout.texts:  # a piece is embedded before any block is read
+        tile = max(tile, layout.texts.model.batch_bytes + 2 * PIECE_ROWS * layout.texts.model.most_characters)
+        block += 2 * blocks.rows * layout.row_bytes
+    # The batches' sample, in several copies and with its memberships, and their means in each cluster.
+    offsets = 2048 * len(layout.batches.levels) * width if layout.batches else 0
+    offsets += batch_sample_rows(layout) * (48 * width + 1024)
     return MemoryEstimate(
         libraries=LIBRARY_BYTES + layout.library_bytes,
         held=held + statistics + projection,
-        fit=source.staging_bytes(blocks) if staged else 0,
+        fit=max(offsets, source.staging_bytes(blocks) if staged else 0),
         task=reading + block + tile + statistics + projection,
         remedy="store the input in smaller chunks",
     )
+
+
+def _normalising_bytes(layout: Layout, n_rows: int) -> int:
+    """Counts are normalised a tile at a time, in float64."""
+    return 4 * min(n_rows * layout.row_bytes, 4096 * layout.row_bytes if layout.sparse_density else 16 * MIB)
 
 
 def editing_memory(
@@ -85,8 +102,14 @@ def fitting_memory(
     fit, step = learner.memory(points, width), learner.core.memory(points, width, learner.working_clusters)
     load = Load(layout, blocks, learner, each, points * each, fit, step, labelling.task)
     own = strategy.memory(plan, load)
-    pilot = 3 * min(PILOT_ROWS, layout.n_rows) * layout.row_bytes
-    pilot += 40 * layout.n_features * width * plan.project
+    pilot = 3 * min(pilot_rows(layout), layout.n_rows) * layout.row_bytes
+    if plan.counts:  # the normalised rows, in parts and whole, beside a tile's moments
+        pilot += (
+            _normalising_bytes(layout, min(pilot_rows(layout), layout.n_rows))
+            + 40 * VARIABLE_GENES * COMPONENTS
+        )
+    else:
+        pilot += 40 * layout.n_features * width * plan.project
     calibrating = 3 * min(calibration_rows(width), layout.n_rows) * each * (not whole_rows)
     return replace(
         own,

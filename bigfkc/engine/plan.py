@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfkc.encodings.table import most_encoded_width
+from bigfkc.engine.preparation.normalise import COUNT_COMPONENTS
 from bigfkc.engine.preparation.project import COMPONENTS
 from bigfkc.engine.preparation.step import MOST_PLAIN_FEATURES
 from bigfkc.errors import InputError
@@ -15,7 +16,7 @@ from bigfkc.storage.source import Layout
 from bigfkc.values import Value
 
 MOST_FEATURES = 2**17
-PILOT_ROWS = 4096
+_PILOT_ROWS, _MOST_PILOT_BYTES = 4096, 96 * MIB
 _BLOCK_ROWS, _BLOCK_BYTES = 2**19, 16 * MIB
 _USUAL_OUTPUT_BYTES = 12  # of a row's label, leaf and outlier score
 
@@ -36,6 +37,13 @@ class Plan(Value, name="plan"):
     cosine: bool = False  # whether to give rows unit length, whatever the core
     min_cluster_size: int | None = None
     encoded_scale: str | None = None  # of the numbers, if the rows need an encoding
+    counts: bool = False
+    batches: bool = False
+
+    @property
+    def prepares_first(self) -> bool:
+        """Whether a sample holds points, under a preparation that was fitted before it was drawn."""
+        return self.project or self.batches
 
 
 def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:
@@ -49,7 +57,22 @@ def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:
     return Blocks.following(layout.grid, layout.chunks, min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // row_bytes)))
 
 
+def pilot_rows(layout: Layout) -> int:
+    """Counts get up to four times as many, since the genes that mark a rare type must show in them."""
+    return _PILOT_ROWS * (
+        int(np.clip(layout.rows_in(_MOST_PILOT_BYTES) // _PILOT_ROWS, 1, 4)) if layout.as_counts else 1
+    )
+
+
+def batch_sample_rows(layout: Layout) -> int:
+    """How many rows the batches' offsets are estimated from."""
+    wanted = max(20_000, 50 * len(layout.batches.levels)) if layout.batches else 0
+    return min(wanted, max(4096, 2**22 // point_width(layout)), layout.n_rows)
+
+
 def point_width(layout: Layout) -> int:
+    if layout.as_counts:
+        return min(layout.n_features, COUNT_COMPONENTS)
     return COMPONENTS if layout.n_features > MOST_PLAIN_FEATURES else most_encoded_width(layout)
 
 

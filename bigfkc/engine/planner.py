@@ -2,6 +2,7 @@
 
 from bigfkc.engine.learner import POINTS_PER_CLUSTER, affordable_points
 from bigfkc.engine.plan import Plan, blocks_for, point_width
+from bigfkc.engine.preparation.normalise import VARIABLE_GENES
 from bigfkc.engine.preparation.project import COMPONENTS
 from bigfkc.engine.preparation.step import MOST_PLAIN_FEATURES
 from bigfkc.engine.strategies.base import Sizes, Strategy
@@ -36,9 +37,16 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
         if sampling == "rare":
             choices.append(Choice("sampling", sampling, "a uniform sample would miss small, distant groups"))
     scale, reason = _default_scale(options, layout, core)
+    if layout.as_counts:
+        scale, reason = "counts", "the genes hold non-negative integers, whose totals differ by cell"
     if options.scale is None:
         choices.append(Choice("scale", scale, reason))
-    if project := layout.n_features > MOST_PLAIN_FEATURES and not core.takes_dissimilarities:
+    if project := layout.as_counts:
+        reason = (
+            f"counts are clustered by the principal components of up to {VARIABLE_GENES:,} variable genes"
+        )
+        choices.append(Choice("components", point_width(layout), reason))
+    elif project := layout.n_features > MOST_PLAIN_FEATURES and not core.takes_dissimilarities:
         reason = f"rows of over {MOST_PLAIN_FEATURES:,} features are projected on their principal components"
         choices.append(Choice("components", COMPONENTS, reason))
     scale = options.scale or scale
@@ -63,6 +71,8 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
         choices=tuple(choices),
         cosine=options.metric == "cosine",
         min_cluster_size=options.min_cluster_size,
+        counts=layout.as_counts,
+        batches=layout.batches is not None,
     )
 
 
@@ -101,11 +111,13 @@ def _strategy(
         not strategy.sees_all_rows
         or options.scale not in (None, "none")
         or options.metric != "euclidean"
+        or options.batch
         or layout.n_inside != layout.n_features
     ):
         raise InputError(
             "A precomputed matrix must be square, and is clustered whole as it is: use --strategy exact "
-            f"and --scale none, and no --metric. This input is {layout.n_inside:,} × {layout.n_features:,}."
+            f"and --scale none, and no --metric or --batch. "
+            f"This input is {layout.n_inside:,} × {layout.n_features:,}."
         )
     strategy.check(core)
     return strategy, choices

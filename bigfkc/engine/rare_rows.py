@@ -53,7 +53,7 @@ class _Reach:
     def __call__(self, rows: Usable) -> Array:
         favour = np.zeros(len(rows))
         for span, tile in rows.tiles(_TILE_ROWS):
-            d2 = self.cells(self.preparation(tile.values))
+            d2 = self.cells(self.preparation.of(tile))
             remote = np.flatnonzero(d2 > self.d2)
             favour[span][remote] = (d2[remote].astype(np.float64) / self.d2) ** 4
         return favour

@@ -11,7 +11,7 @@ from bigfkc.errors import InputError, TooFewRowsError
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.retry import retried
-from bigfkc.storage.source import Source
+from bigfkc.storage.source import Layout, Rows, Source
 from bigfkc.values import Array
 
 
@@ -24,13 +24,29 @@ class Usable:
     numbers: Array  # ascending row numbers
     mask: Array | None = None  # which of the box's rows these are; None for all
     given: dict[str, Array] = field(default_factory=dict)  # as in `Rows`
+    levels: tuple[str, ...] = ()  # of the batches that are given
+    lacking: Array | None = None  # as in `Layout`
+
+    @classmethod
+    def of(cls, rows: Rows, layout: Layout, weights: Array, numbers: Array) -> Self:
+        levels = layout.batches.levels if layout.batches else ()
+        return cls(rows.values, weights, numbers, None, rows.given, levels, layout.lacking)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, index: Array | slice) -> Self:
         given = {name: array[index] for name, array in self.given.items()}
-        return type(self)(self.values[index], self.weights[index], self.numbers[index], given=given)
+        values, weights, numbers = self.values[index], self.weights[index], self.numbers[index]
+        return replace(self, values=values, weights=weights, numbers=numbers, mask=None, given=given)
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        values, weights, numbers = zip(*((p.values, p.weights, p.numbers) for p in parts), strict=True)
+        shared = [name for name in parts[0].given if all(name in part.given for part in parts)]
+        given = {name: np.concatenate([part.given[name] for part in parts]) for name in shared}
+        whole = stacked(list(values)), np.concatenate(weights), np.concatenate(numbers)
+        return cls(*whole, None, given, parts[0].levels, parts[0].lacking)
 
     def weighty(self) -> Self:
         return self if self.weights.all() else self[self.weights > 0]
@@ -83,7 +99,7 @@ class BlockRange:
             )
         if rows.inside is not None:
             mask = rows.inside if mask is None else mask & rows.inside
-        every = Usable(rows.values, weights, numbers, given=rows.given)
+        every = Usable.of(rows, source.layout, weights, numbers)
         return every if mask is None or mask.all() else replace(every[mask], mask=mask)
 
 
@@ -105,6 +121,8 @@ def _finite_rows(values: Any) -> Array | None:
 
 
 def no_usable_rows(source: Source) -> TooFewRowsError:
+    if texts := source.layout.texts:
+        return TooFewRowsError(f"Every text in the column {texts.column!r} is empty. Check --text.")
     return TooFewRowsError(
         f"{source.layout.name} has no usable rows: each has a missing value (NaN, infinite, null or "
         "nodata) or a weight of zero. Leave an empty column out with --exclude, or use --missing impute."

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.batches import BatchStatistics
 from bigfkc.engine.edited import Edited
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import LABELS, MEMBERSHIP_CLUSTERS, MEMBERSHIPS, OUTLIER_SCORES, Labeller
@@ -35,16 +36,15 @@ class Relabeller(Labeller):
         before, edits = self.before, self.model
         if self.renames_only or not isinstance(edits, Edited):
             return before
-        sums = edits.gathered(before.feature_sums.T, np.add, 0).T
-        for parts in edits.changes.values():
-            if len(parts) > 1:
-                sums[parts] = np.nan
+        if isinstance(before, BatchStatistics):
+            rows = _carried(edits, before.batch_rows)
+            statistics = BatchStatistics(**vars(statistics), batch_rows=rows, levels=before.levels)
         unknown = np.array([self.top is not None, self.top is not None, True])
         return replace(
             statistics,
             skipped=before.skipped,
             sums=np.where(unknown, np.nan, statistics.sums),
-            feature_sums=np.ascontiguousarray(sums),
+            feature_sums=_carried(edits, before.feature_sums),
             histogram=before.histogram if self.top == 0 else statistics.histogram,
         )
 
@@ -60,6 +60,15 @@ class Relabeller(Labeller):
         d2 = np.repeat(stored.get(OUTLIER_SCORES.name, np.zeros(len(u), np.float32))[:, None], k, axis=1)
         said = Answer(d2, u, stored)
         return edits.applied(said, labels) if isinstance(edits, Edited) else said
+
+
+def _carried(edits: Edited, sums: Array) -> Array:
+    """From a row of sums for each cluster. Those of a split cluster's parts are unknown."""
+    sums = np.ascontiguousarray(edits.gathered(sums.T, np.add, 0).T)
+    for parts in edits.changes.values():
+        if len(parts) > 1:
+            sums[parts] = np.nan
+    return sums
 
 
 def _in_every_column(kept: Array, clusters: Array, n_clusters: int) -> Array:

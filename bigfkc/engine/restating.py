@@ -43,7 +43,7 @@ class _Column:
 def restating_doubts(model: Model, rows: Coreset, preparation: Preparation, layout: Layout) -> Iterator[str]:
     """A warning if one column all but gives the labels and no other agrees, or unrelated steps give them."""
     encoding, width = preparation.encoding, rows.points.shape[1]
-    as_read = width == (encoding.width if encoding else layout.n_features)
+    as_read = width == (encoding.width if encoding else layout.n_features) and preparation.components is None
     if model.n_clusters < 2 or not as_read or layout.n_features < 2 or width > _MOST_COORDINATES:
         return
     if len(rows := thinned(rows, min(_MOST_ROWS, _VALUES // width))) < max(200, 20 * model.n_clusters):

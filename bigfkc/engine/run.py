@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from bigfkc.algorithms.catalogue import CORES, core_for
+from bigfkc.engine.batches import with_offsets
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance, guidance_for, hints_given
 from bigfkc.engine.label import Labeller
@@ -15,6 +16,10 @@ from bigfkc.engine.listing import cluster_lister
 from bigfkc.engine.memory import editing_memory, fitting_memory, labelling_memory, with_comparing
 from bigfkc.engine.plan import Plan, blocks_for, written_block_bytes
 from bigfkc.engine.planner import plan_for
+from bigfkc.engine.preparation.correct import Correct
+from bigfkc.engine.preparation.embed import Embed
+from bigfkc.engine.preparation.normalise import Normalise
+from bigfkc.engine.raw_inputs import takes_counts, text_model, text_source
 from bigfkc.engine.relabel import Relabeller
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
@@ -29,6 +34,8 @@ from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import LIBRARY_BYTES, usable_cores
 from bigfkc.runtime.progress import log
 from bigfkc.runtime.schedulers import Resources
+from bigfkc.storage.aligned import aligned
+from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.inputs import open_source
@@ -53,6 +60,8 @@ def selection_for(
         exclude=getattr(options, "exclude", None) or (),
         kinds=kinds,
         label_column=getattr(options, "label_column", None),
+        batch=options.batch,
+        text=options.text,
         nodata=options.nodata,
         conventions=replace(conventions, absent_chunks=options.absent_chunks or conventions.absent_chunks),
     )
@@ -64,12 +73,33 @@ def source_for(
     kinds: dict[str, str] | None = None,
     conventions: Conventions | None = None,
 ) -> Source:
+    source = _features(data, options, kinds, conventions)
+    return _batched(data, source.described(as_counts=takes_counts(source, options)), options)
+
+
+def _features(
+    data: Any,
+    options: LabelOptions,
+    kinds: dict[str, str] | None,
+    conventions: Conventions | None,
+    embed: Embed | None = None,
+) -> Source:
+    if options.embed and not options.text:
+        raise InputError("--embed names a model for texts. Name their column with --text.")
+    if options.text and options.missing == "impute":
+        raise InputError("An empty text cannot be imputed. Use --missing skip.")
     weights = None if isinstance(options.weights, str) else options.weights
     with listing_by(cluster_lister(options)):
         source = retried(open_source)(data, selection_for(options, kinds, conventions), weights=weights)
+    if options.text:
+        source = text_source(data, source, text_model(options.embed, embed))
     for note in source.layout.notes:
         log.info(note)
     return source.described(keeps_missing=True) if options.missing == "impute" else source
+
+
+def _batched(data: Any, source: Source, options: LabelOptions) -> Source:
+    return with_batches(data, source, selection_for(options), options.batch) if options.batch else source
 
 
 def matching_source(
@@ -80,6 +110,31 @@ def matching_source(
     conventions: Conventions | None = None,
 ) -> tuple[Source, LabelOptions]:
     """New rows for a model, and the options that found them. `alike` names the columns, in its order."""
+    columns = {}
+    for name, step in (("batch", fitted.preparation.step(Correct)), ("text", fitted.preparation.step(Embed))):
+        if getattr(given, name) and not step:
+            raise InputError(
+                f"The model was fitted without --{name}. Leave it out, or cluster again with it."
+            )
+        columns[name] = step and (getattr(given, name) or step.column)
+    alike, given = (options.model_copy(update=columns) for options in (alike, given))
+    counts = fitted.preparation.step(Normalise)
+    opened = partial(_features, data, conventions=conventions, embed=fitted.preparation.step(Embed))
+    try:
+        source, options = _same_features(opened, alike, given, fitted)
+    except InputError:
+        if not (counts and fitted.feature_names) or alike.columns != (given.columns or alike.columns):
+            raise
+        options = alike.model_copy(update={"columns": None})
+        if not (source := opened(options, None)).layout.feature_names:
+            raise
+        source = aligned(source, fitted.feature_names, counts.genes)
+    return _batched(data, source.described(as_counts=bool(counts)), options), options
+
+
+def _same_features(
+    opened: Callable[..., Source], alike: LabelOptions, given: LabelOptions, fitted: Fitted
+) -> tuple[Source, LabelOptions]:
     names, kinds = fitted.feature_names, fitted.kinds
     if given.missing == "impute" and not fitted.imputes:
         raise InputError(
@@ -87,13 +142,15 @@ def matching_source(
         )
     if names and alike.columns and len(names) == len(alike.columns):
         kinds = {new: kinds[old] for new, old in zip(alike.columns, names, strict=True) if old in kinds}
-    opened = partial(source_for, data, conventions=conventions)
     try:
         source, options = opened(alike, kinds), alike
     except InputError as fault:
+        if alike.text:
+            raise
         source, options = _of_another_kind(opened, alike, given, names, kinds, fault)
     layout = source.layout
     same_kinds = [kind for kind in layout.kinds or () if kind != "number"] == list(fitted.kinds.values())
+    same_kinds |= layout.kinds is None and not fitted.needs_table
     if layout.n_features != fitted.n_features or not same_kinds:
         known = (
             f" ({listing(f'{n}, a {fitted.kinds[n]}' if n in fitted.kinds else n for n in names)})"
@@ -123,7 +180,7 @@ def _of_another_kind(
             if (source := opened(options, kinds)).layout.kinds is not None:
                 return source, options
     with suppress(InputError):
-        source = opened(given)
+        source = opened(given, None if kinds else {})
         if not names or source.layout.feature_names in (None, names):
             return source, given
     raise fault from None
@@ -201,7 +258,7 @@ class Run:
         learner = replace(learner, has_categories=layout.has_categories)
 
         def fit(scan: Scan) -> tuple[Fitted, None]:
-            return updated(old, learner, scan, how), None
+            return updated(knowing_batches(old, scan), learner, scan, how), None
 
         most = how.most_clusters(old.n_clusters)
         memory = fitting_memory(plan, source, learner.up_to(most), options.top, len(old.summary))
@@ -248,7 +305,10 @@ class Run:
     ) -> Iterator[Labelling]:
         """Fit, unless an earlier attempt has `stored` the model, and set up the pass that applies it."""
         fitted, retained = (stored, None) if stored else self.fit(scan)
-        labeller = labeller_of(fitted)
+        if self.learner is None:  # a fit has already estimated its own batches
+            fitted = knowing_batches(fitted, scan)
+        batches = self.source.layout.batches
+        labeller = replace(labeller_of(fitted), levels=batches.levels if batches else ())
         rows, known = retained or scan.source, self.guidance.known
         scan = replace(
             scan, source=known.beside(rows) if known else rows, blocks=self._label_blocks(labeller)
@@ -276,6 +336,13 @@ def _require_hints_taken(options: Options, core: Core) -> None:
                 f"The {core.name} algorithm ignores {option}{kernel}. "
                 f"Leave it out, or use one that takes it on its default kernel: {takers}."
             )
+
+
+def knowing_batches(fitted: Fitted, scan: Scan) -> Fitted:
+    """With offsets that bring the batches that it has not seen onto its fitted rows."""
+    return replace(
+        fitted, preparation=with_offsets(scan, fitted.preparation, fitted.raw_rows, fitted.plan.seed)
+    )
 
 
 def _stored_bytes(fitted: Fitted) -> int:

@@ -47,7 +47,7 @@ class Remoteness(Value, name="remoteness"):
     def __call__(self, rows: Usable) -> Array:
         search, importance = Neighbours(self.centres), np.empty(len(rows))
         for span, tile in rows.tiles(8192):
-            importance[span] = search(self.frame(self.preparation(tile.values)), 1)[1][:, 0]
+            importance[span] = search(self.frame(self.preparation.of(tile)), 1)[1][:, 0]
         return 1 + importance / self.mean_d2
 
 
@@ -111,7 +111,7 @@ class Draw:
         best = best[_highest(priority[best], self.size + 1)]
         chosen = best if isinstance(chosen, slice) else chosen[best]
         few = rows[chosen]
-        values = self.preparation(few.values) if self.preparation else np.empty((len(few), 0))
+        values = self.preparation.of(few) if self.preparation else np.empty((len(few), 0))
         found = values, few.weights, importance[chosen], priority[best], few.numbers
         return _merged([kept, Candidates(*found, len(rows), float(rows.weights.sum()))], self.size + 1)
 

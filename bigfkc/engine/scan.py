@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bigfkc.engine.listing import listed_by, listed_here
-from bigfkc.engine.reading import BlockRange, Usable, stacked
+from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.runtime.executor import Executor, Finished
 from bigfkc.runtime.process import trim_heap
 from bigfkc.runtime.progress import Progress
@@ -148,8 +148,7 @@ class Scan:
         parts: list[Usable] = []
         for first in range(0, len(items), step := WAVE_TASKS * self.executor.slots):
             parts += self.map(_pick, None, items[first : first + step], lambda item: 1)
-        values, weights, found = zip(*((p.values, p.weights, p.numbers) for p in parts), strict=True)
-        rows = Usable(stacked(list(values)), np.concatenate(weights), np.concatenate(found))
+        rows = Usable.joined(parts)
         return rows if (np.diff(rows.numbers) > 0).all() else rows[np.argsort(rows.numbers)]
 
     def _wave(self, first: int, width: int, ration: int | None) -> list[BlockRange]:

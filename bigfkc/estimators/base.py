@@ -5,7 +5,7 @@ import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -26,6 +26,7 @@ from bigfkc.estimators.per_row import gathered, lazily, objective, readable
 from bigfkc.model import Output
 from bigfkc.options import Options
 from bigfkc.storage.formats.columns import declares_other_kinds, is_named_frame
+from bigfkc.storage.formats.tables.choice import place_among
 from bigfkc.storage.source import Source
 
 
@@ -49,6 +50,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     all_columns: bool = False
     exclude: str | Sequence[str] | None = None
     label_column: str | None = None
+    text: str | None = None
+    embed: str | os.PathLike[str] | None = None
+    batch: str | None = None
     scale: str | None = None
     missing: str = "skip"
     memory: int | str | None = None
@@ -73,7 +77,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
         options = self._options(weights=weights, seed=seed, **hints)
-        if hasattr(data, "columns") and options.columns is None:
+        if hasattr(data, "columns") and options.columns is None and not options.text:
             options = options.model_copy(update={"all_columns": True})
         core, source = core_for(options), source_for(data, options)
         if is_named_frame(X) and data is not X:
@@ -117,8 +121,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negated objective, -Σ w u^m d²."""
         source, options, _ = self._new_rows(X, sample_weight)
-        with _started(Run.predicting(source, options, self.model_)) as scan:
-            return -objective(scan, Labeller.of(self.model_, None, ()))
+        run = Run.predicting(source, options, self.model_)
+        with _started(run) as scan, run.labelling(scan, partial(Labeller.of, top=None, outputs=())) as ready:
+            return -objective(ready.scan, ready.labeller)
 
     def __getstate__(self) -> dict[str, Any]:
         """A live client is kept as its address, and lazy labels stay lazy unless they read a passing copy."""
@@ -169,10 +174,16 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         elif reset:  # a frame of numbers is an array with names, and any other a table
             validate_data(self, X, reset=True, skip_check_array=True)
             chosen = self.columns or self.exclude or self.all_columns or self.label_column
-            if not (chosen or declares_other_kinds(X)):
+            chosen = chosen or self.batch or self.text
+            if not (chosen or declares_other_kinds(X) or place_among(map(str, X.columns))):
                 with suppress(TypeError, ValueError):
                     X = self._as_numbers(X, reset=True)
-        elif not (self.model_.kinds or (self.model_.feature_names and is_named_frame(X))):
+        elif not (
+            self.model_.needs_table
+            or self.text
+            or self.batch
+            or (self.model_.feature_names and is_named_frame(X))
+        ):
             X = self._as_numbers(X, reset=False)
         if weights is not None:
             weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
@@ -186,9 +197,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         check_is_fitted(self, "model_")
         data, weights, lazy = self._validated(X, weights, reset=False)
         options = self._options(weights=weights)
-        if (names := self.model_.feature_names) and (
-            lazy or hasattr(data, "columns") or self.model_.kinds or self.columns or self.exclude
-        ):
+        if (
+            (names := self.model_.feature_names)
+            and (lazy or hasattr(data, "columns") or self.model_.kinds or self.columns or self.exclude)
+        ) or self.text:
             alike = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
             return matching_source(data, alike, options, self.model_)[0], options, lazy
         source = source_for(data, options)
@@ -220,8 +232,8 @@ def _giving(output: Output) -> Callable[[Fitted], Labeller]:
 
 @contextmanager
 def _started(run: Run) -> Iterator[Scan]:
-    with replace(run, source=readable(run.source, run.blocks)).started() as scan:
-        yield scan
+    with run.started() as scan:
+        yield readable(scan)
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,24 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.embedding import staged
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
-from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.location import locate
-from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
 
-def readable(source: Source, blocks: Blocks) -> Source:
+def readable(scan: Scan) -> Scan:
     """There is no result store to stage into, so a temporary folder lives for as long as the source does."""
-    if source.staging_reason(blocks) is None:
-        return source
+    if scan.source.staging_reason(scan.blocks) is None:
+        return scan
     folder = tempfile.mkdtemp(prefix="bigfkc-staged-")
-    staged = source.staged(locate(folder), blocks)
-    weakref.finalize(staged, shutil.rmtree, folder, ignore_errors=True)
-    return staged
+    try:
+        scan = staged(scan, locate(folder))
+    finally:
+        weakref.finalize(scan.source, shutil.rmtree, folder, ignore_errors=True)
+    return scan
 
 
 def gathered(scan: Scan, labeller: Labeller) -> Array:

@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.batches import BatchStatistics
 from bigfkc.engine.drift.reference import labels_of
 from bigfkc.engine.fitted import Fitted, Updated
+from bigfkc.engine.preparation.correct import Correct
+from bigfkc.engine.preparation.embed import Embed
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.errors import listing
 from bigfkc.jobs.end_members import END_MEMBERS, end_members
 from bigfkc.metrics.indices import validity_indices
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.storage.source import Layout
+from bigfkc.values import Array
 
 _MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the store's arrays
 _MOST_MEMBERS = 2**18  # values of the end members, which no array of the store holds in the input's units
@@ -22,7 +26,7 @@ _MOST_MEMBERS = 2**18  # values of the end members, which no array of the store 
 def with_todays_keys(report: dict[str, Any]) -> dict[str, Any]:
     """A stored report, with the keys that its release did not have."""
     added: dict[str, Any] = {"structure": None, "stability": None, "names": [None] * report["n_clusters"]}
-    added |= {"rows_dropped": 0, "freed": [], "end_members": None}
+    added |= {"rows_dropped": 0, "freed": [], "end_members": None, "batch_shares": {}, "embedding": None}
     return report | {key: value for key, value in added.items() if key not in report}
 
 
@@ -39,6 +43,7 @@ def findings(
     known = statistics.weights.any() and np.isfinite(statistics.sums).any()  # none is, after an edit of --top
     indices = validity_indices(fitted.model, fitted.summary, statistics) if known else {}
     encoding = fitted.preparation.encoding
+    embed, correct = fitted.preparation.step(Embed), fitted.preparation.step(Correct)
     listed = statistics.feature_sums.size and k * layout.n_features <= _MOST_LISTED
     report = {
         "status": "complete",
@@ -63,10 +68,13 @@ def findings(
         "cluster_sizes": statistics.sizes,
         "fuzzy_sizes": statistics.fuzzy_sizes,
         "feature_kinds": fitted.kinds,
-        "feature_means": fitted.feature_means(statistics.feature_means) if listed else None,
+        "feature_means": _means(fitted, statistics, layout) if listed else None,
         "level_shares": encoding.level_shares(statistics.feature_means)
         if encoding and statistics.feature_sums.size
         else {},
+        "batch_shares": statistics.shares if isinstance(statistics, BatchStatistics) else {},
+        "embedding": embed
+        and {"column": embed.column, "model": embed.model.name, "revision": embed.model.revision},
         "end_members": members if k * layout.n_features <= _MOST_MEMBERS else None,
         "typical_rows": [rows[rows >= 0] for rows in statistics.typical_rows],
         "membership_histogram": statistics.histogram,
@@ -76,6 +84,7 @@ def findings(
         "warnings": [
             *layout.warnings,
             *notes.warnings,
+            *(correct.doubts(layout.batches.levels) if correct and layout.batches else ()),
             *_doubts(command, layout, statistics),
             *(_not_learned(updated) if updated else ()),
             *more_warnings,
@@ -101,13 +110,18 @@ def without_fitted_values(report: dict[str, Any]) -> dict[str, Any]:
     return report | {"end_members": None, "level_shares": seen}
 
 
+def _means(fitted: Fitted, statistics: Statistics, layout: Layout) -> Array:
+    means = fitted.feature_means(statistics.feature_means)
+    if layout.lacking is not None:
+        means[:, layout.lacking] = np.nan
+    return means
+
+
 def _doubts(command: str, layout: Layout, statistics: Statistics) -> list[str]:
     doubts = []
     if (missing := statistics.skipped - layout.rows_masked) > 0:
-        doubts.append(
-            f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for a missing "
-            "value (NaN, infinite, null or nodata)."
-        )
+        cause = "an empty text" if layout.texts else "a missing value (NaN, infinite, null or nodata)"
+        doubts.append(f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for {cause}.")
     if command == "cluster" and len(empty := np.flatnonzero(statistics.sizes == 0)):
         doubts.append(f"No row is labelled with cluster {listing(map(str, empty))}. Try fewer clusters.")
     return doubts

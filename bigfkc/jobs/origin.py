@@ -45,11 +45,11 @@ def selection_of(result: Finished, *, by_name: bool = False) -> Selection:
     columns, kinds = named and tuple(named), result.report.get("feature_kinds", {})
     if columns and len(columns) == len(names := result.report["feature_names"] or ()):
         kinds = {new: kinds[old] for new, old in zip(columns, names, strict=True) if old in kinds}
-    labels = options.get("label_column")
+    roles: dict[str, Any] = {name: options.get(name) for name in ("label_column", "batch", "text")}
     chosen = {name: options[name] for name in ("all_columns", "exclude") if options.get(name) and not columns}
     chosen |= {"nodata": options.get("nodata"), "conventions": Conventions.of(result.header)}
     return Selection(
-        options["array"], columns, options["feature_dim"], weights, **chosen, kinds=kinds, label_column=labels
+        options["array"], columns, options["feature_dim"], weights, **chosen, kinds=kinds, **roles
     )
 
 
@@ -66,9 +66,8 @@ def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, 
         )
     try:
         source = open_source(data, selection_of(result))
-        if source.layout.kinds and list(source.layout.feature_names or ()) != (
-            result.report["feature_names"] or []
-        ):
+        names = result.report["feature_names"]
+        if source.layout.kinds and names and list(source.layout.feature_names or ()) != names:
             source = open_source(data, selection_of(result, by_name=True))
     except InputError as fault:
         remedy = f" The input is read again for {wanted_by}; if it has moved, give --input."

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from bigfkc.engine.drift.watch import Watch
+from bigfkc.engine.embedding import staged
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import Labeller, all_intact, label_into, outputs_of
 from bigfkc.engine.run import Labelling, Run
@@ -27,7 +28,6 @@ from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RowArrays, row_array_names
 from bigfkc.storage.results.store import ResultStore, digest_of, half_written
-from bigfkc.storage.retry import retried
 from bigfkc.version import __version__
 
 Header = dict[str, Any]
@@ -142,7 +142,7 @@ class _Attempt:
                 f"{source.layout.name} changed while it was being read. Run again when it is at rest."
             )
         statistics = ready.labeller.completed(labelled.statistics)
-        report = findings(job.command, source.layout, fitted, statistics, scan.executor.warnings)
+        report = findings(job.command, scan.source.layout, fitted, statistics, scan.executor.warnings)
         if job.refers_to:
             report = without_fitted_values(report)
         if job.baseline:
@@ -200,10 +200,8 @@ class _Attempt:
         source, blocks = self.scan.source, self.scan.blocks
         if not (reason := source.staging_reason(blocks)):
             return self.scan
-        log.info(f"Staging the input once as Zarr inside the result: {reason}")
-        return replace(
-            self.scan, source=retried(source.staged)(self.store.work(self.header["run"]) / "input", blocks)
-        )
+        log.info(f"Staging the input once inside the result: {reason}")
+        return staged(self.scan, self.store.work(self.header["run"]) / "input")
 
     def _input_state(self) -> list[Any]:
         places = self.job.run.source.layout.locations

@@ -39,11 +39,11 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
         weights, selection = selection.weights, replace(selection, weights=None)
     if selection.columns is not None and (selection.all_columns or selection.exclude):
         raise InputError("--columns names the columns itself. Leave out --all-columns and --exclude.")
-    source = _open(data, selection)
+    source = _open(data, selection) if selection.text is None else _text_column(data, selection)
     names = source.layout.feature_names or tuple(map(str, range(source.layout.n_features)))
-    labels = [name for name in names if selection.is_label_column(name)]
+    labels = [name for name in names if selection.sets_aside(name)]
     if labels and selection.columns is not None:
-        raise InputError(f"The column {labels[0]!r} holds the known labels. Leave it out of --columns.")
+        raise InputError(f"The column {labels[0]!r} holds labels or batches. Leave it out of --columns.")
     if (selection.exclude or labels) and source.layout.kinds is None:  # a table has left them out already
         excluded = set(positions(selection.exclude, names)) if selection.exclude else set()
         kept = tuple(name for at, name in enumerate(names) if at not in excluded and name not in labels)
@@ -110,6 +110,16 @@ def _open(data: Any, selection: Selection) -> Source:
     # The whole store, not only the arrays in use: a result must not be written among its other members.
     locations = tuple(dict.fromkeys([found.location, *source.layout.locations]))
     return source.described(name=str(found.location), locations=locations)
+
+
+def _text_column(data: Any, selection: Selection) -> Source:
+    """The texts as a category, which gives their rows, their weights and a fingerprint."""
+    if selection.columns or selection.array or selection.all_columns or selection.exclude:
+        raise InputError("--text clusters that column alone. Leave out the options that choose others.")
+    try:
+        return _open(data, replace(selection, columns=(f"{selection.text}:category",)))
+    except InputError as fault:
+        raise InputError(f"{fault} --text takes a column of a table.") from None
 
 
 def _object_source(data: Any, selection: Selection) -> Source:

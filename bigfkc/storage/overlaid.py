@@ -1,4 +1,4 @@
-"""Sources that say one more thing of each row: whether it counts, or which class the user gave it."""
+"""Sources that say one more thing of each row: whether it counts, its known class, or its batch."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -8,7 +8,7 @@ import numpy as np
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.row_codes import RowCodes, slabs
-from bigfkc.storage.source import MIB, Layout, Rows, Source
+from bigfkc.storage.source import BATCH, MIB, Layout, Rows, Source
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
@@ -27,6 +27,12 @@ class Wrapped(Source):
 
     def read_bytes(self, blocks: Blocks) -> int:
         return self.rows.read_bytes(blocks) + self.added_bytes(blocks)
+
+    def part(self, box: Box) -> Source:
+        return replace(self, rows=self.rows.part(box))
+
+    def inside(self, box: Box) -> Array:
+        return self.rows.inside(box)
 
     def check_visible(self) -> None:
         self.rows.check_visible()
@@ -86,7 +92,8 @@ class MaskedSource(_Overlaid):
             from scipy.sparse import csr_array
 
             nothing = csr_array(shape, dtype=layout.dtype)
-        return Rows(nothing, np.zeros(box.size) if layout.weighted else None, inside=inside)
+        given = {BATCH: np.zeros(box.size, np.uint16)} if layout.batches else {}
+        return Rows(nothing, np.zeros(box.size) if layout.weighted else None, inside, given)
 
     def fingerprint(self) -> dict[str, Any]:
         return self.rows.fingerprint() | {"mask": self.layout.fingerprint["mask"]}
@@ -101,4 +108,15 @@ class LabelledSource(_Overlaid):
     def read(self, box: Box) -> Rows:
         if not (codes := self.codes.read(box)).any():
             return self.rows.read(box)
-        return replace(self.rows.read(box), given={"labels": self.label_of[codes]})
+        rows = self.rows.read(box)
+        return replace(rows, given=rows.given | {"labels": self.label_of[codes]})
+
+
+@dataclass(frozen=True, eq=False)
+class BatchedSource(_Overlaid):
+    def fingerprint(self) -> dict[str, Any]:
+        return self.rows.fingerprint() | {"batches": self.layout.fingerprint["batches"]}
+
+    def read(self, box: Box) -> Rows:
+        rows = self.rows.read(box)
+        return replace(rows, given=rows.given | {BATCH: self.codes.read(box)})

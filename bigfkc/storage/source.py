@@ -20,10 +20,13 @@ if TYPE_CHECKING:
 
     from bigfkc.storage.formats.arrays.stored import StoredArray
     from bigfkc.storage.places.location import Location
+    from bigfkc.storage.row_codes import RowCodes
 
 MIB = 2**20
 ROW_NAMES = "obs_names"  # in a result, and among the named columns
 PERIODS = {"hour": 24.0, "weekday": 7.0, "season": 365.25}  # of the kinds of feature that lie on a circle
+DEGREES = {"latitude": (-90, 90), "longitude": (-180, 360)}  # the kinds that make a place, and their ranges
+BATCH = "batch"  # among what is given with rows
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,39 @@ class Selection:
     label_column: str | None = None  # no feature, if the input has such a column
     nodata: float | None = None
     conventions: Conventions = field(default_factory=lambda: Conventions(absent_chunks="fill"))
+    batch: str | None = None  # no feature either
+    text: str | None = None  # the only feature
 
-    def is_label_column(self, name: str) -> bool:
-        return self.label_column is not None and folded(name) == folded(self.label_column)
+    def sets_aside(self, name: str) -> bool:
+        return folded(name) in (folded(column) for column in (self.label_column, self.batch) if column)
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    column: str
+    levels: tuple[str, ...]
+    sizes: Array  # in rows
+    codes: "RowCodes | None"  # on the driver alone
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"codes": None}
+
+    def at(self, numbers: Array, grid: Shape) -> Array:
+        """The batches of these ascending rows."""
+        assert self.codes is not None
+        blocks, found = Blocks(grid, self.codes.tile), np.empty(len(numbers), int)
+        holders = blocks.holding(numbers)
+        for index in np.unique(holders):
+            box, here = blocks[index], holders == index
+            found[here] = self.codes.read(box)[box.positions(numbers[here], grid)]
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Texts:
+    column: str
+    model: Any  # the TextModel that embeds them
+    reader: Callable[[], Callable[[Box], list[str]]]  # boxes are asked for in order
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,12 +120,17 @@ class Layout:
     chunks: Shape  # the part of the grid that is decoded at once; ones if any range is cheap
     feature_names: tuple[str, ...] | None = None
     # Of a table's features: a number, a category (as a hash of its level), a time (in seconds since 1970), or
-    # one of PERIODS. The driver alone can ask for each category's level, by name, in some ascending rows.
+    # one of PERIODS or DEGREES. The driver alone can ask for each category's level in some ascending rows.
     kinds: tuple[str, ...] | None = None
     levels_at: Callable[[Array], dict[str, list[str | None]]] | None = field(default=None, compare=False)
     dims: tuple[str, ...] | None = None  # names of the grid's axes
     row_names: "StoredArray | None" = field(default=None, compare=False)  # of cells; on the driver alone
     default_scale: str = "none"
+    holds_counts: bool = False  # whether it looks like the raw counts of many genes
+    as_counts: bool = False  # whether the rows will be normalised as counts
+    lacking: Array | None = field(default=None, compare=False)  # a model's genes that this input lacks
+    batches: Batches | None = field(default=None, compare=False)
+    texts: Texts | None = field(default=None, compare=False)  # that the rows embed; on the driver alone
     weighted: bool = False
     keeps_missing: bool = False  # whether a row with missing cells is usable, since they will be imputed
     rows_masked: int = 0  # that --mask, --where or --within leaves out
@@ -111,6 +149,7 @@ class Layout:
             "levels_at": None,
             "row_names": None,
             "absent": (),
+            "texts": None,
         }  # they may hold a whole frame
 
     @property

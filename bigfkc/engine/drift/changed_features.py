@@ -57,12 +57,8 @@ def _cumulative(values: Array, weights: Array) -> tuple[Array, Array]:
 
 def _feature_of(fitted: Fitted, width: int) -> Array:
     """The input's feature behind each of so many coordinates."""
-    encoding = fitted.preparation.encoding
-    if encoding is None:
-        return np.arange(width)
-    circles = [[part.feature] * part.width for part in encoding.circles]
-    categories = [[part.feature] * part.width for part in encoding.categories]
-    return np.concatenate([encoding.numbers.features, *circles, *categories]).astype(int)
+    origins = fitted.preparation.origins
+    return np.arange(width) if origins is None else origins
 
 
 def moved_means(fitted: Fitted, before: Coreset, now: Coreset, statistics: Statistics) -> list[int]:

@@ -61,7 +61,7 @@ class Watch:
         chosen = high[priorities[high] > threshold]
         return RowSample(
             self.size,
-            as_float(self.preparation(rows.values[chosen])),
+            as_float(self.preparation.of(rows[chosen])),
             weights[chosen],
             priorities[chosen],
             threshold,

@@ -7,10 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bigfkc.encodings.table import Encoding
+from bigfkc.engine.preparation.correct import Correct
 from bigfkc.engine.preparation.encode import Encode
+from bigfkc.engine.preparation.normalise import Normalise
 from bigfkc.engine.preparation.project import Project
 from bigfkc.engine.preparation.step import Step, dense, spans
+from bigfkc.engine.reading import Usable
 from bigfkc.numerics.centring import as_float
+from bigfkc.storage.source import BATCH
 from bigfkc.values import Array, Value
 
 Kind = TypeVar("Kind", bound=Step)
@@ -22,7 +26,12 @@ _LARGEST = 1e30  # of a coordinate, which must be a finite float32
 class Preparation(Value, name="preparation-chain"):
     steps: tuple[Step, ...] = ()
 
-    def __call__(self, rows: Any) -> Array:
+    def of(self, rows: Usable) -> Array:
+        """The points of a source's rows, which know their batches and the genes that they lack."""
+        chain = self if rows.lacking is None else self._lacking(rows.lacking)
+        return chain(rows.values, rows.given.get(BATCH), rows.levels)
+
+    def __call__(self, rows: Any, batches: Array | None = None, levels: tuple[str, ...] = ()) -> Array:
         """Float32 points, made a tile at a time. Without any step, rows keep their own precision."""
         if not self.steps:
             return as_float(dense(rows))
@@ -31,7 +40,10 @@ class Preparation(Value, name="preparation-chain"):
         for span in spans(rows, width=max(widths)):
             tile = rows[span]
             for step in self.steps:
-                tile = step(tile)
+                if batches is not None and isinstance(step, Correct):
+                    tile = step.within(tile, batches[span], levels)
+                else:
+                    tile = step(tile)
             points[span] = np.clip(tile, -_LARGEST, _LARGEST, out=tile)
         return points
 
@@ -55,6 +67,20 @@ class Preparation(Value, name="preparation-chain"):
     def components(self) -> Array | None:
         """None unless the rows are projected, so that a coordinate mixes their features."""
         return step.components if (step := self.step(Project)) else None
+
+    @property
+    def origins(self) -> Array | None:
+        """The input's feature behind each coordinate ahead of any projection. None if each is its own."""
+        if normalise := self.step(Normalise):
+            return normalise.genes
+        return self.encoding.feature_of_coordinates if self.encoding else None
+
+    def _lacking(self, absent: Array) -> "Preparation":
+        normalise, project, *others = self.steps
+        assert isinstance(normalise, Normalise) and isinstance(project, Project)
+        return Preparation(
+            (normalise.lacking(absent), project.lacking(np.isin(normalise.genes, absent)), *others)
+        )
 
     def summands(self, rows: Any) -> Any:
         """What is summed over each cluster, for its means in the input's units."""

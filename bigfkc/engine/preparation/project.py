@@ -1,6 +1,6 @@
 """The step that projects very wide rows on their principal axes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ class Project(Step, name="project-step"):
     components: Array  # (n_features, n_components), float32
 
     @classmethod
-    def fitted(cls, rows: Any, shares: Array, scale: Scale) -> Self:
+    def fitted(cls, rows: Any, shares: Array, scale: Scale, most: int = COMPONENTS) -> Self:
         offset, factor = scale.offset, scale.factor[:, None]
 
         def covariance_times(basis: Array) -> Array:
@@ -37,7 +37,15 @@ class Project(Step, name="project-step"):
             return product * factor
 
         count, rng = min(COMPONENTS, rows.shape[0]), np.random.default_rng(0)
-        return cls(scale, principal_axes(covariance_times, rows.shape[1], count, rng).astype(np.float32))
+        axes = principal_axes(covariance_times, rows.shape[1], count, rng)
+        return cls(scale, np.ascontiguousarray(axes[:, :most], np.float32))
+
+    def lacking(self, absent: Array) -> Self:
+        """For rows without the features that this flags: the point that best explains the others."""
+        known = np.where(absent[:, None], 0, self.components).astype(np.float64)
+        # A component that lies mostly in the absent features would have its noise blown up.
+        scales, axes = np.linalg.eigh(known.T @ known)
+        return replace(self, components=known @ (axes / np.maximum(scales, 0.25)) @ axes.T)
 
     def __call__(self, rows: Any) -> Array:
         matrix, shift = self._folded

@@ -15,8 +15,8 @@ class Step(Value, ABC):
     """A frozen dataclass, complete once fitted. A row's outcome does not depend on the other rows."""
 
     @abstractmethod
-    def __call__(self, rows: Any) -> Array:
-        """A new dense array, from a tile of dense or CSR rows."""
+    def __call__(self, rows: Any) -> Any:
+        """A new array, from a tile of dense or CSR rows. It is dense, unless a projection follows."""
 
     @abstractmethod
     def undone(self, points: Array) -> Array:

@@ -96,5 +96,5 @@ def _sums(how: _Pass, block_range: BlockRange) -> Array:
     total = np.zeros(())
     for _, block in block_range:
         for _, tile in block.weighty().tiles(how.tile_rows):
-            total = total + how.core.sums(how.model, how.preparation(tile.values), tile.weights)
+            total = total + how.core.sums(how.model, how.preparation.of(tile), tile.weights)
     return total

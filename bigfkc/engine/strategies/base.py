@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from bigfkc.engine.batches import with_offsets
 from bigfkc.engine.drift.reference import labels_of
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
@@ -77,8 +78,8 @@ class Fitting:
 
         def read() -> tuple[Preparation, Coreset]:
             rows = read_pilot(self.scan, self.plan.seed)
-            preparation = self.preparation(rows)
-            return preparation, Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
+            preparation = with_offsets(self.scan, self.preparation(rows), None, self.plan.seed)
+            return preparation, Coreset.of_rows(narrowest(preparation.of(rows)), rows.weights)
 
         return self.scan.once("pilot", read)
 
@@ -96,7 +97,7 @@ class Fitting:
                     f"A hint names row {unusable[0]}, which has a missing value or no weight, or is left "
                     "out. Give hints for other rows, or use --missing impute."
                 )
-            return usable.compacted(), Coreset.of_rows(narrowest(preparation(rows.values)), rows.weights)
+            return usable.compacted(), Coreset.of_rows(narrowest(preparation.of(rows)), rows.weights)
 
         if not hints.kinds:
             return self.learner
@@ -170,10 +171,10 @@ class Strategy(ABC):
 
     def passes(self, plan: Plan) -> int:
         """Whole reads of the data, the label pass included."""
-        return 2
+        return 2 + plan.batches
 
     def needs_pilot(self, plan: Plan) -> bool:
-        return plan.project
+        return plan.prepares_first
 
     def core_points(self, plan: Plan) -> int:
         """The most points that the core sees at once, hinted rows left out."""

@@ -107,7 +107,7 @@ def _leaf(how: _Condensing, block_range: BlockRange) -> Coreset | None:
     for index, block in block_range:
         if len(rows := block.weighty()):
             size = how.sizes.leaf(block_range.blocks[index].size)
-            points = Coreset.of_rows(how.preparation(rows.values), rows.weights)
+            points = Coreset.of_rows(how.preparation.of(rows), rows.weights)
             parts.append(coreset_of(points, size, keyed_rng(how.seed, "leaf", index)))
         if len(parts) > 1 and (len(parts) == FAN_IN or index == block_range.indices[-1]):
             parts = [_merge(how, (-1, index, Coreset.joined(parts)))]

@@ -24,7 +24,7 @@ class Exact(SampleAndExtend):
         return defaults.n_rows, *super().sizes(options, defaults)[1:]
 
     def passes(self, plan: Plan) -> int:
-        return 1 + plan.project
+        return 1 + plan.prepares_first + plan.batches
 
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
         return replace(super().memory(plan, load), remedy="use --strategy rse")
@@ -34,7 +34,9 @@ class Exact(SampleAndExtend):
 
     def retained(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
         layout = fitting.scan.source.layout
-        return None if fitting.plan.project or layout.weighted else Retained(layout, rows.points, numbers)
+        return (
+            None if fitting.plan.prepares_first or layout.weighted else Retained(layout, rows.points, numbers)
+        )
 
 
 @dataclass(frozen=True, eq=False)

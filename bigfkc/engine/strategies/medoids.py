@@ -41,7 +41,7 @@ class Batching:
             rows = block.weighty()
             size = math.ceil(len(rows) / math.ceil(len(rows) / self.batch_size)) if len(rows) else 1
             for span, batch in rows.tiles(size):
-                yield (index, span.start), Coreset.of_rows(self.preparation(batch.values), batch.weights)
+                yield (index, span.start), Coreset.of_rows(self.preparation.of(batch), batch.weights)
 
     def reduced(self, data: Coreset, start: Model | None, *position: int) -> tuple[Coreset, Model | None]:
         check_stopped()

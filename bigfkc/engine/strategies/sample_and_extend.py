@@ -40,7 +40,7 @@ class SampleAndExtend(Strategy):
         return sample, defaults.coreset, min(defaults.coreset, sample)
 
     def needs_pilot(self, plan: Plan) -> bool:
-        return plan.project or plan.sampling in ("importance", "rare")
+        return plan.prepares_first or plan.sampling in ("importance", "rare")
 
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
         """A pass holds the candidates, a wave's and their union. By the fit, the union's room is free."""
@@ -64,9 +64,12 @@ class SampleAndExtend(Strategy):
         (rows, numbers), nested = _drawn(scan, plan, preparation, pilot)
         if whole_rows and len(rows) < scan.source.layout.n_rows:
             raise InputError("A precomputed matrix must hold no missing value, and no row may weigh zero.")
-        if not plan.project:
+        if not plan.prepares_first:
             preparation = fitting.preparation(Usable(rows.points, rows.weights, numbers))
-        late, hinted = Preparation() if plan.project else preparation, fitting.hinted_learner(preparation)
+        late, hinted = (
+            Preparation() if plan.prepares_first else preparation,
+            fitting.hinted_learner(preparation),
+        )
         # The rows of a square matrix must keep the columns' order, so hinted ones cannot lead.
         learner = replace(hinted, hints=fitting.hints, pinned=None) if whole_rows else hinted
 
@@ -107,8 +110,9 @@ def _drawn(
     scan: Scan, plan: Plan, preparation: Preparation, pilot: Coreset | None
 ) -> tuple[_Sample, Callable[[int], _Sample] | None]:
     """The sample and, under progressive sampling, the way to the smaller ones inside it."""
-    # Rows are kept as they are, so that the whole sample can set the scaling, unless they are too wide.
-    early, late = (preparation, Preparation()) if plan.project else (Preparation(), preparation)
+    # Rows are kept as they are, so that the whole sample can set the scaling, unless they are too wide
+    # or must be corrected for their batch.
+    early, late = (preparation, Preparation()) if plan.prepares_first else (Preparation(), preparation)
     draw = Draw(plan.sample_size, Draw.key_for(plan.seed, "sampling"), early)
     if pilot and plan.sampling == "rare":
         return sample_with_rare_rows(scan, draw, pilot, preparation, late, plan.seed), None

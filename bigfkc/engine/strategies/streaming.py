@@ -9,6 +9,7 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import Plan, calibration_rows, point_width
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.preparation.unit_length import UnitLength
+from bigfkc.engine.preparing import unfitted_preparation
 from bigfkc.engine.scan import WAVE_BYTES, WAVE_TASKS
 from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
 from bigfkc.engine.strategies.coresets import TreeSizes
@@ -32,7 +33,8 @@ class Streaming(Strategy):
     def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed: ...
 
     def fit(self, fitting: Fitting) -> tuple[Fitted, None]:
-        plain = Preparation((UnitLength(),) if fitting.unit else ())
+        plain = unfitted_preparation(fitting.scan.source.layout)
+        plain = plain.then(UnitLength()) if fitting.unit else plain
         preparation = fitting.pilot()[0] if self.needs_pilot(fitting.plan) else plain
         learner = fitting.hinted_learner(preparation)
         return fitting.fitted(preparation, learner, *self.streamed(fitting, learner, preparation)), None
@@ -42,7 +44,7 @@ class Streaming(Strategy):
         return coreset, options.batch_size or defaults.coreset, coreset
 
     def needs_pilot(self, plan: Plan) -> bool:
-        return plan.project or plan.standard
+        return plan.prepares_first or plan.standard
 
     def core_points(self, plan: Plan) -> int:
         return plan.sample_size + plan.batch_size

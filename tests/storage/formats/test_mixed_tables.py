@@ -99,10 +99,12 @@ def test_variables_can_be_excluded_too():
     assert_array_equal(values_of(np.arange(6).reshape(2, 3), exclude=("1",)), [[0, 2], [3, 5]])
 
 
-@pytest.mark.parametrize(("shift", "warned"), [(0, True), (0.5, False)])
-def test_raw_counts_beside_principal_components_are_warned_about(shift, warned):
-    cells = anndata.AnnData(RNG.poisson(3, (20, 4)) + shift, obsm={"X_pca": np.ones((20, 2))})
-    assert any("obsm/X_pca" in warning for warning in opened(cells).layout.warnings) == warned
+@pytest.mark.parametrize(("genes", "shift", "counts"), [(100, 0, True), (100, 0.5, False), (99, 0, False)])
+def test_integers_of_many_genes_are_counts_but_never_in_obsm(genes, shift, counts):
+    x = RNG.poisson(3, (20, genes)) + shift
+    cells = anndata.AnnData(x, obsm={"x": x})
+    assert opened(cells).layout.holds_counts == counts
+    assert not opened(cells, array="obsm/x").layout.holds_counts
 
 
 def test_levels_that_look_alike_are_joined_if_they_are_and_named_if_they_may_be(tmp_path):

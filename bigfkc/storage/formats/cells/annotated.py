@@ -3,6 +3,7 @@
 The anndata package is not used: importing it adds 170 MiB to every worker, and its `read_elem` loads whole.
 """
 
+import math
 import posixpath
 import re
 from dataclasses import replace
@@ -21,6 +22,9 @@ from bigfkc.storage.formats.grids.labelled import array_source, weighted_by
 from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Selection, Source
+
+FEWEST_GENES = 100  # for integers to be taken as counts
+_PROBED_VALUES = 2**14
 
 
 def annotated_source(tree: Tree, selection: Selection) -> Source:
@@ -51,12 +55,9 @@ def _cells_source(tree: Tree, selection: Selection) -> Source:
     if path is None and (others := [tree.describe(name) for name in offered if name not in ("X", "obs")]):
         notes = (f"Using X; --array chooses from {listing(others)}.", *source.layout.notes)
         source = source.described(notes=notes)
-    if "obsm/X_pca" in matrices and not chosen.startswith("obsm/") and _holds_counts(tree, chosen):
-        warning = (
-            f"{chosen} holds raw counts, whose clusters mostly follow each cell's total. "
-            "The data has principal components: cluster those with --array obsm/X_pca."
-        )
-        source = source.described(warnings=(*source.layout.warnings, warning))
+    of_genes = chosen in ("X", "raw/X") or chosen.startswith("layers/")
+    if of_genes and source.layout.n_features >= FEWEST_GENES and _holds_counts(tree, chosen):
+        source = source.described(holds_counts=True)
     return weighted_by(source, weights and Variable.of(weights, None))
 
 
@@ -121,11 +122,13 @@ def _matrix_source(tree: Tree, path: str, selection: Selection) -> Source:
 
 
 def _holds_counts(tree: Tree, path: str) -> bool:
+    """Judged at both ends, since a file may join raw cells with normalised ones."""
     array = tree.arrays.get(path) or tree.arrays[f"{path}/data"]
-    first = array.read(
-        tuple(slice(0, min(length, 4096 >> 5 * (len(array.shape) - 1))) for length in array.shape)
-    )
-    return bool(first.any() and (first >= 0).all() and (first % 1 == 0).all())
+    (length, *rest), others = array.shape, [slice(0, n) for n in array.shape[1:]]
+    step = min(length, max(1, _PROBED_VALUES // math.prod(rest)))
+    values = np.concatenate([array.read((slice(at, at + step), *others)) for at in (0, length - step)])
+    values = values[np.isfinite(values)]
+    return bool(values.any() and (values >= 0).all() and (values % 1 == 0).all())
 
 
 def _weights(tree: Tree, name: str | None) -> StoredArray | None:

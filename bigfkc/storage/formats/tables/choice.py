@@ -1,7 +1,7 @@
 """What each column of a table holds, judged by its first rows, and which columns become features."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import numpy as np
 from bigfkc.errors import InputError, listing
 from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.formats.columns import folded, positions
-from bigfkc.storage.source import PERIODS, Selection
+from bigfkc.storage.source import DEGREES, PERIODS, Selection
 from bigfkc.values import Array
 
 FIRST_ROWS = 2**15  # enough to tell 50 million shuffled row numbers from a measure
@@ -23,7 +23,8 @@ TIMESTAMP = rf"^{DATE}(?:(?:t|,? +){CLOCK} ?(?:z|utc|(?P<east>[+-]\d\d):?(?P<mor
 _MEASURE = re.compile(r"-?[$€£¥]? ?-?\d[\d,]*(\.\d+)? ?[%€a-z°]{0,3}")
 _MONTH = r"(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _MONTH_NAME = re.compile(rf"(\w+, )?(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d\d(\d\d)?\b")
-_READINGS = ("number", "category", *PERIODS)
+_READINGS = ("number", "category", *PERIODS, *DEGREES)
+_PLACE_NAMES = (("latitude", "longitude"), ("lat", "lon"))
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Column:
     on_request: bool = False  # whether a number is no default feature
     day_first: bool | None = None  # of dates that end in their year
     near_levels: tuple[str, str] | None = None  # two that may be one, mistyped
+    extremes: tuple[float, float] | None = None  # of its first numbers
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Feature:
     kind: str
     width: int = 1
     literal: bool = False  # whether 7.0 is another level than 7; see Conventions
+    degrees: str | None = None  # one of DEGREES, for a number that is half of a place
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,10 @@ class Choice:
 
     def described(self) -> dict[str, Any]:
         """Fields of the layout. A table's measures have different units, unlike a list column's entries."""
-        kinds = [f.kind if f.kind in ("category", "time", *PERIODS) else "number" for f in self.features]
+        kinds = [
+            f.kind if f.kind in ("category", "time", *PERIODS) else f.degrees or "number"
+            for f in self.features
+        ]
         columns = [f.column for f in self.features]
         is_table = all(f.kind != "list" for f in self.features)
         names = (
@@ -89,6 +95,11 @@ class Choice:
 def number_column(name: str, first: Array) -> Column:
     values = np.asarray(first, np.float64)
     values = values[np.isfinite(values)]
+    extremes = (float(values.min()), float(values.max())) if len(values) else None
+    return replace(_judged(name, values), extremes=extremes)
+
+
+def _judged(name: str, values: Array) -> Column:
     if len(values) < 3 or (values != values.round()).any():
         return Column(name, "number")
     n, distinct, steps = len(values), len(np.unique(values)), np.diff(values)
@@ -147,13 +158,43 @@ def named_stems(selection: Selection) -> set[str]:
     return {folded(stem) for name in map(str, named) for stem in (name, name.rpartition(":")[0])}
 
 
+def place_among(names: Iterable[str]) -> dict[str, str]:
+    """The two names that say that they are a latitude and a longitude, with their kinds; or none."""
+    known = {folded(name): name for name in names}
+    pair = next((pair for pair in _PLACE_NAMES if set(pair) <= set(known)), ())
+    return {known[name]: kind for name, kind in zip(pair, DEGREES, strict=False)}
+
+
 def choose(columns: Sequence[Column], selection: Selection, table: str) -> Choice:
     earlier = selection.conventions
     dated = [
         replace(c, day_first=earlier.day_first.get(c.name)) if c.day_first is None else c for c in columns
     ]
-    choice = _chosen(dated, selection, table)
+    choice = _with_places(_chosen(dated, selection, table), selection)
     return replace(choice, features=tuple(replace(f, literal=earlier.literal) for f in choice.features))
+
+
+def _with_places(choice: Choice, selection: Selection) -> Choice:
+    """A model says which columns are a place. Without one, their names and their first values do."""
+    features, notes = choice.features, choice.notes
+    if (kinds := selection.kinds) is None and not any(feature.degrees for feature in features):
+        plain = {
+            folded(str(name)).removesuffix(":number") for name in selection.columns or () if ":" in str(name)
+        }
+        numbers = {f.name: f.column for f in features if f.kind == "number" and folded(f.name) not in plain}
+        kinds = place_among(numbers)
+        if not all(_fits(numbers[name].extremes, DEGREES[kind]) for name, kind in kinds.items()):
+            kinds = {}
+        notes += (f"Taking {' and '.join(kinds)} as a place on the globe.",) * bool(kinds)
+    places = {name: kind for name, kind in (kinds or {}).items() if kind in DEGREES}
+    features = tuple(replace(f, degrees=f.degrees or places.get(f.name)) for f in features)
+    if len({sum(feature.degrees == kind for feature in features) for kind in DEGREES}) > 1:
+        raise InputError("A place takes two columns. Name both, as in --columns A:latitude,B:longitude.")
+    return replace(choice, features=features, notes=notes)
+
+
+def _fits(extremes: tuple[float, float] | None, limits: tuple[int, int]) -> bool:
+    return extremes is not None and limits[0] <= extremes[0] and extremes[1] <= limits[1]
 
 
 def _chosen(columns: Sequence[Column], selection: Selection, table: str) -> Choice:
@@ -168,7 +209,7 @@ def _chosen(columns: Sequence[Column], selection: Selection, table: str) -> Choi
         features = _named(wanted, columns, selection, table)
         return Choice(features, weights, numeric=all(f.kind in ("number", "list") for f in features))
     excluded = {names[at] for at in positions(selection.exclude, names)} if selection.exclude else set()
-    excluded |= set(filter(selection.is_label_column, names))
+    excluded |= set(filter(selection.sets_aside, names))
     columns = [c for c in columns if c.name not in excluded and not (weights and c is weights.column)]
     lists = [column for column in columns if column.kind == "list"]
     if len(lists) > 1 and not selection.all_columns:
@@ -205,12 +246,15 @@ def _named(
         ):
             raise InputError(
                 f"The column {column.name!r} of {table} is {column.left_out}, so it is neither numeric nor a "
-                f"category. Leave it out, or insist with {column.name}:category."
+                f"category. Cluster it by meaning with --text {column.name}, leave it out, or insist with "
+                f"{column.name}:category."
             )
+        degrees = kind if kind in DEGREES else None
+        kind = "number" if degrees else kind
         if kind in ("", "number"):
             kind = column.kind if column.kind == "boolean" or not kind else kind
         name = f"{column.name}:{kind}" if kind in PERIODS else column.name
-        features.append(Feature(name, column, "number" if kind == "other" else kind))
+        features.append(Feature(name, column, "number" if kind == "other" else kind, degrees=degrees))
     return tuple(features)
 
 
@@ -236,6 +280,8 @@ def _unnamed(columns: Sequence[Column], weights: Feature | None, selection: Sele
     )
     if not taken:
         remedy = more or " Give it columns of numbers; in text, separate them by commas, semicolons or tabs."
+        if texts := [column.name for column in others if column.left_out == "free text"]:
+            remedy = f" Cluster texts by their meaning with --text {texts[0]}."
         cause = f"{table} has no numeric column. Its columns are: {left_out or 'none'}."
         raise InputError(" ".join([cause, *warnings[:3]]) + remedy)
     shown = listing(c.name if c.kind == "number" else f"{c.name} ({c.kind})" for c in taken)

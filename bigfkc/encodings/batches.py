@@ -1,0 +1,162 @@
+"""Estimating how each batch differs from the others, cluster by cluster.
+
+Each batch is first shifted as a whole onto those before it. The rest follows Harmony (Korsunsky et al.,
+2019): soft k-means that favours clusters of mixed batches, in turn with a shrunken offset for each batch in
+each cluster. Distances are Euclidean, where Harmony's are cosines, so that it also suits a few columns.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.numerics.distances import sq_distances, sq_norms
+from bigfkc.values import Array, Value
+
+_CLUSTERS, _CLUSTER_ROWS, _ROUNDS = 64, 50, 20
+_SOFTNESS, _DIVERSITY = 0.1, 2.0  # Harmony's σ, as a share of the variance, and its θ
+_RIDGE = 2.0  # in rows
+_REFERENCE_WEIGHT = 100  # of a fitted row beside a new one, so that only the new ones move
+_LEAST_ROWS = 0.1  # of a batch in a cluster, for that cluster's offset to be kept
+_OWN_CENTRES, _CENTRE_ROWS, _TRIED_CENTRES = 24, 10, 8  # of the sketch of one batch
+_SHIFT_ROUNDS = 10
+_GUIDING_BATCHES = 16  # the first so many add their own groups to what later ones are matched with
+
+
+@dataclass(frozen=True, eq=False)
+class Offsets(Value, name="batch-offsets"):
+    """One batch's. A row's offset is a blend of those of the anchors near it."""
+
+    anchors: Array  # (n_anchors, width): the batch's own mean in each cluster, uncorrected
+    offsets: Array
+    log_rows: Array  # (n_anchors,)
+    softness: float  # a squared distance
+    apart: bool = False  # whether the batch matched no other
+
+    def __call__(self, points: Array) -> Array:
+        origin = self.anchors[0].astype(np.float64)
+        d2 = sq_distances(points - origin, self.anchors - origin)
+        return _softmax(self.log_rows - d2 / self.softness) @ self.offsets
+
+
+def batch_offsets(
+    rows: Coreset, batches: Array, reference: Coreset | None, rng: np.random.Generator
+) -> list[Offsets]:
+    """For batches numbered from 0 without gaps. A `reference` stays where it is, and they move to it."""
+    origin, n_batches = (reference or rows).points.mean(axis=0, dtype=np.float64), int(batches.max()) + 1
+    groups = [rows[batches == batch] for batch in range(n_batches)] + [reference] * (reference is not None)
+    # A weight counts rows from here on, and the ridge is measured in them.
+    parts = [Coreset.of_rows(g.points - origin, g.weights / g.weights.mean()) for g in groups if g]
+    shifts, apart = _shifts(parts, rng, last_is_fixed=reference is not None)
+    parts = [replace(part, points=part.points - shift) for part, shift in zip(parts, shifts, strict=True)]
+    mass, means, offsets, softness = _harmonised(parts, rng, last_is_fixed=reference is not None)
+    found = []
+    for batch, shift in enumerate(shifts[:n_batches]):
+        kept = mass[batch] >= min(_LEAST_ROWS, mass[batch].max())
+        anchors, own = means[batch, kept] + shift + origin, offsets[batch, kept] + shift
+        found.append(Offsets(anchors, own, np.log(mass[batch, kept]), softness, apart[batch]))
+    return found
+
+
+def _harmonised(
+    parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
+) -> tuple[Array, Array, Array, float]:
+    """Each batch's rows, mean and offset in each cluster, and the softness of the clusters."""
+    every, sizes = Coreset.joined(parts), np.array([len(part) for part in parts])
+    clusters = coreset_of(every, int(np.clip(len(every) // _CLUSTER_ROWS, 2, _CLUSTERS)), rng, rounds=5)
+    # In a few dimensions a tenth of the variance may span several groups, so the clusters' size caps it.
+    within = float(np.average(clusters.scatter, weights=clusters.weights))
+    softness = max(min(_SOFTNESS * _variance(every), 4 * within), 1e-6 * _variance(every), 1e-30)
+    centres, corrected = clusters.points, [part.points for part in parts]
+    favour, say = np.zeros((len(parts), len(centres))), np.ones((len(parts), 1))
+    say[-1] = _REFERENCE_WEIGHT if last_is_fixed else 1
+    for _ in range(_ROUNDS):
+        shares = [
+            _softmax(f - sq_distances(x, centres) / softness) for f, x in zip(favour, corrected, strict=True)
+        ]
+        mass = np.array([part.weights @ r for part, r in zip(parts, shares, strict=True)]) + 1e-12
+        means = np.array([(r.T * part.weights) @ part.points for part, r in zip(parts, shares, strict=True)])
+        means /= mass[..., None]
+        trust = mass / (mass + _RIDGE)
+        centres = np.einsum("bk,bkd->kd", say * mass, means) / (say * mass).sum(axis=0)[:, None]
+        offsets = trust[..., None] * (means - centres)
+        if last_is_fixed:
+            offsets[-1] = 0
+        corrected = [part.points - r @ own for part, r, own in zip(parts, shares, offsets, strict=True)]
+        expected = np.outer(sizes / sizes.sum(), mass.sum(axis=0))
+        # All rows are assigned at once, so a full step towards the penalty would overshoot.
+        favour += (_DIVERSITY * np.log((expected + 1) / (mass + 1)) - favour) / (1 + _DIVERSITY)
+    return mass, means, offsets, softness
+
+
+def _shifts(
+    parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
+) -> tuple[Array, list[bool]]:
+    """What to take from each whole batch, and whether it matched nothing. The most varied one leads."""
+    sketches = [_sketch(part, _OWN_CENTRES, rng) for part in parts]
+    ranks = np.array([_variance(sketch) * np.sqrt(sketch.weights.sum()) for sketch in sketches])
+    ranks[-1] += np.inf if last_is_fixed else 0
+    first, *others = np.argsort(-ranks, kind="stable")
+    known = _sketch(parts[first], _CLUSTERS, rng)
+    shifts, apart = np.zeros((len(parts), known.points.shape[1])), [False] * len(parts)
+    for place, batch in enumerate(others):
+        shifts[batch], apart[batch] = _shift(sketches[batch], known)
+        if place < _GUIDING_BATCHES:
+            moved = replace(sketches[batch], points=sketches[batch].points - shifts[batch])
+            known = coreset_of(Coreset.joined([known, moved]), 2 * _CLUSTERS, rng, 3)
+    return shifts, apart
+
+
+def _sketch(part: Coreset, most: int, rng: np.random.Generator) -> Coreset:
+    return coreset_of(part, int(np.clip(len(part) // _CENTRE_ROWS, _TRIED_CENTRES, most)), rng, 3)
+
+
+def _shift(own: Coreset, known: Coreset) -> tuple[Array, bool]:
+    """The shift that lays most of a batch's groups on known ones, and among equals the shortest.
+
+    The difference of the means would do only if every batch held the same kinds in the same shares.
+    """
+    shares, spread = own.weights / own.weights.sum(), _variance(known)
+    noise = max(float(np.average(side.scatter, weights=side.weights)) for side in (own, known))
+    reach, between = max(noise, 1e-3 * spread, 1e-30), sq_distances(own.points, known.points)
+    # The centres of one group share one vote, however many rows it has. A few stray rows get less.
+    crowding = np.exp(-sq_distances(own.points, own.points) / max(4 * reach, spread / 4)).sum(axis=1)
+    votes = np.minimum(1, own.weights / min(_CENTRE_ROWS / 2, np.median(own.weights))) / crowding
+
+    def gaps(shifts: Array) -> Array:
+        """Squared distances of the shape (shifts, own centres, known centres)."""
+        products = (shifts @ own.points.T)[:, :, None] - (shifts @ known.points.T)[:, None]
+        return between - 2 * products + sq_norms(shifts)[:, None, None]
+
+    def matches(d2: Array) -> Array:
+        return np.exp(-((d2.min(axis=2) / (3 * reach)) ** 2))
+
+    def scores(shifts: Array) -> Array:
+        return matches(gaps(shifts)) @ votes - 0.9 * sq_norms(shifts) / (sq_norms(shifts) + spread + reach)
+
+    tried = np.union1d(*(np.argsort(-rank, kind="stable")[: _TRIED_CENTRES // 2] for rank in (shares, votes)))
+    pairs = (own.points[tried, None] - known.points).reshape(-1, own.points.shape[1])
+    means = shares @ own.points - np.average(known.points, axis=0, weights=known.weights)
+    shifts = np.vstack([0 * means, means, pairs[np.argsort(-scores(pairs), kind="stable")[:_TRIED_CENTRES]]])
+    for _ in range(_SHIFT_ROUNDS):
+        weights = shares * matches(d2 := gaps(shifts)) + 1e-300
+        misses = own.points - _softmax(np.log(known.weights) - d2 / reach) @ known.points
+        shifts = np.einsum("sj,sjd->sd", weights / weights.sum(axis=1, keepdims=True), misses)
+    best = shifts[scores(shifts).argmax()]
+    # One group fits any known group, so a long shift that matches no more would only be a guess.
+    if (matches(gaps(best[None])) @ votes)[0] < 1.4 and best @ best > spread > 2 * reach:
+        return 0 * best, True
+    # The mean of a few rows strays by this much without any batch effect.
+    return best * max(0.0, 1 - noise / own.weights.sum() / max(best @ best, 1e-300)), False
+
+
+def _variance(data: Coreset) -> float:
+    """Summed over the coordinates, and without the scatter inside the points."""
+    gaps = data.points - np.average(data.points, axis=0, weights=data.weights)
+    return float(np.average(sq_norms(gaps), weights=data.weights))
+
+
+def _softmax(scores: Array) -> Array:
+    shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return shares / shares.sum(axis=-1, keepdims=True)

@@ -1,0 +1,70 @@
+"""Raw counts: the recipe, samples that lack genes, and markers."""
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import adjusted_rand_score
+
+import bigfkc
+from bigfkc.engine.preparation.normalise import Normalise
+
+KIND = np.arange(450) % 3
+
+
+@pytest.fixture(scope="module")
+def cells():
+    """Each kind has 20 genes of its own. The first is sequenced deepest, and depths vary within each."""
+    rng = np.random.default_rng(0)
+    rates = np.where(np.arange(200) // 20 == KIND[:, None], 12.0, 3.0)
+    depths = rng.choice([1, 3], (450, 1)) * np.where(KIND == 0, 4, 1)[:, None]
+    x = scipy.sparse.csr_matrix(rng.poisson(rates * depths).astype(np.float32))
+    return anndata.AnnData(x, var=pd.DataFrame(index=[f"g{i}" for i in range(200)]))
+
+
+@pytest.fixture(scope="module")
+def fitted(cells, tmp_path_factory):
+    return bigfkc.cluster(cells, tmp_path_factory.mktemp("counts") / "fit", 3, kernel="linear")
+
+
+def test_normalising_follows_the_formula_and_stays_sparse(cells):
+    x = cells.X.toarray().astype(float)
+    step = Normalise.fitted(scipy.sparse.csr_array(x), np.full(450, 1 / 450))
+    logged = np.log1p(1e4 * x / x.sum(axis=1, keepdims=True))
+    assert_allclose(step(x).toarray(), np.minimum(logged, logged.mean(axis=0) + 10 * logged.std(axis=0)))
+
+
+def test_counts_cluster_by_kind_and_means_keep_their_units(cells, fitted, tmp_path):
+    labels = fitted.labels[:]
+    assert adjusted_rand_score(KIND, labels) == 1
+    assert_allclose(fitted.report["feature_means"][0], cells.X.toarray()[labels == 0].mean(axis=0), rtol=1e-5)
+    dense = bigfkc.cluster(cells.X.toarray(), tmp_path / "dense", 3, kernel="linear", scale="counts")
+    assert_array_equal(dense.labels[:], labels)
+
+
+def test_a_sample_may_lack_some_genes_but_not_most(cells, fitted, tmp_path, rng):
+    fewer = cells[:, rng.permutation(200)[:140]].copy()
+    found = bigfkc.predict(fitted, fewer, tmp_path / "fewer")
+    assert_array_equal(found.labels[:], fitted.labels[:])
+    assert any("lacks 60 of the model's 200 genes" in warning for warning in found.report["warnings"])
+    assert found.report["feature_means"][0].count(None) == 60
+    bigfkc.write_report(found, tmp_path / "page.html", input=fewer)
+    updated = bigfkc.update(fitted, fewer, tmp_path / "updated")
+    assert_array_equal(bigfkc.predict(updated, cells, tmp_path / "again").labels[:], fitted.labels[:])
+    with pytest.raises(bigfkc.InputError, match="lacks 120 of"):
+        bigfkc.predict(fitted, cells[:, :80].copy(), tmp_path / "most")
+
+
+def test_depth_makes_no_gene_a_marker(cells, fitted):
+    deep = fitted.labels[0]
+    (trait,) = bigfkc.describe(fitted, using="g30", input=cells)["clusters"][deep]["traits"]
+    assert trait["direction"] != "high"
+    traits = bigfkc.describe(fitted, input=cells)["clusters"][deep]["traits"]
+    assert all(int(trait["column"][1:]) < 20 for trait in traits)
+
+
+def test_negative_values_are_refused_as_counts(tmp_path, rng):
+    with pytest.raises(bigfkc.InputError, match="taken as counts"):
+        bigfkc.cluster(rng.normal(size=(50, 5)), tmp_path / "out", 2, scale="counts")

@@ -1,0 +1,113 @@
+"""`--text`, with a tiny model of the tests' own."""
+
+import huggingface_hub.constants
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import adjusted_rand_score
+
+import bigfkc
+from bigfkc.encodings.text_model import TextModel
+from bigfkc.engine import embedding
+from tests.support import same_result
+from tests.text_models import text_model
+
+TOPICS, FILLERS = ["card", "refund", "password"], [f"w{i}" for i in range(30)]
+TOPIC = np.arange(1200) % 3
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("texts"), np.random.default_rng(0)
+    text_model(folder / "model", TOPICS + FILLERS)
+    texts = [" ".join([TOPICS[topic]] * 3 + list(rng.choice(FILLERS, rng.integers(2, 4)))) for topic in TOPIC]
+    texts[:3] = "", None, "password " * 5000
+    pd.DataFrame({"body": texts, "half": np.arange(1200) // 600}).to_csv(folder / "texts.csv", index=False)
+    return folder
+
+
+def clustered(folder, output, **options):
+    how = {"text": "body", "embed": folder / "model", "kernel": "linear"} | options
+    return bigfkc.cluster(folder / "texts.csv", output, 3, **how)
+
+
+@pytest.fixture(scope="module")
+def fitted(folder):
+    return clustered(folder, folder / "fit")
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pool"),
+    [
+        ("mean_tokens", lambda s: s.mean(axis=0)),
+        ("cls_token", lambda s: s[0]),
+        ("max_tokens", lambda s: s.max(axis=0)),
+        ("lasttoken", lambda s: s[-1]),
+    ],
+)
+def test_the_models_own_pooling_and_limit_are_obeyed(pooling, pool, tmp_path):
+    vectors = text_model(tmp_path, FILLERS, pooling=pooling, most_tokens=4)
+    texts = ["w1 w2", "w3 w4 w5 w6 w7 w8", "w9", "w1 w2"]
+    expected = np.array([pool(np.array([vectors[word] for word in text.split()[:4]])) for text in texts])
+    found, n_cut = TextModel.named(str(tmp_path))(texts)
+    assert_allclose(found, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-6)
+    assert n_cut == 1
+
+
+def test_texts_are_clustered_named_predicted_and_exported(folder, fitted, tmp_path):
+    labels, warnings = fitted.labels[:], " ".join(fitted.report["warnings"])
+    assert labels[:2].tolist() == [-1, -1] and adjusted_rand_score(TOPIC[2:], labels[2:]) == 1
+    assert "for an empty text" in warnings and "1 of the texts reached the model's limit of 16" in warnings
+    assert "card" in bigfkc.describe(fitted)["clusters"][labels[3]]["name"]
+    bigfkc.write_report(fitted, tmp_path / "page.html")
+    new = pd.DataFrame({"note": ["refund w1", "card"]})
+    assert_array_equal(bigfkc.predict(fitted, new, tmp_path / "new", text="note").labels[:], labels[[4, 3]])
+    edited = bigfkc.edit(fitted, tmp_path / "edited", merge=[[0, 1]])
+    bigfkc.export(edited, tmp_path / "out.parquet", layers="embedding", keep="body")
+    table = pd.read_parquet(tmp_path / "out.parquet")[3:9]
+    expected = TextModel.named(str(folder / "model"))(table.body.tolist())[0]
+    assert_allclose(table.filter(like="embedding"), expected, atol=1e-6)
+
+
+def test_a_stopped_run_embeds_only_what_is_left(folder, fitted, tmp_path, monkeypatch):
+    store, done = embedding._store, []
+
+    def stopping(context, piece):
+        done.append(piece[0])
+        if done == [0, 1, 2]:
+            raise bigfkc.TemporaryError("stopped")
+        return store(context, piece)
+
+    monkeypatch.setattr(embedding, "_store", stopping)
+    with pytest.raises(bigfkc.TemporaryError):
+        clustered(folder, tmp_path / "out", workers=1)
+    assert same_result(clustered(folder, tmp_path / "out", workers=1), fitted) and done == [0, 1, 2, 2]
+
+
+def test_texts_go_with_conditions_batches_streams_and_estimators(folder, tmp_path):
+    found = clustered(folder, tmp_path / "half", where="half=1", strategy="sp")
+    assert (found.labels[:600] == -1).all() and adjusted_rand_score(TOPIC[600:], found.labels[600:]) == 1
+    assert found.report["embedding"]["column"] == "body"
+    frame = pd.read_csv(folder / "texts.csv")[3:]
+    model = bigfkc.FuzzyKernelClustering(
+        3, kernel="linear", text="body", embed=folder / "model", batch="half"
+    ).fit(frame)
+    assert adjusted_rand_score(TOPIC[3:], model.predict(frame)) == 1
+
+
+def test_another_model_cannot_label_for_the_fitted_one(folder, fitted, tmp_path):
+    text_model(tmp_path / "other", TOPICS + FILLERS, seed=1)
+    with pytest.raises(bigfkc.InputError, match="differs from that"):
+        bigfkc.predict(fitted, folder / "texts.csv", tmp_path / "out", embed=tmp_path / "other")
+
+
+def test_a_model_that_cannot_be_had_says_why(folder, tmp_path, monkeypatch):
+    with pytest.raises(bigfkc.InputError, match="is not there"):
+        clustered(folder, tmp_path / "out", embed=tmp_path / "absent")
+    with pytest.raises(bigfkc.InputError, match="ONNX export"):
+        clustered(folder, tmp_path / "out", embed=tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(bigfkc.TemporaryError, match="cannot be reached"):
+        clustered(folder, tmp_path / "out", embed=None)
