@@ -3,13 +3,12 @@
 numba vectorises neither `exp` nor register-blocked products by itself. These intrinsics emit portable LLVM
 vector operations, which become AVX-512, AVX2 or NEON code on the machine that compiles them. No row
 affects another, so its result does not depend on its neighbours in the tile.
-
-numba's cache does not notice edits to this file: delete `__pycache__` after one.
 """
 
 import math
 import operator
 import os
+import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -27,6 +26,8 @@ from bigfkc.values import Array
 # Two registers, so that a group of six sums and its operands fit in the register file.
 WIDTH = 32 if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", get_host_cpu_features()) else 16
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
+# Read on import, since an upgrade may replace the file before anything is compiled.
+_SOURCE = pkgutil.get_data(__name__, "lanes.py") or b""
 
 Lanes = Any  # exists only inside compiled code
 
@@ -35,7 +36,7 @@ def compiled(function: Callable[..., Any]) -> Any:
     """Compile on first use, without the GIL, and keep the code on disk if any cache folder is writable."""
     dispatcher: Any = numba.njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):
-        dispatcher._cache = CodeCache(function)
+        dispatcher._cache = CodeCache(function, WIDTH, _SOURCE)
     return dispatcher
 
 
