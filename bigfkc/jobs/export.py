@@ -12,20 +12,20 @@ from bigfkc.jobs.origin import clustered_input, origin_of
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.jobs.signatures import Path, takes
 from bigfkc.options import ExportOptions
-from bigfkc.runtime.memory import MIB, MemoryEstimate, default_budget
+from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, default_budget
 from bigfkc.storage.export.legend import write_legend
 from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
 from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult, shown_names
 from bigfkc.storage.export.target import replacing
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
 from bigfkc.storage.places.location import locate
-from bigfkc.values import Array
+from bigfkc.values import Array, flatten
 
 if TYPE_CHECKING:
     from bigfkc.storage.named_columns import ColumnReader
 
 _RASTER_SUFFIXES = (".tif", ".tiff")
-_LIBRARY_BYTES = 200 * MIB  # with Arrow or GDAL, but no compiler at work
+_FOOTER_BYTES = 2048  # that Parquet's writer keeps of each column in each block
 _COPIES = 6  # of a block: as stored, decoded, in columns, as a table, encoded and compressed
 
 
@@ -92,7 +92,7 @@ def write_file(
         stored = _layers(finished, options)
         if options.smooth:
             stored = smoothed(stored, options.smooth)
-        needed = _memory(stored, options, as_raster=name.endswith(_RASTER_SUFFIXES))
+        needed = _memory(finished, stored, options, name)
         keys, reading = _kept(finished, stored, names, input) if names else (None, 0)
         if reading > needed.fit:
             needed = replace(needed, remedy="--keep fewer or shorter columns")
@@ -133,14 +133,17 @@ def _layers(result: Result, options: ExportOptions) -> StoredResult:
     return StoredResult.at(result.store.location, options.layers, cuts)
 
 
-def _memory(stored: StoredResult, options: ExportOptions, *, as_raster: bool) -> MemoryEstimate:
+def _memory(result: Result, stored: StoredResult, options: ExportOptions, name: str) -> MemoryEstimate:
     working = _COPIES * stored.blocks.rows * (stored.row_bytes + 8)
-    if as_raster:
+    if name.endswith(_RASTER_SUFFIXES):
         from bigfkc.storage.export.raster import windows_of
 
         working += 2 * windows_of(stored).rows * (stored.row_bytes + 4)
     held = WORKING_BYTES if options.smooth else 0
-    return MemoryEstimate(_LIBRARY_BYTES, held=held, fit=working, task=0, remedy="choose fewer --layers")
+    held += _FOOTER_BYTES * len(stored.blocks) * len(stored.names) * name.endswith(PARQUET_SUFFIXES)
+    if (options.level or "leaf" in options.layers) and "fit" not in result.header:  # the tree is in the model
+        held += 2 * sum(array.nbytes for array in flatten(result.model)[1].values())
+    return MemoryEstimate(LIBRARY_BYTES, held=held, fit=working, task=0, remedy="choose fewer --layers")
 
 
 def _n_classes(result: Result, stored: StoredResult, options: ExportOptions) -> int | None:

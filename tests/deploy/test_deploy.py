@@ -89,9 +89,7 @@ def test_the_systemd_service_runs_the_job(tmp_path, here):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="the Slurm script needs openssl")
-def test_the_slurm_script_requeues_at_its_time_limit_unless_cancelled_and_then_finishes_over_tls(
-    tmp_path, here
-):
+def test_the_slurm_script_requeues_at_its_time_limit_and_then_finishes_over_tls(tmp_path, here):
     stand_ins = {
         "srun": '[ "$2" = --cpus-per-task=1 ] || exit; shift 2; exec "$@" --host 127.0.0.1',
         "scontrol": 'echo "$@" > requeued',
@@ -106,15 +104,29 @@ def test_the_slurm_script_requeues_at_its_time_limit_unless_cancelled_and_then_f
     )
     with running(*line, **how) as script:
         wait_for((tmp_path / "clusters").exists)
-        script.send_signal(signal.SIGTERM)
-        assert script.wait(120) == 75
-    assert not (tmp_path / "requeued").exists()
-    shutil.rmtree(tmp_path / "clusters")
-    with running(*line, **how) as script:
-        wait_for((tmp_path / "clusters").exists)
         script.send_signal(signal.SIGUSR1)
         assert script.wait(120) == 75
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
     subprocess.run(line, check=True, timeout=240, **how)
     assert finished(tmp_path)
     assert not list(tmp_path.glob(".bigfkc-dask.*"))
+
+
+@pytest.mark.parametrize(("stop", "requeues"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
+def test_the_slurm_script_leaves_a_cancelled_job_cancelled(tmp_path, here, stop, requeues):
+    driver = "trap 'exit 75' TERM; sleep 0.2; touch started; while :; do sleep 0.05; done"
+    for name, body in {
+        "bigfkc": driver,
+        "scontrol": "touch requeued",
+        "srun": "",
+        "dask": "",
+        "openssl": "",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with running("bash", DEPLOY / "slurm.sh", "job.toml", env=os.environ | slurm) as script:
+        wait_for((tmp_path / "started").exists)
+        script.send_signal(stop)
+        assert script.wait(30) == 75
+    assert (tmp_path / "requeued").exists() == requeues

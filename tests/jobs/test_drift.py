@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.signal import lfilter
 
 import bigfkc
 from bigfkc.storage.results.row_arrays import RowArrays
@@ -40,6 +41,33 @@ def test_more_of_the_same_is_no_drift(fitted, tmp_path, rows):
     assert (report["drift"]["drifted"], report["drift"]["features"], report["warnings"]) == (False, [], [])
     assert_allclose(report["drift"]["shares_now"], np.array(report["cluster_sizes"]) / rows)
     assert_allclose(report["drift"]["shares_before"], np.array(fitted.report["cluster_sizes"]) / 4000)
+
+
+def readings(seed):
+    """Three states of a machine in turn, under noise that wanders slowly."""
+    noise = lfilter([0.3], [1, -0.95], np.random.default_rng(seed).normal(size=(3200, 6)), axis=0)[200:]
+    return 12 * np.eye(3, 6)[np.arange(3000) // 250 % 3] + noise
+
+
+def test_rows_that_follow_one_another_drift_only_when_they_change(tmp_path):
+    fitted, shifted, stranger = bigfkc.cluster(readings(0), tmp_path / "fit", 3), readings(2), readings(3)
+    shifted[:, 4] += 2
+    stranger[1000:1060, 5] += 12
+    same, shifted, stranger = (
+        bigfkc.predict(fitted, rows, tmp_path / str(i)).report["drift"]
+        for i, rows in enumerate([readings(1), shifted, stranger])
+    )
+    assert same["reasons"] == []
+    assert shifted["features"] == ["feature 4"]
+    assert stranger["novel_share"] == pytest.approx(0.02, abs=0.005)
+
+
+def test_wide_rows_are_outliers_only_if_they_lie_farther_out(tmp_path, rng):
+    old, same, noisy = rng.random((3, 500, 128))
+    noisy[:40] += rng.normal(0, 0.4, (40, 128))
+    fitted = bigfkc.cluster(old, tmp_path / "fit")
+    assert bigfkc.predict(fitted, same, tmp_path / "same").report["drift"]["reasons"] == []
+    assert "outliers" in bigfkc.predict(fitted, noisy, tmp_path / "noisy").report["drift"]["reasons"][0]
 
 
 def test_a_trifle_in_a_huge_batch_is_no_drift(fitted, tmp_path):

@@ -7,13 +7,23 @@ import time
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import zarr
+from click.testing import CliRunner
 
+from bigfkc.cli.main import commands
 from tests.support import BIGFKC, blobs, command, running
 
 CHUNK_ROWS, N_CHUNKS, FEATURES = 2**15, 40, 128  # 640 MiB
+MEASURED = """
+import atexit
+from bigfkc.cli.main import main
+from bigfkc.runtime.memory import peak_resident_bytes
+atexit.register(lambda: print(peak_resident_bytes()))
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -52,3 +62,30 @@ def test_a_run_stays_within_the_least_budget_that_it_accepts(tmp_path, source, o
     line = ["cluster", source, tmp_path / "out", "-k", 4, *options, "--memory"]
     least = int(re.search(r"Raise --memory to (\d+)MiB", command(*line, "100MiB").stderr)[1])
     assert least / 3 < peak_mib(*line, f"{least}MiB") <= least
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the projection was fitted to glibc")
+def test_every_command_stays_within_the_least_budget_that_it_accepts(tmp_path, rng):
+    """On overlapping clusters in many dimensions, with k left open, for which the fit has no short cut."""
+    centres = rng.normal(0, 0.8, (12, 32))
+    frame = pd.DataFrame(centres[rng.integers(12, size=5000)] + rng.normal(size=(5000, 32))).add_prefix("x")
+    frame["text"] = [" ".join(words) for words in rng.integers(5000, size=(5000, 20)).astype(str)]
+    frame.to_parquet(table := tmp_path / "rows.parquet")
+    fit = tmp_path / "fit"
+    for line in [
+        ["cluster", table, fit],
+        ["predict", fit, table, tmp_path / "predicted"],
+        ["update", fit, table, tmp_path / "updated", "--grow"],
+        ["edit", fit, tmp_path / "edited", "--merge", "0,1"],
+        ["sample", fit, tmp_path / "some.csv", "-n", "100", "--keep", "text"],
+        ["export", fit, tmp_path / "all.parquet", "--level", "2"],
+        ["describe", fit, "--using", "text"],
+        ["report", fit, tmp_path / "page.html"],
+    ]:
+        refusal = CliRunner().invoke(commands, [*map(str, line), "--memory", "100MiB"]).output
+        least = int(re.search(r"Raise --memory to (\d+)MiB", refusal)[1])
+        done = subprocess.run(
+            [sys.executable, "-c", MEASURED, *line, "--memory", f"{least}MiB"], capture_output=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert int(done.stdout.split()[-1]) / 2**20 <= least, line[0]

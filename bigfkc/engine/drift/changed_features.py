@@ -3,6 +3,7 @@
 import numpy as np
 
 from bigfkc.engine.cells import quantiles
+from bigfkc.engine.drift.dependence import Dependence
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.preparation.project import Project
 from bigfkc.metrics.shares import SMALL, effective_count, has_risen
@@ -17,12 +18,14 @@ _SLACK = 0.05  # of a feature's spread, so that rounding cannot carry a heap of 
 _MOVED_MEAN = 0.5  # in spreads
 
 
-def changed_features(fitted: Fitted, before: Coreset, now: Coreset) -> list[int]:
+def changed_features(fitted: Fitted, before: Coreset, now: Coreset, dependence: Dependence) -> list[int]:
     """Those with more rows, or fewer, beyond one of their quantiles. Either side is prepared rows."""
-    counts = effective_count(before.weights), effective_count(now.weights)
+    n_before = effective_count(before.weights) / dependence.before
+    n_now = effective_count(now.weights) / dependence.now
     width, found = before.points.shape[1], []
     for column in range(width):
         sides = [(side.points[:, column].astype(np.float64), side.weights) for side in (before, now)]
+        counts = n_before[column], n_now[column]
         was, is_now = (quantiles(*side, _EVEN) for side in sides)
         spread = (was[-5] - was[4]) / 3.3 or float(sides[0][0].std())
         slack = max(_SLACK * spread, 1e-6 * np.abs(was).max(), 1e-30)

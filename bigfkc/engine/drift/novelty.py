@@ -10,6 +10,8 @@ from typing import Self
 
 import numpy as np
 
+from bigfkc.engine.drift.dependence import Dependence
+from bigfkc.engine.drift.held_out import HeldOut
 from bigfkc.engine.drift.reference import Seen
 from bigfkc.metrics.separation import has_valley, overlap
 from bigfkc.metrics.shares import beyond_chance
@@ -34,6 +36,7 @@ _LEFT_BEHIND = 0.05  # of a group's rows: no more stay in a cluster that has mov
 _STEP = 0.5  # of the distance to the next cluster
 _LOST = 0.3  # of what a move would cost
 _DENSER = 5.0  # a group's share of the new rows, over that of the fitted rows among them
+_WANDERING = 2.0  # consecutive rows that count as one
 _ROUNDS = 8
 
 
@@ -62,6 +65,10 @@ class Novelty:
         sizes = np.bincount(group_of + 1)[1:]
         large = np.flatnonzero(sizes >= _FEWEST_ROWS).tolist()
         found = [j for j in large if around.is_new(group_of == j, new.scores)]
+        # Rows that follow one another wander off together by chance, and their excursions are dense too.
+        if found and (dependence := Dependence.of(fitted, labels, new)).usual[1] > _WANDERING:
+            held_out = HeldOut.of(fitted, labels, new, dependence)
+            found = [j for j in found if not held_out or held_out.is_remote(group_of == j)]
         found.sort(key=lambda j: -new.share(group_of == j))
         outside = ~np.isin(group_of, found)
 

@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.changed_features import MOST_NAMED, changed_features, emptied_features, moved_means
+from bigfkc.engine.drift.dependence import Dependence
+from bigfkc.engine.drift.held_out import HeldOut
 from bigfkc.engine.drift.novelty import Novelty
 from bigfkc.engine.drift.reference import Seen, reference_rows
 from bigfkc.engine.drift.watch import OUTLYING
@@ -51,21 +53,28 @@ class Drift:
             outlying, n_scored = new.share(new.scores > OUTLYING), new.count
         has_places = not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers))
         novelty = Novelty.of(rows, labels, new) if has_places else Novelty.none(len(new.rows))
+        dependence = Dependence.of(rows, labels, new)
+        (run_before, run_now), n_sampled = dependence.usual, new.count
+        if run_now > 1:  # the sample already holds all the independent rows that there are
+            n_now = n_scored = n_sampled = new.count / run_now
+        n_before /= run_before
 
         fading = _fading(before, n_before, now, n_now)
         if (novelty.apart >= 0).any():  # a group of strangers can fill the place of a cluster that has gone
-            fading |= _fading(before, n_before, new.shares(novelty.apart < 0, k), new.count)
+            fading |= _fading(before, n_before, new.shares(novelty.apart < 0, k), n_sampled)
         reasons, features = _shifts(fitted, before, n_before, now, n_now, fading), []
         # The scale was calibrated on about half as many rows, and errs as a share of so many does.
         # Dropped rows are part of that scale, so all of its outliers may be among the rest.
         usual = (1 - OUTLYING) * (fitted.raw_rows.weights.sum() / rows.weights.sum() if fitted.freed else 1)
         if has_risen(usual, n_before / 2, outlying, n_scored):
-            reasons.insert(0, f"{outlying:.1%} of the rows are outliers, where {usual:.0%} is usual")
+            held_out = HeldOut.of(rows, labels, new, dependence) if has_places else None
+            if not held_out or held_out.has_more_outliers():
+                reasons.insert(0, f"{outlying:.1%} of the rows are outliers, where {usual:.0%} is usual")
         if (novel := new.share(novelty.group_of >= 0)) >= _NOVEL:
             groups = f"{novelty.n_groups} dense group{'s' * (novelty.n_groups > 1)}"
             reasons.append(f"{novel:.1%} of the rows form {groups} where the fitted rows have none")
         if has_places and fitted.preparation.components is None:
-            features = changed_features(fitted, rows, new.rows)
+            features = changed_features(fitted, rows, new.rows, dependence)
         elif has_places and reasons:
             features = moved_means(fitted, rows, new.rows, statistics)
         emptied = emptied_features(fitted, statistics, n_now)
