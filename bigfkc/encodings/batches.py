@@ -15,7 +15,8 @@ from bigfkc.numerics.distances import sq_distances, sq_norms
 from bigfkc.values import Array, Value
 
 _CLUSTERS, _CLUSTER_ROWS, _ROUNDS = 64, 50, 20
-_SOFTNESS, _DIVERSITY = 0.1, 2.0  # Harmony's σ, as a share of the variance, and its θ
+# Harmony's own θ of 2 can join two kinds that no batch has both of.
+_SOFTNESS, _DIVERSITY = 0.1, 1.0  # Harmony's σ, as a share of the variance, and its θ
 _RIDGE = 2.0  # in rows
 _REFERENCE_WEIGHT = 100  # of a fitted row beside a new one, so that only the new ones move
 _LEAST_ROWS = 0.1  # of a batch in a cluster, for that cluster's offset to be kept

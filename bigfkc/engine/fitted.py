@@ -133,8 +133,7 @@ class Fitted(Value, name="fitted"):
 
     @property
     def notes(self) -> Notes:
-        encoding = self.preparation.encoding
-        return Notes(self.plan.choices + (encoding.choices if encoding else ())) + self.model.notes
+        return Notes(self.plan.choices + self.preparation.choices) + self.model.notes
 
     @property
     def kinds(self) -> dict[str, str]:

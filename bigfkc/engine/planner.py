@@ -2,7 +2,6 @@
 
 from bigfkc.engine.learner import POINTS_PER_CLUSTER, affordable_points
 from bigfkc.engine.plan import Plan, blocks_for, point_width
-from bigfkc.engine.preparation.normalise import VARIABLE_GENES
 from bigfkc.engine.preparation.project import COMPONENTS
 from bigfkc.engine.preparation.step import MOST_PLAIN_FEATURES
 from bigfkc.engine.strategies.base import Sizes, Strategy
@@ -41,12 +40,8 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
         scale, reason = "counts", "the genes hold non-negative integers, whose totals differ by cell"
     if options.scale is None:
         choices.append(Choice("scale", scale, reason))
-    if project := layout.as_counts:
-        reason = (
-            f"counts are clustered by the principal components of up to {VARIABLE_GENES:,} variable genes"
-        )
-        choices.append(Choice("components", point_width(layout), reason))
-    elif project := layout.n_features > MOST_PLAIN_FEATURES and not core.takes_dissimilarities:
+    project = layout.as_counts or (layout.n_features > MOST_PLAIN_FEATURES and not core.takes_dissimilarities)
+    if project and not layout.as_counts:
         reason = f"rows of over {MOST_PLAIN_FEATURES:,} features are projected on their principal components"
         choices.append(Choice("components", COMPONENTS, reason))
     scale = options.scale or scale

@@ -26,7 +26,8 @@ def fitted_preparation(plan: Plan, layout: Layout, rows: Usable, *, unit: bool) 
     if plan.counts:
         chain = chain.then(normalise := Normalise.fitted(values, shares))
         values = stacked([normalise(values[span]) for span in spans(values)])
-        chain = chain.then(Project.fitted(values, shares, Scale.standard(values, shares), COUNT_COMPONENTS))
+        project = Project.fitted(values, shares, Scale.standard(values, shares), COUNT_COMPONENTS)
+        chain = chain.then(project.above_noise(values, shares))
     elif plan.encoded_scale:
         encoding = Encoding.fitted(layout, dense(values), rows.weights, rows.numbers, plan.encoded_scale)
         chain = chain.then(Encode(encoding))

@@ -13,6 +13,7 @@ from bigfkc.engine.preparation.normalise import Normalise
 from bigfkc.engine.preparation.project import Project
 from bigfkc.engine.preparation.step import Step, dense, spans
 from bigfkc.engine.reading import Usable
+from bigfkc.notes import Choice
 from bigfkc.numerics.centring import as_float
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array, Value
@@ -67,6 +68,15 @@ class Preparation(Value, name="preparation-chain"):
     def components(self) -> Array | None:
         """None unless the rows are projected, so that a coordinate mixes their features."""
         return step.components if (step := self.step(Project)) else None
+
+    @property
+    def choices(self) -> tuple[Choice, ...]:
+        if (normalise := self.step(Normalise)) and self.components is not None:
+            reason = (
+                f"the principal components of {len(normalise.genes):,} variable genes that stand above noise"
+            )
+            return (Choice("components", self.components.shape[1], reason),)
+        return self.encoding.choices if self.encoding else ()
 
     @property
     def origins(self) -> Array | None:

@@ -11,7 +11,7 @@ from bigfkc.engine.preparation.step import Step, spans
 from bigfkc.numerics.principal_axes import principal_axes
 from bigfkc.values import Array
 
-COMPONENTS = 128
+COMPONENTS, _FEWEST_COMPONENTS = 128, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,16 @@ class Project(Step, name="project-step"):
         count, rng = min(COMPONENTS, rows.shape[0]), np.random.default_rng(0)
         axes = principal_axes(covariance_times, rows.shape[1], count, rng)
         return cls(scale, np.ascontiguousarray(axes[:, :most], np.float32))
+
+    def above_noise(self, rows: Any, shares: Array) -> Self:
+        """Without the last components, if independent features of variance 1 would give as strong ones.
+
+        That limit is Marchenko and Pastur's. Such components only blur the rows' neighbourhoods.
+        """
+        variances = sum(shares[span] @ self(rows[span]) ** 2 for span in spans(rows))
+        limit = (1 + np.sqrt(rows.shape[1] * (shares @ shares))) ** 2
+        count = max(_FEWEST_COMPONENTS, int(np.sum(variances > limit)))
+        return replace(self, components=np.ascontiguousarray(self.components[:, :count]))
 
     def lacking(self, absent: Array) -> Self:
         """For rows without the features that this flags: the point that best explains the others."""
