@@ -1,7 +1,6 @@
 """The number of clusters: the cut whose clusters last longest, and that the other members find too."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -49,50 +48,34 @@ def _jaccard(one: Member, other: Member, weights: Array) -> Array:
     return np.clip(both / np.maximum(either, 1e-30), 0, 1)
 
 
-@dataclass(frozen=True, eq=False)
-class Count:
-    k: int
-    plausible: Array  # one number for each member, k first, spread as the doubt about k is
-    notes: Notes
+def chosen_count(scores: Array, fewest: int, most: int, *, sure: bool = False) -> tuple[int, Notes]:
+    """The peak nearest to the middle of the likely numbers, since a flat curve's top would jump about.
 
-    @classmethod
-    def given(cls, k: int, notes: Notes | None = None) -> Self:
-        return cls(k, np.full(tuning.MEMBERS, k), notes or Notes())
-
-    @classmethod
-    def chosen(cls, scores: Array, fewest: int, most: int, structured: bool, apart: bool = False) -> Self:
-        """The peak nearest to the middle of the likely numbers. A flat curve's top would jump about.
-
-        Clusters that lie `apart` leave no doubt, and the top is taken.
-        """
-        counts = np.arange(max(fewest, 2), min(most, len(scores) - 1) + 1)
-        if not structured or not scores[counts].any():
-            reason = "no more fit" if structured else "it divides no better than data without clusters does"
-            doubt = (
-                f"The data shows no more than {fewest} cluster{'s' * (fewest > 1)}: {reason}. -k N forces N."
-            )
-            return cls.given(fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,)))
-        own = scores[counts]
-        likelihood = np.cumsum(
-            (own / own.max()) ** (np.inf if apart else 1 / tuning.RIVALRY) / np.maximum(counts, 8)
-        )
-        shares = np.r_[0.5, np.arange(1, tuning.MEMBERS) / tuning.MEMBERS]
-        plausible = counts[np.searchsorted(likelihood, shares * likelihood[-1])]
-        near = np.abs(np.log(counts / plausible[0])) < 0.12
-        plausible[0] = k = int(counts[near][own[near].argmax()])
-        choice = Choice("n_clusters", k, f"the most lasting and repeatable from {counts[0]} to {counts[-1]}")
-        doubts = _doubts(k, plausible, int(scores.argmax()), fewest, most)
-        return cls(k, plausible, Notes((choice,), doubts, learned={"sweep": np.c_[counts, own]}))
-
-
-def _doubts(k: int, plausible: Array, best: int, fewest: int, most: int) -> tuple[str, ...]:
+    Where the clusters are `sure`, the top is taken.
+    """
+    counts = np.arange(max(fewest, 2), min(most, len(scores) - 1) + 1)
+    if not (own := scores[counts]).any():
+        reason = "no more fit" if scores.any() else "it divides no better than data without clusters does"
+        doubt = f"The data shows no more than {fewest} cluster{'s' * (fewest > 1)}: {reason}. -k N forces N."
+        return fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,))
+    likelihood = np.cumsum(
+        (own / own.max()) ** (np.inf if sure else 1 / tuning.RIVALRY) / np.maximum(counts, 8)
+    )
+    low, middle, high = counts[np.searchsorted(likelihood, np.array([0.25, 0.5, 0.75]) * likelihood[-1])]
+    near = np.abs(np.log(counts / middle)) < 0.12
+    k, best, doubts = int(counts[near][own[near].argmax()]), int(scores.argmax()), []
     if best > 1.1 * most >= tuning.MOST_TRACED:
-        return (f"The data may hold {best:,} clusters or more, which is too many to count. Try a larger -k.",)
-    if k == most or k == fewest > 2 or best > most:
-        return (f"The best number of clusters, {k}, is at the end of the range. Widen -k to look beyond.",)
-    if plausible.max() >= 1.5 * plausible.min():
-        return (
-            f"The number of clusters is unsure: from {plausible.min()} to {plausible.max()} suit the data "
-            f"nearly as well as {k}. Compare the report's levels, or set -k.",
+        doubts.append(
+            f"The data may hold {best:,} clusters or more, which is too many to count. Try a larger -k."
         )
-    return ()
+    elif k == most or k == fewest > 2 or best > most:
+        doubts.append(
+            f"The best number of clusters, {k}, is at the end of the range. Widen -k to look beyond."
+        )
+    elif high > 1.5 * low:
+        doubts.append(
+            f"The number of clusters is unsure: from {low} to {high} suit the data nearly as well as {k}. "
+            "Compare the report's levels, or set -k."
+        )
+    choice = Choice("n_clusters", k, f"the most lasting and repeatable from {counts[0]} to {counts[-1]}")
+    return k, Notes((choice,), tuple(doubts), learned={"sweep": np.c_[counts, own]})

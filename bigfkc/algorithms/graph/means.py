@@ -58,9 +58,10 @@ class Means(Value, name="graph-means"):
         variance = np.average(along**2 / (sq_norms(towards) + 1e-30), weights=data.weights)
         variance *= 1 if projection.axes is None else tuning.HEAVY_TAILS
         doubts, errors = (
-            np.bincount(labels, data.weights * each, len(mass)) for each in (2 * doubt[few] + 1e-3, mistaken)
+            np.bincount(labels, data.weights * each, len(mass))
+            for each in (tuning.ALLOWED_MISTAKES * doubt[few] + 1e-3, mistaken)
         )
-        fit = (doubts / (np.maximum(doubts, errors) + 1e-300)).astype(np.float32)
+        fit = ((doubts / (np.maximum(doubts, errors) + 1e-300)) ** 2).astype(np.float32)
         return replace(means, variance=float(variance) + 1e-30, fit=fit)
 
     def near(self, rows: Array, points: Array) -> tuple[Array, Array]:

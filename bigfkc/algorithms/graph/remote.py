@@ -6,7 +6,6 @@ from typing import Self
 import numpy as np
 
 from bigfkc.algorithms.graph import tuning
-from bigfkc.algorithms.graph.count import Count
 from bigfkc.algorithms.graph.request import Request
 from bigfkc.neighbours.condensing import cells_of
 from bigfkc.notes import Choice, Notes
@@ -41,11 +40,11 @@ class RemoteGroups:
         group_of[remote] = np.argsort(order)[groups]
         return cls(group_of, (weights * real)[order])
 
-    def notes(self, request: Request, count: Count, k: int, n_kept: int, n_real: int) -> Notes:
-        """With those of the count. The rest has k clusters, and the first `n_kept` groups got one each."""
-        rows, choices, doubts = self.weights * request.n_rows, [], list(count.notes.warnings)
+    def notes(self, request: Request, counting: Notes, k: int, n_kept: int, n_real: int) -> Notes:
+        """With those of `counting` the rest. It has k clusters, and the first `n_kept` groups one each."""
+        rows, choices, doubts = self.weights * request.n_rows, [], list(counting.warnings)
         if not request.told:
-            reason = next((choice.reason for choice in count.notes.choices), "the end of the range")
+            reason = next((choice.reason for choice in counting.choices), "the end of the range")
             both = f"{n_kept} remote, and {k} in the rest ({reason})"
             choices.append(Choice("n_clusters", k + n_kept, both if n_kept else reason))
             if not request.least_share:
@@ -62,7 +61,7 @@ class RemoteGroups:
                 f"{n_left} small, distant group{'s' * (n_left > 1)} of about {left:,.0f} "
                 "rows in all got no cluster, and will score as outliers. Raise -k, or leave it out."
             )
-        sweep = {name: scores + np.array([n_kept, 0]) for name, scores in count.notes.learned.items()}
+        sweep = {name: scores + np.array([n_kept, 0]) for name, scores in counting.learned.items()}
         return Notes(tuple(choices), tuple(doubts), learned=sweep)
 
 

@@ -46,7 +46,8 @@ CLEAR_STABILITY = 0.85
 SMOOTHING_STEPS = 2  # of a random walk on the graph, over which the votes are averaged
 # The means' share in the memberships of a row that is a landmark, and of one between landmarks. The first is
 # below a half, so that they never overrule a fitted point's unanimous votes.
-MEANS_SAY, MEANS_SAY_BETWEEN = 0.45, 0.8
+MEANS_SAY, MEANS_SAY_BETWEEN = 0.35, 0.8
+ALLOWED_MISTAKES = 1.3  # the means fit a cluster if they mistake at most this many times its share of doubt
 HEAVY_TAILS = 1.4  # wide rows stray farther than a Gaussian's do, as if their variance were this much more
 FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
 BORDER_POINTS, INNER_POINTS = 4, 24  # that one landmark stands for

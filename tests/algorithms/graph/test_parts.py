@@ -13,7 +13,7 @@ from sklearn.metrics import adjusted_rand_score
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.consensus import CoAssociation, consensus_of
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.graph.count import Count, supports
+from bigfkc.algorithms.graph.count import chosen_count, supports
 from bigfkc.algorithms.graph.landmarks import N_BLENDED
 from bigfkc.algorithms.graph.linkage import by_links, by_ward
 from bigfkc.algorithms.graph.members import Member
@@ -92,7 +92,7 @@ def test_support_is_the_best_jaccard_index_with_a_group_of_the_other_member(rng)
 def test_a_flat_curve_gives_the_same_count_wherever_chance_puts_its_top(rng):
     plateau = np.r_[np.linspace(0, 1, 20), np.ones(80), np.linspace(1, 0, 50)]
     curves = [plateau * rng.uniform(0.98, 1, 150) for _ in range(20)]
-    counts = [Count.chosen(curve, 1, 1000, True).k for curve in curves]
+    counts = [chosen_count(curve, 1, 1000)[0] for curve in curves]
     assert np.ptp([curve.argmax() for curve in curves]) > 50
     assert max(counts) < 1.35 * min(counts)
 
@@ -140,7 +140,7 @@ def test_memberships_match_the_plain_formula(m):
     posterior = softmax(
         means.log_priors - cdist(placed, means.centres, "sqeuclidean") / (2 * means.variance), axis=1
     )
-    say = (votes @ means.fit * (0.45 + 0.35 * every.min(axis=1) / farthest))[:, None]
+    say = (votes @ means.fit * (0.35 + 0.45 * every.min(axis=1) / farthest))[:, None]
     p = ((1 - say) * votes + say * posterior) ** (1 / (model.m - 1))
     usual, unusual = model.familiarity.usual, model.familiarity.unusual
     beyond = np.log(np.c_[farthest / (shares @ landmarks.reach), farthest] / unusual) / np.log(
