@@ -6,6 +6,7 @@ import numpy as np
 import pyproj
 import pytest
 import rasterio
+import rasterio.shutil
 from numpy.testing import assert_array_equal
 from rasterio import Affine
 
@@ -64,6 +65,16 @@ def test_sentinel_2_has_nodata_and_its_products_offset(tmp_path):
     metadata.unlink()
     assert opened(images).fingerprint() != before
     assert "offset is not known" in opened(images).layout.warnings[0]
+
+
+def test_a_vrt_of_sentinel_2_bands_warns_unless_it_declares_an_offset(tmp_path):
+    band = tmp_path / "T33UUP_20240101T100319_B02_10m.jp2"
+    raster(band, np.full((32, 32), 1500, "uint16"), *UTM, "JP2OpenJPEG", QUALITY=100, REVERSIBLE="YES")
+    rasterio.shutil.copy(band, vrt := tmp_path / "scene.vrt", driver="VRT")
+    assert "does not declare their offset" in opened(vrt).layout.warnings[0]
+    with rasterio.open(vrt, "r+") as file:
+        file.offsets = [-1000]
+    assert not opened(vrt).layout.warnings
 
 
 def test_a_sidecar_changes_the_input_if_it_changes_what_pixels_mean(tmp_path):

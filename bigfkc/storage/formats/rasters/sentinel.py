@@ -16,6 +16,14 @@ _BAND_FILE = re.compile(rf"T\d\d[A-Z]{{3}}_\d{{8}}T\d{{6}}_B({'|'.join(_BANDS)})
 
 def calibrated(file: RasterFile) -> RasterFile:
     """A band of a Sentinel-2 product with 0 as nodata, less the 1,000 that products have added since 2022."""
+    wraps_bands = any(_BAND_FILE.search(source.url) for source in file.sources)
+    if wraps_bands and all(band.packing.scale is None for band in file.bands):
+        doubt = (
+            f"{file.location} holds Sentinel-2 bands, but does not declare their offset. Scenes processed "
+            "since 2022 are 1,000 higher than earlier ones, and 0 means no data. Give the band files "
+            "themselves, or add --nodata 0 and set the offset in the VRT."
+        )
+        return replace(file, warnings=(*file.warnings, doubt))
     name = _BAND_FILE.search(file.location.url)
     if not name or len(file.bands) > 1 or file.bands[0].packing.scale is not None:
         return file
