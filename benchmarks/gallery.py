@@ -9,14 +9,16 @@ from sklearn import datasets
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import scale
 
-from benchmarks.common import DOCS, publish, table
+from benchmarks.common import DOCS, table
 from bigfkc import Core, Hints, Model, Problem
 from bigfkc.algorithms.catalogue import CORES
+from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.algorithms.learned_kernels.relational import Relational
 from bigfkc.values import Array
 
 Data = tuple[Array, Array]
 PLAIN = CORES["kfcm"](kernel="rbf")
+BY_DEFAULT = CORES | {"kfcm": GraphFCM}
 N_HINTS = 100
 PALETTE = np.array(colormaps["tab10"].colors)
 
@@ -99,7 +101,7 @@ def draw() -> None:
     data, figure = examples(), Figure((12.5, 10), layout="constrained")
     for axes, (name, settings, example) in zip(figure.subplots(4, 5).flat, panels, strict=True):
         x, y = data[example]
-        model, rows, score = fitted(CORES[name](**settings), x, y)
+        model, rows, score = fitted(BY_DEFAULT[name](**settings), x, y)
         depth = 0.15 + 0.85 * certainty(model, rows)[:, None]
         colours = depth * PALETTE[model.memberships(rows).argmax(axis=1)] + (1 - depth) * 0.88
         axes.scatter(*x[:, :2].T, c=colours, s=7, linewidths=0)
@@ -120,21 +122,17 @@ def tabulate() -> None:
     data = {name: made[name] for name in ("moons", "densities", "sizes", "bars", "noise")}
     digits = tuple(part[:600] for part in datasets.load_digits(return_X_y=True))
     data |= {"wine": (scale(wine), cultivar), "digits": digits}
-    cores = {"`kfcm`, rbf": PLAIN} | {f"`{name}`": kind() for name, kind in CORES.items()}
+    cores = {"`kfcm`, rbf": PLAIN} | {f"`{name}`": kind() for name, kind in BY_DEFAULT.items()}
     cores |= {f"`{name}`, search": CORES[name](search=True) for name in ("kifcm", "it2-mkfcm")}
     cores |= {f"`{name}`, no offsets": without_offsets(name) for name in ("lsl", "fleck")}
     cores["`lsl`, exponent=-0.5"] = CORES["lsl"](exponent=-0.5)
     rows = [[name, *(f"{fitted(core, *d)[2]:z.2f}" for d in data.values())] for name, core in cores.items()]
-    publish("gallery", table(["ARI", *data], rows), "algorithms.md")
+    print(table(["ARI", *data], rows))
 
     x, y = made["densities"]
     weights = fitted(CORES["rfcmk"](), x, y)[0].notes.learned["kernel_weights"]
     first, second = (", ".join(f"{weight:.2f}" for weight in row) for row in weights)
-    publish(
-        "rfcmk",
-        f'On "densities", the dense and the sparse cluster get the weights ({first}) and ({second}).\n',
-        "algorithms.md",
-    )
+    print(f'On "densities", rfcmk gives the dense and the sparse cluster the weights ({first}), ({second}).')
 
 
 if __name__ == "__main__":
