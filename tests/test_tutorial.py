@@ -8,13 +8,15 @@ import bigfkc
 from tests.support import ROOT
 
 
-def test_the_tutorial_runs_from_top_to_bottom(tmp_path, monkeypatch):
+def test_the_tutorial_runs_from_top_to_bottom(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     names = {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S):
         if language == "python":
             exec(code, names)
+        elif language == "text":
+            assert set(code.splitlines()) <= set(capfd.readouterr().out.splitlines())
         else:
             subprocess.run(["sh", "-ec", code], check=True, timeout=300)
     sure, torn, far = (
