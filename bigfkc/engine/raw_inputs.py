@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.encodings.text_model import DEFAULT_MODEL, TextModel
+from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation.embed import Embed
 from bigfkc.errors import InputError
 from bigfkc.options import LabelOptions
@@ -26,6 +27,17 @@ def takes_counts(source: Source, options: LabelOptions) -> bool:
         )
     as_given = options.missing == "impute" or getattr(options, "kernel", None) == "precomputed"
     return scale == "counts" or (scale is None and layout.holds_counts and not as_given)
+
+
+def as_new_counts(source: Source, plan: Plan) -> Source:
+    """For a model of counts. Values that are normalised already would be labelled without any sign of it."""
+    layout, by_default = source.layout, any(choice.name == "scale" for choice in plan.choices)
+    doubt = (
+        f"The model was fitted on raw counts, but {layout.name} does not hold integers. If it is normalised "
+        "already, give its counts with --array."
+    )
+    unlike = by_default and layout.row_names is not None and not layout.holds_counts
+    return source.described(as_counts=True, warnings=(*layout.warnings, *[doubt] * unlike))
 
 
 def text_model(name: str | None, step: Embed | None) -> TextModel:

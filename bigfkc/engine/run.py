@@ -19,7 +19,7 @@ from bigfkc.engine.planner import plan_for
 from bigfkc.engine.preparation.correct import Correct
 from bigfkc.engine.preparation.embed import Embed
 from bigfkc.engine.preparation.normalise import Normalise
-from bigfkc.engine.raw_inputs import takes_counts, text_model, text_source
+from bigfkc.engine.raw_inputs import as_new_counts, takes_counts, text_model, text_source
 from bigfkc.engine.relabel import Relabeller
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
@@ -129,7 +129,7 @@ def matching_source(
         if not (source := opened(options, None)).layout.feature_names:
             raise
         source = aligned(source, fitted.feature_names, counts.genes)
-    return _batched(data, source.described(as_counts=bool(counts)), options), options
+    return _batched(data, as_new_counts(source, fitted.plan) if counts else source, options), options
 
 
 def _same_features(

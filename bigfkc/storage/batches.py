@@ -22,7 +22,12 @@ def with_batches(data: Any, source: Source, selection: Selection, name: str) -> 
     from bigfkc.storage.single_column import SingleColumn
 
     layout = source.layout
-    column = SingleColumn.of(data, selection, layout, name, "--batch")
+    try:
+        column = SingleColumn.of(data, selection, layout, name, "--batch")
+    except InputError as fault:
+        raise InputError(
+            f"{fault} Rows that are all of one batch still need a column with its name."
+        ) from None
     numbers: dict[str, int] = {}
     sizes = np.zeros(MOST_BATCHES, np.int64)
 

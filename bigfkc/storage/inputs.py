@@ -114,12 +114,17 @@ def _open(data: Any, selection: Selection) -> Source:
 
 def _text_column(data: Any, selection: Selection) -> Source:
     """The texts as a category, which gives their rows, their weights and a fingerprint."""
-    if selection.columns or selection.array or selection.all_columns or selection.exclude:
+    if (
+        selection.columns
+        or selection.array not in (None, "obs")
+        or selection.all_columns
+        or selection.exclude
+    ):
         raise InputError("--text clusters that column alone. Leave out the options that choose others.")
     try:
         return _open(data, replace(selection, columns=(f"{selection.text}:category",)))
     except InputError as fault:
-        raise InputError(f"{fault} --text takes a column of a table.") from None
+        raise InputError(f"{fault} --text takes a column of a table, or of obs with --array obs.") from None
 
 
 def _object_source(data: Any, selection: Selection) -> Source:

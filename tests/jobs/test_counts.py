@@ -57,6 +57,11 @@ def test_a_sample_may_lack_some_genes_but_not_most(cells, fitted, tmp_path, rng)
         bigfkc.predict(fitted, cells[:, :80].copy(), tmp_path / "most")
 
 
+def test_normalised_cells_are_not_quietly_taken_for_counts(cells, fitted, tmp_path):
+    logged = anndata.AnnData(cells.X.log1p(), var=cells.var)
+    assert "does not hold integers" in bigfkc.predict(fitted, logged, tmp_path / "out").report["warnings"][-1]
+
+
 def test_depth_makes_no_gene_a_marker(cells, fitted):
     deep = fitted.labels[0]
     (trait,) = bigfkc.describe(fitted, using="g30", input=cells)["clusters"][deep]["traits"]
