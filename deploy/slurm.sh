@@ -6,6 +6,7 @@
 #SBATCH --mem-per-cpu=2G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
+#SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@60
 set -euo pipefail
 
@@ -29,12 +30,12 @@ dask scheduler --host "${SCHEDULER_HOST:-$(hostname)}" --port 0 "${common[@]}" &
 # Some versions of srun do not take --cpus-per-task from the job.
 srun --overlap --cpus-per-task="$SLURM_CPUS_PER_TASK" dask worker --nthreads "$SLURM_CPUS_PER_TASK" --memory-limit 4GiB "${common[@]}" &
 
-DASK_SCHEDULER_ADDRESS=$private/scheduler.json bigfkc run "$job" &
-driver=$!
 # USR1 warns of the time limit. TERM comes from scancel, or from a preemption, which Slurm requeues itself.
 cancelled=0
-trap 'kill -TERM "$driver" || true' USR1
-trap 'cancelled=1; kill -TERM "$driver" || true' TERM
+trap 'kill -TERM $! || true' USR1
+trap 'cancelled=1; kill -TERM $! || true' TERM
+DASK_SCHEDULER_ADDRESS=$private/scheduler.json bigfkc run "$job" &
+driver=$!
 status=0
 wait "$driver" || status=$?
 if ((status > 128)); then # the trap cut the wait short

@@ -17,6 +17,8 @@ import bigfkc
 from tests.support import ROOT, blobs, free_ports, running, stored, wait_for
 
 DEPLOY = ROOT / "deploy"
+SLURM_SCRIPT = ["bash", DEPLOY / "slurm.sh", "job.toml"]
+SLURM = {"SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7", "SCHEDULER_HOST": "127.0.0.1"}
 
 
 @pytest.fixture
@@ -48,6 +50,12 @@ def here(tmp_path, monkeypatch):
 def finished(folder):
     (result,) = (folder / "clusters").iterdir()
     return bigfkc.open_result(result).report["n_clusters"] == 10
+
+
+def stand_in(folder, **programs):
+    for name, body in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
 
 
 def run_on_cluster(moved, scheduler, worker, job, address):
@@ -89,44 +97,20 @@ def test_the_systemd_service_runs_the_job(tmp_path, here):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="the Slurm script needs openssl")
-def test_the_slurm_script_requeues_at_its_time_limit_and_then_finishes_over_tls(tmp_path, here):
-    stand_ins = {
-        "srun": '[ "$2" = --cpus-per-task=1 ] || exit; shift 2; exec "$@" --host 127.0.0.1',
-        "scontrol": 'echo "$@" > requeued',
-    }
-    for name, body in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7", "SCHEDULER_HOST": "127.0.0.1"}
-    line, how = (
-        ["bash", DEPLOY / "slurm.sh", "job.toml"],
-        {"env": os.environ | slurm, "stderr": subprocess.DEVNULL},
-    )
-    with running(*line, **how) as script:
-        wait_for((tmp_path / "clusters").exists)
-        script.send_signal(signal.SIGUSR1)
-        assert script.wait(120) == 75
-    assert (tmp_path / "requeued").read_text() == "requeue 7\n"
-    subprocess.run(line, check=True, timeout=240, **how)
+def test_the_slurm_script_runs_the_job_over_tls(tmp_path, here):
+    stand_in(tmp_path, srun='[ "$2" = --cpus-per-task=1 ] || exit; shift 2; exec "$@" --host 127.0.0.1')
+    subprocess.run(SLURM_SCRIPT, env=os.environ | SLURM, stderr=subprocess.DEVNULL, check=True, timeout=240)
     assert finished(tmp_path)
     assert not list(tmp_path.glob(".bigfkc-dask.*"))
 
 
-@pytest.mark.parametrize(("stop", "requeues"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
-def test_the_slurm_script_leaves_a_cancelled_job_cancelled(tmp_path, here, stop, requeues):
-    driver = "trap 'exit 75' TERM; sleep 0.2; touch started; while :; do sleep 0.05; done"
-    for name, body in {
-        "bigfkc": driver,
-        "scontrol": "touch requeued",
-        "srun": "",
-        "dask": "",
-        "openssl": "",
-    }.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    with running("bash", DEPLOY / "slurm.sh", "job.toml", env=os.environ | slurm) as script:
-        wait_for((tmp_path / "started").exists)
+@pytest.mark.parametrize(("stop", "asked"), [(signal.SIGUSR1, "requeue 7\n"), (signal.SIGTERM, "")])
+def test_the_slurm_script_requeues_at_its_time_limit_but_not_when_cancelled(tmp_path, here, stop, asked):
+    """The driver is a stand-in that cannot finish before the signal comes."""
+    driver = "trap 'exit 75' TERM; touch asked; while :; do sleep 0.05; done"
+    stand_in(tmp_path, bigfkc=driver, scontrol='echo "$@" > asked', srun="", dask="", openssl="")
+    with running(*SLURM_SCRIPT, env=os.environ | SLURM) as script:
+        wait_for((tmp_path / "asked").exists)
         script.send_signal(stop)
         assert script.wait(30) == 75
-    assert (tmp_path / "requeued").exists() == requeues
+    assert (tmp_path / "asked").read_text() == asked
