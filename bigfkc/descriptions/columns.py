@@ -9,6 +9,7 @@ import numpy as np
 
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.needs import COUNTS_BYTES, SHOWN_CHARACTERS, WAITING_BYTES
+from bigfkc.descriptions.subjects import Subjects
 from bigfkc.descriptions.terms import TextCounts
 from bigfkc.descriptions.words import pa, pc
 from bigfkc.engine.scan import Scan
@@ -32,6 +33,7 @@ class Column:
     name: str
     categorical: bool
     untyped: bool
+    decimal: str | None = None  # the mark, for cells that read either way
     kind: str | None = None  # number, time or text; None while every cell has been empty
     counts: TextCounts | None = None
     shown_rows: Array = field(default_factory=lambda: np.arange(0))  # ascending
@@ -99,7 +101,9 @@ class Column:
             return None
         if len(cells) - _times(cells).null_count >= 0.9 * present:
             return "time"
-        numerals = max((POINT, COMMA), key=lambda numerals: numerals.readable(tidy).sum())
+        numerals = max(
+            (POINT, COMMA), key=lambda own: (own.readable(tidy).sum(), own.decimal == self.decimal)
+        )
         is_code = pc.any(pc.match_substring_regex(tidy, r"^0\d+$")).as_py()
         if is_code or numerals.readable(tidy).sum() < 0.9 * present:
             return "text"
@@ -108,10 +112,15 @@ class Column:
 
 
 def read_columns(
-    offered: NamedColumns, names: list[str], scan: Scan, n_clusters: int, measured: Array, shown: Array
+    subjects: Subjects, scan: Scan, n_clusters: int, measured: Array, shown: Array
 ) -> list[Column]:
     """`scan` is of the rows' clusters. Numbers are kept at the `measured` rows, and cells at the `shown`."""
-    columns = [Column(name, name in offered.categorical, offered.untyped, shown_rows=shown) for name in names]
+    offered, names = subjects.offered, subjects.columns
+    assert offered is not None
+    columns = [
+        Column(name, name in offered.categorical, offered.untyped, subjects.decimal, shown_rows=shown)
+        for name in names
+    ]
     pieces = _pieces(columns, _steps(offered, names, scan), measured, shown)
     totals: dict[int, TextCounts] = {}
     while wave := list(islice(pieces, scan.wave_tasks(4 * PIECE_BYTES))):

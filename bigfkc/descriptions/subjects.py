@@ -62,6 +62,7 @@ class Subjects:
     arrays: list[NamedArray] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     offered: "NamedColumns | None" = None
+    decimal: str | None = None  # the mark that the clustered numbers were read with
 
 
 def clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
@@ -93,10 +94,12 @@ def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[st
         return Subjects([clustered])
     from bigfkc.storage.named_columns import named_columns
 
-    offered = named_columns(data, like.layout.grid, result.labels.metadata.dimension_names)
-    offered = replace(offered, categorical=offered.categorical | set(categories))
+    levels = [*categories, *filter(None, [result.options.get("batch")])]
+    offered = named_columns(data, like.layout.grid, result.labels.metadata.dimension_names, levels)
+    offered = replace(offered, categorical=offered.categorical | set(levels))
     if not using:
-        return Subjects([clustered], [name for name in categories if name in offered.names], offered)
+        numbers = [clustered] * (len(categories) < len(clustered.names))
+        return Subjects(numbers, [name for name in categories if name in offered.names], offered)
     arrays, columns, features = [], [], []
     for name in using:
         column = _match(name, offered.names)
@@ -110,7 +113,7 @@ def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[st
             features.append(name)
     if features:
         arrays.append(_features(result, data, features, offered.names))
-    return Subjects(arrays, list(dict.fromkeys(columns)), offered)
+    return Subjects(arrays, list(dict.fromkeys(columns)), offered, like.layout.conventions.decimal)
 
 
 def _features(result: Result, data: Any, names: list[str], columns: list[str]) -> NamedArray:

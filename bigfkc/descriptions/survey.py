@@ -214,4 +214,4 @@ def _columns(subjects: Subjects, scan: Scan, measured: Array, shown: Array) -> l
     from bigfkc.descriptions.columns import read_columns
 
     assert isinstance(scan.source, StoredClusters)
-    return read_columns(subjects.offered, subjects.columns, scan, scan.source.levels.finest, measured, shown)
+    return read_columns(subjects, scan, scan.source.levels.finest, measured, shown)

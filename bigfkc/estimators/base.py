@@ -202,8 +202,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             and (lazy or hasattr(data, "columns") or self.model_.kinds or self.columns or self.exclude)
         ) or self.text:
             alike = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
-            return matching_source(data, alike, options, self.model_)[0], options, lazy
-        source = source_for(data, options)
+            return matching_source(data, alike, options, self.model_, self._conventions)[0], options, lazy
+        source = source_for(data, options, conventions=self._conventions)
         if source.layout.n_features != self.model_.n_features:
             raise InputError(
                 f"X has {source.layout.n_features} features, but {type(self).__name__} is expecting "
@@ -222,6 +222,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             self.n_iter_ = len(model.notes.history)
             self.cluster_centers_ = model.centres()
             self.labels_: Any = (lazily if lazy else gathered)(ready.scan, ready.labeller)
+            self._conventions = run.source.layout.conventions
             self._staged = scan.source is not run.source
         return self
 

@@ -23,7 +23,7 @@ def with_batches(data: Any, source: Source, selection: Selection, name: str) -> 
 
     layout = source.layout
     try:
-        column = SingleColumn.of(data, selection, layout, name, "--batch")
+        column = SingleColumn.of(data, selection, layout, name, "--batch", as_levels=True)
     except InputError as fault:
         raise InputError(
             f"{fault} Rows that are all of one batch still need a column with its name."

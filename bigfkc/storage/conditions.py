@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -56,7 +56,7 @@ class Condition:
             if not settled and cells.null_count == len(cells):
                 return self._met(np.zeros(len(cells), bool), np.zeros(len(cells), bool))
             if not settled:
-                settled.append(self._reading(cells, column.untyped))
+                settled.append(self._reading(cells, column))
             try:
                 return self._met(*settled[0](cells))
             except StrayCellError as fault:
@@ -72,9 +72,12 @@ class Condition:
             return present & ~matches
         return np.where(present, matches, "" in self.values)
 
-    def _reading(self, first: Any, untyped: bool) -> "_Reading":
+    def _reading(self, first: Any, column: SingleColumn) -> "_Reading":
         """As numbers or times if both sides can be read so, and otherwise as text."""
         values, judged = [value for value in self.values if value], column_of(self.column, first[:4096])
+        untyped, earlier = column.untyped, column.conventions
+        if judged.day_first is None:
+            judged = replace(judged, day_first=earlier.day_first.get(column.name))
         if is_number(first.type) or pa.types.is_duration(first.type):
             numbers = [self._number(value) for value in values]
             feature = Feature(self.column, judged, "number")
@@ -90,9 +93,8 @@ class Condition:
             raise InputError(f"--where cannot compare {self.column!r}, which holds {first.type}.")
         numeric = self.operator in _ORDERS or (untyped and judged.kind == "number")
         if numeric and values and all(map(_NUMBER.fullmatch, values)):
-            numerals = (
-                numerals_of(pa.record_batch({self.column: first[:4096]}), "the input") if untyped else POINT
-            )
+            head = pa.record_batch({self.column: first[:4096]})
+            numerals = numerals_of(head, "the input", earlier.decimal) if untyped else POINT
             return lambda cells: self._as_numbers(cells, judged, numerals)
         return lambda cells: self._as_text(cells, untyped)
 

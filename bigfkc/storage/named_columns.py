@@ -54,13 +54,13 @@ class NamedColumns:
         return [self.names[position] for position in positions(wanted, self.names)]
 
 
-def named_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColumns:
-    """Those of a Location or of an object in memory. A bare array has none."""
+def named_columns(data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str] = ()) -> NamedColumns:
+    """Those of a Location or of an object in memory. A bare array has none. `levels` hold categories."""
     if not isinstance(data, Location):
         return _object_columns(data, grid, dims)
     found = recognise(data)
     if found.format == "parquet":
-        return _parquet_columns(found)
+        return _parquet_columns(found, levels)
     if found.format == "csv":
         table = TextTable(found.location, sniff(found.location))
         return NamedColumns(
@@ -164,8 +164,8 @@ def _in_order(batches: Iterator[Any], most_characters: int | None) -> ColumnRead
     return take
 
 
-def _parquet_columns(found: Found) -> NamedColumns:
-    files = parquet_files(found)
+def _parquet_columns(found: Found, levels: Sequence[str]) -> NamedColumns:
+    files = [file.with_levels(levels) for file in parquet_files(found)]
     types = files[0].types()
     return NamedColumns(
         list(types),

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.formats.columns import folded
+from bigfkc.storage.conventions import Conventions
+from bigfkc.storage.formats.columns import folded, positions
 from bigfkc.storage.formats.tables.decoding import plain
 from bigfkc.storage.formats.tables.delimited import LIBRARY_BYTES
 from bigfkc.storage.formats.tables.numerals import pa
@@ -26,15 +27,28 @@ class SingleColumn:
     cells: Callable[[Box], Any]  # as a plain Arrow array; boxes are asked for in order
     untyped: bool = False  # whether numbers come as the text that they were written in
     library_bytes: int = LIBRARY_BYTES
+    conventions: Conventions = field(default_factory=Conventions)
 
     @classmethod
-    def of(cls, data: Any, selection: Selection, layout: Layout, name: str, option: str) -> Self:
+    def of(
+        cls,
+        data: Any,
+        selection: Selection,
+        layout: Layout,
+        name: str,
+        option: str,
+        *,
+        as_levels: bool = False,
+    ) -> Self:
         """A table's or `obs` column, or a grid's variable or coordinate; failing those, a band or a gene."""
         data = locate(data) if isinstance(data, str | os.PathLike) else data
-        columns = retried(named_columns)(data, layout.grid, layout.dims or ())
+        columns = retried(named_columns)(data, layout.grid, layout.dims or (), [name] * as_levels)
         if folded(name) in map(folded, columns.names):
+            name = columns.names[positions([name], columns.names)[0]]
             read = columns.reader([name], _MOST_CHARACTERS)
-            return cls(name, lambda box: plain(*read(box).values()), columns.untyped)
+            return cls(
+                name, lambda box: plain(read(box)[name]), columns.untyped, conventions=layout.conventions
+            )
         try:
             feature = open_source(data, Selection(selection.array, (name,), selection.feature_dim))
         except InputError:

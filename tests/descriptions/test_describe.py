@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import anndata
@@ -116,6 +117,17 @@ def test_columns_share_one_allowance_for_their_counts(table, monkeypatch):
     traits = by_class(result, y, using="text,id,plan")[2]["traits"]
     assert sum(column.counts.nbytes for column in gathered) <= 20_000
     assert {trait["value"]: trait["share"] for trait in traits} == {"gold": 1, "délivery": 1}
+
+
+def test_many_category_columns_need_little_more_memory_than_a_few(tmp_path, rng):
+    frame = pd.DataFrame(rng.integers(2, size=(3000, 200))).add_prefix("c").astype("category")
+    result = fitted(frame, tmp_path, 50, columns="c0,c1,c2,c3,c4,c5,c6")
+    needs = []
+    for using in (frame.columns[:2], frame.columns):
+        with pytest.raises(InputError, match="Raise --memory") as refusal:
+            bigfkc.describe(result, using=list(using), input=frame, memory="100MiB")
+        needs.append(int(re.search(r"to (\d+)MiB", str(refusal.value))[1]))
+    assert needs[1] < needs[0] + 64
 
 
 def test_long_documents_are_read_and_shown_in_part(tmp_path):

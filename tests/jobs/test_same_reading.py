@@ -41,12 +41,45 @@ def test_a_code_that_a_null_made_a_float_keeps_its_level(tmp_path):
     assert for_old_models[0] != codes[0][0]
 
 
-def test_predict_reads_a_csv_as_the_fit_did(tmp_path):
+@pytest.fixture
+def two_days(tmp_path):
+    """By itself, the second file could hold 5 or 5,012, on 2 April or on 4 February."""
     first, second = tmp_path / "first.csv", tmp_path / "second.csv"
-    first.write_text("amount;day\n" + "310,50;13/03/2030\n5.012,25;14/03/2030\n" * 10)
-    second.write_text("amount;day\n" + "5.012;02/04/2030\n" * 4)
-    fitted = bigfkc.cluster(first, tmp_path / "fit", 2, all_columns=True, **QUICK)
-    new = bigfkc.predict(fitted, second, tmp_path / "new")
-    means = new.report["feature_means"][new.labels[0]]
-    assert means == pytest.approx([5012, pd.Timestamp("2030-04-02").timestamp()])
-    assert bigfkc.describe(new)["clusters"][new.labels[0]]["size"] == 4
+    first.write_text("amount;day;n\n" + "310,50;13/03/2030;1\n5.012,25;14/03/2030;9\n" * 10)
+    second.write_text("amount;day;n\n" + "5.012;02/04/2030;9\n310;01/04/2030;1\n" * 4)
+    return first, second
+
+
+def test_predict_reads_a_csv_as_the_fit_did(two_days, tmp_path):
+    fitted = bigfkc.cluster(two_days[0], tmp_path / "fit", 2, columns="amount,day", **QUICK)
+    new = bigfkc.predict(fitted, two_days[1], tmp_path / "new")
+    means = np.mean([new.report["feature_means"][label] for label in new.labels[:]], axis=0)
+    assert means == pytest.approx([(5012 + 310) / 2, pd.Timestamp("2030-04-01 12:00").timestamp()])
+
+
+def test_columns_that_are_no_features_are_read_as_the_fit_found_them(two_days, tmp_path):
+    fitted = bigfkc.cluster(two_days[0], tmp_path / "fit", 2, columns="n", **QUICK)
+    for name, condition in {"large": "amount>1000", "late": "Day>2030-04-01"}.items():
+        narrowed = bigfkc.predict(fitted, two_days[1], tmp_path / name, where=condition)
+        assert_array_equal(narrowed.labels[:] >= 0, [True, False] * 4)
+    new = bigfkc.predict(fitted, two_days[1], tmp_path / "new")
+    (trait,) = bigfkc.describe(new, using="amount")["clusters"][new.labels[0]]["traits"]
+    assert trait["quartiles"] == [5012] * 3
+
+
+@pytest.mark.filterwarnings("ignore:The sample is mostly duplicates")
+def test_an_estimator_reads_a_csv_as_its_fit_did(two_days):
+    fit = bigfkc.FuzzyKernelClustering(2, columns="amount,day", **QUICK).fit(two_days[0])
+    assert np.asarray(fit.predict(two_days[1])).shape == (8,)
+    fit = bigfkc.FuzzyKernelClustering(2, columns="amount", **QUICK).fit(two_days[0])
+    assert_array_equal(np.asarray(fit.predict(two_days[1]))[:2], np.asarray(fit.labels_)[1::-1])
+
+
+def test_a_partitions_code_keeps_its_zeros_as_a_batch_and_in_a_description(tmp_path):
+    for store, shift in {"007": 0, "042": 9}.items():
+        (part := tmp_path / "table" / f"store={store}").mkdir(parents=True)
+        pd.DataFrame({"a": A + shift}).to_parquet(part / "0.parquet")
+    batched = bigfkc.cluster(tmp_path / "table", tmp_path / "batched", 2, batch="store", **QUICK)
+    assert list(batched.report["batch_shares"]) == ["007", "042"]
+    fitted = bigfkc.cluster(tmp_path / "table", tmp_path / "fit", 2, columns="store:category", **QUICK)
+    assert {own["traits"][0]["value"] for own in bigfkc.describe(fitted)["clusters"]} == {"007", "042"}

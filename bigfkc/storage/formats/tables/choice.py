@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -59,7 +59,7 @@ class Choice:
     warnings: tuple[str, ...] = ()
     # Whether the first results were made from the same numbers, so that their fingerprints must still match.
     numeric: bool = True
-    decimal: str | None = None  # the mark, if the numbers are text that has one
+    conventions: Conventions = field(default_factory=Conventions)  # of the whole table, features or not
 
     def described(self) -> dict[str, Any]:
         """Fields of the layout. A table's measures have different units, unlike a list column's entries."""
@@ -67,7 +67,6 @@ class Choice:
             f.kind if f.kind in ("category", "time", *PERIODS) else f.degrees or "number"
             for f in self.features
         ]
-        columns = [f.column for f in self.features]
         is_table = all(f.kind != "list" for f in self.features)
         names = (
             f"{f.name}[{i}]" if f.kind == "list" else f.name for f in self.features for i in range(f.width)
@@ -76,9 +75,7 @@ class Choice:
             "feature_names": tuple(names) if is_table or set(kinds) != {"number"} else None,
             "kinds": tuple(k for k, f in zip(kinds, self.features, strict=True) for _ in range(f.width)),
             "default_scale": "standard" if is_table else "none",
-            "conventions": Conventions(
-                self.decimal, {c.name: c.day_first for c in columns if c.day_first is not None}
-            ),
+            "conventions": self.conventions,
             "notes": self.notes,
             "warnings": self.warnings
             + tuple(
@@ -171,7 +168,9 @@ def choose(columns: Sequence[Column], selection: Selection, table: str) -> Choic
         replace(c, day_first=earlier.day_first.get(c.name)) if c.day_first is None else c for c in columns
     ]
     choice = _with_places(_chosen(dated, selection, table), selection)
-    return replace(choice, features=tuple(replace(f, literal=earlier.literal) for f in choice.features))
+    features = tuple(replace(f, literal=earlier.literal) for f in choice.features)
+    day_first = {c.name: c.day_first for c in columns if c.day_first is not None}
+    return replace(choice, features=features, conventions=Conventions(day_first=day_first))
 
 
 def _with_places(choice: Choice, selection: Selection) -> Choice:

@@ -93,11 +93,14 @@ def delimited_source(location: Location, selection: Selection) -> Source:
             raise InputError(
                 f"{location} is empty: it has no rows below its header. Give it rows of numbers."
             )
-    choice = choose([_column(name, first[name]) for name in table.dialect.names], selection, str(location))
+    columns = [_column(name, first[name]) for name in table.dialect.names]
+    choice = choose(columns, selection, str(location))
     used = [*choice.features, *filter(None, [choice.weights])]
-    earlier, decimal = selection.conventions.decimal, None
+    decimal = selection.conventions.decimal
+    if not (decimal or selection.conventions.literal):
+        decimal = _mark_of_table(first, columns, table.dialect)
     if numeric := [feature.column.name for feature in used if feature.kind == "number"]:
-        table = replace(table, numerals=numerals_of(first.select(numeric), location, earlier))
+        table = replace(table, numerals=numerals_of(first.select(numeric), location, decimal))
         if any(pc.any(pc.match_substring_regex(as_text(first[name]), "[.,]")).as_py() for name in numeric):
             decimal = table.numerals.decimal
     n_rows, notes = _count_rows(table, used)
@@ -116,7 +119,11 @@ def delimited_source(location: Location, selection: Selection) -> Source:
             locations=(location,),
         )
 
-    choice = replace(choice, decimal=decimal, notes=(*table.dialect.notes, *notes, *choice.notes))
+    choice = replace(
+        choice,
+        conventions=replace(choice.conventions, decimal=decimal),
+        notes=(*table.dialect.notes, *notes, *choice.notes),
+    )
     return table_source(table, choice, layout)
 
 
@@ -137,13 +144,10 @@ def _column(name: str, written: Any) -> Column:
 def numerals_of(first: Any, location: object, earlier: str | None = None) -> Numerals:
     """Whether a comma is the decimal mark, by the cells that read in only one way, or else as `earlier`."""
     cells = tidied(pa.concat_arrays(first.columns))
-    point, comma = POINT.readable(cells), COMMA.readable(cells)
-    only_point, only_comma = (point & ~comma).sum(), (comma & ~point).sum()
-    if only_point or only_comma:
-        return COMMA if only_comma > only_point else POINT
-    if earlier:
-        return COMMA if earlier == COMMA.decimal else POINT
-    doubtful = np.flatnonzero(point & pc.match_substring(cells, ",").fill_null(False).to_numpy(False))
+    if mark := _evident_mark(cells) or earlier:
+        return COMMA if mark == COMMA.decimal else POINT
+    has_comma = pc.match_substring(cells, ",").fill_null(False).to_numpy(False)
+    doubtful = np.flatnonzero(POINT.readable(cells) & has_comma)
     if doubtful.size:
         column, row = divmod(int(doubtful[0]), len(first))
         raise InputError(
@@ -152,6 +156,20 @@ def numerals_of(first: Any, location: object, earlier: str | None = None) -> Num
             "Save the file with a decimal point and no thousands separators."
         )
     return POINT
+
+
+def _mark_of_table(first: Any, columns: list[Column], dialect: Dialect) -> str | None:
+    """What any column of numbers shows. Between commas, a quoted "1,2" is more likely a list."""
+    numbers = [first[column.name] for column in columns if column.kind == "number"]
+    mark = _evident_mark(tidied(pa.concat_arrays(numbers))) if numbers else None
+    return None if mark == dialect.delimiter else mark
+
+
+def _evident_mark(cells: Any) -> str | None:
+    """The decimal mark of most of the tidied cells that read in only one way, if any does."""
+    point, comma = POINT.readable(cells), COMMA.readable(cells)
+    only_point, only_comma = (point & ~comma).sum(), (comma & ~point).sum()
+    return (COMMA if only_comma > only_point else POINT).decimal if only_point or only_comma else None
 
 
 def _count_rows(table: TextTable, used: list[Feature]) -> tuple[int, list[str]]:

@@ -69,11 +69,8 @@ def parquet_source(found: Found, selection: Selection) -> Source:
         replace(f, width=_list_width(files, f.name)) if f.kind == "list" else f for f in choice.features
     )
     choice = replace(choice, features=tuple(widened))
-    # As a level, the partition store=007 is the same whether or not its neighbours make it a number.
     levels = {f.name for f in choice.features if f.kind == "category" and not f.literal}
-    files = [
-        replace(f, constants=f.constants | {n: f.written[n] for n in levels & set(f.written)}) for f in files
-    ]
+    files = [file.with_levels(levels) for file in files]
     lengths = np.concatenate([np.diff(file.bounds) for file in files])
     digest = objects_digest(
         replace(e, key=f.location.url.rpartition("/")[2]) for f in files for e in f.location.entries()

@@ -1,9 +1,9 @@
 """One Parquet file of a table, read in batches so that the size of a row group does not matter."""
 
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.formats.columns import distinct
+from bigfkc.storage.formats.columns import distinct, folded
 from bigfkc.storage.formats.tables.dialect import arrow_file
 from bigfkc.storage.formats.tables.numerals import pa
 from bigfkc.storage.places.fingerprint import objects_digest
@@ -54,6 +54,12 @@ class ParquetFile:
             kept = pa.concat_arrays([kept, pa.repeat(True, int(bounds[-1]) - len(kept))])
             bounds = np.cumsum([0, *(kept[a:b].true_count for a, b in itertools.pairwise(bounds.tolist()))])
         return cls(location, version, bounds, kept=kept, **described)
+
+    def with_levels(self, names: Iterable[str]) -> Self:
+        """As a level, the partition store=007 is the same whether or not its neighbours make it a number."""
+        wanted = set(map(folded, names)) if self.written else set()
+        texts = {name: text for name, text in self.written.items() if folded(name) in wanted}
+        return replace(self, constants=self.constants | texts)
 
     @property
     def footer(self) -> Footer:
