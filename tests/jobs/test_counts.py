@@ -62,6 +62,13 @@ def test_normalised_cells_are_not_quietly_taken_for_counts(cells, fitted, tmp_pa
     assert "does not hold integers" in bigfkc.predict(fitted, logged, tmp_path / "out").report["warnings"][-1]
 
 
+def test_the_genes_and_components_are_chosen_afresh_within_a_cluster(cells, fitted, tmp_path):
+    inside = bigfkc.cluster(cells, tmp_path / "out", 2, within=f"{fitted.path}:0", kernel="linear")
+    counts = cells.X[fitted.labels[:] == 0].toarray()
+    shares = (counts / counts.sum(axis=1, keepdims=True)).mean(axis=0)
+    assert_allclose(inside.model.preparation.step(Normalise).shares, shares, atol=1e-6)
+
+
 def test_depth_makes_no_gene_a_marker(cells, fitted):
     deep = fitted.labels[0]
     (trait,) = bigfkc.describe(fitted, using="g30", input=cells)["clusters"][deep]["traits"]

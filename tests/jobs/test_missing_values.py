@@ -43,6 +43,22 @@ def test_absent_chunks_of_a_cube_whose_variables_order_their_axes_differently(tm
     )
 
 
+@pytest.mark.parametrize("part", ["data", "indices"])
+def test_sparse_rows_whose_entries_are_absent_are_missing(tmp_path, part):
+    matrix, group = csr_array(ROWS), zarr.open_group(tmp_path).create_group("X")
+    group.attrs.update({"encoding-type": "csr_matrix", "shape": ROWS.shape})
+    for name in ("data", "indices", "indptr"):
+        group.create_array(name, data=getattr(matrix, name), chunks=(30,))
+    (tmp_path / "X" / part / "c/1").unlink()  # the rows 8 to 14, and half of the row 7
+    for columns in (None, ("3",)):
+        values = values_of(tmp_path, columns=columns, conventions=Conventions())
+        assert np.flatnonzero(np.isnan(values).any(axis=1)).tolist() == list(range(8, 15))
+    assert np.isfinite(values_of(tmp_path, conventions=Conventions(absent_chunks="fill"))).all()
+    (tmp_path / "X/indptr/c/0").unlink()
+    with pytest.raises(bigfkc.InputError, match="Finish the copy"):
+        values_of(tmp_path, conventions=Conventions())
+
+
 def test_the_choice_for_absent_chunks_outlasts_the_command(tmp_path):
     zarr.create_array(source := tmp_path / "rows", shape=ROWS.shape, dtype="f4", chunks=(10, 4))[:30] = ROWS[
         :30

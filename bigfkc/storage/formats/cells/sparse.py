@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.arrays.stored import StoredArray, computing_dtype
+from bigfkc.storage.formats.arrays.stored import ChunkListing, StoredArray, computing_dtype
 from bigfkc.storage.formats.arrays.tree import Tree
 from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.places.binary import damaged
@@ -32,6 +32,7 @@ class _Compressed(Source):
     indptr: StoredArray
     width: int  # stored columns
     picks: Sequence[int] | None
+    incomplete: tuple[ChunkListing, ...] = ()  # of the data and the indices, if absent chunks are missing
 
     def check_visible(self) -> None:
         self.data.check_visible()
@@ -70,7 +71,21 @@ class CsrSource(_Compressed):
         data, indices = self._entries(int(indptr[0]), int(indptr[-1]), self.width)
         index_type = np.int32 if max(len(data), self.width) < 2**31 else np.int64
         parts = data, indices.astype(index_type, copy=False), (indptr - indptr[0]).astype(index_type)
-        return self._rows(csr_array(parts, shape=(box.size, self.width)))
+        rows = self._rows(csr_array(parts, shape=(box.size, self.width)))
+        if self.incomplete and len(lost := self._lost_rows(indptr)):
+            marks = np.full(len(lost), np.nan, data.dtype), (lost, np.zeros_like(lost))
+            return Rows(rows.values + csr_array(marks, shape=rows.values.shape))
+        return rows
+
+    def _lost_rows(self, indptr: Array) -> Array:
+        """Those whose values, or whose columns, lie wholly in absent chunks."""
+        filled, lost = np.flatnonzero(np.diff(indptr)), []
+        for listing in self.incomplete:
+            assert listing.absent is not None
+            present_before, (step,) = np.cumsum(np.r_[0, ~listing.absent]), listing.chunks
+            first, last = indptr[filled] // step, (indptr[filled + 1] - 1) // step
+            lost.append(filled[present_before[last + 1] == present_before[first]])
+        return np.unique(np.concatenate(lost))
 
     def read_bytes(self, blocks: Blocks) -> int:
         """That of the fullest block: some cells have many times the entries of others."""
@@ -184,11 +199,18 @@ def sparse_source(tree: Tree, path: str, selection: Selection, labels: list[str]
         labels = labels and [labels[position] for position in picks]
     surveys = [array.survey() for array in (data, indices, indptr)]
     dtype, n_features = computing_dtype(data.dtype), len(picks) if picks else width
+    blanks = by_row and selection.conventions.absent_chunks == "missing"
+    incomplete = tuple(survey for survey in surveys[:2] if blanks and survey.absent is not None)
+    if blanks and surveys[2].absent is not None and data.shape[0]:
+        raise InputError(
+            f"Chunks of {indptr.name} are absent, so its rows cannot be told apart. Finish the copy, or if "
+            "they stand for empty rows at its start, add --absent-chunks fill."
+        )
     layout = Layout(
         name=name,
         grid=(n_rows,),
         n_features=n_features,
-        dtype=dtype,
+        dtype=np.promote_types(dtype, np.float32) if incomplete else dtype,
         chunks=(1,),
         feature_names=tuple(labels) if labels else None,
         warnings=tuple(warning for survey in surveys for warning in survey.warnings),
@@ -204,4 +226,4 @@ def sparse_source(tree: Tree, path: str, selection: Selection, labels: list[str]
         sparse_density=data.shape[0] / (n_rows * n_features),
     )
     picks = None if picks == list(range(width)) else picks
-    return (CsrSource if by_row else CscSource)(layout, data, indices, indptr, width, picks)
+    return (CsrSource if by_row else CscSource)(layout, data, indices, indptr, width, picks, incomplete)
