@@ -8,6 +8,8 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.values import Array, Value
 
+COARSE_LEVEL = 100  # the cut that stands for very many clusters, where each cannot be shown or judged
+
 
 @dataclass(frozen=True, eq=False)
 class ClusterTree(Value, name="cluster-tree"):

@@ -41,6 +41,14 @@ class Answer:
     # clusters, and a last one whose value holds for every cluster that the row does not list.
     listed: Array | None = None
 
+    def all_memberships(self, n_clusters: int) -> Array:
+        """With a column for every cluster."""
+        if self.listed is None:
+            return self.memberships
+        table = np.repeat(self.memberships[:, -1:], n_clusters, axis=1)
+        np.put_along_axis(table, self.listed, self.memberships[:, :-1], axis=1)
+        return table
+
 
 Verdict = Literal["clear", "weak", "none"]
 
@@ -94,6 +102,20 @@ class Model(Value, ABC):
     def shortlisted(self, rows: Array, count: int) -> Answer:
         """For a pass that keeps only each row's `count` largest memberships, and so may list few clusters."""
         return self.answer(rows)
+
+    @property
+    def is_sparse(self) -> bool:
+        """True if `shortlisted` always lists clusters, and a row has no membership in any other."""
+        return False
+
+    def briefly(self, rows: Array) -> Answer:
+        """Every membership, in the smallest tables that hold them."""
+        return self.shortlisted(rows, 1) if self.is_sparse else self.answer(rows)
+
+    @property
+    def centre_points(self) -> Array | None:
+        """(n_clusters, n_features), if the clusters have centres among the rows."""
+        return None
 
     @property
     def tree(self) -> ClusterTree | None:

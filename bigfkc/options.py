@@ -11,7 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
 
-MOST_CLUSTERS, MOST_CHOSEN_CLUSTERS = 4096, 1000
+MOST_CLUSTERS, MOST_CHOSEN_CLUSTERS = 100_000, 1000
+MOST_DENSE_CLUSTERS, _TOP_OF_MANY = 4096, 3  # up to which a row may have a membership in every cluster
 METHODS = {
     "rseKFCM": ("rse", "kfcm"),
     "rseRFCMK": ("rse", "rfcmk"),
@@ -142,7 +143,9 @@ class LabelOptions(ResourceOptions):
         "Rows wholly in a store's absent chunks: missing (the default), or its fill value with fill.",
     )
     top: Annotated[int, Field(ge=0)] | None = _option(
-        None, "N", "Keep each row's N largest memberships; 0 keeps none. Default: all."
+        None,
+        "N",
+        "Keep each row's N largest memberships; 0 keeps none. Default: all, or 3 above 4,096 clusters.",
     )
 
     @field_validator("within", mode="before")
@@ -184,11 +187,12 @@ class Options(LabelOptions):
     min_cluster_size: _Count | None = _option(
         None, "N", "The fewest rows that make a cluster when k is chosen. Default: from the data."
     )
+    balanced: bool = _option(False, "", "Make the clusters nearly equal in size, or in weight. It needs -k.")
     method: str | None = _option(
         None, "NAME", f"A strategy and an algorithm on Gaussian kernels: {', '.join(METHODS)}."
     )
     strategy: Annotated[str, _AnyCase] = _option(
-        "auto", "NAME", "auto (the default), exact, rse, sp, online or approx."
+        "auto", "NAME", "auto (the default), exact, rse, sp, online, approx or lloyd."
     )
     algorithm: Annotated[Any, _AnyCase] = _option("kfcm", "NAME", "The core. Default: kfcm.")
     kernel: Annotated[str | None, _AnyCase] = _option(
@@ -255,6 +259,8 @@ class Options(LabelOptions):
             raise ValueError("give a number from 1, a rising range, or auto")
         if high > MOST_CLUSTERS:
             raise ValueError(f"the limit is {MOST_CLUSTERS:,}")
+        if low < high > MOST_DENSE_CLUSTERS:
+            raise ValueError(f"the limit of a range is {MOST_DENSE_CLUSTERS:,}, so give one number")
         return ends
 
     @field_validator("algorithm")
@@ -271,6 +277,8 @@ class Options(LabelOptions):
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         options = super().parse(given)
+        if options.top is None and options.cluster_range[0] > MOST_DENSE_CLUSTERS:
+            options = options.model_copy(update={"top": _TOP_OF_MANY})
         if options.method is None:
             return options
         name = {name.lower(): name for name in METHODS}.get(options.method.lower())

@@ -8,6 +8,8 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from bigfkc.model import Model
+from bigfkc.neighbours.codebook import Codebook
+from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
@@ -139,6 +141,20 @@ class Refinable(Protocol):
         """What these rows add to the next step. The sums of separate rows add up."""
 
     def refined(self, model: Model, sums: Array) -> Model: ...
+
+
+@runtime_checkable
+class Quantising(Protocol):
+    """A core whose clusters are the cells of a codebook, which a strategy can improve on all the rows."""
+
+    @property
+    def balanced(self) -> bool: ...
+
+    def seeded(self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages) -> Codebook:
+        """From framed points that are all distinct."""
+
+    def model(self, frame: Centring, codebook: Codebook, weights: Array, points: Array) -> Model:
+        """`weights` are the clusters', and `points` a few framed rows."""
 
 
 @dataclass(frozen=True, eq=False)

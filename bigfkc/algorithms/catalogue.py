@@ -12,6 +12,7 @@ from bigfkc.algorithms.beyond_fuzzy.it2 import IT2MKFCM
 from bigfkc.algorithms.beyond_fuzzy.kifcm import KIFCM
 from bigfkc.algorithms.beyond_fuzzy.kpcm import KPCM
 from bigfkc.algorithms.beyond_fuzzy.msv import MSV
+from bigfkc.algorithms.compact.core import Compact
 from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.algorithms.kernel_fcm.mkfcm import MKFCM
@@ -26,7 +27,7 @@ from bigfkc.algorithms.weighted_features.adaptive import Adaptive
 from bigfkc.algorithms.weighted_features.wkfca import WKFCA
 from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.kernels.catalogue import KERNELS
-from bigfkc.options import Options
+from bigfkc.options import MOST_CHOSEN_CLUSTERS, MOST_DENSE_CLUSTERS, Options, flag
 from bigfkc.protocol import Core
 
 ENTRY_POINTS = "bigfkc.cores"
@@ -37,6 +38,10 @@ _BUILT_IN: list[type[BuiltIn]] = [
 ]
 CORES = {core.algorithm: core for core in _BUILT_IN}
 _SET_BY_OPTIONS = ("kernel", "m", "gamma", "landmarks")
+_NOT_FOR_COMPACT = (
+    *("method", "kernel", "landmarks"),
+    *("known_labels", "label_column", "should_link", "should_not_link"),
+)
 _KERNEL_PARAMETERS = ("degree", "coef0")
 
 
@@ -76,6 +81,29 @@ def core_for(options: Options) -> Core:
             remedy = f", or add --kernel {other}" if other in CORES[name].kernels else ""
             raise InputError(f"The {core.kernel_name} kernel has no {key}. Leave out {option}{remedy}.")
     return core
+
+
+def compact_core_for(options: Options) -> Core | None:
+    """What takes the default core's place for balanced clusters, and for more than a graph can trace."""
+    fewest, most = options.cluster_range
+    needs = {
+        "--balanced": options.balanced,
+        "--strategy lloyd": options.strategy == "lloyd",
+        f"-k above {MOST_DENSE_CLUSTERS:,}": fewest > MOST_DENSE_CLUSTERS,
+    }
+    against = [name for name in _NOT_FOR_COMPACT if getattr(options, name) is not None]
+    against += ["algorithm"] * (options.algorithm != "kfcm") + ["params"] * bool(options.params)
+    against += ["strategy"] * (options.strategy not in ("auto", "lloyd"))
+    if (need := next((name for name in needs if needs[name]), None)) and fewest < most:
+        raise InputError(f"{need} needs one number of clusters. Give it with -k.")
+    if need and against:
+        raise InputError(
+            f"{need} makes compact clusters by k-means, which does not go with {flag(against[0])}. "
+            "Leave out one of the two."
+        )
+    if need or (MOST_CHOSEN_CLUSTERS < fewest == most and not against):
+        return Compact(options.balanced, None if options.m == "auto" else options.m)
+    return None
 
 
 def _parameter(kind: type[BuiltIn], name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bigfkc.descriptions.areas import pixel_area
-from bigfkc.descriptions.levels import Levels
+from bigfkc.descriptions.levels import Levels, coarse_level_of
 from bigfkc.descriptions.naming import names_of
 from bigfkc.descriptions.survey import Survey, survey
 from bigfkc.descriptions.wording import feature_labels
@@ -38,7 +38,8 @@ def describe(
         Columns of the input, clustered or not, or arrays such as AnnData's `X`: a list, or names separated
         by commas. The default is the clustered features.
     level
-        Describe the tree's cut into this many clusters, instead of the result's own.
+        Describe the tree's cut into this many clusters, instead of the result's own. Above 4,096
+        clusters the default is 100.
     input
         The rows that were clustered, in the same order, if they have moved or were in memory.
     memory, workers, scheduler
@@ -57,14 +58,17 @@ def describe(
     opened = open_result(result)
     options = ResourceOptions.parse({"memory": memory, "workers": workers, "scheduler": scheduler})
     with explained_faults():
+        coarse = coarse_level_of(opened) if level is None else None
+        level = coarse or level
         levels = Levels.of(opened, asked_levels(level))
         found = survey(opened, names_in(using), levels, input, options, progress or Progress())
         (described,) = levels.tables
         freed = set(opened.report.get("freed") or () if level is None else range(described, levels.n_own))
+        caveats = [coarse and coarse_caveat(opened, coarse), certainty_caveat(found, described)]
         return {
             "clusters": [c for c in clusters_of(opened, found, described) if c["cluster"] not in freed],
             "structure": opened.report.get("structure"),
-            "warnings": [*found.warnings, *filter(None, [certainty_caveat(found, described)])],
+            "warnings": [*found.warnings, *filter(None, caveats)],
         }
 
 
@@ -110,6 +114,13 @@ def _mix(shares: dict[str, list[float | None]], cluster: int | None) -> dict[str
     return dict(sorted(own.items(), key=lambda item: -item[1])) or None
 
 
+def coarse_caveat(result: Result, level: int) -> str:
+    return (
+        f"There are {result.report['n_clusters']:,} clusters, so this is their tree's cut into {level:,}. "
+        f"Choose another with --level; export --level {level} gives each row's."
+    )
+
+
 def certainty_caveat(found: Survey, level: int) -> str | None:
     """Why the certainty at this level is too low, if it may be."""
     levels, kept = found.evidence.levels, found.stored.arrays.get("membership_clusters")
@@ -117,7 +128,7 @@ def certainty_caveat(found: Survey, level: int) -> str | None:
         return None
     return (
         f"The result keeps only each row's top {kept.shape[-1]} memberships, so the certainty of joined "
-        "clusters may be too low. Predict again without --top for the whole sums."
+        "clusters may be too low. Predict again with a larger --top for the whole sums."
     )
 
 

@@ -6,8 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from bigfkc.cluster_tree import COARSE_LEVEL
 from bigfkc.errors import InputError
 from bigfkc.jobs.result import Result
+from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.values import Array
 
 
@@ -99,6 +101,13 @@ class Levels:
             holders[self.own] = table = self.tables[level]
             holders[self.own[holders[self.own] != table]] = -1
         return joins
+
+
+def coarse_level_of(result: Result) -> int | None:
+    """The level that is described in place of more clusters than anybody could read about."""
+    if result.report["n_clusters"] <= MOST_DENSE_CLUSTERS or (tree := result.tree) is None:
+        return None
+    return min(COARSE_LEVEL, tree.n_leaves)
 
 
 def own_level_of(labels: Array) -> int:

@@ -12,6 +12,8 @@ from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Scan
 from bigfkc.metrics.statistics import HISTOGRAM_BINS
+from bigfkc.model import Answer
+from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.arrays.stored import StoredArray
@@ -28,7 +30,7 @@ _STEPS = 2**20  # certainties are summed as whole numbers of these, so that no g
 _SAMPLE = (0, "sample")
 
 Purpose = tuple[int, str]  # a level and a kind of example
-Evaluate = Callable[[Usable], tuple[Array, Array]]  # from rows to their squared distances and memberships
+Evaluate = Callable[[Usable], Answer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,13 +167,15 @@ class Picker:
         read, distances = retried(source.read)(box), np.empty(len(usable))
         rows = Usable.of(read, source.layout, np.ones(box.size), np.arange(box.size))
         certainties = {level: np.empty(len(usable), np.float32) for level in levels.tables}
-        step = max(1, _TILE_VALUES // max(min(source.layout.n_features, 2048), levels.n_own))
+        columns = levels.n_own if levels.n_own <= MOST_DENSE_CLUSTERS else 1
+        step = max(1, _TILE_VALUES // max(min(source.layout.n_features, 2048), columns))
         for span in (slice(first, first + step) for first in range(0, len(usable), step)):
             check_stopped()
-            d2, shares = self.evaluate(rows[usable[span]])
+            said = self.evaluate(rows[usable[span]])
+            d2, shares = said.sq_distances, said.memberships[:, : None if said.listed is None else -1]
             distances[span] = np.take_along_axis(d2, shares.argmax(axis=1)[:, None], axis=1)[:, 0]
             for level, own in certainties.items():
-                own[span] = levels.certainties(level, clusters[span], shares)
+                own[span] = levels.certainties(level, clusters[span], shares, said.listed)
         return certainties, np.log(distances + 1e-300) if scores is None else scores
 
 

@@ -22,7 +22,7 @@ _TILE_ROWS = 1024
 def stored_sample(fitted: Fitted, levels: Levels, most: int) -> tuple[Sample, Array]:
     """Some of the model's prepared points, numbered from 0."""
     few = thinned(fitted.raw_rows, most)
-    answers = (fitted.model.answer(few.points[i : i + _TILE_ROWS]) for i in range(0, len(few), _TILE_ROWS))
+    answers = (fitted.model.briefly(few.points[i : i + _TILE_ROWS]) for i in range(0, len(few), _TILE_ROWS))
     units = [a.outputs["leaves"] if levels.array == "leaves" else labels_in(a) for a in answers]
     clusters = levels.clusters(np.concatenate(units))
     few, clusters = few[clusters >= 0], clusters[clusters >= 0]

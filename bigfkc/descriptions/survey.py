@@ -27,6 +27,7 @@ from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
 from bigfkc.jobs.origin import clustered_input, selection_of
 from bigfkc.jobs.result import Result, model_at_hand
+from bigfkc.model import Answer
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import MemoryEstimate
@@ -193,8 +194,8 @@ def _scan_of(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
         yield replace(scan, source=source, blocks=blocks)
 
 
-def _evaluate(fitted: Fitted, rows: Usable) -> tuple[Array, Array]:
-    return fitted.model.evaluate(fitted.preparation.of(rows))
+def _evaluate(fitted: Fitted, rows: Usable) -> Answer:
+    return fitted.model.briefly(fitted.preparation.of(rows))
 
 
 def _sample(picks: Picks) -> Sample:

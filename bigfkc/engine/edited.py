@@ -19,10 +19,16 @@ class _EditedAnswer(Answer):
 
 
 def labels_in(answer: Answer) -> Array:
-    """Of an answer that lists every cluster; -1 for a row of a dropped one."""
+    """-1 for a row of a dropped cluster."""
     if isinstance(answer, _EditedAnswer):
         return answer.labels
-    return answer.memberships.astype(np.float32, copy=False).argmax(axis=1)
+    return likeliest_in(answer)
+
+
+def likeliest_in(answer: Answer) -> Array:
+    """Each row's cluster of largest membership."""
+    columns = answer.memberships.astype(np.float32, copy=False).argmax(axis=1)
+    return columns if answer.listed is None else answer.listed[np.arange(len(columns)), columns]
 
 
 def dropped_in(answer: Answer) -> Array | None:
@@ -80,8 +86,17 @@ class Edited(Model, name="edited"):
     def outputs(self) -> tuple[Output, ...]:
         return self.inner.outputs
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.inner.is_sparse
+
     def answer(self, rows: Array) -> Answer:
-        said = self.inner.answer(rows)
+        return self._edited(self.inner.answer(rows))
+
+    def shortlisted(self, rows: Array, count: int) -> Answer:
+        return self._edited(self.inner.shortlisted(rows, count)) if self.is_sparse else self.answer(rows)
+
+    def _edited(self, said: Answer) -> Answer:
         labels = labels_in(said)
         if (tree := self.inner.tree) and LEAVES.name in said.outputs:
             said = replace(said, outputs=said.outputs | {LEAVES.name: leaves_in(said, labels, tree)})
@@ -96,6 +111,11 @@ class Edited(Model, name="edited"):
             outputs[LEAVES.name] = np.where(labels < 0, -1, renumbered[outputs[LEAVES.name]])
         for name in outputs.keys() & {output.name for output in self.outputs if output.per_cluster}:
             outputs[name] = self.gathered(outputs[name], np.maximum, 0)
+        if said.listed is not None:
+            listed, u = self._relisted(said.listed, said.memberships[:, :-1], before, labels)
+            return _EditedAnswer(
+                said.sq_distances, u, outputs, said.distance_from_data, listed, labels=labels
+            )
         d2, u = self._sq_distances(said.sq_distances), self._memberships(said.memberships, before, labels)
         return _EditedAnswer(d2, u, outputs, said.distance_from_data, labels=labels)
 
@@ -151,11 +171,33 @@ class Edited(Model, name="edited"):
             own = before == j
             out[:, parts] += (np.where(own, 0, u[:, j]) / len(parts))[:, None]
             out[own, labels[own]] += u[own, j]
-        at = np.arange(len(u)), labels
-        top = np.where(labels < 0, np.float32(1), out[at])
-        capped = np.minimum(out, _JUST_UNDER * top[:, None])
-        capped[at] = out[at]
-        capped /= np.maximum(1 - lost - (out - capped).sum(axis=1), 1e-30)[:, None]
-        rest = out[labels < 0] + np.float32(1e-30) * self.live
-        capped[labels < 0] = rest / rest.sum(axis=1, keepdims=True)
-        return np.minimum(capped, 1, out=capped)
+        return _shared_out(out, labels, lost, self.live)
+
+    def _relisted(self, listed: Array, u: Array, before: Array, labels: Array) -> tuple[Array, Array]:
+        """The same for a sparse model's lists. A place that is left over keeps its freed number, and has 0.
+
+        For other rows than its own, a split cluster's membership goes to its first part.
+        """
+        new, places = (
+            np.where(listed == before[:, None], labels[:, None], self.targets[listed]),
+            listed.shape[1],
+        )
+        same = (new[:, :, None] == new[:, None]) & (new >= 0)[:, None]
+        holds = (same * (1 + (new == listed))[:, None]).argmax(axis=2) == np.arange(places)
+        holds &= new >= 0
+        out = np.pad((same * u[:, None]).sum(axis=2) * holds, ((0, 0), (0, 1)))
+        own = np.where(labels < 0, -1, (holds & (new == labels[:, None])).argmax(axis=1))
+        shared = _shared_out(out, own, (u * (new < 0)).sum(axis=1), np.arange(places + 1) < places)
+        return np.where(holds, new, listed).astype(np.int32), shared
+
+
+def _shared_out(u: Array, own: Array, lost: Array, live: Array) -> Array:
+    """Without what is `lost`, or exceeds a row's `own` column. That is -1 for a dropped row."""
+    at = np.arange(len(u)), own
+    top = np.where(own < 0, np.float32(1), u[at])
+    capped = np.minimum(u, _JUST_UNDER * top[:, None])
+    capped[at] = u[at]
+    capped /= np.maximum(1 - lost - (u - capped).sum(axis=1), 1e-30)[:, None]
+    rest = u[own < 0] + np.float32(1e-30) * live
+    capped[own < 0] = rest / rest.sum(axis=1, keepdims=True)
+    return np.minimum(capped, 1, out=capped)

@@ -13,7 +13,7 @@ from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.errors import TooFewRowsError
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.protocol import Hints
+from bigfkc.protocol import Hints, Quantising
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import usable_cores
 from bigfkc.runtime.process import one_blas_thread
@@ -36,6 +36,8 @@ def estimated(run: Run) -> tuple[float, Labeller] | None:
         return None
     fewest, most = (min(k, _MOST_CLUSTERS) for k in learner.n_clusters)
     more = learner.n_clusters[0] / fewest  # time is taken to grow in proportion to the clusters
+    if isinstance(learner.core, Quantising):  # a row meets about the root of their number, in each pass
+        more **= 0.5
     learner = replace(learner, n_clusters=(fewest, most))
     with one_blas_thread(), closing(Threads(1)) as executor:
         scan = Scan(source, blocks, executor, threads=run.threads)

@@ -201,6 +201,8 @@ class Fitted(Value, name="fitted"):
 
     def centres(self) -> Array:
         """Each cluster's mean under the masses w u^m, in the input's units. A ring's lies in its hole."""
+        if (own := self.model.centre_points) is not None:
+            return self.preparation.undone(own)
         sums, totals = (
             np.zeros((self.n_clusters, self.summary.points.shape[1])),
             np.zeros((self.n_clusters, 1)),

@@ -22,6 +22,7 @@ from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Answer, Model, Output
 from bigfkc.numerics.largest import largest
 from bigfkc.numerics.seeding import crisp
+from bigfkc.options import MOST_CHOSEN_CLUSTERS
 from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array
@@ -70,7 +71,8 @@ class Labeller:
         k, outputs = fitted.n_clusters, outputs_of(fitted, top) if outputs is None else outputs
         shaped = tuple(replace(o, shape=(min(top or k, k),)) if o.per_cluster else o for o in outputs)
         points = fitted.summary.points[:1]
-        columns = k if top is None else fitted.model.shortlisted(points, top or 1).memberships.shape[1]
+        few = top is not None or (fitted.model.is_sparse and MEMBERSHIPS not in outputs)
+        columns = fitted.model.shortlisted(points, top or 1).memberships.shape[1] if few else k
         rows = tile_rows(points.shape[1], k if DISTANCES in outputs else columns)
         return cls(fitted.preparation, fitted.model, fitted.outliers, fitted.n_summands, rows, top, shaped)
 
@@ -82,18 +84,23 @@ class Labeller:
         plain = Statistics.empty(self.model.n_clusters, self.n_summands, skipped)
         return BatchStatistics.beside(plain, len(self.levels))
 
-    def __call__(self, rows: Usable) -> tuple[dict[str, Array], Statistics]:
-        """The block's part of each output, skipped rows included, and its statistics."""
+    def __call__(self, rows: Usable, before: Statistics | None = None) -> tuple[dict[str, Array], Statistics]:
+        """The block's part of each output, skipped rows included, and its statistics.
+
+        Those of any earlier blocks are added to in place.
+        """
         n_rows = len(rows if rows.mask is None else rows.mask)
         out = {output.name: np.empty((len(rows), *output.shape), output.dtype) for output in self.outputs}
-        statistics = self.no_statistics(skipped=n_rows - len(rows))
+        statistics = before or self.no_statistics()
+        statistics = replace(statistics, skipped=statistics.skipped + n_rows - len(rows))
         for span, tile in rows.tiles(self.tile_rows):
             values = self._tile(tile, statistics, set(out))
             for name, array in out.items():
                 array[span] = values[name]
         if self.watch:
             kept = replace(rows, weights=rows.weights * (out[LABELS.name] >= 0))  # a dropped row is no drift
-            statistics = replace(statistics, sample=self.watch(kept, out.get(OUTLIER_SCORES.name)))
+            old, new = statistics.sample, self.watch(kept, out.get(OUTLIER_SCORES.name))
+            statistics = replace(statistics, sample=old.merge(new) if old and new else old or new)
         return {o.name: spread(out[o.name], rows.mask, o.fill) for o in self.outputs}, statistics
 
     def completed(self, statistics: Statistics) -> Statistics:
@@ -105,7 +112,7 @@ class Labeller:
     def _answer(self, tile: Usable, wanted: set[str]) -> Answer:
         """With the outlier scores among its outputs."""
         points = self.preparation.of(tile)
-        few = self.top is not None and DISTANCES.name not in wanted
+        few = (self.top is not None or self.model.is_sparse) and DISTANCES.name not in wanted
         answer = self.model.shortlisted(points, self.top or 1) if few else self.model.answer(points)
         if self.outliers and OUTLIER_SCORES.name in wanted:
             scores = self.outliers.scores(points, answer)
@@ -122,7 +129,8 @@ class Labeller:
         if dropped.all():
             return {o.name: np.full((len(tile), *o.shape), o.fill, o.dtype) for o in self.outputs}
         outputs = {name: array[~dropped] for name, array in answer.outputs.items()}
-        answer = Answer(answer.sq_distances[~dropped], answer.memberships[~dropped], outputs)
+        listed = None if answer.listed is None else answer.listed[~dropped]
+        answer = Answer(answer.sq_distances[~dropped], answer.memberships[~dropped], outputs, listed=listed)
         values = self._counted(tile[~dropped], answer, statistics, wanted)
         return {o.name: spread(values[o.name], ~dropped, o.fill) for o in self.outputs}
 
@@ -135,12 +143,16 @@ class Labeller:
         if isinstance(statistics, BatchStatistics):
             np.add.at(statistics.batch_rows, (labels, tile.given[BATCH]), 1)
         values = {**answer.outputs, LABELS.name: labels, MEMBERSHIPS.name: u}
+        if self.top is None and MEMBERSHIPS.name in wanted:
+            values[MEMBERSHIPS.name] = answer.all_memberships(self.model.n_clusters)
         if DISTANCES.name in wanted:
             values[DISTANCES.name] = np.sqrt(d2)
         if LEAVES.name in wanted and (tree := self.model.tree):
             values[LEAVES.name] = tree.within(values[LEAVES.name], labels)
         if self.top:
-            kept, clusters = largest(np.ascontiguousarray(u, np.float32), min(self.top, u.shape[1]))
+            kept, clusters = largest(
+                np.ascontiguousarray(u, np.float32), min(self.top, self.model.n_clusters)
+            )
             own = wanted & {output.name for output in self.model.outputs if output.per_cluster}
             values |= {name: np.take_along_axis(values[name], clusters, axis=1) for name in own}
             if answer.listed is not None:
@@ -189,12 +201,13 @@ class Labelled:
 
 def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
     """Write every block that is not already there and whole."""
-    empty = Labelled(labeller.no_statistics())
+    empty, k = Labelled(labeller.no_statistics()), labeller.model.n_clusters
+    scan, work = (scan.for_sums_over(k), _label_together) if k > MOST_CHOSEN_CLUSTERS else (scan, _label)
     context, sampled = (labeller, arrays), labeller.watch.part_bytes(scan) if labeller.watch else 0
     return scan.fold(
         "labelling",
         empty,
-        work=_label,
+        work=work,
         shared=lambda _: context,
         absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
         merge=_joined,
@@ -217,6 +230,21 @@ def _label(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labe
         return Labelled(statistics, labelled=1)
 
     return reduce(Labelled.merge, map(block, block_range.indices))
+
+
+def _label_together(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labelled:
+    """Statistics of many clusters outweigh a block, so a task's blocks share those in its last marker."""
+    (labeller, arrays), (*others, last) = context, block_range.indices
+    if all(arrays.verified(index) == last + 1 for index in others) and isinstance(
+        statistics := arrays.verified(last), Statistics
+    ):
+        return Labelled(statistics, reused=len(others) + 1)
+    statistics = None
+    for index, rows in block_range:
+        values, statistics = labeller(rows, statistics)
+        arrays.write(index, values, statistics if index == last else last + 1)
+    assert statistics is not None
+    return Labelled(statistics, labelled=len(others) + 1)
 
 
 def _joined(_: object, parts: list[Labelled]) -> Labelled:

@@ -20,6 +20,7 @@ from bigfkc.engine.preparation.project import COMPONENTS
 from bigfkc.engine.strategies.base import Load
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.metrics.statistics import MOST_MEANS
+from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
@@ -37,14 +38,14 @@ def labelling_memory(
     reading = source.staged_read_bytes(blocks) if staged else source.read_bytes(blocks)
     # Beside the rows as read: their numbers and weights, a copy without the missing ones, the output twice.
     block = blocks.rows * (24 + layout.row_bytes) + 2 * written_block_bytes(blocks, most_clusters, top)
-    columns = most_clusters, most_clusters if top is None else min(most_clusters, _SHORTLIST)
+    columns = _widest_answer(most_clusters), most_clusters if top is None else min(most_clusters, _SHORTLIST)
     tile = max(tile_rows(width, k) * (8 * width + 24 * k + 256) for k in columns) + 8 * MIB
     summands = layout.n_features
     if layout.is_mixed or layout.keeps_missing:  # an encoding's copies of a tile, and its search for donors
         summands = most_encoded_width(layout) + layout.n_features
         tile += 16 * summands * min(blocks.rows, tile_rows(width, most_clusters))
         tile += 16 * MIB * layout.keeps_missing
-    statistics = 24 * min(most_clusters * summands, MOST_MEANS)
+    statistics = 24 * min(most_clusters * summands, MOST_MEANS) + 600 * most_clusters
     projection = 12 * layout.n_features * COMPONENTS * (width < layout.n_features)
     if layout.as_counts:
         tile += _normalising_bytes(layout, blocks.rows)
@@ -61,7 +62,12 @@ def labelling_memory(
         fit=max(offsets, source.staging_bytes(blocks) if staged else 0),
         task=reading + block + tile + statistics + projection,
         remedy="store the input in smaller chunks",
+        copied=held * (most_clusters > MOST_DENSE_CLUSTERS),
     )
+
+
+def _widest_answer(n_clusters: int) -> int:
+    return n_clusters if n_clusters <= MOST_DENSE_CLUSTERS else _SHORTLIST
 
 
 def _normalising_bytes(layout: Layout, n_rows: int) -> int:
@@ -74,7 +80,8 @@ def editing_memory(
 ) -> MemoryEstimate:
     """Of a pass over a result's own arrays, whose tiles have a column for every cluster."""
     block = 32 * blocks.rows + 2 * written_block_bytes(blocks, n_clusters, top)
-    tile = 64 * n_clusters * tile_rows(1, 2 * n_clusters) + 8 * MIB
+    columns = _widest_answer(n_clusters)
+    tile = 64 * columns * tile_rows(1, 2 * columns) + 1200 * n_clusters + 8 * MIB
     task = source.read_bytes(blocks) + block + tile
     return MemoryEstimate(LIBRARY_BYTES, held, fit=0, task=task, remedy="edit a result with a smaller sample")
 

@@ -40,7 +40,7 @@ class OutlierScale(Value, name="outlier-scale"):
         """`rows` are prepared rows that stand for the data. Means would lie closer than real rows do."""
         width, measure = rows.points.shape[1], NearestOthers() if dissimilarities else None
         rows = rows if dissimilarities else thinned(rows, calibration_rows(width))
-        if model.answer(rows.points[:1]).distance_from_data is not None:
+        if model.briefly(rows.points[:1]).distance_from_data is not None:
             measure = None
         elif measure is None:
             rng = keyed_rng(seed, "outliers")

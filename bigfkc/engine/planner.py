@@ -9,7 +9,7 @@ from bigfkc.engine.strategies.catalogue import STRATEGY_OPTIONS, automatic, stra
 from bigfkc.errors import InputError, TooFewRowsError
 from bigfkc.notes import Choice
 from bigfkc.options import Options, flag
-from bigfkc.protocol import Core
+from bigfkc.protocol import Core, Quantising
 from bigfkc.runtime.progress import log
 from bigfkc.storage.source import Layout
 
@@ -74,6 +74,9 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
 def _default_sizes(layout: Layout, core: Core, n_clusters: int) -> Sizes:
     """With a range, these are for its lower end: its top is a cap, which few inputs come near."""
     width, least = point_width(layout), POINTS_PER_CLUSTER * n_clusters
+    if isinstance(core, Quantising):  # the sample only gives the first centres
+        sample = min(max(min(core.sample_size, 1000 * n_clusters), 32 * n_clusters), _SAMPLE_VALUES // width)
+        return Sizes(max(sample, 4 * n_clusters), CORESET_POINTS, layout.n_inside)
     if core.chooses_n_clusters:  # it finds more clusters in more points, so it is owed more of them
         sample = min(core.sample_size, 2 * _SAMPLE_VALUES // width)
         coreset = max(CORESET_POINTS, min(sample // 6, _CORESET_VALUES // width))

@@ -27,7 +27,8 @@ class Relabeller(Labeller):
     def after(
         cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...], old: Fitted, before: Statistics
     ) -> Self:
-        shaped, rows = Labeller.of(fitted, top, outputs).outputs, tile_rows(1, 2 * fitted.n_clusters)
+        columns = (top + 1) ** 2 if top is not None and fitted.model.is_sparse else fitted.n_clusters
+        shaped, rows = Labeller.of(fitted, top, outputs).outputs, tile_rows(1, 2 * columns)
         same = fitted.n_clusters == old.n_clusters and fitted.freed == old.freed
         return cls(Preparation(), fitted.model, None, 0, rows, top, shaped, before=before, renames_only=same)
 
@@ -51,14 +52,18 @@ class Relabeller(Labeller):
     def _answer(self, tile: Usable, wanted: set[str]) -> Answer:
         stored, edits = dict(tile.given), None if self.renames_only else self.model
         labels, ranks = stored.pop(LABELS.name), stored.pop(MEMBERSHIP_CLUSTERS.name, None)
-        k = len(self.before.sizes)
-        if ranks is not None:
+        k, listed = len(self.before.sizes), None
+        if self.model.is_sparse and self.top is not None:
+            listed = labels[:, None] if ranks is None else ranks
+            kept = stored.get(MEMBERSHIPS.name, np.ones(listed.shape, np.float32))
+            stored[MEMBERSHIPS.name], k = np.pad(kept, ((0, 0), (0, 1))), listed.shape[1] + 1
+        elif ranks is not None:
             ranked = stored.keys() & {output.name for output in self.outputs if output.per_cluster}
             stored |= {name: _in_every_column(stored[name], ranks, k) for name in ranked}
         u = stored.pop(MEMBERSHIPS.name) if MEMBERSHIPS.name in stored else crisp(labels, k)
         # Distances are not stored. They only rank rows of equal membership, as outlier scores can too.
         d2 = np.repeat(stored.get(OUTLIER_SCORES.name, np.zeros(len(u), np.float32))[:, None], k, axis=1)
-        said = Answer(d2, u, stored)
+        said = Answer(d2, u, stored, listed=listed)
         return edits.applied(said, labels) if isinstance(edits, Edited) else said
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-from bigfkc.algorithms.catalogue import CORES, core_for
+from bigfkc.algorithms.catalogue import CORES, compact_core_for, core_for
 from bigfkc.engine.batches import with_offsets
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance, guidance_for, hints_given
@@ -24,6 +24,7 @@ from bigfkc.engine.relabel import Relabeller
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.strategies.lloyd import Lloyd
 from bigfkc.engine.update import Folding, update_plan, updated
 from bigfkc.errors import InputError, listing
 from bigfkc.metrics.statistics import Statistics
@@ -212,6 +213,7 @@ class Run:
     def clustering(cls, data: Any, source: Source, options: Options, core: Core) -> Self:
         """`data` is the input that `source` reads, which may hold known labels too."""
         n_rows, (fewest, most) = source.layout.n_inside, options.cluster_range
+        core = compact_core_for(options) or core
         _require_hints_taken(options, core)
         plan = plan_for(options, source.layout, core)
         guidance = guidance_for(options, plan, data, selection_for(options), source)
@@ -239,7 +241,8 @@ class Run:
     @classmethod
     def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
         k, blocks = fitted.n_clusters, blocks_for(source.layout, fitted.n_clusters, options.top)
-        memory = labelling_memory(source, blocks, k, options.top, 3 * _stored_bytes(fitted))
+        copies = 5 if fitted.model.is_sparse else 3  # while its search tables are made
+        memory = labelling_memory(source, blocks, k, options.top, copies * _stored_bytes(fitted))
         memory = with_comparing(memory, source, fitted.summary.points.shape[1])
         plan = replace(fitted.plan, block_shape=blocks.shape)
         return cls(source, options, plan, k, Resources.of(options, memory), lambda scan: (fitted, None))
@@ -249,6 +252,11 @@ class Run:
         if core.takes_dissimilarities:
             raise InputError(
                 "A model of a precomputed matrix cannot be updated. Cluster the enlarged matrix instead."
+            )
+        if old.plan.strategy == Lloyd.name:
+            raise InputError(
+                "Compact clusters, from -k above 1,000 or --balanced, are learned from all their rows at "
+                "once and cannot be updated. Label new rows with predict, or cluster all the rows again."
             )
         layout, k = source.layout, old.unedited.n_clusters
         plan = replace(update_plan(old), block_shape=blocks_for(layout, old.n_clusters, options.top).shape)
@@ -294,10 +302,11 @@ class Run:
     @contextmanager
     def started(self) -> Iterator[Scan]:
         """Workers that can see the source, and a scan of it that saves nothing and shows nothing."""
-        source, blocks = self.source, self.blocks
+        source, blocks, needs = self.source, self.blocks, self.resources.needs
         with self.resources.executor() as executor:
             executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
-            yield Scan(source, blocks, executor, self.options.missing == "error", threads=self.threads)
+            scan = Scan(source, blocks, executor, self.options.missing == "error", threads=self.threads)
+            yield replace(scan, spare_bytes=self.resources.budget - needs.libraries - needs.held)
 
     @contextmanager
     def labelling(

@@ -4,7 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +29,7 @@ WAVE_BYTES = 32 * 2**20  # of results held on the driver, unless one task for ea
 _SAVING_SHARE = 0.05  # of a pass's time that may go into checkpoints
 _FEW_TASKS, _USUAL_SPAN = 256, 64
 _MANY_TASKS, _LONGEST_SPAN, _LARGEST_GROUP = 3000, 1024, 16
+_TASK_ROWS, _EVEN_TASKS = 4, 4  # for each cluster; the number of such tasks is a multiple of this
 
 
 def keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -57,10 +58,17 @@ class Scan:
     progress: Progress = field(default_factory=Progress)
     lock: Lock = field(default_factory=Lock)
     threads: int = 1  # that a fit may use on the driver
+    spare_bytes: int = 0  # of the budget, beside what the driver holds throughout
+    least_span: int = 1
 
     @property
     def span(self) -> int:
-        return blocks_per_task(len(self.blocks))
+        return max(blocks_per_task(len(self.blocks)), self.least_span)
+
+    def for_sums_over(self, n_clusters: int) -> "Scan":
+        """With tasks so long that a result for every cluster costs little beside their rows."""
+        n_tasks = _EVEN_TASKS * math.ceil(self.source.layout.n_rows / (_EVEN_TASKS * _TASK_ROWS * n_clusters))
+        return replace(self, least_span=math.ceil(len(self.blocks) / n_tasks))
 
     def block_range(self, first: int, count: int = 1) -> BlockRange:
         indices = range(first, min(first + count, len(self.blocks)))

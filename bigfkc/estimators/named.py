@@ -54,6 +54,7 @@ def _documented(kind: Kind) -> Kind:
 class FuzzyKernelClustering(Clusterer):
     """Fuzzy kernel clustering, with the options and defaults of `bigfkc cluster`."""
 
+    balanced: bool = False
     strategy: str = "auto"
     algorithm: str | Core = "kfcm"
     batch_size: int | None = None

@@ -36,6 +36,7 @@ def cluster(
     n_clusters: int | str | tuple[int, int] | range | None = None,
     *,
     min_cluster_size: int | None = None,
+    balanced: bool = False,
     method: str | None = None,
     strategy: str | None = None,
     algorithm: str | Core | None = None,

@@ -66,8 +66,10 @@ def _drawn(result: Result, options: SampleOptions) -> Array:
     if options.level:
         clusters = result.cut(options.level).label_of[: len(sizes)]
     quotas = np.zeros(len(sizes), np.int64)
-    for cluster, share in enumerate(equal_shares(np.bincount(clusters, sizes).astype(np.int64), options.n)):
-        quotas[clusters == cluster] = _spread(sizes[clusters == cluster], share)
+    members = np.split(np.argsort(clusters, kind="stable"), np.cumsum(np.bincount(clusters))[:-1])
+    shares = equal_shares(np.bincount(clusters, sizes).astype(np.int64), options.n)
+    for own, share in zip(members, shares, strict=True):
+        quotas[own] = _spread(sizes[own], share)
 
     central, others = Lowest(np.minimum(quotas, 1)), Lowest(quotas)
     for numbers, leaves, scores, (jitter, draws) in _rows(result, leaf, options.seed):

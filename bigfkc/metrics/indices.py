@@ -21,14 +21,16 @@ def validity_indices(model: Model, sample: Coreset, statistics: Statistics) -> d
     circular = model.tree is not None
     gap = 0 if circular else centre_gaps(model, sample)[~np.eye(k, dtype=bool)].min(initial=np.inf)
     return {
-        "objective": None if circular else statistics.objective,
+        "objective": None if circular and not model.is_sparse else statistics.objective,
         "partition_coefficient": coefficient,
         "normalised_partition_coefficient": (k * coefficient - 1) / (k - 1) if k > 1 else None,
         "partition_entropy": statistics.partition_entropy,
         "xie_beni": float(statistics.objective / (statistics.weights.sum() * gap))
         if 0 < gap < np.inf
         else None,
-        "fuzzy_silhouette": fuzzy_silhouette(few.points, few.weights, model.memberships(few.points)),
+        "fuzzy_silhouette": None
+        if k > SILHOUETTE_POINTS // 2  # most of the points would be alone in their clusters
+        else fuzzy_silhouette(few.points, few.weights, model.memberships(few.points)),
     }
 
 

@@ -39,6 +39,8 @@ def fit_of(result: Result) -> dict[str, Any]:
 
 def _overlaps(fitted: Fitted, sizes: list[int]) -> list[tuple[int, int, float]]:
     """The pairs of clusters that share most, with the cosine between their memberships."""
+    if len(sizes) > _OVERLAP_POINTS // 2:  # too few points for each
+        return []
     sample, held = thinned(fitted.summary, _OVERLAP_POINTS), np.flatnonzero(sizes)
     answer = fitted.model.answer(sample.points)
     u = answer.memberships[:, held]

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bigfkc.descriptions import wording
-from bigfkc.descriptions.describe import asked_levels, clusters_of, names_in
-from bigfkc.descriptions.levels import Levels, own_level_of
+from bigfkc.descriptions.describe import asked_levels, clusters_of, coarse_caveat, names_in
+from bigfkc.descriptions.levels import Levels, coarse_level_of, own_level_of
 from bigfkc.descriptions.survey import Survey, survey
 from bigfkc.errors import InputError, optional
 from bigfkc.jobs.faults import explained_faults
@@ -64,7 +64,9 @@ def write_report(
     script = "".join(environment.loader.get_source(environment, f"scripts/{name}.js")[0] for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     with explained_faults():
-        levels = Levels.of(opened, _levels_shown(opened, asked_levels(level)), with_own=True)
+        coarse, asked = coarse_level_of(opened), asked_levels(level)
+        level = level or coarse
+        levels = Levels.of(opened, _levels_shown(opened, asked, coarse), with_own=not coarse)
         found = survey(opened, names_in(using), levels, input, options, progress or Progress(), for_page=True)
         contents = _findings(opened, found, level or levels.own_level) | fit_of(opened)
         page = environment.get_template("page.html.jinja").render(contents, script=script, digest=digest)
@@ -73,10 +75,10 @@ def write_report(
             path.write_bytes(page.encode(errors="replace"))
 
 
-def _levels_shown(result: Result, asked: list[int]) -> list[int]:
+def _levels_shown(result: Result, asked: list[int], coarse: int | None) -> list[int]:
     if (tree := result.tree) is None:
         return asked
-    k = own_level_of(tree.labels)
+    k = coarse or own_level_of(tree.labels)
     shown = {k, *asked}
     # A tree is worth a look even where no other level stands out.
     for level in sorted(set(tree.levels) - {k}) or {max(2, round(k**0.5)), min(2 * k, tree.n_leaves)}:
@@ -88,6 +90,7 @@ def _levels_shown(result: Result, asked: list[int]) -> list[int]:
 def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
     report, levels, columns = result.report, found.evidence.levels, found.evidence.columns
     points, drift = map_of(found, model_at_hand(result)), report.get("drift")
+    has_own = levels.own_level in levels.tables
     cards = {
         level: cards_of(clusters_of(result, found, level), sum(levels.tables)) for level in levels.tables
     }
@@ -107,7 +110,7 @@ def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
     return {
         "report": report,
         "name": name,
-        "warnings": [*found.warnings, *report["warnings"]],
+        "warnings": [*found.warnings, *report["warnings"], *[coarse_caveat(result, opening)] * (not has_own)],
         "unnamed": not columns and all(a.names and a.names[0].endswith("[0]") for a in found.evidence.arrays),
         "opening": opening,
         "cards": cards,
@@ -118,12 +121,12 @@ def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
         "missing": sorted(lacking.items(), reverse=True),
         "input_read": found.evidence.of_input,
         "drift": drift,
-        "shifts": shifts_of(drift or {}, cards[levels.own_level]),
+        "shifts": shifts_of(drift or {}, cards.get(levels.own_level, [])),
         "new_clusters": report.get("new_clusters") or [],
         "data": {
             "result": result.path,
             "opening": opening,
-            "fitted": levels.own_level,
+            "fitted": levels.own_level if has_own else None,
             "side": SIDE,
             "levels": {
                 level: {

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from bigfkc.cluster_tree import COARSE_LEVEL
+from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.descriptions.survey import Survey
@@ -29,11 +31,12 @@ def map_of(found: Survey, fitted: Fitted | None) -> dict[str, Any] | None:
         return None
     if fitted is not None:
         points = fitted.preparation(found.features.at(rows)) if found.points is None else found.points
-        u = np.concatenate(
-            [fitted.model.memberships(points[i : i + 1024]) for i in range(0, len(rows), 1024)]
-        )
+        said = [fitted.model.briefly(points[i : i + 1024]) for i in range(0, len(rows), 1024)]
+        u, owners = np.concatenate([own.memberships for own in said]), None
+        if fitted.model.is_sparse:
+            u, owners = u[:, :-1], np.concatenate([own.listed for own in said])  # type: ignore[misc]
     elif (measures := found.features.without_categories()).names and "memberships" in found.stored.arrays:
-        points, u = _standardised(measures, rows), _stored_memberships(found, rows)
+        points, (u, owners) = _standardised(measures, rows), _stored_memberships(found, rows)
     else:
         return None
     layout_of = fitted.model.layout if fitted else lambda points: None
@@ -42,7 +45,14 @@ def map_of(found: Survey, fitted: Fitted | None) -> dict[str, Any] | None:
         xy, kind = own, "own"
     else:
         with threadpool_limits(1):  # sums over threads would round differently from run to run
-            xy, kind = _plane(points, u, levels.parents(levels.own_level)[clusters], layout_of)
+            level = (
+                levels.own_level
+                if levels.own_level in levels.tables
+                else min(levels.tables, key=lambda level: abs(level - COARSE_LEVEL))
+            )
+            xy, kind = _plane(
+                points, _summed(u, owners, levels, level), levels.parents(level)[clusters], layout_of
+            )
     x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
     shown = slice(len(xy))
     return {
@@ -52,7 +62,7 @@ def map_of(found: Survey, fitted: Fitted | None) -> dict[str, Any] | None:
         "rows": rows[shown].tolist() if found.evidence.of_input else None,
         "clusters": clusters[shown].tolist(),
         "certainties": {
-            level: np.rint(100 * levels.certainties(level, clusters[shown], u[shown])).astype(int).tolist()
+            level: np.rint(100 * levels.certainties(level, clusters, u, owners)[shown]).astype(int).tolist()
             for level in levels.tables
         },
     }
@@ -65,15 +75,28 @@ def _standardised(measures: Measures, rows: Array) -> Array:
     return np.ma.filled((values - values.mean(axis=0)) / values.std(axis=0), 0)
 
 
-def _stored_memberships(found: Survey, rows: Array) -> Array:
+def _stored_memberships(found: Survey, rows: Array) -> tuple[Array, Array | None]:
+    """And their clusters, if only some were kept."""
     arrays, blocks = found.stored.arrays, found.stored.blocks
-    u = np.zeros((len(rows), found.evidence.levels.n_own), np.float32)
+    names = [name for name in ("memberships", "membership_clusters") if name in arrays]
+    u, *owners = tables = [
+        np.zeros((len(rows), arrays[name].shape[-1]), arrays[name].dtype) for name in names
+    ]
     for box in blocks:
         _, ours, theirs = np.intersect1d(rows, box.row_numbers(blocks.grid), True, return_indices=True)
-        if len(ours):
-            kept, owners = read_rows(arrays["memberships"], box)[theirs], arrays.get("membership_clusters")
-            u[ours[:, None], read_rows(owners, box)[theirs] if owners else np.arange(u.shape[1])] = kept
-    return u
+        for name, table in zip(names, tables, strict=True) if len(ours) else ():
+            table[ours] = read_rows(arrays[name], box)[theirs]
+    return u, owners[0] if owners else None
+
+
+def _summed(u: Array, owners: Array | None, levels: Levels, level: int) -> Array:
+    """With a column for each cluster of a level that is the result's own, or coarser."""
+    if owners is None:
+        return u
+    cluster_of, table = np.zeros(levels.n_own, np.intp), np.zeros((len(u), levels.width(level)), np.float32)
+    cluster_of[levels.own] = levels.tables[level]
+    np.add.at(table, (np.arange(len(u))[:, None], cluster_of[owners]), u)
+    return table
 
 
 def _plane(

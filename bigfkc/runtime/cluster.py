@@ -51,10 +51,10 @@ class Cluster(Executor):
                 self._check_versions()
             limits = [_PAUSING_SHARE * w["memory_limit"] for w in workers.values() if w["memory_limit"]]
             room = int(min([budget, *limits]))
-            self._threads = (room - needs.libraries) // needs.task
+            self._threads = (room - (own := needs.libraries + needs.copied)) // needs.task
             if self._threads < 1:
                 raise InputError(
-                    f"Each Dask worker needs {size(needs.libraries + needs.task)} of memory, but may use "
+                    f"Each Dask worker needs {size(own + needs.task)} of memory, but may use "
                     f"only {size(room)}. Raise --memory, and the workers' own --memory-limit to 4/3 of it."
                 )
             self._count_slots(workers)

@@ -24,11 +24,12 @@ class MemoryEstimate:
     fit: int  # on the driver while no block is being worked on
     task: int  # for each block being worked on
     remedy: str  # how to lower `held` and `fit`
+    copied: int = 0  # in each worker process: its own copy of a large model
 
     def peak(self, workers: int, *, processes: bool = False) -> int:
         own = self.libraries + self.held
         if processes:  # an idle process keeps what its allocator holds
-            return own + self.fit + workers * (self.libraries + self.task)
+            return own + self.fit + workers * (self.libraries + self.copied + self.task)
         return own + max(self.fit, workers * self.task)
 
     def workers_within(self, budget: int, wanted: int, *, processes: bool = False) -> int:

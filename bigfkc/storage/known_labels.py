@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.errors import InputError
-from bigfkc.options import MOST_CLUSTERS
+from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES
 from bigfkc.storage.hint_files import checked_rows, read_labels
@@ -56,9 +56,9 @@ class _Classes:
     def _code(self, label: Any) -> int:
         if (known := self._class(label)) in (None, "", -1):
             return 0
-        if len(self.code_of) == MOST_CLUSTERS and known not in self.code_of:
+        if len(self.code_of) == MOST_DENSE_CLUSTERS and known not in self.code_of:
             raise InputError(
-                f"{self.origin} holds over {MOST_CLUSTERS:,} classes, which is the limit. "
+                f"{self.origin} holds over {MOST_DENSE_CLUSTERS:,} classes, which is the limit. "
                 "Give classes, and not ids or free text."
             )
         return self.code_of.setdefault(known, len(self.code_of) + 1)
@@ -114,12 +114,12 @@ def _numbered(source: Source, codes: RowCodes, classes: _Classes, library_bytes:
             "Label some, or leave the option out."
         )
     names = tuple(sorted(map(str, present))) if any(isinstance(known, str) for known in present) else None
-    label_of, counts = np.full(len(tally), -1, np.int32), np.zeros(MOST_CLUSTERS, np.int64)
+    label_of, counts = np.full(len(tally), -1, np.int32), np.zeros(MOST_DENSE_CLUSTERS, np.int64)
     for known, code in present.items():
-        if not 0 <= (label := names.index(str(known)) if names else int(known)) < MOST_CLUSTERS:
+        if not 0 <= (label := names.index(str(known)) if names else int(known)) < MOST_DENSE_CLUSTERS:
             raise InputError(
                 f"{classes.origin} holds the label {label}, which is out of range. A number is kept as its "
-                f"cluster's, so use 0 to {MOST_CLUSTERS - 1:,} with -1 for unknown, or use names."
+                f"cluster's, so use 0 to {MOST_DENSE_CLUSTERS - 1:,} with -1 for unknown, or use names."
             )
         label_of[code], counts[label] = label, tally[code]
     return KnownLabels(source, codes, label_of, np.trim_zeros(counts, "b"), names, library_bytes)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.watch import compared_rows
-from bigfkc.engine.edited import Edited, labels_in
+from bigfkc.engine.edited import Edited, labels_in, likeliest_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import tile_rows
 from bigfkc.metrics.shares import effective_count
@@ -31,8 +31,8 @@ class Seen:
     def by(cls, fitted: Fitted, rows: Coreset) -> Self:
         labels, scores = np.empty(len(rows), np.int32), np.ones(len(rows), np.float32)
         for span in tiles_of(rows.points, fitted.n_clusters):
-            answer = fitted.model.answer(rows.points[span])
-            labels[span] = answer.memberships.argmax(axis=1)
+            answer = fitted.model.briefly(rows.points[span])
+            labels[span] = likeliest_in(answer)
             if fitted.outliers:
                 scores[span] = fitted.outliers.scores(rows.points[span], answer)
         return cls(rows, labels, scores)
@@ -51,10 +51,10 @@ class Seen:
 
 def labels_of(model: Model, points: Array) -> Array:
     """-1 for a point in a dropped cluster."""
-    labels, edited = np.empty(len(points), np.int32), isinstance(model, Edited)
+    labels, answers = np.empty(len(points), np.int32), isinstance(model, Edited) or model.is_sparse
     for span in tiles_of(points, model.n_clusters):
         tile = points[span]
-        labels[span] = labels_in(model.answer(tile)) if edited else model.memberships(tile).argmax(axis=1)
+        labels[span] = labels_in(model.briefly(tile)) if answers else model.memberships(tile).argmax(axis=1)
     return labels
 
 

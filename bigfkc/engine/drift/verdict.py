@@ -1,10 +1,12 @@
 """New rows judged against those that a model was fitted on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
+from bigfkc.cluster_tree import COARSE_LEVEL
 from bigfkc.engine.drift.changed_features import MOST_NAMED, changed_features, emptied_features, moved_means
 from bigfkc.engine.drift.dependence import Dependence
 from bigfkc.engine.drift.held_out import HeldOut
@@ -16,6 +18,7 @@ from bigfkc.engine.outliers import NearestOthers
 from bigfkc.errors import InputError, listing
 from bigfkc.metrics.shares import SMALL, beyond_chance, effect, effective_count, has_risen, reshuffled
 from bigfkc.metrics.statistics import Statistics
+from bigfkc.options import MOST_CHOSEN_CLUSTERS
 from bigfkc.values import Array
 
 _FADED = 0.2  # of its earlier share
@@ -59,10 +62,14 @@ class Drift:
             n_now = n_scored = n_sampled = new.count / run_now
         n_before /= run_before
 
-        fading = _fading(before, n_before, now, n_now)
+        group_of, called = _groups(fitted, k)
+        was, is_now = np.bincount(group_of, before), np.bincount(group_of, now)
+        fading = _fading(was, n_before, is_now, n_now)
         if (novelty.apart >= 0).any():  # a group of strangers can fill the place of a cluster that has gone
-            fading |= _fading(before, n_before, new.shares(novelty.apart < 0, k), n_sampled)
-        reasons, features = _shifts(fitted, before, n_before, now, n_now, fading), []
+            fading |= _fading(
+                was, n_before, np.bincount(group_of, new.shares(novelty.apart < 0, k)), n_sampled
+            )
+        reasons, features = _shifts(called, was, n_before, is_now, n_now, fading), []
         # The scale was calibrated on about half as many rows, and errs as a share of so many does.
         # Dropped rows are part of that scale, so all of its outliers may be among the rest.
         usual = (1 - OUTLYING) * (fitted.raw_rows.weights.sum() / rows.weights.sum() if fitted.freed else 1)
@@ -83,7 +90,16 @@ class Drift:
         if features:
             reasons.append(f"the most changed: {listing(_names(fitted, features), _NAMED)}")
         names = _names(fitted, list(dict.fromkeys(emptied + features))[:MOST_NAMED])
-        return cls(before, now, outlying, novel, names, np.flatnonzero(fading).tolist(), reasons)
+        return cls(before, now, outlying, novel, names, np.flatnonzero(fading[group_of]).tolist(), reasons)
+
+
+def _groups(fitted: Fitted, k: int) -> tuple[Array, Callable[[int], str]]:
+    """Each cluster's group, and its name. A sample shows too little of each of very many clusters."""
+    if k <= MOST_CHOSEN_CLUSTERS or not (tree := fitted.model.tree):
+        return np.arange(k), lambda j: f"cluster {fitted.called(j)}"
+    group_of, level = np.zeros(k, np.intp), min(COARSE_LEVEL, tree.n_leaves)
+    group_of[tree.labels] = tree.cut(level)
+    return group_of, lambda j: f"cluster {j} of level {level}"
 
 
 def _fading(before: Array, n_before: float, now: Array, n_now: float) -> Array:
@@ -91,7 +107,7 @@ def _fading(before: Array, n_before: float, now: Array, n_now: float) -> Array:
 
 
 def _shifts(
-    fitted: Fitted, before: Array, n_before: float, now: Array, n_now: float, fading: Array
+    called: Callable[[int], str], before: Array, n_before: float, now: Array, n_now: float, fading: Array
 ) -> list[str]:
     k, sizes = len(before), np.abs(effect(before, now))
     moved = (sizes >= SMALL) & beyond_chance(before, n_before, now, n_now, k)
@@ -100,8 +116,7 @@ def _shifts(
         return []
     named = np.argsort(-sizes - 4 * moved, kind="stable")[: np.clip(moved.sum(), 1, 3)]
     return [
-        ", ".join(f"cluster {fitted.called(j)} went from {before[j]:.1%} to {now[j]:.1%}" for j in named)
-        + " of the rows"
+        ", ".join(f"{called(j)} went from {before[j]:.1%} to {now[j]:.1%}" for j in named) + " of the rows"
     ]
 
 

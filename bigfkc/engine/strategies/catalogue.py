@@ -4,13 +4,14 @@ from bigfkc.engine.plan import Plan
 from bigfkc.engine.strategies.approx import Approx
 from bigfkc.engine.strategies.base import Strategy
 from bigfkc.engine.strategies.exact import Exact
+from bigfkc.engine.strategies.lloyd import Lloyd
 from bigfkc.engine.strategies.online import Online
 from bigfkc.engine.strategies.online_medoids import OnlineMedoids
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.engine.strategies.single_pass import SinglePass
 from bigfkc.engine.strategies.single_pass_medoids import SinglePassMedoids
 from bigfkc.errors import unknown_name
-from bigfkc.protocol import Core
+from bigfkc.protocol import Core, Quantising
 
 STRATEGIES: tuple[Strategy, ...] = (
     Exact(),
@@ -20,6 +21,7 @@ STRATEGIES: tuple[Strategy, ...] = (
     Online(),
     OnlineMedoids(),
     Approx(),
+    Lloyd(),
 )
 STRATEGY_OPTIONS = tuple(dict.fromkeys(name for strategy in STRATEGIES for name in strategy.options))
 
@@ -38,6 +40,8 @@ def automatic(n_rows: int, sample_size: int, core: Core) -> tuple[Strategy, str]
     """What `auto` stands for, and why."""
     if core.takes_dissimilarities:
         return Exact(), "a precomputed matrix cannot be sampled"
+    if isinstance(core, Quantising):
+        return Lloyd(), "many clusters, or balanced ones, are compact and are learned from every row"
     if n_rows <= sample_size:
         return Exact(), f"all {n_rows:,} rows fit in a sample of {sample_size:,}"
     return SampleAndExtend(), f"{n_rows:,} rows are more than a sample of {sample_size:,}"

@@ -1,6 +1,6 @@
 // Renaming, merging and dropping on the cards. The page changes no result: it builds the command that does.
 const edits = { names: new Map(), partners: new Map(), dropped: new Set() };
-const fittedNames = data.levels[data.fitted].names;
+const fittedNames = data.levels[data.fitted]?.names ?? [];
 
 // For a POSIX shell, to which everything between single quotes is text.
 const quoted = (text) => (/^[\w@%+:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);

@@ -1,0 +1,118 @@
+"""Rows as a codebook sees them: chosen ones, and a sample of distinct ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigfkc.engine.plan import point_width
+from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.reading import BlockRange, Usable
+from bigfkc.engine.sampling import Draw, draw_candidates
+from bigfkc.engine.scan import Scan
+from bigfkc.errors import TooFewRowsError
+from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.coreset import Coreset
+from bigfkc.numerics.lanes import compiled
+from bigfkc.storage.blocks import Box
+from bigfkc.values import Array
+
+TILE_ROWS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Framing:
+    preparation: Preparation
+    frame: Centring
+
+    def __call__(self, rows: Usable) -> Array:
+        return self.frame(self.preparation.of(rows))
+
+
+def points_at(scan: Scan, phase: str, framing: Framing, numbers: Array) -> Array:
+    """The points of these usable rows, in this order. Only the chunks that hold them are read."""
+    holders = scan.blocks.holding(numbers)
+    order, width = np.lexsort((numbers, holders)), len(framing.frame.origin)
+    wanted = framing, numbers[order], holders[order]
+
+    def absorb(points: Array, parts: list[list[tuple[slice, Array]]]) -> Array:
+        for span, found in (each for part in parts for each in part):
+            points[order[span]] = found
+        return points
+
+    task_bytes = 4 * point_width(scan.source.layout) * len(numbers) * scan.span // len(scan.blocks)
+    return scan.fold(
+        phase,
+        np.empty((len(numbers), width), np.float32),
+        work=_picked,
+        shared=lambda _: wanted,
+        absorb=absorb,
+        width=scan.wave_tasks(task_bytes + 1),
+        resumable=False,
+    )
+
+
+def _picked(wanted: tuple[Framing, Array, Array], block_range: BlockRange) -> list[tuple[slice, Array]]:
+    (framing, numbers, holders), found = wanted, []
+    for index in block_range.indices:
+        if len(own := numbers[span := slice(*np.searchsorted(holders, [index, index + 1]))]):
+            rows = block_range.read(index, Box.around(own, block_range.blocks.grid))
+            found.append((span, framing(rows[np.searchsorted(rows.numbers, own).clip(max=len(rows) - 1)])))
+    return found
+
+
+def distinct_sample(
+    scan: Scan, framing: Framing, size: int, fewest: int, seed: int
+) -> tuple[Coreset, Array, Coreset]:
+    """At least `fewest` distinct points, the number of a row of each, and the first draw as it was.
+
+    While copies leave it short, the sample is extended by another draw, among the rows that it lacks.
+    """
+    parts: list[tuple[Coreset, Array]] = []
+    known, drawn = np.empty(0, np.uint64), None
+    while len(known) < fewest:
+        phase = f"sampling again ({len(parts)})" if parts else "sampling"
+        draw = Draw(size, Draw.key_for(seed, phase), None, _Unknown(framing, known) if parts else None)
+        candidates = draw_candidates(scan, draw, phase)[0]
+        rows, numbers = candidates.sample(size)
+        points = points_at(scan, "reading the sample", framing, numbers)
+        drawn = drawn or Coreset.of_rows(points, rows.weights)
+        new, first, same = np.unique(hashes(points), return_index=True, return_inverse=True)
+        known, weights, kept = np.r_[known, new], np.bincount(same, rows.weights), np.sort(first)
+        sample = Coreset.of_rows(points if len(kept) == len(points) else points[kept], weights[same[kept]])
+        parts.append((sample, numbers[kept]))
+        if len(known) < fewest and len(candidates.numbers) <= size:
+            raise TooFewRowsError(
+                f"{scan.source.layout.name} has only {len(known):,} distinct usable rows, too few for "
+                f"{fewest:,} clusters. Lower -k."
+            )
+    assert drawn is not None
+    samples, all_numbers = zip(*parts, strict=True)
+    return samples[0] if len(parts) == 1 else Coreset.joined(samples), np.concatenate(all_numbers), drawn
+
+
+@dataclass(frozen=True, eq=False)
+class _Unknown:
+    framing: Framing
+    known: Array  # hashes
+
+    def __call__(self, rows: Usable) -> Array:
+        found = np.concatenate([hashes(self.framing(tile)) for _, tile in rows.tiles(TILE_ROWS)])
+        return ~np.isin(found, self.known)
+
+
+def hashes(points: Array) -> Array:
+    """One uint64 for each float32 point, which equal points share."""
+    return _hashes(points.view(np.uint32))
+
+
+@compiled
+def _hashes(bits: Array) -> Array:
+    found = np.empty(len(bits), np.uint64)
+    for i in range(len(bits)):
+        z = np.uint64(0)
+        for j in range(bits.shape[1]):
+            value = np.uint64(0 if bits[i, j] == 0x80000000 else bits[i, j])  # -0.0 equals 0.0
+            z = (z + value + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+            z ^= z >> np.uint64(32)
+        found[i] = z
+    return found
