@@ -3,6 +3,7 @@
 Each batch is first shifted as a whole onto those before it. The rest follows Harmony (Korsunsky et al.,
 2019): soft k-means that favours clusters of mixed batches, in turn with a shrunken offset for each batch in
 each cluster. Distances are Euclidean, where Harmony's are cosines, so that it also suits a few columns.
+Unlike in Harmony, a batch's rows move only towards rows that have them as their own nearest match.
 """
 
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ _SOFTNESS, _DIVERSITY = 0.1, 1.0  # Harmony's σ, as a share of the variance, an
 _RIDGE = 2.0  # in rows
 _REFERENCE_WEIGHT = 100  # of a fitted row beside a new one, so that only the new ones move
 _LEAST_ROWS = 0.1  # of a batch in a cluster, for that cluster's offset to be kept
+_RIVAL = 1.5  # a better match counts only if its squared distance is this many times shorter
 _OWN_CENTRES, _CENTRE_ROWS, _TRIED_CENTRES = 24, 10, 8  # of the sketch of one batch
 _SHIFT_ROUNDS = 10
 _GUIDING_BATCHES = 16  # the first so many add their own groups to what later ones are matched with
@@ -79,16 +81,33 @@ def _harmonised(
         mass = np.array([part.weights @ r for part, r in zip(parts, shares, strict=True)]) + 1e-12
         means = np.array([(r.T * part.weights) @ part.points for part, r in zip(parts, shares, strict=True)])
         means /= mass[..., None]
-        trust = mass / (mass + _RIDGE)
+        mutual = _mutual(means, mass, softness)
+        trust, matched = mutual * mass / (mass + _RIDGE), mutual * mass
         centres = np.einsum("bk,bkd->kd", say * mass, means) / (say * mass).sum(axis=0)[:, None]
         offsets = trust[..., None] * (means - centres)
         if last_is_fixed:
             offsets[-1] = 0
         corrected = [part.points - r @ own for part, r, own in zip(parts, shares, offsets, strict=True)]
-        expected = np.outer(sizes / sizes.sum(), mass.sum(axis=0))
+        expected = np.outer(sizes / sizes.sum(), matched.sum(axis=0))
         # All rows are assigned at once, so a full step towards the penalty would overshoot.
-        favour += (_DIVERSITY * np.log((expected + 1) / (mass + 1)) - favour) / (1 + _DIVERSITY)
+        favour += (_DIVERSITY * np.log((expected + 1) / (matched + 1)) - favour) / (1 + _DIVERSITY)
     return mass, means, offsets, softness
+
+
+def _mutual(means: Array, mass: Array, softness: float) -> Array:
+    """For each batch and cluster, 1 unless the other batches' rows there match other rows of it better.
+
+    A kind that only one batch has would otherwise be laid on its neighbour, which that batch also holds.
+    """
+    totals, sums = mass.sum(axis=0), np.einsum("bk,bkd->kd", mass, means)
+    excess = np.empty(mass.shape)
+    for batch, (own, rows) in enumerate(zip(means, mass, strict=True)):
+        others = (sums - rows[:, None] * own) / np.maximum(totals - rows, 1e-12)[:, None]
+        d2 = sq_distances(others, own)
+        # A rival must also fit its own cluster, unlike the near edge of a group that is shifted as a whole.
+        rivals = np.maximum(d2, d2.diagonal()).min(axis=1, where=rows >= 1, initial=np.inf)
+        excess[batch] = d2.diagonal() - _RIVAL * rivals
+    return np.exp(-np.maximum(excess, 0) / softness)
 
 
 def _shifts(

@@ -54,6 +54,18 @@ def test_an_offset_that_differs_by_kind_is_removed_for_each(rng):
     assert_allclose(means.loc[0], means.loc[1], atol=0.5)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_kind_of_one_batch_is_not_laid_on_its_neighbours(seed):
+    rng = np.random.default_rng(seed)
+    batch = rng.integers(4, size=4000)
+    kind = rng.integers(batch > 0, 7)  # the kind 0 lies amid the others, 8 from each
+    x = 8 * np.eye(7, 50, -1)[kind] + rng.normal(size=(4000, 50)) + rng.normal(0, 3, (4, 50))[batch]
+    for at, offsets in enumerate(batch_offsets(Coreset.of_rows(x), batch, None, rng)):
+        x[batch == at] -= offsets(x[batch == at])
+    means = pd.DataFrame(x).groupby(kind).mean().to_numpy()
+    assert np.linalg.norm(means[1:] - means[0], axis=1).min() > 6.5
+
+
 @pytest.mark.parametrize("sizes", [[80, 80, 80, 80], [0, 20, 0, 200], [2, 2, 2]])
 def test_a_new_batch_is_brought_onto_the_fitted_rows(fitted, sizes, tmp_path):
     new = site("new", sizes, (12, 5, 0))
