@@ -9,6 +9,8 @@ from bigfkc.algorithms.graph.members import Member
 from bigfkc.notes import Choice, Notes
 from bigfkc.values import Array
 
+_NEARLY = 0.95  # as good as the best
+
 
 def supports(members: tuple[Member, ...], weights: Array) -> list[Array]:
     """For each member's groups, the mean Jaccard index with the best match in the two members beside it."""
@@ -49,7 +51,7 @@ def _jaccard(one: Member, other: Member, weights: Array) -> Array:
 
 
 def chosen_count(scores: Array, fewest: int, most: int, *, sure: bool = False) -> tuple[int, Notes]:
-    """The peak nearest to the middle of the likely numbers, since a flat curve's top would jump about.
+    """A peak near the middle of the likely numbers, since a flat curve's top would jump about.
 
     Where the clusters are `sure`, the top is taken.
     """
@@ -58,12 +60,11 @@ def chosen_count(scores: Array, fewest: int, most: int, *, sure: bool = False) -
         reason = "no more fit" if scores.any() else "it divides no better than data without clusters does"
         doubt = f"The data shows no more than {fewest} cluster{'s' * (fewest > 1)}: {reason}. -k N forces N."
         return fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,))
-    likelihood = np.cumsum(
-        (own / own.max()) ** (np.inf if sure else 1 / tuning.RIVALRY) / np.maximum(counts, 8)
-    )
-    low, middle, high = counts[np.searchsorted(likelihood, np.array([0.25, 0.5, 0.75]) * likelihood[-1])]
-    near = np.abs(np.log(counts / middle)) < 0.12
-    k, best, doubts = int(counts[near][own[near].argmax()]), int(scores.argmax()), []
+    likelihood = (own / own.max()) ** (1 / tuning.RIVALRY) / np.maximum(counts, 8)
+    offsets = np.log(counts) - np.average(np.log(counts), weights=likelihood)
+    k = int(counts[(own if sure else own * np.exp(-tuning.CENTRING * offsets**2)).argmax()])
+    rivals, best, doubts = counts[own >= _NEARLY * own.max()], int(scores.argmax()), []
+    low, high = min(k, rivals[0]), max(k, rivals[-1])
     if best > 1.1 * most >= tuning.MOST_TRACED:
         doubts.append(
             f"The data may hold {best:,} clusters or more, which is too many to count. Try a larger -k."
@@ -72,7 +73,7 @@ def chosen_count(scores: Array, fewest: int, most: int, *, sure: bool = False) -
         doubts.append(
             f"The best number of clusters, {k}, is at the end of the range. Widen -k to look beyond."
         )
-    elif high > 1.5 * low:
+    elif high > 2 * low and not sure:
         doubts.append(
             f"The number of clusters is unsure: from {low} to {high} suit the data nearly as well as {k}. "
             "Compare the report's levels, or set -k."

@@ -46,9 +46,17 @@ class Ensemble:
 
     @cached_property
     def counting_scores(self) -> Array:
-        return _without_faint(
-            self.scores(self._by_chance[: _FEW + 1].max() if self.request.thorough else np.inf)
-        )
+        """A layout's scores get two corrections.
+
+        In a layout, a group of clusters lasts about as long as its clusters do, so strong structure is divided
+        more finely. And clusters of a few points recur just because the members share one graph.
+        """
+        chance = self._by_chance[: _FEW + 1].max() if self.request.thorough else np.inf
+        scores = _without_faint(self.scores(chance))
+        if self.graph.thin:
+            return scores
+        counts, fineness = np.arange(len(scores)), tuning.FINENESS * min(scores.max() / tuning.STRONG, 1) ** 2
+        return scores * counts**fineness / (1 + tuning.FEW_POINTS * counts / len(self.graph.data))
 
     def crossing(self, k: int) -> float:
         """The share of the neighbours that lie in another of k clusters."""

@@ -73,7 +73,7 @@ class Member(Value, name="graph-member"):
     def is_crowded(self) -> bool:
         """Whether there may be more clusters than these micro-clusters can show."""
         many = max(len(self.parts) // 4, 1)
-        return bool(self.scores().argmax() > many or self._by_cut(self.inside)[many] > 0.99)
+        return bool(self.scores().argmax() > many / 2 or self._by_cut(self.inside)[many] > 0.99)
 
     @property
     def most_clusters(self) -> int:

@@ -33,9 +33,11 @@ VOLUME_POWER = 1.2  # at 1 the merges are blind to size, and specks outlast real
 SPECK, MINOR = 0.02, 0.2
 
 # The number of clusters
-MASS_POWER, SUPPORT_POWER, INSIDE_POWER, REST_POWER = 1.12, 3.0, 2.0, 1.6  # see `Member.scores`
+MASS_POWER, SUPPORT_POWER, INSIDE_POWER, REST_POWER = 1.12, 4.0, 2.0, 1.6  # see `Member.scores`
 LEAST_REST = 0.15
 LONG_LIFE = 7.0  # lives are shortened to below this, or any groups of clusters would outscore the clusters
+FINENESS, STRONG, FEW_POINTS = 0.45, 0.7, 10  # see `Ensemble.counting_scores`
+CENTRING = 2.0  # how firmly the choice is held near the middle of the likely numbers
 RIVALRY = 0.1  # a number that scores this much less, in logarithms, is e times less likely
 FAINT = 0.3  # the least score of 60 clusters or more; fewer need less, in proportion
 BEYOND_CHANCE = 1.5  # a score that data without clusters does not reach
