@@ -124,6 +124,7 @@ def _memberships(
     votes: Array,
     near_means: Array,
     to_means: Array,
+    n_means: Array,
     log_priors: Array,
     precision: float,
     fit: Array,
@@ -146,23 +147,25 @@ def _memberships(
             landmark = np.uintp(nearest[i, rank])
             for j in range(votes.shape[1]):
                 share, cluster = shares[i, rank] * votes[landmark, j], np.uintp(clusters[landmark, j])
-                if share > 1e-6:
-                    heard[used] = cluster
-                    used += p[cluster] == 0
-                    p[cluster] += share
-                    of_means += share * fit[cluster] * say[i]
+                if share <= 1e-6:  # the votes come strongest first
+                    break
+                heard[used] = cluster
+                used += p[cluster] == 0
+                p[cluster] += share
+                of_means += share * fit[cluster] * say[i]
 
         best, least, total = np.float32(-1e30), to_means[i, 0], np.float32(0)
-        for j in range(near_means.shape[1]):
+        for j in range(n_means[i]):
             least = min(least, to_means[i, j])
-        for j in range(near_means.shape[1]):
-            posterior[j] = log_priors[near_means[i, j]] - precision * (to_means[i, j] - least)
+        for j in range(n_means[i]):
+            posterior[j] = log_priors[np.uintp(near_means[i, j])] - precision * (to_means[i, j] - least)
             best = max(best, posterior[j])
-        for j in range(near_means.shape[1]):
-            posterior[j] = np.exp(posterior[j] - best) if posterior[j] > best - 30 else np.float32(0)
+        for j in range(n_means[i]):
+            posterior[j] = np.exp(posterior[j] - best) if posterior[j] < best else np.float32(1)
             total += posterior[j]
-        for j in range(near_means.shape[1]):
-            share, cluster = posterior[j] / total * of_means / (1 - of_means), np.uintp(near_means[i, j])
+        scale = of_means / (total * (np.float32(1) - of_means))
+        for j in range(n_means[i]):
+            share, cluster = posterior[j] * scale, np.uintp(near_means[i, j])
             if share > 1e-20:
                 heard[used] = cluster
                 used += p[cluster] == 0

@@ -9,6 +9,7 @@ from bigfkc.numerics.groups import group_means, without_gaps
 from bigfkc.values import Array
 
 _INSPECTED = 4096  # points
+_COARSE = 0.6  # of the distance to the farthest neighbour
 
 
 def related_features(points: Array, order: Array, known: Array) -> Array | None:
@@ -44,14 +45,14 @@ def _by_chance(n_terms: Array, n_points: int) -> Array:
 
 
 def spread_over_steps(data: Coreset, rng: np.random.Generator, *, always: bool = False) -> Array:
-    """The points, with each value spread evenly over its step, if neighbours cannot reach across it."""
+    """The points, with each value spread evenly over its step, if neighbours reach across only one."""
     if len(data) <= 2 * tuning.NEIGHBOURS:
         return data.points
     spread = data.points
-    radius = 0 if always else np.median(sorted_distances(data.points, tuning.NEIGHBOURS)[:, -1])
+    coarse = 0 if always else _COARSE * np.median(sorted_distances(data.points, tuning.NEIGHBOURS)[:, -1])
     for column, values in enumerate(np.sort(data.points[:_INSPECTED], axis=0).T):
         gaps = np.diff(values)
-        if gaps.any() and (step := np.quantile(gaps[gaps > 0], 0.5, method="lower")) > radius:
+        if gaps.any() and (step := np.quantile(gaps[gaps > 0], 0.5, method="lower")) > coarse:
             spread = spread.copy() if spread is data.points else spread
             spread[:, column] += step * (rng.random(len(data), np.float32) - np.float32(0.5))
     return spread

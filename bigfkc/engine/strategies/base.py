@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from bigfkc.engine.batches import with_offsets
-from bigfkc.engine.drift.reference import labels_of
+from bigfkc.engine.drift.reference import labels_of, thinned_by_cluster
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
@@ -18,7 +18,7 @@ from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.preparing import fitted_preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.restating import restating_doubts
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.coresets import within_clusters
 from bigfkc.errors import InputError
 from bigfkc.model import Model
@@ -32,6 +32,7 @@ from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
 
 _MANY_BROKEN = 0.05  # of the hints
+_KEPT_VALUES = 2**22  # of a sample, which would otherwise be most of a stored model
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,14 @@ class Fitting:
             )
         elif rows and not whole_rows:
             model = model.noting(Notes(warnings=tuple(restating_doubts(model, rows, preparation, layout))))
+        kept, size = points, max(_KEPT_VALUES // points.points.shape[1], 4 * model.n_clusters)
+        if rows is points and len(points) > size and not whole_rows:
+            rng = keyed_rng(self.plan.seed, "kept rows")
+            kept = thinned_by_cluster(points, labels_of(model, points.points), size, rng)[0]
         return Fitted(
             preparation,
             model,
-            points,
+            kept,
             self.plan,
             layout.n_features,
             layout.feature_names,
