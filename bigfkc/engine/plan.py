@@ -96,7 +96,7 @@ def written_block_bytes(blocks: Blocks, most_clusters: int, top: int | None) -> 
 
 def tile_rows(n_features: int, n_clusters: int) -> int:
     """Rows labelled in one call, so that their points and memberships stay in cache."""
-    return max(256, min(16384, 2**20 // max(n_features, 4 * n_clusters)))
+    return max(256, min(16384, 2**20 // max(n_features // 2, 4 * n_clusters)))
 
 
 def calibration_rows(width: int) -> int:

@@ -10,8 +10,7 @@ import numpy as np
 
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.k_means import in_parts, k_means, nearest_of
-from bigfkc.neighbours.lists import NOT_FOUND, Lists
-from bigfkc.numerics.distances import sq_norms
+from bigfkc.neighbours.lists import NOT_FOUND, Lists, among_few
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
@@ -54,7 +53,7 @@ class InvertedFile(Value, name="inverted-file"):
 
     def over(self, points: Array, *, quick: bool = False) -> Search:
         """A quick search does half the arithmetic, but a row equal to a point is not quite at zero."""
-        centres = Lists(self.centres, by_products=quick and _well_spaced(self.centres))
+        centres = among_few(self.centres) if quick else Lists(self.centres)
         lists = Lists(points, self.list_of, self.centres, by_products=quick)
         return lambda rows, k: lists(rows, k, *centres(rows, self.n_probes))
 
@@ -72,8 +71,3 @@ class InvertedFile(Value, name="inverted-file"):
 
         stages.map(fill, in_parts(order))
         return nearest, d2
-
-
-def _well_spaced(centres: Array) -> bool:
-    """Whether products about the origin, in float32, still tell each centre from the next."""
-    return bool((sq_norms(centres) < 1e3 * Lists(centres)(centres, 2)[1][:, 1].astype(float)).all())

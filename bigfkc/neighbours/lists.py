@@ -13,6 +13,7 @@ from bigfkc.numerics.lanes import (
     least,
     lesser,
     load,
+    prefetch,
     splat,
     store,
     tagged_onwards,
@@ -22,6 +23,7 @@ from bigfkc.values import Array
 NOT_FOUND = np.float32(1e37)  # the squared distance of a rank that the searched lists could not fill
 _ABSENT, _TINY = 1e38, 1e-30
 _ROWS = 6  # at once: their sums fill the registers of AVX2
+_RUN = 16  # vectors of points, whose sums are gathered before they are sorted in
 _PART_ROWS = 4096  # whose candidates stay in cache
 
 
@@ -73,7 +75,7 @@ class Lists:
             to_centres = sq_lengths(rows).reshape(-1, 1) if self._by_products else probes.view(np.float32)
         nearest, d2 = np.empty((len(rows), k), np.int32), np.empty((len(rows), k), np.float32)
         depth = 1 if k == 1 else 2 + k // (WIDTH // 4)
-        kept, sums = aligned_tile(min(len(rows), _PART_ROWS) * depth), aligned_tile(_ROWS)
+        kept, sums = aligned_tile(min(len(rows), _PART_ROWS) * depth), aligned_tile(_ROWS * _RUN)
         mask = 2 ** (self._place_bits + (probes.shape[1] - 1).bit_length()) - 1
         lists = self._table, self._offsets, self._starts, self._by_products, self._place_bits, mask
         for first in range(0, len(rows), _PART_ROWS):
@@ -85,15 +87,25 @@ class Lists:
         return nearest, d2
 
 
+def among_few(points: Array) -> Lists:
+    """By products if, about the origin and in float32, those still tell each point from the next."""
+    gaps = (exact := Lists(points))(points, min(2, len(points)))[1][:, -1].astype(np.float64)
+    return Lists(points, by_products=True) if (sq_lengths(points) < 1e3 * gaps).all() else exact
+
+
 @compiled
 def sq_lengths(rows: Array) -> Array:
     """Of float32 rows, summed in an order that does not depend on where a row lies in memory."""
-    totals = np.empty(len(rows), np.float32)
+    totals, width = np.empty(len(rows), np.float32), rows.shape[1]
     for row in range(len(rows)):
-        total = np.float32(0)
-        for column in range(rows.shape[1]):
-            total += rows[row, column] * rows[row, column]
-        totals[row] = total
+        a = b = c = d = np.float32(0)
+        for first in range(0, width - 3, 4):
+            p, q = rows[row, np.uintp(first)], rows[row, np.uintp(first + 1)]
+            r, s = rows[row, np.uintp(first + 2)], rows[row, np.uintp(first + 3)]
+            a, b, c, d = a + p * p, b + q * q, c + r * r, d + s * s
+        for column in range(width - width % 4, width):
+            a += rows[row, column] * rows[row, column]
+        totals[row] = (a + b) + (c + d)
     return totals
 
 
@@ -113,8 +125,8 @@ def _meet(
     sums: Array,
 ) -> None:
     """Rows are grouped by the list that they search, so that every product is dense."""
-    n_probes, width = probes.shape[1], rows.shape[1]
-    ends, visits = np.zeros(len(starts), np.intp), np.zeros((probes.size + _ROWS, 2), np.uint32)
+    n_probes, width, values = probes.shape[1], rows.shape[1], rows.reshape(-1, 1)
+    ends, visits = np.zeros(len(starts), np.intp), np.zeros((probes.size + 2 * _ROWS, 2), np.uint32)
     for row in range(len(rows)):
         for probe in range(n_probes):
             ends[np.uintp(probes[row, probe] + 1)] += 1
@@ -130,35 +142,57 @@ def _meet(
         for first in range(ends[home - 1] if home else 0, ends[home], _ROWS):
             t, u, v = visits[first, 0], visits[first + 1, 0], visits[first + 2, 0]
             x, y, z = visits[first + 3, 0], visits[first + 4, 0], visits[first + 5, 0]
-            for block in range(starts[home], starts[home + 1]):
-                a = b = c = d = e = f = load(offsets, block)
-                if by_products:
-                    for column in range(width):
-                        p, j = load(table, block * width + column), np.uintp(column)
-                        a, b, c = fma(p, rows[t, j], a), fma(p, rows[u, j], b), fma(p, rows[v, j], c)
-                        d, e, f = fma(p, rows[x, j], d), fma(p, rows[y, j], e), fma(p, rows[z, j], f)
-                else:
-                    for column in range(width):
-                        p, j = load(table, block * width + column), np.uintp(column)
-                        q, r, s = p - rows[t, j], p - rows[u, j], p - rows[v, j]
-                        a, b, c = fma(q, q, a), fma(r, r, b), fma(s, s, c)
-                        q, r, s = p - rows[x, j], p - rows[y, j], p - rows[z, j]
-                        d, e, f = fma(q, q, d), fma(r, r, e), fma(s, s, f)
-                store(sums, 0, a)
-                store(sums, 1, b)
-                store(sums, 2, c)
-                store(sums, 3, d)
-                store(sums, 4, e)
-                store(sums, 5, f)
+            for visit in range(first + _ROWS, first + 2 * _ROWS):
+                coming = np.intp(visits[np.uintp(visit), 0])
+                for column in range(0, width, 16):
+                    prefetch(values, coming * width + column)
+                for level in range(coming * depth, coming * depth + depth):
+                    prefetch(kept, level)
+            for run in range(starts[home], starts[home + 1], _RUN):
+                n_blocks = min(_RUN, starts[home + 1] - run)
+                for step in range(n_blocks):
+                    a = b = c = d = e = f = load(offsets, run + step)
+                    base = (run + step) * width
+                    if by_products:
+                        for column in range(width):
+                            p, j = load(table, base + column), np.uintp(column)
+                            a, b, c = fma(p, rows[t, j], a), fma(p, rows[u, j], b), fma(p, rows[v, j], c)
+                            d, e, f = fma(p, rows[x, j], d), fma(p, rows[y, j], e), fma(p, rows[z, j], f)
+                    else:
+                        for column in range(width):
+                            p, j = load(table, base + column), np.uintp(column)
+                            q, r, s = p - rows[t, j], p - rows[u, j], p - rows[v, j]
+                            a, b, c = fma(q, q, a), fma(r, r, b), fma(s, s, c)
+                            q, r, s = p - rows[x, j], p - rows[y, j], p - rows[z, j]
+                            d, e, f = fma(q, q, d), fma(r, r, e), fma(s, s, f)
+                    store(sums, step, a)
+                    store(sums, step + _RUN, b)
+                    store(sums, step + 2 * _RUN, c)
+                    store(sums, step + 3 * _RUN, d)
+                    store(sums, step + 4 * _RUN, e)
+                    store(sums, step + 5 * _RUN, f)
                 for visit in range(first, min(first + _ROWS, ends[home])):
                     own, rank = visits[np.uintp(visit), 0], visits[np.uintp(visit), 1]
-                    found = load(sums, visit - first) + to_centres[own, rank] * np.float32(by_products)
-                    tag = (np.intp(rank) << place_bits) + (block - starts[home]) * WIDTH
-                    found = tagged_onwards(greater(found, _TINY), tag, mask)
-                    for level in range(np.intp(own) * depth, np.intp(own) * depth + depth):
-                        before = load(kept, level)
-                        store(kept, level, lesser(before, found))
-                        found = greater(before, found)
+                    shift, at = to_centres[own, rank] * np.float32(by_products), (visit - first) * _RUN
+                    tag, level = (
+                        (np.intp(rank) << place_bits) + (run - starts[home]) * WIDTH,
+                        np.intp(own) * depth,
+                    )
+                    best = load(kept, level)
+                    for step in range(n_blocks):
+                        found = tagged_onwards(
+                            greater(load(sums, at + step) + shift, _TINY), tag + step * WIDTH, mask
+                        )
+                        store(sums, at + step, greater(best, found))
+                        best = lesser(best, found)
+                    store(kept, level, best)
+                    for deeper in range(level + 1, level + depth):
+                        best = load(kept, deeper)
+                        for step in range(at, at + n_blocks):
+                            found = load(sums, step)
+                            store(sums, step, greater(best, found))
+                            best = lesser(best, found)
+                        store(kept, deeper, best)
 
 
 @compiled

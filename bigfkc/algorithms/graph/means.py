@@ -11,30 +11,17 @@ import numpy as np
 
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.projection import Projection
+from bigfkc.neighbours.lists import Lists, among_few
 from bigfkc.numerics.centring import FARTHEST, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.groups import indicator
-from bigfkc.numerics.lanes import (
-    WIDTH,
-    aligned_tile,
-    any_below,
-    compiled,
-    fma,
-    in_lanes,
-    least,
-    lesser,
-    load,
-    splat,
-    store,
-    total,
-)
+from bigfkc.numerics.lanes import WIDTH, aligned_tile, compiled, fma, load, splat, total
 from bigfkc.values import Array, Value
 
-N_NEAR_MEANS = 7
+N_NEAR_MEANS = 5
 _TILE_VALUES, _JUDGED_VALUES = 2**20, 2**22
-_NEGLIGIBLE = 12.0  # a log ratio of likelihoods
-_ROWS, _ABSENT = 4, 3e38
+_NEGLIGIBLE = 8.0  # a log ratio of likelihoods
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +50,7 @@ class Means(Value, name="graph-means"):
 
         few = slice(None, None, 1 + len(data) * max(rows.shape[1], 128) // _JUDGED_VALUES)
         rows, data, labels = rows[origin[few]], data[few], labels[few]
-        near, d2, _ = means.near(rows, data.points)
+        near, d2 = means.near(rows, data.points)
         mistaken = np.take_along_axis(near, d2.argmin(axis=1)[:, None], axis=1)[:, 0] != labels
         rivals = np.where(near == labels[:, None], np.inf, d2).argmin(axis=1)
         towards = centres[near[np.arange(len(near)), rivals]] - centres[labels]
@@ -77,22 +64,17 @@ class Means(Value, name="graph-means"):
         fit = ((doubts / (np.maximum(doubts, errors) + 1e-300)) ** 2).astype(np.float32)
         return replace(means, variance=float(variance) + 1e-30, fit=fit)
 
-    def near(self, rows: Array, points: Array) -> tuple[Array, Array, Array]:
-        """The few clusters that each row may be in, its squared distances to their means, and their number.
+    def near(self, rows: Array, points: Array) -> tuple[Array, Array]:
+        """Each row's nearest few clusters, and its squared distances to their means, less any constant.
 
-        `points` are the rows, projected. They find the candidates, and whole rows settle a close call. A row
-        with one candidate keeps its projected distance, which is then compared with nothing.
+        `points` are the rows, projected. They find the candidates, and whole rows settle a close call.
         """
-        n, k, margin = len(rows), len(self.centres), min(2 * self.variance * _NEGLIGIBLE, _ABSENT / 2)
-        shape, counts = (n, min(N_NEAR_MEANS, k)), np.empty(n, np.uint8)
-        near, d2 = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        table, padding = self._projected
-        _candidates(points, table, padding, margin, aligned_tile(_ROWS * len(padding)), near, d2, counts)
+        near, d2 = self._search(points, min(N_NEAR_MEANS, len(self.centres)))
         if self.projection.axes is not None:
-            frame, tile = self.projection.frame, aligned_tile(len(self._in_lanes) // k)
-            rows = as_float(self.projection.counted(rows))
-            _in_full(rows, frame.origin, 1 / frame.unit, self._in_lanes, tile, tile.ravel(), near, d2, counts)
-        return near, d2, counts
+            frame, tile = self.projection.frame, aligned_tile(len(self._in_lanes) // len(self.centres))
+            margin, rows = 2 * self.variance * _NEGLIGIBLE, as_float(self.projection.counted(rows))
+            _in_full(rows, frame.origin, 1 / frame.unit, self._in_lanes, margin, tile, tile.ravel(), near, d2)
+        return near, d2
 
     def with_one_more(self, projection: Projection, rows: Array) -> Self:
         """A cluster of these rows, whose shape is unknown."""
@@ -105,11 +87,10 @@ class Means(Value, name="graph-means"):
         )
 
     @cached_property
-    def _projected(self) -> tuple[Array, Array]:
-        """The means in lanes, and a distance for each lane to start from, which rules out the empty ones."""
-        axes, padding = self.projection.axes, aligned_tile(-(-len(self.centres) // WIDTH))
-        padding.reshape(-1)[len(self.centres) :] = _ABSENT
-        return in_lanes(self.centres if axes is None else self.centres @ axes), padding
+    def _search(self) -> Lists:
+        return among_few(
+            self.centres if self.projection.axes is None else self.centres @ self.projection.axes
+        )
 
     @cached_property
     def _in_lanes(self) -> Array:
@@ -120,64 +101,30 @@ class Means(Value, name="graph-means"):
 
 
 @compiled
-def _candidates(
-    points: Array, table: Array, padding: Array, margin: float, sums: Array, near: Array, d2: Array, counts: Array
-) -> None:
-    """The nearest means that lie within `margin` of the very nearest."""
-    (n, width), n_blocks, most = points.shape, len(padding), near.shape[1]
-    for first in range(0, n, _ROWS):
-        t, u = np.uintp(first), np.uintp(min(first + 1, n - 1))
-        v, w = np.uintp(min(first + 2, n - 1)), np.uintp(min(first + 3, n - 1))
-        for block in range(n_blocks):
-            a = b = c = d = load(padding, block)
-            for column in range(width):
-                mean, j = load(table, block * width + column), np.uintp(column)
-                p, q, r, s = mean - points[t, j], mean - points[u, j], mean - points[v, j], mean - points[w, j]
-                a, b, c, d = fma(p, p, a), fma(q, q, b), fma(r, r, c), fma(s, s, d)
-            for row, found in enumerate((a, b, c, d)):
-                store(sums, row * n_blocks + block, found)
-        for row in range(min(_ROWS, n - first)):
-            i, nearest, count = np.uintp(first + row), splat(_ABSENT), 0
-            for block in range(n_blocks):
-                nearest = lesser(nearest, load(sums, row * n_blocks + block))
-            limit = np.float32(least(nearest) * 1.000001 + margin + 1e-30)
-            for block in range(n_blocks):
-                if not any_below(load(sums, row * n_blocks + block), limit):
-                    continue
-                for lane in range(WIDTH):
-                    distance = sums[np.uintp(row * n_blocks + block), lane]
-                    if distance < limit:
-                        at = min(count, most - 1)
-                        while at and d2[i, at - 1] > distance:
-                            near[i, at], d2[i, at] = near[i, at - 1], d2[i, at - 1]
-                            at -= 1
-                        near[i, at], d2[i, at] = block * WIDTH + lane, distance
-                        count = min(count + 1, most)
-                        limit = d2[i, most - 1] if count == most else limit
-            counts[i] = count
-
-
-@compiled
 def _in_full(
     rows: Array,
     origin: Array,
     factor: float,
     table: Array,
+    margin: float,
     tile: Array,
     own: Array,
     near: Array,
     d2: Array,
-    counts: Array,
 ) -> None:
-    """Rows with several candidates are measured again. `own` is `tile` as one row."""
+    """Candidates within `margin` of the nearest are measured again. `own` is `tile` as one row."""
     own[:] = 0
-    for i in range(len(rows)):
-        if counts[i] < 2:
+    for i in range(len(rows) if d2.shape[1] > 1 else 0):
+        limit = d2[i, 0] + margin
+        if d2[i, 1] > limit:
             continue
         for j in range(rows.shape[1]):
             value = np.float32((rows[i, j] - origin[j]) * factor)
             own[j] = min(max(value, np.float32(-FARTHEST)), np.float32(FARTHEST))
-        for rank in range(counts[i]):
+        for rank in range(d2.shape[1]):
+            if d2[i, rank] > limit:
+                d2[i, rank] = 1e37
+                continue
             squares = splat(0.0)
             for j in range(len(tile)):
                 offset = load(tile, j) - load(table, near[i, rank] * len(tile) + j)

@@ -124,7 +124,6 @@ def _memberships(
     votes: Array,
     near_means: Array,
     to_means: Array,
-    n_means: Array,
     log_priors: Array,
     precision: float,
     fit: Array,
@@ -155,17 +154,16 @@ def _memberships(
                 of_means += share * fit[cluster] * say[i]
 
         best, least, total = np.float32(-1e30), to_means[i, 0], np.float32(0)
-        for j in range(n_means[i]):
+        for j in range(near_means.shape[1]):
             least = min(least, to_means[i, j])
-        for j in range(n_means[i]):
-            posterior[j] = log_priors[np.uintp(near_means[i, j])] - precision * (to_means[i, j] - least)
+        for j in range(near_means.shape[1]):
+            posterior[j] = log_priors[near_means[i, j]] - precision * (to_means[i, j] - least)
             best = max(best, posterior[j])
-        for j in range(n_means[i]):
-            posterior[j] = np.exp(posterior[j] - best) if posterior[j] < best else np.float32(1)
+        for j in range(near_means.shape[1]):
+            posterior[j] = np.exp(posterior[j] - best) if posterior[j] > best - 30 else np.float32(0)
             total += posterior[j]
-        scale = of_means / (total * (np.float32(1) - of_means))
-        for j in range(n_means[i]):
-            share, cluster = posterior[j] * scale, np.uintp(near_means[i, j])
+        for j in range(near_means.shape[1]):
+            share, cluster = posterior[j] / total * of_means / (1 - of_means), np.uintp(near_means[i, j])
             if share > 1e-20:
                 heard[used] = cluster
                 used += p[cluster] == 0
