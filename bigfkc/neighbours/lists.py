@@ -70,6 +70,7 @@ class Lists:
         self, rows: Array, k: int, probes: Array | None = None, to_centres: Array | None = None
     ) -> tuple[Array, Array]:
         """The numbers and squared distances of the k nearest in each row's `probes`, nearest first."""
+        rows = np.ascontiguousarray(rows)
         if probes is None or to_centres is None:
             probes = np.zeros((len(rows), 1), np.int32)
             to_centres = sq_lengths(rows).reshape(-1, 1) if self._by_products else probes.view(np.float32)

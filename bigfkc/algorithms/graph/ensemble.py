@@ -48,8 +48,8 @@ class Ensemble:
     def counting_scores(self) -> Array:
         """A layout's scores get two corrections.
 
-        In a layout, a group of clusters lasts about as long as its clusters do, so strong structure is divided
-        more finely. And clusters of a few points recur just because the members share one graph.
+        In a layout, a group of clusters lasts about as long as its clusters do, so strong structure is
+        divided more finely. And clusters of a few points recur just because the members share one graph.
         """
         chance = self._by_chance[: _FEW + 1].max() if self.request.thorough else np.inf
         scores = _without_faint(self.scores(chance))
