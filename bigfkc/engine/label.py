@@ -22,7 +22,6 @@ from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Answer, Model, Output
 from bigfkc.numerics.largest import largest
 from bigfkc.numerics.seeding import crisp
-from bigfkc.options import MOST_CHOSEN_CLUSTERS
 from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array
@@ -33,6 +32,7 @@ MEMBERSHIP_CLUSTERS = Output("membership_clusters", "int32", fill=-1, per_cluste
 OUTLIER_SCORES = Output("outlier_scores")
 DISTANCES = Output("distances", "float64", per_cluster=True)  # for the estimators; never stored
 EMBEDDING = Output("embedding")  # of a text
+_SMALL_MARKER, _MARKED = 2**16, 8  # bytes; a larger marker stands for outputs of so many times its size
 _OURS = (LABELS, MEMBERSHIPS, MEMBERSHIP_CLUSTERS, OUTLIER_SCORES, DISTANCES)
 
 
@@ -201,8 +201,10 @@ class Labelled:
 
 def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
     """Write every block that is not already there and whole."""
-    empty, k = Labelled(labeller.no_statistics()), labeller.model.n_clusters
-    scan, work = (scan.for_sums_over(k), _label_together) if k > MOST_CHOSEN_CLUSTERS else (scan, _label)
+    empty, work = Labelled(labeller.no_statistics()), _label
+    marker = empty.statistics.feature_sums.nbytes + 2 * empty.statistics.typical_keys.nbytes
+    if marker > _SMALL_MARKER and (rows := _MARKED * marker // labeller.row_bytes) > scan.blocks.rows:
+        scan, work = scan.with_tasks_of(rows), _label_together
     context, sampled = (labeller, arrays), labeller.watch.part_bytes(scan) if labeller.watch else 0
     return scan.fold(
         "labelling",
@@ -211,10 +213,7 @@ def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
         shared=lambda _: context,
         absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
         merge=_joined,
-        width=4
-        * scan.wave_tasks(
-            4 * (empty.statistics.feature_sums.nbytes + empty.statistics.typical_keys.nbytes + sampled)
-        ),
+        width=4 * scan.wave_tasks(4 * (marker + sampled)),
         resumable=False,  # each block's marker is its checkpoint
     )
 
@@ -233,7 +232,7 @@ def _label(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labe
 
 
 def _label_together(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labelled:
-    """Statistics of many clusters outweigh a block, so a task's blocks share those in its last marker."""
+    """Where statistics would outweigh a block, a task's blocks share those in its last marker."""
     (labeller, arrays), (*others, last) = context, block_range.indices
     if all(arrays.verified(index) == last + 1 for index in others) and isinstance(
         statistics := arrays.verified(last), Statistics

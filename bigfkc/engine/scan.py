@@ -29,7 +29,7 @@ WAVE_BYTES = 32 * 2**20  # of results held on the driver, unless one task for ea
 _SAVING_SHARE = 0.05  # of a pass's time that may go into checkpoints
 _FEW_TASKS, _USUAL_SPAN = 256, 64
 _MANY_TASKS, _LONGEST_SPAN, _LARGEST_GROUP = 3000, 1024, 16
-_TASK_ROWS, _EVEN_TASKS = 4, 4  # for each cluster; the number of such tasks is a multiple of this
+_EVEN_TASKS = 4  # the number of long tasks is a multiple of this
 
 
 def keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -65,9 +65,9 @@ class Scan:
     def span(self) -> int:
         return max(blocks_per_task(len(self.blocks)), self.least_span)
 
-    def for_sums_over(self, n_clusters: int) -> "Scan":
-        """With tasks so long that a result for every cluster costs little beside their rows."""
-        n_tasks = _EVEN_TASKS * math.ceil(self.source.layout.n_rows / (_EVEN_TASKS * _TASK_ROWS * n_clusters))
+    def with_tasks_of(self, rows: int) -> "Scan":
+        """With tasks of up to so many rows, so that a large result from each costs little beside them."""
+        n_tasks = _EVEN_TASKS * math.ceil(self.source.layout.n_rows / (_EVEN_TASKS * rows))
         return replace(self, least_span=math.ceil(len(self.blocks) / n_tasks))
 
     def block_range(self, first: int, count: int = 1) -> BlockRange:

@@ -49,9 +49,7 @@ class GraphFCM(KFCM):
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         width = n_features if n_features <= tuning.WIDEST else tuning.AXES
         graph = n_points * (900 + 12 * width)
-        clusters = (
-            12 * min(n_points, max(2 * n_clusters, 1200)) ** 2 + 48 * 8 * min(n_points, n_clusters) ** 2 // 8
-        )
+        clusters = 12 * min(n_points, max(2 * n_clusters, 1200)) ** 2 + 48 * min(n_points, n_clusters) ** 2
         projecting = min(16 * n_points * n_features, 2**26)
         return graph + max(projecting, clusters, self._member_memory(n_points)) + 2**23
 

@@ -48,15 +48,16 @@ class Ensemble:
     def counting_scores(self) -> Array:
         """A layout's scores get two corrections.
 
-        In a layout, a group of clusters lasts about as long as its clusters do, so strong structure is
-        divided more finely. And clusters of a few points recur just because the members share one graph.
+        In a layout, a group of clusters lasts about as long as its clusters do, so strong structure in
+        many points is divided more finely. And small clusters recur just because the members share a graph.
         """
         chance = self._by_chance[: _FEW + 1].max() if self.request.thorough else np.inf
         scores = _without_faint(self.scores(chance))
         if self.graph.thin:
             return scores
-        counts, fineness = np.arange(len(scores)), tuning.FINENESS * min(scores.max() / tuning.STRONG, 1) ** 2
-        return scores * counts**fineness / (1 + tuning.FEW_POINTS * counts / len(self.graph.data))
+        counts, n = np.arange(len(scores)), len(self.graph.data)
+        evidence = min(scores.max() / tuning.STRONG, 1) ** 2 * n / (n + tuning.SMALL_SAMPLE)
+        return scores * counts ** (tuning.FINENESS * evidence) / (1 + tuning.SMALL_CLUSTER * counts / n)
 
     def crossing(self, k: int) -> float:
         """The share of the neighbours that lie in another of k clusters."""

@@ -3,10 +3,7 @@
 # Points
 WIDEST, AXES = 100, 48  # rows of more features are projected onto this many principal axes
 NEIGHBOURS = 15
-THIN_FEATURES, THIN_DIMENSION = (
-    4,
-    3.5,
-)  # up to either, valleys of density divide the data better than a layout
+THIN_FEATURES, THIN_DIMENSION = 4, 3.5  # up to either, density divides the data better than a layout
 
 # Remote groups
 REMOTE_SHARE = 0.03  # of the weight; a heavier group holds its own in the graph
@@ -36,7 +33,8 @@ SPECK, MINOR = 0.02, 0.2
 MASS_POWER, SUPPORT_POWER, INSIDE_POWER, REST_POWER = 1.12, 4.0, 2.0, 1.6  # see `Member.scores`
 LEAST_REST = 0.15
 LONG_LIFE = 7.0  # lives are shortened to below this, or any groups of clusters would outscore the clusters
-FINENESS, STRONG, FEW_POINTS = 0.45, 0.7, 10  # see `Ensemble.counting_scores`
+FINENESS, STRONG = 0.5, 0.7  # a power of k, and the score from which it counts in full
+SMALL_SAMPLE, SMALL_CLUSTER = 1000, 10  # points; see `Ensemble.counting_scores`
 CENTRING = 2.0  # how firmly the choice is held near the middle of the likely numbers
 RIVALRY = 0.1  # a number that scores this much less, in logarithms, is e times less likely
 FAINT = 0.3  # the least score of 60 clusters or more; fewer need less, in proportion

@@ -64,7 +64,7 @@ class Assignment(Value, name="assignment"):
 def assigned(scan: Scan, phase: str, how: Assigning) -> Assignment:
     total = Assignment.empty(how)
     affordable = max(scan.threads, scan.spare_bytes // (3 * total.shifts.nbytes + 64 * len(total.weights)))
-    return scan.for_sums_over(len(how.codebook)).fold(
+    return scan.with_tasks_of(4 * len(how.codebook)).fold(
         phase,
         total,
         work=_assign,

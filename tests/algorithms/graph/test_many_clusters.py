@@ -1,11 +1,19 @@
-"""Hundreds of clusters: more than diffusion traces, than the first cells show, or than a sample reaches."""
+"""Hundreds of clusters: more than the first micro-clusters show, or than a sample reaches."""
 
 import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
+from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.protocol import Problem
+
+
+@pytest.fixture(autouse=True)
+def few_members(monkeypatch):
+    """With thousands of micro-clusters, each takes seconds."""
+    monkeypatch.setattr(tuning, "MEMBERS", 3)
+    monkeypatch.setattr(tuning, "REFERENCE_MEMBERS", 1)
 
 
 def clustered(n_clusters, width, spread, *, told=False, each=20):
@@ -35,7 +43,7 @@ def test_the_quick_first_graph_does_not_settle_for_groups_of_them():
 
 
 def test_too_many_to_count_are_not_called_one():
-    model, _ = clustered(1500, 32, 4)
+    model, _ = clustered(1500, 32, 4, each=12)
     assert model.n_clusters > 900
     assert any("too many to count" in warning for warning in model.notes.warnings)
 

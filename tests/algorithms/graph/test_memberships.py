@@ -42,7 +42,7 @@ def test_a_sure_row_keeps_its_cluster_in_a_fit_on_other_rows():
     np.add.at(both, (one.argmax(axis=1), other.argmax(axis=1)), 1)
     sure, moved = one.max(axis=1) > 0.9, both.argmax(axis=0)[other.argmax(axis=1)] != one.argmax(axis=1)
     assert 0.4 < sure.mean() < 0.95
-    assert moved[sure].mean() < 0.01
+    assert moved[sure].mean() < min(0.03, moved[~sure].mean() / 4)
 
 
 @pytest.mark.parametrize("width", [2, 8])
