@@ -152,7 +152,12 @@ def _contrast(sides: list[tuple[Array, Array]], kind: str, above: float, under: 
     else:
         here, elsewhere = (quartiles(*side) for side in sides)
         direction = direction_of(above, under)
-        if (
+        if kind == "longitude" and None not in here and here[2] - here[0] > 180:
+            # The cluster lies across the meridian where the numbers wrap.
+            west, direction = (-180 if here[0] < 0 else 0), "middling"
+            arcs = (_arc(values - west, weights, 360) for values, weights in sides)
+            here, elsewhere = ([None if end is None else end + west for end in arc] for arc in arcs)
+        elif (
             direction == "middling"
             and None not in elsewhere
             and here[2] - here[0] > elsewhere[2] - elsewhere[0]

@@ -83,7 +83,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         if is_named_frame(X) and data is not X:
             source = source.described(feature_names=tuple(X.columns))
         self._fit(Run.clustering(data, source, options, core), lazy)
-        if lazy:
+        if lazy or _is_anndata(X):
             self.n_features_in_ = self.model_.n_features
             self.__dict__.pop("feature_names_in_", None)
         return self
@@ -165,6 +165,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         chunked = getattr(X, "chunks", None) is not None and not issparse(X)
         if chunked or isinstance(X, str | os.PathLike):
             return X, weights, True
+        if _is_anndata(X):
+            return X, weights, False
         if np.ma.is_masked(X):  # scikit-learn would drop the mask, and keep the values under it
             X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
         if np.ma.is_masked(weights):
@@ -196,10 +198,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _new_rows(self, X: Any, weights: Any = None) -> tuple[Source, Options, bool]:
         check_is_fitted(self, "model_")
         data, weights, lazy = self._validated(X, weights, reset=False)
-        options = self._options(weights=weights)
+        options, is_named = self._options(weights=weights), hasattr(data, "columns") or _is_anndata(data)
         if (
             (names := self.model_.feature_names)
-            and (lazy or hasattr(data, "columns") or self.model_.kinds or self.columns or self.exclude)
+            and (lazy or is_named or self.model_.kinds or self.columns or self.exclude)
         ) or self.text:
             alike = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
             return matching_source(data, alike, options, self.model_, self._conventions)[0], options, lazy
@@ -225,6 +227,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             self._conventions = run.source.layout.conventions
             self._staged = scan.source is not run.source
         return self
+
+
+def _is_anndata(data: Any) -> bool:
+    return hasattr(data, "obs_names")
 
 
 def _giving(output: Output) -> Callable[[Fitted], Labeller]:

@@ -69,6 +69,12 @@ def test_the_genes_and_components_are_chosen_afresh_within_a_cluster(cells, fitt
     assert_allclose(inside.model.preparation.step(Normalise).shares, shares, atol=1e-6)
 
 
+def test_an_estimator_takes_cells_in_memory_and_matches_their_genes(cells):
+    fit = bigfkc.FuzzyKernelClustering(3, kernel="linear").fit(cells)
+    assert adjusted_rand_score(KIND, fit.labels_) == 1
+    assert_array_equal(fit.predict(cells[:, ::-1].copy()), fit.labels_)
+
+
 def test_depth_makes_no_gene_a_marker(cells, fitted):
     deep = fitted.labels[0]
     (trait,) = bigfkc.describe(fitted, using="g30", input=cells)["clusters"][deep]["traits"]

@@ -28,6 +28,9 @@ def test_a_town_on_the_180th_meridian_is_one_cluster(columns, tmp_path, rng):
     found = bigfkc.cluster(frame, tmp_path / "fit", 2, kernel="linear", columns=columns)
     assert adjusted_rand_score(town, found.labels[:]) == 1
     assert abs(found.report["feature_means"][found.labels[0]][1]) > 179.8
+    trait = bigfkc.describe(found, input=frame)["clusters"][found.labels[0]]["traits"][0]
+    assert trait["direction"] == "middling"
+    assert_allclose(np.mod(trait["quartiles"], 360), [179.8, 180, 180.2], atol=0.1)
     for name, rows in (("frame", frame), ("array", frame.to_numpy())):
         assert_array_equal(bigfkc.predict(found, rows, tmp_path / name).labels[:], found.labels[:])
     with pytest.raises(bigfkc.InputError, match="latitude is -999"):
