@@ -62,6 +62,7 @@ def main(n_cells: int, n_genes: int = 20_000, n_batches: int = 10) -> None:
         "Batches": n_batches,
         "Genes seen in a cell": round(stored / n_cells),
         "Seconds": round(done.seconds, 1),
+        "CPU seconds": round(done.cpu_seconds, 1),
         "Peak MiB": round(peak),
         "Projected MiB": round(done.report["projected_memory_bytes"] / MIB),
         f"Clusters, of {TYPES} types": done.report["n_clusters"],

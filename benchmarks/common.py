@@ -111,6 +111,7 @@ class Run:
     seconds: float
     peak_mib: float
     stdout: str
+    cpu_seconds: float
 
     @property
     def report(self) -> dict:
@@ -120,7 +121,7 @@ class Run:
 def measured(*command: object, cap_mib: float = 16_000, timeout: float = 1800) -> Run:
     """Run a command to its end, sampling its resident size. It is killed at the cap or the timeout."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        peak, began = 0.0, time.perf_counter()
+        peak, began, cpu_before = 0.0, time.perf_counter(), sum(os.times()[2:4])  # of ended children
         process = psutil.Popen(list(map(str, command)), stdout=out, stderr=err, env=ENVIRONMENT)
         while process.poll() is None:
             with suppress(psutil.Error):
@@ -137,7 +138,7 @@ def measured(*command: object, cap_mib: float = 16_000, timeout: float = 1800) -
             raise subprocess.SubprocessError(
                 f"{command} ended with {process.returncode}: {err.read()[-1000:]}"
             )
-        return Run(seconds, peak, out.read())
+        return Run(seconds, peak, out.read(), sum(os.times()[2:4]) - cpu_before)
 
 
 def scored(data: Data, *command: object, repeats: int = 1, **limits: float) -> tuple[Run, float]:

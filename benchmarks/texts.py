@@ -48,9 +48,10 @@ def main(rows: int, file: str | None = None, column: str = "text") -> None:
             ),
         }
     found = [
-        [name, f"{rows:,}", round(rows / run.seconds), round(run.peak_mib)] for name, run in runs.items()
+        [name, f"{rows:,}", round(rows / run.seconds), round(rows / run.cpu_seconds), round(run.peak_mib)]
+        for name, run in runs.items()
     ]
-    print(table(["Program", "Texts", "Texts a second", "Peak MiB"], found))
+    print(table(["Program", "Texts", "Texts a second", "Texts a CPU second", "Peak MiB"], found))
 
 
 if __name__ == "__main__":
