@@ -91,6 +91,8 @@ def _joined(
             both[i, rank], to_both[i, rank] = listed[i, rank], d2[i, rank]
         for rank in range(earlier.shape[1]):
             number, own, at = earlier[i, rank], earlier_d2[i, rank], 2 * count
+            if own + offsets[number] < d2[i, count - 1] + offsets[listed[i, count - 1]]:
+                continue  # it is listed, or else lies where the row no longer searches
             for other in range(count):
                 at = 0 if listed[i, other] == number else at
             while at > count and own + offsets[number] < to_both[i, at - 1] + offsets[both[i, at - 1]]:
