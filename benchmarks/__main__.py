@@ -13,6 +13,8 @@ MODULES = {
     "embeddings": ["realistic", "embeddings"],
     "speed": ["speed", "speed"],
     "million": ["speed", "million"],
+    "many-clusters": ["many_clusters", "500_000", "20_000", "1GiB"],
+    "most-clusters": ["many_clusters", "10_000_000", "100_000", "2GiB"],
     "hot-loops": ["hot_loops"],
     "rows": ["scale", "rows"],
     "beyond-memory": ["scale", "beyond-memory"],
@@ -41,7 +43,7 @@ for name in arguments.names or MODULES:
     print(f"\n{name}\n", flush=True)
     if name == "quality":
         more += ["--data", arguments.data] if arguments.data else []
-    if module == "realistic":
+    if module in ("realistic", "many_clusters"):
         if not arguments.data:
             print("Left out: it needs --data.")
             continue

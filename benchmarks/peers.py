@@ -49,6 +49,20 @@ def faiss_kmeans(x: zarr.Array, k: int) -> Predict:
     return lambda chunk: means.assign(chunk)[1]
 
 
+def super_kmeans(x: zarr.Array, k: int) -> Predict:
+    """For thousands of clusters. Rows search the centres through an inverted file."""
+    import faiss
+    from superkmeans import SuperKMeans
+
+    rows = sample(x, min(x.shape[0], 25 * k))
+    centres = SuperKMeans(k, x.shape[1], hierarchical=True).train(rows)
+    index = faiss.index_factory(x.shape[1], f"IVF{int(k**0.5)},Flat")
+    index.train(centres)
+    index.add(centres)
+    index.nprobe = 8
+    return lambda chunk: index.search(chunk, 1)[1][:, 0]
+
+
 def dask_kmeans(x: zarr.Array, k: int) -> np.ndarray:
     import dask.array as da
     from dask_ml.cluster import KMeans
@@ -88,6 +102,7 @@ PEERS = {
     "scikit-fuzzy": scikit_fuzzy,
     "EVoC, not told k": evoc,
     "UMAP + HDBSCAN, not told k": umap_hdbscan,
+    "SuperKMeans on a sample": super_kmeans,
 }
 
 
