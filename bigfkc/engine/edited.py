@@ -90,6 +90,10 @@ class Edited(Model, name="edited"):
     def is_sparse(self) -> bool:
         return self.inner.is_sparse
 
+    @property
+    def centre_points(self) -> Array | None:
+        return None if (own := self.inner.centre_points) is None else self.carried(own)
+
     def answer(self, rows: Array) -> Answer:
         return self._edited(self.inner.answer(rows))
 

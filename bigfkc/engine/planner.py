@@ -51,9 +51,10 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
             "A precomputed matrix, or a sparse one that is this wide, is taken as it is. Leave out "
             "--missing impute, and use --scale none or standard."
         )
+    top = 0 if isinstance(core, Quantising) else options.top  # only its label pass needs smaller blocks
     return Plan(
         strategy=strategy.name,
-        block_shape=blocks_for(layout, fewest, options.top).shape,
+        block_shape=blocks_for(layout, fewest, top).shape,
         sample_size=min(sample_size, n_rows),
         batch_size=min(batch_size, n_rows),
         summary_size=coreset_size,

@@ -1,7 +1,7 @@
 """New rows judged against those that a model was fitted on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -54,6 +54,8 @@ class Drift:
         outlying, n_scored = sample.outlying_weight / total, n_now
         if not own_scores:
             outlying, n_scored = new.share(new.scores > OUTLYING), new.count
+        group_of, called = _groups(fitted, k)
+        labels, new = group_of[labels], replace(new, labels=group_of[new.labels])
         has_places = not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers))
         novelty = Novelty.of(rows, labels, new) if has_places else Novelty.none(len(new.rows))
         dependence = Dependence.of(rows, labels, new)
@@ -62,13 +64,10 @@ class Drift:
             n_now = n_scored = n_sampled = new.count / run_now
         n_before /= run_before
 
-        group_of, called = _groups(fitted, k)
         was, is_now = np.bincount(group_of, before), np.bincount(group_of, now)
         fading = _fading(was, n_before, is_now, n_now)
         if (novelty.apart >= 0).any():  # a group of strangers can fill the place of a cluster that has gone
-            fading |= _fading(
-                was, n_before, np.bincount(group_of, new.shares(novelty.apart < 0, k)), n_sampled
-            )
+            fading |= _fading(was, n_before, new.shares(novelty.apart < 0, len(was)), n_sampled)
         reasons, features = _shifts(called, was, n_before, is_now, n_now, fading), []
         # The scale was calibrated on about half as many rows, and errs as a share of so many does.
         # Dropped rows are part of that scale, so all of its outliers may be among the rest.

@@ -62,6 +62,8 @@ class Assignment(Value, name="assignment"):
 
 
 def assigned(scan: Scan, phase: str, how: Assigning) -> Assignment:
+    if scan.executor.in_one_process:  # or each thread might make the search's tables at once
+        how.codebook.nearest(how.codebook.centres[:1])
     total = Assignment.empty(how)
     affordable = max(scan.threads, scan.spare_bytes // (3 * total.shifts.nbytes + 64 * len(total.weights)))
     return scan.with_tasks_of(4 * len(how.codebook)).fold(
