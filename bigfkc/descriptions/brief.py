@@ -6,6 +6,7 @@ import numpy as np
 
 from bigfkc.descriptions.naming import names_of
 from bigfkc.descriptions.wording import Trait, as_cell, direction_of, feature_labels, features_name, numbered
+from bigfkc.engine.edited import likeliest_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.preparation.normalise import Normalise
 from bigfkc.jobs.result import Result, model_at_hand
@@ -72,7 +73,7 @@ def _spread_within(fitted: Fitted) -> Array:
     points = thinned(
         fitted.raw_rows, int(np.clip(_SPREAD_VALUES // fitted.n_features, 16, _SPREAD_ROWS))
     ).points
-    labels = np.unique(fitted.model.memberships(points).argmax(axis=1), return_inverse=True)[1]
+    labels = np.unique(likeliest_in(fitted.model.briefly(points)), return_inverse=True)[1]
     rows = np.array(fitted.preparation.undone(points), np.float64)
     rows -= rows[0]
     scale = np.abs(rows).max(axis=0)

@@ -33,7 +33,7 @@ class Choices:
         return type(self)(*_joined(self.listed, self.d2, earlier.listed, earlier.d2, offsets))
 
     def cheapest(self, offsets: Array) -> Array:
-        return self.listed[np.arange(len(self.listed)), (self.d2 + offsets[self.listed]).argmin(axis=1)]
+        return _cheapest(self.listed, self.d2, offsets)
 
 
 def rebalanced(
@@ -53,8 +53,8 @@ def rebalanced(
     steps = _FIRST_STEP * reach
     offsets = _searched(choices.listed, choices.d2, weights, offsets.copy(), floors, steps, targets, allowed)
     # A cluster that has won all the rows that list it, and still lacks some, must get on more lists.
-    usable = np.isfinite(choices.d2)
-    offered = np.bincount(choices.listed[usable], np.broadcast_to(weights[:, None], usable.shape)[usable], k)
+    columns = zip(choices.listed.T, choices.d2.T, strict=True)
+    offered = sum(np.bincount(listed, weights * np.isfinite(d2), k) for listed, d2 in columns)
     offsets -= _LURE * reach * (offered < targets - allowed)
     return _reseated(replace(codebook, offsets=offsets - offsets.min()), choices, weights, targets)
 
@@ -104,6 +104,18 @@ def _joined(
 
 
 @compiled
+def _cheapest(listed: Array, d2: Array, offsets: Array) -> Array:
+    labels = np.empty(len(listed), np.int32)
+    for i in range(len(listed)):
+        chosen, cost = listed[i, 0], np.inf
+        for rank in range(listed.shape[1]):
+            own = d2[i, rank] + offsets[np.uintp(listed[i, rank])]
+            chosen, cost = (listed[i, rank], own) if own < cost else (chosen, cost)
+        labels[i] = chosen
+    return labels
+
+
+@compiled
 def _searched(
     listed: Array,
     d2: Array,
@@ -121,11 +133,7 @@ def _searched(
     best, least, signs = offsets.copy(), np.inf, np.zeros(len(offsets))
     for _ in range(_SWEEPS):
         excess = -targets
-        for i in range(len(listed)):
-            chosen, cost = 0, np.inf
-            for rank in range(listed.shape[1]):
-                own = d2[i, rank] + offsets[np.uintp(listed[i, rank])]
-                chosen, cost = (listed[i, rank], own) if own < cost else (chosen, cost)
+        for i, chosen in enumerate(_cheapest(listed, d2, offsets)):
             excess[chosen] += weights[i]
         fault, worst = 0.0, 0.0
         for j in range(len(offsets)):

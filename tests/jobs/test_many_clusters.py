@@ -115,6 +115,12 @@ def test_new_rows_are_labelled_and_drift_is_judged_by_groups_of_clusters(many, t
         bigfkc.update(result, x, tmp_path / "d")
 
 
+def test_rounded_columns_raise_no_false_alarm(tmp_path):
+    old, new = np.random.default_rng(0).integers(0, 9, (2, 8000, 6)) / 10
+    fitted = bigfkc.cluster(old, tmp_path / "a", 1001, top=1)
+    assert not bigfkc.predict(fitted, new, tmp_path / "b").report["drift"]["drifted"]
+
+
 def test_edits_agree_with_those_of_whole_tables(many, tmp_path):
     result, _, x, _ = many
     (a, b, dropped), labels = result.membership_clusters[0].tolist(), result.labels[:]

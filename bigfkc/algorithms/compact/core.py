@@ -44,7 +44,7 @@ class Compact(Core):
         """The centres in float64 or as a table in the making, or one cell's points and their pairs."""
         cell = min(n_points, MOST_MERGED * max(1, n_points // (4 * n_clusters)))
         merging = 8 * min(n_points, MOST_MERGED) ** 2 + 16 * cell * n_features
-        return 200 * n_points + max(18 * n_clusters * n_features, merging)
+        return (600 if self.balanced else 200) * n_points + max(18 * n_clusters * n_features, merging)
 
     def seeded(self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages) -> Codebook:
         return (by_halving if self.balanced else by_merging)(sample, n_clusters, rng, stages)

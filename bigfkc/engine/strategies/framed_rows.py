@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigfkc.engine.plan import point_width
+from bigfkc.engine.plan import calibration_rows, point_width
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.sampling import Draw, draw_candidates
@@ -63,19 +63,22 @@ def _picked(wanted: tuple[Framing, Array, Array], block_range: BlockRange) -> li
 def distinct_sample(
     scan: Scan, framing: Framing, size: int, fewest: int, seed: int
 ) -> tuple[Coreset, Array, Coreset]:
-    """At least `fewest` distinct points, the number of a row of each, and the first draw as it was.
+    """At least `fewest` distinct points, the number of a row of each, and a few prepared rows as they are.
 
     While copies leave it short, the sample is extended by another draw, among the rows that it lacks.
     """
     parts: list[tuple[Coreset, Array]] = []
     known, drawn = np.empty(0, np.uint64), None
+    beside = Draw(
+        calibration_rows(len(framing.frame.origin)), Draw.key_for(seed, "rows"), framing.preparation
+    )
     while len(known) < fewest:
         phase = f"sampling again ({len(parts)})" if parts else "sampling"
         draw = Draw(size, Draw.key_for(seed, phase), None, _Unknown(framing, known) if parts else None)
-        candidates = draw_candidates(scan, draw, phase)[0]
+        candidates, others = draw_candidates(scan, draw, phase, None if parts else beside)
+        drawn = others.sample(beside.size)[0] if others else drawn
         rows, numbers = candidates.sample(size)
         points = points_at(scan, "reading the sample", framing, numbers)
-        drawn = drawn or Coreset.of_rows(points, rows.weights)
         new, first, same = np.unique(hashes(points), return_index=True, return_inverse=True)
         known, weights, kept = np.r_[known, new], np.bincount(same, rows.weights), np.sort(first)
         sample = Coreset.of_rows(points if len(kept) == len(points) else points[kept], weights[same[kept]])

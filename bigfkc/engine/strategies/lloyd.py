@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.plan import Plan, calibration_rows, point_width
+from bigfkc.engine.plan import Plan, point_width
 from bigfkc.engine.scan import WAVE_BYTES, Scan, keyed_rng
 from bigfkc.engine.stages import OnDriver
 from bigfkc.engine.strategies.assignment import LISTING_BYTES, Assigning, Assignment, assigned
 from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
 from bigfkc.engine.strategies.framed_rows import Framing, distinct_sample, hashes, points_at
-from bigfkc.metrics.indices import thinned
 from bigfkc.neighbours.balancing import Choices, rebalanced
 from bigfkc.neighbours.codebook import Codebook
 from bigfkc.neighbours.k_means import nearest_of
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.centring import Centring
+from bigfkc.numerics.centring import Centring, narrowest
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.options import Options
@@ -34,7 +33,7 @@ _MOST_REPAIRS, _GENTLE_REPAIRS = 64, 3
 
 @dataclass(frozen=True, eq=False)
 class _Start(Value, name="lloyd-start"):
-    rows: Coreset  # a few framed ones, which stand for the data
+    rows: Coreset  # a few prepared ones, which stand for the data
     spares: Array  # the numbers of as many distinct rows as there are clusters
     spare_hashes: Array
 
@@ -78,24 +77,20 @@ class Lloyd(Strategy):
         start, codebook = scan.once("seeds", lambda: _seeded(fitting, core, framing))
         how = Assigning(framing, codebook, float(pilot.weights.mean()))
         codebook, last, notes = (_balanced if core.balanced else _converged)(fitting, how)
-        del how
+        del how  # with the seeds
         if not (core.balanced and last.weights.all()):
             witnesses = points_at(scan, "checking the clusters", framing, _witnesses(last, start))
             codebook = _with_none_empty(scan, codebook, witnesses)
             del witnesses
-        model = core.model(frame, codebook, last.weights, start.rows.points).noting(notes)
-        rows = replace(start.rows, points=frame.origin + frame.unit * start.rows.points.astype(np.float64))
-        rows = replace(rows, points=rows.points.astype(pilot.points.dtype))
+        rows = replace(start.rows, points=narrowest(start.rows.points))
+        model = core.model(frame, codebook, last.weights, frame(rows.points)).noting(notes)
         return fitting.fitted(preparation, fitting.learner, model, rows, rows), None
 
 
 def _seeded(fitting: Fitting, core: Quantising, framing: Framing) -> tuple[_Start, Codebook]:
     scan, plan, k = fitting.scan, fitting.plan, fitting.learner.n_clusters[0]
     sample, numbers, drawn = distinct_sample(scan, framing, plan.sample_size, k, plan.seed)
-    start = _Start(
-        thinned(drawn, calibration_rows(sample.points.shape[1])), numbers[:k], hashes(sample.points[:k])
-    )
-    del drawn
+    start = _Start(drawn, numbers[:k], hashes(sample.points[:k]))
     scan.progress.begin("seeding", 1)
     codebook = core.seeded(sample, k, keyed_rng(plan.seed, "seeds"), OnDriver(scan))
     scan.progress.advance(1)
