@@ -1,4 +1,4 @@
-"""Quality and time of the defaults beside other clusterers, told the number of clusters and not.
+"""Quality, steadiness and time of the defaults beside other clusterers, told the number of clusters and not.
 
 It draws docs/images/shapes.png, and with `--data DIR` rewrites the tables of docs/quality.md.
 DIR holds NAME.npz for each of SETS, and suite/*.npz. Each file has the rows in `X` and the reference labels
@@ -6,15 +6,17 @@ in `y`, where -1 marks a row that is clustered but not scored.
 """
 
 import argparse
+import itertools
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import genieclust
+import joblib
 import numba
 import numpy as np
 import skfuzzy
@@ -37,16 +39,17 @@ from bigfkc.values import Array
 
 SETS = (
     *("pendigits", "usps", "letters", "mnist", "banking77", "clinc150", "worm_neuron", "flow"),
-    "indian_pines",
+    *("indian_pines", "agnews", "isolet", "orl", "coil20", "segment", "dna", "shuttle", "texture"),
 )
+FITS = 3  # each lacks another tenth of the rows, and has its own seed
 
 
-def ours(x: Array, k: int | None) -> Array:
-    return bigfkc.FuzzyKernelClustering(n_clusters=k or "auto", random_state=0, workers=1).fit_predict(x)
+def ours(x: Array, k: int | None, seed: int = 0) -> Array:
+    return bigfkc.FuzzyKernelClustering(n_clusters=k or "auto", random_state=seed, workers=1).fit_predict(x)
 
 
-def k_means(x: Array, k: int) -> Array:
-    return KMeans(k, n_init=3, random_state=0).fit_predict(x)
+def k_means(x: Array, k: int, seed: int = 0) -> Array:
+    return KMeans(k, n_init=3, random_state=seed).fit_predict(x)
 
 
 def fuzzy_c_means(x: Array, k: int) -> Array:
@@ -74,11 +77,12 @@ SUITE_METHODS = {
 @dataclass(frozen=True)
 class Trial:
     score: float
-    seconds: float
-    n_clusters: int
+    seconds: float = 0.0
+    counts: str = ""  # of the clusters
 
 
-Row = dict[str, Trial | None]
+Row = dict[str, Trial]
+Fit = tuple[Array, float]  # labels and seconds
 
 
 def timed(step: Callable[[], Array]) -> tuple[Array, float]:
@@ -92,71 +96,102 @@ def loaded(file: Path) -> tuple[Array, Array, int]:
     return x.astype(np.promote_types(x.dtype, np.float32)), y, len(np.unique(y[y >= 0]))
 
 
-def on_real_data(x: Array, y: Array, k: int, most_rows: int) -> tuple[Row, Row]:
-    """The trials that are not told k, and those that are. Both of UMAP's are charged for its one layout."""
+def peers_fits(x: Array, k: int, seed: int) -> tuple[dict[str, Fit], dict[str, Fit]]:
+    """Those that are not told k, and those that are. Both of UMAP's are charged for its one layout."""
+    compile_peers()
     layout, laying_out = timed(lambda: umap_layout(x))
 
-    def trial(cluster: Callable[[], Array], before: float = 0.0) -> Trial:
+    def fit(cluster: Callable[[], Array], before: float = 0.0) -> Fit:
         labels, seconds = timed(cluster)
-        labels = without_noise(reduced(x), labels) if labels.min() < 0 else labels
-        return Trial(nmi(y[y >= 0], labels[y >= 0]), before + seconds, len(np.unique(labels)))
+        return without_noise(reduced(x), labels) if labels.min() < 0 else labels, before + seconds
 
     untold = {
-        "bigfkc": trial(lambda: ours(x, None)),
-        "EVoC": trial(lambda: evoc_labels(x)),
-        "UMAP + HDBSCAN": trial(lambda: hdbscan_labels(layout), laying_out),
-        "Leiden": trial(lambda: leiden_labels(x)),
+        "EVoC": fit(lambda: evoc_labels(x)),
+        "UMAP + HDBSCAN": fit(lambda: hdbscan_labels(layout), laying_out),
+        "Leiden": fit(lambda: leiden_labels(x)),
     }
     told = {
-        "bigfkc": trial(lambda: ours(x, k)),
-        "k-means": trial(lambda: k_means(x, k)),
-        "UMAP + k-means": trial(lambda: k_means(layout, k), laying_out),
-        "EVoC": trial(lambda: evoc_labels(x, k)),
-        "Leiden": trial(lambda: leiden_labels(x, k)),
-        "Genie": trial(lambda: genie(x, k)) if len(x) <= most_rows else None,
+        "k-means": fit(lambda: k_means(x, k, seed)),
+        "UMAP + k-means": fit(lambda: k_means(layout, k, seed), laying_out),
+        "EVoC": fit(lambda: evoc_labels(x, k)),
     }
     return untold, told
 
 
+@cache
+def compile_peers() -> None:
+    """UMAP's search only starts at 4,096 rows."""
+    x = datasets.make_blobs(4200, 120, random_state=0)[0]
+    umap_layout(x), evoc_labels(x)
+
+
+def samples_of(n_rows: int) -> list[Array]:
+    tenth = np.random.default_rng(1).integers(10, size=n_rows)
+    return [tenth != seed for seed in range(FITS)]
+
+
+def on_real_data(x: Array, y: Array, k: int, peers: Callable) -> tuple[Row, Row, Row]:
+    """NMI not told k, the agreement between those fits, and NMI told k."""
+    samples, untold, told = samples_of(len(x)), [], []
+    for seed, rows in enumerate(samples):
+        for fits, theirs, given in zip((untold, told), peers(x[rows], k, seed), (None, k), strict=True):
+            fits.append({"bigfkc": timed(partial(ours, x[rows], given, seed)), **theirs})
+
+    def scored(fits: list[dict[str, Fit]], name: str) -> Trial:
+        labels, seconds = zip(*(fit[name] for fit in fits), strict=True)
+        scores = [nmi(y[r][y[r] >= 0], own[y[r] >= 0]) for r, own in zip(samples, labels, strict=True)]
+        counts = sorted({len(np.unique(own)) for own in labels})
+        return Trial(np.mean(scores), np.mean(seconds), "–".join(map(str, sorted({counts[0], counts[-1]}))))
+
+    def agreement(name: str) -> Trial:
+        pairs = itertools.combinations(zip(samples, (fit[name][0] for fit in untold), strict=True), 2)
+        return Trial(np.mean([adjusted_rand_score(a[s[r]], b[r[s]]) for (r, a), (s, b) in pairs]))
+
+    return (
+        {name: scored(untold, name) for name in untold[0]},
+        {name: agreement(name) for name in untold[0]},
+        {name: scored(told, name) for name in told[0]},
+    )
+
+
 def on_the_suite(x: Array, y: Array, k: int) -> Row:
-    runs = {name: timed(partial(method, x, k)) for name, method in SUITE_METHODS.items()}
-    return {
-        name: Trial(adjusted_rand_score(y[y >= 0], labels[y >= 0]), seconds, k)
-        for name, (labels, seconds) in runs.items()
-    }
+    found = {name: method(x, k) for name, method in SUITE_METHODS.items()}
+    return {name: Trial(adjusted_rand_score(y[y >= 0], labels[y >= 0])) for name, labels in found.items()}
 
 
 def ranked(rows: dict[str, Row], detail: str = "") -> str:
     """A table with the best of each row in bold, and the means last. `detail` is formatted with the trial."""
     names = list(next(iter(rows.values())))
-    columns = {name: [row[name] for row in rows.values()] for name in names}
-    means: Row = {
-        name: Trial(float(np.mean([trial.score for trial in column])), 0, 0) if all(column) else None
-        for name, column in columns.items()
-    }
+    means = {name: Trial(np.mean([row[name].score for row in rows.values()])) for name in names}
 
     def cells(row: Row, detail: str) -> Iterator[str]:
-        best = max(round(trial.score, 3) for trial in row.values() if trial)
+        best = max(round(trial.score, 3) for trial in row.values())
         for trial in row.values():
-            bold = "**" if trial and round(trial.score, 3) == best else ""
-            yield f"{bold}{trial.score:z.3f}{bold}{detail.format(trial)}" if trial else "not run"
+            bold = "**" if round(trial.score, 3) == best else ""
+            yield f"{bold}{trial.score:z.3f}{bold}{detail.format(trial)}"
 
-    lines = [[name, *cells(row, detail)] for name, row in rows.items()]
-    return table(["Data", *names], [*lines, ["Mean", *cells(means, "")]])
+    lines = [[name, *cells(row, detail)] for name, row in rows.items()] + [["Mean", *cells(means, "")]]
+    if detail:
+        lines.append(
+            ["Seconds in all", *(f"{sum(row[n].seconds for row in rows.values()):.0f}" for n in names)]
+        )
+    return table(["Data", *names], lines)
 
 
-def publish_tables(data: Path, most_rows: int) -> None:
-    # Imports and compilation are not timed. UMAP's search only starts at 4,096 rows.
-    on_real_data(*datasets.make_blobs(4200, 120, random_state=0), 3, most_rows)
-    untold, told = {}, {}
+def publish_tables(data: Path, cache_folder: Path | None) -> None:
+    peers = joblib.Memory(cache_folder, verbose=0).cache(peers_fits)
+    ours(datasets.make_blobs(4200, 120, random_state=0)[0], None)  # compilation is not timed
+    untold, steady, told = {}, {}, {}
     for name in SETS:
         x, y, k = loaded(data / f"{name}.npz")
-        untold[f"{name}, {k}"], told[name] = rows = on_real_data(x, y, k, most_rows)
+        untold[f"{name}, {k}"], steady[name], told[name] = rows = on_real_data(x, y, k, peers)
         print(name, rows, file=sys.stderr)
-    publish("untold", ranked(untold, " ({0.n_clusters}; {0.seconds:.0f} s)"), "quality.md")
-    publish("told", ranked(told, " ({0.seconds:.0f} s)"), "quality.md")
+    publish("untold", ranked(untold, " ({0.counts})"), "quality.md")
+    publish("steady", ranked(steady), "quality.md")
+    publish("told", ranked(told), "quality.md")
     suite = {file.stem: on_the_suite(*loaded(file)) for file in sorted(data.glob("suite/*.npz"))}
-    publish("suite", ranked(suite), "quality.md")
+    means = [[name, f"{np.mean([row[name].score for row in suite.values()]):.3f}"] for name in SUITE_METHODS]
+    publish("suite", table(["Method", "Mean ARI"], means), "quality.md")
 
 
 def shapes() -> dict[str, tuple[Array, int]]:
@@ -202,7 +237,9 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="run the benchmark on the sets in this folder"
     )
-    parser.add_argument("--most-rows", type=int, default=25_000, help="for Genie, which is quadratic")
+    parser.add_argument(
+        "--cache", type=Path, metavar="DIR", help="keep the peers' fits here for the next run"
+    )
     options = parser.parse_args()
     draw(DOCS / "images/shapes.png")
     if options.data is None:
@@ -210,7 +247,7 @@ def main() -> None:
     else:
         with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
             numba.set_num_threads(1)
-            publish_tables(options.data, options.most_rows)
+            publish_tables(options.data, options.cache)
 
 
 if __name__ == "__main__":
