@@ -97,16 +97,12 @@ def among_few(points: Array) -> Lists:
 @compiled
 def sq_lengths(rows: Array) -> Array:
     """Of float32 rows, summed in an order that does not depend on where a row lies in memory."""
-    totals, width = np.empty(len(rows), np.float32), rows.shape[1]
+    totals = np.empty(len(rows), np.float32)
     for row in range(len(rows)):
-        a = b = c = d = np.float32(0)
-        for first in range(0, width - 3, 4):
-            p, q = rows[row, np.uintp(first)], rows[row, np.uintp(first + 1)]
-            r, s = rows[row, np.uintp(first + 2)], rows[row, np.uintp(first + 3)]
-            a, b, c, d = a + p * p, b + q * q, c + r * r, d + s * s
-        for column in range(width - width % 4, width):
-            a += rows[row, column] * rows[row, column]
-        totals[row] = (a + b) + (c + d)
+        total = np.float32(0)
+        for column in range(rows.shape[1]):
+            total += rows[row, column] * rows[row, column]
+        totals[row] = total
     return totals
 
 

@@ -10,7 +10,7 @@ from bigfkc.algorithms.graph.layout import laid_out
 from bigfkc.algorithms.graph.micro_clusters import MicroClusters
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, between_groups
 from bigfkc.neighbours.k_means import k_means
-from bigfkc.numerics.groups import group_means, indicator
+from bigfkc.numerics.groups import group_means
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
@@ -23,7 +23,7 @@ def by_layout(
     node_of = _nodes(graph.nearest, rng.permutation(np.flatnonzero(kept))[: tuning.MEMBER_POINTS])
     # A pile of equal rows says no more about a border than a few rows do.
     say = np.clip(data.weights / np.median(data.weights), 0.05, 4)
-    edges = between_groups(graph.edges, indicator(node_of, np.sqrt(say) * kept))
+    edges = between_groups(graph.edges, node_of, np.sqrt(say) * kept)
     # A node's loop would only hold it in place, but one without any edge needs something to follow.
     outward = edges + sparse.diags_array(np.float32(1e-3) - edges.diagonal())
     positions = laid_out(outward, group_means(data.points, data.weights, node_of), tuning.EPOCHS, rng)
@@ -33,9 +33,7 @@ def by_layout(
             layout, group_of = k_means(positions, np.ones(len(positions)), positions[:count], 2, Stages())
         of_points = group_of[node_of]
         means, mass = group_means(data.points, data.weights, of_points), np.bincount(of_points, data.weights)
-        yield MicroClusters.of(
-            of_points, means, mass, between_groups(edges, indicator(group_of)), None, layout
-        )
+        yield MicroClusters.of(of_points, means, mass, between_groups(edges, group_of), None, layout)
 
 
 def _nodes(nearest: Array, seeds: Array) -> Array:

@@ -73,7 +73,7 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
     step = sparse.csr_array(tuning.SPREADING * scaling @ graph.edges @ scaling, dtype=np.float32)
     member, means = indicator(leaf_of), group_means(data.points, data.weights, leaf_of)
     leaves = MicroClusters.of(
-        leaf_of, means, np.bincount(leaf_of), between_groups(graph.edges, member), None, None
+        leaf_of, means, np.bincount(leaf_of), between_groups(graph.edges, leaf_of), None, None
     )
     links = leaves.links().astype(np.float64)
     links[tuple(leaves.ends)] += 100 * leaves.strengths  # the faint links only serve where no edge leads

@@ -11,6 +11,7 @@ from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.dimension import is_thin
 from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.numerics.coreset import Coreset
+from bigfkc.numerics.groups import indicator
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
@@ -77,6 +78,11 @@ def _fuzzy_union(nearest: Array, d2: Array) -> sparse.csr_array:
     return one_way + other_way - one_way.multiply(other_way)
 
 
-def between_groups(edges: sparse.csr_array, groups: sparse.csr_array) -> sparse.csr_array:
-    """The sums of the edges, each scaled by its ends' entries in `groups` (n_points, n_groups)."""
-    return groups.T.tocsr() @ edges @ groups
+def between_groups(edges: sparse.csr_array, group_of: Array, scale: Array | None = None) -> sparse.csr_array:
+    """The sums of the edges, each multiplied by the `scale` of both its ends."""
+    groups, ends = indicator(group_of, scale), edges.indices
+    strengths = edges.data if scale is None else edges.data * groups.data.take(ends)
+    to_groups = sparse.csr_array((strengths, groups.indices.take(ends), edges.indptr), groups.shape)
+    groups = groups.T.tocsr()
+    groups.eliminate_zeros()
+    return groups @ to_groups

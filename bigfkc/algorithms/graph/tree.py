@@ -9,7 +9,7 @@ from bigfkc.algorithms.graph.neighbour_graph import between_groups
 from bigfkc.algorithms.graph.partition import Partition
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.groups import group_means, indicator
+from bigfkc.numerics.groups import group_means
 from bigfkc.values import Array
 
 _LEVEL_RATIO, _MOST_LEVELS = 1.8, 6
@@ -33,7 +33,7 @@ def leaves_of(partition: Partition) -> MicroClusters:
         leaf_of,
         group_means(data.points, data.weights, leaf_of),
         np.bincount(leaf_of, data.weights),
-        between_groups(partition.edges, indicator(leaf_of)),
+        between_groups(partition.edges, leaf_of),
         None,
         None if partition.layout is None else partition.layout[part[kept]],
     )
