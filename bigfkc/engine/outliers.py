@@ -11,7 +11,7 @@ from bigfkc.engine.scan import keyed_rng
 from bigfkc.metrics.indices import thinned
 from bigfkc.model import Answer, Model
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 _KNOTS = 256  # a power of two; half of them cover the last tenth of the rows
@@ -55,7 +55,9 @@ class OutlierScale(Value, name="outlier-scale"):
 
     def scores(self, points: Array, answer: Answer) -> Array:
         distances = self.measure(points) if self.measure else answer.distance_from_data
-        return _interpolated(np.asarray(distances, np.float64), self.distances, self.shares)
+        scores = np.empty(len(points), np.float32)
+        _interpolate(np.asarray(distances, np.float64), self.distances, self.shares, scores)
+        return scores
 
 
 def _n_cells(n_rows: int, width: int, n_clusters: int) -> int:
@@ -64,10 +66,10 @@ def _n_cells(n_rows: int, width: int, n_clusters: int) -> int:
     return min(wanted, max(n_rows // _ROWS_PER_CELL, min(2 * n_clusters, n_rows // 4), 1))
 
 
-@compiled
-def _interpolated(values: Array, knots: Array, shares: Array) -> Array:
+@in_place
+def _interpolate(values: Array, knots: Array, shares: Array, scores: Array) -> None:
     """Past the last knot, scores go on rising towards 1, so that the farthest rows still rank."""
-    scores, span = np.empty(len(values), np.float32), knots[-1] - knots[_KNOTS // 4]
+    span = knots[-1] - knots[_KNOTS // 4]
     for i in range(len(values)):
         value, at = values[i], np.uintp(0)
         for bit in range(7, -1, -1):  # the last knot below the value, without a branch to mispredict
@@ -79,4 +81,3 @@ def _interpolated(values: Array, knots: Array, shares: Array) -> Array:
         else:
             up = at + np.uintp(1)
             scores[i] = shares[at] + (shares[up] - shares[at]) * (value - knots[at]) / (knots[up] - knots[at])
-    return scores

@@ -19,7 +19,7 @@ from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 _ROUGH_CENTRES = 32
@@ -269,13 +269,17 @@ def uniform_draws(numbers: Array, key: int) -> Array:
     return 1 / _priorities(numbers, np.ones(len(numbers)), np.uint64(key))
 
 
-@compiled
 def _priorities(numbers: Array, importance: Array, key: np.uint64) -> Array:
     priority = np.empty(len(numbers))
+    _prioritise(numbers, importance, key, priority)
+    return priority
+
+
+@in_place
+def _prioritise(numbers: Array, importance: Array, key: np.uint64, priority: Array) -> None:
     for i in range(len(numbers)):
         z = key + np.uint64(numbers[i]) * np.uint64(0x9E3779B97F4A7C15)  # the SplitMix64 generator
         z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         uniform = (np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(11)) + 1) * 2.0**-53
         priority[i] = importance[i] / uniform
-    return priority

@@ -9,15 +9,15 @@ from bigfkc.metrics.row_sample import RowSample
 from bigfkc.numerics.centring import as_float
 from bigfkc.numerics.lanes import (
     WIDTH,
-    compiled,
+    aligned_tile,
     exp2,
     fma,
     greater,
+    in_place,
     into_lanes,
     lesser,
     load,
     log2,
-    new_tile,
     splat,
     store,
 )
@@ -128,12 +128,27 @@ class Statistics(Value, name="tally"):
             return self.feature_sums / self.weights[:, None]
 
 
-@compiled
 def _per_row(d2: Array, u: Array, m: float) -> tuple[Array, Array, Array]:
     """Each row's label, its largest membership, and its Σ u², Σ u log₂ u and Σ u^m d²."""
     n, n_clusters = u.shape
     labels, top, per_row = np.empty(n, np.int32), np.empty(n, np.float32), np.empty((3, n))
-    distances, shares, out = new_tile(n_clusters), new_tile(n_clusters), new_tile(5)
+    _fill_per_row(d2, u, float(m), *map(aligned_tile, (n_clusters, n_clusters, 5)), labels, top, per_row)
+    return labels, top, per_row
+
+
+@in_place
+def _fill_per_row(
+    d2: Array,
+    u: Array,
+    m: float,
+    distances: Array,
+    shares: Array,
+    out: Array,
+    labels: Array,
+    top: Array,
+    per_row: Array,
+) -> None:
+    n, n_clusters = u.shape
     for first in range(0, n, WIDTH):
         into_lanes(d2, first, distances)
         into_lanes(u, first, shares)
@@ -147,16 +162,18 @@ def _per_row(d2: Array, u: Array, m: float) -> tuple[Array, Array, Array]:
         label = splat(n_clusters - 1)
         for j in range(n_clusters):  # the first j whose share is the largest: any shortfall outweighs j
             label = lesser(label, fma(largest - load(shares, j), 1e30, j))
-        for row, value in enumerate((squares, entropy, objective, largest, label)):
-            store(out, row, value)
+        store(out, 0, squares)
+        store(out, 1, entropy)
+        store(out, 2, objective)
+        store(out, 3, largest)
+        store(out, 4, label)
         for lane in range(min(WIDTH, n - first)):
             i = np.uintp(first + lane)
             per_row[0, i], per_row[1, i], per_row[2, i] = out[0, lane], out[1, lane], out[2, lane]
             top[i], labels[i] = out[3, lane], out[4, lane]
-    return labels, top, per_row
 
 
-@compiled
+@in_place
 def _count(labels: Array, top: Array, weights: Array, sizes: Array, totals: Array, histogram: Array) -> None:
     for i in range(len(labels)):
         sizes[np.uintp(labels[i])] += 1
@@ -164,7 +181,7 @@ def _count(labels: Array, top: Array, weights: Array, sizes: Array, totals: Arra
         histogram[min(np.uintp(top[i] * HISTOGRAM_BINS), np.uintp(HISTOGRAM_BINS - 1))] += 1
 
 
-@compiled
+@in_place
 def _sum_listed(listed: Array, u: Array, weights: Array, sums: Array) -> None:
     everywhere = 0.0
     for i in range(len(listed)):
@@ -175,7 +192,7 @@ def _sum_listed(listed: Array, u: Array, weights: Array, sums: Array) -> None:
         sums[j] += everywhere
 
 
-@compiled
+@in_place
 def _sum_features(labels: Array, values: Array, weights: Array, sums: Array) -> None:
     for i in range(len(labels)):
         label, weight = np.uintp(labels[i]), weights[i]
@@ -183,7 +200,7 @@ def _sum_features(labels: Array, values: Array, weights: Array, sums: Array) -> 
             sums[label, j] += weight * values[i, j]
 
 
-@compiled
+@in_place
 def _keep_typical(
     labels: Array,
     columns: Array,

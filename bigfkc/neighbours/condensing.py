@@ -10,7 +10,7 @@ from bigfkc.numerics.centring import Centring, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import distinct, draw_distinct, sq_norms
 from bigfkc.numerics.groups import without_gaps
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
@@ -59,7 +59,8 @@ def _assign(points: Array, seeds: Array, frame: Centring) -> tuple[Array, Array]
 
 def _means(data: Coreset, points: Array, cell_of: Array, seeds: Array) -> Coreset:
     """Sums are taken about the seeds, so duplicates keep their exact value and nothing cancels."""
-    shift, squares = _offset_sums(points, data.weights, cell_of, seeds)
+    shift, squares = np.zeros(seeds.shape), np.zeros(seeds.shape)
+    _add_offsets(points, data.weights, cell_of, seeds, shift, squares)
     weights = np.bincount(cell_of, data.weights, len(seeds))
     inner = np.bincount(cell_of, data.weights * data.scatter, len(seeds))
     divisors = np.where(weights > 0, weights, 1)
@@ -69,13 +70,13 @@ def _means(data: Coreset, points: Array, cell_of: Array, seeds: Array) -> Corese
     return Coreset(shift.astype(points.dtype), weights, scatter)[weights > 0]
 
 
-@compiled
-def _offset_sums(points: Array, weights: Array, cell_of: Array, seeds: Array) -> tuple[Array, Array]:
-    sums, squares = np.zeros(seeds.shape), np.zeros(seeds.shape)
+@in_place
+def _add_offsets(
+    points: Array, weights: Array, cell_of: Array, seeds: Array, sums: Array, squares: Array
+) -> None:
     for i in range(len(points)):
         cell, weight = np.uintp(cell_of[i]), weights[i]
         for j in range(points.shape[1]):
             offset = np.float64(points[i, j]) - seeds[cell, j]
             sums[cell, j] += weight * offset
             squares[cell, j] += weight * offset * offset
-    return sums, squares

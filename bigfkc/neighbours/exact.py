@@ -13,10 +13,13 @@ from bigfkc.numerics.distances import sq_differences, sq_distances, sq_norms
 from bigfkc.numerics.lanes import (
     WIDTH,
     Lanes,
+    aligned_tile,
     any_below,
     compiled,
     fma,
     greater,
+    in_lanes,
+    in_place,
     inlined,
     into_lanes,
     lesser,
@@ -92,21 +95,31 @@ def _grouped(points: Array, slots: Array, room: int) -> Array:
     return np.ascontiguousarray(table.reshape(-1, _GROUP, points.shape[1]).swapaxes(1, 2))
 
 
-@compiled
 def farthest_first(points: Array, d2: Array, nearest: Array, first_number: int, count: int) -> Array:
     """Add up to `count` seeds, each the point farthest from those before it, and return their indices.
 
     `d2` and `nearest` give each point's squared distance to its nearest seed and that seed's number, and
     are kept up to date. New seeds are numbered from `first_number`.
     """
+    seeds, scratch = np.empty(count, np.int64), (in_lanes(points), aligned_tile(1))
+    return seeds[: _add_farthest(points, d2, nearest, first_number, int(d2.argmax()), *scratch, seeds)]
+
+
+@in_place
+def _add_farthest(
+    points: Array,
+    d2: Array,
+    nearest: Array,
+    first_number: int,
+    seed: int,
+    tiles: Array,
+    distances: Array,
+    seeds: Array,
+) -> int:
     n, n_features = points.shape
-    tiles, distances = new_tile(-(-n // WIDTH) * n_features), new_tile(1)
-    for first in range(0, n, WIDTH):
-        into_lanes(points, first, tiles[first // WIDTH * n_features :])
-    seeds, seed = np.empty(count, np.int64), int(d2.argmax())
-    for step in range(count):
+    for step in range(len(seeds)):
         if d2[seed] <= 0:
-            return seeds[:step]
+            return step
         seeds[step], point, largest = seed, points[seed], np.float32(-1)
         for first in range(0, n, WIDTH):
             total, base = splat(0.0), first // WIDTH * n_features
@@ -119,7 +132,7 @@ def farthest_first(points: Array, d2: Array, nearest: Array, first_number: int, 
                     d2[i], nearest[i] = distances[0, i - first], first_number + step
                 if d2[i] > largest:
                     seed, largest = i, d2[i]
-    return seeds
+    return len(seeds)
 
 
 @inlined

@@ -6,10 +6,10 @@ from bigfkc.numerics.lanes import (
     WIDTH,
     above,
     aligned_tile,
-    compiled,
     fma,
     greater,
     in_lanes,
+    in_place,
     least,
     lesser,
     load,
@@ -82,7 +82,20 @@ class Lists:
         for first in range(0, len(rows), _PART_ROWS):
             part = slice(first, first + _PART_ROWS)
             kept.fill(_ABSENT)
-            _meet(rows[part], probes[part], to_centres[part], *lists, depth, kept, sums)
+            ends = np.zeros(len(self._starts), np.intp)
+            visits = np.zeros((probes[part].size + 2 * _ROWS, 2), np.uint32)
+            _by_list(probes[part], ends, visits)
+            _meet(
+                rows[part],
+                rows[part].reshape(-1, 1),
+                ends,
+                visits,
+                to_centres[part],
+                *lists,
+                depth,
+                kept,
+                sums,
+            )
             found = nearest[part], d2[part], d2[part].view(np.int32)
             _take(kept, depth, probes[part], self._starts, self._numbers, self._place_bits, mask, *found)
         return nearest, d2
@@ -94,22 +107,43 @@ def among_few(points: Array) -> Lists:
     return Lists(points, by_products=True) if (sq_lengths(points) < 1e3 * gaps).all() else exact
 
 
-@compiled
 def sq_lengths(rows: Array) -> Array:
     """Of float32 rows, summed in an order that does not depend on where a row lies in memory."""
     totals = np.empty(len(rows), np.float32)
+    _sum_squares(rows, totals)
+    return totals
+
+
+@in_place
+def _sum_squares(rows: Array, totals: Array) -> None:
     for row in range(len(rows)):
         total = np.float32(0)
         for column in range(rows.shape[1]):
             total += rows[row, column] * rows[row, column]
         totals[row] = total
-    return totals
 
 
-@compiled
+@in_place
+def _by_list(probes: Array, ends: Array, visits: Array) -> None:
+    """Sort the pairs of a row and its probe by their lists, so that every product is dense."""
+    for row in range(len(probes)):
+        for probe in range(probes.shape[1]):
+            ends[np.uintp(probes[row, probe] + 1)] += 1
+    for home in range(1, len(ends)):
+        ends[home] += ends[home - 1]
+    for row in range(len(probes)):
+        for probe in range(probes.shape[1]):
+            at = np.uintp(ends[np.uintp(probes[row, probe])])
+            visits[at, 0], visits[at, 1] = row, probe
+            ends[np.uintp(probes[row, probe])] += 1
+
+
+@in_place
 def _meet(
     rows: Array,
-    probes: Array,
+    values: Array,
+    ends: Array,
+    visits: Array,
     to_centres: Array,
     table: Array,
     offsets: Array,
@@ -121,20 +155,8 @@ def _meet(
     kept: Array,
     sums: Array,
 ) -> None:
-    """Rows are grouped by the list that they search, so that every product is dense."""
-    n_probes, width, values = probes.shape[1], rows.shape[1], rows.reshape(-1, 1)
-    ends, visits = np.zeros(len(starts), np.intp), np.zeros((probes.size + 2 * _ROWS, 2), np.uint32)
-    for row in range(len(rows)):
-        for probe in range(n_probes):
-            ends[np.uintp(probes[row, probe] + 1)] += 1
-    for home in range(1, len(ends)):
-        ends[home] += ends[home - 1]
-    for row in range(len(rows)):
-        for probe in range(n_probes):
-            at = np.uintp(ends[np.uintp(probes[row, probe])])
-            visits[at, 0], visits[at, 1] = row, probe
-            ends[np.uintp(probes[row, probe])] += 1
-
+    """`values` is `rows` as one column."""
+    width = rows.shape[1]
     for home in range(len(starts) - 1):
         for first in range(ends[home - 1] if home else 0, ends[home], _ROWS):
             t, u, v = visits[first, 0], visits[first + 1, 0], visits[first + 2, 0]
@@ -192,7 +214,7 @@ def _meet(
                         store(kept, deeper, best)
 
 
-@compiled
+@in_place
 def _take(
     kept: Array,
     depth: int,

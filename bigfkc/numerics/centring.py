@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 FARTHEST = 1e15  # in frame units; its square, summed over the features, stays finite in float32
@@ -29,7 +29,9 @@ class Centring(Value, name="frame"):
 
     def __call__(self, rows: Array) -> Array:
         """Rows in this frame: float32, centred in float64."""
-        return _framed(as_float(rows), self.origin, 1 / self.unit)
+        framed = np.empty(rows.shape, np.float32)
+        _frame(as_float(rows), self.origin, 1 / self.unit, framed)
+        return framed
 
     def precisely(self, rows: Array) -> Array:
         """The same in float64."""
@@ -51,10 +53,8 @@ def narrowest(rows: Array) -> Array:
     return narrow if np.array_equal(narrow, rows) else np.ascontiguousarray(rows, np.float64)
 
 
-@compiled
-def _framed(rows: Array, origin: Array, factor: float) -> Array:
-    out = np.empty(rows.shape, np.float32)
+@in_place
+def _frame(rows: Array, origin: Array, factor: float, out: Array) -> None:
     for i in range(rows.shape[0]):
         for j in range(rows.shape[1]):
             out[i, j] = min(max((rows[i, j] - origin[j]) * factor, -FARTHEST), FARTHEST)
-    return out

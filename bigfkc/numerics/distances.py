@@ -2,7 +2,17 @@
 
 import numpy as np
 
-from bigfkc.numerics.lanes import WIDTH, compiled, fma, into_lanes, load, new_tile, out_of_lanes, splat, store
+from bigfkc.numerics.lanes import (
+    WIDTH,
+    aligned_tile,
+    fma,
+    in_place,
+    into_lanes,
+    load,
+    out_of_lanes,
+    splat,
+    store,
+)
 from bigfkc.values import Array
 
 
@@ -18,12 +28,16 @@ def sq_distances(a: Array, b: Array) -> Array:
     return np.maximum(d2, 0, out=d2)
 
 
-@compiled
 def sq_differences(rows: Array, centres: Array) -> Array:
     """The same for float32, from differences: nothing cancels, and no row affects another's rounding."""
-    n_features, last = rows.shape[1], len(centres) - 1
     d2 = np.empty((len(rows), len(centres)), np.float32)
-    tile, totals = new_tile(n_features), new_tile(len(centres) + 1)
+    _sq_differences(rows, centres, aligned_tile(rows.shape[1]), aligned_tile(len(centres) + 1), d2)
+    return d2
+
+
+@in_place
+def _sq_differences(rows: Array, centres: Array, tile: Array, totals: Array, d2: Array) -> None:
+    n_features, last = rows.shape[1], len(centres) - 1
     for first in range(0, len(rows), WIDTH):
         into_lanes(rows, first, tile)
         for j in range(0, len(centres), 2):
@@ -35,7 +49,6 @@ def sq_differences(rows: Array, centres: Array) -> Array:
             store(totals, j, a)
             store(totals, j + 1, b)
         out_of_lanes(totals, d2, first)
-    return d2
 
 
 def unit_rows(rows: Array) -> Array:

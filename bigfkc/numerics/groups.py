@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array
 
 
@@ -32,7 +32,7 @@ def group_means(points: Array, weights: Array, group_of: Array) -> Array:
     return sums.astype(np.float32)
 
 
-@compiled
+@in_place
 def _add(points: Array, shares: Array, group_of: Array, sums: Array) -> None:
     for i in range(len(points)):
         for j in range(points.shape[1]):

@@ -32,16 +32,24 @@ _SOURCE = pkgutil.get_data(__name__, "lanes.py") or b""
 Lanes = Any  # exists only inside compiled code
 
 
-def compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any], *, allocates: bool = True) -> Any:
     """Compile on first use, without the GIL, and keep the code on disk if any cache folder is writable."""
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": allocates}
+    dispatcher: Any = numba.njit(**options)(function)
     with suppress(RuntimeError):
         dispatcher._cache = CodeCache(function, WIDTH, _SOURCE)
     return dispatcher
 
 
+def in_place(function: Callable[..., Any]) -> Any:
+    """`compiled`, for a function that is given all its arrays. It compiles in about half the time."""
+    return compiled(function, allocates=False)
+
+
 intrinsic: Any = numba.extending.intrinsic  # untyped: it drops the first parameter, which mypy cannot see
-inlined: Any = numba.njit(forceinline=True, error_model="numpy")
+inlined: Any = numba.njit(
+    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 
 
 class _LanesType(types.Type):
@@ -143,7 +151,7 @@ _power_of_two = _lanewise(lambda ir, a: ir.sitofp(_exponent(ir, a), _FLOATS))
 
 def _define(symbol: Callable[..., Any], emit: Callable[..., Any]) -> None:
     operation = _lanewise(emit)
-    overload(symbol, jit_options={"forceinline": True})(
+    overload(symbol, jit_options={"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True})(
         lambda a, b: (lambda a, b: operation(a, b)) if _LANES in (a, b) else None
     )
 

@@ -3,7 +3,17 @@
 import numpy as np
 
 from bigfkc.numerics.centring import FARTHEST, Centring, as_float
-from bigfkc.numerics.lanes import WIDTH, aligned_tile, compiled, fma, in_lanes, load, splat, store, total
+from bigfkc.numerics.lanes import (
+    WIDTH,
+    aligned_tile,
+    fma,
+    in_lanes,
+    in_place,
+    load,
+    splat,
+    store,
+    total,
+)
 from bigfkc.values import Array
 
 _ROWS = 6  # at once: their sums fill the registers of AVX2
@@ -23,7 +33,7 @@ class Products:
         return np.ascontiguousarray(sums.reshape(n + _ROWS, -1)[:n, : self._count]), lengths
 
 
-@compiled
+@in_place
 def _products(
     rows: Array,
     origin: Array,

@@ -10,7 +10,7 @@ from bigfkc.algorithms.graph.projection import Projection
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.neighbours.inverted_file import InvertedFile
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 N_BLENDED = 4  # landmarks that a row is a blend of
@@ -99,7 +99,7 @@ class Landmarks(Value, name="landmarks"):
         )
 
 
-@compiled
+@in_place
 def _shares(nearest: Array, d2: Array, of_landmarks: Array, shares: Array, reach: Array) -> None:
     """Shares go with 1 / d², so a row that is itself a landmark takes that landmark's values exactly."""
     for i in range(len(d2)):

@@ -10,9 +10,9 @@ from scipy import sparse
 from bigfkc.numerics.lanes import (
     WIDTH,
     aligned_tile,
-    compiled,
     fma,
     four_columns,
+    in_place,
     lesser,
     load,
     prefetch,
@@ -69,7 +69,7 @@ def _edge_sets(edges: sparse.csr_array, rng: np.random.Generator) -> Array:
     return np.ascontiguousarray(batches.transpose(3, 0, 2, 1)).reshape(_SETS, -1)
 
 
-@compiled
+@in_place
 def _epoch(
     before: Array,
     after: Array,

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 _WARD = 0.0  # in place of a power
@@ -71,15 +71,15 @@ def by_ward(means: Array, mass: Array) -> Merges:
 
 
 def _merges(closeness: Array, size: Array, power: float) -> Merges:
-    n = len(size)
+    n, closeness = len(size), np.ascontiguousarray(closeness, np.float32)
     pairs, heights = np.empty((n - 1, 2), np.int32), np.empty(n - 1)
     np.fill_diagonal(closeness, 0)
     best, closest = closeness.max(axis=1), closeness.argmax(axis=1)
-    steps = _agglomerate(closeness, size, power, best, closest, pairs, heights)
+    steps = _agglomerate(closeness, size.astype(np.float64), power, best, closest, pairs, heights)
     return Merges(n, pairs[:steps], np.minimum.accumulate(heights[:steps]))
 
 
-@compiled
+@in_place
 def _agglomerate(
     closeness: Array, size: Array, power: float, best: Array, closest: Array, pairs: Array, heights: Array
 ) -> int:

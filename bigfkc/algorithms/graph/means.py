@@ -16,7 +16,7 @@ from bigfkc.numerics.centring import FARTHEST, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.groups import indicator
-from bigfkc.numerics.lanes import WIDTH, aligned_tile, compiled, fma, load, splat, total
+from bigfkc.numerics.lanes import WIDTH, aligned_tile, fma, in_place, load, splat, total
 from bigfkc.values import Array, Value
 
 N_NEAR_MEANS = 5
@@ -100,7 +100,7 @@ class Means(Value, name="graph-means"):
         return table
 
 
-@compiled
+@in_place
 def _in_full(
     rows: Array,
     origin: Array,

@@ -13,7 +13,7 @@ from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Pla
 from bigfkc.algorithms.graph.means import N_NEAR_MEANS, Means
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.model import LEAVES, Answer, Model, Output, Trust
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array
 
 N_LISTED = N_BLENDED * N_VOTES + N_NEAR_MEANS  # the most clusters that one row hears of
@@ -116,7 +116,7 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
         return self.cluster_tree.labels[self.landmarks.leaves].astype(np.int32)
 
 
-@compiled
+@in_place
 def _memberships(
     nearest: Array,
     shares: Array,
@@ -198,7 +198,7 @@ def _memberships(
         labels[i] = label
 
 
-@compiled
+@in_place
 def _find_leaves(
     nearest: Array,
     shares: Array,

@@ -11,7 +11,7 @@ from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.framed_rows import TILE_ROWS, Framing, hashes
 from bigfkc.neighbours.balancing import NO_DISTANCE
 from bigfkc.neighbours.codebook import CANDIDATES, Codebook
-from bigfkc.numerics.lanes import compiled
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 LISTING_BYTES = 8 * CANDIDATES + 8  # of one row
@@ -95,7 +95,7 @@ def _assign(how: Assigning, block_range: BlockRange) -> Assignment:
     return replace(found, listings=((listed, d2, weights),))
 
 
-@compiled
+@in_place
 def _add(
     points: Array,
     weights: Array,
