@@ -7,7 +7,7 @@ import numpy as np
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.compact import compact_clusters
 from bigfkc.algorithms.graph.consensus import consensus_of
-from bigfkc.algorithms.graph.count import chosen_count
+from bigfkc.algorithms.graph.count import Count, chosen_count
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
 from bigfkc.algorithms.graph.partition import Partition
 from bigfkc.algorithms.graph.points import Points
@@ -40,16 +40,16 @@ def clusters_of(points: Points, request: Request, rng: np.random.Generator) -> F
     sample = fitted_on_a_sample(points[remote.group_of < 0], of_bulk, rng)
 
     # Remote groups get the clusters that the bulk has no use for.
-    wanted, counting = _counted(sample, 1 if n_groups else request.fewest, request.most)
-    n_remote = int(np.clip(request.most - wanted, 0, n_groups))
+    count = _counted(sample, 1 if n_groups else request.fewest, request.most)
+    n_remote = int(np.clip(request.most - count.k, 0, n_groups))
     fewest = max(request.fewest - n_remote, 1)
-    k = int(np.clip(wanted, fewest, request.most - n_remote))
+    k = int(np.clip(count.k, fewest, request.most - n_remote))
     if k > max(len(member.parts) for member in sample.ensemble.members):
         return _compact(points, request, rng)
-    found = _agreed(sample, k, replace(of_bulk, fewest=fewest))
+    found = _agreed(sample, k, count.rivals, replace(of_bulk, fewest=fewest))
 
     groups = [np.flatnonzero(remote.group_of == number) for number in range(n_remote)]
-    counting = counting if k == wanted and not request.told else Notes()
+    counting = count.notes if k == count.k and not request.told else Notes()
     return Found(
         found.partition.with_groups(points, groups, share, rng),
         found.trust and _with_remote(found.trust, n_remote),
@@ -58,25 +58,30 @@ def clusters_of(points: Points, request: Request, rng: np.random.Generator) -> F
     )
 
 
-def _counted(sample: Sample, fewest: int, most: int) -> tuple[int, Notes]:
+def _counted(sample: Sample, fewest: int, most: int) -> Count:
     if fewest == most:
-        return fewest, Notes()
+        return Count(fewest)
     if not sample.structured:
-        return chosen_count(np.zeros(0), fewest, most)
+        return chosen_count(np.zeros(0), np.zeros(0), fewest, most)
     scores = sample.ensemble.scores(np.inf) if sample.apart else sample.ensemble.counting_scores
-    return chosen_count(scores, fewest, min(most, tuning.MOST_TRACED), sure=sample.apart)
+    return chosen_count(
+        scores, sample.ensemble.gaps, fewest, min(most, tuning.MOST_TRACED), sure=sample.apart
+    )
 
 
-def _agreed(sample: Sample, k: int, request: Request) -> Found:
+def _agreed(sample: Sample, k: int, rivals: tuple[int, ...], request: Request) -> Found:
     graph, scores = sample.ensemble.graph, sample.ensemble.scores(np.inf)
     members = [member for member in sample.ensemble.members if len(member.parts) >= k]
     least = request.least_share or (tuning.MINOR if scores.argmax() > 1.2 * k else tuning.SPECK) / k
     labels = request.stages.map(lambda member: member.labels(k, least), members)
     agreed = consensus_of(labels, graph.data.weights, request.least_share, request.fewest)
     parts = members[0].parts
-    partition = Partition.of(sample.points, graph, agreed.votes, parts.of_points, parts.layout).smoothed(
-        graph
-    )
+    partition = Partition.of(sample.points, graph, agreed.votes, parts.of_points, parts.layout)
+    partition = partition.smoothed(graph)
+    if rivals:
+        cuts = zip(members, labels, rivals, strict=False)
+        others = [own if rival >= k else member.labels(rival, least) for member, own, rival in cuts]
+        partition = partition.doubted_by(others)
 
     firm = np.bincount(partition.labels, graph.data.weights) @ agreed.stability >= tuning.CLEAR_STABILITY
     verdict: Verdict = "none" if not sample.structured else "clear" if firm else "weak"

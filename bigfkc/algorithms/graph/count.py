@@ -1,5 +1,6 @@
 """The number of clusters: the cut whose clusters last longest, and that the other members find too."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -50,21 +51,29 @@ def _jaccard(one: Member, other: Member, weights: Array) -> Array:
     return np.clip(both / np.maximum(either, 1e-30), 0, 1)
 
 
-def chosen_count(scores: Array, fewest: int, most: int, *, sure: bool = False) -> tuple[int, Notes]:
-    """A peak near the middle of the likely numbers, since a flat curve's top would jump about.
+@dataclass(frozen=True, eq=False)
+class Count:
+    k: int
+    notes: Notes = field(default_factory=Notes)
+    rivals: tuple[int, ...] = ()  # for each member, a number that another sample might have led to
 
-    Where the clusters are `sure`, the top is taken.
+
+def chosen_count(scores: Array, gaps: Array, fewest: int, most: int, *, sure: bool = False) -> Count:
+    """A sharp peak near the middle of the likely numbers, since a flat curve's top would jump about.
+
+    `gaps` says how long each cut lasts as a whole. Where the clusters are `sure`, the top is taken.
     """
     counts = np.arange(max(fewest, 2), min(most, len(scores) - 1) + 1)
     if not (own := scores[counts]).any():
         reason = "no more fit" if scores.any() else "it divides no better than data without clusters does"
         doubt = f"The data shows no more than {fewest} cluster{'s' * (fewest > 1)}: {reason}. -k N forces N."
-        return fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,))
+        return Count(fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,)))
     likelihood = (own / own.max()) ** (1 / tuning.RIVALRY) / np.maximum(counts, 8)
     offsets = np.log(counts) - np.average(np.log(counts), weights=likelihood)
-    k = int(counts[(own if sure else own * np.exp(-tuning.CENTRING * offsets**2)).argmax()])
-    rivals, best, doubts = counts[own >= _NEARLY * own.max()], int(scores.argmax()), []
-    low, high = min(k, rivals[0]), max(k, rivals[-1])
+    sharpness = (tuning.USUAL_GAP + counts * gaps[counts]) ** tuning.GAP_POWER
+    k = int(counts[(own if sure else own * sharpness * np.exp(-tuning.CENTRING * offsets**2)).argmax()])
+    good, best, doubts = counts[own >= _NEARLY * own.max()], int(scores.argmax()), []
+    low, high = min(k, good[0]), max(k, good[-1])
     if best > 1.1 * most >= tuning.MOST_TRACED:
         doubts.append(
             f"The data may hold {best:,} clusters or more, which is too many to count. Try a larger -k."
@@ -79,4 +88,7 @@ def chosen_count(scores: Array, fewest: int, most: int, *, sure: bool = False) -
             "Compare the report's levels, or set -k."
         )
     choice = Choice("n_clusters", k, f"the most lasting and repeatable from {counts[0]} to {counts[-1]}")
-    return k, Notes((choice,), tuple(doubts), learned={"sweep": np.c_[counts, own]})
+    below = np.cumsum(likelihood * sharpness**4)
+    rivals = counts[np.searchsorted(below, below[-1] * (np.arange(tuning.MEMBERS) + 0.5) / tuning.MEMBERS)]
+    notes = Notes((choice,), tuple(doubts), learned={"sweep": np.c_[counts, own]})
+    return Count(k, notes, () if sure else tuple(rivals.tolist()))

@@ -55,9 +55,15 @@ class Ensemble:
         scores = _without_faint(self.scores(chance))
         if self.graph.thin:
             return scores
-        counts, n = np.arange(len(scores)), len(self.graph.data)
+        n = len(self.graph.data)
         evidence = min(scores.max() / tuning.STRONG, 1) ** 2 * n / (n + tuning.SMALL_SAMPLE)
-        return scores * counts ** (tuning.FINENESS * evidence) / (1 + tuning.SMALL_CLUSTER * counts / n)
+        return self._discounted(scores) * np.arange(len(scores)) ** (tuning.FINENESS * evidence)
+
+    @property
+    def gaps(self) -> Array:
+        """For each number of clusters from 0: how far the log of the closeness falls while that cut lasts."""
+        falls = [np.diff(np.log(member.merges.closeness[::-1])) for member in self.members]
+        return mean_curve([np.r_[0, 0, own, 0] for own in falls])
 
     def crossing(self, k: int) -> float:
         """The share of the neighbours that lie in another of k clusters."""
@@ -75,13 +81,14 @@ class Ensemble:
         ):
             return True
         # One number's score is noisy, so those from the best to its double are compared.
-        end = min(len(scores), len(self._by_chance))
-        best = max(min(int(scores.argmax()), end // 2), 2)
-        ours, chance = (curve[best : min(2 * best + 1, end)].sum() for curve in (scores, self._by_chance))
-        return bool(
-            _without_faint(scores)[scores.argmax()]
-            and ours > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * chance
-        )
+        top, end = int(self._discounted(scores).argmax()), min(len(scores), len(self._by_chance))
+        best = max(min(top, end // 2), 2)
+        ours, chance = (curve[best : min(2 * best + 3, end)].sum() for curve in (scores, self._by_chance))
+        excess = tuning.LEAST_EXCESS + 4 / len(data) ** 0.5
+        return bool(_without_faint(scores)[max(top - 2, 0) : top + 1].any() and ours > excess * chance)
+
+    def _discounted(self, scores: Array) -> Array:
+        return scores / (1 + tuning.SMALL_CLUSTER * np.arange(len(scores)) / len(self.graph.data))
 
     @cached_property
     def _supports(self) -> list[Array]:

@@ -5,7 +5,6 @@ from typing import Self
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.dimension import is_thin
@@ -41,9 +40,7 @@ class NeighbourGraph:
         spacing = (d2.mean(axis=1) + data.scatter + 1e-30).astype(np.float32)
         edges = _fuzzy_union(nearest, d2)
         # A few hundred centres cannot measure the density between many small islands, which the edges show.
-        thin = is_thin(data.points) and connected_components(edges > 0.01, directed=False)[0] < max(
-            50, n / 200
-        )
+        thin = is_thin(data.points) and _n_islands(edges) < max(50, n / 200)
         return cls(data, nearest, spacing, edges, thin)
 
     def walked(self, values: sparse.csr_array | Array, n_steps: int) -> sparse.csr_array | Array:
@@ -59,6 +56,12 @@ class NeighbourGraph:
         for _ in range(3):
             logarithms = logarithms[self.nearest].mean(axis=1)
         return np.exp(logarithms)
+
+
+def _n_islands(edges: sparse.csr_array) -> int:
+    from scipy.sparse.csgraph import connected_components  # it imports all of SciPy's linear algebra
+
+    return int(connected_components(edges > 0.01, directed=False)[0])
 
 
 def _fuzzy_union(nearest: Array, d2: Array) -> sparse.csr_array:

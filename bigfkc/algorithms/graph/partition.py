@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph.consensus import strongest
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
 from bigfkc.algorithms.graph.points import Points
 from bigfkc.neighbours.lists import Lists
@@ -42,6 +43,9 @@ class Partition:
     ) -> Self:
         data, reach = points.data, graph.usual_spacing()
         piled = (data.weights >= _PILE * np.median(data.weights)) & (graph.spacing > _PILE * reach)
+        # Stray rows near one another would vouch for themselves, so only a marked difference in spread counts.
+        usual = np.median(reach)
+        reach = reach / np.clip(reach / usual, 1 / tuning.ALIKE_SPREAD, tuning.ALIKE_SPREAD)
         return cls(data, points.origin, graph.edges, reach, piled, votes, part_of, layout)
 
     @property
@@ -59,10 +63,23 @@ class Partition:
         """Each point takes on its neighbours' votes, unless its cluster would lose half of its points."""
         walked = replace(self, votes=graph.walked(self.votes, tuning.SMOOTHING_STEPS))
         stayed = np.bincount(self.labels, walked.labels == self.labels) > np.bincount(self.labels) / 2
-        if stayed.all():
-            return walked
-        moves = sparse.diags_array(stayed[self.labels].astype(np.float32))
-        return replace(self, votes=self.votes + moves @ (walked.votes - self.votes))
+        return self._where(stayed[self.labels], walked)
+
+    def doubted_by(self, others: list[Array]) -> Self:
+        """With part of each vote shared among the clusters that these other labels join. Labels stay."""
+        own = indicator(self.labels, self.data.weights).T
+        tables = [(own @ indicator(labels)).toarray() for labels in others]
+        joining = np.mean(
+            [both / both.sum(axis=1)[:, None] @ (both / both.sum(axis=0)).T for both in tables], 0
+        )
+        moves = strongest(tuning.MERGING_SAY * joining + (1 - tuning.MERGING_SAY) * np.eye(len(joining)))
+        shared = replace(self, votes=self.votes @ moves)
+        return self._where(shared.labels == self.labels, shared)
+
+    def _where(self, points: Array, other: Self) -> Self:
+        """With the other's votes at the points in this mask."""
+        moves = sparse.diags_array(points.astype(np.float32))
+        return other if points.all() else replace(self, votes=self.votes + moves @ (other.votes - self.votes))
 
     def with_groups(
         self, points: Points, groups: list[Array], share: float, rng: np.random.Generator

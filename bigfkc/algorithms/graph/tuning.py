@@ -35,14 +35,16 @@ LEAST_REST = 0.15
 LONG_LIFE = 7.0  # lives are shortened to below this, or any groups of clusters would outscore the clusters
 FINENESS, STRONG = 0.5, 0.7  # a power of k, and the score from which it counts in full
 SMALL_SAMPLE, SMALL_CLUSTER = 1000, 10  # points; see `Ensemble.counting_scores`
+USUAL_GAP, GAP_POWER = 3.0, 0.25  # k times the fall in log closeness between two merges; its say
 CENTRING = 2.0  # how firmly the choice is held near the middle of the likely numbers
 RIVALRY = 0.1  # a number that scores this much less, in logarithms, is e times less likely
-FAINT = 0.3  # the least score of 60 clusters or more; fewer need less, in proportion
+FAINT = 0.25  # the least score of 60 clusters or more; fewer need less, in proportion
 BEYOND_CHANCE = 1.5  # a score that data without clusters does not reach
 LEAST_EXCESS = 1.5  # of the scores over the reference's; more for few points, where chance gives more
 CLEAR_STABILITY = 0.85
 
 # Memberships
+MERGING_SAY = 0.5  # the share of a vote that follows its whole cluster into the members' other groups
 SMOOTHING_STEPS = 2  # of a random walk on the graph, over which the votes are averaged
 # The means' share in the memberships of a row that is a landmark, and of one between landmarks. The first is
 # below a half, so that they never overrule a fitted point's unanimous votes.
@@ -50,6 +52,7 @@ MEANS_SAY, MEANS_SAY_BETWEEN = 0.35, 0.8
 ALLOWED_MISTAKES = 1.3  # the means fit a cluster if they mistake at most this many times its share of doubt
 HEAVY_TAILS = 1.4  # wide rows stray farther than a Gaussian's do, as if their variance were this much more
 FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
+ALIKE_SPREAD = 4.0  # squared spacings within this factor of the median count as the median
 BORDER_POINTS, INNER_POINTS = 4, 24  # that one landmark stands for
 
 # Known labels
