@@ -43,7 +43,7 @@ class Partition:
     ) -> Self:
         data, reach = points.data, graph.usual_spacing()
         piled = (data.weights >= _PILE * np.median(data.weights)) & (graph.spacing > _PILE * reach)
-        # Stray rows near one another would vouch for themselves, so only a marked difference in spread counts.
+        # Stray rows near one another would vouch for themselves, so only a marked contrast counts.
         usual = np.median(reach)
         reach = reach / np.clip(reach / usual, 1 / tuning.ALIKE_SPREAD, tuning.ALIKE_SPREAD)
         return cls(data, points.origin, graph.edges, reach, piled, votes, part_of, layout)

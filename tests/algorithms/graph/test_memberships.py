@@ -45,6 +45,13 @@ def test_a_sure_row_keeps_its_cluster_in_a_fit_on_other_rows():
     assert moved[sure].mean() < min(0.03, moved[~sure].mean() / 4)
 
 
+def test_stray_rows_do_not_vouch_for_one_another(rng, tmp_path):
+    topics = rng.normal(size=(10, 40))
+    rows = np.r_[rng.normal(0, 0.8, (150, 40)), topics[np.arange(1500) % 10] + rng.normal(0, 0.6, (1500, 40))]
+    scores = bigfkc.cluster(rows, tmp_path / "out", n_clusters=10).outlier_scores[:]
+    assert np.median(scores[:150]) > 0.9
+
+
 @pytest.mark.parametrize("width", [2, 8])
 def test_an_outlier_is_judged_by_the_spread_near_it(width, rng, tmp_path):
     near = 0.5 * np.r_[np.eye(width), -np.eye(width)][:4]
