@@ -62,11 +62,10 @@ def _counted(sample: Sample, fewest: int, most: int) -> Count:
     if fewest == most:
         return Count(fewest)
     if not sample.structured:
-        return chosen_count(np.zeros(0), np.zeros(0), fewest, most)
-    scores = sample.ensemble.scores(np.inf) if sample.apart else sample.ensemble.counting_scores
-    return chosen_count(
-        scores, sample.ensemble.gaps, fewest, min(most, tuning.MOST_TRACED), sure=sample.apart
-    )
+        return chosen_count(np.zeros(0), np.zeros(0), 0, fewest, most)
+    ensemble, most = sample.ensemble, min(most, tuning.MOST_TRACED)
+    scores = ensemble.scores(np.inf) if sample.apart else ensemble.counting_scores
+    return chosen_count(scores, ensemble.gaps, ensemble.strength, fewest, most, sure=sample.apart)
 
 
 def _agreed(sample: Sample, k: int, rivals: tuple[int, ...], request: Request) -> Found:

@@ -58,19 +58,23 @@ class Count:
     rivals: tuple[int, ...] = ()  # for each member, a number that another sample might have led to
 
 
-def chosen_count(scores: Array, gaps: Array, fewest: int, most: int, *, sure: bool = False) -> Count:
+def chosen_count(
+    scores: Array, gaps: Array, strength: float, fewest: int, most: int, *, sure: bool = False
+) -> Count:
     """A sharp peak near the middle of the likely numbers, since a flat curve's top would jump about.
 
-    `gaps` says how long each cut lasts as a whole. Where the clusters are `sure`, the top is taken.
+    `gaps` says how long each cut lasts as a whole. In structure of little `strength` they are noise, and
+    the scores rule out less. Where the clusters are `sure`, the top is taken.
     """
     counts = np.arange(max(fewest, 2), min(most, len(scores) - 1) + 1)
     if not (own := scores[counts]).any():
         reason = "no more fit" if scores.any() else "it divides no better than data without clusters does"
         doubt = f"The data shows no more than {fewest} cluster{'s' * (fewest > 1)}: {reason}. -k N forces N."
         return Count(fewest, Notes((Choice("n_clusters", fewest, reason),), (doubt,)))
-    likelihood = (own / own.max()) ** (1 / tuning.RIVALRY) / np.maximum(counts, 8)
-    offsets = np.log(counts) - np.average(np.log(counts), weights=likelihood)
-    sharpness = (tuning.USUAL_GAP + counts * gaps[counts]) ** tuning.GAP_POWER
+    likelihood = (own / own.max()) ** (1 / tuning.RIVALRY)
+    prior = 1 / np.maximum(counts, 8)
+    offsets = np.log(counts) - np.average(np.log(counts), weights=likelihood * prior)
+    sharpness = (tuning.USUAL_GAP + counts * gaps[counts]) ** (tuning.GAP_POWER * strength**2)
     k = int(counts[(own if sure else own * sharpness * np.exp(-tuning.CENTRING * offsets**2)).argmax()])
     good, best, doubts = counts[own >= _NEARLY * own.max()], int(scores.argmax()), []
     low, high = min(k, good[0]), max(k, good[-1])
@@ -88,7 +92,7 @@ def chosen_count(scores: Array, gaps: Array, fewest: int, most: int, *, sure: bo
             "Compare the report's levels, or set -k."
         )
     choice = Choice("n_clusters", k, f"the most lasting and repeatable from {counts[0]} to {counts[-1]}")
-    below = np.cumsum(likelihood * sharpness**4)
+    below = np.cumsum(likelihood**strength * prior * sharpness**4)
     rivals = counts[np.searchsorted(below, below[-1] * (np.arange(tuning.MEMBERS) + 0.5) / tuning.MEMBERS)]
     notes = Notes((choice,), tuple(doubts), learned={"sweep": np.c_[counts, own]})
     return Count(k, notes, () if sure else tuple(rivals.tolist()))

@@ -56,8 +56,13 @@ class Ensemble:
         if self.graph.thin:
             return scores
         n = len(self.graph.data)
-        evidence = min(scores.max() / tuning.STRONG, 1) ** 2 * n / (n + tuning.SMALL_SAMPLE)
+        evidence = self.strength**2 * n / (n + tuning.SMALL_SAMPLE)
         return self._discounted(scores) * np.arange(len(scores)) ** (tuning.FINENESS * evidence)
+
+    @cached_property
+    def strength(self) -> float:
+        """From 0 to 1: how near the best score comes to that of plain clusters."""
+        return min(float(_without_faint(self.scores()).max()) / tuning.STRONG, 1)
 
     @property
     def gaps(self) -> Array:

@@ -92,7 +92,7 @@ def test_support_is_the_best_jaccard_index_with_a_group_of_the_other_member(rng)
 def test_a_flat_curve_gives_the_same_count_wherever_chance_puts_its_top(rng):
     plateau = np.r_[np.linspace(0, 1, 20), np.ones(80), np.linspace(1, 0, 50)]
     curves = [plateau * rng.uniform(0.98, 1, 150) for _ in range(20)]
-    counts = [chosen_count(curve, np.zeros(150), 1, 1000).k for curve in curves]
+    counts = [chosen_count(curve, np.zeros(150), 1, 1, 1000).k for curve in curves]
     assert np.ptp([curve.argmax() for curve in curves]) > 50
     assert max(counts) < 1.35 * min(counts)
 
@@ -100,7 +100,7 @@ def test_a_flat_curve_gives_the_same_count_wherever_chance_puts_its_top(rng):
 def test_on_a_flat_curve_the_cut_that_lasts_is_taken_and_its_rivals_are_kept():
     plateau, gaps = np.r_[np.linspace(0, 1, 20), np.ones(20), np.linspace(1, 0, 20)], np.full(60, 0.01)
     gaps[35] = 0.3
-    count = chosen_count(plateau, gaps, 1, 1000)
+    count = chosen_count(plateau, gaps, 1, 1, 1000)
     assert count.k == 35
     assert min(count.rivals) < 30
 
