@@ -93,7 +93,9 @@ class Ensemble:
         return bool(_without_faint(scores)[max(top - 2, 0) : top + 1].any() and ours > excess * chance)
 
     def _discounted(self, scores: Array) -> Array:
-        return scores / (1 + tuning.SMALL_CLUSTER * np.arange(len(scores)) / len(self.graph.data))
+        """By half for clusters of a few points; in weak structure, of as many as a point has neighbours."""
+        small = min(tuning.SMALL_CLUSTER / (self.strength**3 + 1e-9), tuning.NEIGHBOURS)
+        return scores / (1 + small * np.arange(len(scores)) / len(self.graph.data))
 
     @cached_property
     def _supports(self) -> list[Array]:
