@@ -1,5 +1,6 @@
 """A rough estimate of a run's time, from reading one block, and fitting and labelling a few of its rows."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -49,9 +50,11 @@ def estimated(run: Run) -> tuple[float, Labeller] | None:
         fitting = Fitting(scan, plan, learner, Hints())
         preparation, preparing = _timed(lambda: fitting.preparation(rows))
         points = Coreset.of_rows(preparation.of(rows), rows.weights)
-        try:  # the first fit mostly loads compiled code, so only the second shows the cost of a point
-            loading = _timed(lambda: learner.final(scan, points[: max(len(points) // 8, 10 * fewest)]))[1]
+        few = points[: max(len(points) // 8, 10 * fewest)]
+        try:  # the first fit also loads or compiles code
+            loading = _timed(lambda: learner.final(scan, points))[1]
             model, fit = _timed(lambda: learner.final(scan, points))
+            growth = fit / _timed(lambda: learner.final(scan, few))[1]
         except TooFewRowsError:
             return None
         labeller = Labeller.of(fitting.fitted(preparation, learner, model, points, points), run.options.top)
@@ -61,7 +64,10 @@ def estimated(run: Run) -> tuple[float, Labeller] | None:
     workers = min(resources.workers or usable_cores(), len(blocks))
     passes = strategy.passes(plan) * reading * layout.n_rows / blocks[middle].size
     passes += more * labelling * layout.n_inside
-    fit *= more * min(strategy.core_points(plan), layout.n_inside) / len(points)
+    # A fit's time is taken to be a power of its points, from their root up to their number.
+    power = min(max(math.log(growth) / math.log(max(len(points) / len(few), 2)), 0.5), 1)
+    loading = max(loading - fit, 0)
+    fit *= more * (min(strategy.core_points(plan), layout.n_inside) / len(points)) ** power
     return loading + preparing + fit + passes / workers, labeller
 
 

@@ -165,8 +165,8 @@ def _meet(
                 coming = np.intp(visits[np.uintp(visit), 0])
                 for column in range(0, width, 16):
                     prefetch(values, coming * width + column)
-                for level in range(coming * depth, coming * depth + depth):
-                    prefetch(kept, level)
+                for line in range(coming * depth, coming * depth + depth):
+                    prefetch(kept, line)
             for run in range(starts[home], starts[home + 1], _RUN):
                 n_blocks = min(_RUN, starts[home + 1] - run)
                 for step in range(n_blocks):
@@ -193,10 +193,8 @@ def _meet(
                 for visit in range(first, min(first + _ROWS, ends[home])):
                     own, rank = visits[np.uintp(visit), 0], visits[np.uintp(visit), 1]
                     shift, at = to_centres[own, rank] * np.float32(by_products), (visit - first) * _RUN
-                    tag, level = (
-                        (np.intp(rank) << place_bits) + (run - starts[home]) * WIDTH,
-                        np.intp(own) * depth,
-                    )
+                    tag = (np.intp(rank) << place_bits) + (run - starts[home]) * WIDTH
+                    level = np.intp(own) * depth
                     best = load(kept, level)
                     for step in range(n_blocks):
                         found = tagged_onwards(

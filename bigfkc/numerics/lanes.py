@@ -30,12 +30,13 @@ _FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(
 _SOURCE = pkgutil.get_data(__name__, "lanes.py") or b""
 
 Lanes = Any  # exists only inside compiled code
+_njit: Any = numba.njit  # its stubs lack the options that skip unused wrappers, and so shorten compiling
+_INLINED: Any = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def compiled(function: Callable[..., Any], *, allocates: bool = True) -> Any:
     """Compile on first use, without the GIL, and keep the code on disk if any cache folder is writable."""
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": allocates}
-    dispatcher: Any = numba.njit(**options)(function)
+    dispatcher = _njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=allocates)(function)
     with suppress(RuntimeError):
         dispatcher._cache = CodeCache(function, WIDTH, _SOURCE)
     return dispatcher
@@ -47,9 +48,7 @@ def in_place(function: Callable[..., Any]) -> Any:
 
 
 intrinsic: Any = numba.extending.intrinsic  # untyped: it drops the first parameter, which mypy cannot see
-inlined: Any = numba.njit(
-    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+inlined = _njit(error_model="numpy", **_INLINED)
 
 
 class _LanesType(types.Type):
@@ -151,7 +150,7 @@ _power_of_two = _lanewise(lambda ir, a: ir.sitofp(_exponent(ir, a), _FLOATS))
 
 def _define(symbol: Callable[..., Any], emit: Callable[..., Any]) -> None:
     operation = _lanewise(emit)
-    overload(symbol, jit_options={"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True})(
+    overload(symbol, jit_options=_INLINED)(
         lambda a, b: (lambda a, b: operation(a, b)) if _LANES in (a, b) else None
     )
 

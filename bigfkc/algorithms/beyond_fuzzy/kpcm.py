@@ -79,7 +79,7 @@ class KPCM(MKFCM):
         free = fuzzy.continued(rule, self.max_iterations, self.tolerance)
 
         before, after = step.prototypes.positions, free.step.prototypes.positions
-        held = (sq_differences(after, after) < _CONVERGED * sq_differences(before, before)).any(axis=1)
+        held = np.sum(sq_differences(after, after) < _CONVERGED * sq_differences(before, before), axis=1) > 0
         if not held.any():
             return free
         centres = replace(step.prototypes, positions=np.where(held[:, None], before, after))
