@@ -113,6 +113,11 @@ class Model(Value, ABC):
         return self.shortlisted(rows, 1) if self.is_sparse else self.answer(rows)
 
     @property
+    def table_bytes(self) -> int:
+        """The peak of making any large tables, which it does when it first answers."""
+        return 0
+
+    @property
     def centre_points(self) -> Array | None:
         """(n_clusters, n_features), if the clusters have centres among the rows."""
         return None

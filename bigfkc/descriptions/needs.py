@@ -44,8 +44,8 @@ def describing_memory(
         picking += passes[-1].task
     # An array's picked rows are held as parts beside the whole, or as the whole beside its columns.
     held = picked * (64 + sum(2 * array.source.layout.row_bytes for array in arrays))
-    if picker.evaluate or for_page:
-        held += 2 * sum(array.nbytes for array in flatten(model_at_hand(result))[1].values())
+    if (picker.evaluate or for_page) and (fitted := model_at_hand(result)):
+        held += 2 * sum(array.nbytes for array in flatten(fitted)[1].values()) + fitted.model.table_bytes
     n_columns, n_clusters = len(subjects.columns), sum(levels.tables)
     if n_columns:
         shown = min(n_rows, picker.most_examples + MAP_POINTS * for_page)

@@ -91,6 +91,10 @@ class Edited(Model, name="edited"):
         return self.inner.is_sparse
 
     @property
+    def table_bytes(self) -> int:
+        return self.inner.table_bytes
+
+    @property
     def centre_points(self) -> Array | None:
         return None if (own := self.inner.centre_points) is None else self.carried(own)
 

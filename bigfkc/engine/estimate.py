@@ -22,6 +22,7 @@ from bigfkc.runtime.process import one_blas_thread
 T = TypeVar("T")
 
 _FITTED_ROWS, _LABELLED_ROWS, _MOST_CLUSTERS = 4000, 2**15, 100
+_SEARCH_SHARE = 0.2
 
 
 def estimated(run: Run) -> tuple[float, Labeller] | None:
@@ -37,8 +38,8 @@ def estimated(run: Run) -> tuple[float, Labeller] | None:
         return None
     fewest, most = (min(k, _MOST_CLUSTERS) for k in learner.n_clusters)
     more = learner.n_clusters[0] / fewest  # time is taken to grow in proportion to the clusters
-    if isinstance(learner.core, Quantising):  # a row meets about the root of their number, in each pass
-        more **= 0.5
+    if isinstance(learner.core, Quantising):  # only the search grows, and as their root
+        more = 1 + _SEARCH_SHARE * (more**0.5 - 1)
     learner = replace(learner, n_clusters=(fewest, most))
     with one_blas_thread(), closing(Threads(1)) as executor:
         scan = Scan(source, blocks, executor, threads=run.threads)

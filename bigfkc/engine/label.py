@@ -52,6 +52,10 @@ def outputs_of(fitted: Fitted, top: int | None) -> tuple[Output, ...]:
     return tuple(output for output in outputs if top != 0 or not output.per_cluster)
 
 
+def with_shapes(outputs: tuple[Output, ...], k: int, top: int | None) -> tuple[Output, ...]:
+    return tuple(replace(o, shape=(min(top or k, k),)) if o.per_cluster else o for o in outputs)
+
+
 @dataclass(frozen=True, eq=False)
 class Labeller:
     """The part of a fitted model that the workers need, and the outputs that are asked of it."""
@@ -69,7 +73,7 @@ class Labeller:
     @classmethod
     def of(cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...] | None = None) -> Self:
         k, outputs = fitted.n_clusters, outputs_of(fitted, top) if outputs is None else outputs
-        shaped = tuple(replace(o, shape=(min(top or k, k),)) if o.per_cluster else o for o in outputs)
+        shaped = with_shapes(outputs, k, top)
         points = fitted.summary.points[:1]
         few = top is not None or (fitted.model.is_sparse and MEMBERSHIPS not in outputs)
         columns = fitted.model.shortlisted(points, top or 1).memberships.shape[1] if few else k

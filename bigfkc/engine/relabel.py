@@ -8,7 +8,14 @@ import numpy as np
 from bigfkc.engine.batches import BatchStatistics
 from bigfkc.engine.edited import Edited
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.label import LABELS, MEMBERSHIP_CLUSTERS, MEMBERSHIPS, OUTLIER_SCORES, Labeller
+from bigfkc.engine.label import (
+    LABELS,
+    MEMBERSHIP_CLUSTERS,
+    MEMBERSHIPS,
+    OUTLIER_SCORES,
+    Labeller,
+    with_shapes,
+)
 from bigfkc.engine.plan import tile_rows
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import Usable
@@ -28,7 +35,7 @@ class Relabeller(Labeller):
         cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...], old: Fitted, before: Statistics
     ) -> Self:
         columns = (top + 1) ** 2 if top is not None and fitted.model.is_sparse else fitted.n_clusters
-        shaped, rows = Labeller.of(fitted, top, outputs).outputs, tile_rows(1, 2 * columns)
+        shaped, rows = with_shapes(outputs, fitted.n_clusters, top), tile_rows(1, 2 * columns)
         same = fitted.n_clusters == old.n_clusters and fitted.freed == old.freed
         return cls(Preparation(), fitted.model, None, 0, rows, top, shaped, before=before, renames_only=same)
 

@@ -241,8 +241,8 @@ class Run:
     @classmethod
     def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
         k, blocks = fitted.n_clusters, blocks_for(source.layout, fitted.n_clusters, options.top)
-        copies = 5 if fitted.model.is_sparse else 3  # while its search tables are made
-        memory = labelling_memory(source, blocks, k, options.top, copies * _stored_bytes(fitted))
+        held = max(3 * _stored_bytes(fitted), _stored_bytes(fitted) + fitted.model.table_bytes)
+        memory = labelling_memory(source, blocks, k, options.top, held)
         memory = with_comparing(memory, source, fitted.summary.points.shape[1])
         plan = replace(fitted.plan, block_shape=blocks.shape)
         return cls(source, options, plan, k, Resources.of(options, memory), lambda scan: (fitted, None))

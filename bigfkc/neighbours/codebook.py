@@ -18,6 +18,7 @@ from bigfkc.values import Array, Value
 
 PROBES = 8  # lists that a row searches
 CANDIDATES = 8  # centres that a row is compared with exactly
+TABLE_COPIES = 7  # of the centres, at the peak of making the tables for their search
 _ONE_LIST = 1000  # centres, up to which a row meets them all
 _FEWEST_WIDE = 64
 _NARROW, _WELL_SPACED = 16, 1e-2
@@ -41,10 +42,11 @@ class Codebook(Value, name="codebook"):
         if k <= _ONE_LIST:
             lists = InvertedFile(centres.mean(axis=0, keepdims=True), np.zeros(k, np.uint16), 1)
             return cls(centres, np.zeros(k), lists, False)
-        lists, few = InvertedFile.of(centres, PROBES, rng, stages, quick=True), slice(None, None, k // 500)
-        gaps = lists.over(centres)(np.ascontiguousarray(centres[few]), 2)[1][:, 1]
+        lists, few = InvertedFile.of(centres, PROBES, rng, stages, quick=True), np.arange(0, k, k // 500)
+        codebook = cls(centres, np.zeros(k), lists, False)
+        gaps = sq_norms(centres[few] - centres[codebook.beside(few)])
         spaced = gaps > _WELL_SPACED * sq_norms(centres[few] - lists.centres[lists.list_of[few]])
-        return cls(centres, np.zeros(k), lists, bool(width > _NARROW and spaced.mean() > 0.99))
+        return replace(codebook, by_products=bool(width > _NARROW and (spaced | (gaps == 0)).mean() > 0.99))
 
     def __len__(self) -> int:
         return len(self.centres)
@@ -53,6 +55,16 @@ class Codebook(Value, name="codebook"):
         """Each centre joins the list that a row in its place would search first."""
         list_of = nearest_of(Lists(self.lists.centres), centres, stages).astype(np.uint16)
         return replace(self, centres=centres, lists=replace(self.lists, list_of=list_of))
+
+    def beside(self, numbers: Array) -> Array:
+        """For these centres, the nearest other one in the same list; itself if it is alone there."""
+        found, list_of = numbers.copy(), self.lists.list_of
+        for home in np.unique(homes := list_of[numbers]):
+            if len(members := np.flatnonzero(list_of == home)) > 1:
+                own = numbers[homes == home]
+                first, second = members[Lists(self.centres[members])(self.centres[own], 2)[0]].T
+                found[homes == home] = np.where(first == own, second, first)
+        return found
 
     def probing(self, n_probes: int) -> Self:
         return replace(self, lists=replace(self.lists, n_probes=min(n_probes, len(self.lists.centres))))

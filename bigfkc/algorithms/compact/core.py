@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfkc.algorithms.compact.model import CompactModel, costs_of
-from bigfkc.algorithms.compact.seeding import by_halving, by_merging
+from bigfkc.algorithms.compact.seeding import ENOUGH_POINTS, by_halving, by_merging
 from bigfkc.algorithms.compact.ward import MOST_MERGED, tree_of
 from bigfkc.model import Model
-from bigfkc.neighbours.codebook import Codebook
+from bigfkc.neighbours.codebook import TABLE_COPIES, Codebook
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
@@ -43,8 +43,9 @@ class Compact(Core):
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         """The centres in float64 or as a table in the making, or one cell's points and their pairs."""
         cell = min(n_points, MOST_MERGED * max(1, n_points // (4 * n_clusters)))
+        copies = 4 + TABLE_COPIES * (self.balanced and n_points >= ENOUGH_POINTS * n_clusters)
         merging = 8 * min(n_points, MOST_MERGED) ** 2 + 16 * cell * n_features
-        return (600 if self.balanced else 200) * n_points + max(18 * n_clusters * n_features, merging)
+        return (600 if self.balanced else 200) * n_points + max(copies * 4 * n_clusters * n_features, merging)
 
     def seeded(self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages) -> Codebook:
         return (by_halving if self.balanced else by_merging)(sample, n_clusters, rng, stages)

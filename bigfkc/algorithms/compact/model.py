@@ -6,7 +6,7 @@ import numpy as np
 
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.model import LEAVES, Answer, Model, Output
-from bigfkc.neighbours.codebook import CANDIDATES, Codebook
+from bigfkc.neighbours.codebook import CANDIDATES, TABLE_COPIES, Codebook
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.memberships import memberships
@@ -40,6 +40,10 @@ class CompactModel(Model, name="compact-model"):
     @property
     def centre_points(self) -> Array:
         return self.frame.origin + self.frame.unit * self.codebook.centres.astype(np.float64)
+
+    @property
+    def table_bytes(self) -> int:
+        return (TABLE_COPIES + 2 * bool(self.codebook.offsets.any())) * self.codebook.centres.nbytes
 
     def sq_distances(self, rows: Array) -> Array:
         return self._unframed(sq_differences(self.frame(rows), self.codebook.centres))

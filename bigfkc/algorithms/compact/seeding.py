@@ -21,7 +21,7 @@ from bigfkc.values import Array
 _LEAVES = 4  # for each cluster, so that hardly a natural group goes without one
 _DRAWN_IN = 0.45
 _CELL_ROUNDS, _POINTS_PER_CELL = 4, 32
-_MOVING_ROUNDS, _SETTLING_ROUNDS, _ENOUGH_POINTS = 5, 8, 16
+_MOVING_ROUNDS, _SETTLING_ROUNDS, ENOUGH_POINTS = 5, 8, 16
 _MEDIAN_ROUNDS, _EVEN = 6, 0.05
 
 
@@ -58,12 +58,9 @@ def _drawn_in(codebook: Codebook, lone: Array, stages: Stages) -> Codebook:
 
     So these centres go towards their nearest neighbours, but by less than half way.
     """
-    if len(codebook) < 2 or not len(lone):
-        return codebook
-    centres = codebook.centres.copy()
-    for own in in_parts(lone):
-        others = codebook.centres[codebook.nearest(centres[own], 2)[0][:, 1]]
-        centres[own] += _DRAWN_IN * (others - centres[own])
+    centres, others = codebook.centres.copy(), codebook.beside(lone)
+    for part in in_parts(np.arange(len(lone))):
+        centres[lone[part]] += _DRAWN_IN * (codebook.centres[others[part]] - centres[lone[part]])
     return codebook.moved(centres, stages)
 
 
@@ -74,7 +71,7 @@ def by_halving(sample: Coreset, k: int, rng: np.random.Generator, stages: Stages
         labels[own] = number
     centres, choices = _medians(sample, labels)
     codebook, targets = Codebook.of(centres, rng, stages), np.full(k, weights.sum() / k)
-    if len(points) < _ENOUGH_POINTS * k:  # offsets would only follow the sample's noise
+    if len(points) < ENOUGH_POINTS * k:  # offsets would only follow the sample's noise
         return codebook
     for turn in range(-_MOVING_ROUNDS, _SETTLING_ROUNDS):
         found = Choices(

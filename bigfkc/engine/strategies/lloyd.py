@@ -12,7 +12,7 @@ from bigfkc.engine.strategies.assignment import LISTING_BYTES, Assigning, Assign
 from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
 from bigfkc.engine.strategies.framed_rows import Framing, distinct_sample, hashes, points_at
 from bigfkc.neighbours.balancing import Choices, rebalanced
-from bigfkc.neighbours.codebook import Codebook
+from bigfkc.neighbours.codebook import TABLE_COPIES, Codebook
 from bigfkc.neighbours.k_means import nearest_of
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring, narrowest
@@ -59,14 +59,15 @@ class Lloyd(Strategy):
         assert isinstance(core, Quantising)
         centres, listings = k * (4 * width + 64), LISTING_BYTES * _listed_rows(k, load.layout.n_rows)
         held = 4 * centres + 7 * listings * core.balanced + WAVE_BYTES
-        seeding = 4 * width * plan.sample_size + load.fit
+        tables = (TABLE_COPIES + 2 * core.balanced) * centres
+        seeding = (sample := 4 * width * plan.sample_size) + max(load.fit, sample)
         return MemoryEstimate(
             libraries=0,
             held=held,
-            fit=max(seeding + WAVE_BYTES - held, 4 * centres),
+            fit=max(seeding + WAVE_BYTES - held, tables - 2 * centres),
             task=load.task + centres,
             remedy="lower -k",
-            copied=5 * centres,
+            copied=2 * centres + tables,
         )
 
     def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
