@@ -56,7 +56,7 @@ def rebalanced(
     columns = zip(choices.listed.T, choices.d2.T, strict=True)
     offered = sum(np.bincount(listed, weights * np.isfinite(d2), k) for listed, d2 in columns)
     offsets -= _LURE * reach * (offered < targets - allowed)
-    return _reseated(replace(codebook, offsets=offsets - offsets.min()), choices, weights, targets)
+    return _reseated(codebook.with_offsets(offsets), choices, weights, targets)
 
 
 def _reseated(
@@ -77,7 +77,7 @@ def _reseated(
     )
     offsets[starved] = offsets[fullest]
     choices = replace(choices, d2=np.where(np.isin(choices.listed, starved), np.float32(np.inf), choices.d2))
-    return replace(codebook, offsets=offsets - offsets.min()).moved(centres, Stages()), choices
+    return codebook.with_offsets(offsets).moved(centres, Stages()), choices
 
 
 @compiled

@@ -1,7 +1,7 @@
 """Many centres, among which a row finds its nearest at a cost that grows as the root of their number."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -20,7 +20,7 @@ PROBES = 8  # lists that a row searches
 CANDIDATES = 8  # centres that a row is compared with exactly
 TABLE_COPIES = 7  # of the centres, at the peak of making the tables for their search
 _ONE_LIST = 1000  # centres, up to which a row meets them all
-_FEWEST_WIDE = 64
+_FEWEST_WIDE, _MOST_WIDENING = 64, 2
 _NARROW, _WELL_SPACED = 16, 1e-2
 
 
@@ -35,6 +35,7 @@ class Codebook(Value, name="codebook"):
     offsets: Array  # (n_centres,) float64, never negative; all zero unless the clusters are balanced
     lists: InvertedFile
     by_products: bool  # which halves the search's arithmetic, but cannot tell very close centres apart
+    wide: Array = field(default_factory=lambda: np.empty(0, np.int32))  # centres that every row meets
 
     @classmethod
     def of(cls, centres: Array, rng: np.random.Generator, stages: Stages) -> Self:
@@ -56,6 +57,16 @@ class Codebook(Value, name="codebook"):
         list_of = nearest_of(Lists(self.lists.centres), centres, stages).astype(np.uint16)
         return replace(self, centres=centres, lists=replace(self.lists, list_of=list_of))
 
+    def with_offsets(self, offsets: Array) -> Self:
+        """A centre of low offset wins rows from afar, so the lowest become wide.
+
+        They stay so, since a centre that went in and out would gain and lose rows at a stroke.
+        """
+        count = max(_FEWEST_WIDE, math.isqrt(len(self)))
+        lowest = np.argsort(offsets, kind="stable")[:count].astype(np.int32)
+        wide = np.r_[self.wide, lowest[~np.isin(lowest, self.wide)]][: _MOST_WIDENING * count]
+        return replace(self, offsets=offsets - offsets.min(), wide=wide)
+
     def beside(self, numbers: Array) -> Array:
         """For these centres, the nearest other one in the same list; itself if it is alone there."""
         found, list_of = numbers.copy(), self.lists.list_of
@@ -71,7 +82,7 @@ class Codebook(Value, name="codebook"):
 
     def nearest(self, rows: Array, count: int = CANDIDATES) -> tuple[Array, Array]:
         """The numbers (int32) and squared distances of each row's `count` cheapest centres, in order."""
-        (wide, others, search), count = self._index, min(count, len(self))
+        (others, search), wide, count = self._index, self.wide, min(count, len(self))
         found = np.full((len(rows), count), -1, np.int32)
         if search:
             near, rough = search(
@@ -87,24 +98,21 @@ class Codebook(Value, name="codebook"):
         return found, d2
 
     @cached_property
-    def _index(self) -> tuple[Array, Array, Search | None]:
-        """The centres that every row meets, the others, and the search among those.
+    def _index(self) -> tuple[Array, Search | None]:
+        """The centres that are not wide, and the search among them.
 
-        A centre of low offset wins rows from afar, so the lowest are kept out of the lists. For the others,
-        an offset is the square of one more coordinate, in which every row has 0.
+        An offset is the square of one more coordinate, in which every row has 0.
         """
-        numbers = np.argsort(self.offsets, kind="stable").astype(np.int32)
-        if not self.offsets.any():
-            return numbers[:0], numbers, self.lists.over(self.centres, quick=self.by_products)
-        wide, others = np.split(numbers, [max(_FEWEST_WIDE, math.isqrt(len(self)))])
+        others = np.setdiff1d(np.arange(len(self), dtype=np.int32), self.wide)
+        if not len(self.wide):
+            return others, self.lists.over(self.centres, quick=self.by_products)
         if not len(others):
-            return wide, others, None
-        lifted = np.c_[
-            self.centres[others], np.sqrt(self.offsets[others] - self.offsets[others[0]], dtype="f4")
-        ]
+            return others, None
+        offsets = self.offsets[others]
+        lifted = np.c_[self.centres[others], np.sqrt(offsets - offsets.min(), dtype=np.float32)]
         coarse = np.pad(self.lists.centres, ((0, 0), (0, 1)))
         lists = replace(self.lists, centres=coarse, list_of=self.lists.list_of[others])
-        return wide, others, lists.over(lifted, quick=self.by_products)
+        return others, lists.over(lifted, quick=self.by_products)
 
 
 @compiled

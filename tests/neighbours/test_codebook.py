@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -14,7 +12,8 @@ from bigfkc.stages import Stages
 def test_the_cheapest_centres_are_those_of_a_full_search(k, width, offset):
     rng = np.random.default_rng(0)
     centres, rows = (rng.random((n, width), np.float32) for n in (k, 500))
-    codebook = replace(Codebook.of(centres, rng, Stages()), offsets=offset * rng.random(k))
+    codebook = Codebook.of(centres, rng, Stages())
+    codebook = codebook.with_offsets(offset * rng.random(k)) if offset else codebook
     listed, d2 = codebook.nearest(rows)
     full = cdist(rows, centres, "sqeuclidean")
     assert_allclose(d2, np.take_along_axis(full, listed, axis=1), rtol=1e-4)

@@ -27,7 +27,7 @@ from bigfkc.values import Array, Value
 _MOST_PASSES, _LEAST_GAIN, _PROBES = 8, 0.02, 4
 _MOST_BALANCING_PASSES, _PATIENCE, _BETTER = 24, 4, 0.95
 _BALANCED, _NEARLY_BALANCED = 0.05, 0.1  # of the mean weight
-_LISTED_ROWS, _LISTED_FOR_EACH = 2**18, 64
+_LISTED_ROWS, _LISTED_FOR_EACH = (2**18, 2**20), (64, 256)  # the least, and the most
 _MOST_REPAIRS, _GENTLE_REPAIRS = 64, 3
 
 
@@ -122,7 +122,9 @@ def _moved(scan: Scan, codebook: Codebook, sums: Assignment) -> tuple[Codebook, 
 
 
 def _listed_rows(n_clusters: int, n_rows: int) -> int:
-    return min(n_rows, max(_LISTED_ROWS, _LISTED_FOR_EACH * n_clusters))
+    """How many rows the offsets are fitted to. Fewer for each cluster would leave its size to chance."""
+    fewest, wanted = (count * n_clusters for count in _LISTED_FOR_EACH)
+    return min(n_rows, max(fewest, int(np.clip(wanted, *_LISTED_ROWS))))
 
 
 def _balanced(fitting: Fitting, how: Assigning) -> tuple[Codebook, Assignment, Notes]:
