@@ -137,14 +137,11 @@ def test_edits_agree_with_those_of_whole_tables(many, tmp_path):
 
 
 def test_descriptions_are_of_a_coarser_level(many, tmp_path):
-    result, _, x, _ = many
+    result = many[0]
     described = bigfkc.describe(result)
     assert [c["size"] for c in described["clusters"]] == np.bincount(result.cut(100)[:]).tolist()
     assert "cut into 100" in described["warnings"][0]
     assert bigfkc.sample(result, tmp_path / "s.csv", K)["rows"] == K
-    flat = bigfkc.cluster(x[:9000, :2], tmp_path / "flat", K, top=0)
-    bigfkc.write_report(flat, tmp_path / "page.html", input=x[:9000, :2])
-    assert "100 clusters in" in (tmp_path / "page.html").read_text()
 
 
 def test_the_estimator_takes_both():

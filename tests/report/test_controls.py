@@ -231,3 +231,12 @@ def test_the_cards_build_an_edit_command_in_which_a_name_stays_text(visit, topic
         "header"
     )
     assert page.locator(".cards .card:visible h3 .own").all_inner_texts() == [name]
+
+
+def test_very_many_clusters_are_shown_at_coarser_levels(opened, tmp_path):
+    x = np.random.default_rng(0).random((9000, 2))
+    page = opened(bigfkc.cluster(x, tmp_path / "r", 4200, top=0), input=x)
+    assert page.inner_text("h1").startswith("100 clusters")
+    page.click("nav [data-switch='10']")
+    assert page.inner_text("h1").startswith("10 clusters")
+    assert not page.query_selector("[data-act=merge]")
