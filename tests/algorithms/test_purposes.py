@@ -6,6 +6,7 @@ from sklearn.datasets import make_circles, make_moons
 from sklearn.metrics import adjusted_rand_score
 
 from bigfkc.algorithms.catalogue import CORES
+from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.protocol import Hints
 from tests.algorithms.cases import PLAIN, fit, groups, score, sq
@@ -23,9 +24,9 @@ def hints_about(y, name, count):
     return Hints(pairs[together], pairs[~together])
 
 
-@pytest.mark.parametrize("name", ["kfcm", "fsc"])
-def test_graphs_follow_rings(name):
-    assert score(CORES[name](), *RINGS) == 1
+@pytest.mark.parametrize("core", [GraphFCM, CORES["fsc"]])
+def test_graphs_follow_rings(core):
+    assert score(core(), *RINGS) == 1
     assert score(PLAIN, *RINGS) < 0.3
 
 

@@ -157,7 +157,8 @@ def test_sparse_genes_and_annotations_describe_an_embedding(tmp_path, rng, form)
     assert_allclose(clusters[0]["traits"][0]["share_elsewhere"], np.mean(counts[y != 0, 0] > 0))
     example = clusters[1]["typical"][0]
     assert set(example) == {"row", *(trait["column"] for trait in clusters[1]["traits"])}
-    assert example["g1000"] == counts[example["row"], 1000]
+    own = counts[example["row"]]
+    assert example["g1000"] == pytest.approx(np.log1p(1e4 * own[1000] / own.sum()))
     assert first(by_class(result, y, using="batch,obs_names", input=given), "value") == ["7", "8", "9"]
     assert first(by_class(result, y, using="g2000", input=given), "direction") == ["low", "low", "high"]
 

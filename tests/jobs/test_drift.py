@@ -98,7 +98,8 @@ def test_the_silhouette_is_that_of_the_new_rows(fitted, tmp_path):
     frame = table(500, 1)[0] + 4 * np.random.default_rng(0).standard_normal((500, 4))
     blurred = bigfkc.predict(fitted, frame, tmp_path).report["indices"]
     assert blurred["fuzzy_silhouette"] < fitted.report["indices"]["fuzzy_silhouette"] - 0.3
-    assert blurred["xie_beni"] > 2 * fitted.report["indices"]["xie_beni"]
+    before = fitted.report["indices"]["xie_beni"]
+    assert blurred["xie_beni"] is None if fitted.report["levels"] else blurred["xie_beni"] > 2 * before
 
 
 def test_a_mixed_table_drifts_in_its_own_names(tmp_path):

@@ -13,10 +13,10 @@ import numpy as np
 from bigfkc.algorithms.graph.landmarks import Landmarks, Placement
 from bigfkc.algorithms.graph.model import LandmarkModel
 from bigfkc.cluster_tree import ClusterTree
-from bigfkc.model import Answer, KernelModel, Model
+from bigfkc.model import Answer, Model
 from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.memberships import memberships
-from bigfkc.values import Array, migration
+from bigfkc.values import Array, migration, registered
 
 _MOST_TOLD_APART, _NEAR = 32, 6
 _TILE_VALUES = 2**20
@@ -121,8 +121,7 @@ def _model(kernel: Any, centres: Distances, cell_layout: Array | None, **fields:
 
 @migration("kernel-model")
 def _kernel_model(kernel: Any, centres: Any, **fields: Any) -> Model:
-    return (
-        replace(centres, **fields)
-        if isinstance(centres, Distances)
-        else KernelModel(kernel, centres, **fields)
-    )
+    if isinstance(centres, Distances):
+        return replace(centres, **fields)
+    build: Any = registered("kernel-model")
+    return build(kernel, centres, **fields)
