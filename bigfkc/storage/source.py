@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from bigfkc.storage.formats.arrays.stored import StoredArray
     from bigfkc.storage.places.location import Location
-    from bigfkc.storage.row_codes import RowCodes
 
 MIB = 2**20
 ROW_NAMES = "obs_names"  # in a result, and among the named columns
@@ -56,7 +55,7 @@ class Batches:
     column: str
     levels: tuple[str, ...]
     sizes: Array  # in rows
-    codes: "RowCodes | None"  # on the driver alone
+    codes: Any  # `RowCodes` on the driver, and None on the workers
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"codes": None}

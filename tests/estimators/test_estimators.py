@@ -38,7 +38,7 @@ def test_the_defaults_and_the_answers_are_the_command_lines(tmp_path):
     estimator, result = FuzzyKernelClustering(4).fit(x), bigfkc.cluster(x, tmp_path / "out", 4)
     assert_array_equal(estimator.labels_, result.labels[:])
     assert_array_equal(estimator.predict_proba(x), result.memberships[:])
-    assert_allclose(-estimator.score(x), result.report["indices"]["objective"])
+    assert_allclose(-estimator.score(x), result.statistics.objective)
 
 
 def test_the_linear_kernel_gives_euclidean_distances_to_the_centres():

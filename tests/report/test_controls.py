@@ -158,7 +158,9 @@ def test_a_finger_taps_pinches_and_moves_the_map(visit, topics):
     page.wait_for_function("() => views[0].y < 0.45")
     assert page.evaluate("scrollY") == scrolled
     page.tap("#points [data-zoom='0']")
-    swipe(*([(0, down)] for down in (0, 40, 80)))
+    # The browser learns only with the next frame that touches may scroll again.
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    swipe(*([(0, down)] for down in (0, 20, 40, 60, 80)))
     page.wait_for_function("before => scrollY < before", arg=scrolled)
 
 

@@ -85,12 +85,11 @@ class Ensemble:
             or has_valley(data, self.members[0])
         ):
             return True
-        # One number's score is noisy, so those from the best to its double are compared.
-        top, end = int(self._discounted(scores).argmax()), min(len(scores), len(self._by_chance))
-        best = max(min(top, end // 2), 2)
-        ours, chance = (curve[best : min(2 * best + 3, end)].sum() for curve in (scores, self._by_chance))
-        excess = tuning.LEAST_EXCESS + 4 / len(data) ** 0.5
-        return bool(_without_faint(scores)[max(top - 2, 0) : top + 1].any() and ours > excess * chance)
+        top = int(self._discounted(scores).argmax())
+        excess = _onwards(scores, top) > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * _onwards(
+            self._by_chance, top
+        )
+        return bool(excess and _without_faint(scores)[max(top - 2, 0) : top + 1].any())
 
     def _discounted(self, scores: Array) -> Array:
         """By half for clusters of a few points; in weak structure, of as many as a point has neighbours."""
@@ -109,6 +108,12 @@ class Ensemble:
         graph = replace(NeighbourGraph.of(points, name, rng, self.request.stages), thin=self.graph.thin)
         anything = replace(self.request, fewest=1, least_share=0.0)
         return Ensemble.of(graph, tuning.REFERENCE_MEMBERS, anything, name, self.seed + 1).scores()
+
+
+def _onwards(scores: Array, k: int) -> float:
+    """One number's score is noisy, so this is their mean from k to its double, or over their last half."""
+    k = max(min(k, len(scores) // 2), 2)
+    return float(np.mean(scores[k : 2 * k + 3])) if k < len(scores) else 0.0
 
 
 def _without_faint(scores: Array) -> Array:

@@ -52,6 +52,7 @@ def extended(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Generator)
     count = Choice("landmarks", len(landmarks), f"{n_added:,} of them came with updates")
     stale = ("landmarks", "n_clusters") if model.n_clusters > k else ("landmarks",)
     notes = replace(model.notes, choices=(*(c for c in model.notes.choices if c.name not in stale), count))
+    model = model.following(arrivals.remembered, arrivals.remembered_labels)
     return replace(model, landmarks=landmarks, n_added=n_added, notes=notes)
 
 

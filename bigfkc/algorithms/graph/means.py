@@ -15,12 +15,13 @@ from bigfkc.neighbours.lists import Lists, among_few
 from bigfkc.numerics.centring import FARTHEST, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.groups import indicator
+from bigfkc.numerics.groups import group_means, indicator
 from bigfkc.numerics.lanes import WIDTH, aligned_tile, fma, in_place, load, splat, total
 from bigfkc.values import Array, Value
 
 N_NEAR_MEANS = 5
 _TILE_VALUES, _JUDGED_VALUES = 2**20, 2**22
+_SIGNIFICANT = 4.0  # times the variance of a mean
 _NEGLIGIBLE = 8.0  # a log ratio of likelihoods
 
 
@@ -85,6 +86,21 @@ class Means(Value, name="graph-means"):
             log_priors=np.r_[self.log_priors, self.log_priors.min()].astype(np.float32),
             fit=np.pad(self.fit, (0, 1)),
         )
+
+    def following(self, rows: Coreset, labels: Array) -> Self:
+        """Each mean moves to that of its cluster's rows, as far as the gap is more than their noise."""
+        present, own = np.unique(labels, return_inverse=True)
+        points, shares = (
+            self.projection.framed(rows.points),
+            rows.weights / np.bincount(own, rows.weights)[own],
+        )
+        means = group_means(points, shares, own)
+        concentration, gaps = np.bincount(own, shares**2), means - self.centres[present]
+        noise = np.bincount(own, shares * sq_norms(points - means[own])) * concentration
+        moved = np.maximum(1 - _SIGNIFICANT * noise / (sq_norms(gaps) + 1e-30), 0) * (concentration < 0.2)
+        centres = self.centres.copy()
+        centres[present] += moved[:, None] * gaps
+        return replace(self, centres=centres)
 
     @cached_property
     def _search(self) -> Lists:

@@ -13,6 +13,7 @@ from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Pla
 from bigfkc.algorithms.graph.means import N_NEAR_MEANS, Means
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.model import LEAVES, Answer, Model, Output, Trust
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array
 
@@ -56,6 +57,10 @@ class LandmarkModel(Model):
     def with_cluster(self, tree: ClusterTree, rows: Array) -> Self:
         """With the last leaf of this tree as a further cluster of these rows, as yet without landmarks."""
 
+    def following(self, rows: Coreset, labels: Array) -> Self:
+        """With whatever it knows beside the landmarks brought up to date with these labelled rows."""
+        return self
+
     def leaves(self, placement: Placement, labels: Array) -> dict[str, Array]:
         leaves, landmarks = np.empty(len(labels), np.int32), self.landmarks
         tables = landmarks.leaves, landmarks.votes, self.cluster_tree.labels.astype(np.int32, copy=False)
@@ -88,6 +93,9 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
         judged = self.judged and replace(self.judged, stability=np.r_[self.judged.stability, np.nan])
         means = self.means.with_one_more(self.landmarks.projection, rows)
         return replace(self, cluster_tree=tree, means=means, judged=judged)
+
+    def following(self, rows: Coreset, labels: Array) -> Self:
+        return replace(self, means=self.means.following(rows, labels))
 
     def _answer(self, rows: Array, *, listing: bool) -> Answer:
         placement, means, k = self.landmarks.locate(rows), self.means, len(self.means.centres)

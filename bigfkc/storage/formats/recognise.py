@@ -40,12 +40,16 @@ class Found:
 
 
 def recognise(location: Location) -> Found:
+    # A bucket that may not be listed refuses a key that is absent, so no metadata is sought below a file.
+    named = location.url.lower().endswith(tuple(itertools.chain(*SUFFIXES.values())))
+    if not named and _is_zarr(location):
+        return Found("zarr", location)
     first = next(location.entries(), None)
     if first is not None and not first.key:
         if not first.size:
             raise InputError(f"{location} is empty: it has 0 bytes. Copy or write it again.")
         return Found(_file_format(location), location, (location,))
-    if any(location.get(name) is not None for name in ZARR_METADATA):
+    if named and _is_zarr(location):
         return Found("zarr", location)
     if first is not None:
         keys = [entry.key for entry in location.entries() if entry.size or _is_named_parquet(entry.key)]
@@ -93,6 +97,10 @@ def _file_format(location: Location) -> str:
     raise InputError(
         f"The format of {location} is not known. {FORMATS} A text table must end in .csv or .tsv."
     )
+
+
+def _is_zarr(location: Location) -> bool:
+    return any(location.get(name) is not None for name in ZARR_METADATA)
 
 
 def _is_named_parquet(name: str) -> bool:

@@ -45,20 +45,14 @@ def test_rings_in_many_dimensions_of_noise_are_not_cut_into_arcs(rng):
     assert adjusted_rand_score(ring, labels_of(fit(points), points)) > 0.99
 
 
-def test_a_continuum_of_mixtures_is_cut_in_about_the_same_places_whatever_the_draw():
-    def mixtures(rng):
-        along = rng.uniform(0, 1, 2000)
-        bands = np.linspace(0, 1, 30)
-        spectra = np.exp(-((along[:, None] - bands) ** 2) / 0.2)
-        return along, spectra + rng.normal(0, 0.04, spectra.shape)
-
-    borders = []
-    for seed in range(4):
-        along, spectra = mixtures(np.random.default_rng(seed))
-        labels = labels_of(fit(spectra, 3), spectra)
-        order = np.argsort([along[labels == j].mean() for j in range(3)])
-        borders.append(np.cumsum(np.bincount(labels)[order])[:2] / len(labels))
-    assert np.ptp(borders, axis=0).max() < 0.18  # one member's merges scatter by 0.25
+def test_a_continuum_of_mixtures_is_cut_into_stretches_that_are_not_called_clear(rng):
+    along = np.sort(rng.uniform(0, 1, 2000))
+    spectra = np.exp(-((along[:, None] - np.linspace(0, 1, 30)) ** 2) / 0.2) + rng.normal(0, 0.04, (2000, 30))
+    labels = labels_of(model := fit(spectra, 3), spectra)
+    ranks = np.argsort(np.argsort([along[labels == j].mean() for j in range(3)]))[labels]
+    assert np.mean(ranks == np.sort(ranks)) > 0.95
+    assert np.bincount(labels).min() > 300
+    assert model.trust.structure != "clear"
 
 
 def test_the_order_of_the_rows_leaves_no_trace(digits):
