@@ -8,7 +8,6 @@ from bigfkc.numerics.lanes import (
     aligned_tile,
     fma,
     greater,
-    in_lanes,
     in_place,
     least,
     lesser,
@@ -24,6 +23,7 @@ NOT_FOUND = np.float32(1e37)  # the squared distance of a rank that the searched
 _ABSENT, _TINY = 1e38, 1e-30
 _ROWS = 6  # at once: their sums fill the registers of AVX2
 _RUN = 16  # vectors of points, whose sums are gathered before they are sorted in
+_PIECE_VALUES = 2**18  # of the points, laid out at a time
 _PART_ROWS = 4096  # whose candidates stay in cache
 
 
@@ -49,22 +49,24 @@ class Lists:
         order = np.argsort(list_of, kind="stable")
         home, starts = list_of[order], np.r_[0, np.cumsum(room)]
         # Each list begins in a lane of its own, or the first lanes would take all of the short lists.
-        places = (np.arange(len(order)) - (np.cumsum(counts) - counts)[home] + 5 * home.astype(int)) % room[
-            home
-        ]
+        ranks = np.arange(len(order)) - (np.cumsum(counts) - counts)[home]
+        places = (ranks + 5 * home.astype(int)) % room[home]
         slots = starts[home] + places
         self._starts, self._place_bits = starts // WIDTH, int(room.max() - 1).bit_length()
         self._by_products = by_products
         self._numbers, self._offsets = np.zeros(room.sum(), np.int32), aligned_tile(room.sum() // WIDTH)
         self._numbers[slots], self._offsets[:] = order, _ABSENT
-        table, offsets = np.zeros((room.sum(), points.shape[1]), np.float32), 0.0
-        if by_products:
-            # |x - p|² = |x - c|² + q·(q + 2c) - 2 x·q with q = p - c, in which no two large squares cancel.
-            q = points[order] - centres[home]
-            table[slots], offsets = -2 * q, np.einsum("ij,ij->i", q, q + 2.0 * centres[home].astype(float))
-        else:
-            table[slots] = points[order]
-        self._offsets.reshape(-1)[slots], self._table = offsets, in_lanes(table)
+        self._table = aligned_tile(len(self._offsets) * points.shape[1])
+        blocks = self._table.reshape(len(self._offsets), points.shape[1], WIDTH)
+        for first in range(0, len(order), step := 1 + _PIECE_VALUES // points.shape[1]):
+            piece = slice(first, first + step)
+            values, offsets = points[order[piece]], 0.0
+            if by_products:
+                # |x - p|² = |x - c|² + q·(q + 2c) - 2 x·q with q = p - c, so no large squares cancel.
+                q = values - (own := centres[home[piece]])
+                values, offsets = -2 * q, np.einsum("ij,ij->i", q, q + 2.0 * own.astype(float))
+            block, lane = np.divmod(slots[piece], WIDTH)
+            blocks[block, :, lane], self._offsets[block, lane] = values, offsets
 
     def __call__(
         self, rows: Array, k: int, probes: Array | None = None, to_centres: Array | None = None
