@@ -16,7 +16,7 @@ from bigfkc.algorithms.graph.landmarks import N_VOTES
 from bigfkc.algorithms.graph.linkage import by_links
 from bigfkc.algorithms.loop import UpdateRule, iterate
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.groups import indicator
+from bigfkc.numerics.groups import indicator, without_gaps
 from bigfkc.numerics.largest import largest
 from bigfkc.numerics.memberships import masses, memberships
 from bigfkc.numerics.seeding import crisp
@@ -55,12 +55,10 @@ class Consensus:
 def consensus_of(labels: list[Array], weights: Array, least: float, fewest: int) -> Consensus:
     """It has as many clusters as the first member, less any above `fewest` that would weigh under `least`."""
     k, table = int(labels[0].max()) + 1, np.stack(labels, axis=1).astype(np.int16)
-    _, first, alike = np.unique(
-        table.view(f"V{2 * len(labels)}").ravel(), return_index=True, return_inverse=True
-    )
-    features = sparse.hstack([indicator(own[first]) for own in labels], format="csr") / np.float32(
-        len(labels) ** 0.5
-    )
+    keys = table.view(f"V{2 * len(labels)}").ravel()
+    _, first, alike = np.unique(keys, return_index=True, return_inverse=True)
+    one_hot = sparse.hstack([indicator(own[first]) for own in labels], format="csr")
+    features = one_hot / np.float32(len(labels) ** 0.5)
     kernel = CoAssociation(features, np.bincount(alike, weights))
 
     # The heaviest points settle the centres. The heaviest of each of the first member's clusters lead.
@@ -69,12 +67,12 @@ def consensus_of(labels: list[Array], weights: Array, least: float, fewest: int)
     order = np.r_[order[leading], np.delete(order, leading)]
     centres, history = _centres(kernel[order[: max(1200, 2 * k)]], k, least, fewest)
     step = max(1, _MOST_MEMBERSHIPS // k)
-    votes = sparse.vstack(
-        [_votes(kernel[at : at + step], centres) for at in range(0, len(first), step)], "csr"
-    )
+    parts = (kernel[at : at + step] for at in range(0, len(first), step))
+    votes = sparse.vstack([_votes(part, centres) for part in parts], "csr")
     found = np.asarray(votes.argmax(axis=1))
     if len(np.unique(found)) < centres.shape[1]:  # two centres met, so the members agree on next to nothing
-        votes, found = indicator(labels[0][first]), labels[0][first]
+        found = without_gaps(labels[0][first])  # micro-clusters that coincide leave a cluster without points
+        votes = indicator(found)
     stability = np.mean([_best_jaccard(found, own[first], kernel.weights) for own in labels], axis=0)
     return Consensus(votes[alike], stability, history)
 
@@ -103,9 +101,8 @@ def strongest(u: Array) -> sparse.csr_array:
     """Each row's few largest values, as shares of their sum."""
     shares, clusters = largest(np.ascontiguousarray(u, np.float32), min(N_VOTES, u.shape[1]))
     shares /= shares.sum(axis=1, keepdims=True)
-    votes = sparse.csr_array(
-        (shares.ravel(), clusters.ravel(), np.arange(0, shares.size + 1, shares.shape[1])), u.shape
-    )
+    starts = np.arange(0, shares.size + 1, shares.shape[1])
+    votes = sparse.csr_array((shares.ravel(), clusters.ravel(), starts), u.shape)
     votes.eliminate_zeros()
     return votes
 

@@ -42,6 +42,12 @@ def fitted_model(data: Coreset, known: Array, request: Request, rng: np.random.G
         request = replace(request, name="stepped ")
         projection, points, _ = projected(data, known, True, rng, request.stages)
         found = clusters_of(points, request, rng)
+    if (k := found.partition.n_clusters) < request.fewest:
+        doubt = (
+            f"Only {k} of the {request.fewest} clusters could be told apart, since some rows differ by no "
+            "more than rounding. Lower -k."
+        )
+        found = replace(found, notes=found.notes + Notes(warnings=(doubt,)))
     return model_of(found, data.points, projection, None, request, rng)
 
 
@@ -70,8 +76,7 @@ def _steered(
         trust = Trust(stability, trust.structure)
     choices = [choice for choice in found.notes.choices if choice.name in ("graph", "graph points")]
     if not request.told:
-        choices.append(
-            Choice("n_clusters", k, f"{k - n_further} known, and {n_further} that hold no known row")
-        )
+        reason = f"{k - n_further} known, and {n_further} that hold no known row"
+        choices.append(Choice("n_clusters", k, reason))
     partition = Partition.of(points, graph, votes, leaf_of, unsteered.leaf_layout)
     return Found(partition, trust, found.scores, Notes(tuple(choices), history=found.notes.history))

@@ -14,7 +14,7 @@ from bigfkc.algorithms.graph.points import Points
 from bigfkc.neighbours.lists import Lists
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import unit_rows
-from bigfkc.numerics.groups import indicator
+from bigfkc.numerics.groups import indicator, without_gaps
 from bigfkc.values import Array
 
 _NEAR = 5  # points; a group of fewer has no spacing of its own
@@ -68,10 +68,9 @@ class Partition:
     def doubted_by(self, others: list[Array]) -> Self:
         """With part of each vote shared among the clusters that these other labels join. Labels stay."""
         own = indicator(self.labels, self.data.weights).T
-        tables = [(own @ indicator(labels)).toarray() for labels in others]
-        joining = np.mean(
-            [both / both.sum(axis=1)[:, None] @ (both / both.sum(axis=0)).T for both in tables], 0
-        )
+        tables = [(own @ indicator(without_gaps(labels))).toarray() for labels in others]
+        joins = [both / both.sum(axis=1)[:, None] @ (both / both.sum(axis=0)).T for both in tables]
+        joining = np.mean(joins, axis=0)
         moves = strongest(tuning.MERGING_SAY * joining + (1 - tuning.MERGING_SAY) * np.eye(len(joining)))
         shared = replace(self, votes=self.votes @ moves)
         return self._where(shared.labels == self.labels, shared)

@@ -102,3 +102,9 @@ def test_one_hot_flags_that_the_clusters_restate_are_named(tmp_path, rng):
     )
     assert any("soil_0, soil_1" in warning for warning in restated)
     assert not sound
+
+
+def test_a_warning_says_when_rounding_leaves_fewer_clusters_than_were_asked_for(tmp_path):
+    rows = default_rng(0).normal(size=(4, 2))
+    result = bigfkc.cluster(np.r_[rows, rows + 1e-12], tmp_path / "result", 6)
+    assert any("Only 4 of the 6 clusters" in warning for warning in result.report["warnings"])
