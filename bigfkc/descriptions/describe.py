@@ -74,11 +74,8 @@ def describe(
 
 def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any]]:
     evidence, area = found.evidence, pixel_area(found.stored)
-    sizes, traits, has_certainty = (
-        evidence.sizes(level),
-        evidence.traits(level),
-        evidence.levels.has_certainty(level),
-    )
+    sizes, traits = evidence.sizes(level), evidence.traits(level)
+    has_certainty = evidence.levels.has_certainty(level)
     for trait in (trait for own in traits for trait in own):
         (trait["label"],) = feature_labels([trait["column"]], on_grid=len(found.stored.labels.shape) > 1)
     # Given names and stabilities are those of the result's own clusters, and of no other level's.

@@ -154,11 +154,8 @@ def _pooled(states: Array, mask: Array, mode: str) -> Array:
 
 @lru_cache(maxsize=1)
 def _load(name: str, revision: str, most_tokens: int) -> tuple[Any, Any]:
-    runtime, tokenizers, folder = (
-        optional("onnxruntime", "text"),
-        optional("tokenizers", "text"),
-        _folder(name, revision),
-    )
+    runtime, tokenizers = optional("onnxruntime", "text"), optional("tokenizers", "text")
+    folder = _folder(name, revision)
     options = runtime.SessionOptions()
     # Pieces run in parallel, and one thread for each gives the same bits on any number of workers.
     options.intra_op_num_threads = options.inter_op_num_threads = 1

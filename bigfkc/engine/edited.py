@@ -186,10 +186,8 @@ class Edited(Model, name="edited"):
 
         For other rows than its own, a split cluster's membership goes to its first part.
         """
-        new, places = (
-            np.where(listed == before[:, None], labels[:, None], self.targets[listed]),
-            listed.shape[1],
-        )
+        new = np.where(listed == before[:, None], labels[:, None], self.targets[listed])
+        places = listed.shape[1]
         same = (new[:, :, None] == new[:, None]) & (new >= 0)[:, None]
         holds = (same * (1 + (new == listed))[:, None]).argmax(axis=2) == np.arange(places)
         holds &= new >= 0

@@ -203,10 +203,8 @@ class Fitted(Value, name="fitted"):
         """Each cluster's mean under the masses w u^m, in the input's units. A ring's lies in its hole."""
         if (own := self.model.centre_points) is not None:
             return self.preparation.undone(own)
-        sums, totals = (
-            np.zeros((self.n_clusters, self.summary.points.shape[1])),
-            np.zeros((self.n_clusters, 1)),
-        )
+        sums = np.zeros((self.n_clusters, self.summary.points.shape[1]))
+        totals = np.zeros((self.n_clusters, 1))
         for first in range(0, len(self.summary), 4096):
             part = self.summary[first : first + 4096]
             mass = (part.weights[:, None] * self.model.memberships(part.points) ** self.m).T

@@ -109,9 +109,9 @@ class Labeller:
 
     def completed(self, statistics: Statistics) -> Statistics:
         """Those of the whole result, from the sum of the blocks'."""
-        return (
-            replace(statistics, levels=self.levels) if isinstance(statistics, BatchStatistics) else statistics
-        )
+        if isinstance(statistics, BatchStatistics):
+            return replace(statistics, levels=self.levels)
+        return statistics
 
     def _answer(self, tile: Usable, wanted: set[str]) -> Answer:
         """With the outlier scores among its outputs."""
@@ -154,9 +154,8 @@ class Labeller:
         if LEAVES.name in wanted and (tree := self.model.tree):
             values[LEAVES.name] = tree.within(values[LEAVES.name], labels)
         if self.top:
-            kept, clusters = largest(
-                np.ascontiguousarray(u, np.float32), min(self.top, self.model.n_clusters)
-            )
+            count = min(self.top, self.model.n_clusters)
+            kept, clusters = largest(np.ascontiguousarray(u, np.float32), count)
             own = wanted & {output.name for output in self.model.outputs if output.per_cluster}
             values |= {name: np.take_along_axis(values[name], clusters, axis=1) for name in own}
             if answer.listed is not None:
@@ -238,9 +237,8 @@ def _label(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labe
 def _label_together(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labelled:
     """Where statistics would outweigh a block, a task's blocks share those in its last marker."""
     (labeller, arrays), (*others, last) = context, block_range.indices
-    if all(arrays.verified(index) == last + 1 for index in others) and isinstance(
-        statistics := arrays.verified(last), Statistics
-    ):
+    others_whole = all(arrays.verified(index) == last + 1 for index in others)
+    if others_whole and isinstance(statistics := arrays.verified(last), Statistics):
         return Labelled(statistics, reused=len(others) + 1)
     statistics = None
     for index, rows in block_range:

@@ -30,9 +30,8 @@ class _Column:
 
     @classmethod
     def of(cls, name: str, coordinates: Array) -> Self:
-        values = coordinates @ np.sqrt(
-            np.arange(1, coordinates.shape[1] + 1)
-        )  # tells a category's levels apart
+        # A different factor for each coordinate tells a category's levels apart.
+        values = coordinates @ np.sqrt(np.arange(1, coordinates.shape[1] + 1))
         levels, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
         if len(levels) > _MOST_LEVELS:  # a heap gets a bin of its own
             edges = np.unique(np.quantile(values, np.linspace(0, 1, _BINS + 1), method="lower"))

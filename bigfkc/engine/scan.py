@@ -160,10 +160,8 @@ class Scan:
         return rows if (np.diff(rows.numbers) > 0).all() else rows[np.argsort(rows.numbers)]
 
     def _wave(self, first: int, width: int, ration: int | None) -> list[BlockRange]:
-        span, stop = (
-            self.span,
-            min(first + min(width * self.span, ration or len(self.blocks)), len(self.blocks)),
-        )
+        span = self.span
+        stop = min(first + min(width * span, ration or len(self.blocks)), len(self.blocks))
         if ration:  # shorter tasks, so that a short wave still fills the workers
             lanes = min(width, max(self.executor.slots, 2 * WAVE_TASKS))
             span = math.ceil((stop - first) / (lanes * math.ceil((stop - first) / (lanes * span))))

@@ -72,9 +72,8 @@ def _reseated(
     fullest = np.argsort(-sizes, kind="stable")[: len(starved)]
     first, second = choices.listed[a_row[fullest], :2].T
     centres, offsets = codebook.centres.copy(), codebook.offsets.copy()
-    centres[starved] = centres[fullest] + _BESIDE * (
-        centres[np.where(first == fullest, second, first)] - centres[fullest]
-    )
+    beside = np.where(first == fullest, second, first)
+    centres[starved] = centres[fullest] + _BESIDE * (centres[beside] - centres[fullest])
     offsets[starved] = offsets[fullest]
     choices = replace(choices, d2=np.where(np.isin(choices.listed, starved), np.float32(np.inf), choices.d2))
     return codebook.with_offsets(offsets).moved(centres, Stages()), choices

@@ -85,9 +85,8 @@ class Codebook(Value, name="codebook"):
         (others, search), wide, count = self._index, self.wide, min(count, len(self))
         found = np.full((len(rows), count), -1, np.int32)
         if search:
-            near, rough = search(
-                np.pad(rows, ((0, 0), (0, 1))) if len(wide) else rows, min(count, len(others))
-            )
+            lifted = np.pad(rows, ((0, 0), (0, 1))) if len(wide) else rows
+            near, rough = search(lifted, min(count, len(others)))
             found[:, : near.shape[1]] = np.where(rough < NOT_FOUND, others[near], -1)
         d2 = _ranked(rows, self.centres, self.offsets, wide, found)
         if len(short := np.flatnonzero(found[:, -1] < 0)):  # their lists hold too few, so any others will do

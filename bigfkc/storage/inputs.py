@@ -102,10 +102,8 @@ def _open(data: Any, selection: Selection) -> Source:
         return scene_source(found, selection)
     container = open_container(found)
     if found.format == "zarr" and not isinstance(container, Tree) and (image := image_above(found.location)):
-        container, selection = (
-            _zarr_node(open_node(image), image),
-            replace(selection, array=found.location.url[len(image.url) :]),
-        )
+        container = _zarr_node(open_node(image), image)
+        selection = replace(selection, array=found.location.url[len(image.url) :])
     source = _container_source(container, selection)
     # The whole store, not only the arrays in use: a result must not be written among its other members.
     locations = tuple(dict.fromkeys([found.location, *source.layout.locations]))

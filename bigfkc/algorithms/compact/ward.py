@@ -44,11 +44,8 @@ def tree_of(codebook: Codebook, weights: Array) -> ClusterTree:
     centres, k = codebook.centres, len(codebook)
     list_of = codebook.lists.list_of if k > MOST_MERGED else np.zeros(k, np.intp)
     weights = np.maximum(weights / weights.max(), 1e-10)
-    cells, cell_of = (
-        cells_within(list_of, centres, MOST_MERGED, np.random.default_rng(0)),
-        np.empty(k, np.intp),
-    )
-    pairs, costs = [], []
+    cells = cells_within(list_of, centres, MOST_MERGED, np.random.default_rng(0))
+    cell_of, pairs, costs = np.empty(k, np.intp), [], []
     for number, own in enumerate(cells):
         cell_of[own], (joined, cost) = number, merges(centres[own], weights[own])
         pairs.append(own[joined])

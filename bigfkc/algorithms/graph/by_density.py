@@ -70,9 +70,8 @@ def _weakened_edges(sample: Coreset, centres: Coreset, view: View) -> tuple[spar
     prominence = density / density[peers].max(axis=1)
     strength = np.sqrt(density**view.density_power * prominence**view.prominence_power)
     # A pile of equal rows is dense however empty its surroundings are.
-    scaling = sparse.diags_array(
-        np.clip(np.maximum(strength, np.minimum(piled / centres.weights, 1)), 1e-4, 1e4)
-    )
+    strength = np.maximum(strength, np.minimum(piled / centres.weights, 1))
+    scaling = sparse.diags_array(np.clip(strength, 1e-4, 1e4))
     weakened = sparse.csr_array(scaling @ edges @ scaling)
     volume = edges.sum(axis=1) ** (1 - view.volume_power) * weakened.sum(axis=1) ** view.volume_power
     return weakened, volume + 1e-12 * volume.mean()

@@ -18,9 +18,8 @@ def compact_clusters(data: Coreset, k: int, rng: np.random.Generator) -> Array:
         own = np.arange(len(means))
         other = np.where(nearest[:, 0] == own, nearest[:, 1], nearest[:, 0])
         joined, free = own.copy(), np.ones(len(means), bool)
-        for a in np.argsort(d2[:, 1] / (1 / mass + 1 / mass[other]), kind="stable")[
-            : -(-surplus // 2)
-        ].tolist():
+        cheapest = np.argsort(d2[:, 1] / (1 / mass + 1 / mass[other]), kind="stable")
+        for a in cheapest[: -(-surplus // 2)].tolist():
             if free[a] and free[other[a]]:
                 joined[a], free[[a, other[a]]] = other[a], False
         labels = without_gaps(joined)[labels]

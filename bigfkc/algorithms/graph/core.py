@@ -71,9 +71,8 @@ class GraphFCM(KFCM):
     def refined(self, model: Model, sums: Array) -> Model:
         """The graph is the sample's, but the clusters' means become those of all the rows."""
         assert isinstance(model, ConsensusModel)
-        means = np.where(
-            sums[:, -1:] > 0, sums[:, :-1] / np.maximum(sums[:, -1:], 1e-300), model.means.centres
-        )
+        totals = sums[:, -1:]
+        means = np.where(totals > 0, sums[:, :-1] / np.maximum(totals, 1e-300), model.means.centres)
         return replace(model, means=replace(model.means, centres=means.astype(np.float32)))
 
     def extends(self, model: Model) -> bool:

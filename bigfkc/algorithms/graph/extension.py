@@ -93,9 +93,8 @@ def _with_cluster(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Gener
         places = group_means(layout, np.ones(len(layout)), model.tree.labels)
         beside = places[sq_norms(means[:k] - means[k]).argmin()]
         layout = np.r_[layout, _free_place(layout, beside, rng)].astype(np.float32)
-    return replace(model, leaf_layout=layout).with_cluster(
-        grafted(model.tree, means, weights), rows.points[labels == k]
-    )
+    tree = grafted(model.tree, means, weights)
+    return replace(model, leaf_layout=layout).with_cluster(tree, rows.points[labels == k])
 
 
 def _means(landmarks: Landmarks, leaf_labels: Array, rows: Coreset, labels: Array, k: int) -> Array:
@@ -152,10 +151,8 @@ def _deserted(landmarks: Landmarks, cluster_of: Array, arrivals: Arrivals) -> Ar
         if len(live) <= 4 * _NEIGHBOURS or len(own) <= N_BLENDED:
             continue
         search = Neighbours(live)
-        spacing, (nearest, d2) = (
-            search(live, _NEIGHBOURS + 1)[1][:, -1],
-            search(landmarks.points[own], _NEIGHBOURS),
-        )
+        spacing = search(live, _NEIGHBOURS + 1)[1][:, -1]
+        nearest, d2 = search(landmarks.points[own], _NEIGHBOURS)
         # A cluster's thin parts are judged by their own spacing.
         usual = np.maximum(np.median(spacing[nearest], axis=1), np.quantile(spacing, 0.9))
         deserted[own] = d2[:, -1] > np.maximum(_DESERTED * usual, np.sort(d2[:, -1])[N_BLENDED])

@@ -21,9 +21,8 @@ def grafted(tree: ClusterTree, means: Array, weights: Array) -> ClusterTree:
         if step == len(tree.merges):
             break
         a, b = tree.labels[tree.merges[step]]
-        if _ward(gaps[host], weights[host], weight) <= _ward(
-            ((means[a] - means[b]) ** 2).sum(), *weights[[a, b]]
-        ):
+        next_cost = _ward(((means[a] - means[b]) ** 2).sum(), weights[a], weights[b])
+        if _ward(gaps[host], weights[host], weight) <= next_cost:
             break
         members, total = np.isin(group_of, group_of[[a, b]]), weights[a] + weights[b]
         means[members] = (weights[a] * means[a] + weights[b] * means[b]) / total

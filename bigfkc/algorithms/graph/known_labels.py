@@ -72,9 +72,8 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
     scaling = sparse.diags_array(graph.edges.sum(axis=1) ** -0.5)
     step = sparse.csr_array(tuning.SPREADING * scaling @ graph.edges @ scaling, dtype=np.float32)
     member, means = indicator(leaf_of), group_means(data.points, data.weights, leaf_of)
-    leaves = MicroClusters.of(
-        leaf_of, means, np.bincount(leaf_of), between_groups(graph.edges, leaf_of), None, None
-    )
+    between = between_groups(graph.edges, leaf_of)
+    leaves = MicroClusters.of(leaf_of, means, np.bincount(leaf_of), between, None, None)
     links = leaves.links().astype(np.float64)
     links[tuple(leaves.ends)] += 100 * leaves.strengths  # the faint links only serve where no edge leads
     degree = links.sum(axis=1)
@@ -89,16 +88,14 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
         for _ in range(tuning.SPREADING_STEPS):
             found = step @ found + start
         found[seeds.sum(axis=1) > 0] = 0
-        found /= (
-            np.sqrt(found.sum(axis=0)) + 1e-20
-        )  # a class whose labels lie in a dense spot would crowd others out
+        # A class whose labels lie in a dense spot would crowd others out.
+        found /= np.sqrt(found.sum(axis=0)) + 1e-20
         parts.append(_largest(found))
     near = sparse.hstack(parts, "csr")
     # Where next to nothing has arrived, it says little of which class is nearest.
     near = sparse.diags_array(1 / (near.sum(axis=1) + 0.1 * near.sum() / n + 1e-30)) @ near
-    return sparse.csr_array(
-        near + tuning.FAR_SPREADING * strongest(of_leaves / of_leaves.max(axis=1, keepdims=True))[leaf_of]
-    )
+    far = strongest(of_leaves / of_leaves.max(axis=1, keepdims=True))[leaf_of]
+    return sparse.csr_array(near + tuning.FAR_SPREADING * far)
 
 
 def _largest(values: Array) -> sparse.csr_array:

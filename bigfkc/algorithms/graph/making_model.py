@@ -46,7 +46,6 @@ def _projection_notes(projection: Projection) -> Notes:
         reason = "the others are flags or categories that are correlated with no other feature"
         choices.append(Choice("features used", len(projection.columns), reason))
     if projection.axes is not None:
-        choices.append(
-            Choice("principal axes", projection.axes.shape[1], f"rows have over {tuning.WIDEST} features")
-        )
+        reason = f"rows have over {tuning.WIDEST} features"
+        choices.append(Choice("principal axes", projection.axes.shape[1], reason))
     return Notes(tuple(choices))

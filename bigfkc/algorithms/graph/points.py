@@ -49,9 +49,8 @@ def projected(
     scatter, weights = np.bincount(place_of, data.weights * data.scatter) / totals, totals / totals.sum()
 
     projection = Projection.of(data.points, first, weights, columns, rng)
-    placed, left_out = zip(
-        *stages.map(lambda part: projection(data.points[part]), in_parts(first)), strict=True
-    )
+    parts = stages.map(lambda part: projection(data.points[part]), in_parts(first))
+    placed, left_out = zip(*parts, strict=True)
     unit = projection.frame.unit
     distinct = Coreset(np.concatenate(placed), weights, np.concatenate(left_out) + scatter / unit / unit)
     spread = distinct.points if steps_are_gaps else spread_over_steps(distinct, rng)

@@ -14,9 +14,8 @@ def without_clusters(data: Coreset, rng: np.random.Generator) -> Coreset:
     Skew and hard edges stay, since they are no clusters. A gap in one coordinate goes, since it is one.
     """
     n, few = min(len(data), _MOST_POINTS), data[: 4 * _MOST_POINTS]
-    points = (
-        few.points[draw(few.weights, 4 * n, rng)] if few.weights.max() > 2 * few.weights.min() else few.points
-    )
+    uneven = few.weights.max() > 2 * few.weights.min()
+    points = few.points[draw(few.weights, 4 * n, rng)] if uneven else few.points
     centred = points - points.mean(axis=0, dtype=np.float64)
     variances, axes = np.linalg.eigh(centred.T @ centred)
     deviations = np.sqrt(np.maximum(variances, 1e-12 * variances[-1] + 1e-300))

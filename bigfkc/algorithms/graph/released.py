@@ -58,10 +58,8 @@ class Distances(Model, name="landmark-distances"):
         step, parts = max(1, _TILE_VALUES // self.n_clusters), []
         whole = not self.truncated or self.n_clusters <= _MOST_TOLD_APART
         for first in range(0, len(self.landmarks), step):
-            leaves, votes = (
-                self.landmarks.leaves[first : first + step],
-                self.landmarks.votes[first : first + step],
-            )
+            tile = slice(first, first + step)
+            leaves, votes = self.landmarks.leaves[tile], self.landmarks.votes[tile]
             d2 = np.einsum("ij,ijk->ik", votes, self.of_leaves[leaves])
             parts.append((d2,) if whole else _nearest_few(d2))
         tables = list(map(np.concatenate, zip(*parts, strict=True)))

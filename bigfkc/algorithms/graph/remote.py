@@ -48,9 +48,8 @@ class RemoteGroups:
             both = f"{n_kept} remote, and {k} in the rest ({reason})"
             choices.append(Choice("n_clusters", k + n_kept, both if n_kept else reason))
             if not request.least_share:
-                choices.append(
-                    Choice("min_cluster_size", tuning.REMOTE_ROWS, "fewer remote rows are outliers")
-                )
+                reason = "fewer remote rows are outliers"
+                choices.append(Choice("min_cluster_size", tuning.REMOTE_ROWS, reason))
         if n_kept:
             reason = f"about {rows[:n_kept].sum():,.0f} rows lie far from the rest"
             choices.append(Choice("remote groups", n_kept, reason))

@@ -61,9 +61,8 @@ def _levels(closeness: Array, scores: Array) -> tuple[int, ...]:
 
     def add(candidates: list[int], most: int) -> None:
         for level in candidates:
-            if len(levels) < most and all(
-                max(level / other, other / level) >= _LEVEL_RATIO for other in levels
-            ):
+            apart = all(max(level / other, other / level) >= _LEVEL_RATIO for other in levels)
+            if apart and len(levels) < most:
                 levels.append(level)
 
     finer = [count for count in range(k + 1, len(scores) - 1) if scores[count] > scores.max() / 2]

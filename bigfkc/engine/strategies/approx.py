@@ -70,9 +70,8 @@ def _refined(scan: Scan, core: Refinable, preparation: Preparation, model: Model
         scan.checkpoints.save("refined", (done, model, change))
     notes = Notes((Choice("passes", done, f"the last moved memberships by {change:.1g} on average"),))
     if change >= TOLERANCE:
-        notes = replace(
-            notes, warnings=(f"approx had not converged after {done} passes. Raise --sample-size.",)
-        )
+        doubt = f"approx had not converged after {done} passes. Raise --sample-size."
+        notes = replace(notes, warnings=(doubt,))
     return model.noting(notes)
 
 

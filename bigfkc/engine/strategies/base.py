@@ -111,15 +111,15 @@ class Fitting:
         """The model was fitted on `points`. `rows` are raw ones, perhaps the same, for the outlier scores."""
         layout, whole_rows = self.scan.source.layout, learner.core.takes_dissimilarities
         if learner.pinned is not None:
-            model = model.noting(
-                Notes(warnings=tuple(self._doubts_of_hints(model, learner.hints, learner.pinned)))
-            )
+            doubts = self._doubts_of_hints(model, learner.hints, learner.pinned)
+            model = model.noting(Notes(warnings=tuple(doubts)))
         elif rows and not whole_rows:
             model = model.noting(Notes(warnings=tuple(restating_doubts(model, rows, preparation, layout))))
         kept, size = points, max(_KEPT_VALUES // points.points.shape[1], 4 * model.n_clusters)
         if rows is points and len(points) > size and not whole_rows:
             rng = keyed_rng(self.plan.seed, "kept rows")
             kept = thinned_by_cluster(points, labels_of(model, points.points), size, rng)[0]
+        outliers = OutlierScale.of(model, rows, self.plan.seed, dissimilarities=whole_rows) if rows else None
         return Fitted(
             preparation,
             model,
@@ -129,9 +129,7 @@ class Fitting:
             layout.feature_names,
             learner.hints,
             learner.pinned,
-            outliers=OutlierScale.of(model, rows, self.plan.seed, dissimilarities=whole_rows)
-            if rows
-            else None,
+            outliers=outliers,
             drawn_rows=None if rows is points else rows,
         )
 

@@ -101,9 +101,8 @@ def _seeded(fitting: Fitting, core: Quantising, framing: Framing) -> tuple[_Star
 def _converged(fitting: Fitting, how: Assigning) -> tuple[Codebook, Assignment, Notes]:
     codebook, errors = how.codebook, list[float]()
     while True:
-        last = assigned(
-            fitting.scan, f"iteration {len(errors) + 1}", replace(how, codebook=codebook.probing(_PROBES))
-        )
+        phase = f"iteration {len(errors) + 1}"
+        last = assigned(fitting.scan, phase, replace(how, codebook=codebook.probing(_PROBES)))
         codebook, gain = _moved(fitting.scan, codebook, last)
         last = replace(last, shifts=last.shifts[:, :0].copy())
         errors.append(float(last.errors.sum()) * how.unit_weight * how.framing.frame.unit**2)
@@ -143,9 +142,8 @@ def _balanced(fitting: Fitting, how: Assigning) -> tuple[Codebook, Assignment, N
             continue
         if not how.moving:
             fault = float(excess @ excess)
-            best = (
-                (fault, turn, codebook, last, excess.max()) if not best or fault < _BETTER * best[0] else best
-            )
+            if not best or fault < _BETTER * best[0]:
+                best = fault, turn, codebook, last, excess.max()
             if best[-1] <= _BALANCED or turn - best[1] >= _PATIENCE:
                 break
         # The listed rows must move as the true sizes demand, whatever share of a cluster they happen to be.

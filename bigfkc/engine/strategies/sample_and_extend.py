@@ -66,10 +66,8 @@ class SampleAndExtend(Strategy):
             raise InputError("A precomputed matrix must hold no missing value, and no row may weigh zero.")
         if not plan.prepares_first:
             preparation = fitting.preparation(Usable(rows.points, rows.weights, numbers))
-        late, hinted = (
-            Preparation() if plan.prepares_first else preparation,
-            fitting.hinted_learner(preparation),
-        )
+        late = Preparation() if plan.prepares_first else preparation
+        hinted = fitting.hinted_learner(preparation)
         # The rows of a square matrix must keep the columns' order, so hinted ones cannot lead.
         learner = replace(hinted, hints=fitting.hints, pinned=None) if whole_rows else hinted
 

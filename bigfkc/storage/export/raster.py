@@ -47,9 +47,8 @@ def write_geotiff(result: StoredResult, path: Path, *, overviews: bool, n_classe
                 for band, values in enumerate(result.read(box).values(), 1):
                     plane = np.moveaxis(values.reshape(box.shape), axes, (-2, -1))
                     plane = np.nan_to_num(plane.reshape(plane.shape[-2:]), nan=-1)
-                    raster.write(
-                        plane.astype(dtype), band, window=window
-                    )  # unsigned, -1 is the highest value
+                    # In an unsigned type, -1 is the highest value.
+                    raster.write(plane.astype(dtype), band, window=window)
             if overviews:
                 _add_overviews(raster, result)
         with rasterio.open(utf8_path(path), driver="GTiff") as written:

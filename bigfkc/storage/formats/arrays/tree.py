@@ -18,9 +18,7 @@ class Tree:
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # attributes by path; the root's is ""
     location: Location | None = None
     unreadable: dict[str, str] = field(default_factory=dict)  # why a member could not be opened, by path
-    images: dict[str, str] = field(
-        default_factory=dict
-    )  # each pyramid's finest level, by the path of its group
+    images: dict[str, str] = field(default_factory=dict)  # each pyramid's finest level, by its group's path
     aliases: dict[str, str] = field(default_factory=dict)  # what each of HDF5's links stands for
 
     def resolved(self, path: str) -> str:

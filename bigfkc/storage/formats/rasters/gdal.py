@@ -81,9 +81,8 @@ def _bucket_settings(location: Bucket) -> dict[str, Any]:
     unsigned = client_and_key(location.url)[0].store.config.get("skip_signature")
     if str(unsigned or environment.get(f"{service}_SKIP_SIGNATURE")).lower() in _YES:
         settings[f"{service.replace('GOOGLE', 'GS')}_NO_SIGN_REQUEST"] = True
-    if payer := environment.get(
-        "AWS_REQUEST_PAYER"
-    ):  # obstore takes a truth value; GDAL sends the word itself
+    # obstore takes a truth value, but GDAL sends the word itself.
+    if payer := environment.get("AWS_REQUEST_PAYER"):
         settings["AWS_REQUEST_PAYER"] = "requester" * (payer.lower() in (*_YES, "requester"))
     names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
     if endpoint := next(filter(None, map(environment.get, names)), None):

@@ -61,10 +61,8 @@ class RasterFile:
     @classmethod
     def at(cls, location: Location, nodata: float | None = None) -> Self:
         with opened(location) as raster:
-            bands, n_pages = (
-                list(_bands(raster, 0, 0, nodata)),
-                len(raster.subdatasets) * (raster.driver == "GTiff"),
-            )
+            bands = list(_bands(raster, 0, 0, nodata))
+            n_pages = len(raster.subdatasets) * (raster.driver == "GTiff")
             shape, transform, crs = raster.shape, raster.transform, raster.crs
             sources = tuple(dict.fromkeys(_sources(raster)))
             block, block_bytes = _block(raster)

@@ -78,9 +78,8 @@ def _column(name: str, head: Any) -> Column:
     if first.dtype.kind != "O" or (len(present) and isinstance(present[0], dict | bytes)):
         return Column(name, "other")
     numbers = [] if declared else [value for value in present if _is_number(value)]
-    if 2 * len(numbers) >= len(present) > 0 and not (
-        len(numbers) == len(present) == sum(map(_is_text, numbers))
-    ):
+    all_spelled_numbers = len(numbers) == len(present) == sum(map(_is_text, numbers))
+    if 2 * len(numbers) >= len(present) > 0 and not all_spelled_numbers:
         return Column(name, "number")  # so that a stray word is named, instead of costing the column
     return text_column(
         name, [text for text in map(str, present) if text.strip()], len(numbers), declared=declared

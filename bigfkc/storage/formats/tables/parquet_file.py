@@ -37,9 +37,7 @@ class ParquetFile:
     location: Location
     version: str
     bounds: Array  # the number in the whole table of each row group's first row, and of the row after
-    constants: dict[str, Any] = field(
-        default_factory=dict
-    )  # Arrow scalars, for columns that it does not store
+    constants: dict[str, Any] = field(default_factory=dict)  # Arrow scalars, for columns that it lacks
     written: dict[str, Any] = field(default_factory=dict)  # the text of those that its path gives
     stored_names: dict[str, str] | None = None  # of a table that has a schema of its own
     kept: Any = None  # an Arrow mask, if rows have been deleted

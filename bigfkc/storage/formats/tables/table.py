@@ -78,10 +78,8 @@ def _levels_at(table: Table, features: Sequence[Feature], rows: Array) -> dict[s
     levels: dict[str, list[str | None]] = {f.name: [] for f in features if f.kind == "category"}
     names = list(levels)
     for box, first in itertools.product(table.spans(rows), range(0, len(names), table.strip_columns)):
-        strip, wanted = (
-            names[first : first + table.strip_columns],
-            rows[(rows >= box.start[0]) & (rows < box.stop[0])],
-        )
+        strip = names[first : first + table.strip_columns]
+        wanted = rows[(rows >= box.start[0]) & (rows < box.stop[0])]
         with closing(table.scan(strip, MOST_TEXT_ROWS, box)) as batches:
             for start, batch in batches:
                 found = batch.take(wanted[(wanted >= start) & (wanted < start + len(batch))] - start)
