@@ -173,10 +173,5 @@ def publish(name: str, text: str, page: str = "performance.md") -> None:
     (DOCS / page).write_text(_between_marks(name).sub(lambda _: text, (DOCS / page).read_text()))
 
 
-def published_rows(name: str, page: str = "performance.md") -> list[list[str]]:
-    (text,) = _between_marks(name).findall((DOCS / page).read_text())
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:]]
-
-
 def _between_marks(name: str) -> re.Pattern[str]:
     return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.S)

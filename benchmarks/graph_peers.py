@@ -43,18 +43,9 @@ def hdbscan_labels(layout: np.ndarray) -> np.ndarray:
     return HDBSCAN(min_cluster_size=size, min_samples=min(size, 50)).fit_predict(layout)
 
 
-def leiden_labels(x: np.ndarray, k: int | None = None) -> np.ndarray:
-    """At resolution 1; or, told k, at the one of up to six resolutions that comes nearest to k clusters."""
+def leiden_labels(x: np.ndarray) -> np.ndarray:
     import igraph
     from sklearn.neighbors import kneighbors_graph
 
     edges = np.c_[kneighbors_graph(reduced(x), N_NEIGHBOURS).nonzero()]
-    graph, found = igraph.Graph(len(x), edges.tolist()).simplify(), []
-    low, high = np.log(1 / 100), np.log(100)
-    for _ in range(6 if k else 1):
-        middle = (low + high) / 2
-        found.append(graph.community_leiden("modularity", resolution=np.exp(middle)))
-        if k in (None, len(found[-1])):
-            break
-        low, high = (middle, high) if len(found[-1]) < k else (low, middle)
-    return np.array(min(found, key=lambda parts: abs(len(parts) - (k or 0))).membership)
+    return np.array(igraph.Graph(len(x), edges.tolist()).simplify().community_leiden("modularity").membership)

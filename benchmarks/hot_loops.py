@@ -9,10 +9,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import bigfkc
-from benchmarks.common import generated, ours, publish, scored, table
+from benchmarks.common import generated, ours, scored, table
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.reading import Usable
-from bigfkc.engine.strategies.coresets import leaf_size
 from bigfkc.kernels.classic import Gaussian
 from bigfkc.kernels.pairwise import Expansion
 from bigfkc.model import KernelModel
@@ -20,7 +19,6 @@ from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.gaussian import GaussianSums
-from bigfkc.storage.blocks import Blocks
 
 LANDMARKS, CLUSTERS, SIDE = 512, 10, 2048
 
@@ -64,7 +62,7 @@ def row_of(features: int) -> list[object]:
     # In turns, because a shared machine's speed drifts.
     turns = [(fastest(lambda: rbf(block), 3), sgemm_peak(1)) for _ in range(4)]
     seconds, peak = min(seconds for seconds, _ in turns), max(peak for _, peak in turns)
-    size = leaf_size(Blocks((n,), (n,)), CLUSTERS)
+    size = max(256, n // 256)  # as `sp` condenses a block
     return [
         features,
         f"{n / seconds / 1e6:.2f}",
@@ -88,12 +86,11 @@ def main() -> None:
         "graph, M rows/s",
         "Condensing, M rows/s",
     ]
-    publish("hot-loops", f"The sgemm peak of one core is {peak / 1e9:.0f} GFLOP/s.\n\n" + table(header, rows))
+    print(f"The sgemm peak of one core is {peak / 1e9:.0f} GFLOP/s.\n\n" + table(header, rows))
 
     with generated("blobs", 40_000_000, 32, CLUSTERS) as data:
         one, two = (scored(data, *ours(data, "--workers", workers))[0].seconds for workers in (1, 2))
-    publish(
-        "two-workers",
+    print(
         f"With the defaults on 40M × 32, one worker takes {one:.1f} s and two take {two:.1f} s: "
         f"{one / two:.2f} times as fast. Plain sgemm on two threads scales by {scaling:.2f}.\n",
     )

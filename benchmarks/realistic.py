@@ -8,19 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import zarr
-from matplotlib.figure import Figure
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 
-from benchmarks.common import DOCS, RealData, published_rows, scored, scratch
-from benchmarks.speed import DEFAULTS, EVOC, FAISS, LINEAR, NYSTROEM, OURS, UMAP, UNTOLD, command_of, compared
+from benchmarks.common import RealData, scored, scratch
+from benchmarks.speed import DEFAULTS, EVOC, FAISS, LINEAR, UMAP, UNTOLD, command_of, compared
 
 MOST_AXES = 64
-PANELS = {
-    "Digits, 8M × 32": "real-digits",
-    "Embeddings, 1M × 384": "real-embeddings",
-    "MNIST, 70,000 × 784": "real-mnist",
-}
 
 
 def labelled(folder: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -80,31 +74,13 @@ def digits(folder: Path) -> None:
     images, classes = labelled(folder, "mnist")
     components = PCA(32, random_state=0).fit_transform(images.astype(np.float32))
     with in_their_shape(components, classes, 30, 8_000_000) as data:
-        compared("real-digits", data, [DEFAULTS, UNTOLD, LINEAR, NYSTROEM, FAISS])
+        compared("real-digits", data, [UNTOLD, DEFAULTS, LINEAR, FAISS])
 
 
 def embeddings(folder: Path) -> None:
-    compile_peers(*(rows := labelled(folder, "clinc150")))
-    with in_their_shape(*rows, 1, 1_000_000) as data:
-        compared("real-embeddings", data, [DEFAULTS, UNTOLD, NYSTROEM, FAISS, EVOC, UMAP], "--top", 3)
-
-
-def draw() -> None:
-    """From the published tables, so that the picture agrees with them whichever were run."""
-    panels = {title: [row for row in published_rows(name) if row[3]] for title, name in PANELS.items()}
-    heights = [len(rows) + 1 for rows in panels.values()]
-    figure = Figure((8, 0.32 * sum(heights) + 0.5), layout="constrained")
-    every = figure.subplots(len(panels), height_ratios=heights)
-    for axes, (title, rows) in zip(every, panels.items(), strict=True):
-        names, seconds = [row[0] for row in rows], [float(row[1]) for row in rows]
-        bars = axes.barh(names, seconds, color=["#2f6fb3" if name in OURS else "#a9b2bd" for name in names])
-        axes.bar_label(bars, [f" {float(row[1]):.0f} s, NMI {float(row[3]):.2f}" for row in rows], fontsize=9)
-        axes.set(title=title, xticks=[], frame_on=False, xlim=(0, 1.35 * max(seconds, default=1)))
-        axes.tick_params(length=0)
-        axes.invert_yaxis()
-    figure.savefig(DOCS / "images/speed.png", dpi=110)
+    with in_their_shape(*labelled(folder, "clinc150"), 1, 2_000_000) as data:
+        compared("real-embeddings", data, [UNTOLD, DEFAULTS, FAISS], "--top", 3)
 
 
 if __name__ == "__main__":
     {"mnist": mnist, "digits": digits, "embeddings": embeddings}[sys.argv[1]](Path(sys.argv[2]))
-    draw()

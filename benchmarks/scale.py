@@ -43,9 +43,7 @@ def growth() -> None:
 
 def beyond_memory() -> None:
     with generated("blobs", 128_000_000, 64, 10) as data:
-        publish(
-            "scale-large", table(HEADER, [row_of("blobs", data), row_of("blobs", data, "--method", "spKFCM")])
-        )
+        publish("scale-large", table(HEADER, [row_of("blobs", data)]))
 
 
 def extremes() -> None:
@@ -53,7 +51,7 @@ def extremes() -> None:
         rows = [row_of("blobs", data)]
     with generated("blobs", 2_000_000, 32, 1000) as data:
         rows += [row_of("blobs", data, "--top", 3), row_of("blobs", data, "--top", 3, "--method", "rseKFCM")]
-    publish("scale-shapes", table(HEADER, rows))
+    print(table(HEADER, rows))
 
 
 if __name__ == "__main__":

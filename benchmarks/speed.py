@@ -64,7 +64,7 @@ def million() -> None:
     with generated("blobs", 1_000_000, 32, 10) as data:
         compared("speed-million", data, [DEFAULTS, LINEAR, FAISS, *WHOLE_DATA_PEERS])
     seconds = min(measured(*BIGFKC, "--help").seconds for _ in range(5))
-    publish("speed-help", f"`bigfkc --help` takes {seconds:.2f} s.\n")
+    print(f"`bigfkc --help` takes {seconds:.2f} s.")
 
 
 if __name__ == "__main__":

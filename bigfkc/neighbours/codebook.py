@@ -18,7 +18,7 @@ from bigfkc.values import Array, Value
 
 PROBES = 8  # lists that a row searches
 CANDIDATES = 8  # centres that a row is compared with exactly
-TABLE_COPIES = 7  # of the centres, at the peak of making the tables for their search
+TABLE_COPIES = 4  # of the centres, at the peak of making the tables for their search
 _ONE_LIST = 1000  # centres, up to which a row meets them all
 _FEWEST_WIDE, _MOST_WIDENING = 64, 2
 _NARROW, _WELL_SPACED = 16, 1e-2
