@@ -3,7 +3,7 @@
 Which lists a row searches depends on that row alone.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -24,6 +24,8 @@ class InvertedFile(Value, name="inverted-file"):
     centres: Array  # (n_lists, n_coordinates) float32
     list_of: Array  # (n_points,) uint16
     n_probes: int  # the lists that a row searches
+    # A list whose centre is this many times farther than the nearest, in squared distance, is not searched.
+    farthest: float = np.inf
 
     @classmethod
     def of(
@@ -42,20 +44,33 @@ class InvertedFile(Value, name="inverted-file"):
     def with_more(self, points: Array) -> Self:
         """Each further point joins the nearest list."""
         nearest = Lists(self.centres)(points, 1)[0][:, 0]
-        return type(self)(self.centres, np.r_[self.list_of, nearest].astype(np.uint16), self.n_probes)
+        return replace(self, list_of=np.r_[self.list_of, nearest].astype(np.uint16))
 
     def only(self, kept: Array, points: Array) -> Self:
         """For the points that the mask keeps. A list that is left all but empty would waste a probe."""
         counts = np.bincount(self.list_of[kept], minlength=len(self.centres))
         centres = self.centres[counts >= min(_FEWEST_KEPT, counts.max())]
         nearest = Lists(centres)(points[kept], 1)[0][:, 0]
-        return type(self)(centres, nearest.astype(np.uint16), min(self.n_probes, len(centres)))
+        return type(self)(centres, nearest.astype(np.uint16), min(self.n_probes, len(centres)), self.farthest)
 
     def over(self, points: Array, *, quick: bool = False) -> Search:
         """A quick search does half the arithmetic, but a row equal to a point is not quite at zero."""
         centres = among_few(self.centres) if quick else Lists(self.centres)
         lists = Lists(points, self.list_of, self.centres, by_products=quick)
-        return lambda rows, k: lists(rows, k, *centres(rows, self.n_probes))
+        limits = np.where(
+            np.bincount(self.list_of, minlength=len(self.centres)) < _FEWEST_KEPT, np.inf, self.farthest
+        )
+        limits = limits.astype(np.float32)
+
+        def search(rows: Array, k: int) -> tuple[Array, Array]:
+            probes, d2 = centres(rows, self.n_probes)
+            if self.farthest < np.inf:
+                limit = limits[probes[:, 0]] * (d2[:, 0] + np.float32(1e-30))
+                for rank in range(1, self.n_probes):
+                    probes[:, rank] |= -(d2[:, rank] > limit).view(np.int8)
+            return lists(rows, k, probes, d2)
+
+        return search
 
     def among(self, points: Array, k: int, stages: Stages) -> tuple[Array, Array]:
         """Each point's k nearest others. Where the lists hold too few, the last one found is repeated."""

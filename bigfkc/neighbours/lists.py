@@ -71,7 +71,10 @@ class Lists:
     def __call__(
         self, rows: Array, k: int, probes: Array | None = None, to_centres: Array | None = None
     ) -> tuple[Array, Array]:
-        """The numbers and squared distances of the k nearest in each row's `probes`, nearest first."""
+        """The numbers and squared distances of the k nearest in each row's `probes`, nearest first.
+
+        A probe of -1 is passed over.
+        """
         rows = np.ascontiguousarray(rows)
         if probes is None or to_centres is None:
             probes = np.zeros((len(rows), 1), np.int32)
@@ -130,14 +133,15 @@ def _by_list(probes: Array, ends: Array, visits: Array) -> None:
     """Sort the pairs of a row and its probe by their lists, so that every product is dense."""
     for row in range(len(probes)):
         for probe in range(probes.shape[1]):
-            ends[np.uintp(probes[row, probe] + 1)] += 1
+            ends[np.uintp(probes[row, probe] + 1)] += probes[row, probe] >= 0
     for home in range(1, len(ends)):
         ends[home] += ends[home - 1]
     for row in range(len(probes)):
         for probe in range(probes.shape[1]):
-            at = np.uintp(ends[np.uintp(probes[row, probe])])
-            visits[at, 0], visits[at, 1] = row, probe
-            ends[np.uintp(probes[row, probe])] += 1
+            if probes[row, probe] >= 0:
+                at = np.uintp(ends[np.uintp(probes[row, probe])])
+                visits[at, 0], visits[at, 1] = row, probe
+                ends[np.uintp(probes[row, probe])] += 1
 
 
 @in_place

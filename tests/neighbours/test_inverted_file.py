@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -68,3 +70,11 @@ def test_products_are_those_of_numpy_for_any_number_of_rows(dtype):
     assert_allclose(products, frame.precisely(rows) @ vectors.T, atol=1e-4)
     assert_allclose(lengths, (frame.precisely(rows) ** 2).sum(axis=1), rtol=1e-5)
     assert_array_equal(Products(frame, vectors)(rows[7:12])[0], products[7:12])
+
+
+def test_stopping_early_seldom_changes_the_nearest_point_and_fills_every_rank():
+    points, rows = curved(3000, 24), curved(2000, 24, seed=1)
+    lists = InvertedFile.of(points, 3, np.random.default_rng(0), Stages(), quick=True)
+    (all_three, _), (few, d2) = (replace(lists, farthest=f).over(points)(rows, 4) for f in (np.inf, 1.4))
+    assert 0.8 < np.mean(few[:, 0] == all_three[:, 0]) < 1
+    assert d2.max() < NOT_FOUND

@@ -1,5 +1,7 @@
 """The landmarks that carry a partition to new rows: every point, or fewer if there are many rows."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import sparse
 
@@ -18,6 +20,7 @@ MOST_LANDMARKS = 2**17
 _FEW_ROWS_PER_POINT = 4  # labelling so few costs little beside the fit
 _FEW_POINTS = 2000  # so few landmarks label any number of rows quickly
 _PROBES, _QUICK_PROBES = 8, 3
+_MANY_COORDINATES = 16  # in fewer, a row's neighbours often lie in a list whose centre is far
 
 
 def landmarks_for(
@@ -50,6 +53,8 @@ def landmarks_for(
     repeats = np.r_[np.arange(len(seeds)), np.flatnonzero(partition.piled[seeds]).repeat(N_BLENDED)][:cap]
     points, n_probes = points[repeats], _PROBES if are_points else _QUICK_PROBES
     lists = InvertedFile.of(points, n_probes, rng, request.stages, quick=not are_points)
+    if not are_points and points.shape[1] >= _MANY_COORDINATES:
+        lists = replace(lists, farthest=tuning.FARTHEST_LIST)
     reach = np.maximum(reach[repeats], 1e-30).astype(np.float32)
     landmarks = Landmarks(projection, points, reach, leaves[repeats], shares[repeats], lists, are_points)
     return landmarks, Choice("landmarks", len(points), reason)

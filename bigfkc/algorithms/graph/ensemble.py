@@ -51,8 +51,11 @@ class Ensemble:
         In a layout, a group of clusters lasts about as long as its clusters do, so strong structure in
         many points is divided more finely. And small clusters recur just because the members share a graph.
         """
-        chance = self._by_chance[: _FEW + 1].max() if self.request.thorough else np.inf
-        scores = _without_faint(self.scores(chance))
+        plain, scores = self._plain_scores, self.scores(np.inf)
+        # The reference costs a fit, and only matters here if a cut with a dominant cluster might win.
+        if self.request.thorough and (scores[scores > plain * 1.001] > 0.6 * plain.max()).any():
+            scores = self.scores(self._by_chance[: _FEW + 1].max())
+        scores = _without_faint(scores)
         if self.graph.thin:
             return scores
         n = len(self.graph.data)
@@ -62,7 +65,7 @@ class Ensemble:
     @cached_property
     def strength(self) -> float:
         """From 0 to 1: how near the best score comes to that of plain clusters."""
-        return min(float(_without_faint(self.scores()).max()) / tuning.STRONG, 1)
+        return min(float(_without_faint(self._plain_scores).max()) / tuning.STRONG, 1)
 
     @property
     def gaps(self) -> Array:
@@ -78,7 +81,7 @@ class Ensemble:
     @cached_property
     def structured(self) -> bool:
         """Whether the data has any clusters."""
-        data, scores = self.graph.data, self.scores()
+        data, scores = self.graph.data, self._plain_scores
         if (
             not self.request.thorough
             or scores.max() > tuning.BEYOND_CHANCE
@@ -95,6 +98,10 @@ class Ensemble:
         """By half for clusters of a few points; in weak structure, of as many as a point has neighbours."""
         small = min(tuning.SMALL_CLUSTER / (self.strength**3 + 1e-9), tuning.NEIGHBOURS)
         return scores / (1 + small * np.arange(len(scores)) / len(self.graph.data))
+
+    @cached_property
+    def _plain_scores(self) -> Array:
+        return self.scores()
 
     @cached_property
     def _supports(self) -> list[Array]:

@@ -53,6 +53,7 @@ ALLOWED_MISTAKES = 1.3  # the means fit a cluster if they mistake at most this m
 HEAVY_TAILS = 1.4  # wide rows stray farther than a Gaussian's do, as if their variance were this much more
 FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
 ALIKE_SPREAD = 4.0  # squared spacings within this factor of the median count as the median
+FARTHEST_LIST = 1.4  # see `InvertedFile.farthest`
 BORDER_POINTS, INNER_POINTS = 4, 24  # that one landmark stands for
 
 # Known labels
