@@ -82,17 +82,15 @@ class Ensemble:
     def structured(self) -> bool:
         """Whether the data has any clusters."""
         data, scores = self.graph.data, self._plain_scores
-        if (
-            not self.request.thorough
-            or scores.max() > tuning.BEYOND_CHANCE
-            or has_valley(data, self.members[0])
-        ):
+        if not self.request.thorough or scores.max() > tuning.BEYOND_CHANCE:
+            return True
+        if has_valley(data, self.members[0]):
             return True
         top = int(self._discounted(scores).argmax())
-        excess = _onwards(scores, top) > (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * _onwards(
-            self._by_chance, top
+        needed = (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * _onwards(self._by_chance, top)
+        return bool(
+            _onwards(scores, top) > needed and _without_faint(scores)[max(top - 2, 0) : top + 1].any()
         )
-        return bool(excess and _without_faint(scores)[max(top - 2, 0) : top + 1].any())
 
     def _discounted(self, scores: Array) -> Array:
         """By half for clusters of a few points; in weak structure, of as many as a point has neighbours."""

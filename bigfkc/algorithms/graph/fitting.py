@@ -13,7 +13,7 @@ import numpy as np
 
 from bigfkc.algorithms.graph import tuning
 from bigfkc.algorithms.graph.clusters import Found, clusters_of
-from bigfkc.algorithms.graph.known_labels import further_clusters, steered_votes
+from bigfkc.algorithms.graph.known_labels import classes_of_points, further_clusters, steered_votes
 from bigfkc.algorithms.graph.making_model import model_of
 from bigfkc.algorithms.graph.model import ConsensusModel
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
@@ -31,8 +31,7 @@ def fitted_model(data: Coreset, known: Array, request: Request, rng: np.random.G
     """`known` holds pairs of a point and its cluster."""
     projection, points, place_of = projected(data, known, False, rng, request.stages)
     if len(known):
-        classes = np.full(len(points), -1)
-        classes[place_of[known[:, 0]]] = known[:, 1]
+        classes = classes_of_points(place_of[known[:, 0]], known[:, 1], len(points))
         steered = _steered(data.points, projection, points, classes, request, rng)
         return model_of(steered, data.points, projection, classes >= 0, request, rng)
     found = clusters_of(points, request, rng) if len(points) >= request.fewest else None

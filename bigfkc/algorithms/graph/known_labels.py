@@ -18,6 +18,21 @@ _TILE_VALUES = 2**21
 _FAINTEST = 1e-3  # so that neither opinion is a veto
 
 
+def classes_of_points(places: Array, classes: Array, n_points: int) -> Array:
+    """The commonest class among each point's known rows, or -1.
+
+    A class that is outvoted everywhere gets the point that holds most of its rows, if the owner has another.
+    """
+    pairs, counts = np.unique(np.c_[places, classes], axis=0, return_counts=True)
+    pairs, found = pairs[np.argsort(-counts, kind="stable")], np.full(n_points, -1)
+    known, first = np.unique(pairs[:, 0], return_index=True)
+    found[known] = pairs[first, 1]
+    for point, label in pairs[~np.isin(pairs[:, 1], found)].tolist():
+        if label not in found and np.sum(found == found[point]) > 1:
+            found[point] = label
+    return found
+
+
 def further_clusters(
     tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request
 ) -> Array:

@@ -35,9 +35,7 @@ class Placement:
 class Landmarks(Value, name="landmarks"):
     projection: Projection
     points: Array  # (n_landmarks, n_coordinates) float32, projected
-    reach: (
-        Array  # (n_landmarks,) float32: the squared distance at which ordinary rows lie from the data there
-    )
+    reach: Array  # (n_landmarks,) float32: the squared distance of ordinary rows from the data there
     # Each landmark's votes, the strongest first: a leaf of each cluster that it belongs to, and its share.
     leaves: Array  # (n_landmarks, n_votes) int32
     votes: Array  # (n_landmarks, n_votes) float32

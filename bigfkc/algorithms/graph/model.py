@@ -107,13 +107,8 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
         # A row on a landmark has that landmark's own votes. Off it they are a guess, so the means say more.
         off = placement.closest / np.maximum(placement.farthest, np.float32(1e-30))
         say = np.float32(tuning.MEANS_SAY) + np.float32(tuning.MEANS_SAY_BETWEEN - tuning.MEANS_SAY) * off
-        posterior = (
-            *means.near(rows, placement.points),
-            means.log_priors,
-            0.5 / means.variance,
-            means.fit,
-            say,
-        )
+        near = means.near(rows, placement.points)
+        posterior = *near, means.log_priors, 0.5 / means.variance, means.fit, say
         fading = reaches, self.familiarity(placement, reaches)
         scratch = np.zeros(k, np.float32), np.empty(N_LISTED, np.int32), np.empty(N_NEAR_MEANS, np.float32)
         _memberships(*votes, *posterior, *fading, 1 / (self.m - 1), *scratch, u, d2, listed, labels)

@@ -22,6 +22,12 @@ def first_of_each(truth, count):
     return np.concatenate([np.flatnonzero(truth == label)[:count] for label in np.unique(truth)])
 
 
+def test_equal_rows_with_different_known_labels_take_the_commonest(rng):
+    points, truth = np.r_[np.zeros((20, 2)), rng.normal(9, 1, (20, 2))], 1 * (np.arange(40) >= 9)
+    labels = steered(points, truth, np.r_[:10, 25, 26], 2)[1]
+    assert labels.tolist() == [0] * 20 + [1] * 20
+
+
 def test_a_row_between_two_clusters_belongs_to_both():
     centres = 7 * np.eye(40)[:6]
     points, _ = make_blobs(1200, centers=centres, random_state=0)
