@@ -76,7 +76,7 @@ class Lloyd(Strategy):
         preparation, pilot = fitting.pilot()
         framing = Framing(preparation, frame := Centring.of(pilot.points))
         start, codebook = scan.once("seeds", lambda: _seeded(fitting, core, framing))
-        key = int(keyed_rng(plan.seed, "listed rows").integers(2**63))
+        key = int(keyed_rng(fitting.plan.seed, "listed rows").integers(2**63))
         how = Assigning(framing, codebook, float(pilot.weights.mean()), key=key)
         codebook, last, notes = (_balanced if core.balanced else _converged)(fitting, how)
         del how  # with the seeds
