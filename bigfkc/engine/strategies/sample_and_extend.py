@@ -43,15 +43,15 @@ class SampleAndExtend(Strategy):
         return plan.prepares_first or plan.sampling in ("importance", "rare")
 
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
-        """A pass holds the candidates, a wave's and their union. By the fit, the union's room is free."""
+        """A pass holds the candidates, a wave's and their union. By the fit, the last two are free."""
         sample, kept_twice = load.problem, self.keeps_rows_twice(plan, load)
         remote = int(sample * REMOTE_SHARE) * (plan.sampling == "rare")
-        drawing = min(sample, load.blocks.rows * load.point) + min(sample, WAVE_BYTES)
+        wave = min(sample, WAVE_BYTES) + min(WAVE_TASKS * remote, WAVE_BYTES)
         return MemoryEstimate(
             libraries=0,
-            held=sample * (2 + kept_twice),
-            fit=max(load.fit - sample * (not kept_twice), 0),
-            task=load.task + drawing + 2 * remote + min(WAVE_TASKS * remote, WAVE_BYTES),
+            held=sample * (2 + kept_twice) + wave,
+            fit=max(load.fit - sample * (not kept_twice) - wave, 0),
+            task=load.task + 2 * min(sample, load.blocks.rows * load.point) + 2 * remote,
             remedy="lower --sample-size",
         )
 
