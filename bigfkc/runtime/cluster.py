@@ -12,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import dask
 from distributed import Client, Future, KilledWorker
 
 import bigfkc
@@ -132,7 +133,9 @@ class Cluster(Executor):
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()
         # Scattered data dies with its holder, but the result of a task is computed again.
         if self._last_shared is None or self._last_shared[0] is not shared:
-            self._last_shared = shared, self._submit(_opened, [_Sealed(shared)])[0]
+            # A graph or a model may be large. It is sent once, so Dask's advice to users does not apply.
+            with dask.config.set({"distributed.admin.large-graph-warning-threshold": "16GB"}):
+                self._last_shared = shared, self._submit(_opened, [_Sealed(shared)])[0]
         task, context = partial(_run, bigfkc.__version__, self._threads, function), self._last_shared[1]
         try:
             for n_ended in range(len(items)):
