@@ -12,7 +12,7 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 
 from benchmarks.common import RealData, scored, scratch
-from benchmarks.speed import DEFAULTS, EVOC, FAISS, LINEAR, UMAP, UNTOLD, command_of, compared
+from benchmarks.speed import EVOC, FAISS, UMAP, UNTOLD, command_of, compared
 
 MOST_AXES = 64
 
@@ -74,12 +74,12 @@ def digits(folder: Path) -> None:
     images, classes = labelled(folder, "mnist")
     components = PCA(32, random_state=0).fit_transform(images.astype(np.float32))
     with in_their_shape(components, classes, 30, 8_000_000) as data:
-        compared("real-digits", data, [UNTOLD, DEFAULTS, LINEAR, FAISS])
+        compared("real-digits", data, [UNTOLD, FAISS])
 
 
 def embeddings(folder: Path) -> None:
     with in_their_shape(*labelled(folder, "clinc150"), 1, 2_000_000) as data:
-        compared("real-embeddings", data, [UNTOLD, DEFAULTS, FAISS], "--top", 3)
+        compared("real-embeddings", data, [UNTOLD, FAISS], "--top", 3)
 
 
 if __name__ == "__main__":
