@@ -88,9 +88,8 @@ class Ensemble:
             return True
         top = int(self._discounted(scores).argmax())
         needed = (tuning.LEAST_EXCESS + 4 / len(data) ** 0.5) * _onwards(self._by_chance, top)
-        return bool(
-            _onwards(scores, top) > needed and _without_faint(scores)[max(top - 2, 0) : top + 1].any()
-        )
+        shown = _without_faint(scores)[: top + 1].max() > 0.7 * scores[top]
+        return bool(shown and _onwards(scores, top) > needed)
 
     def _discounted(self, scores: Array) -> Array:
         """By half for clusters of a few points; in weak structure, of as many as a point has neighbours."""
