@@ -34,7 +34,7 @@ def dry_run_report(run: Run, began: float) -> dict[str, Any]:
         "memory_budget_bytes": resources.budget,
         "projected_memory_bytes": resources.peak,
         "output_bytes": layout.n_rows * row_bytes,
-        "estimated_seconds": seconds and round(opening + seconds, 1),
+        "estimated_seconds": seconds and max(round(opening + seconds, 1), 0.1),
         "choices": [asdict(choice) for choice in plan.choices],
         "warnings": list(layout.warnings),
     }
