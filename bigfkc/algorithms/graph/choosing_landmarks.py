@@ -20,6 +20,7 @@ MOST_LANDMARKS = 2**17
 _FEW_ROWS_PER_POINT = 4  # labelling so few costs little beside the fit
 _FEW_POINTS = 2000  # so few landmarks label any number of rows quickly
 _PROBES, _QUICK_PROBES = 8, 3
+_FEW_COORDINATES = 4  # in so few, an exact search prunes nearly everything
 _MANY_COORDINATES = 16  # in fewer, a row's neighbours often lie in a list whose centre is far
 
 
@@ -52,9 +53,11 @@ def landmarks_for(
     # A pile's rows are each other's neighbours, and no outliers.
     repeats = np.r_[np.arange(len(seeds)), np.flatnonzero(partition.piled[seeds]).repeat(N_BLENDED)][:cap]
     points, n_probes = points[repeats], _PROBES if are_points else _QUICK_PROBES
-    lists = InvertedFile.of(points, n_probes, rng, request.stages, quick=not are_points)
-    if not are_points and points.shape[1] >= _MANY_COORDINATES:
-        lists = replace(lists, farthest=tuning.FARTHEST_LIST)
+    lists = None
+    if are_points or points.shape[1] > _FEW_COORDINATES:
+        farthest = np.inf if are_points or points.shape[1] < _MANY_COORDINATES else tuning.FARTHEST_LIST
+        lists = InvertedFile.of(points, n_probes, rng, request.stages, quick=not are_points)
+        lists = replace(lists, farthest=farthest)
     reach = np.maximum(reach[repeats], 1e-30).astype(np.float32)
     landmarks = Landmarks(projection, points, reach, leaves[repeats], shares[repeats], lists, are_points)
     return landmarks, Choice("landmarks", len(points), reason)

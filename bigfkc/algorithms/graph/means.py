@@ -22,6 +22,7 @@ from bigfkc.values import Array, Value
 N_NEAR_MEANS = 5
 _TILE_VALUES, _JUDGED_VALUES = 2**20, 2**22
 _SIGNIFICANT = 4.0  # times the variance of a mean
+_UNFIT = 0.01
 _NEGLIGIBLE = 8.0  # a log ratio of likelihoods
 
 
@@ -63,13 +64,15 @@ class Means(Value, name="graph-means"):
             for each in (tuning.ALLOWED_MISTAKES * doubt[few] + 1e-3, mistaken)
         )
         fit = ((doubts / (np.maximum(doubts, errors) + 1e-300)) ** 2).astype(np.float32)
-        return replace(means, variance=float(variance) + 1e-30, fit=fit)
+        return replace(means, variance=float(variance) + 1e-30, fit=fit * (fit >= _UNFIT))
 
     def near(self, rows: Array, points: Array) -> tuple[Array, Array]:
         """Each row's nearest few clusters, and its squared distances to their means, less any constant.
 
         `points` are the rows, projected. They find the candidates, and whole rows settle a close call.
         """
+        if not self.fit.any():  # they have no say, so any cluster will do
+            return np.zeros((len(rows), 1), np.int32), np.zeros((len(rows), 1), np.float32)
         near, d2 = self._search(points, min(N_NEAR_MEANS, len(self.centres)))
         if self.projection.axes is not None:
             frame, tile = self.projection.frame, aligned_tile(len(self._in_lanes) // len(self.centres))
