@@ -64,12 +64,12 @@ def _counted(sample: Sample, fewest: int, most: int) -> Count:
     if not sample.structured:
         return chosen_count(np.zeros(0), np.zeros(0), 0, fewest, most)
     ensemble, most = sample.ensemble, min(most, tuning.MOST_TRACED)
-    scores = ensemble.scores(np.inf) if sample.apart else ensemble.counting_scores
+    scores = ensemble.generous_scores if sample.apart else ensemble.counting_scores
     return chosen_count(scores, ensemble.gaps, ensemble.strength, fewest, most, sure=sample.apart)
 
 
 def _agreed(sample: Sample, k: int, rivals: tuple[int, ...], request: Request) -> Found:
-    graph, scores = sample.ensemble.graph, sample.ensemble.scores(np.inf)
+    graph, scores = sample.ensemble.graph, sample.ensemble.generous_scores
     members = [member for member in sample.ensemble.members if len(member.parts) >= k]
     least = request.least_share or (tuning.MINOR if scores.argmax() > 1.2 * k else tuning.SPECK) / k
     labels = request.stages.map(lambda member: member.labels(k, least), members)

@@ -45,13 +45,18 @@ class Ensemble:
         return mean_curve([member.scores(self.request.least_share, own, chance) for member, own in members])
 
     @cached_property
+    def generous_scores(self) -> Array:
+        """With the least discount on a cluster that holds most of the data."""
+        return self.scores(np.inf)
+
+    @cached_property
     def counting_scores(self) -> Array:
         """A layout's scores get two corrections.
 
         In a layout, a group of clusters lasts about as long as its clusters do, so strong structure in
         many points is divided more finely. And small clusters recur just because the members share a graph.
         """
-        plain, scores = self._plain_scores, self.scores(np.inf)
+        plain, scores = self._plain_scores, self.generous_scores
         # The reference costs a fit, and only matters here if a cut with a dominant cluster might win.
         if self.request.thorough and (scores[scores > plain * 1.001] > 0.6 * plain.max()).any():
             scores = self.scores(self._by_chance[: _FEW + 1].max())

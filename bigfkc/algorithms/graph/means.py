@@ -93,10 +93,8 @@ class Means(Value, name="graph-means"):
     def following(self, rows: Coreset, labels: Array) -> Self:
         """Each mean moves to that of its cluster's rows, as far as the gap is more than their noise."""
         present, own = np.unique(labels, return_inverse=True)
-        points, shares = (
-            self.projection.framed(rows.points),
-            rows.weights / np.bincount(own, rows.weights)[own],
-        )
+        points = self.projection.framed(rows.points)
+        shares = rows.weights / np.bincount(own, rows.weights)[own]
         means = group_means(points, shares, own)
         concentration, gaps = np.bincount(own, shares**2), means - self.centres[present]
         noise = np.bincount(own, shares * sq_norms(points - means[own])) * concentration

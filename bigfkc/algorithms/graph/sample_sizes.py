@@ -70,7 +70,7 @@ def _ensemble(points: Points, size: int, name: str, request: Request, rng: np.ra
 def _settles(ensemble: Ensemble, crossing: float) -> bool:
     """Whether the clusters lie apart, and have enough points to show that they have no parts."""
     request = ensemble.request
-    k = request.fewest if request.told else int(ensemble.scores(np.inf).argmax())
+    k = request.fewest if request.told else int(ensemble.generous_scores.argmax())
     return (
         max(request.fewest, 2) <= k <= len(ensemble.graph.data) / _POINTS_PER_CLUSTER
         and ensemble.crossing(k) <= crossing
