@@ -1,8 +1,8 @@
 """Make `COMMIT.tar.xz`: small inputs, and the results that a release gives for them.
 
-Run it with a Python that has that release installed with its `all` extra:
+Run it with a Python that has that release installed with its `all` extra, pandas, anndata and onnx:
 
-    python -I tests/released/make_results.py 85d5540
+    python -I tests/released/make_results.py 6573aac
 
 An archive records what its release did, so it is made again only to add a case.
 """
@@ -11,6 +11,9 @@ import dataclasses
 import io
 import json
 import os
+import pkgutil
+import runpy
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -18,16 +21,20 @@ from contextlib import chdir, suppress
 from importlib import import_module
 from pathlib import Path
 
+import anndata
 import h5py
 import numpy as np
 import pandas as pd
 import rasterio
 import xarray as xr
 import zarr
+from scipy import sparse
 
 import bigfkc
 from bigfkc import values
 
+HERE = Path(__file__).resolve().parent
+VERSIONS = {"aef7ff4": "0.1.0", "85d5540": "0.1.0", "6573aac": "0.2.0"}  # the oldest first
 ROOT = "{root}"  # stands for the folder that the archive is unpacked in
 WRITTEN = 1_700_000_000  # fingerprints hold modification times, and tar keeps whole seconds
 LINEAR = {"kernel": "linear"}
@@ -57,6 +64,38 @@ SINCE_85D5540 = {
     "graph-hinted": ("x.zarr", {"algorithm": "ss-kfcm", "kernel": "graph", "known_labels": "known.csv"}),
     "mixed": ("mixed.parquet", {"columns": "a,b,c,kind,at:hour", "missing": "impute", "scale": "auto"}),
 }
+SINCE_6573AAC = {
+    "neighbours-lists": ("crowd.npy", {"n_clusters": 6, "landmarks": 400}),
+    "neighbours-no-lists": ("x.zarr", {"landmarks": 40}),
+    "neighbours-projected": ("wide.npy", {"landmarks": 40}),
+    "neighbours-flag": ("flagged.npy", {}),
+    "classes": ("x.zarr", {"known_labels": "classes.csv"}),
+    "batches": ("sites.parquet", {"columns": "a,b,c", "batch": "site"}),
+    "counts": ("cells.h5ad", {}),
+    "texts": ("texts.parquet", {"text": "body", "embed": "example/words"}),
+    "places": ("places.parquet", {"columns": "y:latitude,x:longitude"}),
+    "compact": ("roomy.npy", {"n_clusters": 6, "strategy": "lloyd"}),
+    "balanced": ("roomy.npy", {"n_clusters": 4, "balanced": True}),
+}
+DERIVED = {  # since 6573aac: the command, the result that it starts from, its input and its options
+    "grown": ("update", "graph", "arrivals.npy", {"grow": True}),
+    "batches-updated": ("update", "batches", "new-site.parquet", {}),
+    "edited": ("edit", "neighbours", None, {"merge": [0, 1], "split": 2, "drop": 3, "name": "4=oak"}),
+    "edited-updated": ("update", "edited", "roomy.npy", {}),
+    "aef7ff4-edited": ("edit", "aef7ff4-graph", None, {"merge": [0, 1]}),
+    "85d5540-updated": ("update", "85d5540-graph", "arrivals.npy", {"grow": True}),
+    # A fitted row may be a landmark, so only other rows show how a model blends its landmarks and means.
+    **{
+        f"{name}-between": ("predict", name, source, {})
+        for name, source in [
+            ("neighbours", "roomy-between.npy"),
+            ("neighbours-lists", "roomy-between.npy"),
+            ("edited", "roomy-between.npy"),
+            ("graph-wide", "wide-between.npy"),
+            ("neighbours-projected", "wide-between.npy"),
+        ]
+    },
+}
 UNFINISHED = {  # and the phase at which each is stopped
     "stopped-sampled": ({"sample_size": 60, "sampling": "importance", **LINEAR}, "fitting"),
     "stopped-condensed": ({"strategy": "sp", "sample_size": 40, **LINEAR}, "folding"),
@@ -74,6 +113,12 @@ class StopIn(bigfkc.Progress):
     def advance(self, steps):
         if self.phase == self.wanted:
             raise KeyboardInterrupt
+
+
+def since(release):
+    """Whether the installed release is this one or a later one."""
+    order = list(VERSIONS)
+    return order.index(sys.argv[1]) >= order.index(release)
 
 
 def write_inputs():
@@ -106,13 +151,87 @@ def write_inputs():
     hours = pd.Timestamp("2020-01-01") + pd.to_timedelta(8 * y + rng.random(120), "h")
     holed = table.a.mask(np.arange(120) % 17 == 0)
     table.assign(a=holed, kind=np.array(["oak", "ash", "elm"])[y], at=hours).to_parquet("mixed.parquet")
+    if since("6573aac"):
+        write_arrays(x, rng)
+        write_raw_inputs(table, y, rng)
     for path in Path().rglob("*"):
         os.utime(path, (WRITTEN, WRITTEN))
 
 
-def write_results(first_release):
+def write_arrays(x, rng):
+    crowd = rng.standard_normal((1200, 8)) + 6 * np.eye(8)[np.arange(1200) % 6]
+    np.save("crowd.npy", crowd.astype("float32"))
+    np.save("flagged.npy", np.c_[x, np.arange(120) // 60].astype("float32"))  # the flag tells nothing
+    np.save("arrivals.npy", np.r_[x[:60], rng.normal(-20, 1, (60, 3))].astype("float32"))
+    for name in ("roomy", "wide"):
+        rows, shares = np.load(f"{name}.npy"), np.linspace(0, 0.45, 40)[:, None]
+        np.save(f"{name}-between.npy", ((1 - shares) * rows[:40] + shares * rows[1:41]).astype("float32"))
+
+
+def write_raw_inputs(table, y, rng):
+    trees = ["oak", "ash", "elm"]
+    Path("classes.csv").write_text("row,label\n" + "".join(f"{row},{trees[y[row]]}\n" for row in range(6)))
+    site = np.arange(120) // 60
+    table.add(2 * site, axis=0).assign(site=np.array(["north", "south"])[site]).to_parquet("sites.parquet")
+    (table - 2).assign(site="west").to_parquet("new-site.parquet")
+    counts = rng.poisson(0.3 + 4 * np.repeat(np.eye(3)[y], 40, axis=1))
+    anndata.AnnData(sparse.csr_matrix(counts, dtype="float32")).write_h5ad("cells.h5ad")
+    towns = np.array([[60, 10], [-17, 180], [-34, 300]])
+    places = towns[y] + rng.standard_normal((120, 2))
+    pd.DataFrame(places, columns=["y", "x"]).to_parquet("places.parquet")
+    topics = np.array([[f"{tree}{number}" for number in range(4)] for tree in trees])
+    pd.DataFrame({"body": [" ".join(rng.choice(topics[j], 12)) for j in y]}).to_parquet("texts.parquet")
+    write_text_model(topics.ravel().tolist())
+
+
+def write_text_model(words):
+    """As the hub's cache holds it. A folder would be stored by its absolute path, inside a digested model."""
+    cached, revision = Path("hub/models--example--words"), "0" * 40
+    text_model = runpy.run_path(str(HERE.parent / "text_models.py"))["text_model"]
+    text_model(cached / "snapshots" / revision, words)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(revision)
+    os.environ.update(HF_HUB_CACHE="hub", HF_HUB_OFFLINE="1")
+
+
+def copy_graph_of(release):
+    """An update or an edit of an earlier release's result holds types that no new fit does."""
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(HERE / f"{release}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+        shutil.copytree(f"{folder}/results/graph", f"results/{release}-graph")
+
+
+def write_derived():
+    copy_graph_of("aef7ff4")
+    copy_graph_of("85d5540")
     cases = {}
-    for name, (source, options) in (FINISHED if first_release else FINISHED | SINCE_85D5540).items():
+    for name, (command, earlier, source, options) in DERIVED.items():
+        cases[name] = {"command": command, "from": earlier, "input": source, "options": options}
+        inputs = [source] if source else []
+        getattr(bigfkc, command)(f"results/{earlier}", *inputs, f"results/{name}", **options)
+        bigfkc.export(f"results/{name}", f"results/{name}.csv")
+    return cases
+
+
+def stored_types():
+    if since("6573aac"):  # a type is registered by its module, which no case need have imported
+        for module in pkgutil.walk_packages(bigfkc.__path__, "bigfkc."):
+            if not module.name.endswith("__main__"):
+                import_module(module.name)
+    return {
+        name: [field.name for field in dataclasses.fields(kind)]
+        for name, kind in values._REGISTRY.items()
+        if name != kind.__name__  # the others are only bases
+    }
+
+
+def write_results():
+    first_release, wanted, cases = not since("85d5540"), dict(FINISHED), {}
+    if since("85d5540"):
+        wanted |= SINCE_85D5540
+    if since("6573aac"):
+        wanted |= SINCE_6573AAC
+    for name, (source, options) in wanted.items():
         cases[name] = {"input": source, "options": {"n_clusters": 3, **options}}
         bigfkc.cluster(source, f"results/{name}", **cases[name]["options"])
         bigfkc.export(f"results/{name}", f"results/{name}.csv")
@@ -120,6 +239,7 @@ def write_results(first_release):
     bigfkc.update("results/graph", "x.zarr", "results/updated", decay=0.5)
     if not first_release:
         bigfkc.update("results/sp-top", "x.zarr", "results/refitted")
+    derived = write_derived() if since("6573aac") else {}
     import_module("bigfkc.strategies.plan" if first_release else "bigfkc.engine.plan")._BLOCK_ROWS = 30
     stopped = {}
     for name, (options, phase) in UNFINISHED.items():
@@ -128,12 +248,8 @@ def write_results(first_release):
         phase = "fitting" if phase == "folding" and not first_release else phase  # it has a single batch
         with suppress(KeyboardInterrupt):
             bigfkc.cluster("x.zarr", f"results/{name}", 3, workers=1, progress=StopIn(phase), **options)
-    types = {
-        name: [field.name for field in dataclasses.fields(kind)]
-        for name, kind in values._REGISTRY.items()
-        if name != kind.__name__  # the others are only bases
-    }
-    Path("cases.json").write_text(json.dumps({"finished": cases, "unfinished": stopped, "types": types}))
+    listed = {"finished": cases, "derived": derived, "unfinished": stopped, "types": stored_types()}
+    Path("cases.json").write_text(json.dumps(listed))
 
 
 def pack(archive):
@@ -149,9 +265,9 @@ def pack(archive):
 
 
 if __name__ == "__main__":
-    assert bigfkc.__version__ == "0.1.0" and "site-packages" in bigfkc.__file__, "this is not the release"
-    target = Path(__file__).resolve().with_name(f"{sys.argv[1]}.tar.xz")
+    installed = "site-packages" in bigfkc.__file__
+    assert installed and bigfkc.__version__ == VERSIONS[sys.argv[1]], "this is not the release"
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_inputs()
-        write_results(sys.argv[1] == "aef7ff4")
-        pack(target)
+        write_results()
+        pack(HERE / f"{sys.argv[1]}.tar.xz")

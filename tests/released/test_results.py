@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from huggingface_hub import constants as hub
 from pydantic import Field
 
 import bigfkc
@@ -32,12 +33,20 @@ def cases_of(release):
 
 CASES = {release: cases_of(release) for release in ARCHIVES}
 # Types that were only sent to workers, or kept in checkpoints.
-PASSING = {"remoteness", "graph-structure"}
+PASSING = {
+    "assignment",
+    "graph-member",
+    "graph-merges",
+    "graph-micro-clusters",
+    "graph-structure",
+    "lloyd-start",
+    "remoteness",
+}
 
 
 def each(kind, but=()):
     """A test for each case of each release."""
-    pairs = [(release, name) for release in CASES for name in CASES[release][kind] if name not in but]
+    pairs = [(release, name) for release in CASES for name in CASES[release].get(kind, ()) if name not in but]
     return pytest.mark.parametrize(("release", "name"), pairs)
 
 
@@ -59,8 +68,10 @@ def unpacked(tmp_path_factory):
 
 @pytest.fixture
 def finished(release, unpacked, monkeypatch):
-    """The release's finished cases, with its inputs in the current folder."""
+    """The release's finished cases, with its inputs in the current folder and its text model in the cache."""
     monkeypatch.chdir(unpacked[release])
+    monkeypatch.setattr(hub, "HF_HUB_CACHE", str(unpacked[release] / "hub"))
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
     return CASES[release]["finished"]
 
 
@@ -89,7 +100,20 @@ def test_a_finished_result_reruns_as_done_predicts_and_exports(finished, name, t
     assert (tmp_path / "rows.csv").read_text() == Path(f"results/{name}.csv").read_text()
 
 
-@each("finished", but=["precomputed"])
+@each("derived")
+def test_a_derived_result_reruns_as_done_predicts_and_exports(release, finished, name, tmp_path):
+    case, before = CASES[release]["derived"][name], snapshot(f"results/{name}")
+    command, inputs = getattr(bigfkc, case["command"]), [case["input"]] if case["input"] else []
+    result = command(f"results/{case['from']}", *inputs, f"results/{name}", **case["options"])
+    assert result.report["blocks_labelled"] == 0
+    assert snapshot(f"results/{name}") == before
+    source = case["input"] or result.report["input"]  # an edit has the rows of the result that it edits
+    assert_same_rows(bigfkc.predict(result, source, tmp_path / "again"), name)
+    bigfkc.export(result, tmp_path / "rows.csv")
+    assert (tmp_path / "rows.csv").read_text() == Path(f"results/{name}.csv").read_text()
+
+
+@each("finished", but=["precomputed", "compact", "balanced"])  # those cannot be updated
 def test_an_update_keeps_the_clusters_numbers(finished, name, tmp_path):
     updated = bigfkc.update(f"results/{name}", finished[name]["input"], tmp_path / "next")
     assert np.mean(updated.labels[:] == stored(name, "labels")) > 0.9
