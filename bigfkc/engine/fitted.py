@@ -112,6 +112,9 @@ class Fitted(Value, name="fitted"):
     first_labels: Array | None = None  # after an update: those that `drawn_rows` were given on arrival
     updated: Updated | None = None
     given_names: tuple[str | None, ...] = ()  # of the first so many clusters
+    refits: int = 0  # how often the fit was repeated on the rows that a label pass kept
+    added_passes: int = 0  # over the input, beyond those that the plan foresaw
+    is_last: bool = False  # whether a pass has already shown that no further fit is needed
 
     @property
     def n_clusters(self) -> int:

@@ -11,8 +11,9 @@ from bigfkc.engine.batches import BatchStatistics
 from bigfkc.engine.drift.watch import Watch
 from bigfkc.engine.edited import dropped_in
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.kept_rows import Keeper, Kept
 from bigfkc.engine.outliers import OutlierScale
-from bigfkc.engine.plan import tile_rows
+from bigfkc.engine.plan import point_bytes, tile_rows
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.preparation.embed import Embed
 from bigfkc.engine.reading import BlockRange, Usable
@@ -22,6 +23,7 @@ from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Answer, Model, Output
 from bigfkc.numerics.largest import largest
 from bigfkc.numerics.seeding import crisp
+from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array
@@ -193,63 +195,89 @@ class Labelled:
     statistics: Statistics
     labelled: int = 0  # blocks
     reused: int = 0
-
-    def merge(self, other: "Labelled") -> "Labelled":
-        return Labelled(
-            self.statistics.merge(other.statistics),
-            self.labelled + other.labelled,
-            self.reused + other.reused,
-        )
+    kept: Kept | None = None
 
 
-def label_into(scan: Scan, labeller: Labeller, arrays: RowArrays) -> Labelled:
-    """Write every block that is not already there and whole."""
-    empty, work = Labelled(labeller.no_statistics()), _label
+def label_into(
+    scan: Scan, labeller: Labeller, arrays: RowArrays | None, keeper: Keeper | None = None
+) -> Labelled:
+    """Write every block that is not already there and whole, and keep the rows that the keeper asks for."""
+    empty = Labelled(labeller.no_statistics(), kept=keeper.nothing() if keeper else None)
     marker = empty.statistics.feature_sums.nbytes + 2 * empty.statistics.typical_keys.nbytes
-    if marker > _SMALL_MARKER and (rows := _MARKED * marker // labeller.row_bytes) > scan.blocks.rows:
-        scan, work = scan.with_tasks_of(rows), _label_together
-    context, sampled = (labeller, arrays), labeller.watch.part_bytes(scan) if labeller.watch else 0
+    shared_rows = _MARKED * marker // labeller.row_bytes
+    shares_markers = marker > _SMALL_MARKER and shared_rows > scan.blocks.rows
+    if shares_markers:
+        scan = scan.with_tasks_of(shared_rows)
+    sampled = labeller.watch.part_bytes(scan) if labeller.watch else 0
+    if keeper:
+        sampled += keeper.size * point_bytes(scan.source.layout) * scan.span // len(scan.blocks)
+    how = _LabelPass(labeller, arrays, shares_markers, keeper, scan.checkpoints)
     return scan.fold(
         "labelling",
         empty,
-        work=work,
-        shared=lambda _: context,
-        absorb=lambda total, parts: reduce(Labelled.merge, parts, total),
-        merge=_joined,
+        work=_LabelPass.task,
+        shared=lambda _: how,
+        absorb=lambda total, parts: how.joined([total, *parts]),
+        merge=_LabelPass.joined,
         width=4 * scan.wave_tasks(4 * (marker + sampled)),
-        resumable=False,  # each block's marker is its checkpoint
+        resumable=False,  # each block's marker is its checkpoint, and each task saves the rows that it keeps
     )
 
 
-def _label(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labelled:
-    labeller, arrays = context
+@dataclass(frozen=True, eq=False)
+class _LabelPass:
+    labeller: Labeller
+    arrays: RowArrays | None
+    # Where statistics would outweigh a block, a task's blocks share those in its last marker.
+    shares_markers: bool
+    keeper: Keeper | None
+    checkpoints: Checkpoints
 
-    def block(index: int) -> Labelled:
-        if statistics := arrays.verified(index):
-            return Labelled(statistics, reused=1)
-        values, statistics = labeller(block_range.read(index))
-        arrays.write(index, values, statistics)
-        return Labelled(statistics, labelled=1)
+    def task(self, block_range: BlockRange) -> Labelled:
+        indices, name = block_range.indices, f"kept from {block_range.indices.start}"
+        kept = self.keeper and self.checkpoints.load(name)
+        keeper = None if kept else self.keeper
+        groups = [indices] if self.shares_markers else [range(index, index + 1) for index in indices]
+        parts: list[Labelled] = []
+        for group in groups:
+            found = None if keeper else self._found(group)
+            parts = [self.joined([*parts, found or self._labelled(block_range, group, keeper)])]
+        if keeper:
+            self.checkpoints.save(name, parts[0].kept)
+        return replace(parts[0], kept=kept or parts[0].kept)
 
-    return reduce(Labelled.merge, map(block, block_range.indices))
+    def joined(self, parts: list[Labelled]) -> Labelled:
+        statistics = reduce(lambda total, part: total.merge(part), (part.statistics for part in parts))
+        kept = [part.kept for part in parts if part.kept]
+        return Labelled(
+            statistics,
+            sum(part.labelled for part in parts),
+            sum(part.reused for part in parts),
+            self.keeper.merge(kept) if self.keeper and kept else None,
+        )
 
+    def _found(self, group: range) -> Labelled | None:
+        """What an earlier attempt has left of these blocks, if that is whole."""
+        if self.arrays is None:
+            return Labelled(self.labeller.no_statistics(), reused=len(group))
+        if not all(self.arrays.verified(index) == group.stop for index in group[:-1]):
+            return None
+        statistics = self.arrays.verified(group[-1])
+        return Labelled(statistics, reused=len(group)) if isinstance(statistics, Statistics) else None
 
-def _label_together(context: tuple[Labeller, RowArrays], block_range: BlockRange) -> Labelled:
-    """Where statistics would outweigh a block, a task's blocks share those in its last marker."""
-    (labeller, arrays), (*others, last) = context, block_range.indices
-    others_whole = all(arrays.verified(index) == last + 1 for index in others)
-    if others_whole and isinstance(statistics := arrays.verified(last), Statistics):
-        return Labelled(statistics, reused=len(others) + 1)
-    statistics = None
-    for index, rows in block_range:
-        values, statistics = labeller(rows, statistics)
-        arrays.write(index, values, statistics if index == last else last + 1)
-    assert statistics is not None
-    return Labelled(statistics, labelled=len(others) + 1)
-
-
-def _joined(_: object, parts: list[Labelled]) -> Labelled:
-    return reduce(Labelled.merge, parts)
+    def _labelled(self, block_range: BlockRange, group: range, keeper: Keeper | None) -> Labelled:
+        statistics, kept = None, keeper.nothing() if keeper else None
+        for index in group:
+            rows = block_range.read(index)
+            values, statistics = self.labeller(rows, statistics)
+            if self.arrays:
+                self.arrays.write(index, values, statistics if index == group[-1] else group.stop)
+            if keeper and kept:
+                usable = slice(None) if rows.mask is None else rows.mask
+                labels, scores = values[LABELS.name][usable], values[OUTLIER_SCORES.name][usable]
+                kept = keeper.merge([kept, keeper.take(rows, labels, scores)])
+        assert statistics is not None
+        return Labelled(statistics, labelled=len(group), kept=kept)
 
 
 def all_intact(scan: Scan, arrays: RowArrays) -> bool:

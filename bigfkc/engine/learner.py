@@ -20,7 +20,7 @@ from bigfkc.values import Array
 
 MOST_MEMBERSHIPS = 2**22  # points × clusters in a default sample, for a core that holds them all
 POINTS_PER_CLUSTER = 10
-_WORKING_CLUSTERS = 16
+_WORKING_CLUSTERS, _MOST_EXPLORED = 16, 1000
 _INSPECTED_POINTS = 4096
 _MOST_MERGED_VALUES = 2**16
 _EMBEDDED_AXES, _EMBEDDING_ANCHORS = 32, 500
@@ -119,6 +119,19 @@ class Learner:
         return model.noting(
             notes + Notes(warnings=_doubts(model, self._with_pinned(given), self.has_categories))
         )
+
+    def explore(self, scan: Scan, data: Coreset, *, thorough: bool) -> Model:
+        """Whatever clusters these points show, without the hints. The core must be one that chooses."""
+        problem = self._problem(
+            data,
+            1,
+            hints=Hints(),
+            cluster_range=(1, _distinct_up_to(data, _MOST_EXPLORED)),
+            min_cluster_size=self.min_cluster_size,
+            final=thorough,
+            stages=OnDriver(scan),
+        )
+        return self.core.fit(problem, start=None, rng=keyed_rng(self.seed, "explore"))
 
     def counted(self, scan: Scan, data: Coreset) -> tuple[int, Notes]:
         """How many clusters these points hold, and what the core that chose has to say of it."""

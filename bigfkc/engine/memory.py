@@ -17,8 +17,9 @@ from bigfkc.engine.plan import (
 )
 from bigfkc.engine.preparation.normalise import VARIABLE_GENES
 from bigfkc.engine.preparation.project import COMPONENTS
-from bigfkc.engine.strategies.base import Load
+from bigfkc.engine.strategies.base import KEPT_VALUES, Load
 from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.metrics.statistics import MOST_MEANS
 from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
@@ -96,6 +97,18 @@ def with_comparing(memory: MemoryEstimate, source: Source, width: int) -> Memory
     )
 
 
+def _with_refits(memory: MemoryEstimate, plan: Plan, load: Load, n_points: int, width: int) -> MemoryEstimate:
+    """A label pass keeps a sample beside the last model's own rows, and that sample is then fitted."""
+    sample = n_points * load.point
+    rse = SampleAndExtend().memory(
+        plan, replace(load, problem=sample, fit=load.learner.memory(n_points, width))
+    )
+    held = max(memory.held, rse.held + min(sample, 8 * KEPT_VALUES))
+    fit = max(memory.held + memory.fit, rse.held + rse.fit + min(sample, 8 * KEPT_VALUES)) - held
+    task = max(memory.task, rse.task, load.learner.task_memory(n_points, width))
+    return replace(memory, held=held, fit=fit, task=task)
+
+
 def fitting_memory(
     plan: Plan, source: Source, learner: Learner, top: int | None, kept: int
 ) -> MemoryEstimate:
@@ -109,6 +122,8 @@ def fitting_memory(
     fit, step = learner.memory(points, width), learner.core.memory(points, width, learner.working_clusters)
     load = Load(layout, blocks, learner, each, points * each, fit, step, labelling.task)
     own = strategy.memory(plan, load)
+    if plan.kept_size:
+        own = _with_refits(own, plan, load, plan.kept_size + kept, width)
     pilot = 3 * min(pilot_rows(layout), layout.n_rows) * layout.row_bytes
     if plan.counts:  # the normalised rows, in parts and whole, beside a tile's moments
         pilot += (

@@ -39,6 +39,8 @@ class Plan(Value, name="plan"):
     encoded_scale: str | None = None  # of the numbers, if the rows need an encoding
     counts: bool = False
     batches: bool = False
+    kept_size: int = 0  # the rows that a label pass keeps to learn from; 0 if there is only one fit
+    starts_from_runs: bool = False  # whether the first sample is a few runs of rows, which cost no pass
 
     @property
     def prepares_first(self) -> bool:

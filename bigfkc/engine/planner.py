@@ -14,6 +14,8 @@ from bigfkc.runtime.progress import log
 from bigfkc.storage.source import Layout
 
 CORESET_POINTS = 4000
+# In a shorter file, runs of rows would touch most chunks. A smaller sample has too few rows to a run.
+_SAMPLES_IN_A_LONG_FILE, _LEAST_RUN_SAMPLE = 8, 2048
 _SAMPLE_VALUES, _CORESET_VALUES = 2**25, 2**22
 
 
@@ -31,10 +33,14 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
     if options.sample_size is None and "sample_size" in strategy.options:
         choices.append(Choice("sample_size", sample_size, f"the default of {core.name} for this shape and k"))
     sampling = options.sampling if "sampling" in strategy.options else "uniform"
-    if sampling == "auto":
-        sampling = "rare" if core.chooses_n_clusters and sample_size < n_rows else "uniform"
-        if sampling == "rare":
-            choices.append(Choice("sampling", sampling, "a uniform sample would miss small, distant groups"))
+    can_refit = core.chooses_n_clusters and strategy.refits and sample_size < n_rows
+    if options.sampling == "auto":
+        sampling = "rare" if can_refit else "uniform"
+        if can_refit:
+            choices.append(Choice("sampling", sampling, "a uniform sample would miss rare clusters"))
+    kept_size = options.sample_size or defaults.sample
+    kept_size = min(kept_size, n_rows) if sampling == "rare" and sample_size < n_rows else 0
+    is_long = n_rows >= _SAMPLES_IN_A_LONG_FILE * sample_size >= _SAMPLES_IN_A_LONG_FILE * _LEAST_RUN_SAMPLE
     scale, reason = _default_scale(options, layout, core)
     if layout.as_counts:
         scale, reason = "counts", "the genes hold non-negative integers, whose totals differ by cell"
@@ -69,6 +75,8 @@ def plan_for(options: Options, layout: Layout, core: Core) -> Plan:
         min_cluster_size=options.min_cluster_size,
         counts=layout.as_counts,
         batches=layout.batches is not None,
+        kept_size=kept_size,
+        starts_from_runs=kept_size > 0 and "sampling" in strategy.options and is_long and not layout.weighted,
     )
 
 

@@ -21,6 +21,7 @@ from bigfkc.engine.preparation.embed import Embed
 from bigfkc.engine.preparation.normalise import Normalise
 from bigfkc.engine.raw_inputs import as_new_counts, takes_counts, text_model, text_source
 from bigfkc.engine.relabel import Relabeller
+from bigfkc.engine.rounds import Rounds
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
@@ -308,11 +309,17 @@ class Run:
             scan = Scan(source, blocks, executor, self.options.missing == "error", threads=self.threads)
             yield replace(scan, spare_bytes=self.resources.budget - needs.libraries - needs.held)
 
+    def rounds(self, scan: Scan) -> Rounds | None:
+        """None unless this run may fit again on the rows that it labels."""
+        if self.learner is None or not self.plan.kept_size:
+            return None
+        return Rounds(Fitting(scan, self.plan, self.learner, self.guidance.hints))
+
     @contextmanager
     def labelling(
         self, scan: Scan, labeller_of: Callable[[Fitted], Labeller], stored: Fitted | None = None
     ) -> Iterator[Labelling]:
-        """Fit, unless an earlier attempt has `stored` the model, and set up the pass that applies it."""
+        """Fit, unless the model is `stored`, and set up the pass that applies it."""
         fitted, retained = (stored, None) if stored else self.fit(scan)
         if self.learner is None:  # a fit has already estimated its own batches
             fitted = knowing_batches(fitted, scan)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bigfkc.engine.listing import listed_by, listed_here
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.runtime.executor import Executor, Finished
 from bigfkc.runtime.process import trim_heap
@@ -69,6 +70,10 @@ class Scan:
         """With tasks of up to so many rows, so that a large result from each costs little beside them."""
         n_tasks = _EVEN_TASKS * math.ceil(self.source.layout.n_rows / (_EVEN_TASKS * rows))
         return replace(self, least_span=math.ceil(len(self.blocks) / n_tasks))
+
+    def in_round(self, number: int) -> "Scan":
+        """With the checkpoints of this round of fitting and labelling."""
+        return replace(self, checkpoints=self.checkpoints.within(f"round {number}"))
 
     def block_range(self, first: int, count: int = 1) -> BlockRange:
         indices = range(first, min(first + count, len(self.blocks)))
@@ -148,14 +153,17 @@ class Scan:
         self.checkpoints.save(name, (value,))
         return value
 
-    def gather(self, phase: str, numbers: Array) -> Usable:
-        """The usable rows among these, in order. Only the chunks that hold them are read."""
+    def gather(self, phase: str, numbers: Array, preparation: Preparation | None = None) -> Usable:
+        """The usable rows among these, in order, as points if a preparation is given.
+
+        Only the chunks that hold them are read.
+        """
         holders = self.blocks.holding(numbers)
         items = [(self.block_range(int(index)), numbers[holders == index]) for index in np.unique(holders)]
         self.progress.begin(phase, len(items))
         parts: list[Usable] = []
         for first in range(0, len(items), step := WAVE_TASKS * self.executor.slots):
-            parts += self.map(_pick, None, items[first : first + step], lambda item: 1)
+            parts += self.map(_pick, preparation, items[first : first + step], lambda item: 1)
         rows = Usable.joined(parts)
         return rows if (np.diff(rows.numbers) > 0).all() else rows[np.argsort(rows.numbers)]
 
@@ -181,7 +189,8 @@ def _around(blocks: Blocks, indices: range) -> Box:
     return Box(tuple((corners.min(axis=1) * blocks.shape).tolist()), tuple(stop.tolist()))
 
 
-def _pick(_: None, item: tuple[BlockRange, Array]) -> Usable:
+def _pick(preparation: Preparation | None, item: tuple[BlockRange, Array]) -> Usable:
     block_range, numbers = item
     rows = block_range.read(block_range.indices.start, Box.around(numbers, block_range.blocks.grid))
-    return rows[np.isin(rows.numbers, numbers)]
+    rows = rows[np.isin(rows.numbers, numbers)]
+    return replace(rows, values=preparation.of(rows)) if preparation else rows

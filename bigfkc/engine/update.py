@@ -54,7 +54,13 @@ def update_plan(old: Fitted) -> Plan:
     """New rows are condensed as under `sp`, whatever strategy made the model."""
     size, strategy = old.plan.summary_size, SinglePass()
     return replace(
-        old.plan, strategy=strategy.name, prototypes=strategy.prototypes, sample_size=size, batch_size=size
+        old.plan,
+        strategy=strategy.name,
+        prototypes=strategy.prototypes,
+        sample_size=size,
+        batch_size=size,
+        kept_size=0,
+        starts_from_runs=False,
     )
 
 

@@ -214,7 +214,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return source, options, lazy
 
     def _fit(self, run: Run, lazy: bool) -> Self:
-        with _started(run) as scan, run.labelling(scan, _giving(LABELS)) as ready:
+        with _started(run) as scan, run.labelling(scan, _giving(LABELS), _settled(run, scan)) as ready:
             model = ready.fitted
             for warning in (*scan.source.layout.warnings, *model.notes.warnings):
                 warnings.warn(warning, ConvergenceWarning, stacklevel=3)
@@ -231,6 +231,12 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
 def _is_anndata(data: Any) -> bool:
     return hasattr(data, "obs_names")
+
+
+def _settled(run: Run, scan: Scan) -> Fitted | None:
+    """The last model, if there may be several. `labels_` may be lazy, so its pass cannot decide that."""
+    rounds = run.rounds(scan)
+    return rounds.settled(run.fit(scan)[0]) if rounds else None
 
 
 def _giving(output: Output) -> Callable[[Fitted], Labeller]:

@@ -26,7 +26,14 @@ _MOST_MEMBERS = 2**18  # values of the end members, which no array of the store 
 def with_todays_keys(report: dict[str, Any]) -> dict[str, Any]:
     """A stored report, with the keys that its release did not have."""
     added: dict[str, Any] = {"structure": None, "stability": None, "names": [None] * report["n_clusters"]}
-    added |= {"rows_dropped": 0, "freed": [], "end_members": None, "batch_shares": {}, "embedding": None}
+    added |= {
+        "passes": None,
+        "rows_dropped": 0,
+        "freed": [],
+        "end_members": None,
+        "batch_shares": {},
+        "embedding": None,
+    }
     return report | {key: value for key, value in added.items() if key not in report}
 
 
@@ -64,6 +71,7 @@ def findings(
         "strategy": plan.strategy,
         "prototypes": plan.prototypes if "prototypes" in strategy.options else None,
         "sampling": plan.sampling if "sampling" in strategy.options else None,
+        "passes": _passes(command, fitted),
         "m": fitted.m,
         "cluster_sizes": statistics.sizes,
         "fuzzy_sizes": statistics.fuzzy_sizes,
@@ -108,6 +116,14 @@ def without_fitted_values(report: dict[str, Any]) -> dict[str, Any]:
     shares = report["level_shares"].items()
     seen = {name: {level: own for level, own in levels.items() if any(own)} for name, levels in shares}
     return report | {"end_members": None, "level_shares": seen}
+
+
+def _passes(command: str, fitted: Fitted) -> int | None:
+    """How often a fit read the whole input."""
+    if command != "cluster":
+        return None
+    iterations = sum(int(choice.value) for choice in fitted.notes.choices if choice.name == "passes")
+    return strategy_of(fitted.plan).passes(fitted.plan) + fitted.added_passes + iterations
 
 
 def _means(fitted: Fitted, statistics: Statistics, layout: Layout) -> Array:

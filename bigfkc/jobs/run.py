@@ -131,12 +131,22 @@ class _Attempt:
             log.info(f"Resuming {job.output}")
 
         state, scan = self._input_state(), self._staged()
-        with job.run.labelling(scan, partial(self._labeller, own if stored else None), fitted) as ready:
-            fitted = ready.fitted
-            for choice in fitted.notes.choices * (job.command in ("cluster", "update")):
+        rounds = None if own and own["status"] == "complete" else job.run.rounds(scan)
+        while True:
+            with job.run.labelling(scan, partial(self._labeller, own if stored else None), fitted) as ready:
+                fitted, keeper = ready.fitted, rounds.keeper(ready.fitted) if rounds else None
+                arrays = stored if stored and stored.intact() else self._laid_out(ready, stored)
+                pass_scan = replace(ready.scan, blocks=arrays.blocks).in_round(fitted.refits)
+                labelled = label_into(pass_scan, ready.labeller, arrays, keeper)
+            if not (rounds and keeper and labelled.kept):
+                break
+            kept, labelled = keeper.sample(labelled.kept), replace(labelled, kept=None)
+            if not (better := rounds.improved(fitted, kept)):
+                break
+            fitted, stored = better, None
+        if job.command in ("cluster", "update"):
+            for choice in fitted.notes.choices:
                 log.info(choice)
-            arrays = stored if stored and stored.intact() else self._laid_out(ready, stored)
-            labelled = label_into(replace(ready.scan, blocks=arrays.blocks), ready.labeller, arrays)
         if self._input_state() != state:
             raise InputError(
                 f"{source.layout.name} changed while it was being read. Run again when it is at rest."

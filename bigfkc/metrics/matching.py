@@ -19,6 +19,18 @@ def agreement(first: Array, second: Array, weights: Array) -> float:
     return float(shared[np.arange(k), best_order(shared)].sum() / weights.sum())
 
 
+def best_jaccard(labels: Array, others: Array, weights: Array) -> Array:
+    """For each cluster of `labels`, its highest Jaccard index with a cluster of `others`."""
+    n_others = int(others.max()) + 1
+    pairs, pair_of = np.unique(labels.astype(np.int64) * n_others + others, return_inverse=True)
+    own, other = np.divmod(pairs, n_others)
+    both = np.bincount(pair_of, weights)
+    either = np.bincount(labels, weights)[own] + np.bincount(others, weights)[other] - both
+    best = np.zeros(labels.max() + 1)
+    np.maximum.at(best, own, np.minimum(both / either, 1))
+    return best
+
+
 def adjusted_rand_index(shared: Array) -> float:
     """From the table of rows that each pair of clusters shares."""
 

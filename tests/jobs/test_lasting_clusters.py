@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import bigfkc
 from bigfkc.algorithms.graph import extension
-from bigfkc.algorithms.graph.grafting import grafted
+from bigfkc.algorithms.graph.extension import grafted
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.values import flatten
 

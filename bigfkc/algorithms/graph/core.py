@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigfkc.algorithms.graph import extension, released, tuning  # noqa: F401  (`released` registers migrations)
+from bigfkc.algorithms.graph import extension, released  # noqa: F401  (`released` registers migrations)
+from bigfkc.algorithms.graph.landmarks import AXES, WIDEST
 from bigfkc.algorithms.graph.model import ConsensusModel, LandmarkModel
-from bigfkc.algorithms.graph.request import Request
 from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
@@ -15,6 +15,7 @@ from bigfkc.protocol import Arrivals, Problem
 from bigfkc.values import Array
 
 _M = 2.0
+_MOST_LEAVES = 3000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,29 +37,26 @@ class GraphFCM(KFCM):
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
         if start and not problem.representative and start.n_clusters == problem.n_clusters:
             return start  # a part of the data is no ground for another graph
-        from bigfkc.algorithms.graph.fitting import fitted_model  # SciPy is slow to import
+        from bigfkc.algorithms.graph.method import fit_model  # SciPy is slow to import
 
-        fewest, most = problem.cluster_range or (problem.n_clusters, problem.n_clusters)
-        least = (problem.min_cluster_size or 0) / problem.weights.sum()
-        request = Request(fewest, most, least, problem.n_rows, self.landmarks, problem.final, problem.stages)
-        model = fitted_model(problem.data, problem.hints.known_labels, request, rng)
+        model = fit_model(problem, self.landmarks, rng)
         if self.m:
             return replace(model, m=self.m)
         return replace(model, m=_M).noting(Notes((Choice("m", _M, "it leaves the votes as they are"),)))
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
-        width = n_features if n_features <= tuning.WIDEST else tuning.AXES
+        width = n_features if n_features <= WIDEST else AXES
         graph = n_points * (900 + 12 * width)
         clusters = 12 * min(n_points, max(2 * n_clusters, 1200)) ** 2 + 48 * min(n_points, n_clusters) ** 2
         projecting = min(16 * n_points * n_features, 2**26)
         return graph + max(projecting, clusters, self._member_memory(n_points)) + 2**23
 
     def task_memory(self, n_points: int, n_features: int) -> int:
-        width = n_features if n_features <= tuning.WIDEST else tuning.AXES
+        width = n_features if n_features <= WIDEST else AXES
         return self._member_memory(n_points) + n_points * (400 + 4 * width)
 
     def _member_memory(self, n_points: int) -> int:
-        return max(7 * min(n_points, tuning.MICRO_CLUSTERS[-1]) ** 2, 500 * n_points) + 2**23
+        return max(7 * min(n_points, _MOST_LEAVES) ** 2, 500 * n_points) + 2**23
 
     def sums(self, model: Model, rows: Array, weights: Array) -> Array:
         """Per cluster: Σ w x over the rows that the landmarks give it, then Σ w."""

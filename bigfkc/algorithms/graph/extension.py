@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigfkc.algorithms.graph.grafting import grafted
 from bigfkc.algorithms.graph.landmarks import N_BLENDED, Landmarks
 from bigfkc.algorithms.graph.model import LandmarkModel
+from bigfkc.cluster_tree import ClusterTree
 from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.notes import Choice
@@ -95,6 +95,37 @@ def _with_cluster(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Gener
         layout = np.r_[layout, _free_place(layout, beside, rng)].astype(np.float32)
     tree = grafted(model.tree, means, weights)
     return replace(model, leaf_layout=layout).with_cluster(tree, rows.points[labels == k])
+
+
+def grafted(tree: ClusterTree, means: Array, weights: Array) -> ClusterTree:
+    """The last of these clusters becomes a leaf, and the tree's other merges keep their order.
+
+    It joins the group whose mean is nearest, once Ward's criterion prefers that to the tree's next merge.
+    """
+    k, step = len(means) - 1, tree.n_leaves - (len(means) - 1)
+    mean, weight, means, weights = means[k], weights[k], means[:k].copy(), weights[:k].copy()
+    group_of = np.arange(k)  # of each cluster; every member holds its group's mean and weight
+    while True:
+        gaps = sq_norms(means - mean)
+        host = int(gaps.argmin())
+        if step == len(tree.merges):
+            break
+        a, b = tree.labels[tree.merges[step]]
+        next_cost = _ward(((means[a] - means[b]) ** 2).sum(), weights[a], weights[b])
+        if _ward(gaps[host], weights[host], weight) <= next_cost:
+            break
+        members, total = np.isin(group_of, group_of[[a, b]]), weights[a] + weights[b]
+        means[members] = (weights[a] * means[a] + weights[b] * means[b]) / total
+        weights[members], group_of[members], step = total, group_of[a], step + 1
+    joined = (tree.labels == host).argmax(), tree.n_leaves
+    levels = tuple(level + (level >= tree.n_leaves - step) for level in tree.levels)
+    return ClusterTree(
+        np.insert(tree.merges, step, joined, axis=0), np.r_[tree.labels, k].astype(np.int32), levels
+    )
+
+
+def _ward(sq_distance: float, one: float, other: float) -> float:
+    return sq_distance * one * other / (one + other)
 
 
 def _means(landmarks: Landmarks, leaf_labels: Array, rows: Coreset, labels: Array, k: int) -> Array:

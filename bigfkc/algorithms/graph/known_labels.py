@@ -1,19 +1,26 @@
 """Known labels steer the clusters: they spread along the graph, and a linear classifier has its say too."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph import tuning
-from bigfkc.algorithms.graph.consensus import strongest
-from bigfkc.algorithms.graph.micro_clusters import MicroClusters
+from bigfkc.algorithms.graph.branches import Request
+from bigfkc.algorithms.graph.members import MicroClusters
+from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, between_groups
-from bigfkc.algorithms.graph.request import Request
+from bigfkc.algorithms.graph.points import Points
+from bigfkc.algorithms.graph.votes import Votes, strongest
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.errors import InputError
+from bigfkc.model import Trust
+from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.groups import group_means, indicator, without_gaps
 from bigfkc.values import Array
 
+_SPREADING, _SPREADING_STEPS = 0.98, 30  # the share of a label that passes on at each step
+_FAR_SPREADING = 0.2  # the say of the labels' spread among the leaves, beside that among the points
 _TILE_VALUES = 2**21
 _FAINTEST = 1e-3  # so that neither opinion is a veto
 
@@ -33,7 +40,41 @@ def classes_of_points(places: Array, classes: Array, n_points: int) -> Array:
     return found
 
 
-def further_clusters(
+def steer_clusters(
+    unsteered: Clustering,
+    points: Points,
+    known: Array,
+    request: Request,
+    labelling: Labelling,
+    rng: np.random.Generator,
+) -> Clustering:
+    """The known classes, and those of the unsteered clusters that hold no known point."""
+    data, model = points.data, build_model(unsteered, replace(labelling, most_landmarks=None), rng)
+    placement = model.landmarks.place(data.points, data.scatter.astype(np.float32))
+    leaf_of = model.landmarks.leaves[placement.nearest[:, 0], 0]
+    further = _further_clusters(model.tree, leaf_of, data.weights, known, request)
+    graph = unsteered.graph
+    if unsteered.points is not points:
+        graph = NeighbourGraph.of(points.seen, "steered ", rng, labelling.stages)
+    votes = Votes(_steered_votes(graph, known, further, leaf_of))
+
+    # Another sample would hold the same known points, so the members cannot speak for the classes.
+    trust, k, is_further = unsteered.trust, votes.n_clusters, further >= 0
+    if trust:
+        stability = np.full(k, np.nan)
+        stability[further[is_further]] = trust.stability[model.tree.labels[leaf_of[is_further]]]
+        trust = Trust(stability, trust.structure)
+    choices = [choice for choice in unsteered.notes.choices if choice.name in ("graph", "graph points")]
+    if request.fewest < request.most:
+        n_further = len(np.unique(further[is_further]))
+        choices.append(
+            Choice("n_clusters", k, f"{k - n_further} known, and {n_further} that hold no known row")
+        )
+    n_finer = max(unsteered.n_finer, k)
+    return Clustering(points, graph, votes, leaf_of, model.leaf_layout, trust, n_finer, Notes(tuple(choices)))
+
+
+def _further_clusters(
     tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request
 ) -> Array:
     """Each point's cluster if its group holds no known point, or else -1. `known` gives classes, or -1.
@@ -60,7 +101,7 @@ def further_clusters(
     return numbers[group_of]
 
 
-def steered_votes(graph: NeighbourGraph, known: Array, further: Array, leaf_of: Array) -> sparse.csr_array:
+def _steered_votes(graph: NeighbourGraph, known: Array, further: Array, leaf_of: Array) -> sparse.csr_array:
     """Known points keep their class. The others are shared among the classes and the further clusters."""
     is_known, k = known >= 0, int(max(known.max(), further.max())) + 1
     classes, dense = np.unique(known[is_known], return_inverse=True)
@@ -76,7 +117,7 @@ def steered_votes(graph: NeighbourGraph, known: Array, further: Array, leaf_of: 
         free = sparse.diags_array((labels < 0).astype(np.float32))
         return sparse.csr_array(free @ votes + indicator(np.maximum(labels, 0), labels >= 0, k))
 
-    votes = pinned(graph.walked(pinned(pinned(votes, further), known), tuning.SMOOTHING_STEPS), known)
+    votes = pinned(graph.smoothed(pinned(pinned(votes, further), known)), known)
     lost = np.setdiff1d(further[further >= 0], np.asarray(votes.argmax(axis=1)))
     return pinned(votes, np.where(np.isin(further, lost), further, -1))
 
@@ -85,10 +126,10 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
     """Zhou's label spreading, among the points and, to reach farther, among the leaves."""
     data, (n, k) = graph.data, seeds.shape
     scaling = sparse.diags_array(graph.edges.sum(axis=1) ** -0.5)
-    step = sparse.csr_array(tuning.SPREADING * scaling @ graph.edges @ scaling, dtype=np.float32)
+    step = sparse.csr_array(_SPREADING * scaling @ graph.edges @ scaling, dtype=np.float32)
     member, means = indicator(leaf_of), group_means(data.points, data.weights, leaf_of)
     between = between_groups(graph.edges, leaf_of)
-    leaves = MicroClusters.of(leaf_of, means, np.bincount(leaf_of), between, None, None)
+    leaves = MicroClusters.of(leaf_of, means, between, None)
     links = leaves.links().astype(np.float64)
     links[tuple(leaves.ends)] += 100 * leaves.strengths  # the faint links only serve where no edge leads
     degree = links.sum(axis=1)
@@ -100,7 +141,7 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
     parts = []
     for first in range(0, k, width := max(8, 2 * _TILE_VALUES // n)):
         found = start = seeds[:, first : first + width].toarray()
-        for _ in range(tuning.SPREADING_STEPS):
+        for _ in range(_SPREADING_STEPS):
             found = step @ found + start
         found[seeds.sum(axis=1) > 0] = 0
         # A class whose labels lie in a dense spot would crowd others out.
@@ -110,7 +151,7 @@ def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> s
     # Where next to nothing has arrived, it says little of which class is nearest.
     near = sparse.diags_array(1 / (near.sum(axis=1) + 0.1 * near.sum() / n + 1e-30)) @ near
     far = strongest(of_leaves / of_leaves.max(axis=1, keepdims=True))[leaf_of]
-    return sparse.csr_array(near + tuning.FAR_SPREADING * far)
+    return sparse.csr_array(near + _FAR_SPREADING * far)
 
 
 def _largest(values: Array) -> sparse.csr_array:

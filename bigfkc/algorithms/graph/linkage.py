@@ -14,6 +14,8 @@ _WARD = 0.0  # in place of a power
 
 @dataclass(frozen=True, eq=False)
 class Merges(Value, name="graph-merges"):
+    """A tree. Its nodes are the leaves, and then the group that each step makes, so the root comes last."""
+
     n_leaves: int
     pairs: Array  # (n_steps, 2): the group that is kept and the one that it takes in, each named by a leaf
     closeness: Array  # (n_steps,), falling
@@ -25,27 +27,62 @@ class Merges(Value, name="graph-merges"):
             name[gone] = name[kept]
         return np.array(name)
 
-    def cut(self, k: int) -> Array:
-        return np.unique(self.groups(self.n_leaves - k), return_inverse=True)[1]
-
-    def sums(self, values: Array) -> Array:
-        """Shape (n_steps, 2): the leaves' values, summed over each group that a step joins."""
-        place, starts, stops = self.spans
-        running = np.r_[0, np.cumsum(values[np.argsort(place)], dtype=np.float64)]
-        return running[stops] - running[starts]
+    @cached_property
+    def children(self) -> Array:
+        """Shape (n_steps, 2): the nodes that each step joins."""
+        node_of, children = list(range(self.n_leaves)), []
+        for node, (kept, gone) in enumerate(self.pairs.tolist(), self.n_leaves):
+            children.append((node_of[kept], node_of[gone]))
+            node_of[kept] = node
+        return np.array(children, np.intp).reshape(-1, 2)
 
     @cached_property
-    def spans(self) -> tuple[Array, Array, Array]:
-        """An order of the leaves in which every group is a run: each leaf's place, and the runs' ends."""
-        totals, place, joined = [1] * self.n_leaves, [0] * self.n_leaves, []
-        for kept, gone in self.pairs.tolist():
-            joined.append((totals[kept], totals[gone]))
-            totals[kept] += totals[gone]
-        sizes = np.array(joined, int).reshape(-1, 2)
-        for (kept, gone), size in zip(self.pairs[::-1].tolist(), sizes[::-1, 0].tolist(), strict=True):
-            place[gone] = place[kept] + size
-        starts = np.array(place)[self.pairs]
-        return np.array(place), starts, starts + sizes
+    def parents(self) -> Array:
+        """Each node's. The root is its own."""
+        parents = np.arange(2 * self.n_leaves - 1)
+        parents[self.children] = np.arange(self.n_leaves, len(parents))[:, None]
+        return parents
+
+    @cached_property
+    def spans(self) -> Array:
+        """Shape (2, n_nodes): where each node starts and stops, in an order of the leaves that makes it a run."""
+        sizes = [1] * self.n_leaves
+        for left, right in self.children.tolist():
+            sizes.append(sizes[left] + sizes[right])
+        starts = [0] * len(sizes)
+        for node, (left, right) in reversed(list(enumerate(self.children.tolist(), self.n_leaves))):
+            starts[left] = starts[node]
+            starts[right] = starts[node] + sizes[left]
+        return np.array([starts, np.add(starts, sizes)])
+
+    @property
+    def places(self) -> Array:
+        """Each leaf's place in that order."""
+        return self.spans[0, : self.n_leaves]
+
+    def sums(self, values: Array) -> Array:
+        """The leaves' values, summed over each node."""
+        sums = values.tolist()
+        for left, right in self.children.tolist():
+            sums.append(sums[left] + sums[right])
+        return np.array(sums)
+
+    def common_ancestors(self) -> Array:
+        """For two places, the first node that holds the leaves at both."""
+        starts, stops = self.spans.tolist()
+        ancestors = np.diag(np.argsort(self.places).astype(np.int16))
+        for node, (left, right) in enumerate(self.children.tolist(), self.n_leaves):
+            one, other = slice(starts[left], stops[left]), slice(starts[right], stops[right])
+            ancestors[one, other] = ancestors[other, one] = node
+        return ancestors
+
+    def owners(self, nodes: Array) -> Array:
+        """For each leaf, the position in `nodes` of the smallest that holds it, or -1. Later ones win ties."""
+        starts, stops = self.spans[:, nodes]
+        owners = np.full(self.n_leaves, -1)
+        for position in np.argsort(starts - stops, kind="stable").tolist():
+            owners[starts[position] : stops[position]] = position
+        return owners[self.places]
 
 
 def by_links(links: Array, volume: Array, power: float) -> Merges:
@@ -58,6 +95,11 @@ def by_links(links: Array, volume: Array, power: float) -> Merges:
     links *= scale
     links *= scale[:, None]
     return _merges(links, volume, power)
+
+
+def by_average(closeness: Array, sizes: Array) -> Merges:
+    """First the pair whose leaves are closest on average. `closeness` is positive float32, and overwritten."""
+    return _merges(closeness, sizes, 1.0)
 
 
 def by_ward(means: Array, mass: Array) -> Merges:

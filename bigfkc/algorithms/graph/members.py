@@ -1,153 +1,278 @@
-"""One member of the ensemble: micro-clusters of a part of the points, and the order in which they merge."""
+"""The members of the ensemble. Each divides a part of the points into micro-clusters, and merges those.
 
-from dataclasses import dataclass
+In many dimensions, micro-clusters come from a layout of the graph. In few, they come from the points
+themselves, and their links weaken in valleys of density. Either way some are seeded far from the others, so
+that a rare group has one of its own.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph import tuning
-from bigfkc.algorithms.graph.by_density import VIEWS, by_density
-from bigfkc.algorithms.graph.by_layout import by_layout
+from bigfkc.algorithms.graph.layout import laid_out
 from bigfkc.algorithms.graph.linkage import Merges, by_links
-from bigfkc.algorithms.graph.micro_clusters import MicroClusters
-from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
+from bigfkc.algorithms.graph.neighbour_graph import CLOSE_NEIGHBOURS, NeighbourGraph, between_groups
+from bigfkc.neighbours.condensing import cells_of
+from bigfkc.neighbours.exact import farthest_first
+from bigfkc.neighbours.k_means import k_means, nearest_of
+from bigfkc.neighbours.lists import Lists
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.seeding import crisp
+from bigfkc.numerics.groups import group_means
+from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
-PARTS = 3  # the fewest micro-clusters to a cluster, if there are points enough
+VOLUME_POWER = 1.2  # at 1 the merges are blind to size, and specks outlast real clusters
+_MEMBER_SHARE = 0.8  # of the points
+_MEMBER_POINTS = 12_000  # a member lays out at most this many nodes, or measures density on twice as many
+_MICRO_CLUSTERS = 600, 1400, 3000  # the next is tried while they are too few for the groups that they show
+_LONG_LIFE, _LONG_LIFE_BY_DENSITY = 3.0, 7.5  # of such a group
+_EPOCHS = 100
+_LAYOUT_LINKS, _FAINT_LINKS = 0.4, 1e-3  # beside the graph's own edges
+_PEERS, _CLOSE_PEERS = 64, 12
+_HALO = 0.01  # the weight of anchors at twice the depth, which hold on to stray fragments
+_TILE_ROWS = 256
+_TINY = 1e-30
+
+
+@dataclass(frozen=True, eq=False)
+class MicroClusters(Value, name="graph-micro-clusters"):
+    """Small groups of points, and the links along which they merge."""
+
+    of_points: Array  # (n_points,): each point's
+    means: Array  # (n, n_coordinates) float32
+    volume: Array  # (n,): the size by which links are judged, on the scale of the edges
+    ends: Array  # (2, n_edges): the graph between them, in both directions and with loops
+    strengths: Array  # (n_edges,), summing to 1
+    layout: Array | None = None  # (n, n_dimensions) float32
+
+    @classmethod
+    def of(
+        cls, of_points: Array, means: Array, edges: Any, layout: Array | None, volume: Array | None = None
+    ) -> Self:
+        """Without a volume, that of the edges is taken."""
+        edges = edges.tocoo()
+        ends = np.array(edges.coords, np.int16)
+        strengths = (edges.data / max(edges.data.sum(), _TINY)).astype(np.float32)
+        if volume is None:
+            volume = np.bincount(ends[0], strengths, len(means)) + 1e-3 / len(means)
+        return cls(of_points.astype(np.int16), means, volume / volume.sum(), ends, strengths, layout)
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    def links(self) -> Array:
+        """Dense: the edges, which know the borders, and fainter links to all that lie near.
+
+        The faint links order the merges of parts that no edge joins, and keep specks from lasting.
+        """
+        links, volume = sq_differences(self.means, self.means), self.volume.astype(np.float32)
+        tiles, rank = (
+            [slice(at, at + _TILE_ROWS) for at in range(0, len(self), _TILE_ROWS)],
+            min(4, len(self) - 1),
+        )
+        spacing = np.concatenate([np.partition(links[tile], rank)[:, rank] ** 0.5 for tile in tiles]) + 1e-15
+        for tile in tiles:
+            near = 1 / (1 + np.minimum(links[tile] / spacing / spacing[tile, None], 1e6))
+            if self.layout is None:
+                near *= near * near
+            else:
+                near /= (2 + sq_differences(self.layout[tile], self.layout)) ** 2
+            links[tile] = near * volume * volume[tile, None]
+        share = _FAINT_LINKS if self.layout is None else _LAYOUT_LINKS
+        links *= np.float32(share / links.sum())
+        links += np.float32(1e-35)
+        links[tuple(self.ends)] += self.strengths
+        return links
+
+    def filled(self, labels: Array) -> Array:
+        """A micro-cluster labelled -1 takes the label that its random walks meet, or else the nearest one."""
+        free = labels < 0
+        if not free.any():
+            return labels
+        edges = sparse.csr_array((self.strengths, tuple(self.ends)), (len(self), len(self)))[free]
+        step = sparse.diags_array(1 / (edges.sum(axis=1) + np.float32(_TINY))) @ edges
+        met = (labels[:, None] == np.arange(labels.max() + 1)).astype(np.float32)
+        for _ in range(10):
+            met[free] = step @ met
+        nearest = labels[~free][sq_differences(self.means[free], self.means[~free]).argmin(axis=1)]
+        labels = labels.copy()
+        labels[free] = np.where(met[free].any(axis=1), met[free].argmax(axis=1), nearest)
+        return labels
 
 
 @dataclass(frozen=True, eq=False)
 class Member(Value, name="graph-member"):
-    """Arrays of shape (n_steps, 2) describe the two groups that each merge joins."""
-
     parts: MicroClusters
-    merges: Merges
-    inside: Array  # (n_steps, 2): the strength of the edges within the group
+    tree: Merges
+    heights: Array  # (n_nodes,): the log of the closeness at which each node forms
 
     @classmethod
     def of(cls, parts: MicroClusters) -> Self:
         links = parts.links()
-        merges = by_links(links, np.maximum(parts.volume, links.sum(axis=1)), tuning.VOLUME_POWER)
-        del links
-        place, starts, stops = merges.spans
-        joined_at = np.full((len(parts), len(parts)), len(parts) - 1, np.int16)
-        for step, ((a, b), (_, c)) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
-            joined_at[a:b, b:c] = joined_at[b:c, a:b] = step
-        gained = np.bincount(joined_at[tuple(place[parts.ends])], parts.strengths, len(parts)).tolist()
-        loops = parts.ends[0] == parts.ends[1]
-        totals, inside = np.bincount(parts.ends[0, loops], parts.strengths[loops], len(parts)).tolist(), []
-        for step, (kept, gone) in enumerate(merges.pairs.tolist()):
-            inside.append((totals[kept], totals[gone]))
-            totals[kept] += totals[gone] + gained[step]
-        return cls(parts, merges, np.array(inside).reshape(-1, 2))
-
-    def scores(self, least: float = 0.0, support: Array | float = 1.0, chance: float = 0.0) -> Array:
-        """For each number of clusters from 0: the best worth of a cut with so many that weigh `least`.
-
-        A cluster is worth its weight, times how far the log of the closeness falls while it lasts. That is
-        discounted if other members do not find it, if its edges leave it, or if it holds most of the data.
-        The last discount stops short of the `chance` score, or a dominant cluster would be cut into pieces.
-        """
-        merges, n = self.merges, len(self.parts)
-        mass = merges.sums(self.parts.mass)
-        volume = merges.sums(np.bincount(self.parts.ends[0], self.parts.strengths, n)) + 1e-30
-        heights, steps = np.log(merges.closeness), np.arange(n - 1)[:, None].repeat(2, axis=1)
-        # A micro-cluster was never seen to form, so it has no life to measure.
-        life = np.where(self._born >= 0, heights[self._born] - heights[steps], 0)
-        life /= 1 + life / tuning.LONG_LIFE
-        quality = (
-            life * support**tuning.SUPPORT_POWER * np.minimum(self.inside / volume, 1) ** tuning.INSIDE_POWER
-        )
-        floor = np.minimum(tuning.LEAST_REST * quality, 2 * chance)
-        worth = mass**tuning.MASS_POWER * np.maximum(quality * np.abs(1 - volume) ** tuning.REST_POWER, floor)
-        worth *= mass >= least * (1 - 1e-6)
-        scores, top = np.zeros(n + 1), self.most_clusters + 1
-        np.maximum.at(scores, self._counts(least)[:top], self._by_cut(worth)[:top])
-        return scores[:top]
-
-    @property
-    def is_crowded(self) -> bool:
-        """Whether there may be more clusters than these micro-clusters can show."""
-        many = max(len(self.parts) // 4, 1)
-        return bool(self.scores().argmax() > many / 2 or self._by_cut(self.inside)[many] > 0.99)
-
-    @property
-    def most_clusters(self) -> int:
-        """That it can score."""
-        return min(max(len(self.parts) // 2, 1), round(1.3 * tuning.MOST_TRACED))
-
-    def labels(self, k: int, least: float) -> Array:
-        """Each point's cluster. If so many can weigh `least`, they do, and lighter groups join them."""
-        counts, parts = self._counts(least), self.parts
-        if counts.max() < k:
-            return self.merges.cut(k)[parts.of_points]
-        labels = self.merges.cut(int(np.argmax(counts >= k)))
-        heavy = np.bincount(labels, parts.mass)[labels] >= least * (1 - 2e-6)
-        labels[~heavy] = labels[heavy][sq_differences(parts.means[~heavy], parts.means[heavy]).argmin(axis=1)]
-        return self._straightened(np.unique(labels, return_inverse=True)[1], least)[parts.of_points]
+        volume = np.maximum(parts.volume, links.sum(axis=1))
+        volume = np.maximum(volume / volume.sum(), 1e-10)
+        within = np.log(links.diagonal() / volume ** (2 * VOLUME_POWER))
+        tree = by_links(links, volume, VOLUME_POWER)
+        heights = np.r_[within, np.log(tree.closeness)]
+        # No leaf was seen to form. Its closeness to itself stands in, less what is usual for a leaf.
+        merged = heights[tree.parents[: len(parts)]]
+        usual = min(np.median(within - merged), _LONG_LIFE)
+        heights[: len(parts)] = np.maximum(within - usual, merged)
+        return cls(parts, tree, heights)
 
     @cached_property
-    def _born(self) -> Array:
-        """(n_steps, 2): the step that made the group, or -1."""
-        made, born = [-1] * len(self.parts), []
-        for step, (kept, gone) in enumerate(self.merges.pairs.tolist()):
-            born.append((made[kept], made[gone]))
-            made[kept] = step
-        return np.array(born, int).reshape(-1, 2)
+    def lives(self) -> Array:
+        """For each node, how far the log of the closeness falls before it joins another."""
+        return self.heights - self.heights[self.tree.parents]
 
-    def _by_cut(self, values: Array) -> Array:
-        """For each number of groups from 0, the sum of the groups' values."""
-        n = len(self.parts)
-        change = np.bincount(self._born.ravel() + 1, values.ravel(), n).astype(np.float64)
-        change[1:] -= values.sum(axis=1)
-        return np.r_[0, np.maximum(np.cumsum(change)[::-1], 0)]
-
-    def _counts(self, least: float) -> Array:
-        """For each number of groups from 0, how many of them weigh `least`."""
-        counts = (
-            self._by_cut(1.0 * (self.merges.sums(self.parts.mass) >= least * (1 - 1e-6))).round().astype(int)
-        )
-        counts[1] = 1
-        return counts
-
-    def _straightened(self, labels: Array, least: float) -> Array:
-        """Greedy merges leave ragged borders. So a micro-cluster goes where its random walks end."""
-        (starts, ends), n = self.parts.ends, len(self.parts)
-        volume = np.bincount(starts, self.parts.strengths, n) + 1e-30
-        step = sparse.csr_array((self.parts.strengths / volume[starts], (starts, ends)), (n, n), np.float32)
-        mass = np.bincount(labels, self.parts.mass)
-        for _ in range(4):
-            walks = crisp(labels, len(mass))
-            for _ in range(6):
-                walks = step @ walks
-            # Walks are judged beside the share that stays in each cluster, or small ones would melt away.
-            stays = np.bincount(labels, volume * walks[np.arange(n), labels]) / np.bincount(labels, volume)
-            moved = np.where(walks.any(axis=1), (walks / (stays + 1e-9)).argmax(axis=1), labels)
-            shrunk = np.bincount(moved, self.parts.mass, len(mass)) < np.maximum(mass / 2, least)
-            moved = np.where(shrunk[labels], labels, moved)
-            if np.array_equal(moved, labels) or not np.bincount(moved, minlength=len(mass)).all():
-                break
-            labels = moved
-        return labels
+    @property
+    def point_places(self) -> Array:
+        """The place of each point's leaf, in the order that makes every node a run."""
+        return self.tree.places[self.parts.of_points]
 
 
-def fitted_member(shared: tuple[NeighbourGraph, int], item: tuple[int, np.random.SeedSequence]) -> Member:
-    """Runs on a worker. `shared` holds the graph and the fewest clusters; `item` a number and a seed."""
+def fit_members(
+    graph: NeighbourGraph, count: int, fewest: int, name: str, rng: np.random.Generator, stages: Stages
+) -> Sequence[Member]:
+    """They are independent, so they run on the workers. Each can show `fewest` clusters."""
+    seed = int(rng.integers(2**62))
+    items = [(number, np.random.SeedSequence([seed, number])) for number in range(count)]
+    return stages.once(f"{name}members", lambda: stages.spread(_fit_member, (graph, fewest), items))
+
+
+def _fit_member(shared: tuple[NeighbourGraph, int], item: tuple[int, np.random.SeedSequence]) -> Member:
+    """`shared` holds the graph and the fewest clusters; `item` a number and a seed."""
     (graph, fewest), (number, seed) = shared, item
     rng, n = np.random.default_rng(seed), len(graph.data)
-    kept = rng.permutation(n) < max(tuning.MEMBER_SHARE * n, PARTS * fewest)
-    most = max(int(kept.sum()) // (1 if graph.thin else PARTS), 200)
-    counts = sorted({max(min(count, most), PARTS * fewest) for count in tuning.MICRO_CLUSTERS})
+    kept = graph.piled | (rng.permutation(n) < max(_MEMBER_SHARE * n, 3 * fewest))
+    most = max(int(kept.sum()) // (1 if graph.thin else 3), 200)
+    counts = sorted({max(min(count, most), 3 * fewest) for count in _MICRO_CLUSTERS})
     if graph.thin:
-        tries = by_density(graph.data, kept, counts, VIEWS[number % len(VIEWS)], rng)
+        tries = _by_density(graph.data, kept, counts, _VIEWS[number % len(_VIEWS)], rng)
     else:
-        tries = by_layout(graph, kept, counts, rng)
+        tries = _by_layout(graph, kept, counts, rng)
     for parts in tries:
         member = Member.of(parts)
-        if not member.is_crowded and fewest <= len(parts) / 4:
+        n_groups = np.count_nonzero(member.lives > (_LONG_LIFE_BY_DENSITY if graph.thin else _LONG_LIFE))
+        are_islands = parts.strengths[parts.ends[0] == parts.ends[1]].sum() > 0.9
+        if 9 * n_groups <= len(parts) and 4 * fewest <= len(parts) and not are_islands:
             break
     return member
+
+
+def _by_layout(
+    graph: NeighbourGraph, kept: Array, counts: list[int], rng: np.random.Generator
+) -> Iterator[MicroClusters]:
+    """k-means in a layout, for each count in turn. Only the edges between `kept` points count."""
+    points, ones = graph.data.points, np.ones(len(graph.data))
+    seeds = rng.permutation(np.flatnonzero(kept))[:_MEMBER_POINTS]
+    node_of = _nodes(graph.nearest[:, :CLOSE_NEIGHBOURS], seeds)
+    edges = between_groups(graph.edges, node_of, ones * kept)
+    # A node's loop would only hold it in place. A trace of it stays, so that an island can drift away.
+    outward = edges + sparse.diags_array(np.float32(1e-3) - np.float32(0.95) * edges.diagonal())
+    positions = laid_out(outward, group_means(points, ones, node_of), _EPOCHS, rng)
+    for count in counts:
+        layout, group_of = positions, np.arange(len(positions))
+        if count < len(positions):
+            centres = _spread_centres(positions, count)
+            layout, group_of = k_means(positions, np.ones(len(positions)), centres, 2, Stages())
+        of_points = group_of[node_of]
+        means = group_means(points, ones, of_points)
+        yield MicroClusters.of(of_points, means, between_groups(edges, group_of), layout)
+
+
+def _nodes(nearest: Array, seeds: Array) -> Array:
+    """Each point joins the node of its nearest neighbour that has one. Each seed begins a node."""
+    node_of = np.full(len(nearest), -1, np.int32)
+    node_of[seeds] = np.arange(len(seeds))
+    while len(left := np.flatnonzero(node_of < 0)):
+        around = node_of[nearest[left]]
+        node_of[left] = around[np.arange(len(left)), (around >= 0).argmax(axis=1)]
+        if (node_of[left] < 0).all():  # a part of the graph that no seed fell in
+            node_of[left[::8]] = node_of.max() + 1 + np.arange(len(left[::8]))
+    return node_of
+
+
+def _spread_centres(positions: Array, count: int) -> Array:
+    """Three quarters are the first positions, which are shuffled. Each other is the farthest from those."""
+    drawn = positions[: count - count // 4]
+    nearest, d2 = Lists(drawn)(positions, 1)
+    farthest = farthest_first(positions, d2.ravel(), nearest.ravel(), len(drawn), count // 4)
+    return np.r_[drawn, positions[farthest]]
+
+
+class View(NamedTuple):
+    """Each fails on different data, so the members take them in turn."""
+
+    breadth: float  # a factor on the number of anchors
+    density_power: float  # edges weaken where the data is sparse
+    prominence_power: float  # edges weaken where it is sparser than nearby
+    volume_power: float  # 1 measures a cluster by its weakened edges, 0 by its weight
+
+
+_VIEWS = (
+    View(1.0, 1.0, 1.0, 0.5),  # clusters of unequal size
+    View(0.5, 0.0, 2.5, 1.0),  # thin shapes and narrow valleys
+    View(2.0, 1.5, 0.0, 1.0),  # overlapping and noisy clusters
+)
+
+
+def _by_density(
+    data: Coreset, kept: Array, counts: list[int], view: View, rng: np.random.Generator
+) -> Iterator[MicroClusters]:
+    """k-means on the `kept` points, for each count in turn. Their weights only serve to measure density."""
+    sample = data[rng.permutation(np.flatnonzero(kept))[: 2 * _MEMBER_POINTS]]
+    for count in counts:
+        centres, cell_of = cells_of(replace(sample, weights=np.ones(len(sample))), count, rng, rounds=3)
+        centres = replace(centres, weights=np.bincount(cell_of, sample.weights))
+        edges, volume = _weakened_edges(sample, centres, view)
+        of_points = nearest_of(Lists(centres.points), data.points, Stages())
+        yield MicroClusters.of(of_points, centres.points, edges, None, volume)
+
+
+def _weakened_edges(sample: Coreset, centres: Coreset, view: View) -> tuple[sparse.csr_array, Array]:
+    """k-means packs centres closer where the data is dense, which would hide the valleys from the graph."""
+    search, n = Lists(centres.points), len(centres)
+    # The fewer points there are to a centre, the more anchors each needs to link all adjacent centres.
+    depth = max(2, round(view.breadth * min(max(3.0, 8 * (n / len(sample)) ** 0.6), max(2.0, n / 4))))
+    anchors, d2 = search(sample.points, min(max(2 * depth, 8), n))
+    weights = _levelled(sample.weights, centres.weights[anchors])
+    edges = _shared(anchors[:, :depth], d2[:, :depth], weights, n)
+    edges += _HALO * _shared(anchors[:, : 2 * depth], d2[:, : 2 * depth], weights, n)
+    piled = np.bincount(anchors[:, 0], sample.weights - weights, n)
+    edges += sparse.diags_array(piled)
+
+    peers, d2 = search(centres.points, min(_PEERS, n))
+    mass = _levelled(centres.weights, centres.weights[peers])[peers[:, :_CLOSE_PEERS]]
+    d2 = d2[:, :_CLOSE_PEERS].astype(np.float64)
+    # The true exponent of the radius is the dimension, but a high one would let its noise swamp all else.
+    sq_radius = d2.mean(axis=1) + _TINY
+    density = (mass * np.exp(-d2 / (2 * sq_radius[:, None]))).sum(axis=1) / sq_radius
+    density /= np.median(density)
+    prominence = density / density[peers].max(axis=1)
+    strength = np.sqrt(density**view.density_power * prominence**view.prominence_power)
+    # A pile of equal rows is dense however empty its surroundings are.
+    strength = np.maximum(strength, np.minimum(piled / centres.weights, 1))
+    scaling = sparse.diags_array(np.clip(strength, 1e-4, 1e4))
+    weakened = sparse.csr_array(scaling @ edges @ scaling)
+    volume = edges.sum(axis=1) ** (1 - view.volume_power) * weakened.sum(axis=1) ** view.volume_power
+    return weakened, volume + 1e-12 * volume.mean()
+
+
+def _shared(anchors: Array, d2: Array, weights: Array, n_centres: int) -> sparse.csr_array:
+    """Zᵀ diag(w) Z: two centres are linked by the points that are anchored to both."""
+    z = np.exp(-d2 / (d2.mean(axis=1, keepdims=True, dtype=np.float64) + _TINY))
+    z *= np.sqrt(weights)[:, None] / z.sum(axis=1, keepdims=True)
+    starts = np.arange(0, z.size + 1, z.shape[1])
+    matrix = sparse.csr_array((z.ravel(), anchors.ravel(), starts), shape=(len(z), n_centres))
+    return sparse.csr_array(matrix.T @ matrix)
+
+
+def _levelled(weights: Array, around: Array) -> Array:
+    """Capped near the mass of the centres around, which a pile of equal rows would otherwise swamp."""
+    return np.minimum(weights, 4 * np.median(around[:, :8], axis=1))

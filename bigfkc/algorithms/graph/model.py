@@ -3,21 +3,202 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.algorithms.graph import tuning
-from bigfkc.algorithms.graph.familiarity import Familiarity, in_reaches
-from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Placement
-from bigfkc.algorithms.graph.means import N_NEAR_MEANS, Means
+from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Placement, Projection
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.model import LEAVES, Answer, Model, Output, Trust
+from bigfkc.neighbours.lists import Lists, among_few
+from bigfkc.numerics.centring import FARTHEST, as_float
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.lanes import in_place
-from bigfkc.values import Array
+from bigfkc.numerics.distances import priority_sample, sq_norms
+from bigfkc.numerics.groups import group_means, indicator
+from bigfkc.numerics.lanes import WIDTH, aligned_tile, fma, in_place, load, splat, total
+from bigfkc.values import Array, Value
 
+MOST_TRACED = 1000  # more clusters than this are compact ones, from k-means
+N_NEAR_MEANS = 5
 N_LISTED = N_BLENDED * N_VOTES + N_NEAR_MEANS  # the most clusters that one row hears of
+# The means' share in the memberships of a row that is a landmark, and of one between landmarks. The first is
+# below a half, so that they never overrule a fitted point's unanimous votes.
+MEANS_SAY, MEANS_SAY_BETWEEN = 0.35, 0.8
+_ALLOWED_MISTAKES = 1.3  # the means fit a cluster if they mistake at most this many times its share of doubt
+_HEAVY_TAILS = 1.4  # wide rows stray farther than a Gaussian's do, as if their variance were this much more
+_FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
+_TILE_VALUES, _JUDGED_VALUES = 2**20, 2**22
+_SIGNIFICANT = 4.0  # times the variance of a mean
+_UNFIT = 0.01
+_NEGLIGIBLE = 8.0  # a log ratio of likelihoods
+_CALIBRATING_POINTS = 4000
+_LEAST = 1e-3  # memberships are then all but equal, and float32 still tells which is largest
+
+
+@dataclass(frozen=True, eq=False)
+class Means(Value, name="graph-means"):
+    """A second opinion on a row: the posterior of round Gaussians at the clusters' means.
+
+    Landmarks only know what lies around them. The means also know which clusters a row lies between.
+    """
+
+    projection: Projection
+    centres: Array  # (n_clusters, n_features) float32, in the projection's frame
+    log_priors: Array  # (n_clusters,) float32
+    variance: float  # of a cluster, along the line to the next
+    fit: Array  # (n_clusters,) float32, from 0 to 1: how well the means describe each cluster
+
+    @classmethod
+    def of(
+        cls, projection: Projection, rows: Array, origin: Array, data: Coreset, labels: Array, doubt: Array
+    ) -> Self:
+        """`data` is `rows[origin]`, projected. `doubt` is the share of a point's votes that go elsewhere.
+
+        The means do not fit a cluster, such as a ring, that they mistake far more often than it is in doubt.
+        """
+        mass, step = np.bincount(labels, data.weights), max(1, _TILE_VALUES // rows.shape[1])
+        shares = indicator(labels, data.weights / mass[labels])
+        tiles = (slice(first, first + step) for first in range(0, len(data), step))
+        centres: Any = sum(shares[tile].T @ projection.framed(rows[origin[tile]]) for tile in tiles)
+        means = cls(
+            projection, centres, np.log(mass).astype(np.float32), np.inf, np.ones(len(mass), np.float32)
+        )
+
+        few = slice(None, None, 1 + len(data) * max(rows.shape[1], 128) // _JUDGED_VALUES)
+        rows, data, labels = rows[origin[few]], data[few], labels[few]
+        near, d2 = means.near(rows, data.points)
+        mistaken = np.take_along_axis(near, d2.argmin(axis=1)[:, None], axis=1)[:, 0] != labels
+        rivals = np.where(near == labels[:, None], np.inf, d2).argmin(axis=1)
+        towards = centres[near[np.arange(len(near)), rivals]] - centres[labels]
+        along = np.einsum("ij,ij->i", projection.framed(rows) - centres[labels], towards).astype(np.float64)
+        variance = np.average(along**2 / (sq_norms(towards) + 1e-30), weights=data.weights)
+        variance *= 1 if projection.axes is None else _HEAVY_TAILS
+        doubts, errors = (
+            np.bincount(labels, data.weights * each, len(mass))
+            for each in (_ALLOWED_MISTAKES * doubt[few] + 1e-3, mistaken)
+        )
+        fit = ((doubts / (np.maximum(doubts, errors) + 1e-300)) ** 2).astype(np.float32)
+        return replace(means, variance=float(variance) + 1e-30, fit=fit * (fit >= _UNFIT))
+
+    def near(self, rows: Array, points: Array) -> tuple[Array, Array]:
+        """Each row's nearest few clusters, and its squared distances to their means, less any constant.
+
+        `points` are the rows, projected. They find the candidates, and whole rows settle a close call.
+        """
+        if not self.fit.any():  # they have no say, so any cluster will do
+            return np.zeros((len(rows), 1), np.int32), np.zeros((len(rows), 1), np.float32)
+        near, d2 = self._search(points, min(N_NEAR_MEANS, len(self.centres)))
+        if self.projection.axes is not None:
+            frame, tile = self.projection.frame, aligned_tile(len(self._in_lanes) // len(self.centres))
+            margin, rows = 2 * self.variance * _NEGLIGIBLE, as_float(self.projection.counted(rows))
+            _in_full(rows, frame.origin, 1 / frame.unit, self._in_lanes, margin, tile, tile.ravel(), near, d2)
+        return near, d2
+
+    def with_one_more(self, projection: Projection, rows: Array) -> Self:
+        """A cluster of these rows, whose shape is unknown."""
+        return replace(
+            self,
+            projection=projection,
+            centres=np.r_[self.centres, projection.framed(rows).mean(axis=0, keepdims=True)],
+            log_priors=np.r_[self.log_priors, self.log_priors.min()].astype(np.float32),
+            fit=np.pad(self.fit, (0, 1)),
+        )
+
+    def following(self, rows: Coreset, labels: Array) -> Self:
+        """Each mean moves to that of its cluster's rows, as far as the gap is more than their noise."""
+        present, own = np.unique(labels, return_inverse=True)
+        points = self.projection.framed(rows.points)
+        shares = rows.weights / np.bincount(own, rows.weights)[own]
+        means = group_means(points, shares, own)
+        concentration, gaps = np.bincount(own, shares**2), means - self.centres[present]
+        noise = np.bincount(own, shares * sq_norms(points - means[own])) * concentration
+        moved = np.maximum(1 - _SIGNIFICANT * noise / (sq_norms(gaps) + 1e-30), 0) * (concentration < 0.2)
+        centres = self.centres.copy()
+        centres[present] += moved[:, None] * gaps
+        return replace(self, centres=centres)
+
+    @cached_property
+    def _search(self) -> Lists:
+        return among_few(
+            self.centres if self.projection.axes is None else self.centres @ self.projection.axes
+        )
+
+    @cached_property
+    def _in_lanes(self) -> Array:
+        padded = np.pad(self.centres, ((0, 0), (0, -self.centres.shape[1] % WIDTH)))
+        table = aligned_tile(padded.size // WIDTH)
+        table[:] = padded.reshape(-1, WIDTH)
+        return table
+
+
+@in_place
+def _in_full(
+    rows: Array,
+    origin: Array,
+    factor: float,
+    table: Array,
+    margin: float,
+    tile: Array,
+    own: Array,
+    near: Array,
+    d2: Array,
+) -> None:
+    """Candidates within `margin` of the nearest are measured again. `own` is `tile` as one row."""
+    own[:] = 0
+    for i in range(len(rows) if d2.shape[1] > 1 else 0):
+        limit = d2[i, 0] + margin
+        if d2[i, 1] > limit:
+            continue
+        for j in range(rows.shape[1]):
+            value = np.float32((rows[i, j] - origin[j]) * factor)
+            own[j] = min(max(value, np.float32(-FARTHEST)), np.float32(FARTHEST))
+        for rank in range(d2.shape[1]):
+            if d2[i, rank] > limit:
+                d2[i, rank] = 1e37
+                continue
+            squares = splat(0.0)
+            for j in range(len(tile)):
+                offset = load(tile, j) - load(table, near[i, rank] * len(tile) + j)
+                squares = fma(offset, offset, squares)
+            d2[i, rank] = total(squares)
+
+
+def in_reaches(placement: Placement) -> Array:
+    """Each row's squared distance from the data, over that of ordinary rows near it."""
+    with np.errstate(over="ignore"):
+        return np.minimum(placement.farthest / placement.reach, np.float32(1e30))
+
+
+@dataclass(frozen=True, eq=False)
+class Familiarity(Value, name="graph-familiarity"):
+    """1 for a row that is no farther from the data than 99% of the fitted rows are, and then falling to 0.
+
+    Distance is judged twice: beside the spread of the data near the row, and as it is.
+    """
+
+    usual: Array  # (2,): the fitted rows' median of each
+    unusual: Array  # (2,): their 99th percentile
+
+    @classmethod
+    def of(cls, landmarks: Landmarks, data: Coreset, rng: np.random.Generator) -> Self:
+        few, factors = priority_sample(data.weights, _CALIBRATING_POINTS, rng)
+        # Axes that were fitted to few points leave more of a new row out than of those.
+        n_axes = 0 if landmarks.projection.axes is None else landmarks.projection.axes.shape[1]
+        overfit = (len(data) + n_axes) / max(len(data) - n_axes, n_axes / 2, 1)
+        placed = landmarks.place(data.points[few], (overfit * data.scatter[few]).astype(np.float32))
+        distances = np.c_[in_reaches(placed), placed.farthest]
+        weights = data.weights[few] * factors
+        usual, unusual = np.quantile(distances, [0.5, 0.99], axis=0, weights=weights, method="inverted_cdf")
+        usual = np.maximum(usual, 0.1 * np.array([1, np.median(placed.reach)]))  # most rows may lie in piles
+        return cls(usual, np.maximum(unusual, 1.4 * usual))
+
+    def __call__(self, placement: Placement, reaches: Array) -> Array:
+        found = np.ones(len(reaches), np.float32)
+        far = np.flatnonzero((reaches > self.unusual[0]) | (placement.farthest > self.unusual[1]))
+        ratios = np.c_[reaches[far], placement.farthest[far]] / self.unusual
+        beyond = (np.log(np.maximum(ratios, 1)) / np.log(self.unusual / self.usual)).max(axis=1)
+        found[far] = np.maximum(np.exp(-_FADING * beyond**2), _LEAST)
+        return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +287,7 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
         votes = placement.nearest, placement.shares, self._clusters, self.landmarks.votes
         # A row on a landmark has that landmark's own votes. Off it they are a guess, so the means say more.
         off = placement.closest / np.maximum(placement.farthest, np.float32(1e-30))
-        say = np.float32(tuning.MEANS_SAY) + np.float32(tuning.MEANS_SAY_BETWEEN - tuning.MEANS_SAY) * off
+        say = np.float32(MEANS_SAY) + np.float32(MEANS_SAY_BETWEEN - MEANS_SAY) * off
         near = means.near(rows, placement.points)
         posterior = *near, means.log_priors, 0.5 / means.variance, means.fit, say
         fading = reaches, self.familiarity(placement, reaches)
@@ -156,7 +337,7 @@ def _memberships(
                 p[cluster] += share
                 of_means += share * fit[cluster] * say[i]
 
-        best, least, total = np.float32(-1e30), to_means[i, 0], np.float32(0)
+        best, least, mass = np.float32(-1e30), to_means[i, 0], np.float32(0)
         for j in range(near_means.shape[1]):
             least = min(least, to_means[i, j])
         for j in range(near_means.shape[1]):
@@ -164,22 +345,22 @@ def _memberships(
             best = max(best, posterior[j])
         for j in range(near_means.shape[1]):
             posterior[j] = np.exp(posterior[j] - best) if posterior[j] > best - 30 else np.float32(0)
-            total += posterior[j]
+            mass += posterior[j]
         for j in range(near_means.shape[1]):
-            share, cluster = posterior[j] / total * of_means / (1 - of_means), np.uintp(near_means[i, j])
+            share, cluster = posterior[j] / mass * of_means / (1 - of_means), np.uintp(near_means[i, j])
             if share > 1e-20:
                 heard[used] = cluster
                 used += p[cluster] == 0
                 p[cluster] += share
 
-        label, total = heard[0], np.float32(0)
+        label, mass = heard[0], np.float32(0)
         for j in range(used):
             label = heard[j] if p[heard[j]] > p[label] else label
         top = p[label]
         for j in range(used):
             p[heard[j]] = p[heard[j]] if power == 1 else max((p[heard[j]] / top) ** power, 1e-30)
-            total += p[heard[j]]
-        scale, floor = familiarity[i] / total, (np.float32(1) - familiarity[i]) / np.float32(len(p))
+            mass += p[heard[j]]
+        scale, floor = familiarity[i] / mass, (np.float32(1) - familiarity[i]) / np.float32(len(p))
 
         for j in range(u.shape[1]):
             u[i, j] = floor

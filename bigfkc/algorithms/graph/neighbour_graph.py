@@ -1,4 +1,8 @@
-"""The graph of each point's nearest neighbours, which all the members share."""
+"""The graph of each point's nearest neighbours, which all the members share.
+
+Every distinct point counts alike in it, whatever its weight. So a sample that holds more than its share of a
+rare group shows that group at a useful size.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,56 +10,109 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph import tuning
-from bigfkc.algorithms.graph.dimension import is_thin
+from bigfkc.algorithms.graph.points import NEIGHBOURS, dimensions, sorted_distances
 from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.groups import indicator
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
-_PROBES = 10
+CLOSE_NEIGHBOURS = 6  # a group of more points can keep these to itself
+_PROBES, _PROBED_POINTS = 10, 2000
+_THIN_FEATURES, _THIN_DIMENSION = 4, 3.5  # up to either, density divides the data better than a layout
+_ABOVE_FLOOR, _LEVEL = 8.0, 1.5  # of a feature's variance over the noise's, and of the noise's over its mean
+_PILE = 4.0  # a pile has this many times the weight, and the squared spacing, of ordinary points
+_SMOOTHING_STEPS = 2
 
 
 @dataclass(frozen=True, eq=False)
 class NeighbourGraph:
     data: Coreset
     nearest: Array  # (n_points, n_neighbours) int32, nearest first
-    spacing: Array  # (n_points,): the mean squared distance to them, and the point's scatter
+    distances: Array  # (n_points, n_neighbours) float32
+    reach: Array  # (n_points,): the squared spacing of the data near each point
+    # (n_points,): 1, or the size of a pile. That is a heavy, lone point, whose own rows are its neighbours.
+    counts: Array
     edges: sparse.csr_array
-    thin: bool
+    thin: bool  # whether the points lie along lines, sheets or solids
 
     @classmethod
     def of(cls, data: Coreset, name: str, rng: np.random.Generator, stages: Stages) -> Self:
         """A few points get fewer neighbours, or each would reach beyond its cluster."""
-        n, own = len(data), rng.spawn(1)[0]
-        depth = min(int(np.clip(n**0.5 / 2.2, 3, tuning.NEIGHBOURS)), n - 1)
+        n, search_rng = len(data), rng.spawn(1)[0]
+        depth = min(int(np.clip(n**0.5 / 2.2, 3, NEIGHBOURS)), n - 1)
 
         def search() -> tuple[Array, Array]:
             if not depth:
                 return np.zeros((1, 1), np.int32), np.zeros((1, 1), np.float32)
-            return InvertedFile.of(data.points, _PROBES, own, stages).among(data.points, depth, stages)
+            return InvertedFile.of(data.points, _PROBES, search_rng, stages).among(data.points, depth, stages)
 
         nearest, d2 = stages.once(f"{name}neighbours", search)
         spacing = (d2.mean(axis=1) + data.scatter + 1e-30).astype(np.float32)
-        edges = _fuzzy_union(nearest, d2)
+        reach = _usual_spacing(spacing, nearest)
+        copies = data.weights / np.quantile(data.weights, 0.75, method="lower")
+        piled = (copies >= _PILE) & (spacing > _PILE * reach)
+        nearest = np.where(piled[:, None], np.arange(n, dtype=np.int32)[:, None], nearest)
+        counts = np.where(piled, np.minimum(copies, n), 1)
+        distances = np.sqrt(d2)
+        edges = _fuzzy_union(nearest, distances)
         # A few hundred centres cannot measure the density between many small islands, which the edges show.
-        thin = is_thin(data.points) and _n_islands(edges) < max(50, n / 200)
-        return cls(data, nearest, spacing, edges, thin)
+        thin = _is_thin(data.points) and _n_islands(edges) < max(50, n / 200)
+        return cls(data, nearest, distances, reach, counts, edges, thin)
 
-    def walked(self, values: sparse.csr_array | Array, n_steps: int) -> sparse.csr_array | Array:
-        """The mean of the values where a lazy random walk from each point ends."""
-        step = sparse.diags_array((0.75 / self.edges.sum(axis=1)).astype(np.float32))
-        for _ in range(n_steps):
-            values = 0.25 * values + step @ (self.edges @ values)
+    @property
+    def piled(self) -> Array:
+        return self.counts > 1
+
+    @property
+    def dimension(self) -> float:
+        """The median of Levina and Bickel's estimate at a few points."""
+        distances = self.distances[:_PROBED_POINTS].astype(np.float64) + 1e-20
+        growth = np.log(distances[:, -1:] / distances).sum(axis=1) / max(distances.shape[1] - 1, 1)
+        return float(np.clip(1 / (np.median(growth) + 1e-9), 1, 60))
+
+    def smoothed(self, values: sparse.csr_array) -> sparse.csr_array:
+        """The mean of the values where a short, lazy random walk from each point ends.
+
+        It steps in proportion to the weights, so a rare cluster gains nothing from being sampled densely.
+        """
+        weights = np.maximum(self.data.weights / self.data.weights.max(), 1e-12).astype(np.float32)
+        towards = self.edges @ sparse.diags_array(weights)
+        step = sparse.diags_array(np.float32(0.75) / towards.sum(axis=1)) @ towards
+        for _ in range(_SMOOTHING_STEPS):
+            values = np.float32(0.25) * values + step @ values
         return values
 
-    def usual_spacing(self) -> Array:
-        """That of the data near each point. Steps to neighbours lead inwards, so an outlier has no say."""
-        logarithms = np.log(self.spacing)
-        for _ in range(3):
-            logarithms = logarithms[self.nearest].mean(axis=1)
-        return np.exp(logarithms)
+
+def _usual_spacing(spacing: Array, nearest: Array) -> Array:
+    """That of the data near each point. Steps to neighbours lead inwards, so an outlier has no say."""
+    logarithms = np.log(spacing)
+    for _ in range(3):
+        logarithms = logarithms[nearest].mean(axis=1)
+    return np.exp(logarithms)
+
+
+def _is_thin(points: Array) -> bool:
+    """Two scales are tried, since a gap can spoil one."""
+    few = points[:_PROBED_POINTS]
+    if _n_features_above_noise(few) <= _THIN_FEATURES:
+        return True
+    if len(few) <= 32:
+        return False
+    return bool(dimensions(sorted_distances(few, 32, 400), np.array([4, 16])).max() <= _THIN_DIMENSION)
+
+
+def _n_features_above_noise(few: Array) -> int:
+    """Level noise in many directions makes a thin shape look roomy, and a layout cuts it into lengths."""
+    n, width = few.shape
+    if width <= _THIN_FEATURES or n < 10 * width:
+        return width
+    variances = np.linalg.eigvalsh(np.cov(few.T.astype(np.float64)))[::-1]
+    level = _LEVEL * (1 + np.sqrt(width / n)) ** 2  # such noise reaches the edge of the Marchenko-Pastur law
+    for d in range(1, min(_THIN_FEATURES, width - 2)):
+        if variances[d - 1] > _ABOVE_FLOOR * variances[d] and variances[d] < level * variances[d:].mean():
+            return d
+    return width
 
 
 def _n_islands(edges: sparse.csr_array) -> int:
@@ -64,11 +121,10 @@ def _n_islands(edges: sparse.csr_array) -> int:
     return int(connected_components(edges > 0.01, directed=False)[0])
 
 
-def _fuzzy_union(nearest: Array, d2: Array) -> sparse.csr_array:
+def _fuzzy_union(nearest: Array, distances: Array) -> sparse.csr_array:
     """UMAP's union of the weights exp(-(d - d₁) / σ), whose σ makes each point's sum log₂ k."""
     n, k = nearest.shape
-    excess = np.sqrt(d2)
-    excess -= excess[:, :1]
+    excess = distances - distances[:, :1]
     excess /= -0.5 * excess.mean(axis=1, keepdims=True) - np.float32(1e-20)
     for _ in range(5):
         excess *= np.clip(np.exp(excess).sum(axis=1, keepdims=True) / np.float32(np.log2(k + 0.01)), 0.5, 2)

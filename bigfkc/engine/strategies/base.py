@@ -32,7 +32,7 @@ from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
 
 _MANY_BROKEN = 0.05  # of the hints
-_KEPT_VALUES = 2**22  # of a sample, which would otherwise be most of a stored model
+KEPT_VALUES = 2**22  # of a sample, which would otherwise be most of a stored model
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Fitting:
             model = model.noting(Notes(warnings=tuple(doubts)))
         elif rows and not whole_rows:
             model = model.noting(Notes(warnings=tuple(restating_doubts(model, rows, preparation, layout))))
-        kept, size = points, max(_KEPT_VALUES // points.points.shape[1], 4 * model.n_clusters)
+        kept, size = points, max(KEPT_VALUES // points.points.shape[1], 4 * model.n_clusters)
         if rows is points and len(points) > size and not whole_rows:
             rng = keyed_rng(self.plan.seed, "kept rows")
             kept = thinned_by_cluster(points, labels_of(model, points.points), size, rng)[0]
@@ -156,6 +156,7 @@ class Strategy(ABC):
     sees_all_rows: ClassVar[bool] = False  # whether the core gets every row at once
     representative: ClassVar[bool] = True  # whether the points that it carries show the data's spread
     iterates: ClassVar[bool] = False  # whether it adds a pass for each iteration
+    refits: ClassVar[bool] = False  # whether, by default, it fits again on the rows that a label pass keeps
 
     @abstractmethod
     def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
@@ -173,8 +174,8 @@ class Strategy(ABC):
         """Refuse a core that it cannot work with."""
 
     def passes(self, plan: Plan) -> int:
-        """Whole reads of the data, the label pass included."""
-        return 2 + plan.batches
+        """Whole reads of the data, the label pass included, if the first fit stands."""
+        return 2 + plan.batches - plan.starts_from_runs
 
     def needs_pilot(self, plan: Plan) -> bool:
         return plan.prepares_first

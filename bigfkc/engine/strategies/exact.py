@@ -29,9 +29,6 @@ class Exact(SampleAndExtend):
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
         return replace(super().memory(plan, load), remedy="use --strategy rse")
 
-    def keeps_rows_twice(self, plan: Plan, load: Load) -> bool:
-        return plan.standard or plan.cosine or load.learner.core.wants_unit_rows
-
     def retained(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
         layout = fitting.scan.source.layout
         return (

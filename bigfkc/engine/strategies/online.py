@@ -12,6 +12,7 @@ from bigfkc.numerics.coreset import Coreset
 
 class Online(Streaming):
     name = "online"
+    refits = True
     clusters_in_tasks = True
 
     def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed:

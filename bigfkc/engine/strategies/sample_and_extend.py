@@ -8,12 +8,12 @@ import numpy as np
 
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
+from bigfkc.engine.pilot import are_alike, read_first_runs
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation.chain import Preparation
-from bigfkc.engine.rare_rows import REMOTE_SHARE, sample_with_rare_rows
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw, Remoteness, draw_candidates
-from bigfkc.engine.scan import WAVE_BYTES, WAVE_TASKS, Scan
+from bigfkc.engine.scan import WAVE_BYTES, Scan
 from bigfkc.engine.stages import OnDriver
 from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
 from bigfkc.errors import InputError
@@ -28,40 +28,70 @@ from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
 _SMALLEST_STAGE, _SETTLED = 500, 0.98
+_COMPARED_ROWS = 16_000
 _Sample = tuple[Coreset, Array]  # rows in their order, and their numbers
 
 
 class SampleAndExtend(Strategy):
     name: ClassVar[str] = "rse"
     options: ClassVar[tuple[str, ...]] = ("sample_size", "sampling")
+    refits = True
 
     def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
         sample = options.sample_size or defaults.sample
         return sample, defaults.coreset, min(defaults.coreset, sample)
 
     def needs_pilot(self, plan: Plan) -> bool:
-        return plan.prepares_first or plan.sampling in ("importance", "rare")
+        return plan.prepares_first or plan.sampling == "importance"
 
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
         """A pass holds the candidates, a wave's and their union. By the fit, the last two are free."""
         sample, kept_twice = load.problem, self.keeps_rows_twice(plan, load)
-        remote = int(sample * REMOTE_SHARE) * (plan.sampling == "rare")
-        wave = min(sample, WAVE_BYTES) + min(WAVE_TASKS * remote, WAVE_BYTES)
+        wave = min(sample, WAVE_BYTES)
         return MemoryEstimate(
             libraries=0,
             held=sample * (2 + kept_twice) + wave,
             fit=max(load.fit - sample * (not kept_twice) - wave, 0),
-            task=load.task + 2 * min(sample, load.blocks.rows * load.point) + 2 * remote,
+            task=load.task + 2 * min(sample, load.blocks.rows * load.point),
             remedy="lower --sample-size",
         )
 
     def keeps_rows_twice(self, plan: Plan, load: Load) -> bool:
-        return plan.sampling == "progressive"
+        return (
+            plan.sampling == "progressive"
+            or plan.standard
+            or plan.cosine
+            or load.learner.core.wants_unit_rows
+        )
 
     def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
-        scan, plan, whole_rows = fitting.scan, fitting.plan, fitting.learner.core.takes_dissimilarities
+        scan, plan = fitting.scan, fitting.plan
         preparation, pilot = fitting.pilot() if self.needs_pilot(plan) else (Preparation(), None)
-        (rows, numbers), nested = _drawn(scan, plan, preparation, pilot)
+        # Rows are kept as they are, so that the whole sample can set the scaling, unless they are too wide
+        # or must be corrected for their batch.
+        early = preparation if plan.prepares_first else Preparation()
+        if plan.starts_from_runs and (runs := scan.once("first runs", lambda: _first_runs(fitting, early))):
+            return self.fit_sample(fitting, preparation, *runs), None
+        draw = Draw(plan.sample_size, Draw.key_for(plan.seed, "sampling"), early)
+        if pilot and plan.sampling == "importance":
+            draw = replace(draw, favour=Remoteness.from_pilot(pilot, preparation, plan.seed))
+        (rows, numbers), nested = _drawn(scan, draw, progressive=plan.sampling == "progressive")
+        fitted = self.fit_sample(fitting, preparation, rows, numbers, nested)
+        return replace(fitted, added_passes=int(plan.starts_from_runs)), self.retained(fitting, rows, numbers)
+
+    def fit_sample(
+        self,
+        fitting: Fitting,
+        preparation: Preparation,
+        rows: Coreset,
+        numbers: Array,
+        nested: Callable[[int], _Sample] | None = None,
+    ) -> Fitted:
+        """`nested` gives the smaller samples inside this one, for progressive sampling.
+
+        If the plan prepares rows first, these are points under `preparation`. Otherwise it is fitted anew.
+        """
+        scan, plan, whole_rows = fitting.scan, fitting.plan, fitting.learner.core.takes_dissimilarities
         if whole_rows and len(rows) < scan.source.layout.n_rows:
             raise InputError("A precomputed matrix must hold no missing value, and no row may weigh zero.")
         if not plan.prepares_first:
@@ -77,9 +107,8 @@ class SampleAndExtend(Strategy):
                 rows = rows[np.isin(numbers, fitting.hints.rows) == pinned]
             return replace(rows, points=narrowest(late(rows.points)))
 
-        sample, retained = points_of(rows, numbers), self.retained(fitting, rows, numbers)
+        sample = points_of(rows, numbers)
         set_aside = points_of(rows, numbers, pinned=True) if learner.pinned is not None else None
-        del rows
         model = None
         if nested:
             model, sample, choice = _progressive(scan, learner, sample, lambda size: points_of(*nested(size)))
@@ -88,7 +117,7 @@ class SampleAndExtend(Strategy):
             model = model.noting(Notes((choice,)))
         if set_aside:  # what is kept must stand for every row, and every row may be hinted
             sample = Coreset.joined([set_aside, sample])
-        return fitting.fitted(preparation, hinted, model, sample, sample), retained
+        return fitting.fitted(preparation, hinted, model, sample, sample)
 
     def model(
         self,
@@ -104,20 +133,26 @@ class SampleAndExtend(Strategy):
         return None
 
 
-def _drawn(
-    scan: Scan, plan: Plan, preparation: Preparation, pilot: Coreset | None
-) -> tuple[_Sample, Callable[[int], _Sample] | None]:
+def _drawn(scan: Scan, draw: Draw, *, progressive: bool) -> tuple[_Sample, Callable[[int], _Sample] | None]:
     """The sample and, under progressive sampling, the way to the smaller ones inside it."""
-    # Rows are kept as they are, so that the whole sample can set the scaling, unless they are too wide
-    # or must be corrected for their batch.
-    early, late = (preparation, Preparation()) if plan.prepares_first else (Preparation(), preparation)
-    draw = Draw(plan.sample_size, Draw.key_for(plan.seed, "sampling"), early)
-    if pilot and plan.sampling == "rare":
-        return sample_with_rare_rows(scan, draw, pilot, preparation, late, plan.seed), None
-    if pilot and plan.sampling == "importance":
-        draw = replace(draw, favour=Remoteness.from_pilot(pilot, preparation, plan.seed))
     candidates = draw_candidates(scan, draw)[0]
-    return candidates.sample(plan.sample_size), candidates.sample if plan.sampling == "progressive" else None
+    return candidates.sample(draw.size), candidates.sample if progressive else None
+
+
+def _first_runs(fitting: Fitting, early: Preparation) -> _Sample | None:
+    """None unless the file seems to be shuffled, so that a few runs of rows stand for it."""
+    plan = fitting.plan
+    if not (found := read_first_runs(fitting.scan, plan.sample_size, early, plan.seed)):
+        return None
+    rows, run_of = found
+    step = 1 + len(rows) // _COMPARED_ROWS
+    few = rows[::step]
+    points = few.values if plan.prepares_first else fitting.preparation(few)(few.values)
+    return (
+        (Coreset.of_rows(rows.values, rows.weights), rows.numbers)
+        if are_alike(points, run_of[::step])
+        else None
+    )
 
 
 def _progressive(

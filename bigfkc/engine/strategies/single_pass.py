@@ -12,6 +12,7 @@ from bigfkc.numerics.coreset import Coreset
 
 class SinglePass(Streaming):
     name = "sp"
+    refits = True
 
     def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed:
         scan, plan = fitting.scan, fitting.plan

@@ -8,12 +8,16 @@ from bigfkc.storage.results.packed import pack, unpack
 from bigfkc.storage.retry import retried
 
 # Raise it when any phase's state changes its meaning. A run that an earlier version began then fits again.
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)
 class Checkpoints:
     location: Location | None = None  # None keeps nothing
+
+    def within(self, name: str) -> "Checkpoints":
+        """For steps that are repeated under the same names."""
+        return Checkpoints(self.location and self.location / name)
 
     @retried
     def load(self, name: str) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
-from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph import method
 from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.protocol import Problem
 
@@ -12,8 +12,7 @@ from bigfkc.protocol import Problem
 @pytest.fixture(autouse=True)
 def few_members(monkeypatch):
     """With thousands of micro-clusters, each takes seconds."""
-    monkeypatch.setattr(tuning, "MEMBERS", 3)
-    monkeypatch.setattr(tuning, "REFERENCE_MEMBERS", 1)
+    monkeypatch.setattr(method, "MEMBERS", 4)
 
 
 def clustered(n_clusters, width, spread, *, told=False, each=20):
