@@ -17,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from bigfkc.engine.rare_rows import REMOTE_SHARE
 
 import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
 from bigfkc.engine import label, sampling
 from bigfkc.engine.preparation.chain import Preparation
-from bigfkc.engine.rare_rows import REMOTE_SHARE
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies import coresets

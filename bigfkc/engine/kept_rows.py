@@ -1,9 +1,9 @@
 """The rows that a label pass keeps to learn from: an even share of each cluster, and those explained worst.
 
 Rows fall into strata by their cluster and by their level, which rises each time that their outlier score
-becomes four times rarer. A part of the sample is uniform, and the rest is shared equally among the strata. So a
-loose cluster's rim cannot crowd out a stranger beside a tight one. Each stratum's rows are a uniform sample of
-it, and carry its weight. Which rows are kept depends on their numbers, and never on the chunking.
+becomes four times rarer. A part of the sample is uniform, and the rest is shared equally among the strata. So
+a loose cluster's rim cannot crowd out a stranger beside a tight one. Each stratum's rows are a uniform sample
+of it, and carry its weight. Which rows are kept depends on their numbers, and never on the chunking.
 """
 
 from dataclasses import dataclass
@@ -127,7 +127,7 @@ class Keeper:
     def _staying(self, strata: Array, keys: Array) -> Array:
         """The positions of the rows that have the best claims, in order.
 
-        More rows only raise the bar, so a row that one part of a pass drops could not have stayed in the whole.
+        More rows only raise the bar, so a row that a part of a pass drops could not stay in the whole.
         """
         order = np.lexsort((keys, strata))
         ranks = np.empty(len(keys))

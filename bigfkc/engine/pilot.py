@@ -55,7 +55,7 @@ def are_alike(points: Array, run_of: Array) -> bool:
 
 
 def _runs(source: Source, n_runs: int, run_rows: int, rng: np.random.Generator) -> Array:
-    """The numbers of so many runs of rows. They depend on nothing else, so the chunking makes no difference."""
+    """The numbers of so many runs of rows. The chunking has no effect on them."""
     n_rows = source.layout.n_inside
     numbers = np.arange(min(n_rows, n_runs * run_rows))
     if n_rows > len(numbers):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph.branches import Request
 from bigfkc.algorithms.graph.members import MicroClusters
 from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, between_groups
 from bigfkc.algorithms.graph.points import Points
+from bigfkc.algorithms.graph.selection import Request
 from bigfkc.algorithms.graph.votes import Votes, strongest
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.errors import InputError

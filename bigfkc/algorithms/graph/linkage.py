@@ -20,6 +20,10 @@ class Merges(Value, name="graph-merges"):
     pairs: Array  # (n_steps, 2): the group that is kept and the one that it takes in, each named by a leaf
     closeness: Array  # (n_steps,), falling
 
+    @property
+    def root(self) -> int:
+        return 2 * self.n_leaves - 2
+
     def groups(self, steps: int) -> Array:
         """For each leaf, the leaf that names its group after these steps."""
         name = list(range(self.n_leaves))
@@ -45,7 +49,7 @@ class Merges(Value, name="graph-merges"):
 
     @cached_property
     def spans(self) -> Array:
-        """Shape (2, n_nodes): where each node starts and stops, in an order of the leaves that makes it a run."""
+        """Shape (2, n_nodes): where each node starts and stops, in an order that makes each node a run."""
         sizes = [1] * self.n_leaves
         for left, right in self.children.tolist():
             sizes.append(sizes[left] + sizes[right])
@@ -77,7 +81,7 @@ class Merges(Value, name="graph-merges"):
         return ancestors
 
     def owners(self, nodes: Array) -> Array:
-        """For each leaf, the position in `nodes` of the smallest that holds it, or -1. Later ones win ties."""
+        """For each leaf, the position in `nodes` of the smallest that holds it, or -1. The last wins ties."""
         starts, stops = self.spans[:, nodes]
         owners = np.full(self.n_leaves, -1)
         for position in np.argsort(starts - stops, kind="stable").tolist():
@@ -98,7 +102,7 @@ def by_links(links: Array, volume: Array, power: float) -> Merges:
 
 
 def by_average(closeness: Array, sizes: Array) -> Merges:
-    """First the pair whose leaves are closest on average. `closeness` is positive float32, and overwritten."""
+    """First the pair whose leaves are closest on average. It overwrites `closeness`, positive float32."""
     return _merges(closeness, sizes, 1.0)
 
 

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigfkc.algorithms.graph.branches import Branches, Request, Selection, choose_clusters
+from bigfkc.algorithms.graph.branches import Branches
 from bigfkc.algorithms.graph.known_labels import classes_of_points, steer_clusters
 from bigfkc.algorithms.graph.members import fit_members
 from bigfkc.algorithms.graph.model import MOST_TRACED, ConsensusModel
 from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
 from bigfkc.algorithms.graph.points import POINTS_PER_CLUSTER, Points, projected, thin_out
+from bigfkc.algorithms.graph.selection import Request, Selection, choose_clusters
 from bigfkc.algorithms.graph.votes import Votes, recurrence, vote
 from bigfkc.model import Trust, Verdict
 from bigfkc.neighbours.condensing import cells_of
@@ -68,7 +69,7 @@ def fit_model(problem: Problem, most_landmarks: int | None, rng: np.random.Gener
 
 
 def _find_clusters(points: Points, fit: _Fit) -> Clustering:
-    """In a thinner sample, if the points lie in clumps or threads and that one shows clusters; else in all."""
+    """Cluster a thinner sample if the points lie in clumps or threads, and otherwise all of them."""
     request = fit.request
     if request.fewest > MOST_TRACED or request.fewest >= len(points):
         return _compact_clusters(points, fit)
@@ -91,13 +92,13 @@ def _cluster_points(points: Points, fit: _Fit, reason: str) -> Clustering:
     branches = Branches.of(graph, members)
     if len(branches.leaves) < request.fewest:
         return _compact_clusters(points, fit)
-    chosen = choose_clusters(branches, branches.evidence(), request)
+    chosen = choose_clusters(branches, request)
     leaf_of, weights = branches.leaves.of_points, points.data.weights
     votes, ballots = vote(graph, members, chosen.labels[leaf_of])
 
     # What two members alone would choose shows how far another sample might differ.
     pairs = [slice(first, first + 2) for first in range(0, len(members), 2)]
-    rivals = [choose_clusters(branches, branches.evidence(pair), request).labels for pair in pairs]
+    rivals = [choose_clusters(branches.seen_by(pair), request).labels for pair in pairs]
     votes = votes.doubted([rival[leaf_of] for rival in rivals], weights)
     stability = recurrence(votes.labels, ballots, weights)
     stability *= recurrence(chosen.labels, rivals, np.bincount(leaf_of, weights))

@@ -2,6 +2,11 @@
 
 import numpy as np
 import pytest
+from bigfkc.algorithms.graph.consensus import CoAssociation, consensus_of
+from bigfkc.algorithms.graph.count import chosen_count, supports
+from bigfkc.algorithms.graph.micro_clusters import MicroClusters
+from bigfkc.algorithms.graph.projection import Projection
+from bigfkc.algorithms.graph.reference import without_clusters
 from numpy.testing import assert_allclose
 from scipy import linalg, sparse
 from scipy.cluster.hierarchy import fcluster, ward
@@ -11,15 +16,10 @@ from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 
 from bigfkc.algorithms.graph import tuning
-from bigfkc.algorithms.graph.consensus import CoAssociation, consensus_of
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.graph.count import chosen_count, supports
 from bigfkc.algorithms.graph.landmarks import N_BLENDED
 from bigfkc.algorithms.graph.linkage import by_links, by_ward
 from bigfkc.algorithms.graph.members import Member
-from bigfkc.algorithms.graph.micro_clusters import MicroClusters
-from bigfkc.algorithms.graph.projection import Projection
-from bigfkc.algorithms.graph.reference import without_clusters
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.groups import indicator
 from tests.algorithms.cases import fit, naive_kernel_d2, naive_masses

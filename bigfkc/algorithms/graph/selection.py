@@ -1,0 +1,203 @@
+"""Choosing the clusters among the branches of the tree, each on its own evidence.
+
+The clusters are the disjoint branches of most worth, where worth grows with evidence and with size. So a
+giant stays whole unless its parts are strong, and a speck needs no help from others.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigfkc.algorithms.graph.branches import Branches
+from bigfkc.algorithms.graph.linkage import Merges
+from bigfkc.algorithms.graph.model import MOST_TRACED
+from bigfkc.algorithms.graph.neighbour_graph import CLOSE_NEIGHBOURS
+from bigfkc.numerics.groups import without_gaps
+from bigfkc.numerics.lanes import in_place
+from bigfkc.values import Array
+
+_CLEAR = 14.0  # evidence that makes a small branch a cluster wherever it hangs. More than this adds little.
+_SPECK = 0.1  # of its host's size
+_SIZE_POWER = 0.7  # below 1, so that a group of strong clusters is divided
+_CLOSED = 0.99  # of an island's edges stay inside it
+_SHARP = 4.5  # the persistence of a closed group that plainly stands apart
+_SHARPNESS_POWER = 1.3  # how far the power of size falls, if all the data lies in such groups
+_PRIOR_FLOOR, _PRIOR_WIDTH = 0.1, 0.25  # the width is in the log of the size
+_PRIOR_POWER, _FORCED_PRIOR_POWER = 0.95, 0.28
+
+
+@dataclass(frozen=True)
+class Request:
+    fewest: int  # clusters
+    most: int
+    least_share: float  # of the weight, in any cluster
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    labels: Array  # (n_leaves,)
+    n_shown: int  # the number of clusters that the data shows, whatever was asked for
+    n_finer: int  # the number that there would be if clusters with strong parts were divided
+    scores: Array  # for each number of clusters from 0, the most worth that so many can have
+
+
+def choose_clusters(branches: Branches, request: Request) -> Selection:
+    """The clusters that the data shows or, if they are too few or too many, the best that are allowed."""
+    tree, evidence, weighing = branches.tree, branches.evidence, branches.calibration
+    is_heavy = branches.shares >= request.least_share
+    is_real = is_heavy & (evidence > weighing.least_evidence)
+    worth = np.where(is_real, branches.fractions**_SIZE_POWER * _strength(branches, evidence), -np.inf)
+
+    main, scores = _best_whole_or_divided(branches, worth)
+    if main[-1] != tree.root:
+        divided = _worth_once_divided(branches, worth, main)
+        main, scores = _select_with_size_prior(branches, divided, _PRIOR_POWER)
+    # A speck may join a giant before the giant is whole, and is then a branch inside it.
+    is_speck = (evidence > _CLEAR) & (_share_of_host(branches, main) < _SPECK)
+    specks = _best_branches(tree, np.where(is_speck, worth, -np.inf))[0]
+    nodes = np.r_[_loose_groups(branches, main, request.least_share), main, specks]
+    n_shown = len(np.setdiff1d(tree.owners(nodes), -1))
+
+    k = int(np.clip(n_shown, request.fewest, request.most))
+    if k != n_shown:
+        nodes = _forced_clusters(branches, k, is_heavy, specks if k > n_shown else specks[:0])
+
+    is_part = (evidence > weighing.undivided) & (_share_of_host(branches, nodes) < 0.75)
+    parts = _best_branches(tree, np.where(is_part, worth, -np.inf))[0]
+    n_finer = k + len(parts) - len(np.unique(_hosts(tree, nodes)[parts]))
+    labels = without_gaps(branches.leaves.filled(tree.owners(nodes)))
+    return Selection(labels, n_shown, n_finer, scores / scores.max())
+
+
+def _saturated(evidence: Array, limit: float = _CLEAR) -> Array:
+    return evidence / (1 + evidence / limit)
+
+
+def _strength(branches: Branches, evidence: Array) -> Array:
+    """The worth of a branch, apart from its size."""
+    return _saturated(evidence) * (1.001 - branches.fractions) ** branches.calibration.rest_power
+
+
+def _worth_undivided(branches: Branches) -> Array:
+    """What the root is worth, and any strong branch at least. Parts that are worth less are due to chance."""
+    sureness = np.minimum(_saturated(branches.evidence) / 4, 1)
+    sureness[-1] = 1
+    return branches.fractions**_SIZE_POWER * branches.calibration.undivided * sureness
+
+
+def _best_whole_or_divided(branches: Branches, worth: Array) -> tuple[Array, Array]:
+    """The first question is whether the data, or a giant in it, has any parts at all."""
+    undivided = _worth_undivided(branches)
+    worth = np.where(np.isfinite(worth), np.maximum(worth, undivided), -np.inf)
+    worth[-1] = undivided[-1]
+    return _best_branches(branches.tree, worth)
+
+
+def _worth_once_divided(branches: Branches, worth: Array, first_choice: Array) -> Array:
+    """The second question is how finely to divide the data. A giant without parts stays whole."""
+    weighing, fractions = branches.calibration, branches.fractions
+    # A small group has few neighbours of its own, so the edges that leave it count less against it.
+    excused = weighing.closure_power / (1 + branches.neighbourhoods / weighing.leaky_size)
+    strength = _strength(branches, branches.evidence / np.maximum(branches.closure, 1e-3) ** excused)
+    is_giant = (fractions > 0.5) & (_worth_undivided(branches) > worth)
+    strength[first_choice[is_giant[first_choice]]] += 1e4
+
+    # Where groups are sharp, small ones can be believed. Where they blur, only large ones are found again.
+    sharp = 1 - 1 / (1 + (branches.persistence * branches.closure / _SHARP) ** 2)
+    sharpness = _best_branches(branches.tree, fractions * (1 - fractions) ** 2 * sharp)[1].max()
+    size_power = max(weighing.size_power - _SHARPNESS_POWER * sharpness, 0.2)
+    is_allowed = np.isfinite(worth) & (fractions < 1) & ~_is_archipelago(branches, np.isfinite(worth))
+    return np.where(is_allowed, strength * fractions**size_power, -np.inf)
+
+
+def _is_archipelago(branches: Branches, is_real: Array) -> Array:
+    """Whether a branch is only a union of islands that outlast it. Its own border is then no evidence."""
+    tree, sizes, persistence = branches.tree, branches.sizes, branches.persistence
+    is_island = is_real & (branches.closure > _CLOSED) & (persistence > _SHARP) & (branches.evidence > _CLEAR)
+    islands = _best_branches(tree, np.where(is_island, sizes * persistence, -np.inf))[0]
+    on_islands = tree.sums(sizes[: tree.n_leaves] * (tree.owners(islands) >= 0))
+    return (on_islands > 0.9 * sizes) & (_share_of_host(branches, islands) > 1)
+
+
+def _forced_clusters(branches: Branches, k: int, is_heavy: Array, specks: Array) -> Array:
+    """Exactly k branches. A weak one only takes a cluster that no real group has a use for."""
+    gap = np.clip(branches.gap, -1, 1)
+    evidence = branches.persistence * np.sqrt(branches.closure) * np.exp(1.15 * gap)
+    strength = _saturated(evidence, 1.5 * _CLEAR) * np.maximum(1.001 - branches.fractions, 0.3) ** 1.8
+    worth = branches.sizes**0.62 * np.cbrt(strength + 0.055) * np.where(is_heavy, 1, 1e-6)
+    in_speck = branches.tree.sums(branches.tree.owners(specks) < 0) == 0
+    worth[in_speck] = -np.inf
+    return np.r_[_select_with_size_prior(branches, worth, _FORCED_PRIOR_POWER, k - len(specks))[0], specks]
+
+
+def _hosts(tree: Merges, nodes: Array) -> Array:
+    """For each branch, the position in `nodes` of the one that holds its first leaf, or -1."""
+    return tree.owners(nodes)[np.argsort(tree.places)][tree.spans[0]]
+
+
+def _share_of_host(branches: Branches, nodes: Array) -> Array:
+    """Each branch's size over that of the node that it lies in. It is 1 or more for any other branch."""
+    return branches.sizes / np.r_[branches.sizes[nodes], 1][_hosts(branches.tree, nodes)]
+
+
+def _loose_groups(branches: Branches, nodes: Array, least_share: float) -> Array:
+    """The large branches that mostly lie in none of these. A loose group has no evidence of its own."""
+    tree, sizes = branches.tree, branches.sizes
+    is_free = tree.owners(nodes) < 0
+    free_size, free_share = (tree.sums(own[: tree.n_leaves] * is_free) for own in (sizes, branches.shares))
+    half_a_cluster = sizes[-1] / (len(nodes) + 1) / 2
+    is_loose = (free_size > 2 / 3 * sizes) & (free_size > max(half_a_cluster, CLOSE_NEIGHBOURS))
+    return _best_branches(tree, np.where(is_loose & (free_share >= least_share), sizes**2, -np.inf))[0]
+
+
+def _select_with_size_prior(
+    branches: Branches, worth: Array, power: float, count: int | None = None
+) -> tuple[Array, Array]:
+    """As `_best_branches`. Where a branch and its parts are about as good, the usual size settles it."""
+    sizes, tree = branches.sizes, branches.tree
+    nodes = _best_branches(tree, worth, count)[0]
+    offsets = (np.log(sizes)[:, None] - np.log(sizes[nodes])).astype(np.float32) / _PRIOR_WIDTH
+    likeness = np.average(np.exp(-0.5 * offsets**2), axis=1, weights=sizes[nodes])
+    return _best_branches(tree, worth * (_PRIOR_FLOOR + likeness) ** power, count)
+
+
+def _best_branches(tree: Merges, worth: Array, count: int | None = None) -> tuple[Array, Array]:
+    """The disjoint branches of most worth, and the most worth for each number of them from 0.
+
+    There are `count` of them, if it is given.
+    """
+    most = min(count or MOST_TRACED, tree.n_leaves, int(np.isfinite(worth).sum()))
+    totals = np.full((len(worth), most + 1), -np.inf, np.float32)
+    on_left, room = np.zeros(totals.shape, np.int16), np.zeros(len(worth), np.intp)
+    _share_out(tree.children, worth.astype(np.float32), totals, on_left, room)
+    nodes, pending = [], [(len(worth) - 1, min(count or int(totals[-1].argmax()), room[-1]))]
+    while pending:
+        node, wanted = pending.pop()
+        if on_left[node, wanted] < 0:
+            nodes.append(node)
+        elif wanted:
+            left, right = tree.children[node - tree.n_leaves]
+            pending += [(left, on_left[node, wanted]), (right, wanted - on_left[node, wanted])]
+    return np.sort(np.array(nodes, np.intp)), totals[-1, : room[-1] + 1].copy()
+
+
+@in_place
+def _share_out(children: Array, worth: Array, totals: Array, on_left: Array, room: Array) -> None:
+    """A knapsack on the tree. `totals[node, j]` is the most worth of j disjoint branches in that node.
+
+    `on_left` says how many of them lie in its left child, or is -1 for the node itself.
+    """
+    n_leaves, most = len(children) + 1, totals.shape[1] - 1
+    for node in range(len(worth)):
+        totals[node, 0] = 0
+        if node >= n_leaves:
+            left, right = children[node - n_leaves, 0], children[node - n_leaves, 1]
+            room[node] = min(room[left] + room[right], most)
+            for i in range(room[left] + 1):
+                for j in range(min(room[right], most - i) + 1):
+                    if totals[left, i] + totals[right, j] > totals[node, i + j]:
+                        totals[node, i + j] = totals[left, i] + totals[right, j]
+                        on_left[node, i + j] = i
+        if most > 0 and worth[node] > totals[node, 1]:
+            totals[node, 1], on_left[node, 1] = worth[node], -1
+            room[node] = max(room[node], 1)
