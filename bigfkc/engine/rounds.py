@@ -29,10 +29,8 @@ from bigfkc.values import Array
 _MOST_REFITS = 4
 _RARE_SHARE = 1e-3  # the first sample has enough rows of a larger group to judge it
 _SAME, _WELL_PLACED = 0.5, 0.8  # Jaccard indices between the clusters of two fits
-_LEAST_GAIN, _LARGE_GAIN = (
-    0.03,
-    0.25,
-)  # of clusters: it is worth a pass; that pass will probably not be the last
+_LEAST_GAIN = 0.03  # in the number of clusters, that is worth a pass
+_LARGE_GAIN = 0.25  # after such a gain, the next pass will probably not be the last
 _SCREENED_ROWS, _ORDINARY_SHARE = 12_000, 0.25
 _OUTLYING, _FAR_OUT = 2, 4  # levels
 

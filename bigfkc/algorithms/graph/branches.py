@@ -37,7 +37,7 @@ class Calibration(NamedTuple):
 
 
 _LAYOUT = Calibration(7.0, 4.0, 1.0, 2.0, 4.5, 0.1, 2.5, 0.005, 0.68, 3.0, 1.25)
-_DENSITY = Calibration(3.5, 2.75, 0.65, 0.7, 1.0, 7.4, 0.17, 1.43, 1.17, 0.07, 0.8)
+_DENSITY = Calibration(4.0, 3.0, 0.8, 0.85, 1.0, 11.0, 0.25, 1.05, 1.17, 0.9, 0.85)
 _TILE_ROWS = 256
 
 
@@ -79,6 +79,16 @@ class Branches:
         return self.sizes / self.sizes[-1]
 
     @property
+    def extents(self) -> Array:
+        """Of the points or of the weight, whichever is more. A giant is one even if it was sampled thinly."""
+        return np.maximum(self.fractions, self.shares)
+
+    @property
+    def tilt(self) -> float:
+        """0 for a uniform sample, and towards 1 the more it favours some rows over others."""
+        return float(np.abs(self.fractions - self.shares)[: self.tree.n_leaves].sum() / 2)
+
+    @property
     def neighbourhoods(self) -> Array:
         """The sizes, in units of a point's neighbours."""
         return self.sizes / self.graph.nearest.shape[1]
@@ -96,7 +106,9 @@ class Branches:
         breadth = min(dimension / 2, 1)
         gap = np.clip(self.gap * breadth**2, -1, weighing.widest_gap)
         evidence = self.persistence * self.closure**weighing.closure_power * np.exp(weighing.gap_power * gap)
-        evidence *= np.sqrt(breadth) * (max(dimension, weighing.least_dimension) / 8) ** weighing.dimension_power
+        evidence *= (
+            np.sqrt(breadth) * (max(dimension, weighing.least_dimension) / 8) ** weighing.dimension_power
+        )
         # A few points keep their edges to themselves more easily, since every member shares the graph.
         return evidence * self.neighbourhoods / (self.neighbourhoods + weighing.chance_size)
 
@@ -142,7 +154,7 @@ def _borders(graph: NeighbourGraph, tree: Merges, places: Array) -> tuple[Array,
         return total, total - inside
 
     edges = graph.edges.tocoo()
-    flows = edges.data * np.maximum(weights[edges.row], weights[edges.col])
+    flows = edges.data * np.sqrt(weights[edges.row] * weights[edges.col])
     total, leaving = total_and_leaving(edges.row, edges.col, flows)
     closure = np.clip(1 - leaving / total, 0, 1)
 

@@ -149,7 +149,7 @@ def _fit_member(shared: tuple[NeighbourGraph, int], item: tuple[int, np.random.S
     """`shared` holds the graph and the fewest clusters; `item` a number and a seed."""
     (graph, fewest), (number, seed) = shared, item
     rng, n = np.random.default_rng(seed), len(graph.data)
-    kept = graph.piled | (rng.permutation(n) < max(_MEMBER_SHARE * n, 3 * fewest))
+    kept = graph.piled | (rng.permutation(n) < np.maximum(_MEMBER_SHARE * n * graph.counts, 3 * fewest))
     most = max(int(kept.sum()) // (1 if graph.thin else 3), 200)
     counts = sorted({max(min(count, most), 3 * fewest) for count in _MICRO_CLUSTERS})
     if graph.thin:

@@ -67,12 +67,13 @@ class Means(Value, name="graph-means"):
         few = slice(None, None, 1 + len(data) * max(rows.shape[1], 128) // _JUDGED_VALUES)
         rows, data, labels = rows[origin[few]], data[few], labels[few]
         near, d2 = means.near(rows, data.points)
-        mistaken = np.take_along_axis(near, d2.argmin(axis=1)[:, None], axis=1)[:, 0] != labels
         rivals = np.where(near == labels[:, None], np.inf, d2).argmin(axis=1)
         towards = centres[near[np.arange(len(near)), rivals]] - centres[labels]
         along = np.einsum("ij,ij->i", projection.framed(rows) - centres[labels], towards).astype(np.float64)
         variance = np.average(along**2 / (sq_norms(towards) + 1e-30), weights=data.weights)
         variance *= 1 if projection.axes is None else _HEAVY_TAILS
+        likeliest = (2 * variance * means.log_priors[near] - d2).argmax(axis=1)
+        mistaken = near[np.arange(len(near)), likeliest] != labels
         doubts, errors = (
             np.bincount(labels, data.weights * each, len(mass))
             for each in (_ALLOWED_MISTAKES * doubt[few] + 1e-3, mistaken)

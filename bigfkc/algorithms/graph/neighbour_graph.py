@@ -1,7 +1,7 @@
 """The graph of each point's nearest neighbours, which all the members share.
 
-Every distinct point counts alike in it, whatever its weight. So a sample that holds more than its share of a
-rare group shows that group at a useful size.
+A point counts as much as its neighbours do, whatever their weight. So a sample that holds more than its share
+of a rare group shows that group at a useful size.
 """
 
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ _PROBES, _PROBED_POINTS = 10, 2000
 _THIN_FEATURES, _THIN_DIMENSION = 4, 3.5  # up to either, density divides the data better than a layout
 _ABOVE_FLOOR, _LEVEL = 8.0, 1.5  # of a feature's variance over the noise's, and of the noise's over its mean
 _PILE = 4.0  # a pile has this many times the weight, and the squared spacing, of ordinary points
+_LIGHT = 2.0  # a point counts in full unless its neighbours are this many times heavier
 _SMOOTHING_STEPS = 2
 
 
@@ -32,6 +33,7 @@ class NeighbourGraph:
     distances: Array  # (n_points, n_neighbours) float32
     reach: Array  # (n_points,): the squared spacing of the data near each point
     # (n_points,): 1, or the size of a pile. That is a heavy, lone point, whose own rows are its neighbours.
+    # It is below 1 for a point that is far lighter than its neighbours, as on a densely sampled rim.
     counts: Array
     edges: sparse.csr_array
     thin: bool  # whether the points lie along lines, sheets or solids
@@ -53,7 +55,8 @@ class NeighbourGraph:
         copies = data.weights / np.quantile(data.weights, 0.75, method="lower")
         piled = (copies >= _PILE) & (spacing > _PILE * reach)
         nearest = np.where(piled[:, None], np.arange(n, dtype=np.int32)[:, None], nearest)
-        counts = np.where(piled, np.minimum(copies, n), 1)
+        around = np.median(data.weights[nearest], axis=1)
+        counts = np.where(piled, np.minimum(copies, n), np.minimum(_LIGHT * data.weights / around, 1))
         distances = np.sqrt(d2)
         edges = _fuzzy_union(nearest, distances)
         # A few hundred centres cannot measure the density between many small islands, which the edges show.

@@ -22,6 +22,8 @@ _SIZE_POWER = 0.7  # below 1, so that a group of strong clusters is divided
 _CLOSED = 0.99  # of an island's edges stay inside it
 _SHARP = 4.5  # the persistence of a closed group that plainly stands apart
 _SHARPNESS_POWER = 1.3  # how far the power of size falls, if all the data lies in such groups
+_TILT_POWER = 1.5  # the same, for a sample that was drawn to show small groups
+_OVERSAMPLED = 4.0  # times its share of the weight
 _PRIOR_FLOOR, _PRIOR_WIDTH = 0.1, 0.25  # the width is in the log of the size
 _PRIOR_POWER, _FORCED_PRIOR_POWER = 0.95, 0.28
 
@@ -45,15 +47,21 @@ def choose_clusters(branches: Branches, request: Request) -> Selection:
     """The clusters that the data shows or, if they are too few or too many, the best that are allowed."""
     tree, evidence, weighing = branches.tree, branches.evidence, branches.calibration
     is_heavy = branches.shares >= request.least_share
-    is_real = is_heavy & (evidence > weighing.least_evidence)
+    # The tails of many rows hold more groups by chance than a uniform sample does.
+    is_real = is_heavy & (evidence > weighing.least_evidence * (1 + branches.tilt))
     worth = np.where(is_real, branches.fractions**_SIZE_POWER * _strength(branches, evidence), -np.inf)
 
     main, scores = _best_whole_or_divided(branches, worth)
     if main[-1] != tree.root:
-        divided = _worth_once_divided(branches, worth, main)
-        main, scores = _select_with_size_prior(branches, divided, _PRIOR_POWER)
-    # A speck may join a giant before the giant is whole, and is then a branch inside it.
-    is_speck = (evidence > _CLEAR) & (_share_of_host(branches, main) < _SPECK)
+        is_island = is_real & _is_island(branches)
+        is_allowed = is_island | (is_real & ~_is_chance_part(branches, is_real, main))
+        is_allowed &= ~_is_archipelago(branches, is_island)
+        is_allowed[tree.root] = False
+        divided = np.where(is_allowed, _worth_once_divided(branches), -np.inf)
+        # In a sample with an even share of each cluster, the usual size says nothing about the data.
+        prior_power = _PRIOR_POWER * max(1 - 2 * branches.tilt, 0)
+        main, scores = _select_with_size_prior(branches, divided, prior_power)
+    is_speck = _is_speck(branches, main)
     specks = _best_branches(tree, np.where(is_speck, worth, -np.inf))[0]
     nodes = np.r_[_loose_groups(branches, main, request.least_share), main, specks]
     n_shown = len(np.setdiff1d(tree.owners(nodes), -1))
@@ -75,48 +83,73 @@ def _saturated(evidence: Array, limit: float = _CLEAR) -> Array:
 
 def _strength(branches: Branches, evidence: Array) -> Array:
     """The worth of a branch, apart from its size."""
-    return _saturated(evidence) * (1.001 - branches.fractions) ** branches.calibration.rest_power
+    return _saturated(evidence) * (1.001 - branches.extents) ** branches.calibration.rest_power
 
 
-def _worth_undivided(branches: Branches) -> Array:
-    """What the root is worth, and any strong branch at least. Parts that are worth less are due to chance."""
+def _chance_worth(branches: Branches) -> Array:
+    """What the parts of each branch must be worth, beside the whole of it, not to be due to chance."""
     sureness = np.minimum(_saturated(branches.evidence) / 4, 1)
-    sureness[-1] = 1
-    return branches.fractions**_SIZE_POWER * branches.calibration.undivided * sureness
+    sureness[branches.tree.root] = 1
+    return branches.calibration.undivided * sureness
 
 
 def _best_whole_or_divided(branches: Branches, worth: Array) -> tuple[Array, Array]:
-    """The first question is whether the data, or a giant in it, has any parts at all."""
-    undivided = _worth_undivided(branches)
+    """The first question is whether the data has any parts at all."""
+    undivided = branches.fractions**_SIZE_POWER * _chance_worth(branches)
     worth = np.where(np.isfinite(worth), np.maximum(worth, undivided), -np.inf)
-    worth[-1] = undivided[-1]
+    worth[branches.tree.root] = undivided[branches.tree.root]
     return _best_branches(branches.tree, worth)
 
 
-def _worth_once_divided(branches: Branches, worth: Array, first_choice: Array) -> Array:
-    """The second question is how finely to divide the data. A giant without parts stays whole."""
+def _is_chance_part(branches: Branches, is_real: Array, wholes: Array) -> Array:
+    """Whether a branch lies in one of these that, taken alone, would be called one cluster."""
+    tree, rest_power = branches.tree, branches.calibration.rest_power
+    hosts = _hosts(tree, wholes)
+    of_host = np.minimum(_share_of_host(branches, wholes), 1)
+    worth = of_host**_SIZE_POWER * _saturated(branches.evidence) * (1.001 - of_host) ** rest_power
+    parts = _best_branches(tree, np.where(is_real & (of_host < 1), worth, -np.inf))[0]
+    divided = np.bincount(hosts[parts], worth[parts], len(wholes))
+    # Cutting a giant by mistake costs more than cutting a small cluster, so it takes more evidence.
+    needed = _chance_worth(branches) * np.sqrt(np.minimum(2 * branches.extents, 1))
+    return (of_host < 1) & (divided < needed[wholes])[hosts]
+
+
+def _worth_once_divided(branches: Branches) -> Array:
+    """The second question is how finely to divide the data."""
     weighing, fractions = branches.calibration, branches.fractions
     # A small group has few neighbours of its own, so the edges that leave it count less against it.
     excused = weighing.closure_power / (1 + branches.neighbourhoods / weighing.leaky_size)
     strength = _strength(branches, branches.evidence / np.maximum(branches.closure, 1e-3) ** excused)
-    is_giant = (fractions > 0.5) & (_worth_undivided(branches) > worth)
-    strength[first_choice[is_giant[first_choice]]] += 1e4
 
     # Where groups are sharp, small ones can be believed. Where they blur, only large ones are found again.
     sharp = 1 - 1 / (1 + (branches.persistence * branches.closure / _SHARP) ** 2)
     sharpness = _best_branches(branches.tree, fractions * (1 - fractions) ** 2 * sharp)[1].max()
-    size_power = max(weighing.size_power - _SHARPNESS_POWER * sharpness, 0.2)
-    is_allowed = np.isfinite(worth) & (fractions < 1) & ~_is_archipelago(branches, np.isfinite(worth))
-    return np.where(is_allowed, strength * fractions**size_power, -np.inf)
+    size_power = weighing.size_power - _SHARPNESS_POWER * sharpness - _TILT_POWER * branches.tilt
+    return strength * fractions ** max(size_power, 0.2)
 
 
-def _is_archipelago(branches: Branches, is_real: Array) -> Array:
+def _is_speck(branches: Branches, clusters: Array) -> Array:
+    """A speck may join a giant before the giant is whole, and is then a strong, small branch inside it."""
+    host_shares = np.r_[branches.shares[clusters], 0][_hosts(branches.tree, clusters)]
+    is_small = (_share_of_host(branches, clusters) < _SPECK) | (branches.shares < _SPECK * host_shares)
+    # Beside a giant's rim, a rare group has no gap to show. It is enough that every member finds it.
+    is_rare = branches.fractions > _OVERSAMPLED * branches.shares
+    is_rare &= branches.neighbourhoods > 2.5
+    is_sharp = branches.persistence * branches.closure > _SHARP
+    return is_small & ((branches.evidence > _CLEAR) | (is_rare & is_sharp))
+
+
+def _is_island(branches: Branches) -> Array:
+    return (branches.closure > _CLOSED) & (branches.persistence > _SHARP) & (branches.evidence > _CLEAR)
+
+
+def _is_archipelago(branches: Branches, is_island: Array) -> Array:
     """Whether a branch is only a union of islands that outlast it. Its own border is then no evidence."""
-    tree, sizes, persistence = branches.tree, branches.sizes, branches.persistence
-    is_island = is_real & (branches.closure > _CLOSED) & (persistence > _SHARP) & (branches.evidence > _CLEAR)
-    islands = _best_branches(tree, np.where(is_island, sizes * persistence, -np.inf))[0]
+    tree, sizes = branches.tree, branches.sizes
+    islands = _best_branches(tree, np.where(is_island, sizes * branches.persistence, -np.inf))[0]
     on_islands = tree.sums(sizes[: tree.n_leaves] * (tree.owners(islands) >= 0))
-    return (on_islands > 0.9 * sizes) & (_share_of_host(branches, islands) > 1)
+    n_islands = tree.sums(np.isin(tree.places, tree.spans[0, islands]).astype(int))
+    return (n_islands > 1) & (on_islands > 0.9 * sizes)
 
 
 def _forced_clusters(branches: Branches, k: int, is_heavy: Array, specks: Array) -> Array:
