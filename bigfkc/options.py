@@ -185,7 +185,7 @@ class Options(LabelOptions):
         None, "N|A:B|auto", "How many clusters, or a range to choose from. Default: auto, from 1 to 1,000."
     )
     min_cluster_size: _Count | None = _option(
-        None, "N", "The fewest rows that make a cluster when k is chosen. Default: from the data."
+        None, "N", "The fewest rows that make a cluster when k is chosen. Default: one row in 100,000, or 8."
     )
     balanced: bool = _option(False, "", "Make the clusters nearly equal in size, or in weight. It needs -k.")
     method: str | None = _option(
@@ -214,8 +214,8 @@ class Options(LabelOptions):
     sampling: Annotated[Literal["auto", "uniform", "rare", "progressive", "importance"], _AnyCase] = _option(
         "auto",
         "NAME",
-        "How rse samples: uniform, rare, progressive or importance. Default: rare for the graph kernel, "
-        "else uniform.",
+        "How rows are sampled: uniform, rare, progressive or importance. rare fits again on the rows that "
+        "a label pass keeps, and is the default for the graph kernel.",
     )
     prototypes: Annotated[Literal["summary", "medoids"], _AnyCase] = _option(
         "summary", "NAME", "What sp and online carry: summary (the default), or medoids as in the papers."

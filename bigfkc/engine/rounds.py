@@ -23,6 +23,7 @@ from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.metrics.matching import best_jaccard
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import narrowest
+from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
 from bigfkc.values import Array
 
@@ -118,33 +119,36 @@ def _may_show_more(learner: Learner, scan: Scan, fitted: Fitted, kept: Sample, l
     weights = np.bincount(kept.labels, kept.rows.weights)
     if not learner.core.chooses_n_clusters or weights[weights > 0].min() < _RARE_SHARE * weights.sum():
         return True
-    return bool((hidden_groups(learner, scan, kept, late, thorough=False) >= 0).any())
+    return len(hidden_groups(learner, scan, kept, late, thorough=False)[0]) > 0
 
 
-def hidden_groups(learner: Learner, scan: Scan, kept: Sample, late: Preparation, *, thorough: bool) -> Array:
-    """Each kept row's group, or -1: the clusters among the outlying rows that the model has no cluster for.
+def hidden_groups(
+    learner: Learner, scan: Scan, kept: Sample, late: Preparation, *, thorough: bool
+) -> tuple[Coreset, Array]:
+    """The clusters among the outlying rows that the model has no cluster for: their points, and their groups.
 
     `late` makes points of the kept rows. A few ordinary rows are clustered too, so that rims stay with them.
     """
-    rng, weights = keyed_rng(learner.seed, "hidden groups"), kept.rows.weights
-    is_outlying, group_of = kept.levels >= _OUTLYING, np.full(len(weights), -1)
-    if is_outlying.all() or not is_outlying.any():
-        importance = np.ones(len(weights))
-    else:
-        ordinary = _ORDINARY_SHARE * weights / weights[~is_outlying].sum()
-        importance = np.where(
-            is_outlying, (1 - _ORDINARY_SHARE) * kept.levels / kept.levels[is_outlying].sum(), ordinary
-        )
-    chosen, factors = priority_sample(importance, _SCREENED_ROWS, rng)
-    rows = kept.rows[chosen].reweighted(factors)
+    rng = keyed_rng(learner.seed, "hidden groups")
+    chosen, factors = priority_sample(_screening_importance(kept), _SCREENED_ROWS, rng)
+    rows, levels = kept.rows[chosen].reweighted(factors), kept.levels[chosen]
     rows = replace(rows, points=narrowest(late(rows.points)))
     labels = labels_of(learner.explore(scan, rows, thorough=thorough), rows.points)
 
     is_new = best_jaccard(labels, kept.labels[chosen], rows.weights) < _SAME
-    is_new &= _is_unjudged(labels, kept.levels[chosen], rows.weights)
-    is_new &= _share_above(_OUTLYING, labels, kept.levels[chosen], rows.weights) > 0.5
-    group_of[chosen] = np.where(is_new[labels], np.cumsum(is_new)[labels] - 1, -1)
-    return group_of
+    is_new &= _is_unjudged(labels, levels, rows.weights)
+    is_new &= _share_above(_OUTLYING, labels, levels, rows.weights) > 0.5
+    in_group = is_new[labels]
+    return rows[in_group], (np.cumsum(is_new) - 1)[labels[in_group]]
+
+
+def _screening_importance(kept: Sample) -> Array:
+    weights, is_outlying = kept.rows.weights, kept.levels >= _OUTLYING
+    if is_outlying.all() or not is_outlying.any():
+        return np.ones(len(weights))
+    ordinary = _ORDINARY_SHARE * weights / weights[~is_outlying].sum()
+    outlying = (1 - _ORDINARY_SHARE) * kept.levels / kept.levels[is_outlying].sum()
+    return np.where(is_outlying, outlying, ordinary)
 
 
 def _shows_more(kept: Sample, labels: Array, is_first: bool) -> bool:

@@ -20,7 +20,9 @@ from bigfkc.engine.fitted import Fitted, Movement, Updated
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan, calibration_rows
+from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.refit import KEPT, Refit
+from bigfkc.engine.rounds import hidden_groups, keep_rows, keeper_for
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.coresets import condensed_batches, within_clusters
@@ -30,12 +32,14 @@ from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
+from bigfkc.numerics.groups import without_gaps
 from bigfkc.protocol import Arrivals, Extensible
 from bigfkc.values import Array
 
 _LOYALTY = 0.25  # a fresh start replaces the old clusters only if its objective is lower by this share
 _PROVISIONAL_LOYALTY = 0.01
 _DAMPED = 0.1  # the most that new rows weigh beside the earlier ones, in a second try
+_SEEN_ENOUGH = 40  # rows of a group in the uniform sample, which then speaks for it
 _FAINTEST = 1e-12  # of the heaviest new point, so that decay never takes a weight to zero
 
 
@@ -82,7 +86,8 @@ def _folded(old: Fitted, learner: Learner, scan: Scan, how: Folding) -> tuple[Fi
     rng = keyed_rng(seed, "update")
     batches = batches if extends else strategy.reduced(scan, learner, batches, size)
     new = coreset_of(Coreset.joined(batches), size, rng, rounds=2)
-    intake = _Intake.of(old, strategy.carried(old, rng), new, rows, how)
+    rare = _rare_groups(old, learner, scan, rows) if how.grow and extends and old.outliers else None
+    intake = _Intake.of(old, strategy.carried(old, rng), new, rows, rare, how)
 
     held_back = False
     if extends and isinstance(core, Extensible):
@@ -105,6 +110,17 @@ def _folded(old: Fitted, learner: Learner, scan: Scan, how: Folding) -> tuple[Fi
     return replace(fitted, outliers=outliers, drawn_rows=rows, first_labels=labels), intake, held_back
 
 
+def _rare_groups(old: Fitted, learner: Learner, scan: Scan, drawn: Coreset) -> tuple[Coreset, Array] | None:
+    """New groups of which the rows `drawn` hold too few. A label pass keeps their rows, as in a first fit."""
+    if len(drawn) >= scan.source.layout.n_inside:
+        return None
+    total = drawn.weights.sum()
+    kept = keep_rows(scan, old, keeper_for(old, old.preparation, old.plan.summary_size, total))
+    rows, group_of = hidden_groups(learner, scan, kept, Preparation(), thorough=True)
+    is_rare = (np.bincount(group_of, rows.weights) < _SEEN_ENOUGH * total / len(drawn))[group_of]
+    return (rows[is_rare], group_of[is_rare]) if is_rare.any() else None
+
+
 @dataclass(frozen=True, eq=False)
 class _Intake:
     """The new rows, less any group apart that gets no cluster: folded in, it would take over another's."""
@@ -120,10 +136,22 @@ class _Intake:
     n_grown: int  # the heaviest so many of the groups apart
 
     @classmethod
-    def of(cls, old: Fitted, earlier: Coreset, new: Coreset, rows: Coreset, how: Folding) -> Self:
+    def of(
+        cls,
+        old: Fitted,
+        earlier: Coreset,
+        new: Coreset,
+        rows: Coreset,
+        rare: tuple[Coreset, Array] | None,
+        how: Folding,
+    ) -> Self:
+        """`rows` are a uniform sample of the new rows, and `rare` the rows of groups too small for it."""
         (before, labels), seen, k = reference_rows(old), Seen.by(old, rows), old.n_clusters
         judged = old.outliers is not None and not how.provisional
         novelty = Novelty.of(before, labels, seen) if judged else Novelty.none(len(rows))
+        if rare:
+            rows, novelty = _with_rare_groups(rows, novelty, *rare)
+            seen = Seen.by(old, rows)
         weights = np.bincount(novelty.apart + 1, rows.weights)[1:]
         n_grown = min(int((weights >= (old.plan.min_cluster_size or 0)).sum()), how.most_clusters(k) - k)
         return cls(old, how.decay, earlier, before, labels, new, seen, novelty, n_grown)
@@ -173,6 +201,27 @@ class _Intake:
     def _joined(self, earlier: Coreset, new: Coreset) -> Coreset:
         faded = np.maximum(earlier.weights * (1 - self.decay), _FAINTEST * self.new.weights.max())
         return Coreset.joined([replace(earlier, weights=faded), new])
+
+
+def _with_rare_groups(
+    drawn: Coreset, novelty: Novelty, rare: Coreset, group_of: Array
+) -> tuple[Coreset, Novelty]:
+    """The rare groups replace the few drawn rows of them, unless the drawn rows show them well enough."""
+    nearest = nearest_among(drawn.points, rare.points)
+    is_well_seen = (np.bincount(novelty.apart + 1) >= _SEEN_ENOUGH)[novelty.apart + 1] & (novelty.apart >= 0)
+    is_added = (np.bincount(group_of, is_well_seen[nearest]) <= np.bincount(group_of) / 2)[group_of]
+    rare, nearest, group_of = rare[is_added], nearest[is_added], group_of[is_added]
+
+    is_replaced = np.isin(novelty.apart, novelty.apart[nearest]) & (novelty.apart >= 0) & ~is_well_seen
+    is_replaced[nearest[(drawn.points[nearest] == rare.points).all(axis=1)]] = True
+    stays = ~is_replaced
+    apart = np.r_[novelty.apart[stays], novelty.apart.max() + 1 + group_of]
+    novelty = Novelty(
+        np.r_[novelty.group_of[stays], novelty.n_groups + group_of],
+        np.r_[novelty.uncovered[stays], np.ones(len(rare), bool)],
+        without_gaps(np.r_[0, apart + 1])[1:] - 1,
+    )
+    return Coreset.joined([drawn[stays], rare]), novelty
 
 
 def _refitted(learner: Learner, scan: Scan, intake: _Intake, how: Folding) -> tuple[Model | None, _Intake]:

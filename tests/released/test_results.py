@@ -39,6 +39,8 @@ PASSING = {
     "graph-merges",
     "graph-micro-clusters",
     "graph-structure",
+    "kept",
+    "kept-rows",
     "lloyd-start",
     "remoteness",
 }

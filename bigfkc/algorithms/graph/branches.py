@@ -52,6 +52,7 @@ class Branches:
     lives: Array  # (n_members, n_nodes): those of each member's groups, as far as they match
     closure: Array  # the share of the edges that stay inside
     gap: Array  # the log of the spacing at the border, over that inside
+    width: Array  # the log of the branch's radius, over that of one ball which has the volume of all the data
     graph: NeighbourGraph
 
     @classmethod
@@ -63,7 +64,10 @@ class Branches:
         lives = np.array([match(places, tree.spans, member).persistence for member in members])
         sizes = tree.sums(np.bincount(leaf_of, graph.counts))
         shares = tree.sums(np.bincount(leaf_of, graph.data.weights))
-        return cls(leaves, tree, sizes, shares / shares[-1], lives, *_borders(graph, tree, places), graph)
+        shares /= shares[-1]
+        closure, gap, spacing = _borders(graph, tree, places)
+        width = spacing - spacing[-1] + np.log(shares) / graph.dimension
+        return cls(leaves, tree, sizes, shares, lives, closure, gap, width, graph)
 
     def seen_by(self, members: slice) -> Self:
         """The same branches, with the evidence of these members alone."""
@@ -137,10 +141,10 @@ def _common_tree(leaf_of: Array, members: Sequence[Member]) -> Merges:
     return by_average(kernel, sizes)
 
 
-def _borders(graph: NeighbourGraph, tree: Merges, places: Array) -> tuple[Array, Array]:
-    """For each branch, the share of its edges that stay inside, and the log of the gap at its border.
+def _borders(graph: NeighbourGraph, tree: Merges, places: Array) -> tuple[Array, Array, Array]:
+    """For each branch, the share of its edges that stay inside, and the logs of its gap and inner spacing.
 
-    Both are measured by weight. Otherwise a piece of a giant that was sampled densely would look like a
+    All are measured by weight. Otherwise a piece of a giant that was sampled densely would look like a
     cluster, and be sampled densely again.
     """
     ancestors, leaf_of, weights = tree.common_ancestors(), np.argsort(tree.places)[places], graph.data.weights
@@ -171,7 +175,7 @@ def _borders(graph: NeighbourGraph, tree: Merges, places: Array) -> tuple[Array,
     starts, ends = np.r_[starts, ends], np.r_[ends, starts]
     n_leaving = total_and_leaving(starts, ends, np.ones(len(starts)))[1]
     border = total_and_leaving(starts, ends, lengths)[1] / np.maximum(n_leaving, 1)
-    return closure, np.where(n_leaving > 0, border - inner, np.inf)
+    return closure, np.where(n_leaving > 0, border - inner, np.inf), inner
 
 
 class Match(NamedTuple):

@@ -10,7 +10,7 @@ from bigfkc.algorithms.graph.members import fit_members
 from bigfkc.algorithms.graph.model import MOST_TRACED, ConsensusModel
 from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
-from bigfkc.algorithms.graph.points import POINTS_PER_CLUSTER, Points, projected, thin_out
+from bigfkc.algorithms.graph.points import POINTS_PER_CLUSTER, Points, distinct_points, projected, thin_out
 from bigfkc.algorithms.graph.selection import Request, Selection, choose_clusters
 from bigfkc.algorithms.graph.votes import Votes, recurrence, vote
 from bigfkc.model import Trust, Verdict
@@ -27,6 +27,7 @@ MEMBERS = 8
 _SMALLEST_SHARE, _SMALLEST_ROWS = 1e-5, 8  # of a cluster, by default
 _APART = 5e-3  # the share of the neighbours that may lie across the clusters of a thinned sample
 _CLEAR_STABILITY = 0.85
+_ALL_POINTS = "all the distinct points"
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,16 +74,22 @@ def _find_clusters(points: Points, fit: _Fit) -> Clustering:
     request = fit.request
     if request.fewest > MOST_TRACED or request.fewest >= len(points):
         return _compact_clusters(points, fit)
-    if thinned := thin_out(points, request.fewest, fit.rng, fit.stages):
-        reason = f"rows lie in clumps or threads of about {thinned.clump}"
-        reason = reason if thinned.clump else "near copies count as one"
-        clustering = _cluster_points(thinned.points, fit.named("thinned"), reason)
-        if thinned.clump and _lie_apart(clustering):
-            return clustering
+    thinned = thin_out(points, request.fewest, fit.rng, fit.stages)
+    if thinned is None:
+        return _cluster_points(points, fit, _ALL_POINTS)
+    if not thinned.clump:
+        of_few = _cluster_points(thinned.points, fit.named("thinned"), "near copies count as one")
         has_room = request.fewest == request.most and len(thinned.points) > 8 * request.fewest
-        if not thinned.clump and (clustering.has_structure or has_room):
-            return clustering
-    return _cluster_points(points, fit, "all the distinct points")
+        return of_few if of_few.has_structure or has_room else _cluster_points(points, fit, _ALL_POINTS)
+
+    reason = f"rows lie in clumps or threads of about {thinned.clump}"
+    of_few = _cluster_points(thinned.points, fit.named("thinned"), reason)
+    if _lie_apart(of_few):
+        return of_few
+    # The clumps may be the clusters themselves. If they are only lengths of a thread, they are unstable.
+    of_all = _cluster_points(points, fit, _ALL_POINTS)
+    is_weak = of_all.trust is not None and of_all.trust.structure == "weak"
+    return of_few if thinned.are_threads and is_weak and request.fewest < request.most else of_all
 
 
 def _cluster_points(points: Points, fit: _Fit, reason: str) -> Clustering:
@@ -168,10 +175,11 @@ def _compact_clusters(points: Points, fit: _Fit) -> Clustering:
     """More clusters than a graph can trace come from k-means."""
     k = fit.request.fewest
     graph = NeighbourGraph.of(points.data, f"{fit.name}compact ", fit.rng, fit.stages)
-    labels = _k_means_labels(points.data, k, fit.rng)
+    first, place_of = distinct_points(points.data.points)  # rounding to float32 may have made some equal
+    labels = without_gaps(_k_means_labels(points.data, k, fit.rng)[first][place_of])
     reason = f"{len(points):,} points cannot trace the shapes of {k:,} clusters"
     notes = Notes((Choice("graph", "none", reason),))
-    return Clustering(points, graph, Votes(indicator(labels)), labels, None, None, k, notes)
+    return Clustering(points, graph, Votes(indicator(labels)), labels, None, None, labels.max() + 1, notes)
 
 
 def _k_means_labels(data: Coreset, k: int, rng: np.random.Generator) -> Array:

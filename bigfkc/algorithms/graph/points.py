@@ -58,10 +58,10 @@ def projected(
     data: Coreset, known: Array, steps_are_gaps: bool, rng: np.random.Generator, stages: Stages
 ) -> tuple[Projection, Points, Array]:
     """The projection, the points, and the place among them of each point of `data`."""
-    first, place_of = _distinct(data.points)
+    first, place_of = distinct_points(data.points)
     columns = None if steps_are_gaps else _related_features(data.points, first, known)
     if columns is not None:
-        first, place_of = _distinct(data.points[:, columns])
+        first, place_of = distinct_points(data.points[:, columns])
     totals = np.bincount(place_of, data.weights)
     scatter, weights = np.bincount(place_of, data.weights * data.scatter) / totals, totals / totals.sum()
 
@@ -74,7 +74,8 @@ def projected(
     return projection, Points(distinct, spread, first), place_of
 
 
-def _distinct(points: Array) -> tuple[Array, Array]:
+def distinct_points(points: Array) -> tuple[Array, Array]:
+    """The first of each set of equal points, in the order of their hashes, and each point's set."""
     words = as_float(points).view(np.uint32)
     factors = np.random.default_rng(0).integers(2**63, size=words.shape[1], dtype=np.uint64) * 2 + 1
     hashes = np.einsum("ij,j->i", words, factors, dtype=np.uint64, casting="safe")
@@ -138,6 +139,7 @@ def _spread_over_steps(data: Coreset, rng: np.random.Generator) -> Array:
 class Thinned:
     points: Points
     clump: int  # about how many points lay together; 0 if they were near copies
+    are_threads: bool = False  # whether the nearest neighbours lie along a path, and not all around
 
 
 def thin_out(points: Points, fewest: int, rng: np.random.Generator, stages: Stages) -> Thinned | None:
@@ -154,7 +156,8 @@ def thin_out(points: Points, fewest: int, rng: np.random.Generator, stages: Stag
     count = max(2 * len(points) // clump, _FEWEST_THINNED)
     if not POINTS_PER_CLUSTER * fewest <= count < len(points) / 2:
         return None
-    return Thinned(_first_of_each(points, cells_of(points.seen, count, rng)[1]), clump)
+    are_threads = count > _FEWEST_THINNED and dimensions(distances, np.array([2]))[0] < 3
+    return Thinned(_first_of_each(points, cells_of(points.seen, count, rng)[1]), clump, bool(are_threads))
 
 
 def _radius_of_copies(distances: Array) -> float | None:

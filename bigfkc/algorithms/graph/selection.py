@@ -48,7 +48,8 @@ def choose_clusters(branches: Branches, request: Request) -> Selection:
     tree, evidence, weighing = branches.tree, branches.evidence, branches.calibration
     is_heavy = branches.shares >= request.least_share
     # The tails of many rows hold more groups by chance than a uniform sample does.
-    is_real = is_heavy & (evidence > weighing.least_evidence * (1 + branches.tilt))
+    is_real = evidence > weighing.least_evidence * (1 + branches.tilt)
+    is_real = is_heavy & (is_real | _is_rare_group(branches)) & ~_is_haze(branches)
     worth = np.where(is_real, branches.fractions**_SIZE_POWER * _strength(branches, evidence), -np.inf)
 
     main, scores = _best_whole_or_divided(branches, worth)
@@ -132,11 +133,24 @@ def _is_speck(branches: Branches, clusters: Array) -> Array:
     """A speck may join a giant before the giant is whole, and is then a strong, small branch inside it."""
     host_shares = np.r_[branches.shares[clusters], 0][_hosts(branches.tree, clusters)]
     is_small = (_share_of_host(branches, clusters) < _SPECK) | (branches.shares < _SPECK * host_shares)
-    # Beside a giant's rim, a rare group has no gap to show. It is enough that every member finds it.
-    is_rare = branches.fractions > _OVERSAMPLED * branches.shares
-    is_rare &= branches.neighbourhoods > 2.5
+    return is_small & ((branches.evidence > _CLEAR) | _is_rare_group(branches))
+
+
+def _is_rare_group(branches: Branches) -> Array:
+    """Beside a giant's rim, a rare group has no gap to show. It is enough that every member finds it."""
     is_sharp = branches.persistence * branches.closure > _SHARP
-    return is_small & ((branches.evidence > _CLEAR) | (is_rare & is_sharp))
+    return _is_oversampled(branches) & is_sharp & (branches.neighbourhoods > 2.5)
+
+
+def _is_haze(branches: Branches) -> Array:
+    """Every member finds groups in scattered noise too. They are wider than the data's real clusters."""
+    # The more dimensions there are, the rougher a width is.
+    is_wide = branches.width > np.log(2) * max(1 - 2 / branches.graph.dimension, 0)
+    return _is_oversampled(branches) & is_wide & (branches.evidence < _CLEAR)
+
+
+def _is_oversampled(branches: Branches) -> Array:
+    return branches.fractions > _OVERSAMPLED * branches.shares
 
 
 def _is_island(branches: Branches) -> Array:

@@ -110,10 +110,7 @@ def test_threads_and_a_resume_after_any_stage_give_the_same_bits():
     points = make_blobs(3000, 8, centers=5, cluster_std=4, random_state=0)[0]
     expected, first = fit(points, 5).memberships(points), Recording({})
     assert_array_equal(fit(points, 5, stages=first).memberships(points), expected)
-    assert (
-        first.computed
-        == ["neighbours", "8 members", "reference neighbours", "reference 3 members"][: len(first.computed)]
-    )
+    assert first.computed == ["neighbours", "members"]
     for done in (1, 2):
         resumed = Recording({name: first.kept[name] for name in first.computed[:done]})
         assert_array_equal(fit(points, 5, stages=resumed).memberships(points), expected)

@@ -1,28 +1,37 @@
 """Each compiled or iterative part, against a plain reference."""
 
+from itertools import combinations
+
 import numpy as np
 import pytest
-from bigfkc.algorithms.graph.consensus import CoAssociation, consensus_of
-from bigfkc.algorithms.graph.count import chosen_count, supports
-from bigfkc.algorithms.graph.micro_clusters import MicroClusters
-from bigfkc.algorithms.graph.projection import Projection
-from bigfkc.algorithms.graph.reference import without_clusters
 from numpy.testing import assert_allclose
 from scipy import linalg, sparse
-from scipy.cluster.hierarchy import fcluster, ward
-from scipy.spatial.distance import cdist
+from scipy.cluster.hierarchy import average, fcluster, ward
+from scipy.spatial.distance import cdist, pdist, squareform
 from scipy.special import softmax
 from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 
-from bigfkc.algorithms.graph import tuning
+from bigfkc.algorithms.graph.branches import match
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.graph.landmarks import N_BLENDED
-from bigfkc.algorithms.graph.linkage import by_links, by_ward
-from bigfkc.algorithms.graph.members import Member
-from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.groups import indicator
-from tests.algorithms.cases import fit, naive_kernel_d2, naive_masses
+from bigfkc.algorithms.graph.landmarks import AXES, N_BLENDED, Projection
+from bigfkc.algorithms.graph.linkage import by_average, by_links, by_ward
+from bigfkc.algorithms.graph.members import Member, MicroClusters
+from bigfkc.algorithms.graph.model import _FADING
+from bigfkc.algorithms.graph.selection import _best_branches
+from tests.algorithms.cases import fit
+
+
+def cut(merges, k):
+    return np.unique(merges.groups(merges.n_leaves - k), return_inverse=True)[1]
+
+
+def leaves_of(merges):
+    """A mask of the leaves, for each node."""
+    masks = list(np.eye(merges.n_leaves, dtype=bool))
+    for left, right in merges.children:
+        masks.append(masks[left] | masks[right])
+    return np.array(masks)
 
 
 def test_projection_matches_the_matrix_product_and_keeps_the_principal_variance_above_the_noise(rng):
@@ -33,18 +42,17 @@ def test_projection_matches_the_matrix_product_and_keeps_the_principal_variance_
     assert_allclose(placed, centred @ projection.axes, atol=1e-4)
     assert_allclose(left_out, (centred**2).sum(axis=1) - (placed**2).sum(axis=1), atol=1e-4)
     variances = linalg.svdvals(centred) ** 2
-    assert_allclose(
-        (placed**2).sum(axis=0), variances[: tuning.AXES] - variances[2 * tuning.AXES - 1], rtol=1e-2
-    )
+    assert_allclose((placed**2).sum(axis=0), variances[:AXES] - variances[2 * AXES - 1], rtol=1e-2)
 
 
-def test_ward_merges_are_scipys(rng):
+@pytest.mark.parametrize("k", [2, 7, 30])
+def test_ward_and_average_merges_are_scipys(rng, k):
     points = rng.standard_normal((60, 3))
-    for k in (2, 7, 30):
-        assert (
-            adjusted_rand_score(by_ward(points, np.ones(60)).cut(k), fcluster(ward(points), k, "maxclust"))
-            == 1
-        )
+    expected = fcluster(ward(points), k, "maxclust")
+    assert adjusted_rand_score(cut(by_ward(points, np.ones(60)), k), expected) == 1
+    closeness = (20 - squareform(pdist(points))).astype(np.float32)
+    expected = fcluster(average(points), k, "maxclust")
+    assert adjusted_rand_score(cut(by_average(closeness, np.ones(60)), k), expected) == 1
 
 
 def test_merges_by_links_are_those_of_a_naive_search(rng):
@@ -58,81 +66,41 @@ def test_merges_by_links_are_those_of_a_naive_search(rng):
             pairs, key=lambda p: links[np.ix_(*p)].sum() / (volume[p[0]].sum() * volume[p[1]].sum()) ** 1.2
         )
         groups = [group for group in groups if group not in (a, b)] + [sorted(a + b)]
-        cut = merges.cut(len(groups))
-        assert sorted(np.flatnonzero(cut == j).tolist() for j in range(len(groups))) == sorted(groups)
+        labels = cut(merges, len(groups))
+        assert sorted(np.flatnonzero(labels == j).tolist() for j in range(len(groups))) == sorted(groups)
 
 
-def random_member(rng):
-    edges, of_points = rng.random((20, 20)) ** 4, rng.permutation(200) % 20
-    means = rng.random((20, 2), np.float32)
-    return Member.of(
-        MicroClusters.of(of_points, means, np.ones(20), sparse.csr_array(edges + edges.T), None, None)
-    )
+def random_member(rng, n_leaves=20):
+    edges, of_points = rng.random((n_leaves, n_leaves)) ** 4, rng.permutation(200) % n_leaves
+    means = rng.random((n_leaves, 2), np.float32)
+    return Member.of(MicroClusters.of(of_points, means, sparse.csr_array(edges + edges.T), None))
 
 
-def groups_of(member):
-    """For each step, the micro-clusters of the two groups that it joins."""
-    merges = member.merges
-    return [[merges.groups(step) == name for name in pair] for step, pair in enumerate(merges.pairs)]
+def test_a_tree_knows_the_leaves_of_each_node(rng):
+    tree = random_member(rng).tree
+    masks, values = leaves_of(tree), rng.random(20)
+    assert_allclose(tree.sums(values), masks @ values)
+    first_to_hold_both = (masks[:, :, None] & masks[:, None]).argmax(axis=0)
+    assert np.array_equal(tree.common_ancestors()[np.ix_(tree.places, tree.places)], first_to_hold_both)
 
 
-def test_a_member_knows_the_edges_inside_each_group(rng):
-    member = random_member(rng)
-    edges = sparse.coo_array((member.parts.strengths, tuple(member.parts.ends))).toarray()
-    assert_allclose(member.inside, [[g @ edges @ g for g in pair] for pair in groups_of(member)], rtol=1e-5)
+def test_a_match_is_the_group_with_the_best_jaccard_index(rng):
+    one, other = random_member(rng), random_member(rng)
+    own, theirs = (leaves_of(member.tree)[:, member.parts.of_points] for member in (one, other))
+    jaccard = np.array([[(a & b).sum() / (a | b).sum() for b in theirs] for a in own])
+    found = match(one.point_places, one.tree.spans, other)
+    assert_allclose(found.jaccard, jaccard.max(axis=1), rtol=1e-5)
+    assert_allclose(found.persistence, jaccard**4 @ other.lives, rtol=1e-4, atol=1e-7)
 
 
-def test_support_is_the_best_jaccard_index_with_a_group_of_the_other_member(rng):
-    members, weights = (random_member(rng), random_member(rng)), rng.random(200)
-    one, other = ([g[m.parts.of_points] for pair in groups_of(m)[-9:] for g in pair] for m in members)
-    expected = [max(weights @ (a & b) / (weights @ (a | b)) for b in other) for a in one]
-    assert_allclose(supports(members, weights)[0][-9:].ravel(), expected, rtol=1e-5)
-
-
-def test_a_flat_curve_gives_the_same_count_wherever_chance_puts_its_top(rng):
-    plateau = np.r_[np.linspace(0, 1, 20), np.ones(80), np.linspace(1, 0, 50)]
-    curves = [plateau * rng.uniform(0.98, 1, 150) for _ in range(20)]
-    counts = [chosen_count(curve, np.zeros(150), 1, 1, 1000).k for curve in curves]
-    assert np.ptp([curve.argmax() for curve in curves]) > 50
-    assert max(counts) < 1.35 * min(counts)
-
-
-def test_on_a_flat_curve_the_cut_that_lasts_is_taken_and_its_rivals_are_kept():
-    plateau, gaps = np.r_[np.linspace(0, 1, 20), np.ones(20), np.linspace(1, 0, 20)], np.full(60, 0.01)
-    gaps[35] = 0.3
-    count = chosen_count(plateau, gaps, 1, 1, 1000)
-    assert count.k == 35
-    assert min(count.rivals) < 30
-
-
-def test_the_iteration_is_kernel_fcm_in_the_co_association(rng):
-    labels, weights, u = rng.integers(4, size=(5, 30)), rng.random(30), rng.dirichlet(np.ones(3), 30)
-    rule = CoAssociation(sparse.hstack([indicator(own) for own in labels], "csr") / 5**0.5, weights)
-    gram = (labels[:, :, None] == labels[:, None]).mean(axis=0)
-    expected = naive_kernel_d2(gram, naive_masses(u, weights, 1.5))
-    assert_allclose(rule.sq_distances(rule.prototypes(u, 1.5, None)), expected, atol=1e-5)
-
-
-def test_the_consensus_is_better_than_any_member_and_knows_its_weak_cluster(rng):
-    truth = np.arange(600) % 4
-    members = [
-        np.where((truth > 0) & (rng.random(600) < 0.3), rng.integers(1, 4, 600), truth) for _ in range(8)
-    ]
-    agreed = consensus_of(members, np.ones(600), 0, 4)
-    labels = agreed.votes.argmax(axis=1)
-    assert (
-        adjusted_rand_score(truth, labels) > 0.95 > 0.75 > max(adjusted_rand_score(truth, m) for m in members)
-    )
-    assert agreed.stability[labels[0]] == pytest.approx(1)
-    assert np.delete(agreed.stability, labels[0]).max() < 0.8
-
-
-def test_the_reference_keeps_covariance_and_skew_but_no_gap(rng):
-    points = np.c_[rng.normal(8 * (np.arange(4000) % 2)), rng.lognormal(0, 0.5, 4000)].astype(np.float32)
-    drawn = without_clusters(Coreset.of_rows(points), rng).points
-    assert_allclose(drawn.std(axis=0), points.std(axis=0), rtol=0.05)
-    assert np.mean(np.abs(drawn[:, 0]) < 1) > 0.1
-    assert np.median(drawn[:, 1]) < -0.08
+@pytest.mark.parametrize("count", [None, 1, 3, 6])
+def test_the_best_branches_are_those_of_an_exhaustive_search(rng, count):
+    tree = random_member(rng, 6).tree
+    masks = leaves_of(tree)
+    worth = rng.random(11) * masks.sum(axis=1)
+    subsets = [list(nodes) for size in range(1, 7) for nodes in combinations(range(11), size)]
+    allowed = [s for s in subsets if masks[s].sum(axis=0).max() == 1 and count in (None, len(s))]
+    assert _best_branches(tree, worth, count)[0].tolist() == max(allowed, key=lambda s: worth[s].sum())
 
 
 @pytest.mark.parametrize("m", [None, 1.5])
@@ -154,7 +122,7 @@ def test_memberships_match_the_plain_formula(m):
     beyond = np.log(np.c_[farthest / (shares @ landmarks.reach), farthest] / unusual) / np.log(
         unusual / usual
     )
-    familiarity = np.maximum(np.exp(-tuning.FADING * beyond.max(axis=1, initial=0) ** 2), 1e-3)[:, None]
+    familiarity = np.maximum(np.exp(-_FADING * beyond.max(axis=1, initial=0) ** 2), 1e-3)[:, None]
     assert 0.05 < np.mean(familiarity < 0.9) < 0.95
     expected = familiarity * p / p.sum(axis=1, keepdims=True) + (1 - familiarity) / 4
     # The search may miss a fourth neighbour now and then.

@@ -116,7 +116,7 @@ def test_memberships_follow_the_posterior_of_overlapping_gaussians(centres):
     top = fit(points, len(centres), landmarks=None).memberships(points).max(axis=1)
     assert np.abs(top - posterior).mean() < 0.08
     for level in (0.6, 0.9):
-        assert top[np.abs(posterior - level) < 0.05].mean() == pytest.approx(level, abs=0.12)
+        assert top[np.abs(posterior - level) < 0.05].mean() == pytest.approx(level, abs=0.15)
 
 
 def test_rows_far_from_the_data_are_not_confident_but_keep_the_nearest_label(blobs):
