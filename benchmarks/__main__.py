@@ -30,6 +30,8 @@ MODULES = {
     "texts": ["texts", "10_000"],
     "gallery": ["gallery"],
     "quality": ["quality"],
+    "published": ["published"],
+    "long-tail": ["long_tail"],
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -43,7 +45,7 @@ for name in arguments.names or MODULES:
     print(f"\n{name}\n", flush=True)
     if name == "quality":
         more += ["--data", arguments.data] if arguments.data else []
-    if module in ("realistic", "many_clusters"):
+    if module in ("realistic", "many_clusters", "published", "long_tail"):
         if not arguments.data:
             print("Left out: it needs --data.")
             continue

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 import zarr
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+from sklearn.metrics.cluster import contingency_matrix
 
 from benchmarks.graph_peers import reduced, without_noise
 
@@ -30,6 +31,15 @@ BIGFKC = [sys.executable, "-m", "bigfkc"]
 _UNSET = ("OPENBLAS_", "OMP_", "PYTHONDONTWRITEBYTECODE")
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(_UNSET)}
 nmi = partial(normalized_mutual_info_score, average_method="max")
+_SMALLEST_SCORED = 10  # rows of a class
+
+
+def class_f1(classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each class's F1 with the cluster that suits it best. In their mean, all classes count alike."""
+    shared = contingency_matrix(classes, labels)
+    class_sizes, cluster_sizes = shared.sum(axis=1), shared.sum(axis=0)
+    scores = 2 * shared / np.add.outer(class_sizes, cluster_sizes)
+    return scores.max(axis=1)[class_sizes >= _SMALLEST_SCORED]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a Dask cluster costs beside the work itself, and what that predicts for many workers.
 
 Small real runs give the workers' cost for each block, and the driver's fit. Then the real driver and a real
-scheduler take the two passes of 10¹¹ rows through a crowd of real workers, which sleep instead of computing.
+scheduler take the passes over 10¹¹ rows through a crowd of real workers, which sleep instead of computing.
 """
 
 import asyncio
@@ -17,11 +17,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from bigfkc.engine.rare_rows import REMOTE_SHARE
 
 import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
-from bigfkc.engine import label, sampling
+from bigfkc.engine import label, rounds, sampling
+from bigfkc.engine.kept_rows import Kept, KeptRows
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
@@ -38,6 +38,7 @@ from bigfkc.storage.places.location import locate
 ROWS, FEATURES, CLUSTERS, BLOCK_ROWS, CHUNK_ROWS = 2**25, 32, 10, 2**17, 2**16
 PROJECTED_ROWS, WORKERS = 10**11, (10, 100, 1000)
 CROWD, THREADS = 125, 8
+PASSES = {"rse": 1, "sp": 2}  # over shuffled rows without rare groups
 HASTE = 4  # the crowd sleeps for this fraction of the real work, which is harder on the driver
 LISTED, INPUT_LISTINGS = 50_000, 3
 RESULT_OBJECTS = 5  # for each block: labels, memberships, leaves, outlier scores and a marker
@@ -83,7 +84,7 @@ def listing_seconds(folder: Path) -> float:
 
 
 def crowded_passes(data: Data, model: object, file: Path, processes: list[psutil.Popen]) -> np.ndarray:
-    """CPU seconds of the driver and the scheduler, and the wall time, of the fit's and the labels' pass."""
+    """CPU seconds of the driver and the scheduler, and the wall time, of the strategy's passes."""
     # The crowd lives in one process, and so shares one budget: a byte for each of its threads.
     cluster = Cluster(file, MemoryEstimate(0, 0, 0, 1, ""), CROWD * THREADS, None, patience=120)
     while cluster.slots < CROWD * THREADS:
@@ -92,12 +93,10 @@ def crowded_passes(data: Data, model: object, file: Path, processes: list[psutil
     scan = Scan(open_source(data.path), Blocks((PROJECTED_ROWS,), (BLOCK_ROWS,)), cluster)
     scan = replace(scan, source=scan.source.described(grid=(PROJECTED_ROWS,)))
     before, began = cpu_seconds(processes), time.perf_counter()
-    if model.plan.strategy == "rse":
-        draw = sampling.Draw(model.plan.sample_size, 0, Preparation())
-        sampling.draw_candidates(scan, draw, beside=replace(draw, size=int(draw.size * REMOTE_SHARE)))
-    else:
+    if model.plan.strategy == "sp":
         coresets.condensed_batches(scan, model.plan, model.preparation, CLUSTERS)
-    labelled = label.label_into(scan, label.Labeller.of(model, None), None)
+    keeper = rounds.keeper_for(model, Preparation(), model.plan.kept_size, PROJECTED_ROWS)
+    labelled = label.label_into(scan, label.Labeller.of(model, None), None, keeper)
     assert labelled.labelled == len(scan.blocks)
     spent = np.r_[(cpu_seconds(processes) - before)[:2], time.perf_counter() - began]
     cluster.close()
@@ -124,16 +123,20 @@ def serve_as_crowd(file: str, seconds: str) -> None:
     def fitting(context: tuple, block_range: BlockRange) -> object:
         rest(block_range)
         _, own, beside = context
-        if isinstance(own, sampling.Draw):
-            return sampling._Drawing(drawn(own, block_range), drawn(beside, block_range))
         points = np.random.default_rng(0).random((own[1].sizes.node(1), FEATURES), "float32")
         leaf = block_range.indices.start, Coreset.of_rows(points)
         return sampling._Drawing(leaf, drawn(beside, block_range))
 
-    def labelling(context: tuple, block_range: BlockRange) -> label.Labelled:
-        return label.Labelled(Statistics.empty(CLUSTERS, FEATURES), rest(block_range) // BLOCK_ROWS)
+    def labelling(how: label._LabelPass, block_range: BlockRange) -> label.Labelled:
+        rows, keeper = rest(block_range), how.keeper
+        rng, n = np.random.default_rng(block_range.indices.start), 1 + keeper.size * rows // PROJECTED_ROWS
+        numbers = block_range.indices.start * BLOCK_ROWS + np.arange(n)
+        strata, keys = rng.integers(len(keeper.limits), size=n), keeper.uniform_limit * rng.random(n)
+        piece = KeptRows(np.ones((n, FEATURES), "float32"), numbers, np.ones(n), strata, keys)
+        kept = Kept((piece,), keeper.nothing().totals)
+        return label.Labelled(Statistics.empty(CLUSTERS, FEATURES), rows // BLOCK_ROWS, kept=kept)
 
-    sampling._work_drawing, label._label = fitting, labelling
+    sampling._work_drawing, label._LabelPass.task = fitting, labelling
     coresets._merge = lambda how, item: item[2][: how.sizes.node(1)]
     # One process could not keep up with the housekeeping of so many workers.
     slow = ["admin.system-monitor.interval", "admin.tick.interval", "worker.memory.monitor-interval"]
@@ -167,17 +170,18 @@ def main(rows: int = ROWS) -> None:
     ):
         listing, real = listing_seconds(folder / "listed") * objects, {}
         with loopback_cluster(folder) as cluster:
-            for strategy in ("rse", "sp"):
+            for strategy in PASSES:
                 # The first run pays for imports and compiled code.
                 runs = [real_run(data, strategy, *cluster) for data in (small, small, large)]
                 (few, _), (many, model) = runs[1:]
                 real[strategy] = many[0], (many - few)[2] * BLOCK_ROWS / (large.rows - small.rows), model
         (folder / "scheduler.json").unlink()
-        slept = real["rse"][1] / 2 / HASTE  # for a block in each of two passes
+        slept = real["rse"][1] / HASTE  # for a block in each pass
         with loopback_cluster(folder, str(slept)) as cluster:
             for strategy, (fit, block, model) in real.items():
                 driver, scheduler, wall = crowded_passes(large, model, *cluster)
-                seconds = fit, listing, driver, scheduler, wall, 2 * blocks * slept / (CROWD * THREADS)
+                asleep = PASSES[strategy] * blocks * slept / (CROWD * THREADS)
+                seconds = fit, listing, driver, scheduler, wall, asleep
                 measurements.append([strategy, f"{1e3 * block:.0f}", *(f"{s:.1f}" for s in seconds)])
                 serial, work = fit + listing + driver + scheduler, blocks * block
                 times = (f"{serial + work / n:,.0f} s ({work / (serial + work / n):.0f}×)" for n in WORKERS)

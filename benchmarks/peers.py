@@ -8,6 +8,7 @@ Each writes hard labels only, on two threads.
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import zarr
@@ -63,6 +64,20 @@ def super_kmeans(x: zarr.Array, k: int) -> Predict:
     return lambda chunk: index.search(chunk, 1)[1][:, 0]
 
 
+def extended_from_sample(cluster: Callable[[np.ndarray], np.ndarray], x: zarr.Array, k: int) -> Predict:
+    """Not told k. The sample is as large as bigfkc's, and a row takes the label of a near clustered one."""
+    import faiss
+
+    rows = sample(x, 100_000)
+    labels = cluster(rows)
+    rows, labels = rows[labels >= 0], labels[labels >= 0]
+    index = faiss.index_factory(x.shape[1], "IVF512,Flat")
+    index.train(rows)
+    index.add(rows)
+    index.nprobe = 4
+    return lambda chunk: labels[index.search(chunk, 1)[1][:, 0]]
+
+
 def dask_kmeans(x: zarr.Array, k: int) -> np.ndarray:
     import dask.array as da
     from dask_ml.cluster import KMeans
@@ -103,6 +118,8 @@ PEERS = {
     "EVoC, not told k": evoc,
     "UMAP + HDBSCAN, not told k": umap_hdbscan,
     "SuperKMeans on a sample": super_kmeans,
+    "EVoC on a sample": partial(extended_from_sample, graph_peers.evoc_labels),
+    "Leiden on a sample": partial(extended_from_sample, graph_peers.leiden_labels),
 }
 
 

@@ -10,10 +10,11 @@ import itertools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import genieclust
 import joblib
@@ -26,7 +27,7 @@ from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
 
 import bigfkc
-from benchmarks.common import DOCS, nmi, publish, table
+from benchmarks.common import DOCS, class_f1, nmi, publish, table
 from benchmarks.graph_peers import (
     evoc_labels,
     hdbscan_labels,
@@ -40,8 +41,13 @@ from bigfkc.values import Array
 SETS = (
     *("pendigits", "usps", "letters", "mnist", "banking77", "clinc150", "worm_neuron", "flow"),
     *("indian_pines", "agnews", "isolet", "orl", "coil20", "segment", "dna", "shuttle", "texture"),
+    *("tweets", "snips", "bbc_news", "biomedical", "hipc_tcells", "cytof_pbmc", "pbmc4k", "jasper_ridge"),
+    *("forest_species", "cifar10_dinov2", "eurosat_dinov2", "office10_googlenet", "leaves100", "ecg5000"),
+    *("faces_ucr", "gas_drift", "watch_exercises", "dry_beans", "kddcup99"),
 )
 FITS = 3  # each lacks another tenth of the rows, and has its own seed
+MOST_ROWS = 70_000  # of a set, since UMAP takes minutes for more
+UNEVEN = 10  # the size of the largest class, over that of the smallest
 
 
 def ours(x: Array, k: int | None, seed: int = 0) -> Array:
@@ -93,6 +99,9 @@ def timed(step: Callable[[], Array]) -> tuple[Array, float]:
 def loaded(file: Path) -> tuple[Array, Array, int]:
     with np.load(file) as data:
         x, y = data["X"].reshape(data["y"].size, -1), data["y"].ravel()
+    if len(x) > MOST_ROWS:
+        rows = np.sort(np.random.default_rng(0).choice(len(x), MOST_ROWS, replace=False))
+        x, y = x[rows], y[rows]
     return x.astype(np.promote_types(x.dtype, np.float32)), y, len(np.unique(y[y >= 0]))
 
 
@@ -130,16 +139,25 @@ def samples_of(n_rows: int) -> list[Array]:
     return [tenth != seed for seed in range(FITS)]
 
 
-def on_real_data(x: Array, y: Array, k: int, peers: Callable) -> tuple[Row, Row, Row]:
-    """NMI not told k, the agreement between those fits, and NMI told k."""
+class Scores(NamedTuple):
+    """Of every method on one set."""
+
+    nmi: Row
+    f1: Row
+    agreement: Row  # between the fits
+    told: Row  # the NMI of the methods that are told k
+
+
+def on_real_data(x: Array, y: Array, k: int, peers: Callable) -> Scores:
     samples, untold, told = samples_of(len(x)), [], []
     for seed, rows in enumerate(samples):
         for fits, theirs, given in zip((untold, told), peers(x[rows], k, seed), (None, k), strict=True):
             fits.append({"bigfkc": timed(partial(ours, x[rows], given, seed)), **theirs})
 
-    def scored(fits: list[dict[str, Fit]], name: str) -> Trial:
+    def scored(fits: list[dict[str, Fit]], name: str, score: Callable = nmi) -> Trial:
         labels, seconds = zip(*(fit[name] for fit in fits), strict=True)
-        scores = [nmi(y[r][y[r] >= 0], own[y[r] >= 0]) for r, own in zip(samples, labels, strict=True)]
+        classes = [y[rows] for rows in samples]
+        scores = [np.mean(score(c[c >= 0], own[c >= 0])) for c, own in zip(classes, labels, strict=True)]
         counts = sorted({len(np.unique(own)) for own in labels})
         return Trial(np.mean(scores), np.mean(seconds), "–".join(map(str, sorted({counts[0], counts[-1]}))))
 
@@ -147,8 +165,9 @@ def on_real_data(x: Array, y: Array, k: int, peers: Callable) -> tuple[Row, Row,
         pairs = itertools.combinations(zip(samples, (fit[name][0] for fit in untold), strict=True), 2)
         return Trial(np.mean([adjusted_rand_score(a[s[r]], b[r[s]]) for (r, a), (s, b) in pairs]))
 
-    return (
+    return Scores(
         {name: scored(untold, name) for name in untold[0]},
+        {name: scored(untold, name, class_f1) for name in untold[0]},
         {name: agreement(name) for name in untold[0]},
         {name: scored(told, name) for name in told[0]},
     )
@@ -159,39 +178,50 @@ def on_the_suite(x: Array, y: Array, k: int) -> Row:
     return {name: Trial(adjusted_rand_score(y[y >= 0], labels[y >= 0])) for name, labels in found.items()}
 
 
-def ranked(rows: dict[str, Row], detail: str = "") -> str:
-    """A table with the best of each row in bold, and the means last. `detail` is formatted with the trial."""
-    names = list(next(iter(rows.values())))
-    means = {name: Trial(np.mean([row[name].score for row in rows.values()])) for name in names}
+def mean_of(rows: Iterable[Row]) -> Row:
+    rows = list(rows)
+    return {name: Trial(np.mean([row[name].score for row in rows])) for name in rows[0]}
 
-    def cells(row: Row, detail: str) -> Iterator[str]:
+
+def ranked(heading: str, rows: dict[str, Row]) -> str:
+    """A table with the best of each row in bold."""
+
+    def cells(row: Row) -> Iterator[str]:
         best = max(round(trial.score, 3) for trial in row.values())
         for trial in row.values():
             bold = "**" if round(trial.score, 3) == best else ""
-            yield f"{bold}{trial.score:z.3f}{bold}{detail.format(trial)}"
+            yield f"{bold}{trial.score:z.3f}{bold}" + f" ({trial.counts})" * bool(trial.counts)
 
-    lines = [[name, *cells(row, detail)] for name, row in rows.items()] + [["Mean", *cells(means, "")]]
-    if detail:
-        lines.append(
-            ["Seconds in all", *(f"{sum(row[n].seconds for row in rows.values()):.0f}" for n in names)]
-        )
-    return table(["Data", *names], lines)
+    return table([heading, *next(iter(rows.values()))], [[name, *cells(row)] for name, row in rows.items()])
 
 
 def publish_tables(data: Path, cache_folder: Path | None) -> None:
     peers = joblib.Memory(cache_folder, verbose=0).cache(peers_fits)
     ours(datasets.make_blobs(4200, 120, random_state=0)[0], None)  # compilation is not timed
-    untold, steady, told = {}, {}, {}
+    scores, uneven = {}, {}
     for name in SETS:
         x, y, k = loaded(data / f"{name}.npz")
-        untold[f"{name}, {k}"], steady[name], told[name] = rows = on_real_data(x, y, k, peers)
-        print(name, rows, file=sys.stderr)
-    publish("untold", ranked(untold, " ({0.counts})"), "quality.md")
-    publish("steady", ranked(steady), "quality.md")
-    publish("told", ranked(told), "quality.md")
+        scores[f"{name}, {k}"] = own = on_real_data(x, y, k, peers)
+        print(name, own, file=sys.stderr)
+        sizes = np.unique(y[y >= 0], return_counts=True)[1]
+        if sizes.max() >= UNEVEN * sizes.min():
+            uneven[f"{name}, {sizes.min():,} to {sizes.max():,}"] = own.f1
+
+    means = Scores(*map(mean_of, zip(*scores.values(), strict=True)))
+    summary = {
+        "NMI": means.nmi,
+        "F1 over classes": means.f1,
+        f"F1 over classes, on the {len(uneven)} uneven sets": mean_of(uneven.values()),
+        "Agreement between samples": means.agreement,
+    }
+    seconds = [sum(own.nmi[name].seconds for own in scores.values()) for name in means.nmi]
+    timing = f"| Seconds in all | {' | '.join(f'{each:.0f}' for each in seconds)} |\n"
+    publish("summary", ranked(f"Mean of {len(SETS)} sets", summary) + timing, "quality.md")
+    publish("untold", ranked("Data", {name: own.nmi for name, own in scores.items()}), "quality.md")
+    publish("uneven", ranked("Data", uneven), "quality.md")
+    publish("told", ranked(f"Mean of {len(SETS)} sets", {"NMI": means.told}), "quality.md")
     suite = {file.stem: on_the_suite(*loaded(file)) for file in sorted(data.glob("suite/*.npz"))}
-    means = [[name, f"{np.mean([row[name].score for row in suite.values()]):.3f}"] for name in SUITE_METHODS]
-    publish("suite", table(["Method", "Mean ARI"], means), "quality.md")
+    publish("suite", ranked(f"Mean of {len(suite)} sets", {"ARI": mean_of(suite.values())}), "quality.md")
 
 
 def shapes() -> dict[str, tuple[Array, int]]:

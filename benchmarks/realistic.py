@@ -31,15 +31,22 @@ def as_they_are(x: np.ndarray, y: np.ndarray) -> Iterator[RealData]:
 
 
 @contextmanager
-def in_their_shape(x: np.ndarray, y: np.ndarray, cells_per_class: int, rows: int) -> Iterator[RealData]:
-    """A mixture with one Gaussian for each k-means cell of each class, so that classes bend and touch."""
+def in_their_shape(
+    x: np.ndarray, y: np.ndarray, cells_per_class: int, rows: int, shares: np.ndarray | None = None
+) -> Iterator[RealData]:
+    """A mixture with one Gaussian for each k-means cell of each class, so that classes bend and touch.
+
+    The classes are of equal size, unless they are given `shares`.
+    """
     n_classes, gaussians = y.max() + 1, []
     for members in (x[y == label].astype(np.float32) for label in range(n_classes)):
         cell_of = KMeans(cells_per_class, n_init=1, random_state=0).fit_predict(members)
         for cell in (members[cell_of == number] for number in range(cells_per_class)):
             pca = PCA(min(MOST_AXES, *cell.shape), svd_solver="full").fit(cell)
             gaussians.append((pca.mean_, np.sqrt(pca.explained_variance_)[:, None] * pca.components_))
-    chosen, step = np.random.default_rng(0).integers(len(gaussians), size=rows), 2**21 // x.shape[1]
+    chances = np.repeat(np.ones(n_classes) if shares is None else shares, cells_per_class)
+    chosen = np.random.default_rng(0).choice(len(gaussians), rows, p=chances / chances.sum())
+    step = 2**21 // x.shape[1]
     with scratch() as folder:
         shape = rows, x.shape[1]
         array = zarr.create_array(folder / "x.zarr", shape=shape, chunks=(step, shape[1]), dtype="float32")

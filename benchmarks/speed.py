@@ -17,7 +17,9 @@ OURS = {
     "bigfkc oKFCM": ["--method", "oKFCM", "--landmarks", 512],
     LINEAR: ["--kernel", "linear"],
 }
-NYSTROEM, MINIBATCH, FAISS, *WHOLE_DATA_PEERS, EVOC, UMAP, SUPER_KMEANS = peers.PEERS
+NYSTROEM, MINIBATCH, FAISS, *WHOLE_DATA_PEERS, EVOC, UMAP, SUPER_KMEANS, SAMPLED_EVOC, SAMPLED_LEIDEN = (
+    peers.PEERS
+)
 TIMEOUT = 300
 REPEATED_BELOW = 15  # seconds; a short run suffers most from noise
 

@@ -1,4 +1,4 @@
-# From the top of the repository: docker build -f deploy/Dockerfile -t bigfkc:0.2.0 .
+# From the top of the repository: docker build -f deploy/Dockerfile -t bigfkc:0.3.0 .
 FROM python:3.11-slim-bookworm
 
 COPY . /src

@@ -1,7 +1,7 @@
 # DATA=/folder/with/your/arrays docker compose -f deploy/compose.yaml run --build --rm job
 # The folder must be writable by user 10001.
 x-bigfkc: &bigfkc
-  image: bigfkc:0.2.0
+  image: bigfkc:0.3.0
   init: true
   volumes:
     - ${DATA:?set DATA to the folder of inputs and results}:/data

@@ -40,7 +40,7 @@ spec:
           securityContext: {runAsNonRoot: true, runAsUser: 10001}
           containers:
             - name: job
-              image: bigfkc:0.2.0
+              image: bigfkc:0.3.0
               command: [bigfkc, run, /etc/bigfkc/job.toml, --log-format, json, --json]
               env: [{name: DASK_SCHEDULER_ADDRESS, value: "tcp://bigfkc-scheduler:8786"}]
               envFrom: [{secretRef: {name: bigfkc-storage}}]
@@ -66,7 +66,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001}
       containers:
         - name: scheduler
-          image: bigfkc:0.2.0
+          image: bigfkc:0.3.0
           command: [dask, scheduler, --port, "8786", --no-dashboard, --dashboard-address, "127.0.0.1:0"]
           readinessProbe: {tcpSocket: {port: 8786}}
           resources:
@@ -95,7 +95,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001}
       containers:
         - name: worker
-          image: bigfkc:0.2.0
+          image: bigfkc:0.3.0
           command: [dask, worker, "tcp://bigfkc-scheduler:8786", --nthreads, "2", --memory-limit, 3GiB, --no-dashboard]
           envFrom: [{secretRef: {name: bigfkc-storage}}]
           resources:

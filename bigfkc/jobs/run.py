@@ -19,6 +19,7 @@ from bigfkc.jobs.findings import findings, without_fitted_values
 from bigfkc.jobs.recording import changed_options, defaults_among
 from bigfkc.jobs.referred_fit import OUTLINE, ReferredFit
 from bigfkc.jobs.result import Result
+from bigfkc.notes import Choice
 from bigfkc.options import flag
 from bigfkc.runtime.memory import peak_resident_bytes
 from bigfkc.runtime.progress import Progress, log
@@ -132,9 +133,11 @@ class _Attempt:
 
         state, scan = self._input_state(), self._staged()
         rounds = None if own and own["status"] == "complete" else job.run.rounds(scan)
+        announced: tuple[Choice, ...] = ()
         while True:
             with job.run.labelling(scan, partial(self._labeller, own if stored else None), fitted) as ready:
                 fitted, keeper = ready.fitted, rounds.keeper(ready.fitted) if rounds else None
+                self._announce(fitted, announced)
                 arrays = stored if stored and stored.intact() else self._laid_out(ready, stored)
                 pass_scan = replace(ready.scan, blocks=arrays.blocks).in_round(fitted.refits)
                 labelled = label_into(pass_scan, ready.labeller, arrays, keeper)
@@ -143,10 +146,7 @@ class _Attempt:
             kept, labelled = keeper.sample(labelled.kept), replace(labelled, kept=None)
             if not (better := rounds.improved(fitted, kept)):
                 break
-            fitted, stored = better, None
-        if job.command in ("cluster", "update"):
-            for choice in fitted.notes.choices:
-                log.info(choice)
+            announced, fitted, stored = fitted.notes.choices, better, None
         if self._input_state() != state:
             raise InputError(
                 f"{source.layout.name} changed while it was being read. Run again when it is at rest."
@@ -165,6 +165,13 @@ class _Attempt:
         store.save("statistics", replace(statistics, sample=None))
         store.complete(header, [key for keys in scan.listed(job.output, half_written) for key in keys])
         return Result(store, header)
+
+    def _announce(self, fitted: Fitted, announced: tuple[Choice, ...]) -> None:
+        """Log the choices of a fit, but for those that the fit before it made too."""
+        if self.job.command in ("cluster", "update"):
+            for choice in fitted.notes.choices:
+                if choice not in announced:
+                    log.info(choice)
 
     def _stored_model(self, own: Header) -> Fitted | None:
         """None also for an overwritten result's, which a kill left behind."""

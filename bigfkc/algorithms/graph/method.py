@@ -26,7 +26,7 @@ from bigfkc.values import Array
 MEMBERS = 8
 _SMALLEST_SHARE, _SMALLEST_ROWS = 1e-5, 8  # of a cluster, by default
 _APART = 5e-3  # the share of the neighbours that may lie across the clusters of a thinned sample
-_CLEAR_STABILITY = 0.85
+_CLEAR_FOR_ROWS, _CLEAR_FOR_CLUSTERS = 0.85, 0.75  # mean stabilities
 _ALL_POINTS = "all the distinct points"
 
 
@@ -110,7 +110,8 @@ def _cluster_points(points: Points, fit: _Fit, reason: str) -> Clustering:
     stability = recurrence(votes.labels, ballots, weights)
     stability *= recurrence(chosen.labels, rivals, np.bincount(leaf_of, weights))
 
-    is_firm = np.bincount(votes.labels, weights) @ stability >= _CLEAR_STABILITY
+    of_rows = np.bincount(votes.labels, weights) @ stability
+    is_firm = of_rows >= _CLEAR_FOR_ROWS and stability.mean() >= _CLEAR_FOR_CLUSTERS
     verdict: Verdict = "none" if chosen.n_shown == 1 else "clear" if is_firm else "weak"
     how = ("density", "it is thin") if graph.thin else ("layout", "it fills many dimensions")
     notes = Notes((Choice("graph", *how), Choice("graph points", len(points), reason)))

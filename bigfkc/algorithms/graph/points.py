@@ -152,12 +152,12 @@ def thin_out(points: Points, fewest: int, rng: np.random.Generator, stages: Stag
     if radius is not None:
         merged = _without_copies(points, radius, rng, stages)
         return Thinned(merged, 0) if len(merged) > 2 * fewest else None
-    clump = _clump_size(distances)
+    clump, are_threads = _clumps(distances)
     count = max(2 * len(points) // clump, _FEWEST_THINNED)
     if not POINTS_PER_CLUSTER * fewest <= count < len(points) / 2:
         return None
-    are_threads = count > _FEWEST_THINNED and dimensions(distances, np.array([2]))[0] < 3
-    return Thinned(_first_of_each(points, cells_of(points.seen, count, rng)[1]), clump, bool(are_threads))
+    few = _first_of_each(points, cells_of(points.seen, count, rng)[1])
+    return Thinned(few, clump, are_threads and count > _FEWEST_THINNED)
 
 
 def _radius_of_copies(distances: Array) -> float | None:
@@ -182,13 +182,18 @@ def _first_of_each(points: Points, group_of: Array) -> Points:
     return Points(Coreset(data.points, weights, data.scatter), points.spread[first], points.origin[first])
 
 
-def _clump_size(distances: Array) -> int:
-    """Twice the last rank at which the data fills few dimensions, and half of what it does farther out."""
+def _clumps(distances: Array) -> tuple[int, bool]:
+    """About how many points lie together, and whether they form threads.
+
+    A clump ends at the last rank at which the data fills few dimensions, and half of what it does farther
+    out. Along a thread, that already holds for the nearest neighbours.
+    """
     ranks = np.unique(np.geomspace(2, distances.shape[1] // 2, 16).astype(int))
     filled = dimensions(distances, ranks)
     farther = np.maximum.accumulate(filled[::-1])[::-1]
-    clumped = ranks[(filled < farther / 2) & (ranks <= distances.shape[1] // 4)]
-    return int(2 * clumped[-1]) if len(clumped) and filled.min() < 3 else 1
+    is_clumped = (filled < farther / 2) & (ranks <= distances.shape[1] // 4)
+    size = int(2 * ranks[is_clumped][-1]) if is_clumped.any() and filled.min() < 3 else 1
+    return size, bool(filled[0] < 3 or (is_clumped[0] and filled[0] < 4))
 
 
 def sorted_distances(points: Array, depth: int, n_probes: int = 64) -> Array:
