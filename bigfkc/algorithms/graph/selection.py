@@ -171,7 +171,11 @@ def _forced_clusters(branches: Branches, k: int, is_heavy: Array, specks: Array)
     gap = np.clip(branches.gap, -1, 1)
     evidence = branches.persistence * np.sqrt(branches.closure) * np.exp(1.15 * gap)
     strength = _saturated(evidence, 1.5 * _CLEAR) * np.maximum(1.001 - branches.fractions, 0.3) ** 1.8
-    worth = branches.sizes**0.62 * np.cbrt(strength + 0.055) * np.where(is_heavy, 1, 1e-6)
+    worth = branches.sizes**0.62 * np.cbrt(strength + 0.055)
+    # A few stray points would make a cluster at no loss, whereas even a sound split loses some worth.
+    usual_size = branches.sizes[-1] / k
+    doubt = (branches.sizes < 0.2 * usual_size) * np.maximum(1 - evidence / 4, 0)
+    worth -= usual_size**0.62 * np.where(is_heavy, doubt, 100)
     in_speck = branches.tree.sums(branches.tree.owners(specks) < 0) == 0
     worth[in_speck] = -np.inf
     return np.r_[_select_with_size_prior(branches, worth, _FORCED_PRIOR_POWER, k - len(specks))[0], specks]
