@@ -96,7 +96,7 @@ def run(report: dict[str, Any]) -> str:
             "blocks": f"{report['blocks']:,}",
             "method": f"{report['algorithm']} under {report['strategy']}",
             "points": f"{report['sample_size']:,}",
-            "passes": f"{report['passes']}" + ", and one an iteration" * report["iterates"],
+            "passes": _planned_passes(report),
             "staged first": report["staged"],
             "workers": report["workers"],
             "memory": f"{size(report['projected_memory_bytes'])} of {size(report['memory_budget_bytes'])}",
@@ -106,6 +106,14 @@ def run(report: dict[str, Any]) -> str:
             **{f"warning {number}": text for number, text in enumerate(report["warnings"], 1)},
         }
     )
+
+
+def _planned_passes(report: dict[str, Any]) -> str:
+    if report["iterates"]:
+        return f"{report['passes']}, and one an iteration"
+    if report["refits"]:
+        return f"{report['passes']}, and more if the rows are sorted or hold rare clusters"
+    return str(report["passes"])
 
 
 def info(report: dict[str, Any]) -> str:

@@ -55,13 +55,13 @@ def report(**flags: Any) -> None:
 
 
 def _table(description: dict[str, Any]) -> str:
-    from bigfkc.descriptions.wording import area, cells_text, detail, phrase, verdict
+    from bigfkc.descriptions.wording import area, cells_text, detail, percent, phrase, verdict
 
     clusters = description["clusters"]
     forms: dict[str, tuple[str, Callable[[Any], str]]] = {
         "cluster": ("cluster", str),
         "size": ("rows", "{:,}".format),
-        "share": ("share", "{:.1%}".format),
+        "share": ("share", percent),
         "area_m2": ("area", area),
         "stability": ("stability", "{:.2f}".format),
         "certainty": ("certainty", "{:.2f}".format),

@@ -145,6 +145,8 @@ def number(value: Any, digits: int = 3) -> str:
 def percent(share: float | None) -> str:
     if share is None:
         return number(share)
+    if 0 < share < 0.00095:  # a rare cluster must not read as 0.0%
+        return f"{share:.{-math.floor(math.log10(100 * share))}%}"
     return f"{share:.1%}" if 0 < share < 0.095 or 0.995 <= share < 1 else f"{share:.0%}"
 
 

@@ -28,6 +28,7 @@ def dry_run_report(run: Run, began: float) -> dict[str, Any]:
         "sample_size": plan.sample_size,
         "passes": strategy.passes(plan),
         "iterates": strategy.iterates,
+        "refits": plan.kept_size > 0,
         "staged": run.source.staging_reason(run.blocks),
         "blocks": len(run.blocks),
         "workers": resources.workers,

@@ -42,5 +42,7 @@ def documented(docstring: str, names: list[str], options: type[Declared]) -> str
     for name in names:
         if name in options.model_fields and not re.search(rf"^{name}$", docstring, re.M):
             text = f"{options.model_fields[name].description} (`{flag(name)}`)"
-            entries += f"\n{name}\n" + textwrap.indent(textwrap.fill(text, 100, break_on_hyphens=False), "    ")
+            entries += f"\n{name}\n" + textwrap.indent(
+                textwrap.fill(text, 100, break_on_hyphens=False), "    "
+            )
     return _AFTER_PARAMETERS.sub(lambda found: entries + found[0], docstring, count=1)

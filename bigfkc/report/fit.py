@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.drift.reference import Seen, thinned_by_cluster
 from bigfkc.engine.edited import labels_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.jobs.result import Result, model_at_hand
-from bigfkc.metrics.indices import thinned
 from bigfkc.report.charts import curve
 
 _LISTED_CELLS, _OVERLAP_POINTS, _PAIRS_LISTED = 400, 2000, 6
@@ -41,7 +41,9 @@ def _overlaps(fitted: Fitted, sizes: list[int]) -> list[tuple[int, int, float]]:
     """The pairs of clusters that share most, with the cosine between their memberships."""
     if len(sizes) > _OVERLAP_POINTS // 2:  # too few points for each
         return []
-    sample, held = thinned(fitted.summary, _OVERLAP_POINTS), np.flatnonzero(sizes)
+    # A rare cluster needs rows of its own here, or it would consist of what strangers give to every cluster.
+    labels, held = Seen.by(fitted, fitted.summary).labels, np.flatnonzero(sizes)
+    sample = thinned_by_cluster(fitted.summary, labels, _OVERLAP_POINTS, np.random.default_rng(0))[0]
     answer = fitted.model.answer(sample.points)
     u = answer.memberships[:, held]
     u *= np.sqrt((labels_in(answer) >= 0) * sample.weights / sample.weights.max())[:, None]

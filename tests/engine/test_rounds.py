@@ -1,5 +1,6 @@
 """The label pass keeps rows, and the fit is repeated while they show rare clusters."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bigfkc
 from bigfkc.engine import kept_rows, rounds
+from bigfkc.report.fit import fit_of
 from tests.engine.models import LeafyCore
 from tests.support import blobs, local_cluster, same_result, stored
 
@@ -43,6 +45,16 @@ def test_rare_groups_get_clusters_that_leave_the_giants_their_rims(plain):
     assert class_scores(giants_and_specks()[1], result.labels[:]).min() > 0.95
     assert result.report["passes"] > 1
     assert np.mean(result.outlier_scores[:] > 0.99) == pytest.approx(0.01, abs=0.005)
+
+
+def test_the_page_puts_giants_first_and_gives_specks_their_true_shares(plain, tmp_path):
+    sizes = plain[1].report["cluster_sizes"]
+    assert sizes[0] > sizes[1] > max(sizes[2:])
+    bigfkc.write_report(plain[1], tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert " 0.0%" not in page
+    assert re.search(r" 0\.0[23]%", page)
+    assert all(cosine < 0.5 for *_, cosine in fit_of(plain[1])["overlaps"])
 
 
 @pytest.mark.parametrize("strategy", ["rse", "sp", "online"])

@@ -37,7 +37,7 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    labels: Array  # (n_leaves,)
+    labels: Array  # (n_leaves,), with the largest cluster first
     n_shown: int  # the number of clusters that the data shows, whatever was asked for
     n_finer: int  # the number that there would be if clusters with strong parts were divided
     scores: Array  # for each number of clusters from 0, the most worth that so many can have
@@ -75,7 +75,8 @@ def choose_clusters(branches: Branches, request: Request) -> Selection:
     parts = _best_branches(tree, np.where(is_part, worth, -np.inf))[0]
     n_finer = k + len(parts) - len(np.unique(_hosts(tree, nodes)[parts]))
     labels = without_gaps(branches.leaves.filled(tree.owners(nodes)))
-    return Selection(labels, n_shown, n_finer, scores / scores.max())
+    largest_first = np.argsort(-np.bincount(labels, branches.shares[: tree.n_leaves]), kind="stable")
+    return Selection(np.argsort(largest_first)[labels], n_shown, n_finer, scores / scores.max())
 
 
 def _saturated(evidence: Array, limit: float = _CLEAR) -> Array:
