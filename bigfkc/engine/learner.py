@@ -120,7 +120,7 @@ class Learner:
             notes + Notes(warnings=_doubts(model, self._with_pinned(given), self.has_categories))
         )
 
-    def explore(self, scan: Scan, data: Coreset, *, thorough: bool) -> Model:
+    def explore(self, scan: Scan, data: Coreset) -> Model:
         """Whatever clusters these points show, without the hints. The core must be one that chooses."""
         problem = self._problem(
             data,
@@ -128,7 +128,6 @@ class Learner:
             hints=Hints(),
             cluster_range=(1, _distinct_up_to(data, _MOST_EXPLORED)),
             min_cluster_size=self.min_cluster_size,
-            final=thorough,
             stages=OnDriver(scan),
         )
         return self.core.fit(problem, start=None, rng=keyed_rng(self.seed, "explore"))

@@ -17,14 +17,20 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan, keyed_rng
+from bigfkc.engine.stages import OnDriver
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.metrics.matching import best_jaccard
+from bigfkc.neighbours.inverted_file import InvertedFile
+from bigfkc.neighbours.k_means import in_parts
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.centring import narrowest
+from bigfkc.numerics.centring import Centring, narrowest
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
+from bigfkc.numerics.principal_axes import axes_of
+from bigfkc.numerics.products import Products
+from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 _MOST_REFITS = 4
@@ -34,6 +40,9 @@ _LEAST_GAIN = 0.03  # in the number of clusters, that is worth a pass
 _LARGE_GAIN = 0.25  # after such a gain, the next pass will probably not be the last
 _SCREENED_ROWS, _ORDINARY_SHARE = 12_000, 0.25
 _OUTLYING, _FAR_OUT = 2, 4  # levels
+_NEIGHBOURS, _PROBES = 6, 6
+_WALK_STEPS, _STAYING = 20, 0.8  # an island keeps this share of the walks of so many steps
+_AXES, _AXES_ROWS = 48, 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +77,18 @@ class Rounds:
                 return replace(fitted, is_last=True, added_passes=fitted.added_passes + 1)
         return better
 
+    def _may_show_more(self, scan: Scan, kept: Sample, late: Preparation) -> bool:
+        """A cheap look, which spares most data a second fit."""
+        learner, weights = self.fitting.learner, np.bincount(kept.labels, kept.rows.weights)
+        if not learner.core.chooses_n_clusters or weights[weights > 0].min() < _RARE_SHARE * weights.sum():
+            return True
+        return _has_outlying_island(kept, late, keyed_rng(learner.seed, "screening"), OnDriver(scan))
+
     def _refitted(self, old: Fitted, kept: Sample) -> Fitted | None:
         scan = self.fitting.scan.in_round(old.refits + 1)
         is_first = old.refits == 0
         late = Preparation() if old.plan.prepares_first else old.preparation
-        if is_first and not scan.once(
-            "screening", lambda: _may_show_more(self.fitting.learner, scan, old, kept, late)
-        ):
+        if is_first and not scan.once("screening", lambda: self._may_show_more(scan, kept, late)):
             return None
 
         strategy = strategy_of(old.plan)
@@ -114,26 +128,47 @@ def keep_rows(scan: Scan, fitted: Fitted, keeper: Keeper) -> Sample:
     return keeper.sample(kept)
 
 
-def _may_show_more(learner: Learner, scan: Scan, fitted: Fitted, kept: Sample, late: Preparation) -> bool:
-    """A cheap look, which spares most data a second fit."""
-    weights = np.bincount(kept.labels, kept.rows.weights)
-    if not learner.core.chooses_n_clusters or weights[weights > 0].min() < _RARE_SHARE * weights.sum():
-        return True
-    return len(hidden_groups(learner, scan, kept, late, thorough=False)[0]) > 0
+def _has_outlying_island(kept: Sample, late: Preparation, rng: np.random.Generator, stages: Stages) -> bool:
+    """Whether some outlying rows keep to themselves. `late` makes points of the kept rows.
+
+    A random walk steps to a near neighbour in proportion to its weight. From the rim of a cluster it soon
+    reaches an ordinary row, but it cannot leave a rare group.
+    """
+    outlying = np.flatnonzero(kept.levels >= _OUTLYING)
+    if len(outlying) <= _NEIGHBOURS:
+        return False
+    points = _narrow_points(kept.rows.points, late, rng, stages)
+    search = InvertedFile.of(points, _PROBES, rng, stages).over(points)
+    found = stages.map(lambda part: search(points[part], _NEIGHBOURS + 1)[0][:, 1:], in_parts(outlying))
+    neighbours = np.concatenate(found)
+    chances = kept.rows.weights[neighbours]
+    chances /= chances.sum(axis=1, keepdims=True)
+
+    staying = (kept.levels >= _OUTLYING).astype(float)
+    for _ in range(_WALK_STEPS):
+        staying[outlying] = np.einsum("ij,ij->i", chances, staying[neighbours])
+    return np.count_nonzero(staying > _STAYING) > _NEIGHBOURS
 
 
-def hidden_groups(
-    learner: Learner, scan: Scan, kept: Sample, late: Preparation, *, thorough: bool
-) -> tuple[Coreset, Array]:
+def _narrow_points(rows: Array, late: Preparation, rng: np.random.Generator, stages: Stages) -> Array:
+    """The rows as float32 points, on their leading principal axes if they are wide."""
+    few = late(rows[:: 1 + len(rows) // _AXES_ROWS])
+    frame = Centring.of(few)
+    if few.shape[1] <= 2 * _AXES:
+        return np.concatenate(stages.map(lambda part: frame(late(part)), in_parts(rows)))
+    project = Products(frame, axes_of(frame(few), _AXES, rng).T)
+    return np.concatenate(stages.map(lambda part: project(late(part))[0], in_parts(rows)))
+
+
+def hidden_groups(learner: Learner, scan: Scan, kept: Sample) -> tuple[Coreset, Array]:
     """The clusters among the outlying rows that the model has no cluster for: their points, and their groups.
 
-    `late` makes points of the kept rows. A few ordinary rows are clustered too, so that rims stay with them.
+    A few ordinary rows are clustered too, so that rims stay with them.
     """
     rng = keyed_rng(learner.seed, "hidden groups")
     chosen, factors = priority_sample(_screening_importance(kept), _SCREENED_ROWS, rng)
     rows, levels = kept.rows[chosen].reweighted(factors), kept.levels[chosen]
-    rows = replace(rows, points=narrowest(late(rows.points)))
-    labels = labels_of(learner.explore(scan, rows, thorough=thorough), rows.points)
+    labels = labels_of(learner.explore(scan, rows), rows.points)
 
     is_new = best_jaccard(labels, kept.labels[chosen], rows.weights) < _SAME
     is_new &= _is_unjudged(labels, levels, rows.weights)

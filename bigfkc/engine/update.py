@@ -20,7 +20,6 @@ from bigfkc.engine.fitted import Fitted, Movement, Updated
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan, calibration_rows
-from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.refit import KEPT, Refit
 from bigfkc.engine.rounds import hidden_groups, keep_rows, keeper_for
 from bigfkc.engine.scan import Scan, keyed_rng
@@ -116,7 +115,7 @@ def _rare_groups(old: Fitted, learner: Learner, scan: Scan, drawn: Coreset) -> t
         return None
     total = drawn.weights.sum()
     kept = keep_rows(scan, old, keeper_for(old, old.preparation, old.plan.summary_size, total))
-    rows, group_of = hidden_groups(learner, scan, kept, Preparation(), thorough=True)
+    rows, group_of = hidden_groups(learner, scan, kept)
     is_rare = (np.bincount(group_of, rows.weights) < _SEEN_ENOUGH * total / len(drawn))[group_of]
     return (rows[is_rare], group_of[is_rare]) if is_rare.any() else None
 

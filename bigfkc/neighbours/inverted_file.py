@@ -4,13 +4,16 @@ Which lists a row searches depends on that row alone.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from bigfkc.neighbours import Search
+from bigfkc.neighbours.integer_lists import Grid, IntegerLists
 from bigfkc.neighbours.k_means import in_parts, k_means, nearest_of
 from bigfkc.neighbours.lists import NOT_FOUND, Lists, among_few
+from bigfkc.numerics.lanes import in_place
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
@@ -57,20 +60,36 @@ class InvertedFile(Value, name="inverted-file"):
         """A quick search does half the arithmetic, but a row equal to a point is not quite at zero."""
         centres = among_few(self.centres) if quick else Lists(self.centres)
         lists = Lists(points, self.list_of, self.centres, by_products=quick)
-        limits = np.where(
-            np.bincount(self.list_of, minlength=len(self.centres)) < _FEWEST_KEPT, np.inf, self.farthest
-        )
-        limits = limits.astype(np.float32)
 
         def search(rows: Array, k: int) -> tuple[Array, Array]:
-            probes, d2 = centres(rows, self.n_probes)
-            if self.farthest < np.inf:
-                limit = limits[probes[:, 0]] * (d2[:, 0] + np.float32(1e-30))
-                for rank in range(1, self.n_probes):
-                    probes[:, rank] |= -(d2[:, rank] > limit).view(np.int8)
-            return lists(rows, k, probes, d2)
+            near_lists, d2 = centres(rows, self.n_probes)
+            return lists(rows, k, self._probes(near_lists, d2), d2)
 
         return search
+
+    def over_integers(self, points: Array, grid: Grid) -> Search:
+        """The quickest search, for up to four neighbours and four probes."""
+        centres = IntegerLists(self.centres, grid)
+        lists = IntegerLists(points, grid, self.list_of, len(self.centres))
+
+        def search(rows: Array, k: int) -> tuple[Array, Array]:
+            on_grid = grid.round(rows)
+            nearest, d2 = lists.search(rows, on_grid, self._probes(*centres.search(rows, on_grid)))
+            return np.ascontiguousarray(nearest[:, :k]), np.ascontiguousarray(d2[:, :k])
+
+        return search
+
+    def _probes(self, near_lists: Array, d2: Array) -> Array:
+        """The lists that each row searches, with -1 in place of those that lie too far."""
+        probes = np.empty((len(d2), self.n_probes), np.int32)
+        _choose_probes(near_lists, d2, self._farthest_by_list, probes)
+        return probes
+
+    @cached_property
+    def _farthest_by_list(self) -> Array:
+        """A row whose nearest list is short must search on, or it would find too few points."""
+        is_short = np.bincount(self.list_of, minlength=len(self.centres)) < _FEWEST_KEPT
+        return np.where(is_short, np.inf, self.farthest).astype(np.float32)
 
     def among(self, points: Array, k: int, stages: Stages) -> tuple[Array, Array]:
         """Each point's k nearest others. Where the lists hold too few, the last one found is repeated."""
@@ -86,3 +105,11 @@ class InvertedFile(Value, name="inverted-file"):
 
         stages.map(fill, in_parts(order))
         return nearest, d2
+
+
+@in_place
+def _choose_probes(near_lists: Array, d2: Array, farthest: Array, probes: Array) -> None:
+    for rank in range(probes.shape[1]):
+        for i in range(len(probes)):
+            limit = farthest[np.uintp(near_lists[i, 0])] * (d2[i, 0] + np.float32(1e-30))
+            probes[i, rank] = near_lists[i, rank] | -np.int32(d2[i, rank] > limit)

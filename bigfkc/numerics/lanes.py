@@ -133,6 +133,19 @@ def _total(builder: Any, a: Any) -> Any:
     return _reduced(builder, f"fadd.v{WIDTH}f32", ir.FloatType(), ir.FloatType()(0), a, fastmath=("reassoc",))
 
 
+def _add_integers(builder: Any, a: Any, b: Any) -> Any:
+    return builder.bitcast(builder.add(builder.bitcast(a, _INTS), builder.bitcast(b, _INTS)), _FLOATS)
+
+
+def _add_pair_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    """Each lane of a and b holds two int16. LLVM makes this `vpdpwssd`, `vpmaddwd` or NEON's `smull`."""
+    narrow, wide = (ir.VectorType(ir.IntType(bits), 2 * WIDTH) for bits in (16, 32))
+    products = builder.mul(*(builder.sext(builder.bitcast(each, narrow), wide) for each in (a, b)))
+    evens, odds = (_INTS(list(range(first, 2 * WIDTH, 2))) for first in (0, 1))
+    pairs = builder.add(*(builder.shuffle_vector(products, products, picks) for picks in (evens, odds)))
+    return _add_integers(builder, sums, pairs)
+
+
 splat = _lanewise(lambda ir, a: a)
 fma = _lanewise(lambda ir, a, b, c: _call(ir, "fmuladd", a, b, c))
 sqrt = _lanewise(lambda ir, a: _call(ir, "sqrt", a))
@@ -142,6 +155,9 @@ any_below = _lanewise(_any_below, types.boolean)
 least = _lanewise(_least, types.float32)
 total = _lanewise(_total, types.float32)
 above = _lanewise(lambda ir, a, b, otherwise: ir.select(ir.fcmp_ordered(">", a, b), a, otherwise))
+# These take lanes whose bits are integers.
+add_integers, add_pair_products = _lanewise(_add_integers), _lanewise(_add_pair_products)
+integers_as_floats = _lanewise(lambda ir, a: ir.sitofp(ir.bitcast(a, _INTS), _FLOATS))
 _zero_below = _lanewise(lambda ir, a, b, value: ir.select(ir.fcmp_ordered("<", a, b), _FLOATS(None), value))
 _rounded = _lanewise(lambda ir, a: _call(ir, "rint", a))
 _scaled = _lanewise(_times_power_of_two)

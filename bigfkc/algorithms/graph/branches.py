@@ -6,7 +6,7 @@ is sparser at its border than inside. docs/graph-kernel.md explains each term, a
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from bigfkc.algorithms.graph.members import Member, MicroClusters
 from bigfkc.algorithms.graph.neighbour_graph import CLOSE_NEIGHBOURS, NeighbourGraph, between_groups
 from bigfkc.numerics.groups import group_means, indicator, without_gaps
 from bigfkc.numerics.lanes import in_place
+from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 
@@ -38,6 +39,7 @@ class Calibration(NamedTuple):
 
 _LAYOUT = Calibration(7.0, 4.0, 1.0, 2.0, 4.5, 0.1, 2.5, 0.005, 0.68, 3.0, 1.25)
 _DENSITY = Calibration(4.0, 3.0, 0.8, 0.85, 1.0, 11.0, 0.25, 1.05, 1.17, 0.9, 0.85)
+_LEAST_MATCH = 0.05  # a Jaccard index whose fourth power is negligible
 _TILE_ROWS = 256
 
 
@@ -56,12 +58,14 @@ class Branches:
     graph: NeighbourGraph
 
     @classmethod
-    def of(cls, graph: NeighbourGraph, members: Sequence[Member]) -> Self:
+    def of(cls, graph: NeighbourGraph, members: Sequence[Member], stages: Stages) -> Self:
         leaves = _common_leaves(graph, members)
         leaf_of = leaves.of_points
-        tree = _common_tree(leaf_of, members)
+        tree = _common_tree(leaf_of, members, stages)
         places = tree.places[leaf_of]
-        lives = np.array([match(places, tree.spans, member).persistence for member in members])
+        lives = np.array(
+            [found.persistence for found in stages.map(partial(match, places, tree.spans), members)]
+        )
         sizes = tree.sums(np.bincount(leaf_of, graph.counts))
         shares = tree.sums(np.bincount(leaf_of, graph.data.weights))
         shares /= shares[-1]
@@ -126,17 +130,20 @@ def _common_leaves(graph: NeighbourGraph, members: Sequence[Member]) -> MicroClu
     return MicroClusters.of(leaf_of, means, between_groups(graph.edges, leaf_of), layout)
 
 
-def _common_tree(leaf_of: Array, members: Sequence[Member]) -> Merges:
+def _common_tree(leaf_of: Array, members: Sequence[Member], stages: Stages) -> Merges:
     """Average linkage on the kernel K(x, y) = the mean height at which the members put x and y together."""
     sizes = np.bincount(leaf_of)
     averaging = indicator(leaf_of, 1 / sizes[leaf_of]).T.tocsr()
     kernel = np.zeros((len(sizes), len(sizes)), np.float32)
+
+    def add_tile(overlap: sparse.csr_array, heights: Array, first: int) -> None:
+        tile = slice(first, first + _TILE_ROWS)
+        kernel[tile] += (overlap @ (overlap[tile] @ heights).T).T
+
     for member in members:
         overlap = averaging @ indicator(member.point_places, n_groups=len(member.parts))
-        heights = member.heights.astype(np.float32)[member.tree.common_ancestors()]
-        for first in range(0, len(sizes), _TILE_ROWS):
-            tile = slice(first, first + _TILE_ROWS)
-            kernel[tile] += (overlap @ (overlap[tile] @ heights).T).T
+        heights = member.tree.at_common_ancestors(member.heights.astype(np.float32))
+        stages.map(partial(add_tile, overlap, heights), range(0, len(sizes), _TILE_ROWS))
     kernel += 1 - kernel.min()
     return by_average(kernel, sizes)
 
@@ -147,7 +154,8 @@ def _borders(graph: NeighbourGraph, tree: Merges, places: Array) -> tuple[Array,
     All are measured by weight. Otherwise a piece of a giant that was sampled densely would look like a
     cluster, and be sampled densely again.
     """
-    ancestors, leaf_of, weights = tree.common_ancestors(), np.argsort(tree.places)[places], graph.data.weights
+    ancestors = tree.at_common_ancestors(np.arange(tree.root + 1, dtype=np.int16))
+    leaf_of, weights = np.argsort(tree.places)[places], graph.data.weights
 
     def total_and_leaving(starts: Array, ends: Array, values: Array) -> tuple[Array, Array]:
         """The sums over the edges that start in each branch, and over those of them that end outside it."""
@@ -188,15 +196,33 @@ class Match(NamedTuple):
 
 def match(places: Array, spans: Array, member: Member) -> Match:
     """Each group is the points whose place lies in its span."""
-    shape = spans.max() + 1, len(member.parts) + 1
-    ones = np.ones(len(places), np.float32)
-    table = sparse.coo_array((ones, (places + 1, member.point_places + 1)), shape).toarray()
-    table.cumsum(axis=0, out=table)
-    table.cumsum(axis=1, out=table)
+    order = np.argsort(places, kind="stable")
+    firsts = np.r_[0, np.cumsum(np.bincount(places, minlength=spans.max()))]
+    n_places = len(member.parts)
+    table = np.zeros((len(firsts), n_places + 1), np.float32)
+    _running_counts(firsts, member.point_places[order], np.zeros(n_places, np.float32), table)
+
     found = Match(np.zeros(spans.shape[1], np.intp), np.zeros(spans.shape[1]), np.zeros(spans.shape[1]))
     starts, stops = member.tree.spans
-    _match(table, *spans, starts, stops, table[-1, stops] - table[-1, starts], member.lives, *found)
+    nodes = starts, stops, table[-1, stops] - table[-1, starts], member.tree.children, member.lives
+    _match(table, *spans, *nodes, np.empty(len(starts), np.intp), *found)
     return found
+
+
+@in_place
+def _running_counts(firsts: Array, in_member: Array, counts: Array, table: Array) -> None:
+    """`table[a, b]` counts the points whose place is below a in the groups, and below b in the member."""
+    for place in range(1, len(table)):
+        low = len(counts)
+        for point in range(firsts[place - 1], firsts[place]):
+            counts[in_member[point]] += 1
+            low = min(low, in_member[point])
+        for column in range(low + 1):
+            table[place, column] = table[place - 1, column]
+        total = np.float32(0)
+        for column in range(low, len(counts)):
+            total += counts[column]
+            table[place, column + 1], counts[column] = table[place - 1, column + 1] + total, 0
 
 
 @in_place
@@ -207,20 +233,31 @@ def _match(
     starts: Array,
     stops: Array,
     sizes: Array,
+    children: Array,
     lives: Array,
+    pending: Array,
     best: Array,
     jaccard: Array,
     persistence: Array,
 ) -> None:
-    """`table` holds running sums of the points, by their place in the groups and in the member."""
+    """Each group descends the member's tree, for as long as a node holds enough of it to matter."""
+    n_leaves = len(children) + 1
     for group in range(len(tops)):
         top, bottom = table[tops[group]], table[bottoms[group]]
         size = bottom[-1] - top[-1]
-        for node in range(len(starts)):
+        pending[0], n_pending = len(starts) - 1, 1
+        while n_pending:
+            n_pending -= 1
+            node = pending[n_pending]
             start, stop = np.uintp(starts[node]), np.uintp(stops[node])
             both = (bottom[stop] - top[stop]) - (bottom[start] - top[start])
-            if both > 0:
-                index = both / (size + sizes[node] - both)
-                persistence[group] += lives[node] * index**4
-                if index > jaccard[group]:
-                    best[group], jaccard[group] = node, index
+            if both <= size * min(jaccard[group], _LEAST_MATCH):
+                continue
+            index = both / (size + sizes[node] - both)
+            persistence[group] += lives[node] * index**4
+            if index >= jaccard[group]:
+                best[group], jaccard[group] = node, index
+            if node >= n_leaves:
+                pending[n_pending] = children[node - n_leaves, 0]
+                pending[n_pending + 1] = children[node - n_leaves, 1]
+                n_pending += 2

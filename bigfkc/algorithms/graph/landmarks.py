@@ -8,6 +8,7 @@ import numpy as np
 
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.exact import Neighbours
+from bigfkc.neighbours.integer_lists import MOST_POINTS, Grid
 from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.neighbours.lists import sq_lengths
 from bigfkc.numerics.centring import Centring
@@ -20,6 +21,7 @@ from bigfkc.values import Array, Value
 WIDEST, AXES = 100, 48  # rows of more features are projected onto this many principal axes
 N_BLENDED = 4  # landmarks that a row is a blend of
 N_VOTES = 3  # clusters that a landmark may belong to
+_FINE_GRID = 0.01  # the squared diagonal of a grid's cell, over the squared spacing of the data
 _AXES_VALUES = 2**22  # of the points from which the axes are estimated
 
 
@@ -105,12 +107,24 @@ class Landmarks(Value, name="landmarks"):
     lists: InvertedFile | None = None  # None: the search is exact
     are_points: bool = False  # whether each fitted point is a landmark
     isolation: Array | None = None  # (n_landmarks,), in models of earlier releases: see `released`
+    is_quick: bool = False  # whether rows may take shortcuts, which pays if there are many to label
 
     def __len__(self) -> int:
         return len(self.points)
 
     @cached_property
+    def grid(self) -> Grid | None:
+        """The rounding under which rows are searched in integers. None if it would blur the finest parts."""
+        if not (self.is_quick and self.lists) or len(self) > MOST_POINTS:
+            return None
+        grid = Grid(self.points)
+        sq_diagonal = grid.n_coordinates * grid.step**2
+        return grid if sq_diagonal < _FINE_GRID * np.quantile(self.reach, 0.01) else None
+
+    @cached_property
     def _search(self) -> Search:
+        if self.lists and self.grid:
+            return self.lists.over_integers(self.points, self.grid)
         if self.lists:
             return self.lists.over(self.points, quick=not self.are_points)
         return Neighbours(self.points)

@@ -71,14 +71,14 @@ class Merges(Value, name="graph-merges"):
             sums.append(sums[left] + sums[right])
         return np.array(sums)
 
-    def common_ancestors(self) -> Array:
-        """For two places, the first node that holds the leaves at both."""
+    def at_common_ancestors(self, values: Array) -> Array:
+        """For two places, the value of the first node that holds the leaves at both."""
         starts, stops = self.spans.tolist()
-        ancestors = np.diag(np.argsort(self.places).astype(np.int16))
+        table = np.diag(values[np.argsort(self.places)])
         for node, (left, right) in enumerate(self.children.tolist(), self.n_leaves):
             one, other = slice(starts[left], stops[left]), slice(starts[right], stops[right])
-            ancestors[one, other] = ancestors[other, one] = node
-        return ancestors
+            table[one, other] = table[other, one] = values[node]
+        return table
 
     def owners(self, nodes: Array) -> Array:
         """For each leaf, the position in `nodes` of the smallest that holds it, or -1. The last wins ties."""

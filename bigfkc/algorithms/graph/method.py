@@ -96,12 +96,12 @@ def _cluster_points(points: Points, fit: _Fit, reason: str) -> Clustering:
     request, stages = fit.request, fit.stages
     graph = NeighbourGraph.of(points.seen, fit.name, fit.rng, stages)
     members = fit_members(graph, fit.n_members, request.fewest, fit.name, fit.rng, stages)
-    branches = Branches.of(graph, members)
+    branches = Branches.of(graph, members, stages)
     if len(branches.leaves) < request.fewest:
         return _compact_clusters(points, fit)
     chosen = choose_clusters(branches, request)
     leaf_of, weights = branches.leaves.of_points, points.data.weights
-    votes, ballots = vote(graph, members, chosen.labels[leaf_of])
+    votes, ballots = vote(graph, members, chosen.labels[leaf_of], stages)
 
     # What two members alone would choose shows how far another sample might differ.
     pairs = [slice(first, first + 2) for first in range(0, len(members), 2)]

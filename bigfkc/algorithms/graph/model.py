@@ -15,7 +15,7 @@ from bigfkc.numerics.centring import FARTHEST, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample, sq_norms
 from bigfkc.numerics.groups import group_means, indicator
-from bigfkc.numerics.lanes import WIDTH, aligned_tile, fma, in_place, load, splat, total
+from bigfkc.numerics.lanes import WIDTH, aligned_tile, fma, in_place, inlined, load, splat, total
 from bigfkc.values import Array, Value
 
 MOST_TRACED = 1000  # more clusters than this are compact ones, from k-means
@@ -32,6 +32,8 @@ _SIGNIFICANT = 4.0  # times the variance of a mean
 _UNFIT = 0.01
 _NEGLIGIBLE = 8.0  # a log ratio of likelihoods
 _CALIBRATING_POINTS = 4000
+_SURE_VOTE = 0.85
+_LEAST_SHARE = 1e-6
 _LEAST = 1e-3  # memberships are then all but equal, and float32 still tells which is largest
 
 
@@ -66,7 +68,7 @@ class Means(Value, name="graph-means"):
 
         few = slice(None, None, 1 + len(data) * max(rows.shape[1], 128) // _JUDGED_VALUES)
         rows, data, labels = rows[origin[few]], data[few], labels[few]
-        near, d2 = means.near(rows, data.points)
+        near, d2 = means.near(rows, data.points, np.arange(len(rows)))
         rivals = np.where(near == labels[:, None], np.inf, d2).argmin(axis=1)
         towards = centres[near[np.arange(len(near)), rivals]] - centres[labels]
         along = np.einsum("ij,ij->i", projection.framed(rows) - centres[labels], towards).astype(np.float64)
@@ -81,18 +83,19 @@ class Means(Value, name="graph-means"):
         fit = ((doubts / (np.maximum(doubts, errors) + 1e-300)) ** 2).astype(np.float32)
         return replace(means, variance=float(variance) + 1e-30, fit=fit * (fit >= _UNFIT))
 
-    def near(self, rows: Array, points: Array) -> tuple[Array, Array]:
-        """Each row's nearest few clusters, and its squared distances to their means, less any constant.
+    def near(self, rows: Array, points: Array, which: Array) -> tuple[Array, Array]:
+        """For `rows[which]`, the nearest few clusters, and the squared distances to their means.
 
         `points` are the rows, projected. They find the candidates, and whole rows settle a close call.
         """
         if not self.fit.any():  # they have no say, so any cluster will do
-            return np.zeros((len(rows), 1), np.int32), np.zeros((len(rows), 1), np.float32)
-        near, d2 = self._search(points, min(N_NEAR_MEANS, len(self.centres)))
+            return np.zeros((len(which), 1), np.int32), np.zeros((len(which), 1), np.float32)
+        near, d2 = self._search(points.take(which, axis=0), min(N_NEAR_MEANS, len(self.centres)))
         if self.projection.axes is not None:
             frame, tile = self.projection.frame, aligned_tile(len(self._in_lanes) // len(self.centres))
             margin, rows = 2 * self.variance * _NEGLIGIBLE, as_float(self.projection.counted(rows))
-            _in_full(rows, frame.origin, 1 / frame.unit, self._in_lanes, margin, tile, tile.ravel(), near, d2)
+            framing = frame.origin, 1 / frame.unit
+            _in_full(rows, which, *framing, self._in_lanes, margin, tile, tile.ravel(), near, d2)
         return near, d2
 
     def with_one_more(self, projection: Projection, rows: Array) -> Self:
@@ -135,6 +138,7 @@ class Means(Value, name="graph-means"):
 @in_place
 def _in_full(
     rows: Array,
+    which: Array,
     origin: Array,
     factor: float,
     table: Array,
@@ -146,12 +150,12 @@ def _in_full(
 ) -> None:
     """Candidates within `margin` of the nearest are measured again. `own` is `tile` as one row."""
     own[:] = 0
-    for i in range(len(rows) if d2.shape[1] > 1 else 0):
+    for i in range(len(which) if d2.shape[1] > 1 else 0):
         limit = d2[i, 0] + margin
         if d2[i, 1] > limit:
             continue
         for j in range(rows.shape[1]):
-            value = np.float32((rows[i, j] - origin[j]) * factor)
+            value = np.float32((rows[np.uintp(which[i]), j] - origin[j]) * factor)
             own[j] = min(max(value, np.float32(-FARTHEST)), np.float32(FARTHEST))
         for rank in range(d2.shape[1]):
             if d2[i, rank] > limit:
@@ -280,29 +284,102 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
         return replace(self, means=self.means.following(rows, labels))
 
     def _answer(self, rows: Array, *, listing: bool) -> Answer:
-        placement, means, k = self.landmarks.locate(rows), self.means, len(self.means.centres)
+        placement, k = self.landmarks.locate(rows), len(self.means.centres)
         reaches = in_reaches(placement)
-        n, width = len(reaches), N_LISTED + 1 if listing else k
-        u, d2 = np.empty((n, width), np.float32), np.empty((n, width), np.float32)
-        listed, labels = np.empty((n * listing, N_LISTED), np.int32), np.empty(n, np.int32)
-        votes = placement.nearest, placement.shares, self._clusters, self.landmarks.votes
-        # A row on a landmark has that landmark's own votes. Off it they are a guess, so the means say more.
-        off = placement.closest / np.maximum(placement.farthest, np.float32(1e-30))
-        say = np.float32(MEANS_SAY) + np.float32(MEANS_SAY_BETWEEN - MEANS_SAY) * off
-        near = means.near(rows, placement.points)
-        posterior = *near, means.log_priors, 0.5 / means.variance, means.fit, say
-        fading = reaches, self.familiarity(placement, reaches)
-        scratch = np.zeros(k, np.float32), np.empty(N_LISTED, np.int32), np.empty(N_NEAR_MEANS, np.float32)
-        _memberships(*votes, *posterior, *fading, 1 / (self.m - 1), *scratch, u, d2, listed, labels)
+        n_rows, width = len(reaches), N_LISTED + 1 if listing else k
+        # First the shares p, and then the memberships. If clusters are listed, the last column is the rest's.
+        u, labels = np.zeros((n_rows, width), np.float32), np.empty(n_rows, np.int32)
+        listed = np.empty((n_rows if listing else 0, N_LISTED), np.int32)
+
+        doubtful = np.arange(n_rows)
+        if self.landmarks.is_quick:
+            n_doubtful = _copy_sure_votes(placement.nearest, *self._sure_votes, u, listed, labels, doubtful)
+            doubtful = doubtful[:n_doubtful]
+        self._blend(rows, placement, doubtful, u, listed, labels)
+
+        d2 = np.empty_like(u)
+        _fade(u, self.familiarity(placement, reaches), k, reaches, d2)
         return Answer(d2, u, self.leaves(placement, labels), reaches, listed if listing else None)
+
+    def _blend(
+        self, rows: Array, placement: Placement, doubtful: Array, p: Array, listed: Array, labels: Array
+    ) -> None:
+        """Fill in the doubtful rows, from the votes of all their landmarks and from the means."""
+        means = self.means
+        # A row on a landmark has that landmark's own votes. Off it they are a guess, so the means say more.
+        off = placement.closest[doubtful] / np.maximum(placement.farthest[doubtful], np.float32(1e-30))
+        say = np.float32(MEANS_SAY) + np.float32(MEANS_SAY_BETWEEN - MEANS_SAY) * off
+        near = means.near(rows, placement.points, doubtful)
+        votes = placement.nearest, placement.shares, self._clusters, self.landmarks.votes
+        posterior = *near, means.log_priors, 0.5 / means.variance, means.fit, say
+        scratch = np.zeros(len(means.fit), np.float32), np.empty(N_LISTED, np.int32)
+        _blend_votes(doubtful, *votes, *posterior, 1 / (self.m - 1), *scratch, p, listed, labels)
 
     @cached_property
     def _clusters(self) -> Array:
         return self.cluster_tree.labels[self.landmarks.leaves].astype(np.int32)
 
+    @cached_property
+    def _sure_votes(self) -> tuple[Array, Array, Array]:
+        """For each landmark: its cluster if it is sure of it, or else -1; its clusters; and their shares."""
+        votes = self.landmarks.votes
+        sure_of = np.where(votes[:, 0] >= _SURE_VOTE, self._clusters[:, 0], -1).astype(np.int32)
+        shares = (votes / votes[:, :1]) ** np.float32(1 / (self.m - 1)) * (votes > _LEAST_SHARE)
+        return sure_of, self._clusters, shares / shares.sum(axis=1, keepdims=True)
+
 
 @in_place
-def _memberships(
+def _copy_sure_votes(
+    nearest: Array,
+    sure_of: Array,
+    clusters: Array,
+    votes: Array,
+    p: Array,
+    listed: Array,
+    labels: Array,
+    doubtful: Array,
+) -> int:
+    """A row whose landmarks are all sure of one cluster takes the votes of the nearest.
+
+    The other rows are put at the start of `doubtful`, and their number is returned.
+    """
+    n_doubtful = 0
+    for i in range(len(nearest)):
+        landmark = np.uintp(nearest[i, 0])
+        is_sure = sure_of[landmark] >= 0
+        for rank in range(1, nearest.shape[1]):
+            is_sure &= sure_of[np.uintp(nearest[i, rank])] == sure_of[landmark]
+        doubtful[np.uintp(n_doubtful)], labels[i] = i, sure_of[landmark]
+        n_doubtful += not is_sure
+        if not len(listed):
+            for j in range(N_VOTES):  # without a branch, which the processor could not predict
+                p[i, np.uintp(clusters[landmark, j])] += votes[landmark, j] * np.float32(is_sure)
+        elif is_sure:
+            n_heard = 0
+            for j in range(N_VOTES):
+                p[i, j], listed[i, j] = votes[landmark, j], clusters[landmark, j]
+                n_heard += votes[landmark, j] > 0
+            _fill_list(listed, i, n_heard)
+    return n_doubtful
+
+
+@inlined
+def _fill_list(listed: Array, i: int, n_heard: int) -> None:
+    """After the clusters that row i has heard of come the lowest other ones."""
+    taken = 0
+    for j in range(n_heard):
+        taken |= 1 << min(listed[i, j], 62)
+    spare = 0
+    for j in range(n_heard, N_LISTED):
+        while taken >> spare & 1:
+            spare += 1
+        listed[i, j] = spare
+        spare += 1
+
+
+@in_place
+def _blend_votes(
+    doubtful: Array,
     nearest: Array,
     shares: Array,
     clusters: Array,
@@ -313,74 +390,75 @@ def _memberships(
     precision: float,
     fit: Array,
     say: Array,
-    reaches: Array,
-    familiarity: Array,
     power: float,
-    p: Array,
+    own: Array,
     heard: Array,
-    posterior: Array,
-    u: Array,
-    d2: Array,
+    p: Array,
     listed: Array,
     labels: Array,
 ) -> None:
-    """`p` holds one row's shares, and is zero again after it. `heard` names the clusters that have any."""
-    for i in range(len(nearest)):
-        used, of_means = 0, np.float32(0)
+    """`own` holds one row's shares, and is zero again after it. `heard` names the clusters that have any.
+
+    `near_means`, `to_means` and `say` have an entry for each doubtful row. `to_means` is overwritten.
+    """
+    for at in range(len(doubtful)):
+        i, used, of_means = np.uintp(doubtful[at]), 0, np.float32(0)
         for rank in range(nearest.shape[1]):
             landmark = np.uintp(nearest[i, rank])
             for j in range(votes.shape[1]):
                 share, cluster = shares[i, rank] * votes[landmark, j], np.uintp(clusters[landmark, j])
-                if share <= 1e-6:  # the votes come strongest first
+                if share <= _LEAST_SHARE:  # the votes come strongest first
                     break
                 heard[used] = cluster
-                used += p[cluster] == 0
-                p[cluster] += share
-                of_means += share * fit[cluster] * say[i]
+                used += own[cluster] == 0
+                own[cluster] += share
+                of_means += share * fit[cluster] * say[at]
 
-        best, least, mass = np.float32(-1e30), to_means[i, 0], np.float32(0)
+        best, least, mass = np.float32(-1e30), to_means[at, 0], np.float32(0)
         for j in range(near_means.shape[1]):
-            least = min(least, to_means[i, j])
+            least = min(least, to_means[at, j])
         for j in range(near_means.shape[1]):
-            posterior[j] = log_priors[near_means[i, j]] - precision * (to_means[i, j] - least)
-            best = max(best, posterior[j])
+            to_means[at, j] = log_priors[near_means[at, j]] - precision * (to_means[at, j] - least)
+            best = max(best, to_means[at, j])
         for j in range(near_means.shape[1]):
-            posterior[j] = np.exp(posterior[j] - best) if posterior[j] > best - 30 else np.float32(0)
-            mass += posterior[j]
+            to_means[at, j] = np.exp(to_means[at, j] - best) if to_means[at, j] > best - 30 else np.float32(0)
+            mass += to_means[at, j]
         for j in range(near_means.shape[1]):
-            share, cluster = posterior[j] / mass * of_means / (1 - of_means), np.uintp(near_means[i, j])
+            share, cluster = to_means[at, j] / mass * of_means / (1 - of_means), np.uintp(near_means[at, j])
             if share > 1e-20:
                 heard[used] = cluster
-                used += p[cluster] == 0
-                p[cluster] += share
+                used += own[cluster] == 0
+                own[cluster] += share
 
         label, mass = heard[0], np.float32(0)
         for j in range(used):
-            label = heard[j] if p[heard[j]] > p[label] else label
-        top = p[label]
+            label = heard[j] if own[heard[j]] > own[label] else label
+        top = own[label]
         for j in range(used):
-            p[heard[j]] = p[heard[j]] if power == 1 else max((p[heard[j]] / top) ** power, 1e-30)
-            mass += p[heard[j]]
-        scale, floor = familiarity[i] / mass, (np.float32(1) - familiarity[i]) / np.float32(len(p))
-
-        for j in range(u.shape[1]):
-            u[i, j] = floor
+            own[heard[j]] = own[heard[j]] if power == 1 else max((own[heard[j]] / top) ** power, 1e-30)
+            mass += own[heard[j]]
         for j in range(used):
-            u[i, j if len(listed) else heard[j]] += scale * p[heard[j]]
+            p[i, j if len(listed) else heard[j]] = own[heard[j]] / mass
+            own[heard[j]] = 0
         if len(listed):
-            spare = 0
-            for j in range(N_LISTED):
-                while j >= used and p[spare] > 0:
-                    spare += 1
-                listed[i, j] = heard[j] if j < used else spare
-                spare += j >= used
+            for j in range(used):
+                listed[i, j] = heard[j]
+            _fill_list(listed, i, used)
+        labels[i] = label
+
+
+@in_place
+def _fade(u: Array, familiarity: Array, n_clusters: int, reaches: Array, d2: Array) -> None:
+    """Turn shares into memberships, which even out for an unfamiliar row, and derive distances from them."""
+    for i in range(len(u)):
+        if familiarity[i] < 1:
+            floor = (np.float32(1) - familiarity[i]) / np.float32(n_clusters)
+            for j in range(u.shape[1]):
+                u[i, j] = floor + familiarity[i] * u[i, j]
         # As between points whose members all agree. The last term ranks rows that are equally sure.
         aside = np.float32(0.01) * min(reaches[i], np.float32(100))
         for j in range(u.shape[1]):
-            d2[i, j] = max(2 - 2 * u[i, j], 0) + aside
-        for j in range(used):
-            p[heard[j]] = 0
-        labels[i] = label
+            d2[i, j] = max(np.float32(2) - np.float32(2) * u[i, j], np.float32(0)) + aside
 
 
 @in_place

@@ -184,7 +184,14 @@ def _landmarks(
         lists = replace(lists, farthest=farthest)
     reach = np.maximum(reach[repeats], 1e-30).astype(np.float32)
     landmarks = Landmarks(
-        labelling.projection, points, reach, leaves[repeats], shares[repeats], lists, are_points
+        labelling.projection,
+        points,
+        reach,
+        leaves[repeats],
+        shares[repeats],
+        lists,
+        are_points,
+        is_quick=not are_points,
     )
     return landmarks, Choice("landmarks", len(points), reason)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
 from bigfkc.metrics.matching import best_jaccard
 from bigfkc.numerics.groups import indicator
 from bigfkc.numerics.largest import largest
+from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 _ROUNDS = 2
@@ -63,7 +64,9 @@ class Votes:
         return replace(self, shares=sparse.csr_array(taken @ other.shares + kept @ self.shares))
 
 
-def vote(graph: NeighbourGraph, members: Sequence[Member], labels: Array) -> tuple[Votes, list[Array]]:
+def vote(
+    graph: NeighbourGraph, members: Sequence[Member], labels: Array, stages: Stages
+) -> tuple[Votes, list[Array]]:
     """The votes for the clusters that begin with these labels, and each member's own labels.
 
     A member votes for a cluster with the group in its tree that is most like it.
@@ -71,7 +74,7 @@ def vote(graph: NeighbourGraph, members: Sequence[Member], labels: Array) -> tup
     first = votes = Votes(indicator(labels))
     k = votes.n_clusters
     for _ in range(_ROUNDS):
-        ballots = [_ballot(member, votes.labels, k) for member in members]
+        ballots = stages.map(partial(_ballot, labels=votes.labels, k=k), members)
         # The labels so far only break ties.
         counts = sum((indicator(ballot, n_groups=k) for ballot in ballots), np.float32(0.1) * first.shares)
         votes = first.revised(counts / np.float32(len(members) + 0.1))

@@ -70,7 +70,7 @@ class SampleAndExtend(Strategy):
         # Rows are kept as they are, so that the whole sample can set the scaling, unless they are too wide
         # or must be corrected for their batch.
         early = preparation if plan.prepares_first else Preparation()
-        if plan.starts_from_runs and (runs := scan.once("first runs", lambda: _first_runs(fitting, early))):
+        if plan.starts_from_runs and (runs := _first_runs(fitting, early)):
             return self.fit_sample(fitting, preparation, *runs), None
         draw = Draw(plan.sample_size, Draw.key_for(plan.seed, "sampling"), early)
         if pilot and plan.sampling == "importance":

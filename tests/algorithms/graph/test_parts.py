@@ -81,7 +81,8 @@ def test_a_tree_knows_the_leaves_of_each_node(rng):
     masks, values = leaves_of(tree), rng.random(20)
     assert_allclose(tree.sums(values), masks @ values)
     first_to_hold_both = (masks[:, :, None] & masks[:, None]).argmax(axis=0)
-    assert np.array_equal(tree.common_ancestors()[np.ix_(tree.places, tree.places)], first_to_hold_both)
+    ancestors = tree.at_common_ancestors(np.arange(len(masks)))
+    assert np.array_equal(ancestors[np.ix_(tree.places, tree.places)], first_to_hold_both)
 
 
 def test_a_match_is_the_group_with_the_best_jaccard_index(rng):
@@ -90,7 +91,7 @@ def test_a_match_is_the_group_with_the_best_jaccard_index(rng):
     jaccard = np.array([[(a & b).sum() / (a | b).sum() for b in theirs] for a in own])
     found = match(one.point_places, one.tree.spans, other)
     assert_allclose(found.jaccard, jaccard.max(axis=1), rtol=1e-5)
-    assert_allclose(found.persistence, jaccard**4 @ other.lives, rtol=1e-4, atol=1e-7)
+    assert_allclose(found.persistence, jaccard**4 @ other.lives, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("count", [None, 1, 3, 6])

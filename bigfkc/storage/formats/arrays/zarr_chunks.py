@@ -16,6 +16,7 @@ import numpy as np
 from bigfkc.storage.formats.arrays.stored import Slices
 from bigfkc.values import Array
 
+_UNWRITTEN = 0xA5  # marks the last byte of a buffer
 _COMPRESSORS = ("zstd", "blosc", "gzip")  # their streams describe themselves, so settings do not matter
 
 
@@ -25,7 +26,7 @@ class PlainChunks:
     key: Callable[[tuple[int, ...]], str]
     shape: tuple[int, ...]  # of a chunk
     dtype: np.dtype[Any]
-    decode: Callable[[bytes], Any]
+    codec: Any  # None if the chunks are not compressed
 
     @classmethod
     def of(cls, array: Any, folder: Path) -> Self | None:
@@ -42,21 +43,34 @@ class PlainChunks:
             names = [codec["name"] for codec in later]
         if not plain or len(names) > 1 or not set(names) <= set(_COMPRESSORS):
             return None
-        decode = numcodecs.get_codec({"id": names[0]}).decode if names else bytes
-        return cls(folder, array.metadata.encode_chunk_key, array.chunks, dtype, decode)
+        codec = numcodecs.get_codec({"id": names[0]}) if names else None
+        return cls(folder, array.metadata.encode_chunk_key, array.chunks, dtype, codec)
 
     def read(self, slices: Slices) -> Array | None:
         """None if a chunk is absent or does not decode to its shape."""
         values = np.empty([span.stop - span.start for span in slices], self.dtype.newbyteorder("="))
         for index, piece in chunks_under(slices, self.shape):
+            corner = [i * n for i, n in zip(index, self.shape, strict=True)]
+            target = values[_from(piece, [span.start for span in slices])]
             try:
-                decoded = self.decode((self.folder / self.key(index)).read_bytes())
-                chunk = np.frombuffer(decoded, self.dtype).reshape(self.shape)
+                stored = (self.folder / self.key(index)).read_bytes()
+                if not self._decode_in_place(stored, target):
+                    decoded = self.codec.decode(stored) if self.codec else stored
+                    target[...] = np.frombuffer(decoded, self.dtype).reshape(self.shape)[_from(piece, corner)]
             except Exception:  # each codec has exception types of its own
                 return None
-            corner = [i * n for i, n in zip(index, self.shape, strict=True)]
-            values[_from(piece, [span.start for span in slices])] = chunk[_from(piece, corner)]
         return values
+
+    def _decode_in_place(self, stored: bytes, target: Array) -> bool:
+        """Decode a whole chunk without a copy, and say whether that surely filled the target."""
+        is_whole = target.shape == self.shape and target.flags.c_contiguous and target.dtype == self.dtype
+        if not (self.codec and is_whole):
+            return False
+        # A codec does not say how much it wrote, so a chunk that is too short would go unnoticed.
+        room = target.reshape(-1).view(np.uint8)
+        room[-1] = _UNWRITTEN
+        self.codec.decode(stored, room)
+        return bool(room[-1] != _UNWRITTEN)
 
 
 def chunks_under(slices: Slices, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Slices]]:
