@@ -43,7 +43,7 @@ class ClusterTree(Value, name="cluster-tree"):
 
     def within(self, leaves: Array, labels: Array) -> Array:
         """Rows' leaves, where a row whose memberships tie the other way moves to its cluster's first leaf."""
-        if not (astray := self.labels[leaves] != labels).any():
+        if not (astray := self.labels.take(leaves) != labels).any():
             return leaves
         return np.where(astray, np.unique(self.labels, return_index=True)[1][labels], leaves)
 

@@ -15,6 +15,7 @@ from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import uniform_draws
 from bigfkc.numerics.coreset import Coreset
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 _N_LEVELS = 9  # the last begins at one row in 65,000
@@ -24,8 +25,12 @@ HELD_SHARE = 1.2  # of the sample, that a pass holds before it trims it
 _LEVEL_SCORES = (1 - 0.25 ** np.arange(1, _N_LEVELS)).astype(np.float32)
 
 
-def _levels_of(scores: Array) -> Array:
-    return np.searchsorted(_LEVEL_SCORES, scores)
+def _strata_of(labels: Array, scores: Array) -> Array:
+    """Negative for a row without a cluster."""
+    levels = np.zeros(len(scores), np.int8)
+    for least in _LEVEL_SCORES:
+        levels += (scores > least).view(np.int8)
+    return labels.astype(np.intp) * _N_LEVELS + levels
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +84,7 @@ class Keeper:
         key: int,
     ) -> Self:
         """For data like the rows that have these weights, labels and outlier scores."""
-        expected = np.bincount(labels * _N_LEVELS + _levels_of(scores), weights, n_clusters * _N_LEVELS)
+        expected = np.bincount(_strata_of(labels, scores), weights, n_clusters * _N_LEVELS)
         uniform_limit = _UNIFORM_SHARE * size / weights.sum()
         quotas = np.geomspace(1, size, 128)
         counts = np.maximum(np.minimum(quotas[:, None], expected), uniform_limit * expected).sum(axis=1)
@@ -92,16 +97,13 @@ class Keeper:
 
     def take(self, rows: Usable, labels: Array, scores: Array) -> Kept:
         """From one block."""
-        counts = (rows.weights > 0) & (labels >= 0)
-        chosen = np.flatnonzero(counts)
-        strata, weights = labels[chosen] * _N_LEVELS + _levels_of(scores[chosen]), rows.weights[chosen]
-        totals = np.array([np.bincount(strata, each, len(self.limits)) for each in (None, weights)])
-        keys = uniform_draws(rows.numbers[chosen], self.key) / weights
-        near = np.flatnonzero(keys < self.limits[strata])
+        strata, keys = _strata_of(labels, scores), uniform_draws(rows.numbers, self.key)
+        totals, near = np.zeros((2, len(self.limits))), np.empty(len(rows), np.intp)
+        near = near[: _tally(strata, rows.weights, self.limits, keys, totals, near)]
         near = near[self._staying(strata[near], keys[near])]
         if not len(near):
             return Kept((), totals)
-        few = rows[chosen[near]]
+        few = rows[near]
         return Kept(
             (KeptRows(self.preparation.of(few), few.numbers, few.weights, strata[near], keys[near]),), totals
         )
@@ -148,3 +150,18 @@ class Keeper:
         for piece, own in zip(pieces, np.split(places, np.cumsum([len(p) for p in pieces])), strict=False):
             values[own[own >= 0]] = piece.values[own >= 0]
         return KeptRows(values, numbers[staying], weights[staying], strata[staying], keys[staying])
+
+
+@in_place
+def _tally(strata: Array, weights: Array, limits: Array, keys: Array, totals: Array, near: Array) -> int:
+    """Count the rows, divide their keys by their weights, and list in `near` those below their limit."""
+    n_near = 0
+    for i in range(len(strata)):
+        if weights[i] > 0 and strata[i] >= 0:
+            stratum = np.uintp(strata[i])
+            totals[0, stratum] += 1
+            totals[1, stratum] += weights[i]
+            keys[i] /= weights[i]
+            near[np.uintp(n_near)] = i
+            n_near += keys[i] < limits[stratum]
+    return n_near

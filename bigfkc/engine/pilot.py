@@ -16,7 +16,7 @@ from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
 RUN_ROWS = 64  # consecutive; each run costs at most a chunk or two of reading
-_ROWS_PER_FIRST_RUN, _FEWEST_FIRST_RUNS, _MOST_FIRST_RUNS = 500_000, 16, 256
+_ROWS_PER_FIRST_RUN, _FEWEST_FIRST_RUNS, _MOST_FIRST_RUNS = 1_000_000, 16, 256
 _UNLIKE = 2.5  # the variance between runs, over what chance gives
 
 

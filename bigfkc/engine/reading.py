@@ -107,12 +107,11 @@ def _finite_rows(values: Any) -> Array | None:
     """None if every row is finite, which is the usual case and the cheap one."""
     dense = isinstance(values, np.ndarray)
     cells = values if dense else values.data
-    if (
-        cells.dtype.kind != "f"
-        or not cells.size
-        or (math.isfinite(cells.min()) and math.isfinite(cells.max()))
-    ):
+    if cells.dtype.kind != "f":
         return None
+    with np.errstate(all="ignore"):  # a sum of squares is the quickest look, and an overflow only costs time
+        if math.isfinite(np.vdot(cells, cells)):
+            return None
     if dense:
         return np.asarray(np.isfinite(cells).all(axis=1))
     mask = np.ones(values.shape[0], bool)

@@ -13,7 +13,6 @@ from bigfkc.neighbours import Search
 from bigfkc.neighbours.integer_lists import Grid, IntegerLists
 from bigfkc.neighbours.k_means import in_parts, k_means, nearest_of
 from bigfkc.neighbours.lists import NOT_FOUND, Lists, among_few
-from bigfkc.numerics.lanes import in_place
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
@@ -81,8 +80,10 @@ class InvertedFile(Value, name="inverted-file"):
 
     def _probes(self, near_lists: Array, d2: Array) -> Array:
         """The lists that each row searches, with -1 in place of those that lie too far."""
+        limits = self._farthest_by_list.take(near_lists[:, 0]) * (d2[:, 0] + np.float32(1e-30))
         probes = np.empty((len(d2), self.n_probes), np.int32)
-        _choose_probes(near_lists, d2, self._farthest_by_list, probes)
+        for rank in range(self.n_probes):
+            probes[:, rank] = near_lists[:, rank] | -(d2[:, rank] > limits).view(np.int8)
         return probes
 
     @cached_property
@@ -105,11 +106,3 @@ class InvertedFile(Value, name="inverted-file"):
 
         stages.map(fill, in_parts(order))
         return nearest, d2
-
-
-@in_place
-def _choose_probes(near_lists: Array, d2: Array, farthest: Array, probes: Array) -> None:
-    for rank in range(probes.shape[1]):
-        for i in range(len(probes)):
-            limit = farthest[np.uintp(near_lists[i, 0])] * (d2[i, 0] + np.float32(1e-30))
-            probes[i, rank] = near_lists[i, rank] | -np.int32(d2[i, rank] > limit)

@@ -10,7 +10,9 @@ import numpy as np
 from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Placement, Projection
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.model import LEAVES, Answer, Model, Output, Trust
-from bigfkc.neighbours.lists import Lists, among_few
+from bigfkc.neighbours import Search
+from bigfkc.neighbours.integer_lists import Grid, IntegerLists
+from bigfkc.neighbours.lists import among_few
 from bigfkc.numerics.centring import FARTHEST, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample, sq_norms
@@ -68,7 +70,7 @@ class Means(Value, name="graph-means"):
 
         few = slice(None, None, 1 + len(data) * max(rows.shape[1], 128) // _JUDGED_VALUES)
         rows, data, labels = rows[origin[few]], data[few], labels[few]
-        near, d2 = means.near(rows, data.points, np.arange(len(rows)))
+        near, d2 = means.near(rows, data.points, np.arange(len(rows)), means.search(None))
         rivals = np.where(near == labels[:, None], np.inf, d2).argmin(axis=1)
         towards = centres[near[np.arange(len(near)), rivals]] - centres[labels]
         along = np.einsum("ij,ij->i", projection.framed(rows) - centres[labels], towards).astype(np.float64)
@@ -83,14 +85,14 @@ class Means(Value, name="graph-means"):
         fit = ((doubts / (np.maximum(doubts, errors) + 1e-300)) ** 2).astype(np.float32)
         return replace(means, variance=float(variance) + 1e-30, fit=fit * (fit >= _UNFIT))
 
-    def near(self, rows: Array, points: Array, which: Array) -> tuple[Array, Array]:
+    def near(self, rows: Array, points: Array, which: Array, search: Search) -> tuple[Array, Array]:
         """For `rows[which]`, the nearest few clusters, and the squared distances to their means.
 
-        `points` are the rows, projected. They find the candidates, and whole rows settle a close call.
+        `points` are the rows, projected. `search` finds their candidates, and whole rows settle a close call.
         """
         if not self.fit.any():  # they have no say, so any cluster will do
             return np.zeros((len(which), 1), np.int32), np.zeros((len(which), 1), np.float32)
-        near, d2 = self._search(points.take(which, axis=0), min(N_NEAR_MEANS, len(self.centres)))
+        near, d2 = search(points.take(which, axis=0), min(N_NEAR_MEANS, len(self.centres)))
         if self.projection.axes is not None:
             frame, tile = self.projection.frame, aligned_tile(len(self._in_lanes) // len(self.centres))
             margin, rows = 2 * self.variance * _NEGLIGIBLE, as_float(self.projection.counted(rows))
@@ -121,11 +123,10 @@ class Means(Value, name="graph-means"):
         centres[present] += moved[:, None] * gaps
         return replace(self, centres=centres)
 
-    @cached_property
-    def _search(self) -> Lists:
-        return among_few(
-            self.centres if self.projection.axes is None else self.centres @ self.projection.axes
-        )
+    def search(self, grid: Grid | None) -> Search:
+        """Among the projected means. On a grid it is quicker, and finds four at most."""
+        points = self.centres if self.projection.axes is None else self.centres @ self.projection.axes
+        return IntegerLists(points, grid) if grid else among_few(points)
 
     @cached_property
     def _in_lanes(self) -> Array:
@@ -309,11 +310,15 @@ class ConsensusModel(LandmarkModel, name="consensus-model"):
         # A row on a landmark has that landmark's own votes. Off it they are a guess, so the means say more.
         off = placement.closest[doubtful] / np.maximum(placement.farthest[doubtful], np.float32(1e-30))
         say = np.float32(MEANS_SAY) + np.float32(MEANS_SAY_BETWEEN - MEANS_SAY) * off
-        near = means.near(rows, placement.points, doubtful)
+        near = means.near(rows, placement.points, doubtful, self._search_means)
         votes = placement.nearest, placement.shares, self._clusters, self.landmarks.votes
         posterior = *near, means.log_priors, 0.5 / means.variance, means.fit, say
         scratch = np.zeros(len(means.fit), np.float32), np.empty(N_LISTED, np.int32)
         _blend_votes(doubtful, *votes, *posterior, 1 / (self.m - 1), *scratch, p, listed, labels)
+
+    @cached_property
+    def _search_means(self) -> Search:
+        return self.means.search(self.landmarks.grid)
 
     @cached_property
     def _clusters(self) -> Array:

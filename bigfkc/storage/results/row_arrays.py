@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import google_crc32c
+import numcodecs
 import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from bigfkc.errors import TemporaryError
 from bigfkc.model import Output
-from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.blocks import Blocks, Shape
 from bigfkc.storage.places.bucket import bucket_faults
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.packed import pack, unpack
@@ -20,6 +22,7 @@ from bigfkc.values import Array
 
 MARKERS = "progress"  # a subgroup; the markers lie a folder deeper, where consolidation does not probe each
 RESERVED_NAMES = (MARKERS, "model", "statistics", "work")
+_BLOSC = numcodecs.Blosc("lz4", clevel=1, shuffle=numcodecs.Blosc.BITSHUFFLE)
 
 
 def row_array_names(header: dict[str, Any]) -> list[str]:
@@ -81,12 +84,9 @@ class RowArrays:
         """Write a block, and only then its marker, which holds `record` and a digest of the values."""
         if not self._owned():  # Dask cannot stop a task, so one may outlive its run
             raise TemporaryError(f"{self.location} was replaced or removed while this run was writing to it.")
-        box = self.blocks[index]
-        with bucket_faults(self.location):
-            for name, array in self._arrays.items():
-                if box.shape != self.blocks.shape:  # Zarr may read an edge chunk first, and fail on damage
-                    (self.location / f"{name}/{self._chunk_key(name, index)}").remove()
-                array[box.slices] = values[name].reshape(box.shape + self._shapes[name])
+        for name in self._shapes:
+            chunk = self._encode_chunk(name, values[name], self.blocks[index].shape)
+            self.location.put(f"{name}/{self._chunk_key(name, index)}", chunk)
         self.location.put(f"{MARKERS}/blocks/{index}", pack((self.owner, self._digest(values), record)))
 
     @retried
@@ -110,13 +110,25 @@ class RowArrays:
     def _arrays(self) -> dict[str, Any]:
         with bucket_faults(self.location):
             store = self.location.zarr_store(read_only=False)
-            opened = {
+            return {
                 name: zarr.open_array(store, path=name, mode="r+", zarr_format=3) for name in self._shapes
             }
-        return {name: array.with_config({"write_empty_chunks": True}) for name, array in opened.items()}
 
     def _owned(self) -> bool:
         return self.location.get(f"{MARKERS}/owner") == self.owner.encode()
+
+    def _encode_chunk(self, name: str, values: Array, box_shape: Shape) -> bytes:
+        """The bytes that Zarr would store. Its own pipeline takes three copies and two other threads."""
+        array = self._arrays[name]
+        chunk = values.reshape(box_shape + self._shapes[name])
+        if chunk.shape != array.chunks:  # at the edge of the grid
+            margins = [(0, full - own) for full, own in zip(array.chunks, chunk.shape, strict=True)]
+            chunk = np.pad(chunk, margins, constant_values=array.fill_value)
+        encoded = np.ascontiguousarray(chunk, array.dtype.newbyteorder("<"))
+        if any(isinstance(codec, BloscCodec) for codec in array.compressors):
+            encoded = np.frombuffer(_BLOSC.encode(encoded), np.uint8)
+        payload = encoded.reshape(-1).view(np.uint8)
+        return b"".join([payload.data, google_crc32c.value(payload).to_bytes(4, "little")])
 
     def _chunk_key(self, name: str, index: int) -> str:
         position = (*map(int, np.unravel_index(index, self.blocks.counts)), *[0] * len(self._shapes[name]))
