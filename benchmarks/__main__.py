@@ -10,11 +10,13 @@ from benchmarks.common import ENVIRONMENT
 MODULES = {
     "mnist": ["realistic", "mnist"],
     "digits": ["realistic", "digits"],
+    "more-digits": ["realistic", "more-digits"],
     "embeddings": ["realistic", "embeddings"],
     "speed": ["speed", "speed"],
     "million": ["speed", "million"],
     "many-clusters": ["many_clusters", "500_000", "20_000", "1GiB"],
     "most-clusters": ["many_clusters", "10_000_000", "100_000", "2GiB"],
+    "features": ["features"],
     "hot-loops": ["hot_loops"],
     "rows": ["scale", "rows"],
     "beyond-memory": ["scale", "beyond-memory"],
@@ -45,7 +47,7 @@ for name in arguments.names or MODULES:
     print(f"\n{name}\n", flush=True)
     if name == "quality":
         more += ["--data", arguments.data] if arguments.data else []
-    if module in ("realistic", "many_clusters", "published", "long_tail"):
+    if module in ("realistic", "many_clusters", "published", "long_tail", "features"):
         if not arguments.data:
             print("Left out: it needs --data.")
             continue

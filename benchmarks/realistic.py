@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -77,11 +78,11 @@ def mnist(folder: Path) -> None:
         compared("real-mnist", data, [UNTOLD, EVOC, UMAP])
 
 
-def digits(folder: Path) -> None:
+def digits(folder: Path, rows: int = 8_000_000, name: str = "real-digits") -> None:
     images, classes = labelled(folder, "mnist")
     components = PCA(32, random_state=0).fit_transform(images.astype(np.float32))
-    with in_their_shape(components, classes, 30, 8_000_000) as data:
-        compared("real-digits", data, [UNTOLD, FAISS])
+    with in_their_shape(components, classes, 30, rows) as data:
+        compared(name, data, [UNTOLD, FAISS])
 
 
 def embeddings(folder: Path) -> None:
@@ -90,4 +91,6 @@ def embeddings(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"mnist": mnist, "digits": digits, "embeddings": embeddings}[sys.argv[1]](Path(sys.argv[2]))
+    more_digits = partial(digits, rows=40_000_000, name="more-digits")
+    benchmarks = {"mnist": mnist, "digits": digits, "more-digits": more_digits, "embeddings": embeddings}
+    benchmarks[sys.argv[1]](Path(sys.argv[2]))

@@ -48,7 +48,8 @@ def _tile(tile: Any, clusters: Array, weights: Array, k: int) -> tuple[Array, Ar
     valid = (own > 0) & (others > 1e-12)
     stretch = np.divide(1, others, out=np.zeros_like(own), where=valid)  # from all rows to the other rows
 
-    order = np.lexsort((x, cells // k))
+    order = np.argsort(x)
+    order = order[_stable_order(cells[order] // k)]
     cells, x, mass = cells[order], x[order], mass[order]
     columns = cells // k
     new_value = np.r_[True, (x[1:] != x[:-1]) | (columns[1:] != columns[:-1])]
@@ -62,7 +63,7 @@ def _tile(tile: Any, clusters: Array, weights: Array, k: int) -> tuple[Array, Ar
     deviation = np.sqrt(np.bincount(columns, share * x * x))[:, None]
     means = np.bincount(cells, mass * x).reshape(width, k) / np.maximum(own, 1e-300)
 
-    order = np.argsort(cells, kind="stable")
+    order = _stable_order(cells)
     cells, below, up_to = cells[order], below[order], up_to[order]
     own_below, own_up_to = _running(mass[order] / np.maximum(own, 1e-300).ravel()[cells], cells)
     starts = np.searchsorted(cells, np.arange(width * k))
@@ -71,6 +72,11 @@ def _tile(tile: Any, clusters: Array, weights: Array, k: int) -> tuple[Array, Ar
         for gap in (below - own_below, own_up_to - up_to)
     )
     return (above * stretch).T, (under * stretch).T, (means * stretch / np.maximum(deviation, 1e-300)).T
+
+
+def _stable_order(numbers: Array) -> Array:
+    """NumPy sorts integers of 16 bits or fewer by radix, which is several times quicker."""
+    return np.argsort(numbers.astype(np.min_scalar_type(numbers.max())), kind="stable")
 
 
 def _running(shares: Array, groups: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """From samples and counts to each cluster's traits."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _LEAST_ABSENCE = 0.05  # a smaller gap between two samples may well be chance
 _STOP_WORD_WEIGHT = 1 / 3
 _TERMS_COMPARED = 100  # for each cluster
 _PHRASE_SHARE = 0.5  # of a word's rows that a phrase must hold to stand for it
-_QUANTILE_VALUES = 2**24  # that are sorted, in all, for the quartiles of the other rows
+_QUARTILES = np.array([0.25, 0.5, 0.75]) * (1 - 1e-9)  # so that rounding in a sum of weights settles no tie
 
 
 def number_traits(
@@ -36,24 +37,76 @@ def number_traits(
         # Several numbers may each part a cluster from the rest entirely, and then the widest gap wins.
         best = np.take_along_axis(best, np.lexsort((-best[1], -best[0]))[None, :, :TRAITS], axis=2)
 
-    traits: list[list[Trait]] = [[] for _ in range(n_clusters)]
-    stride = 1 + len(rows) * n_clusters * best.shape[2] // _QUANTILE_VALUES
-    for cluster, found in enumerate(traits):
-        here, others = np.flatnonzero(clusters == cluster), np.flatnonzero(clusters != cluster)
-        for score, gap, column, above, under in best[:, cluster].T[best[0, cluster] > 0].tolist():
-            x = values[:, [int(column)]]
-            x = (x if isinstance(x, np.ndarray) else x.toarray())[:, 0]
-            sides = [(x[side], weights[side]) for side in (here, others[::stride])]
-            trait = {"column": measures.names[int(column)], "value": None, "score": score}
-            trait |= _contrast(sides, measures.kind(int(column)), above, under) | {"gap": round(gap, 4)}
-            known = [(part[np.isfinite(part)], mass[np.isfinite(part)]) for part, mass in sides]
-            if measures.is_dense and trait["kind"] == "number" and _is_flag(x):
-                state = int(above > under)
-                trait |= {"value": str(state)} | _shares([(np.rint(a) == state, mass) for a, mass in known])
-            elif not measures.is_dense or {*trait["quartiles"], *trait["quartiles_elsewhere"]} == {0}:
-                trait |= _shares([(part != 0, mass) for part, mass in known])
-            found.append(trait)
-    return traits
+    scores, gaps, chosen, above, under = best
+    found: dict[tuple[int, int], Trait] = {}
+    for column in np.unique(chosen[scores > 0]).astype(int).tolist():
+        x = values[:, column] if isinstance(values, np.ndarray) else values[:, [column]].toarray()[:, 0]
+        number = _SortedNumber(x, clusters, weights, n_clusters)
+        for cluster, rank in np.argwhere((chosen == column) & (scores > 0)).tolist():
+            at = cluster, rank
+            trait: Trait = {"column": measures.names[column], "value": None, "score": float(scores[at])}
+            trait |= _contrast(number, cluster, measures.kind(column), above[at], under[at])
+            trait["gap"] = round(float(gaps[at]), 4)
+            if measures.is_dense and trait["kind"] == "number" and number.is_flag:
+                state = int(above[at] > under[at])
+                trait |= {"value": str(state)} | number.shares(cluster, of_zeros=not state)
+            elif not measures.is_dense or set(trait["quartiles"] + trait["quartiles_elsewhere"]) == {0}:
+                trait |= number.shares(cluster, of_zeros=False)
+            found[at] = trait
+    return [[found[c, rank] for rank in range(TRAITS) if (c, rank) in found] for c in range(n_clusters)]
+
+
+class _SortedNumber:
+    """One column's finite values in order, so that any cluster is compared with the rest at little cost."""
+
+    def __init__(self, values: Array, clusters: Array, weights: Array, n_clusters: int) -> None:
+        order = np.argsort(values)
+        order = order[np.isfinite(values[order])]
+        self._values, self._clusters, self._weights = values[order], clusters[order], weights[order]
+        self._running = np.cumsum(self._weights)
+        self._by_cluster = np.argsort(self._clusters.astype(np.min_scalar_type(n_clusters)), kind="stable")
+        self._starts = np.r_[0, np.cumsum(np.bincount(self._clusters, minlength=n_clusters))]
+
+    @cached_property
+    def is_flag(self) -> bool:
+        """The model's own points give a flag back only to within rounding."""
+        return not (np.abs(np.abs(self._values - 0.5) - 0.5) > 1e-5).any() and self._values[-1] > 0.5
+
+    def quartiles(self, cluster: int) -> tuple[list[Any], list[Any]]:
+        """Those of the cluster's values, and those of all the others."""
+        places = self._places(cluster)
+        own = np.cumsum(self._weights[places])
+        here = self._values[places[own.searchsorted(_QUARTILES * own[-1])]].tolist()
+        if len(places) == len(self._values):
+            return here, [None] * 3
+        targets = _QUARTILES * (self._running[-1] - own[-1])
+        n_own_below = (self._running[places] - own).searchsorted(targets)
+        own_below = np.where(n_own_below > 0, own[n_own_below - 1], 0)
+        return here, self._values[self._running.searchsorted(targets + own_below)].tolist()
+
+    def sides(self, cluster: int) -> list[tuple[Array, Array]]:
+        """The values and weights of the cluster, and those of all the others."""
+        is_own = self._clusters == cluster
+        return [(self._values[side], self._weights[side]) for side in (is_own, ~is_own)]
+
+    def shares(self, cluster: int, *, of_zeros: bool) -> Trait:
+        """The share of the values that are zero, or that are not, in the cluster and elsewhere."""
+        counted, totals = self._zeros_and_others[int(not of_zeros)], self._zeros_and_others.sum(axis=0)
+        here = counted[cluster] / (totals[cluster] or 1)
+        elsewhere = (counted.sum() - counted[cluster]) / (totals.sum() - totals[cluster] or 1)
+        return {"share": float(here), "share_elsewhere": float(np.clip(elsewhere, 0, 1))}
+
+    @cached_property
+    def _zeros_and_others(self) -> Array:
+        """Shape (2, n_clusters): their weights."""
+        is_zero = self._values < 0.5 if self.is_flag else self._values == 0
+        n_clusters = len(self._starts) - 1
+        return np.array(
+            [np.bincount(self._clusters, self._weights * s, n_clusters) for s in (is_zero, ~is_zero)]
+        )
+
+    def _places(self, cluster: int) -> Array:
+        return self._by_cluster[self._starts[cluster] : self._starts[cluster + 1]]
 
 
 def absence_traits(
@@ -118,16 +171,6 @@ def _most_telling(terms: list[str], counts: Array, scores: Array) -> list[int]:
     return kept[:TRAITS]
 
 
-def _is_flag(values: Array) -> bool:
-    """The model's own points give a flag back only to within rounding."""
-    return not (np.abs(np.abs(values - 0.5) - 0.5) > 1e-5).any() and np.nanmax(values) > 0.5
-
-
-def _shares(sides: list[tuple[Array, Array]]) -> Trait:
-    here, elsewhere = (float(meets @ weights / (weights.sum() or 1)) for meets, weights in sides)
-    return {"share": here, "share_elsewhere": elsewhere}
-
-
 def _term(column: str, value: str, kind: str, score: float, here: float, elsewhere: float) -> Trait:
     shares = {"share": float(here), "share_elsewhere": float(elsewhere)}
     return {"column": column, "value": value, "score": round(float(score), 4), "kind": kind, **shares}
@@ -145,17 +188,17 @@ def quartiles(values: Array, weights: Array) -> list[Any]:
     return found.astype(np.float64).tolist()
 
 
-def _contrast(sides: list[tuple[Array, Array]], kind: str, above: float, under: float) -> Trait:
-    """The quartiles of a cluster's values and of the others, each with its weights, and how they differ."""
+def _contrast(number: _SortedNumber, cluster: int, kind: str, above: float, under: float) -> Trait:
+    """The quartiles of a cluster's values and of the others, and how they differ."""
     if period := PERIODS.get(kind):
-        (here, elsewhere), direction = (_arc(*side, period) for side in sides), "middling"
+        (here, elsewhere), direction = (_arc(*side, period) for side in number.sides(cluster)), "middling"
     else:
-        here, elsewhere = (quartiles(*side) for side in sides)
+        here, elsewhere = number.quartiles(cluster)
         direction = direction_of(above, under)
         if kind == "longitude" and None not in here and here[2] - here[0] > 180:
             # The cluster lies across the meridian where the numbers wrap.
             west, direction = (-180 if here[0] < 0 else 0), "middling"
-            arcs = (_arc(values - west, weights, 360) for values, weights in sides)
+            arcs = (_arc(values - west, weights, 360) for values, weights in number.sides(cluster))
             here, elsewhere = ([None if end is None else end + west for end in arc] for arc in arcs)
         elif (
             direction == "middling"

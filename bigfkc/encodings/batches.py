@@ -6,13 +6,17 @@ each cluster. Distances are Euclidean, where Harmony's are cosines, so that it a
 Unlike in Harmony, a batch's rows move only towards rows that have them as their own nearest match.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 _CLUSTERS, _CLUSTER_ROWS, _ROUNDS = 64, 50, 20
@@ -24,42 +28,100 @@ _LEAST_ROWS = 0.1  # of a batch in a cluster, for that cluster's offset to be ke
 _RIVAL = 1.5  # a better match counts only if its squared distance is this many times shorter
 _OWN_CENTRES, _CENTRE_ROWS, _TRIED_CENTRES = 24, 10, 8  # of the sketch of one batch
 _SHIFT_ROUNDS = 10
+_NEGLIGIBLE = 18.0  # a log ratio of weights, beyond which float32 shows no effect
 _GUIDING_BATCHES = 16  # the first so many add their own groups to what later ones are matched with
 
 
 @dataclass(frozen=True, eq=False)
-class Offsets(Value, name="batch-offsets"):
-    """One batch's. A row's offset is a blend of those of the anchors near it."""
+class Offsets(Value, name="batch-offset-table"):
+    """The offsets of several batches. A row's offset is a blend of those of its batch's anchors near it."""
 
-    anchors: Array  # (n_anchors, width): the batch's own mean in each cluster, uncorrected
-    offsets: Array
+    n_anchors: Array  # (n_batches,): the next three arrays hold each batch's anchors in turn
+    anchors: Array  # (n_anchors, width): a batch's own mean in a cluster, uncorrected
+    offsets: Array  # (n_anchors, width)
     log_rows: Array  # (n_anchors,)
-    softness: float  # a squared distance
-    apart: bool = False  # whether the batch matched no other
+    softness: Array  # (n_batches,): a squared distance
+    apart: Array  # (n_batches,): whether the batch matched no other
 
-    def __call__(self, points: Array) -> Array:
-        origin = self.anchors[0].astype(np.float64)
-        d2 = sq_distances(points - origin, self.anchors - origin)
-        return _softmax(self.log_rows - d2 / self.softness) @ self.offsets
+    @classmethod
+    def joined(cls, tables: Sequence[Self]) -> Self:
+        columns = ([getattr(table, field.name) for table in tables] for field in fields(cls))
+        return cls(*map(np.concatenate, columns))
+
+    def subtract_from(self, points: Array, batches: Array) -> None:
+        """Correct float64 points in place. A point of the batch -1 stays as it is."""
+        order = np.argsort(batches, kind="stable")  # so that a batch's anchors stay in the cache
+        tables = self._starts, self._anchor_columns, self.offsets, self.log_rows, self.softness
+        _subtract(points, batches, order, *tables, np.empty(self.n_anchors.max()))
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.r_[0, np.cumsum(self.n_anchors)]
+
+    @cached_property
+    def _anchor_columns(self) -> Array:
+        return np.ascontiguousarray(self.anchors.T)
+
+
+@in_place
+def _subtract(
+    points: Array,
+    batches: Array,
+    order: Array,
+    starts: Array,
+    anchor_columns: Array,
+    offsets: Array,
+    log_rows: Array,
+    softness: Array,
+    scores: Array,
+) -> None:
+    for i in order:
+        if batches[i] < 0:
+            continue
+        first, count = np.uintp(starts[batches[i]]), np.uintp(starts[batches[i] + 1] - starts[batches[i]])
+        for anchor in range(count):
+            scores[anchor] = 0
+        for j in range(points.shape[1]):
+            value = points[i, j]
+            for anchor in range(count):
+                scores[anchor] += (value - anchor_columns[j, first + anchor]) ** 2
+
+        best, total, precision = -np.inf, 0.0, 1 / softness[batches[i]]
+        for anchor in range(count):
+            scores[anchor] = log_rows[first + anchor] - precision * scores[anchor]
+            best = max(best, scores[anchor])
+        for anchor in range(count):
+            scores[anchor] = np.exp(scores[anchor] - best) if scores[anchor] > best - _NEGLIGIBLE else 0
+            total += scores[anchor]
+        for anchor in range(count):
+            if scores[anchor] > 0:
+                share = scores[anchor] / total
+                for j in range(points.shape[1]):
+                    points[i, j] -= share * offsets[first + anchor, j]
 
 
 def batch_offsets(
     rows: Coreset, batches: Array, reference: Coreset | None, rng: np.random.Generator
-) -> list[Offsets]:
+) -> Offsets:
     """For batches numbered from 0 without gaps. A `reference` stays where it is, and they move to it."""
     origin, n_batches = (reference or rows).points.mean(axis=0, dtype=np.float64), int(batches.max()) + 1
-    groups = [rows[batches == batch] for batch in range(n_batches)] + [reference] * (reference is not None)
+    by_batch = np.split(np.argsort(batches, kind="stable"), np.cumsum(np.bincount(batches))[:-1])
+    groups = [*(rows[own] for own in by_batch), reference]
     # A weight counts rows from here on, and the ridge is measured in them.
     parts = [Coreset.of_rows(g.points - origin, g.weights / g.weights.mean()) for g in groups if g]
     shifts, apart = _shifts(parts, rng, last_is_fixed=reference is not None)
     parts = [replace(part, points=part.points - shift) for part, shift in zip(parts, shifts, strict=True)]
     mass, means, offsets, softness = _harmonised(parts, rng, last_is_fixed=reference is not None)
-    found = []
-    for batch, shift in enumerate(shifts[:n_batches]):
-        kept = mass[batch] >= min(_LEAST_ROWS, mass[batch].max())
-        anchors, own = means[batch, kept] + shift + origin, offsets[batch, kept] + shift
-        found.append(Offsets(anchors, own, np.log(mass[batch, kept]), softness, apart[batch]))
-    return found
+    mass, shifts = mass[:n_batches], shifts[:n_batches, None]
+    kept = mass >= np.minimum(_LEAST_ROWS, mass.max(axis=1, keepdims=True))
+    return Offsets(
+        n_anchors=kept.sum(axis=1),
+        anchors=(means[:n_batches] + shifts + origin)[kept],
+        offsets=(offsets[:n_batches] + shifts)[kept],
+        log_rows=np.log(mass[kept]),
+        softness=np.full(n_batches, softness),
+        apart=np.array(apart[:n_batches]),
+    )
 
 
 def _harmonised(
@@ -146,8 +208,9 @@ def _shift(own: Coreset, known: Coreset) -> tuple[Array, bool]:
 
     def gaps(shifts: Array) -> Array:
         """Squared distances of the shape (shifts, own centres, known centres)."""
-        products = (shifts @ own.points.T)[:, :, None] - (shifts @ known.points.T)[:, None]
-        return between - 2 * products + sq_norms(shifts)[:, None, None]
+        d2 = between + 2 * (shifts @ known.points.T)[:, None]
+        d2 += (sq_norms(shifts)[:, None] - 2 * shifts @ own.points.T)[:, :, None]
+        return d2
 
     def matches(d2: Array) -> Array:
         return np.exp(-((d2.min(axis=2) / (3 * reach)) ** 2))

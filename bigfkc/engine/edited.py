@@ -8,6 +8,7 @@ import numpy as np
 from bigfkc.cluster_tree import ClusterTree
 from bigfkc.engine.edited_tree import regrouped
 from bigfkc.model import LEAVES, Answer, Model, Output, Trust
+from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array
 
 _JUST_UNDER = np.float32(1 - 1e-6)
@@ -148,37 +149,40 @@ class Edited(Model, name="edited"):
         carried[self.targets[whole]] = figures[whole]
         return carried
 
-    def gathered(self, table: Array, join: np.ufunc, empty: Array | float) -> Array:
+    def gathered(self, table: Array, join: np.ufunc, empty: float) -> Array:
         """From a column for each inner cluster: those of merged clusters are joined, and parts get a copy."""
-        out = self._unchanged(table, empty)
+        out = np.full((len(table), self.size), empty, table.dtype)
+        out[:, : table.shape[1]] = table
+        out[:, list(self.changes)] = empty
         for j, parts in self.changes.items():
             out[:, parts] = join(out[:, parts], table[:, j, None])
         return out
 
-    def _unchanged(self, table: Array, empty: Array | float) -> Array:
-        out = np.empty((len(table), self.size), table.dtype)
-        out[:, : table.shape[1]], out[:, table.shape[1] :] = table, empty
-        out[:, list(self.changes)] = empty
-        return out
-
     def _sq_distances(self, d2: Array) -> Array:
         """To the nearest of what a cluster holds. A freed number is as far as the farthest."""
-        return self.gathered(d2, np.minimum, d2.max(axis=1, keepdims=True))
+        nearest = np.empty((len(d2), self.size), d2.dtype)
+        _nearest_parts(np.ascontiguousarray(d2), *self._moves, nearest)
+        return nearest
+
+    @cached_property
+    def _moves(self) -> tuple[Array, Array]:
+        """The inner clusters that change and the numbers that they go to, in pairs. -1 stands for none."""
+        pairs = [(j, part) for j, parts in self.changes.items() for part in parts.tolist() or [-1]]
+        sources, targets = np.array(pairs, np.intp).reshape(-1, 2).T
+        return sources.copy(), targets.copy()
 
     def _memberships(self, u: Array, before: Array, labels: Array) -> Array:
         """Merged ones add up. A split one goes wholly to a row's own part, or else equally to all the parts.
 
         A dropped one is shared out, as is whatever a merged cluster would have beyond a row's own.
         """
-        u = u.astype(np.float32, copy=False)
-        out, lost = self._unchanged(u, 0), np.zeros(len(u), np.float32)
-        for j, parts in self.changes.items():
-            if not len(parts):
-                lost += u[:, j]
-                continue
-            own = before == j
-            out[:, parts] += (np.where(own, 0, u[:, j]) / len(parts))[:, None]
-            out[own, labels[own]] += u[own, j]
+        out, lost = np.empty((len(u), self.size), np.float32), np.empty(len(u), np.float32)
+        sources, targets = self._moves
+        fractions = (1 / np.bincount(sources)[sources]).astype(np.float32)
+        labelled = before.astype(np.intp), labels.astype(np.intp)
+        _move_memberships(
+            np.ascontiguousarray(u, np.float32), sources, targets, fractions, *labelled, out, lost
+        )
         return _shared_out(out, labels, lost, self.live)
 
     def _relisted(self, listed: Array, u: Array, before: Array, labels: Array) -> tuple[Array, Array]:
@@ -199,11 +203,69 @@ class Edited(Model, name="edited"):
 
 def _shared_out(u: Array, own: Array, lost: Array, live: Array) -> Array:
     """Without what is `lost`, or exceeds a row's `own` column. That is -1 for a dropped row."""
-    at = np.arange(len(u)), own
-    top = np.where(own < 0, np.float32(1), u[at])
-    capped = np.minimum(u, _JUST_UNDER * top[:, None])
-    capped[at] = u[at]
-    capped /= np.maximum(1 - lost - (u - capped).sum(axis=1), 1e-30)[:, None]
-    rest = u[own < 0] + np.float32(1e-30) * live
-    capped[own < 0] = rest / rest.sum(axis=1, keepdims=True)
-    return np.minimum(capped, 1, out=capped)
+    u = np.ascontiguousarray(u, np.float32)
+    _rescale(u, own.astype(np.intp), lost.astype(np.float32), live)
+    return u
+
+
+@in_place
+def _nearest_parts(d2: Array, sources: Array, targets: Array, nearest: Array) -> None:
+    for i in range(len(d2)):
+        farthest = d2[i, 0]
+        for j in range(d2.shape[1]):
+            farthest = max(farthest, d2[i, j])
+            nearest[i, j] = d2[i, j]
+        for j in range(d2.shape[1], nearest.shape[1]):
+            nearest[i, j] = farthest
+        for source in sources:
+            nearest[i, source] = farthest
+        for move in range(len(sources)):
+            if targets[move] >= 0:
+                nearest[i, targets[move]] = min(nearest[i, targets[move]], d2[i, sources[move]])
+
+
+@in_place
+def _move_memberships(
+    u: Array,
+    sources: Array,
+    targets: Array,
+    fractions: Array,
+    before: Array,
+    labels: Array,
+    moved: Array,
+    lost: Array,
+) -> None:
+    for i in range(len(u)):
+        lost[i] = 0
+        for j in range(moved.shape[1]):
+            moved[i, j] = u[i, j] if j < u.shape[1] else 0
+        for source in sources:
+            moved[i, source] = 0
+        for move in range(len(sources)):
+            source, target = sources[move], targets[move]
+            if target < 0:
+                lost[i] += u[i, source]
+            else:
+                fraction = np.float32(target == labels[i]) if source == before[i] else fractions[move]
+                moved[i, target] += fraction * u[i, source]
+
+
+@in_place
+def _rescale(u: Array, own: Array, lost: Array, live: Array) -> None:
+    for i in range(len(u)):
+        left = np.float32(0)
+        if own[i] < 0:
+            for j in range(u.shape[1]):
+                u[i, j] += np.float32(1e-30) * live[j]
+                left += u[i, j]
+        else:
+            top, excess = u[i, own[i]], np.float32(0)
+            u[i, own[i]] = 0
+            for j in range(u.shape[1]):
+                capped = min(u[i, j], _JUST_UNDER * top)
+                excess += u[i, j] - capped
+                u[i, j] = capped
+            u[i, own[i]] = top
+            left = max(np.float32(1) - lost[i] - excess, np.float32(1e-30))
+        for j in range(u.shape[1]):
+            u[i, j] = min(u[i, j] / left, np.float32(1))

@@ -134,10 +134,11 @@ class Labeller:
             return self._counted(tile, answer, statistics, wanted)
         if dropped.all():
             return {o.name: np.full((len(tile), *o.shape), o.fill, o.dtype) for o in self.outputs}
-        outputs = {name: array[~dropped] for name, array in answer.outputs.items()}
-        listed = None if answer.listed is None else answer.listed[~dropped]
-        answer = Answer(answer.sq_distances[~dropped], answer.memberships[~dropped], outputs, listed=listed)
-        values = self._counted(tile[~dropped], answer, statistics, wanted)
+        kept = np.flatnonzero(~dropped)
+        outputs = {name: array.take(kept, axis=0) for name, array in answer.outputs.items()}
+        listed = None if answer.listed is None else answer.listed.take(kept, axis=0)
+        d2, u = answer.sq_distances.take(kept, axis=0), answer.memberships.take(kept, axis=0)
+        values = self._counted(tile[kept], Answer(d2, u, outputs, listed=listed), statistics, wanted)
         return {o.name: spread(values[o.name], ~dropped, o.fill) for o in self.outputs}
 
     def _counted(
@@ -186,7 +187,11 @@ def spread(values: Array, mask: Array | None, fill: object) -> Array:
     if mask is None:
         return values
     full = np.full((len(mask), *values.shape[1:]), fill, values.dtype)
-    full[mask] = values
+    if values.size:  # as one item for each row, since NumPy is slow to assign to rows
+        item = np.dtype((np.void, values.nbytes // len(values)))
+        full.reshape(len(mask), -1).view(item)[:, 0][mask] = (
+            np.ascontiguousarray(values).reshape(-1).view(item)
+        )
     return full
 
 

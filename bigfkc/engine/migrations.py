@@ -3,10 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from bigfkc.encodings.batches import Offsets
 from bigfkc.encodings.table import Encoding
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation.correct import Correct
 from bigfkc.engine.preparation.encode import Encode
 from bigfkc.engine.preparation.project import Project
 from bigfkc.engine.preparation.scale import Scale
@@ -31,6 +35,23 @@ def _preparation(
         scale = Scale(offset, factor)
         chain = chain.then(scale if components is None else Project(scale, components))
     return chain.then(UnitLength()) if unit else chain
+
+
+@migration("batch-offsets")
+def _one_batch(
+    anchors: Array, offsets: Array, log_rows: Array, softness: float, apart: bool = False
+) -> Offsets:
+    return Offsets(
+        np.array([len(anchors)]), anchors, offsets, log_rows, np.array([softness]), np.array([apart])
+    )
+
+
+@migration("correct-step")
+def _correct(offsets: tuple[Offsets, ...] | Offsets | None, **fields: Any) -> Correct:
+    """Each batch had arrays of its own."""
+    if isinstance(offsets, tuple):
+        offsets = Offsets.joined(offsets) if offsets else None
+    return Correct(offsets=offsets, **fields)
 
 
 @migration("plan")

@@ -36,8 +36,10 @@ class Usable:
         return len(self.numbers)
 
     def __getitem__(self, index: Array | slice) -> Self:
-        given = {name: array[index] for name, array in self.given.items()}
-        values, weights, numbers = self.values[index], self.weights[index], self.numbers[index]
+        if not isinstance(index, slice) and index.dtype == bool:
+            index = np.flatnonzero(index)
+        given = {name: _rows_at(array, index) for name, array in self.given.items()}
+        values, weights, numbers = _rows_at(self.values, index), self.weights[index], self.numbers[index]
         return replace(self, values=values, weights=weights, numbers=numbers, mask=None, given=given)
 
     @classmethod
@@ -56,6 +58,13 @@ class Usable:
             check_stopped()
             span = slice(first, min(first + rows, len(self)))
             yield span, self[span]
+
+
+def _rows_at(table: Any, index: Array | slice) -> Any:
+    """`take` copies narrow rows several times faster than indexing does."""
+    if isinstance(index, slice) or not (isinstance(table, np.ndarray) and table.flags.c_contiguous):
+        return table[index]
+    return table.take(index, axis=0)
 
 
 @dataclass(frozen=True)

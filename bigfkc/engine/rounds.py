@@ -147,7 +147,7 @@ def _has_outlying_island(kept: Sample, late: Preparation, rng: np.random.Generat
     staying = (kept.levels >= _OUTLYING).astype(float)
     for _ in range(_WALK_STEPS):
         staying[outlying] = np.einsum("ij,ij->i", chances, staying[neighbours])
-    return np.count_nonzero(staying > _STAYING) > _NEIGHBOURS
+    return int(np.sum(staying > _STAYING)) > _NEIGHBOURS
 
 
 def _narrow_points(rows: Array, late: Preparation, rng: np.random.Generator, stages: Stages) -> Array:

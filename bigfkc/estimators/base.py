@@ -22,7 +22,7 @@ from bigfkc.engine.label import DISTANCES, LABELS, Labeller, outputs_of
 from bigfkc.engine.run import Run, matching_source, source_for
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.estimators.per_row import gathered, lazily, objective, readable
+from bigfkc.estimators.per_row import answer_at_once, gathered, is_small, lazily, objective, readable
 from bigfkc.model import Output
 from bigfkc.options import Options
 from bigfkc.storage.formats.columns import declares_other_kinds, is_named_frame
@@ -114,6 +114,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         outputs = {output.name: output for output in (*outputs_of(self.model_, None), DISTANCES)}
         if name not in outputs:
             raise unknown_name("array", name, outputs)
+        if not lazy and is_small(source, self.model_):
+            return answer_at_once(source, Labeller.of(self.model_, None, (outputs[name],)), options)
         run = Run.predicting(source, options, self.model_)
         with _started(run) as scan, run.labelling(scan, _giving(outputs[name])) as ready:
             return (lazily if lazy else gathered)(ready.scan, ready.labeller)

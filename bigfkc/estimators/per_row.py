@@ -9,11 +9,31 @@ from typing import Any
 import numpy as np
 
 from bigfkc.engine.embedding import staged
+from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
+from bigfkc.options import LabelOptions
+from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.location import locate
+from bigfkc.storage.source import Source
 from bigfkc.values import Array
+
+_SMALL_VALUES = 2**15  # of the rows, or of their memberships
+
+
+def is_small(source: Source, fitted: Fitted) -> bool:
+    """Whether the rows take less time to label than workers take to start, and need no pass of their own."""
+    layout = source.layout
+    if layout.batches or layout.texts:
+        return False
+    return 0 < layout.n_rows * max(layout.n_features, fitted.n_clusters) <= _SMALL_VALUES
+
+
+def answer_at_once(source: Source, labeller: Labeller, options: LabelOptions) -> Array:
+    """The labeller's one output, on the caller's thread."""
+    blocks = Blocks(source.layout.grid, source.layout.grid)
+    return _block(labeller, BlockRange(range(1), blocks, (source,), options.missing == "error"))
 
 
 def readable(scan: Scan) -> Scan:

@@ -118,9 +118,9 @@ def _sort_by_list(probes: Array, ends: Array, visitors: Array) -> None:
         total, ends[home] = total + ends[home], total
     for row in range(len(probes)):
         for rank in range(probes.shape[1]):
-            home = np.uintp(probes[row, rank] + 1)
-            visitors[np.uintp(ends[home])] = row
-            ends[home] += 1
+            slot = np.uintp(probes[row, rank] + 1)
+            visitors[np.uintp(ends[slot])] = row
+            ends[slot] += 1
 
 
 @in_place

@@ -13,13 +13,14 @@ from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.descriptions.survey import Survey
 from bigfkc.engine.fitted import Fitted
 from bigfkc.numerics.principal_axes import principal_axes
+from bigfkc.report.embedding import embed_in_plane
 from bigfkc.values import Array
 
 SIDE = 10_000  # of the square that the places are rounded into
 _EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER = 3000, 5
 _APART = 0.92  # the share of points' neighbours that must be of their own cluster
 _NEIGHBOURS, _COMPONENTS, _AXES_POINTS = 10, 50, 2000
-_MOST_FEATURES = 512
+_MOST_FEATURES, _SKETCH_COLUMNS = 512, 48
 _JITTER = 0.025  # of a layout's spread
 
 
@@ -116,15 +117,19 @@ def _plane(
         components += np.random.default_rng(0).normal(0, _JITTER * components[:, 0].std(), components.shape)
         if _neighbourhoods(components[:, :2], labels)[0] >= _APART:
             return components[:, :2], "layout"
-    from sklearn.manifold import TSNE
-
     few = slice(max(_EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER * u.shape[1]))
     agreement, reach = _neighbourhoods(components[few], labels[few])
     if agreement < _APART:  # the clusters touch, and their memberships draw them apart
-        components = np.c_[components[few], 0.7 * reach * np.sqrt(u[few])]
-    return TSNE(perplexity=25, early_exaggeration=6, max_iter=400, angle=0.8, random_state=0).fit_transform(
-        components[few]
-    ), "embedding"
+        components = np.c_[components[few], 0.7 * reach * _sketch(np.sqrt(u[few]))]
+    return embed_in_plane(components[few]), "embedding"
+
+
+def _sketch(table: Array) -> Array:
+    """Rows with nearly the same distances, in few columns."""
+    if table.shape[1] <= _SKETCH_COLUMNS:
+        return table
+    directions = np.random.default_rng(0).standard_normal((table.shape[1], _SKETCH_COLUMNS), np.float32)
+    return table @ directions / np.sqrt(_SKETCH_COLUMNS)
 
 
 def _components(points: Array) -> Array:

@@ -12,7 +12,7 @@ from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.naming import named_traits, names_of
 from bigfkc.descriptions.smallest import Smallest, uniform_draws
 from bigfkc.descriptions.terms import TextCounts
-from bigfkc.descriptions.traits import number_traits, term_traits
+from bigfkc.descriptions.traits import number_traits, quartiles, term_traits
 
 
 def naive_kuiper(x, inside, weights):
@@ -46,6 +46,25 @@ def test_the_middle_of_a_scale_and_a_night_are_traits(rng):
     assert_allclose(hour[0]["quartiles"][::2], [23.33, 0.67], atol=0.2)
     assert_allclose(depth[0]["quartiles_elsewhere"][::2], [10, 20], atol=0.3)
     assert all(own[-1]["column"] == "noise" and own[-1] not in named_traits(own) for own in traits)
+
+
+def test_a_traits_quartiles_and_shares_are_those_of_its_weighted_rows(rng):
+    clusters, weights = rng.integers(6, size=500), rng.uniform(1, 5, 500)
+    x = np.c_[np.rint(rng.normal(clusters, 2)), rng.random(500) < clusters / 6]
+    x[rng.random(x.shape) < 0.1] = np.nan
+    traits = number_traits(
+        Measures(["count", "flag"], np.arange(500), x), np.arange(500), clusters, weights, 6
+    )
+    for cluster, own in enumerate(traits):
+        assert len(own) == 2
+        for trait in own:
+            values = x[:, int(trait["column"] == "flag")]
+            for suffix, side in (("", clusters == cluster), ("_elsewhere", clusters != cluster)):
+                side = side & ~np.isnan(values)
+                assert trait[f"quartiles{suffix}"] == quartiles(values[side], weights[side])
+                if trait["column"] == "flag":
+                    share = np.average(values[side] == int(trait["value"]), weights=weights[side])
+                    assert trait[f"share{suffix}"] == pytest.approx(share)
 
 
 def test_the_smallest_keys_do_not_depend_on_how_rows_are_split(rng):

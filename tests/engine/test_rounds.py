@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bigfkc
 from bigfkc.engine import kept_rows, rounds
+from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.report.fit import fit_of
 from tests.engine.models import LeafyCore
 from tests.support import blobs, local_cluster, same_result, stored
@@ -64,6 +65,14 @@ def test_a_sorted_file_keeps_its_rare_groups(tmp_path, strategy):
     result = bigfkc.cluster(x[order], tmp_path / "out", strategy=strategy, **SMALL)
     assert result.report["n_clusters"] == 5
     assert class_scores(y[order], result.labels[:]).min() > 0.95
+
+
+def test_rims_alone_cost_no_second_fit(tmp_path, monkeypatch):
+    x, y = giants_and_specks()
+    fits, fit_sample = [], SampleAndExtend.fit_sample
+    monkeypatch.setattr(SampleAndExtend, "fit_sample", lambda *given: fits.append(1) or fit_sample(*given))
+    assert bigfkc.cluster(x[y < 2], tmp_path / "out", **SMALL).report["n_clusters"] == 2
+    assert len(fits) == 1
 
 
 def test_neither_the_chunks_nor_the_workers_change_a_bit(plain, tmp_path):

@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.spatial.distance import cdist
+from scipy.special import softmax
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
@@ -48,10 +50,29 @@ def test_kinds_are_found_across_batches_of_any_mix_and_size(strategy, small_bloc
 def test_an_offset_that_differs_by_kind_is_removed_for_each(rng):
     kind, batch = np.arange(1200) % 2, np.arange(1200) // 600
     x = rng.normal(size=(1200, 3)) + np.c_[20 * kind, batch * (6 * kind - 3), 0 * kind]
-    for at, offsets in enumerate(batch_offsets(Coreset.of_rows(x), batch, None, rng)):
-        x[batch == at] -= offsets(x[batch == at])
+    batch_offsets(Coreset.of_rows(x), batch, None, rng).subtract_from(x, batch)
     means = pd.DataFrame(x).groupby([batch, kind]).mean()
     assert_allclose(means.loc[0], means.loc[1], atol=0.5)
+
+
+def test_a_row_loses_the_blend_of_its_own_batchs_offsets(rng):
+    batch, x = rng.integers(3, size=600), rng.normal(size=(600, 4))
+    table = batch_offsets(Coreset.of_rows(x + batch[:, None]), batch, None, rng)
+    is_own = np.repeat(np.arange(3), table.n_anchors) == batch[:, None]
+    scores = table.log_rows - cdist(x, table.anchors, "sqeuclidean") / table.softness[0]
+    expected = x - softmax(np.where(is_own, scores, -np.inf), axis=1) @ table.offsets
+    expected[0], batch[0] = x[0], -1
+    table.subtract_from(x, batch)
+    assert_allclose(x, expected, atol=1e-6)
+
+
+def test_more_batches_make_no_more_files(tmp_path, rng):
+    frame = pd.DataFrame(rng.normal(size=(600, 2)), columns=["a", "b"])
+    counts = []
+    for n in (2, 40):
+        bigfkc.cluster(frame.assign(day=np.arange(600) % n), tmp_path / str(n), 2, batch="day")
+        counts.append(len(list((tmp_path / str(n)).rglob("*"))))
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -60,8 +81,7 @@ def test_a_kind_of_one_batch_is_not_laid_on_its_neighbours(seed):
     batch = rng.integers(4, size=4000)
     kind = rng.integers(batch > 0, 7)  # the kind 0 lies amid the others, 8 from each
     x = 8 * np.eye(7, 50, -1)[kind] + rng.normal(size=(4000, 50)) + rng.normal(0, 3, (4, 50))[batch]
-    for at, offsets in enumerate(batch_offsets(Coreset.of_rows(x), batch, None, rng)):
-        x[batch == at] -= offsets(x[batch == at])
+    batch_offsets(Coreset.of_rows(x), batch, None, rng).subtract_from(x, batch)
     means = pd.DataFrame(x).groupby(kind).mean().to_numpy()
     assert np.linalg.norm(means[1:] - means[0], axis=1).min() > 6.5
 

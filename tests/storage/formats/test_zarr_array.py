@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import zarr
-from numcodecs import GZip
+from numcodecs import GZip, Zstd
 from numpy.testing import assert_array_equal
 
 from bigfkc.errors import InputError
@@ -13,6 +13,14 @@ LAYOUTS = {
     "c/1/0 ": {"chunks": (10, 4), "shards": (50, 4)},
     "1.0": {"chunks": (50, 4), "zarr_format": 2, "compressors": GZip()},
 }
+
+
+@pytest.mark.parametrize("n_rows", [49, 51])
+def test_a_chunk_that_decodes_to_another_size_is_damaged(n_rows, tmp_path):
+    zarr.create_array(tmp_path, data=X, chunks=(50, 4))
+    (tmp_path / "c/1/0").write_bytes(Zstd().encode(X[:n_rows]))
+    with pytest.raises(InputError, match=r"Chunk c/1/0 of .* is damaged"):
+        values_of(tmp_path)
 
 
 @pytest.mark.parametrize("key", LAYOUTS)
