@@ -9,6 +9,7 @@ import numpy as np
 from bigfkc.cluster_tree import COARSE_LEVEL
 from bigfkc.errors import InputError
 from bigfkc.jobs.result import Result
+from bigfkc.numerics.largest import largest
 from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.values import Array
 
@@ -81,10 +82,10 @@ class Levels:
         cluster that has no certainty, it is the membership of the whole that the cluster is a part of.
         """
         if level >= self.own_level:
-            return u.max(axis=1)
+            return largest(np.ascontiguousarray(u, np.float32), 1)[0][:, 0]
         joins = self._joins[level]
         inside = (joins if owners is None else joins[owners]) == self.parents(level)[clusters, None]
-        return u.sum(axis=1, where=inside).clip(max=1)
+        return np.einsum("ij,ij->i", u, inside.astype(u.dtype)).clip(max=1)
 
     @cached_property
     def _finest(self) -> tuple[Array, Array]:

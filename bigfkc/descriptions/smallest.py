@@ -7,6 +7,8 @@ import numpy as np
 
 from bigfkc.values import Array
 
+_SORTED_OUTRIGHT = 16  # times the entries that can stay
+
 
 def uniform_draws(rows: Array) -> Array:
     """A number in [0, 1) that depends on the row's number alone: SplitMix64's output."""
@@ -27,6 +29,12 @@ class Smallest:
 
     @classmethod
     def of(cls, most: int, clusters: Array, keys: Array, rows: Array) -> Self:
+        n_clusters = int(clusters.max(initial=0)) + 1
+        if len(rows) > _SORTED_OUTRIGHT * max(most, 1) * n_clusters:
+            # Any part of the rows bounds the keys that can stay, and that spares sorting most of them.
+            part = cls.of(most, clusters[::8], keys[::8], rows[::8])
+            may_stay = np.flatnonzero(keys <= part.bounds(n_clusters)[clusters])
+            clusters, keys, rows = clusters[may_stay], keys[may_stay], rows[may_stay]
         order = np.lexsort((rows, keys, clusters))
         kept = order[_ranks(clusters[order]) < most]
         return cls(most, clusters[kept], keys[kept], rows[kept])
