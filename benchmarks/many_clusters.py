@@ -1,6 +1,6 @@
 """Many clusters of rows in the shape of text embeddings, beside SuperKMeans.
 
-python -m benchmarks.many_clusters ROWS K MEMORY DATA
+python -m benchmarks.many_clusters TABLE ROWS K MEMORY DATA
 """
 
 import resource
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import zarr
 
-from benchmarks.common import Data, measured, ours, scratch, table
+from benchmarks.common import Data, measured, ours, publish, scratch, table
 from benchmarks.peers import THREADS
 from benchmarks.realistic import in_their_shape, labelled
 from benchmarks.speed import SUPER_KMEANS, command_of
@@ -35,7 +35,7 @@ def cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def main(rows: str, k: str, memory: str, folder: str) -> None:
+def main(name: str, rows: str, k: str, memory: str, folder: str) -> None:
     x, y = labelled(Path(folder), "clinc150")
     lines = []
     with in_their_shape(x / np.linalg.norm(x, axis=1, keepdims=True), y, 1, int(rows)) as drawn:
@@ -50,7 +50,9 @@ def main(rows: str, k: str, memory: str, folder: str) -> None:
                 cpu, (error, sizes) = cpu_seconds() - before, tightness(data, out / "out")
             figures = (f"{figure:,.0f}" for figure in (run.seconds, cpu, run.peak_mib))
             lines.append([who, *figures, f"{error:.3f}", (sizes == 0).sum()])
-    print(table(["", "Seconds", "CPU seconds", "Peak MiB", "Squared error", "Empty clusters"], lines))
+    title = f"{data.rows:,} rows, k = {data.clusters:,}, `--memory {memory}`"
+    header = [title, "Seconds", "CPU seconds", "Peak MiB", "Squared error", "Empty clusters"]
+    publish(name, table(header, lines), "many-clusters.md")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Whole processes beside the peers on real rows, and on millions of rows drawn in their shape."""
 
+import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,7 @@ def in_their_shape(
 
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(write, range(0, rows, step)))
+        os.sync()  # or the disk's work would be charged to the first run
         yield RealData(folder / "x.zarr", *shape, n_classes, chosen // cells_per_class)
 
 
