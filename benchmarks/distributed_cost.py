@@ -120,12 +120,11 @@ def serve_as_crowd(file: str, seconds: str) -> None:
         found = np.ones((n, FEATURES), "float32"), ones, ones, bar / (1 - rng.random(n)), numbers
         return sampling.Candidates(*found, rows, rows)
 
-    def fitting(context: tuple, block_range: BlockRange) -> object:
+    def condensing(job: sampling.AlsoSampling, block_range: BlockRange) -> sampling.WithCandidates:
         rest(block_range)
-        _, own, beside = context
-        points = np.random.default_rng(0).random((own[1].sizes.node(1), FEATURES), "float32")
+        points = np.random.default_rng(0).random((job.main.shared.sizes.node(1), FEATURES), "float32")
         leaf = block_range.indices.start, Coreset.of_rows(points)
-        return sampling._Drawing(leaf, drawn(beside, block_range))
+        return sampling.WithCandidates(leaf, drawn(job.sampling.draw, block_range))
 
     def labelling(how: label._LabelPass, block_range: BlockRange) -> label.Labelled:
         rows, keeper = rest(block_range), how.keeper
@@ -136,7 +135,7 @@ def serve_as_crowd(file: str, seconds: str) -> None:
         kept = Kept((piece,), keeper.nothing().totals)
         return label.Labelled(Statistics.empty(CLUSTERS, FEATURES), rows // BLOCK_ROWS, kept=kept)
 
-    sampling._work_drawing, label._LabelPass.task = fitting, labelling
+    sampling.AlsoSampling.map, label._LabelPass.map = condensing, labelling
     coresets._merge = lambda how, item: item[2][: how.sizes.node(1)]
     # One process could not keep up with the housekeeping of so many workers.
     slow = ["admin.system-monitor.interval", "admin.tick.interval", "worker.memory.monitor-interval"]

@@ -124,3 +124,8 @@ def registered(name: str) -> type[Value]:
             f"defines it first, or install the package that lists it under the {ENTRY_POINTS} entry points."
         )
     return _REGISTRY[name]
+
+
+def stored_bytes(value: Any) -> int:
+    """Return the size of all the arrays in a value."""
+    return sum(array.nbytes for array in flatten(value)[1].values())

@@ -3,10 +3,10 @@
 import math
 
 from bigfkc.errors import InputError
-from bigfkc.storage.export.stored_result import StoredResult
+from bigfkc.storage.results.reader import ResultReader
 
 
-def pixel_area(result: StoredResult) -> float | None:
+def pixel_area(result: ResultReader) -> float | None:
     """In square metres of the projection; None unless the rows are the pixels of an even, projected grid.
 
     It is divided by the length of any other axis, so that a cube's areas are their means over time.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.needs import COUNTS_BYTES, SHOWN_CHARACTERS, WAITING_BYTES
 from bigfkc.descriptions.subjects import Subjects
@@ -14,9 +15,11 @@ from bigfkc.descriptions.terms import TextCounts
 from bigfkc.descriptions.words import pa, pc
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
+from bigfkc.runtime.process import trim_heap
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.formats.tables.numerals import COMMA, POINT, is_present, tidied
-from bigfkc.storage.named_columns import NamedColumns
+from bigfkc.storage.columns import CellType, NamedColumns
+from bigfkc.storage.conventions import Conventions
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 
 READ_CHARACTERS = 10_000  # of one cell
@@ -33,11 +36,11 @@ class Column:
     name: str
     categorical: bool
     untyped: bool
-    decimal: str | None = None  # the mark, for cells that read either way
+    conventions: Conventions = field(default_factory=Conventions)
     kind: str | None = None  # number, time or text; None while every cell has been empty
     counts: TextCounts | None = None
     shown_rows: Array = field(default_factory=lambda: np.arange(0))  # ascending
-    _numerals: Any = None
+    _cell_type: CellType | None = None
     _sampled: list[tuple[Array, Array]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -53,12 +56,11 @@ class Column:
         if types.is_dictionary(cells.type):
             cells, self.categorical = cells.dictionary_decode(), True
         if self.kind is None and cells.null_count < len(cells):
-            self.kind = self._kind_of(cells)
-        if self._numerals:
-            tidy = tidied(cells)
-            cells = pa.array(self._numerals.parse(pc.if_else(self._numerals.readable(tidy), tidy, None))[0])
-        if self.kind == "time" and types.is_string(cells.type):
-            cells = _times(cells)
+            self.kind = self._infer_kind(cells)
+        if self.kind in ("number", "time") and types.is_string(cells.type):
+            cells = pa.array(self._numbers(cells), from_pandas=True)
+            if self.kind == "time":
+                cells = pc.floor(cells).cast(pa.int64()).cast(pa.timestamp("s"))
         if types.is_boolean(cells.type) or self.kind != "text":
             return cells
         try:
@@ -77,58 +79,54 @@ class Column:
         plain = [distinct.setdefault(cell, cell) for cell in map(_plain, cells.take(shown).to_pylist())]
         self._shown[np.searchsorted(self.shown_rows, rows[shown])] = plain
         if self.kind != "text":
-            self._sampled.append((rows[sampled], _as_numbers(cells.take(sampled))))
+            self._sampled.append((rows[sampled], self._numbers(cells.take(sampled))))
 
     def measures(self) -> Measures:
         rows, values = map(np.concatenate, zip(*self._sampled, strict=True))
         order = np.argsort(rows)
         return Measures([self.name], rows[order], values[order, None], kinds=[self.kind or "number"])
 
-    def _kind_of(self, cells: Any) -> str | None:
-        types, kind = pa.types, cells.type
-        if self.categorical:
+    def _infer_kind(self, cells: Any) -> str | None:
+        types = pa.types
+        if self.categorical or types.is_boolean(cells.type):
             return "text"
-        if types.is_timestamp(kind) or types.is_date(kind):
-            return "time"
-        if types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind):
-            return "number"
-        if types.is_duration(kind) or types.is_time(kind):
-            return "number"
-        if not (self.untyped and types.is_string(kind)):
-            return "text"
-        tidy = tidied(cells)
-        if not (present := is_present(tidy).sum()):
+        self._cell_type = CellType.infer(self.name, cells, self.conventions, untyped=self.untyped)
+        column = self._cell_type.column
+        if column.left_out == "empty":
             return None
-        if len(cells) - _times(cells).null_count >= 0.9 * present:
-            return "time"
-        numerals = max(
-            (POINT, COMMA), key=lambda own: (own.readable(tidy).sum(), own.decimal == self.decimal)
-        )
-        is_code = pc.any(pc.match_substring_regex(tidy, r"^0\d+$")).as_py()
-        if is_code or numerals.readable(tidy).sum() < 0.9 * present:
-            return "text"
-        self._numerals = numerals
-        return "number"
+        if column.kind == "time":
+            is_readable = not np.isnan(self._numbers(cells)).all()  # the order of day and month may be open
+            return "number" if types.is_time(cells.type) else "time" if is_readable else "text"
+        is_quantity = column.kind == "number" and column.left_out != "numbers as text"
+        return "number" if is_quantity and not self._cell_type.has_codes else "text"
+
+    def _numbers(self, cells: Any) -> Array:
+        """Return float64 values, with times as seconds. A stray word counts as missing."""
+        if self._cell_type is None or self._cell_type.column.left_out == "empty":
+            return np.full(len(cells), np.nan)
+        return self._cell_type.numbers(cells, lenient=True).astype(np.float64)
 
 
 def read_columns(
-    subjects: Subjects, scan: Scan, n_clusters: int, measured: Array, shown: Array
+    subjects: Subjects, scan: Scan, levels: Levels, measured: Array, shown: Array
 ) -> list[Column]:
-    """`scan` is of the rows' clusters. Numbers are kept at the `measured` rows, and cells at the `shown`."""
+    """`scan` is of the result. Numbers are kept at the `measured` rows, and cells at the `shown`."""
     offered, names = subjects.offered, subjects.columns
     assert offered is not None
     columns = [
-        Column(name, name in offered.categorical, offered.untyped, subjects.decimal, shown_rows=shown)
+        Column(name, name in offered.categorical, offered.untyped, subjects.conventions, shown_rows=shown)
         for name in names
     ]
-    pieces = _pieces(columns, _steps(offered, names, scan), measured, shown)
+    pieces = _pieces(columns, _steps(offered, names, scan, levels), measured, shown)
     totals: dict[int, TextCounts] = {}
     while wave := list(islice(pieces, scan.wave_tasks(4 * PIECE_BYTES))):
-        for place, counts in scan.map(_count, n_clusters, wave):
+        for place, counts in scan.map(_count, levels.finest, wave):
             totals[place] = totals[place].merge(counts) if place in totals else counts
             while sum(own.nbytes for own in totals.values()) > COUNTS_BYTES:
                 largest = max(totals, key=lambda other: totals[other].nbytes)
                 totals[largest] = totals[largest].halved()
+        pa.default_memory_pool().release_unused()
+    trim_heap()
     for place, counts in totals.items():
         columns[place].counts = counts
     return columns
@@ -165,13 +163,14 @@ def _pieces(
 
 
 def _steps(
-    offered: NamedColumns, names: list[str], scan: Scan
+    offered: NamedColumns, names: list[str], scan: Scan, levels: Levels
 ) -> Iterator[tuple[dict[str, Any], Array, Array]]:
     """Cells, their row numbers and their clusters: a block of a grid, or as much of a table's as is light."""
+    assert isinstance(scan.source, ResultReader)
     read, step = offered.reader(names, READ_CHARACTERS), _FIRST_STEP_ROWS
     scan.progress.begin("reading columns", len(scan.blocks))
     for block in scan.blocks:
-        clusters, done = scan.source.read(block).values[:, 0], 0
+        clusters, done = levels.clusters(scan.source.read_array(levels.array, block)), 0
         while done < block.size:
             start = block.start[0] + done
             box = block if len(block.shape) > 1 else Box((start,), (min(start + step, block.stop[0]),))
@@ -200,25 +199,6 @@ def _positions(rows: Array, wanted: Array) -> Array:
 def _count(n_clusters: int, piece: Piece) -> tuple[int, TextCounts]:
     place, cells, clusters, categorical = piece
     return place, TextCounts.of(cells, clusters, n_clusters, categorical=categorical)
-
-
-def _times(cells: Any) -> Any:
-    """ISO 8601 dates and times as the clock showed them, and null for anything else."""
-    start = pc.replace_substring(pc.utf8_slice_codeunits(cells, 0, 19), "T", " ")
-    forms = ("%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%d")
-    return pc.coalesce(*(pc.strptime(start, form, "s", error_is_null=True) for form in forms))
-
-
-def _as_numbers(cells: Any) -> Array:
-    """Times as seconds."""
-    if cells.null_count == len(cells) or pa.types.is_string(cells.type):
-        return np.full(len(cells), np.nan)
-    if pa.types.is_time(cells.type):
-        cells = cells.cast(pa.time64("ns")).cast(pa.int64()).cast(pa.duration("ns"))
-    if not pa.types.is_temporal(cells.type):
-        return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    values = cells.to_numpy(zero_copy_only=False)
-    return (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
 
 
 def _plain(value: Any) -> Any:

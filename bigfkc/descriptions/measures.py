@@ -9,7 +9,7 @@ import numpy as np
 
 from bigfkc.descriptions.wording import as_cell
 from bigfkc.engine.reading import BlockRange
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.scan import Scan, Summing
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.retry import retried
 from bigfkc.values import Array
@@ -74,27 +74,22 @@ def values_at(scan: Scan, rows: Array) -> Any:
     return values
 
 
-def missing_counts(scan: Scan) -> Array:
-    """How many of all the rows lack each feature."""
-    none = np.zeros(scan.source.layout.n_features, np.int64)
-    return scan.fold(
-        "counting missing values",
-        none,
-        work=_count_missing,
-        shared=lambda _: None,
-        absorb=lambda total, parts: total + sum(parts),
-        width=scan.wave_tasks(none.nbytes),
-        resumable=False,
-    )
+class CountingMissing(Summing):
+    """Count the rows that lack each feature."""
 
+    phase = "counting missing values"
+    resumable = False
 
-def _count_missing(_: None, block_range: BlockRange) -> Array:
-    counts = np.zeros(block_range.sources[0].layout.n_features, np.int64)
-    for index, source in zip(block_range.indices, block_range.sources, strict=True):
-        check_stopped()
-        values = retried(source.read)(block_range.blocks[index]).values
-        if isinstance(values, np.ndarray):
-            counts += len(values) - np.isfinite(values).sum(axis=0)
-        else:
-            counts += np.bincount(values.indices[~np.isfinite(values.data)], minlength=len(counts))
-    return counts
+    def map(self, block_range: BlockRange) -> Array:
+        counts = np.zeros(block_range.sources[0].layout.n_features, np.int64)
+        for index, source in zip(block_range.indices, block_range.sources, strict=True):
+            check_stopped()
+            values = retried(source.read)(block_range.blocks[index]).values
+            if isinstance(values, np.ndarray):
+                counts += len(values) - np.isfinite(values).sum(axis=0)
+            else:
+                counts += np.bincount(values.indices[~np.isfinite(values.data)], minlength=len(counts))
+        return counts
+
+    def part_bytes(self, scan: Scan) -> int:
+        return 8 * scan.source.layout.n_features

@@ -1,32 +1,33 @@
 """A pass over the result's own arrays that counts the clusters and picks their examples and their sample."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from bigfkc.descriptions.levels import Levels
-from bigfkc.descriptions.smallest import Smallest, uniform_draws
-from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.engine.reading import BlockRange, Usable
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.sampling import uniform_draws
+from bigfkc.engine.scan import Pass, Scan
 from bigfkc.metrics.statistics import HISTOGRAM_BINS
 from bigfkc.model import Answer
+from bigfkc.numerics.bottom_k import BottomK
 from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.formats.arrays.stored import StoredArray
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
 KINDS = ("typical", "borderline", "outlying")
 EXAMPLES = 5
-ENTRY_BYTES = 20  # of a picked row in a `Smallest`
+ENTRY_BYTES = 20  # of a picked row in a `BottomK`
 _CANDIDATES, _FEWEST_CANDIDATES, _LEVEL_CANDIDATES = 60, 10, 6000  # for typical rows: in a cluster; in all
 _TILE_VALUES = 2**19
 _STEPS = 2**20  # certainties are summed as whole numbers of these, so that no grouping rounds differently
+_DRAW_KEY = 1
 _SAMPLE = (0, "sample")
 
 Purpose = tuple[int, str]  # a level and a kind of example
@@ -38,7 +39,7 @@ class Picks:
     """Merges in any grouping. The rows kept as "typical" are candidates, drawn by their firmness."""
 
     sizes: Array  # of the finest partition's clusters
-    kept: dict[Purpose, Smallest] = field(default_factory=dict)
+    kept: dict[Purpose, BottomK] = field(default_factory=dict)
     # By level, where memberships are known: their sum in each cluster, and their histogram.
     sums: dict[int, Array] = field(default_factory=dict)
     histograms: dict[int, Array] = field(default_factory=dict)
@@ -58,7 +59,7 @@ class Picks:
         )
 
     @property
-    def sample(self) -> Smallest:
+    def sample(self) -> BottomK:
         return self.kept[_SAMPLE]
 
     @property
@@ -71,20 +72,24 @@ class Picks:
         """The rows that typical ones are chosen from, and how firmly each belongs, from 0 to 1."""
         own = self.kept[level, "typical"]
         rows, keys = own.rows[span := own.span(cluster)], own.keys[span]
-        return rows, (_waits(uniform_draws(rows)) / keys).round(6)
+        return rows, (_waits(uniform_draws(rows, _DRAW_KEY)) / keys).round(6)
 
     def certainty(self, level: int, cluster: int, size: int) -> float | None:
         return round(float(self.sums[level][cluster]) / _STEPS / size, 4) if self.sums and size else None
 
 
 @dataclass(frozen=True, eq=False)
-class Picker:
-    """Sent to the workers. `evaluate` stands in for memberships or outlier scores that were not stored."""
+class Picker(Pass[Picks, Picks]):
+    """The pass. `evaluate` stands in for memberships or outlier scores that were not stored."""
 
-    arrays: dict[str, StoredArray]
+    phase = "picking rows"
+    resumable = False
+
+    result: ResultReader
     levels: Levels
     sampled: int  # rows of each cluster
     evaluate: Evaluate | None = None  # if given, the scan is of the clustered rows
+    bounds: dict[Purpose, Array] = field(default_factory=dict)  # no row with a higher key can be kept
 
     @property
     def most_examples(self) -> int:
@@ -94,39 +99,50 @@ class Picker:
     def most_rows(self) -> int:
         return self.sampled * self.levels.finest + self.most_examples
 
-    def picks(self, scan: Scan) -> Picks:
-        widest = max(self.levels.n_own, self.levels.finest)
-        return scan.fold(
-            "picking rows",
-            self.no_picks(),
-            work=_pick,
-            shared=lambda picks: (self, {purpose: own.bounds(widest) for purpose, own in picks.kept.items()}),
-            absorb=Picks.merge,
-            width=scan.wave_tasks(ENTRY_BYTES * self.most_rows),
-            resumable=False,
-        )
-
-    def no_picks(self) -> Picks:
+    def start(self) -> Picks:
         purposes = [_SAMPLE, *((level, kind) for level in self.levels.tables for kind in KINDS)]
-        kept = {purpose: Smallest(self._most(purpose)) for purpose in purposes}
+        kept = {purpose: BottomK(self._quotas(purpose)) for purpose in purposes}
         return Picks(np.zeros(self.levels.finest, np.int64), kept)
 
-    def block(self, box: Box, source: Source, bounds: dict[Purpose, Array]) -> Picks:
+    def for_workers(self, state: Picks) -> Self:
+        return replace(self, bounds={purpose: sample.bounds for purpose, sample in state.kept.items()})
+
+    def map(self, block_range: BlockRange) -> Picks:
+        picks, bounds = self.start(), self.bounds
+        for index, source in zip(block_range.indices, block_range.sources, strict=True):
+            check_stopped()
+            picks = picks.merge([self._pick_from_block(block_range.blocks[index], source, bounds)])
+            bounds = {purpose: np.minimum(bounds[purpose], picks.kept[purpose].bounds) for purpose in bounds}
+        return picks
+
+    def combine(self, state: Picks, parts: list[Picks]) -> Picks:
+        return state.merge(parts)
+
+    def part_bytes(self, scan: Scan) -> int:
+        return ENTRY_BYTES * self.most_rows
+
+    def _quotas(self, purpose: Purpose) -> Array:
+        n_clusters = self.levels.finest if purpose == _SAMPLE else self.levels.width(purpose[0])
+        return np.full(n_clusters, self._most(purpose))
+
+    def _pick_from_block(self, box: Box, source: Source, bounds: dict[Purpose, Array]) -> Picks:
         levels = self.levels
-        clusters = levels.clusters(read_rows(self.arrays[levels.array], box))
+        clusters = levels.clusters(self.result.read_array(levels.array, box))
         usable = np.flatnonzero(clusters >= 0)
-        clusters, rows = clusters[usable], box.row_numbers(self.arrays["labels"].shape)[usable]
-        found, draws = Picks(np.bincount(clusters, minlength=levels.finest)), uniform_draws(rows)
+        clusters, rows = clusters[usable], box.row_numbers(self.result.labels.shape)[usable]
+        found, draws = Picks(np.bincount(clusters, minlength=levels.finest)), uniform_draws(rows, _DRAW_KEY)
         if not len(usable):
             return found
 
         def keep(purpose: Purpose, labels: Array, keys: Array) -> None:
             may = keys <= bounds[purpose][labels]
-            found.kept[purpose] = Smallest.of(self._most(purpose), labels[may], keys[may], rows[may])
+            found.kept[purpose] = BottomK.from_rows(self._quotas(purpose), labels[may], keys[may], rows[may])
 
         keep(_SAMPLE, clusters, draws)
         certainties, remoteness = self._outputs(box, usable, clusters, source)
-        scores = remoteness if remoteness is not None and "outlier_scores" in self.arrays else np.zeros(1)
+        scores = (
+            remoteness if remoteness is not None and "outlier_scores" in self.result.arrays else np.zeros(1)
+        )
         ties = 1e-12 * draws  # many rows may be equally sure, and the first of a file are not a fair choice
         waits = _waits(draws) / (1 - 0.5 * scores**2)
         for level in levels.tables:
@@ -157,7 +173,7 @@ class Picker:
         """The usable rows' certainties by level, and how far out they lie, as far as either is known."""
         levels, whole = self.levels, slice(None) if len(usable) == box.size else usable
         u, owners, scores = (
-            read_rows(self.arrays[name], box)[whole] if name in self.arrays else None
+            self.result.read_array(name, box)[whole] if name in self.result.arrays else None
             for name in ("memberships", "membership_clusters", "outlier_scores")
         )
         if self.evaluate is None:
@@ -181,14 +197,4 @@ class Picker:
 
 def _waits(draws: Array) -> Array:
     """Exponential draws. The rows whose waits over their weights are least are a weighted sample."""
-    return 1e-300 - np.log1p(-draws)
-
-
-def _pick(shared: tuple[Picker, dict[Purpose, Array]], block_range: BlockRange) -> Picks:
-    picker, bounds = shared
-    picks = picker.no_picks()
-    for index, source in zip(block_range.indices, block_range.sources, strict=True):
-        check_stopped()
-        picks = picks.merge([picker.block(block_range.blocks[index], source, bounds)])
-        bounds = {p: np.minimum(own, picks.kept[p].bounds(len(own))) for p, own in bounds.items()}
-    return picks
+    return 1e-300 - np.log(draws)

@@ -12,13 +12,14 @@ from bigfkc.engine.preparation.normalise import scaled_counts
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs.origin import selection_of
 from bigfkc.jobs.result import Result
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.formats.columns import positions
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
-    from bigfkc.storage.named_columns import NamedColumns
+    from bigfkc.storage.columns import NamedColumns
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class Subjects:
     arrays: list[NamedArray] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     offered: "NamedColumns | None" = None
-    decimal: str | None = None  # the mark that the clustered numbers were read with
+    conventions: Conventions = field(default_factory=Conventions)  # under which the features were read
 
 
 def clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
@@ -92,7 +93,7 @@ def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[st
     categories = [name for name, kind in kinds if kind == "category"]
     if not using and not categories:
         return Subjects([clustered])
-    from bigfkc.storage.named_columns import named_columns
+    from bigfkc.storage.columns import named_columns
 
     levels = [*categories, *filter(None, [result.options.get("batch")])]
     offered = named_columns(data, like.layout.grid, result.labels.metadata.dimension_names, levels)
@@ -113,7 +114,7 @@ def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[st
             features.append(name)
     if features:
         arrays.append(_features(result, data, features, offered.names))
-    return Subjects(arrays, list(dict.fromkeys(columns)), offered, like.layout.conventions.decimal)
+    return Subjects(arrays, list(dict.fromkeys(columns)), offered, like.layout.conventions)
 
 
 def _features(result: Result, data: Any, names: list[str], columns: list[str]) -> NamedArray:

@@ -11,11 +11,10 @@ import numpy as np
 
 from bigfkc.descriptions.evidence import Evidence, Sample
 from bigfkc.descriptions.levels import Levels
-from bigfkc.descriptions.measures import Measures, missing_counts, values_at
+from bigfkc.descriptions.measures import CountingMissing, Measures, values_at
 from bigfkc.descriptions.needs import MAP_POINTS, describing_memory, reading_blocks
 from bigfkc.descriptions.picking import Picker, Picks
 from bigfkc.descriptions.stand_in import decoded, stored_sample
-from bigfkc.descriptions.stored_clusters import StoredClusters
 from bigfkc.descriptions.subjects import NamedArray, Subjects, clustered_array, named_array, subjects_of
 from bigfkc.descriptions.wording import features_name, numbered
 from bigfkc.engine.fitted import Fitted
@@ -33,12 +32,12 @@ from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.runtime.progress import Progress, log
 from bigfkc.runtime.schedulers import Resources
-from bigfkc.storage.aligned import aligned
 from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult
+from bigfkc.storage.dataset import with_genes_of_model
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.location import locate
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
@@ -52,7 +51,7 @@ OWN_MAP = "obsm/X_umap"
 @dataclass(frozen=True, eq=False)
 class Survey:
     evidence: Evidence
-    stored: StoredResult
+    stored: ResultReader
     features: Measures | None = None  # the clustered ones at the sample's rows, where they were needed
     own_map: Measures | None = None
     mapped: Array = field(default_factory=lambda: np.arange(0))  # positions in the sample, for a page's map
@@ -71,17 +70,16 @@ def survey(
     *,
     for_page: bool = False,
 ) -> Survey:
-    layers = ["label", "memberships", *(own for own, array in ARRAY_OF.items() if array in result.arrays)]
-    stored = StoredResult.at(result.store.location, layers)  # which refuses any that has lost chunks
-    scanning = partial(_scanning, result, stored, levels, options, progress)
+    stored = ResultReader.open(result.store.location)
+    scanning = partial(_scanning, result, stored, options, progress)
     try:
         data, source = clustered_input(result, given, "--using" if using else "a description")
     except InputError as fault:
         if using or given is not None:
             raise
-        picker = Picker(stored.arrays, levels, 1)
+        picker = Picker(stored, levels, 1)
         with scanning(describing_memory(result, picker, None, [], Subjects(), for_page=True)) as scan:
-            return _without_input(result, stored, levels, picker.picks(scan), fault)
+            return _without_input(result, stored, levels, scan.run(picker), fault)
     if embedding := result.report.get("embedding"):
         source = open_source(result.store.location, Selection(array=EMBEDDING.name))
         using = using or [embedding["column"]]
@@ -91,7 +89,7 @@ def survey(
     arrays = list(dict.fromkeys([*subjects.arrays, *[clustered] * for_page, *filter(None, [own_map])]))
     width = sum(array.row_values for array in arrays) + len(subjects.columns)
     sampled = max(FEWEST_SAMPLED, min(SAMPLE_ROWS, SAMPLE_VALUES // width) // levels.finest)
-    picker = Picker(stored.arrays, levels, sampled)
+    picker = Picker(stored, levels, sampled)
     evaluates = not {"memberships", "outlier_scores"} <= set(stored.arrays)
     if (fitted := model_at_hand(result) if evaluates or for_page else None) and evaluates:
         picker = replace(picker, evaluate=partial(_evaluate, fitted))
@@ -100,7 +98,7 @@ def survey(
         fitted, modelled = _as_modelled(result, fitted, data, source, scan) if fitted else (None, source)
         picker = replace(picker, evaluate=partial(_evaluate, fitted) if fitted and evaluates else None)
         with _scan_of(modelled if picker.evaluate else scan.source, scan.blocks, scan) as over:
-            picks = picker.picks(over)
+            picks = over.run(picker)
         sample, mapped = _sample(picks), _mapped(picks) if for_page else np.arange(0)
         measured = np.union1d(sample.rows, picks.example_rows)
         measures: dict[NamedArray | None, Measures] = {}
@@ -109,9 +107,11 @@ def survey(
             with _scan_of(array.source, reading_blocks(array.source), scan) as over:
                 measures[array] = array.measures(measured, values_at(over, measured))
                 if for_page and array is clustered and result.report["rows_skipped"]:
-                    counts = zip(array.names, missing_counts(over).tolist(), strict=True)
+                    counts = zip(array.names, over.run(CountingMissing()).tolist(), strict=True)
                     missing = {name: count for name, count in counts if count}
-        columns = _columns(subjects, scan, measured, np.union1d(picks.example_rows, sample.rows[mapped]))
+        columns = _columns(
+            subjects, scan, levels, measured, np.union1d(picks.example_rows, sample.rows[mapped])
+        )
         points = None
         if for_page and fitted and modelled is not source and len(mapped):
             with _scan_of(modelled, reading_blocks(modelled), scan) as over:
@@ -133,7 +133,7 @@ def _as_modelled(
         and source.layout.feature_names not in (None, names)
         and not result.options["columns"]
     ):
-        source = aligned(source, names, counts.genes)
+        source = with_genes_of_model(source, names, counts.genes)
     if batch := result.options.get("batch"):
         source = source.described(keeps_missing=fitted.imputes, as_counts=bool(counts))
         source = with_batches(data, source, selection_of(result), batch)
@@ -144,7 +144,7 @@ def _as_modelled(
 
 
 def _without_input(
-    result: Result, stored: StoredResult, levels: Levels, picks: Picks, cause: InputError
+    result: Result, stored: ResultReader, levels: Levels, picks: Picks, cause: InputError
 ) -> Survey:
     """Sizes and examples are still the result's, and the traits are those of the points in its model."""
     if (fitted := model_at_hand(result)) is None:
@@ -168,17 +168,15 @@ def _without_input(
 @contextmanager
 def _scanning(
     result: Result,
-    stored: StoredResult,
-    levels: Levels,
+    stored: ResultReader,
     options: ResourceOptions,
     progress: Progress,
     needs: MemoryEstimate,
 ) -> Iterator[Scan]:
     """A scan of the result's own clusters, on as many workers as the budget admits."""
-    source = StoredClusters(stored.arrays[levels.array], levels)
     with Resources.of(options, needs).executor() as executor:
-        executor.require_visible(result.path, source.check_visible)
-        yield Scan(source, stored.blocks, executor, progress=progress)
+        executor.require_visible(result.path, stored.check_visible)
+        yield Scan(stored, stored.blocks, executor, progress=progress)
 
 
 @contextmanager
@@ -199,20 +197,19 @@ def _evaluate(fitted: Fitted, rows: Usable) -> Answer:
 
 
 def _sample(picks: Picks) -> Sample:
-    clusters = picks.sample.clusters
+    clusters = picks.sample.groups
     return Sample(picks.sample.rows, clusters, picks.sizes[clusters] / np.bincount(clusters)[clusters])
 
 
 def _mapped(picks: Picks) -> Array:
     """The best points for a map first. Clusters get them by the root of their size, so small ones show."""
     sample = picks.sample
-    return np.argsort(sample.ranks / np.sqrt(picks.sizes[sample.clusters]), kind="stable")[:MAP_POINTS]
+    return np.argsort(sample.ranks / np.sqrt(picks.sizes[sample.groups]), kind="stable")[:MAP_POINTS]
 
 
-def _columns(subjects: Subjects, scan: Scan, measured: Array, shown: Array) -> list["Column"]:
+def _columns(subjects: Subjects, scan: Scan, levels: Levels, measured: Array, shown: Array) -> list["Column"]:
     if not subjects.columns or subjects.offered is None:
         return []
     from bigfkc.descriptions.columns import read_columns
 
-    assert isinstance(scan.source, StoredClusters)
-    return read_columns(subjects, scan, scan.source.levels.finest, measured, shown)
+    return read_columns(subjects, scan, levels, measured, shown)

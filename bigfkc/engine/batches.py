@@ -32,7 +32,7 @@ def with_offsets(scan: Scan, chain: Preparation, reference: Coreset | None, seed
         evenly = _Evenly(new / batches.sizes)
         draw = Draw(size, Draw.key_for(seed, "batches"), Preparation(chain.steps[:at]), evenly)
         try:
-            found = draw_candidates(scan, draw, "sampling batches")[0]
+            found = draw_candidates(scan, draw, "sampling batches")
         except TooFewRowsError:
             return step
         if not len(found.numbers):  # the new batches' rows are all left out

@@ -9,7 +9,7 @@ from bigfkc.cluster_tree import ClusterTree
 from bigfkc.engine.edited_tree import regrouped
 from bigfkc.model import LEAVES, Answer, Model, Output, Trust
 from bigfkc.numerics.lanes import in_place
-from bigfkc.values import Array
+from bigfkc.values import Array, Value
 
 _JUST_UNDER = np.float32(1 - 1e-6)
 
@@ -46,27 +46,23 @@ def leaves_in(answer: Answer, labels: Array, tree: ClusterTree) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Edited(Model, name="edited"):
-    """One round of edits. It needs only the inner model's answer for a row, which a result has stored.
+class Edit(Value, name="edit"):
+    """One round of merges, splits and drops. It needs only a row's earlier answer, which a result has stored.
 
     A row's cluster follows from its earlier cluster or leaf, so an edit moves no row that it does not name.
     """
 
-    inner: Model
     size: int  # of the numbering, in which a freed number stays as an empty cluster
-    targets: Array  # the number of each inner cluster, or of its first part; -1 if it is dropped
-    leaf_targets: Array | None  # of each leaf of the inner tree
-
-    @property
-    def n_clusters(self) -> int:
-        return self.size
+    targets: Array  # the new number of each earlier cluster, or of its first part; -1 if it is dropped
+    leaf_clusters: Array | None  # the earlier cluster of each leaf; None if the model has no tree
+    leaf_targets: Array | None  # the new number of each leaf
 
     @cached_property
     def changes(self) -> dict[int, Array]:
-        """For each inner cluster that does not keep its number, those that it goes to; none if dropped."""
-        parts = {j: [target] * (target >= 0) for j, target in enumerate(self.targets.tolist())}
-        if self.leaf_targets is not None and (tree := self.inner.tree):
-            pairs = np.unique(np.c_[tree.labels, self.leaf_targets], axis=0)
+        """For each earlier cluster that does not keep its number, those that it goes to; none if dropped."""
+        parts = {j: [target] if target >= 0 else [] for j, target in enumerate(self.targets.tolist())}
+        if self.leaf_clusters is not None and self.leaf_targets is not None:
+            pairs = np.unique(np.c_[self.leaf_clusters, self.leaf_targets], axis=0)
             for j, part in pairs[pairs[:, 1] != self.targets[pairs[:, 0]]].tolist():
                 parts[j].append(part)
         return {j: np.array(own, np.int64) for j, own in parts.items() if own != [j]}
@@ -76,73 +72,25 @@ class Edited(Model, name="edited"):
         """Which numbers are clusters, and have not been freed."""
         return self.gathered(np.ones((1, len(self.targets))), np.maximum, 0)[0] > 0
 
-    def sq_distances(self, rows: Array) -> Array:
-        return self._sq_distances(self.inner.sq_distances(rows))
-
-    def evaluate(self, rows: Array) -> tuple[Array, Array]:
-        answer = self.answer(rows)
-        return answer.sq_distances, answer.memberships
-
-    @property
-    def outputs(self) -> tuple[Output, ...]:
-        return self.inner.outputs
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.inner.is_sparse
-
-    @property
-    def table_bytes(self) -> int:
-        return self.inner.table_bytes
-
-    @property
-    def centre_points(self) -> Array | None:
-        return None if (own := self.inner.centre_points) is None else self.carried(own)
-
-    def answer(self, rows: Array) -> Answer:
-        return self._edited(self.inner.answer(rows))
-
-    def shortlisted(self, rows: Array, count: int) -> Answer:
-        return self._edited(self.inner.shortlisted(rows, count)) if self.is_sparse else self.answer(rows)
-
-    def _edited(self, said: Answer) -> Answer:
-        labels = labels_in(said)
-        if (tree := self.inner.tree) and LEAVES.name in said.outputs:
-            said = replace(said, outputs=said.outputs | {LEAVES.name: leaves_in(said, labels, tree)})
-        return self.applied(said, labels)
-
-    def applied(self, said: Answer, before: Array) -> Answer:
-        """From the inner model's answer and its labels. Any leaves lie in their rows' clusters."""
-        outputs, labels = dict(said.outputs), np.append(self.targets, -1)[before]
+    def apply(self, answer: Answer, before: Array, declared: tuple[Output, ...]) -> "_EditedAnswer":
+        """Edit an answer whose rows had the labels `before`. Any leaves must lie in their rows' clusters."""
+        outputs, labels = dict(answer.outputs), np.append(self.targets, -1)[before]
         if self.leaf_targets is not None and LEAVES.name in outputs:
             labels = np.append(self.leaf_targets, -1)[outputs[LEAVES.name]]
             renumbered = np.cumsum(self.leaf_targets >= 0) - 1
             outputs[LEAVES.name] = np.where(labels < 0, -1, renumbered[outputs[LEAVES.name]])
-        for name in outputs.keys() & {output.name for output in self.outputs if output.per_cluster}:
+        for name in outputs.keys() & {output.name for output in declared if output.per_cluster}:
             outputs[name] = self.gathered(outputs[name], np.maximum, 0)
-        if said.listed is not None:
-            listed, u = self._relisted(said.listed, said.memberships[:, :-1], before, labels)
-            return _EditedAnswer(
-                said.sq_distances, u, outputs, said.distance_from_data, listed, labels=labels
-            )
-        d2, u = self._sq_distances(said.sq_distances), self._memberships(said.memberships, before, labels)
-        return _EditedAnswer(d2, u, outputs, said.distance_from_data, labels=labels)
-
-    def layout(self, rows: Array) -> Array | None:
-        return self.inner.layout(rows)
-
-    @cached_property
-    def tree(self) -> ClusterTree | None:
-        tree = self.inner.tree
-        return None if tree is None or self.leaf_targets is None else regrouped(tree, self.leaf_targets)
-
-    @property
-    def trust(self) -> Trust | None:
-        trust = self.inner.trust
-        return trust and replace(trust, stability=self.carried(trust.stability))
+        if answer.listed is None:
+            d2, listed = self.sq_distances(answer.sq_distances), None
+            u = self._memberships(answer.memberships, before, labels)
+        else:
+            d2 = answer.sq_distances
+            listed, u = self._relisted(answer.listed, answer.memberships[:, :-1], before, labels)
+        return _EditedAnswer(d2, u, outputs, answer.distance_from_data, listed, labels=labels)
 
     def carried(self, figures: Array) -> Array:
-        """A figure, or a row of them, for each inner cluster: NaN where an edit has changed the cluster."""
+        """Renumber a figure, or a row of them, for each earlier cluster. A changed cluster gets NaN."""
         alone = np.bincount(self.targets + 1)[self.targets + 1] == 1
         whole = [j for j in np.flatnonzero(alone).tolist() if len(self.changes.get(j, [j])) == 1]
         carried = np.full((self.size, *figures.shape[1:]), np.nan)
@@ -150,7 +98,7 @@ class Edited(Model, name="edited"):
         return carried
 
     def gathered(self, table: Array, join: np.ufunc, empty: float) -> Array:
-        """From a column for each inner cluster: those of merged clusters are joined, and parts get a copy."""
+        """Renumber a table's columns. Those of merged clusters are joined, and parts get a copy."""
         out = np.full((len(table), self.size), empty, table.dtype)
         out[:, : table.shape[1]] = table
         out[:, list(self.changes)] = empty
@@ -158,7 +106,7 @@ class Edited(Model, name="edited"):
             out[:, parts] = join(out[:, parts], table[:, j, None])
         return out
 
-    def _sq_distances(self, d2: Array) -> Array:
+    def sq_distances(self, d2: Array) -> Array:
         """To the nearest of what a cluster holds. A freed number is as far as the farthest."""
         nearest = np.empty((len(d2), self.size), d2.dtype)
         _nearest_parts(np.ascontiguousarray(d2), *self._moves, nearest)
@@ -166,7 +114,7 @@ class Edited(Model, name="edited"):
 
     @cached_property
     def _moves(self) -> tuple[Array, Array]:
-        """The inner clusters that change and the numbers that they go to, in pairs. -1 stands for none."""
+        """The earlier clusters that change and the numbers that they go to, in pairs. -1 stands for none."""
         pairs = [(j, part) for j, parts in self.changes.items() for part in parts.tolist() or [-1]]
         sources, targets = np.array(pairs, np.intp).reshape(-1, 2).T
         return sources.copy(), targets.copy()
@@ -199,6 +147,90 @@ class Edited(Model, name="edited"):
         own = np.where(labels < 0, -1, (holds & (new == labels[:, None])).argmax(axis=1))
         shared = _shared_out(out, own, (u * (new < 0)).sum(axis=1), np.arange(places + 1) < places)
         return np.where(holds, new, listed).astype(np.int32), shared
+
+
+@dataclass(frozen=True, eq=False)
+class Edited(Model, name="edited-model"):
+    """A model, and the edits that are applied to its answers in turn."""
+
+    inner: Model  # never an edited one
+    edits: tuple[Edit, ...]
+
+    @classmethod
+    def after(cls, model: Model, size: int, targets: Array, leaf_targets: Array | None) -> "Edited":
+        """Return the model, which may be edited already, with one more edit."""
+        edit = Edit(size, targets, model.tree.labels if model.tree else None, leaf_targets)
+        if isinstance(model, Edited):
+            return replace(model, edits=(*model.edits, edit))
+        return cls(model, (edit,), m=model.m, notes=model.notes)
+
+    @property
+    def n_clusters(self) -> int:
+        return self.edits[-1].size
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return self.inner.outputs
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.inner.is_sparse
+
+    @property
+    def table_bytes(self) -> int:
+        return self.inner.table_bytes
+
+    @property
+    def centre_points(self) -> Array | None:
+        return None if (own := self.inner.centre_points) is None else self.carried(own)
+
+    @cached_property
+    def tree(self) -> ClusterTree | None:
+        tree = self.inner.tree
+        for edit in self.edits:
+            tree = None if tree is None or edit.leaf_targets is None else regrouped(tree, edit.leaf_targets)
+        return tree
+
+    @property
+    def trust(self) -> Trust | None:
+        trust = self.inner.trust
+        return trust and replace(trust, stability=self.carried(trust.stability))
+
+    def sq_distances(self, rows: Array) -> Array:
+        d2 = self.inner.sq_distances(rows)
+        for edit in self.edits:
+            d2 = edit.sq_distances(d2)
+        return d2
+
+    def evaluate(self, rows: Array) -> tuple[Array, Array]:
+        answer = self.answer(rows)
+        return answer.sq_distances, answer.memberships
+
+    def answer(self, rows: Array) -> Answer:
+        return self._apply_edits(self.inner.answer(rows))
+
+    def shortlisted(self, rows: Array, count: int) -> Answer:
+        if not self.is_sparse:
+            return self.answer(rows)
+        return self._apply_edits(self.inner.shortlisted(rows, count))
+
+    def layout(self, rows: Array) -> Array | None:
+        return self.inner.layout(rows)
+
+    def carried(self, figures: Array) -> Array:
+        """Renumber figures of the inner clusters, with NaN where an edit has changed a cluster."""
+        for edit in self.edits:
+            figures = edit.carried(figures)
+        return figures
+
+    def _apply_edits(self, answer: Answer) -> Answer:
+        labels, tree = labels_in(answer), self.inner.tree
+        if tree and LEAVES.name in answer.outputs:
+            answer = replace(answer, outputs=answer.outputs | {LEAVES.name: leaves_in(answer, labels, tree)})
+        for edit in self.edits:
+            answer = edit.apply(answer, labels, self.outputs)
+            labels = answer.labels
+        return answer
 
 
 def _shared_out(u: Array, own: Array, lost: Array, live: Array) -> Array:

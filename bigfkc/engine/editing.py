@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bigfkc.engine.drift.reference import labels_of, tiles_of
-from bigfkc.engine.edited import Edited, labels_in, leaves_in
+from bigfkc.engine.edited import Edit, Edited, labels_in, leaves_in
 from bigfkc.engine.edited_tree import parts_of
 from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import InputError
@@ -46,7 +46,7 @@ def edited(old: Fitted, edits: EditOptions) -> Fitted:
             raise InputError(f"{count} clusters would be named {name!r}. Merge them, or name them apart.")
     model = old.model
     if edits.merge or edits.split or edits.drop:
-        model = Edited(model, len(names), targets, leaf_targets, m=model.m, notes=model.notes)  # type: ignore[arg-type]
+        model = Edited.after(model, len(names), targets, leaf_targets)  # type: ignore[arg-type]
     return replace(old, model=model, given_names=tuple(names))
 
 
@@ -92,16 +92,23 @@ def with_edits_of(old: Model, unedited: Model, points: Array) -> Model:
     """
     if not isinstance(old, Edited):
         return unedited
-    inner = with_edits_of(old.inner, unedited, points)
-    added = np.arange(inner.n_clusters - old.inner.n_clusters, dtype=np.int32)
-    targets, tree = np.r_[old.targets, old.size + added], inner.tree
+    model = unedited
+    for count, edit in enumerate(old.edits, 1):
+        model = _repeat_edit(edit, replace(old, edits=old.edits[:count]), model, points)
+    return model
+
+
+def _repeat_edit(edit: Edit, old: Model, model: Model, points: Array) -> Model:
+    """Apply to `model` the edit that was the last one of `old`."""
+    added = np.arange(model.n_clusters - len(edit.targets), dtype=np.int32)
+    targets, tree = np.r_[edit.targets, edit.size + added], model.tree
     leaf_targets = None if tree is None else targets[tree.labels]
-    splits = {cluster: parts for cluster, parts in old.changes.items() if len(parts) > 1}
-    if splits and tree and leaf_targets is not None and old.leaf_targets is not None:
-        answers = (inner.answer(points[span]) for span in tiles_of(points, inner.n_clusters))
+    splits = {cluster: parts for cluster, parts in edit.changes.items() if len(parts) > 1}
+    if splits and tree and leaf_targets is not None and edit.leaf_targets is not None:
+        answers = (model.answer(points[span]) for span in tiles_of(points, model.n_clusters))
         leaves = np.concatenate([leaves_in(answer, labels_in(answer), tree) for answer in answers])
         # A leaf's own earlier part is worth half a vote, which settles one that holds no point.
-        earlier, before = np.arange(min(tree.n_leaves, len(old.leaf_targets))), labels_of(old, points)
+        earlier, before = np.arange(min(tree.n_leaves, len(edit.leaf_targets))), labels_of(old, points)
         for cluster, parts in splits.items():
             votes = np.array(
                 [
@@ -110,6 +117,6 @@ def with_edits_of(old: Model, unedited: Model, points: Array) -> Model:
                 ],
                 float,
             )
-            votes[:, earlier] += 0.5 * (old.leaf_targets[earlier] == parts[:, None])
+            votes[:, earlier] += 0.5 * (edit.leaf_targets[earlier] == parts[:, None])
             leaf_targets[tree.labels == cluster] = parts[votes.argmax(axis=0)[tree.labels == cluster]]
-    return Edited(inner, old.size + len(added), targets, leaf_targets, m=inner.m, notes=inner.notes)
+    return Edited.after(model, edit.size + len(added), targets, leaf_targets)

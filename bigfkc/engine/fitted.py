@@ -164,16 +164,14 @@ class Fitted(Value, name="fitted"):
 
     @property
     def unedited(self) -> "Fitted":
-        return (
-            replace(self, model=self.model.inner, given_names=()).unedited
-            if isinstance(self.model, Edited)
-            else self
-        )
+        if isinstance(self.model, Edited):
+            return replace(self, model=self.model.inner, given_names=())
+        return self
 
     @property
     def freed(self) -> list[int]:
         """The numbers that edits have left empty."""
-        return np.flatnonzero(~self.model.live).tolist() if isinstance(self.model, Edited) else []
+        return np.flatnonzero(~self.model.edits[-1].live).tolist() if isinstance(self.model, Edited) else []
 
     @property
     def core_model(self) -> Model:

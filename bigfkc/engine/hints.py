@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.quotas import Lowest, equal_shares
 from bigfkc.engine.sampling import Draw, uniform_draws
 from bigfkc.errors import InputError
+from bigfkc.numerics.bottom_k import BottomK, equal_shares
 from bigfkc.numerics.components import components
 from bigfkc.options import Options, flag
 from bigfkc.protocol import Hints
@@ -63,11 +63,10 @@ def _shown(known: KnownLabels, plan: Plan, n_features: int) -> Array:
     """Pairs of a row and its label, equally many of each class. A row's draw depends on its number alone."""
     room = min(int(np.clip(plan.sample_size, _FEWEST_SHOWN, _MOST_SHOWN)), _MOST_SHOWN_VALUES // n_features)
     room = max(room, _SHOWN_OF_A_CLASS * int(np.count_nonzero(known.counts)))
-    drawn, key = Lowest(equal_shares(known.counts, room)), Draw.key_for(plan.seed, "known labels")
-    for numbers, labels in known.rows():
-        drawn.add(numbers, labels, uniform_draws(numbers, key))
-    numbers, labels, _ = drawn.chosen()
-    return np.c_[numbers, labels][np.argsort(numbers)]
+    key = Draw.key_for(plan.seed, "known labels")
+    blocks = ((labels, uniform_draws(rows, key), rows) for rows, labels in known.rows())
+    drawn = BottomK.from_blocks(equal_shares(known.counts, room), blocks)
+    return np.c_[drawn.rows, drawn.groups][np.argsort(drawn.rows)]
 
 
 def _require_room(known: KnownLabels, n_clusters: int, option: str) -> None:

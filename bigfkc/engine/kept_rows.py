@@ -14,6 +14,7 @@ import numpy as np
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import uniform_draws
+from bigfkc.numerics.bottom_k import ranks_in_groups
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
@@ -133,7 +134,7 @@ class Keeper:
         """
         order = np.lexsort((keys, strata))
         ranks = np.empty(len(keys))
-        ranks[order] = np.arange(len(keys)) - np.searchsorted(strata[order], strata[order])
+        ranks[order] = ranks_in_groups(strata[order])
         ranks += strata / len(self.limits)  # no two claims are equal
         claims = np.minimum(ranks / self.quota, keys / self.uniform_limit)
         return np.sort(np.argsort(claims)[: min(self.size, np.sum(claims < 1))])

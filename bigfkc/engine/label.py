@@ -17,7 +17,7 @@ from bigfkc.engine.plan import point_bytes, tile_rows
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.preparation.embed import Embed
 from bigfkc.engine.reading import BlockRange, Usable
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.scan import Pass, Scan, Summing
 from bigfkc.errors import InputError, listing
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Answer, Model, Output
@@ -207,30 +207,25 @@ def label_into(
     scan: Scan, labeller: Labeller, arrays: RowArrays | None, keeper: Keeper | None = None
 ) -> Labelled:
     """Write every block that is not already there and whole, and keep the rows that the keeper asks for."""
-    empty = Labelled(labeller.no_statistics(), kept=keeper.nothing() if keeper else None)
-    marker = empty.statistics.feature_sums.nbytes + 2 * empty.statistics.typical_keys.nbytes
+    marker = _marker_bytes(labeller)
     shared_rows = _MARKED * marker // labeller.row_bytes
     shares_markers = marker > _SMALL_MARKER and shared_rows > scan.blocks.rows
     if shares_markers:
         scan = scan.with_tasks_of(shared_rows)
-    sampled = labeller.watch.part_bytes(scan) if labeller.watch else 0
-    if keeper:
-        sampled += keeper.size * point_bytes(scan.source.layout) * scan.span // len(scan.blocks)
-    how = _LabelPass(labeller, arrays, shares_markers, keeper, scan.checkpoints)
-    return scan.fold(
-        "labelling",
-        empty,
-        work=_LabelPass.task,
-        shared=lambda _: how,
-        absorb=lambda total, parts: how.joined([total, *parts]),
-        merge=_LabelPass.joined,
-        width=4 * scan.wave_tasks(4 * (marker + sampled)),
-        resumable=False,  # each block's marker is its checkpoint, and each task saves the rows that it keeps
-    )
+    return scan.run(_LabelPass(labeller, arrays, shares_markers, keeper, scan.checkpoints))
+
+
+def _marker_bytes(labeller: Labeller) -> int:
+    statistics = labeller.no_statistics()
+    return statistics.feature_sums.nbytes + 2 * statistics.typical_keys.nbytes
 
 
 @dataclass(frozen=True, eq=False)
-class _LabelPass:
+class _LabelPass(Pass[Labelled, Labelled]):
+    phase = "labelling"
+    resumable = False  # each block's marker is its checkpoint, and each task saves the rows that it keeps
+    can_merge = True
+
     labeller: Labeller
     arrays: RowArrays | None
     # Where statistics would outweigh a block, a task's blocks share those in its last marker.
@@ -238,7 +233,21 @@ class _LabelPass:
     keeper: Keeper | None
     checkpoints: Checkpoints
 
-    def task(self, block_range: BlockRange) -> Labelled:
+    def start(self) -> Labelled:
+        return Labelled(self.labeller.no_statistics(), kept=self.keeper.nothing() if self.keeper else None)
+
+    def tasks_per_wave(self, scan: Scan) -> int:
+        watch, part_bytes = self.labeller.watch, _marker_bytes(self.labeller)
+        if watch:
+            part_bytes += watch.part_bytes(scan)
+        if self.keeper:
+            part_bytes += self.keeper.size * point_bytes(scan.source.layout) * scan.span // len(scan.blocks)
+        return 4 * scan.wave_tasks(4 * part_bytes)
+
+    def combine(self, state: Labelled, parts: list[Labelled]) -> Labelled:
+        return self.merge([state, *parts])
+
+    def map(self, block_range: BlockRange) -> Labelled:
         indices, name = block_range.indices, f"kept from {block_range.indices.start}"
         kept = self.keeper and self.checkpoints.load(name)
         keeper = None if kept else self.keeper
@@ -246,12 +255,12 @@ class _LabelPass:
         parts: list[Labelled] = []
         for group in groups:
             found = None if keeper else self._found(group)
-            parts = [self.joined([*parts, found or self._labelled(block_range, group, keeper)])]
+            parts = [self.merge([*parts, found or self._labelled(block_range, group, keeper)])]
         if keeper:
             self.checkpoints.save(name, parts[0].kept)
         return replace(parts[0], kept=kept or parts[0].kept)
 
-    def joined(self, parts: list[Labelled]) -> Labelled:
+    def merge(self, parts: list[Labelled]) -> Labelled:
         statistics = reduce(lambda total, part: total.merge(part), (part.statistics for part in parts))
         kept = [part.kept for part in parts if part.kept]
         return Labelled(
@@ -287,16 +296,15 @@ class _LabelPass:
 
 def all_intact(scan: Scan, arrays: RowArrays) -> bool:
     """Whether every block matches its marker. Nothing is written, and the input is not read."""
-    return scan.fold(
-        "verifying",
-        True,
-        work=_intact,
-        shared=lambda _: arrays,
-        absorb=lambda whole, parts: whole and all(parts),
-        width=scan.wave_tasks(1),
-        resumable=False,
-    )
+    return not scan.run(_CountingDamage(arrays))
 
 
-def _intact(arrays: RowArrays, block_range: BlockRange) -> bool:
-    return all(arrays.verified(index) for index in block_range.indices)
+@dataclass(frozen=True, eq=False)
+class _CountingDamage(Summing):
+    phase = "verifying"
+    resumable = can_merge = False
+
+    arrays: RowArrays
+
+    def map(self, block_range: BlockRange) -> Array:
+        return np.sum([not self.arrays.verified(index) for index in block_range.indices])

@@ -22,7 +22,7 @@ from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.metrics.statistics import MOST_MEANS
 from bigfkc.options import MOST_DENSE_CLUSTERS
-from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
+from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate, total_bytes
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
 from bigfkc.storage.texts import PIECE_ROWS
@@ -33,38 +33,60 @@ _SHORTLIST = 25  # columns of a shortlisted answer, which let its tiles grow
 def labelling_memory(
     source: Source, blocks: Blocks, most_clusters: int, top: int | None, held: int = 0
 ) -> MemoryEstimate:
-    """Of a label pass, with `held` bytes of model."""
+    """Estimate the memory of a label pass whose model takes `held` bytes."""
     layout, width = source.layout, point_width(source.layout)
-    staged = source.staging_reason(blocks) is not None
-    reading = source.staged_read_bytes(blocks) if staged else source.read_bytes(blocks)
-    # Beside the rows as read: their numbers and weights, a copy without the missing ones, the output twice.
-    block = blocks.rows * (24 + layout.row_bytes) + 2 * written_block_bytes(blocks, most_clusters, top)
-    columns = _widest_answer(most_clusters), most_clusters if top is None else min(most_clusters, _SHORTLIST)
-    tile = max(tile_rows(width, k) * (8 * width + 24 * k + 256) for k in columns) + 8 * MIB
-    summands = layout.n_features
-    if layout.is_mixed or layout.keeps_missing:  # an encoding's copies of a tile, and its search for donors
-        summands = most_encoded_width(layout) + layout.n_features
-        tile += 16 * summands * min(blocks.rows, tile_rows(width, most_clusters))
-        tile += 16 * MIB * layout.keeps_missing
-    statistics = 24 * min(most_clusters * summands, MOST_MEANS) + 600 * most_clusters
-    projection = 12 * layout.n_features * COMPONENTS * (width < layout.n_features)
+    is_staged = source.staging_reason(blocks) is not None
+    is_encoded = layout.is_mixed or layout.keeps_missing
+    n_summands = layout.n_features + (most_encoded_width(layout) if is_encoded else 0)
+    statistics = total_bytes(
+        feature_sums=24 * min(most_clusters * n_summands, MOST_MEANS), typical_rows=600 * most_clusters
+    )
     if layout.as_counts:
-        tile += _normalising_bytes(layout, blocks.rows)
         projection = 40 * VARIABLE_GENES * width
-    if layout.texts:  # a piece is embedded before any block is read
-        tile = max(tile, layout.texts.model.batch_bytes + 2 * PIECE_ROWS * layout.texts.model.most_characters)
-        block += 2 * blocks.rows * layout.row_bytes
-    # The batches' sample, in several copies and with its memberships, and their means in each cluster.
-    offsets = 2048 * len(layout.batches.levels) * width if layout.batches else 0
-    offsets += batch_sample_rows(layout) * (48 * width + 1024)
+    else:
+        projection = 12 * layout.n_features * COMPONENTS if width < layout.n_features else 0
+    task = total_bytes(
+        reading=source.staged_read_bytes(blocks) if is_staged else source.read_bytes(blocks),
+        numbers_and_weights=24 * blocks.rows,
+        usable_rows=blocks.rows * layout.row_bytes,
+        embedded_rows=2 * blocks.rows * layout.row_bytes if layout.texts else 0,
+        outputs_and_their_encoding=2 * written_block_bytes(blocks, most_clusters, top),
+        tile=_tile_bytes(layout, blocks, most_clusters, top, n_summands if is_encoded else 0),
+        statistics=statistics,
+        projection=projection,
+    )
+    estimating_offsets = total_bytes(
+        means_in_each_cluster=2048 * len(layout.batches.levels) * width if layout.batches else 0,
+        sample_and_its_memberships=batch_sample_rows(layout) * (48 * width + 1024),
+    )
     return MemoryEstimate(
         libraries=LIBRARY_BYTES + layout.library_bytes,
         held=held + statistics + projection,
-        fit=max(offsets, source.staging_bytes(blocks) if staged else 0),
-        task=reading + block + tile + statistics + projection,
+        fit=max(estimating_offsets, source.staging_bytes(blocks) if is_staged else 0),
+        task=task,
         remedy="store the input in smaller chunks",
-        copied=held * (most_clusters > MOST_DENSE_CLUSTERS),
+        copied=held if most_clusters > MOST_DENSE_CLUSTERS else 0,
     )
+
+
+def _tile_bytes(layout: Layout, blocks: Blocks, most_clusters: int, top: int | None, n_encoded: int) -> int:
+    """Estimate the memory of labelling one tile of rows."""
+    width = point_width(layout)
+    n_columns = (
+        _widest_answer(most_clusters),
+        most_clusters if top is None else min(most_clusters, _SHORTLIST),
+    )
+    labelling = total_bytes(
+        points_and_answer=max(tile_rows(width, k) * (8 * width + 24 * k + 256) for k in n_columns),
+        search=8 * MIB,
+        encoding=16 * n_encoded * min(blocks.rows, tile_rows(width, most_clusters)),
+        donors=16 * MIB if layout.keeps_missing else 0,
+        normalising=_normalising_bytes(layout, blocks.rows) if layout.as_counts else 0,
+    )
+    if layout.texts is None:
+        return labelling
+    model = layout.texts.model  # a piece is embedded before any block is read
+    return max(labelling, total_bytes(batch=model.batch_bytes, texts=2 * PIECE_ROWS * model.most_characters))
 
 
 def _widest_answer(n_clusters: int) -> int:
@@ -80,10 +102,14 @@ def editing_memory(
     source: Source, blocks: Blocks, n_clusters: int, top: int | None, held: int
 ) -> MemoryEstimate:
     """Of a pass over a result's own arrays, whose tiles have a column for every cluster."""
-    block = 32 * blocks.rows + 2 * written_block_bytes(blocks, n_clusters, top)
-    columns = _widest_answer(n_clusters)
-    tile = 64 * columns * tile_rows(1, 2 * columns) + 1200 * n_clusters + 8 * MIB
-    task = source.read_bytes(blocks) + block + tile
+    n_columns = _widest_answer(n_clusters)
+    task = total_bytes(
+        reading=source.read_bytes(blocks),
+        numbers_and_weights=32 * blocks.rows,
+        outputs_and_their_encoding=2 * written_block_bytes(blocks, n_clusters, top),
+        tile=64 * n_columns * tile_rows(1, 2 * n_columns) + 8 * MIB,
+        statistics=1200 * n_clusters,
+    )
     return MemoryEstimate(LIBRARY_BYTES, held, fit=0, task=task, remedy="edit a result with a smaller sample")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from bigfkc.encodings.batches import Offsets
 from bigfkc.encodings.table import Encoding
+from bigfkc.engine.edited import Edited
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation.chain import Preparation
@@ -52,6 +53,12 @@ def _correct(offsets: tuple[Offsets, ...] | Offsets | None, **fields: Any) -> Co
     if isinstance(offsets, tuple):
         offsets = Offsets.joined(offsets) if offsets else None
     return Correct(offsets=offsets, **fields)
+
+
+@migration("edited")
+def _edited(inner: Model, size: int, targets: Array, leaf_targets: Array | None, **fields: Any) -> Model:
+    """Each edit wrapped the model once more."""
+    return replace(Edited.after(inner, size, targets, leaf_targets), **fields)
 
 
 @migration("plan")

@@ -26,7 +26,7 @@ def read_pilot(scan: Scan, seed: int) -> Usable:
     pilot = scan.gather("pilot", numbers).weighty()
     if len(pilot) < len(numbers) // 8 or not len(pilot):  # most rows have a missing value
         phase = "searching for usable rows"
-        found = draw_candidates(scan, Draw(size, Draw.key_for(seed, phase), None), phase)[0]
+        found = draw_candidates(scan, Draw(size, Draw.key_for(seed, phase), None), phase)
         rows = scan.gather("pilot", np.sort(found.numbers))
         return replace(rows, weights=np.ones(len(rows)))  # the draw has applied the weights
     return pilot

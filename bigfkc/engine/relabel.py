@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.batches import BatchStatistics
-from bigfkc.engine.edited import Edited
+from bigfkc.engine.edited import Edit, Edited
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import (
     LABELS,
@@ -28,7 +28,7 @@ from bigfkc.values import Array
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Relabeller(Labeller):
     before: Statistics  # of the result that is being edited
-    renames_only: bool
+    edit: Edit | None  # the one that is being made; None if clusters are only renamed
 
     @classmethod
     def after(
@@ -36,28 +36,29 @@ class Relabeller(Labeller):
     ) -> Self:
         columns = (top + 1) ** 2 if top is not None and fitted.model.is_sparse else fitted.n_clusters
         shaped, rows = with_shapes(outputs, fitted.n_clusters, top), tile_rows(1, 2 * columns)
-        same = fitted.n_clusters == old.n_clusters and fitted.freed == old.freed
-        return cls(Preparation(), fitted.model, None, 0, rows, top, shaped, before=before, renames_only=same)
+        only_renames = fitted.n_clusters == old.n_clusters and fitted.freed == old.freed
+        edit = fitted.model.edits[-1] if isinstance(fitted.model, Edited) and not only_renames else None
+        return cls(Preparation(), fitted.model, None, 0, rows, top, shaped, before=before, edit=edit)
 
     def completed(self, statistics: Statistics) -> Statistics:
         """What only the input could tell is carried over where it can be, and is otherwise unknown."""
-        before, edits = self.before, self.model
-        if self.renames_only or not isinstance(edits, Edited):
+        before, edit = self.before, self.edit
+        if edit is None:
             return before
         if isinstance(before, BatchStatistics):
-            rows = _carried(edits, before.batch_rows)
+            rows = _carried(edit, before.batch_rows)
             statistics = BatchStatistics(**vars(statistics), batch_rows=rows, levels=before.levels)
         unknown = np.array([self.top is not None, self.top is not None, True])
         return replace(
             statistics,
             skipped=before.skipped,
             sums=np.where(unknown, np.nan, statistics.sums),
-            feature_sums=_carried(edits, before.feature_sums),
+            feature_sums=_carried(edit, before.feature_sums),
             histogram=before.histogram if self.top == 0 else statistics.histogram,
         )
 
     def _answer(self, tile: Usable, wanted: set[str]) -> Answer:
-        stored, edits = dict(tile.given), None if self.renames_only else self.model
+        stored = dict(tile.given)
         labels, ranks = stored.pop(LABELS.name), stored.pop(MEMBERSHIP_CLUSTERS.name, None)
         k, listed = len(self.before.sizes), None
         if self.model.is_sparse and self.top is not None:
@@ -71,13 +72,13 @@ class Relabeller(Labeller):
         # Distances are not stored. They only rank rows of equal membership, as outlier scores can too.
         d2 = np.repeat(stored.get(OUTLIER_SCORES.name, np.zeros(len(u), np.float32))[:, None], k, axis=1)
         said = Answer(d2, u, stored, listed=listed)
-        return edits.applied(said, labels) if isinstance(edits, Edited) else said
+        return self.edit.apply(said, labels, self.model.outputs) if self.edit else said
 
 
-def _carried(edits: Edited, sums: Array) -> Array:
+def _carried(edit: Edit, sums: Array) -> Array:
     """From a row of sums for each cluster. Those of a split cluster's parts are unknown."""
-    sums = np.ascontiguousarray(edits.gathered(sums.T, np.add, 0).T)
-    for parts in edits.changes.values():
+    sums = np.ascontiguousarray(edit.gathered(sums.T, np.add, 0).T)
+    for parts in edit.changes.values():
         if len(parts) > 1:
             sums[parts] = np.nan
     return sums

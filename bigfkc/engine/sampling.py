@@ -6,7 +6,6 @@ is the highest priority left out, weighting a kept row by max(1, τ / importance
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from bigfkc.engine.plan import point_bytes
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, Usable, no_usable_rows
-from bigfkc.engine.scan import WAVE_BYTES, Scan, keyed_rng
+from bigfkc.engine.scan import WAVE_BYTES, Pass, Scan, State, keyed_rng
 from bigfkc.neighbours.condensing import coreset_of
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
@@ -116,56 +115,57 @@ class Draw:
         return _merged([kept, Candidates(*found, len(rows), float(rows.weights.sum()))], self.size + 1)
 
 
-def draw_candidates(
-    scan: Scan, draw: Draw, phase: str = "sampling", beside: Draw | None = None
-) -> tuple[Candidates, Candidates | None]:
-    """One pass, for the candidates of `draw` and of any draw beside it."""
-    count, each = draw.size + 1, point_bytes(scan.source.layout)
+@dataclass(frozen=True, eq=False)
+class SamplingPass(Pass[Candidates | None, Candidates | None]):
+    """Find the candidates of a draw. There are none if no row is usable."""
 
-    def ration(kept: Candidates | None) -> int:
-        """As many blocks as yield a wave's bytes. Of n rows more, about count · n / seen_rows make it."""
-        rows = scan.blocks.rows
-        entering = rows * count / max(kept.seen_rows if kept else 0, count, rows)
-        return max(2, int(WAVE_BYTES / (entering * each)))
+    can_merge = True
 
-    candidates, others = fold_drawing(
-        scan,
-        beside,
-        phase,
-        None,
-        work=_draw,
-        shared=draw.after,
-        absorb=lambda kept, parts: _absorbed(kept, parts, count),
-        merge=_joined,
-        width=scan.wave_tasks(beside.size * each if beside else 1),
-        ration=ration,
-    )
+    draw: Draw
+    phase: str = "sampling"
+
+    def start(self) -> None:
+        return None
+
+    def for_workers(self, state: Candidates | None) -> Self:
+        return replace(self, draw=self.draw.after(state))
+
+    def map(self, block_range: BlockRange) -> Candidates | None:
+        kept = None
+        for _, block in block_range:
+            kept = self.draw.added(kept, block)
+        return kept
+
+    def merge(self, parts: list[Candidates | None]) -> Candidates | None:
+        return _merged(parts, self.draw.size + 1)
+
+    def combine(self, state: Candidates | None, parts: list[Candidates | None]) -> Candidates | None:
+        return _absorbed(state, parts, self.draw.size + 1)
+
+    def blocks_per_wave(self, scan: Scan, state: Candidates | None) -> int:
+        """As many blocks as yield a wave's bytes. Of n more rows, about size · n / seen_rows are kept."""
+        size, block_rows = self.draw.size + 1, scan.blocks.rows
+        rows_entering = block_rows * size / max(state.seen_rows if state else 0, size, block_rows)
+        return max(2, int(WAVE_BYTES / (rows_entering * point_bytes(scan.source.layout))))
+
+
+def draw_candidates(scan: Scan, draw: Draw, phase: str = "sampling") -> Candidates:
+    candidates = scan.run(SamplingPass(draw, phase))
     if candidates is None:
         raise no_usable_rows(scan.source)
-    return candidates, others
-
-
-def _draw(draw: Draw, block_range: BlockRange) -> Candidates | None:
-    kept = None
-    for _, block in block_range:
-        kept = draw.added(kept, block)
-    return kept
-
-
-def _joined(draw: Draw, parts: list[Candidates | None]) -> Candidates | None:
-    return _merged(parts, draw.size + 1)
+    return candidates
 
 
 @dataclass(frozen=True, eq=False)
-class _Drawing(Value, name="drawing"):
-    """A pass's own state, and the candidates found on the way."""
+class WithCandidates(Value, name="drawing"):
+    """The state or a part of some pass, and the candidates that were found on the way."""
 
     state: Any
     kept: Candidates | None = None
 
 
 @dataclass(frozen=True)
-class _Watched(BlockRange):
+class _WatchedBlocks(BlockRange):
     watch: Callable[[Usable], None]
 
     def __iter__(self) -> Iterator[tuple[int, Usable]]:
@@ -174,54 +174,50 @@ class _Watched(BlockRange):
             yield index, block
 
 
-def fold_drawing(
-    scan: Scan,
-    draw: Draw | None,
-    phase: str,
-    state: Any,
-    *,
-    work: Callable[[Any, BlockRange], Any],
-    shared: Callable[[Any], Any],
-    absorb: Callable[[Any, list[Any]], Any],
-    width: int,
-    merge: Callable[[Any, list[Any]], Any] | None = None,
-    ration: Callable[[Any], int] | None = None,
-) -> tuple[Any, Candidates | None]:
-    """`Scan.fold`, which also draws from the rows that it reads."""
+class AlsoSampling(Pass[WithCandidates, WithCandidates]):
+    """Any pass, which also draws a sample from the rows that it reads."""
 
-    def absorb_both(whole: _Drawing, parts: list[_Drawing]) -> _Drawing:
-        state = absorb(whole.state, [part.state for part in parts])
-        found = [part.kept for part in parts]
-        return _Drawing(state, _absorbed(whole.kept, found, draw.size + 1) if draw else None)
+    def __init__(self, main: Pass[Any, Any], draw: Draw) -> None:
+        self.main, self.sampling = main, SamplingPass(draw)
+        self.phase, self.can_merge = main.phase, main.can_merge
 
-    last = scan.fold(
-        phase,
-        _Drawing(state),
-        work=_work_drawing,
-        shared=lambda whole: (work, shared(whole.state), draw and draw.after(whole.kept)),
-        absorb=absorb_both,
-        merge=partial(_merge_drawing, merge) if merge else None,
-        width=width,
-        ration=ration and (lambda whole: ration(whole.state)),
-    )
-    return last.state, last.kept
+    def start(self) -> WithCandidates:
+        return WithCandidates(self.main.start())
 
+    def for_workers(self, state: WithCandidates) -> "AlsoSampling":
+        return AlsoSampling(self.main.for_workers(state.state), self.sampling.draw.after(state.kept))
 
-def _work_drawing(context: tuple[Any, ...], block_range: BlockRange) -> _Drawing:
-    (work, shared, draw), kept = context, None
+    def map(self, block_range: BlockRange) -> WithCandidates:
+        kept = None
 
-    def watch(block: Usable) -> None:
-        nonlocal kept
-        kept = draw.added(kept, block)
+        def sample_from(block: Usable) -> None:
+            nonlocal kept
+            kept = self.sampling.draw.added(kept, block)
 
-    part = work(shared, _Watched(**vars(block_range), watch=watch) if draw else block_range)
-    return _Drawing(part, kept)
+        part = self.main.map(_WatchedBlocks(**vars(block_range), watch=sample_from))
+        return WithCandidates(part, kept)
+
+    def merge(self, parts: list[WithCandidates]) -> WithCandidates:
+        part = self.main.merge([part.state for part in parts])
+        return WithCandidates(part, self.sampling.merge([part.kept for part in parts]))
+
+    def combine(self, state: WithCandidates, parts: list[WithCandidates]) -> WithCandidates:
+        main = self.main.combine(state.state, [part.state for part in parts])
+        return WithCandidates(main, self.sampling.combine(state.kept, [part.kept for part in parts]))
+
+    def tasks_per_wave(self, scan: Scan) -> int:
+        sample_bytes = self.sampling.draw.size * point_bytes(scan.source.layout)
+        fitting = scan.wave_tasks(self.main.part_bytes(scan) + sample_bytes)
+        return min(fitting, self.main.tasks_per_wave(scan))
+
+    def blocks_per_wave(self, scan: Scan, state: WithCandidates) -> int | None:
+        return self.main.blocks_per_wave(scan, state.state)
 
 
-def _merge_drawing(merge: Callable[..., Any], context: tuple[Any, ...], parts: list[_Drawing]) -> _Drawing:
-    _, shared, draw = context
-    kept = _joined(draw, [part.kept for part in parts]) if draw else None
-    return _Drawing(merge(shared, [part.state for part in parts]), kept)
+def run_and_sample(scan: Scan, main: Pass[State, Any], draw: Draw) -> tuple[State, Coreset | None]:
+    """Run a pass, and return its last state with the sample that `draw` took on the way."""
+    last = scan.run(AlsoSampling(main, draw))
+    return last.state, last.kept.sample(draw.size)[0] if last.kept else None
 
 
 def _merged(parts: list[Candidates | None], count: int) -> Candidates | None:

@@ -3,9 +3,10 @@
 import math
 import time
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -49,8 +50,52 @@ def tasks_per_group(n_blocks: int) -> int:
     return min(max(1, n_blocks // (_FEW_TASKS * _USUAL_SPAN)), _LARGEST_GROUP)
 
 
+class Pass(ABC, Generic[State, Part]):
+    """One read of the data: workers `map` ranges of blocks to parts, and the driver `combine`s the parts.
+
+    The outcome must not depend on how many tasks run at once. A pass is pickled and sent to the workers.
+    """
+
+    phase: str  # names its progress and its checkpoint
+    resumable = True  # whether its state is saved now and then
+    can_merge = False  # whether it implements `merge`
+
+    @abstractmethod
+    def start(self) -> State:
+        """Return the state before any block has been read."""
+
+    @abstractmethod
+    def map(self, block_range: BlockRange) -> Part:
+        """Read some consecutive blocks. This runs on a worker."""
+
+    @abstractmethod
+    def combine(self, state: State, parts: list[Part]) -> State:
+        """Add the next parts, which come in file order, to the state."""
+
+    def merge(self, parts: list[Part]) -> Part:
+        """Join neighbouring parts into one. In a very large run the workers do this, to spare the driver."""
+        raise NotImplementedError
+
+    def for_workers(self, state: State) -> "Pass[State, Part]":
+        """Return the pass as the next tasks get it. It may take in what the state has shown so far."""
+        return self
+
+    def part_bytes(self, scan: "Scan") -> int:
+        """Return the size of what one task sends back."""
+        return 1
+
+    def tasks_per_wave(self, scan: "Scan") -> int:
+        return scan.wave_tasks(self.part_bytes(scan))
+
+    def blocks_per_wave(self, scan: "Scan", state: State) -> int | None:
+        """Return a limit on the blocks of the next wave, for a pass whose parts grow with its tasks."""
+        return None
+
+
 @dataclass(frozen=True)
 class Scan:
+    """A source, its blocks, and the workers that run passes over them."""
+
     source: Source
     blocks: Blocks
     executor: Executor
@@ -88,42 +133,30 @@ class Scan:
             np.clip(WAVE_BYTES // (self.executor.slots * result_bytes), 1, WAVE_TASKS)
         )
 
-    def fold(
-        self,
-        phase: str,
-        state: State,
-        *,
-        work: Callable[[Shared, BlockRange], Part],
-        shared: Callable[[State], Shared],
-        absorb: Callable[[State, list[Part]], State],
-        width: int,
-        merge: Callable[[Shared, list[Part]], Part] | None = None,
-        ration: Callable[[State], int] | None = None,
-        resumable: bool = True,
-    ) -> State:
-        """One pass, in waves of `width` tasks, or of fewer or shorter ones to keep to a `ration` of blocks.
-
-        The outcome must not depend on those sizes. In a large run, the workers `merge` groups of parts.
-        """
-        checkpoints = self.checkpoints if resumable else Checkpoints()
-        done, state = checkpoints.load(phase) or (0, state)
-        total, save_after = len(self.blocks), 0.0
-        if (group := tasks_per_group(total) if merge else 1) > 1:
+    def run(self, job: Pass[State, Part]) -> State:
+        """Run a pass in bounded waves of tasks, and return its last state."""
+        checkpoints = self.checkpoints if job.resumable else Checkpoints()
+        done, state = checkpoints.load(job.phase) or (0, job.start())
+        total, width, save_after = len(self.blocks), job.tasks_per_wave(self), 0.0
+        group = tasks_per_group(total) if job.can_merge else 1
+        if group > 1:
             width = group * math.ceil(max(width, 4 * self.executor.slots) / group)
-        self.progress.begin(phase, total, done)
+        self.progress.begin(job.phase, total, done)
+
         while done < total:
-            block_ranges = self._wave(done, width, ration and ration(state))
-            finished = self._noting(block_ranges, lambda block_range: len(block_range.indices))
-            if merge and group > 1:
-                parts = self.executor.map_merged(work, merge, group, shared(state), block_ranges, finished)
+            tasks = self._wave(done, width, job.blocks_per_wave(self, state))
+            finished = self._noting(tasks, lambda block_range: len(block_range.indices))
+            shared = job.for_workers(state)
+            if group > 1:
+                parts = self.executor.map_merged(_map, _merge, group, shared, tasks, finished)
             else:
-                parts = self.executor.map(work, shared(state), block_ranges, finished)
-            state = absorb(state, parts)
-            del parts  # or two waves' results would be held at once
-            done = block_ranges[-1].indices.stop
+                parts = self.executor.map(_map, shared, tasks, finished)
+            state = job.combine(state, parts)
+            del parts, shared  # or two waves' results would be held at once
+            done = tasks[-1].indices.stop
             if done == total or time.monotonic() >= save_after:
                 began = time.monotonic()
-                checkpoints.save(phase, (done, state))
+                checkpoints.save(job.phase, (done, state))
                 save_after = began + (time.monotonic() - began) / _SAVING_SHARE
         trim_heap()
         return state
@@ -181,6 +214,29 @@ class Scan:
             self.progress.advance(steps(items[position]))
 
         return finished
+
+
+class Summing(Pass[Array, Array]):
+    """A pass whose parts are arrays or numbers that add up."""
+
+    can_merge = True
+
+    def start(self) -> Array:
+        return np.zeros((), np.int64)
+
+    def combine(self, state: Array, parts: list[Array]) -> Array:
+        return sum(parts, state)
+
+    def merge(self, parts: list[Array]) -> Array:
+        return self.combine(self.start(), parts)
+
+
+def _map(job: Pass[Any, Part], block_range: BlockRange) -> Part:
+    return job.map(block_range)
+
+
+def _merge(job: Pass[Any, Part], parts: list[Part]) -> Part:
+    return job.merge(parts)
 
 
 def _around(blocks: Blocks, indices: range) -> Box:

@@ -18,11 +18,12 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, chec
 
 from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.inputs import matching_source, source_for
 from bigfkc.engine.label import DISTANCES, LABELS, Labeller, outputs_of
-from bigfkc.engine.run import Run, matching_source, source_for
+from bigfkc.engine.run import Run
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.estimators.per_row import answer_at_once, gathered, is_small, lazily, objective, readable
+from bigfkc.estimators.per_row import Scoring, answer_at_once, gathered, is_small, lazily, readable
 from bigfkc.model import Output
 from bigfkc.options import Options
 from bigfkc.storage.formats.columns import declares_other_kinds, is_named_frame
@@ -125,7 +126,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         source, options, _ = self._new_rows(X, sample_weight)
         run = Run.predicting(source, options, self.model_)
         with _started(run) as scan, run.labelling(scan, partial(Labeller.of, top=None, outputs=())) as ready:
-            return -objective(ready.scan, ready.labeller)
+            return -float(ready.scan.run(Scoring(ready.labeller)))
 
     def __getstate__(self) -> dict[str, Any]:
         """A live client is kept as its address, and lazy labels stay lazy unless they read a passing copy."""

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import uuid
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from bigfkc.engine.embedding import staged
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.reading import BlockRange
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.scan import Scan, Summing
 from bigfkc.options import LabelOptions
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.location import locate
@@ -79,22 +80,19 @@ def lazily(scan: Scan, labeller: Labeller) -> Any:
     )
 
 
-def objective(scan: Scan, labeller: Labeller) -> float:
-    return scan.fold(
-        "scoring",
-        0.0,
-        work=_objective,
-        shared=lambda _: labeller,
-        absorb=lambda total, parts: sum(parts, total),
-        width=scan.wave_tasks(8),
-    )
+@dataclass(frozen=True, eq=False)
+class Scoring(Summing):
+    """Sum the objective, Σ w u^m d², over every row."""
+
+    phase = "scoring"
+
+    labeller: Labeller
+
+    def map(self, block_range: BlockRange) -> Array:
+        return np.sum([self.labeller(rows)[1].objective for _, rows in block_range])
 
 
 def _block(labeller: Labeller, block_range: BlockRange) -> Array:
     (index,), (output,) = block_range.indices, labeller.outputs
     values = labeller(block_range.read(index))[0][output.name]
     return values.reshape(block_range.blocks[index].shape + output.shape)
-
-
-def _objective(labeller: Labeller, block_range: BlockRange) -> float:
-    return sum(labeller(rows)[1].objective for _, rows in block_range)

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from bigfkc.algorithms.catalogue import core_for
-from bigfkc.engine.run import Run, source_for
-from bigfkc.errors import InputError
+from bigfkc.engine.inputs import source_for
+from bigfkc.engine.run import Run
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.narrowing import narrowed, results_read
 from bigfkc.jobs.recording import as_first_run, recorded_options
@@ -19,11 +18,7 @@ from bigfkc.jobs.signatures import Path, takes
 from bigfkc.options import Options
 from bigfkc.protocol import Core
 from bigfkc.runtime.progress import Progress
-from bigfkc.storage.conventions import Conventions
-from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import locate
-from bigfkc.storage.results.store import ResultStore
-from bigfkc.storage.source import Source
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -110,7 +105,7 @@ def cluster(
         options, conventions = as_first_run(options, location)
         # A dry run needs no cluster, not even to list its input.
         opening = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
-        source = narrowed(input, _source(input, opening, ResultStore(location), conventions), options)
+        source = narrowed(input, source_for(input, opening, conventions=conventions), options)
         run = Run.clustering(input, source, options, core)
         recorded = recorded_options(options, run.guidance)
         job = Job("cluster", run, location, recorded, progress, results_read(options), began=began)
@@ -120,16 +115,3 @@ def cluster(
 
         check_output(job)
         return dry_run_report(run, began)
-
-
-def _source(data: Any, options: Options, store: ResultStore, conventions: Conventions | None) -> Source:
-    """A finished result keeps its columns on a rerun, which an earlier version may have chosen otherwise."""
-    source, found = source_for(data, options, None, conventions), store.header()
-    if options.columns or options.overwrite or not found or "report" not in found:
-        return source
-    if (names := tuple(found["report"]["feature_names"] or ())) and names != source.layout.feature_names:
-        with suppress(InputError):
-            earlier = source_for(data, options.model_copy(update={"columns": names}), {}, conventions)
-            if unchanged(found["input"]["fingerprint"], earlier.fingerprint()):
-                return earlier
-    return source

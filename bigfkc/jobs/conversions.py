@@ -9,7 +9,7 @@ from bigfkc.errors import InputError, optional
 from bigfkc.jobs.origin import Finished, clustered_input, origin_of
 from bigfkc.runtime.progress import log
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.export.stored_result import StoredResult, shown_names
+from bigfkc.storage.results.reader import ResultReader, shown_names
 from bigfkc.storage.source import ROW_NAMES
 from bigfkc.values import Array
 
@@ -99,7 +99,7 @@ def _cell_names(result: Finished) -> Array | None:
         return stored[:].astype(object)
     if origin_of(result) is None:
         return None
-    from bigfkc.storage.named_columns import named_columns
+    from bigfkc.storage.columns import named_columns
 
     data, source = clustered_input(result, None, "annotate")
     columns, grid = named_columns(data, source.layout.grid, ()), source.layout.grid
@@ -111,7 +111,7 @@ def _cell_names(result: Finished) -> Array | None:
 def to_dataframe(result: Finished) -> Any:
     from bigfkc.storage.export.tables import result_tables
 
-    stored = StoredResult.whole(result.store.location)
+    stored = ResultReader.open_layers(result.store.location)
     table = optional("pyarrow", "tables").concat_tables(result_tables(stored, None))
     frame = table.to_pandas().set_index("row").sort_index()
     if any(result.report["names"]):
@@ -124,7 +124,7 @@ def to_dataframe(result: Finished) -> Any:
 
 
 def to_xarray(result: Finished) -> Any:
-    StoredResult.at(result.store.location)  # xarray would read a lost chunk as skipped rows
+    ResultReader.open(result.store.location)  # xarray would read a lost chunk as skipped rows
     store = result.store.location.zarr_store(read_only=True)
     return optional("xarray", "raster").open_zarr(store, decode_coords="all").drop_attrs(deep=False)
 

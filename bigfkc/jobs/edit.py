@@ -19,7 +19,7 @@ from bigfkc.jobs.signatures import Path, takes
 from bigfkc.options import EditOptions, LabelOptions, ResourceOptions
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.places.location import locate
-from bigfkc.storage.results.as_source import ResultRows
+from bigfkc.storage.results.reader import ResultReader
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -64,9 +64,8 @@ def edit(
     asked = {option: value for option, value in edits if option not in resources}
     with explained_faults():
         before, fitted = earlier.statistics, edited(earlier.model, edits)
-        source = ResultRows.at(
-            earlier.store.location, earlier.header, before.weights / np.maximum(before.sizes, 1)
-        )
+        mean_weights = before.weights / np.maximum(before.sizes, 1)
+        source = replace(ResultReader.open(earlier.store.location), weight_by_cluster=mean_weights)
         options = LabelOptions.parse(resources | {"top": earlier.options["top"]})
         run = Run.editing(source, options, earlier.model, fitted, before)
         recorded = earlier.options | {"model": earlier.header["model"]} | as_json(asked)

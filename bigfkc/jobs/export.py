@@ -15,14 +15,14 @@ from bigfkc.options import ExportOptions
 from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, default_budget
 from bigfkc.storage.export.legend import write_legend
 from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
-from bigfkc.storage.export.stored_result import ARRAY_OF, StoredResult, shown_names
 from bigfkc.storage.export.target import replacing
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
 from bigfkc.storage.places.location import locate
-from bigfkc.values import Array, flatten
+from bigfkc.storage.results.reader import ARRAY_OF_LAYER, ResultReader, shown_names
+from bigfkc.values import Array, stored_bytes
 
 if TYPE_CHECKING:
-    from bigfkc.storage.named_columns import ColumnReader
+    from bigfkc.storage.columns import ColumnReader
 
 _RASTER_SUFFIXES = (".tif", ".tiff")
 _FOOTER_BYTES = 2048  # that Parquet's writer keeps of each column in each block
@@ -125,15 +125,15 @@ def write_file(
     }
 
 
-def _layers(result: Result, options: ExportOptions) -> StoredResult:
+def _layers(result: Result, options: ExportOptions) -> ResultReader:
     for layer in options.layers:
-        if (name := ARRAY_OF.get(layer)) in ("leaves", "outlier_scores"):
+        if (name := ARRAY_OF_LAYER.get(layer)) in ("leaves", "outlier_scores"):
             result.array(name)  # it says why a result has none
     cuts = {k: result.cut(k).label_of for k in options.level}
-    return StoredResult.at(result.store.location, options.layers, cuts)
+    return ResultReader.open_layers(result.store.location, options.layers, cuts)
 
 
-def _memory(result: Result, stored: StoredResult, options: ExportOptions, name: str) -> MemoryEstimate:
+def _memory(result: Result, stored: ResultReader, options: ExportOptions, name: str) -> MemoryEstimate:
     working = _COPIES * stored.blocks.rows * (stored.row_bytes + 8)
     if name.endswith(_RASTER_SUFFIXES):
         from bigfkc.storage.export.raster import windows_of
@@ -142,11 +142,11 @@ def _memory(result: Result, stored: StoredResult, options: ExportOptions, name: 
     held = WORKING_BYTES if options.smooth else 0
     held += _FOOTER_BYTES * len(stored.blocks) * len(stored.names) * name.endswith(PARQUET_SUFFIXES)
     if (options.level or "leaf" in options.layers) and "fit" not in result.header:  # the tree is in the model
-        held += 2 * sum(array.nbytes for array in flatten(result.model)[1].values())
+        held += 2 * stored_bytes(result.model)
     return MemoryEstimate(LIBRARY_BYTES, held=held, fit=working, task=0, remedy="choose fewer --layers")
 
 
-def _n_classes(result: Result, stored: StoredResult, options: ExportOptions) -> int | None:
+def _n_classes(result: Result, stored: ResultReader, options: ExportOptions) -> int | None:
     """The most that a layer has, if all of them are labels."""
     if any(layer.array not in ("labels", "leaves") for layer in stored.layers):
         return None
@@ -155,11 +155,11 @@ def _n_classes(result: Result, stored: StoredResult, options: ExportOptions) -> 
 
 
 def _kept(
-    result: Result, stored: StoredResult, names: list[str], input: Path | None
+    result: Result, stored: ResultReader, names: list[str], input: Path | None
 ) -> tuple["ColumnReader", int]:
     """The reader of the kept columns, and the memory that it takes."""
+    from bigfkc.storage.columns import named_columns
     from bigfkc.storage.export.tables import PIECE_BYTES
-    from bigfkc.storage.named_columns import named_columns
 
     data, source = clustered_input(result, input, "--keep")
     columns = named_columns(data, source.layout.grid, stored.dims)

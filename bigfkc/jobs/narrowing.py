@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from bigfkc.engine.drift.reference import labels_of
+from bigfkc.engine.inputs import selection_for
 from bigfkc.engine.reading import BlockRange
-from bigfkc.engine.run import selection_for
 from bigfkc.errors import InputError
 from bigfkc.jobs.origin import clustered_input
 from bigfkc.jobs.result import Result, open_result, require_cluster
 from bigfkc.options import LabelOptions
 from bigfkc.runtime.progress import log
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.export.stored_result import StoredResult
-from bigfkc.storage.overlaid import MaskedSource
+from bigfkc.storage.dataset import with_mask
 from bigfkc.storage.places.fingerprint import unchanged
 from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.row_codes import RowCodes, tiling_of
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
@@ -33,11 +33,11 @@ def narrowed(data: Any, source: Source, options: LabelOptions) -> Source:
     tests: list[Callable[[Box], Array]] = [source.inside]
     asked, library_bytes = [f"--where {text!r}" for text in options.where or ()], 0
     if options.where:
+        from bigfkc.storage.columns import open_column
         from bigfkc.storage.conditions import Condition
-        from bigfkc.storage.single_column import SingleColumn
 
         for condition in map(Condition.parse, options.where):
-            column = SingleColumn.of(data, selection_for(options), source.layout, condition.column, "--where")
+            column = open_column(data, selection_for(options), source.layout, condition.column, "--where")
             tests.append(condition.test(column))
             library_bytes = column.library_bytes
     if options.within:
@@ -52,7 +52,7 @@ def narrowed(data: Any, source: Source, options: LabelOptions) -> Source:
             f"No row of {source.layout.name} meets {' and '.join(asked)}. Check the values and their letter "
             "case, or leave a condition out."
         )
-    source = MaskedSource.of(source, inside, f"meet {' and '.join(asked)}", library_bytes)
+    source = with_mask(source, inside, f"meet {' and '.join(asked)}", library_bytes)
     log.info(source.layout.notes[-1])
     return source
 
@@ -64,8 +64,8 @@ def results_read(options: LabelOptions) -> tuple[Location, ...]:
 def _in_clusters(earlier: Result, clusters: list[int]) -> Callable[[Box], Array]:
     for cluster in clusters:
         require_cluster(earlier, cluster, "--within")
-    stored = StoredResult.at(earlier.store.location, ["label"])
-    return lambda box: np.isin(stored.read(box)["label"], clusters)
+    stored = ResultReader.open(earlier.store.location, ["labels"])
+    return lambda box: np.isin(stored.read_array("labels", box), clusters)
 
 
 def _checked_against(earlier: Result, data: Any, source: Source) -> Source:

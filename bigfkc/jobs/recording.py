@@ -18,7 +18,6 @@ Labelling = TypeVar("Labelling", bound=LabelOptions)
 _HINTS = tuple(vars(Hints()))
 _UNRECORDED = (*ResourceOptions.model_fields, "method", "fail_on_drift")
 _PLAIN = (str, int, float, tuple, dict, type(None))
-_FIRST_DEFAULTS = [("sampling", "uniform")]  # that have changed since the release that did not list its own
 
 
 def recorded_options(options: LabelOptions, guidance: Guidance | None = None) -> dict[str, Any]:
@@ -54,9 +53,7 @@ def changed_options(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Between two headers. An option that both left alone is unchanged, even if it or its default is new."""
 
     def left_alone(header: dict[str, Any], name: str) -> bool:
-        if name not in header["options"] or name in header.get("defaults", ()):
-            return True
-        return "defaults" not in header and (name, header["options"][name]) in _FIRST_DEFAULTS
+        return name not in header["options"] or name in header.get("defaults", ())
 
     return [
         name

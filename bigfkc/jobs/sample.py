@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.engine.quotas import Lowest, equal_shares
 from bigfkc.engine.scan import keyed_rng
 from bigfkc.errors import InputError
 from bigfkc.jobs.export import Subset, write_file
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.jobs.signatures import Path, takes
+from bigfkc.numerics.bottom_k import BottomK, equal_shares
 from bigfkc.options import ExportOptions, SampleOptions
 from bigfkc.runtime.progress import log
-from bigfkc.storage.export.stored_result import StoredResult
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 
 _BYTES_FOR_A_ROW = 200  # that is drawn: as a candidate, in two or three copies, and while they are sorted
@@ -62,7 +62,7 @@ def sample(
 def _drawn(result: Result, options: SampleOptions) -> Array:
     """The rows' numbers, ascending. In a result without a tree, each cluster is one leaf."""
     leaf = "leaf" if "leaves" in result.arrays else "label"
-    sizes, clusters = _leaves(StoredResult.at(result.store.location, list({"label", leaf})), leaf)
+    sizes, clusters = _leaves(ResultReader.open_layers(result.store.location, list({"label", leaf})), leaf)
     if options.level:
         clusters = result.cut(options.level).label_of[: len(sizes)]
     quotas = np.zeros(len(sizes), np.int64)
@@ -71,22 +71,26 @@ def _drawn(result: Result, options: SampleOptions) -> Array:
     for own, share in zip(members, shares, strict=True):
         quotas[own] = _spread(sizes[own], share)
 
-    central, others = Lowest(np.minimum(quotas, 1)), Lowest(quotas)
-    for numbers, leaves, scores, (jitter, draws) in _rows(result, leaf, options.seed):
-        central.add(numbers, leaves, scores + _CENTRAL * jitter)
-        others.add(numbers, leaves, draws)
-    first, (numbers, leaves, ranks) = central.chosen()[0], others.chosen()
+    # Each leaf has two groups: one for its central row, and one for rows drawn at random.
+    blocks = (
+        (np.r_[leaves, len(quotas) + leaves], np.r_[draws, scores + _CENTRAL * jitter], np.tile(numbers, 2))
+        for numbers, leaves, scores, (jitter, draws) in _rows(result, leaf, options.seed)
+    )
+    drawn = BottomK.from_blocks(np.r_[quotas, np.minimum(quotas, 1)], blocks)
+    is_random = drawn.groups < len(quotas)
+    first = drawn.rows[~is_random]
+    numbers, leaves, ranks = drawn.rows[is_random], drawn.groups[is_random], drawn.ranks[is_random]
     # Each leaf's central row takes the place of its last other one, unless it is among those already.
     again = np.isin(numbers, first)
     displaced = (ranks == quotas[leaves] - 1) & ~np.isin(leaves, leaves[again])
     return np.union1d(first, numbers[~displaced])
 
 
-def _leaves(stored: StoredResult, leaf: str) -> tuple[Array, Array]:
+def _leaves(stored: ResultReader, leaf: str) -> tuple[Array, Array]:
     """Each leaf's rows and its cluster. Counting them spares loading the model."""
     sizes, clusters = np.zeros(0, np.int64), np.zeros(0, np.int64)
     for box in stored.blocks:
-        values = stored.read(box)
+        values = stored.read_layers(box)
         labelled = values["label"] >= 0
         counts = np.bincount(leaves := values[leaf][labelled], minlength=len(sizes))
         sizes, clusters = (np.pad(array, (0, len(counts) - len(array))) for array in (sizes, clusters))
@@ -107,11 +111,11 @@ def _spread(sizes: Array, share: int) -> Array:
 
 def _rows(result: Result, leaf: str, seed: int) -> Iterator[tuple[Array, Array, Array, Array]]:
     """Of each block's labelled rows: their numbers, leaves and outlier scores, and two uniform draws."""
-    stored = StoredResult.at(
+    stored = ResultReader.open_layers(
         result.store.location, [leaf, *["outlier_score"] * ("outlier_scores" in result.arrays)]
     )
     for index, box in enumerate(stored.blocks):
-        values = stored.read(box)
+        values = stored.read_layers(box)
         labelled = values[leaf] >= 0
         numbers, scores = box.row_numbers(stored.blocks.grid), values.get("outlier_score", np.zeros(box.size))
         draws = keyed_rng(seed, "sample", index).random((2, np.count_nonzero(labelled)))

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from bigfkc.engine.run import Run, matching_source
+from bigfkc.engine.inputs import matching_source
+from bigfkc.engine.run import Run
 from bigfkc.jobs.changes import Baseline, fail_if_drifted, require_scores
 from bigfkc.jobs.faults import explained_faults
 from bigfkc.jobs.narrowing import narrowed, results_read

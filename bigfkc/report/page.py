@@ -20,6 +20,7 @@ from bigfkc.report.certainty import certainty_of
 from bigfkc.report.fit import fit_of
 from bigfkc.report.plane import SIDE, map_of
 from bigfkc.report.scene import pixels_of, spectra_of
+from bigfkc.runtime.process import one_blas_thread
 from bigfkc.runtime.progress import Progress
 from bigfkc.storage.export.target import replacing
 from bigfkc.storage.places.location import locate
@@ -89,7 +90,9 @@ def _levels_shown(result: Result, asked: list[int], coarse: int | None) -> list[
 
 def _findings(result: Result, found: Survey, opening: int) -> dict[str, Any]:
     report, levels, columns = result.report, found.evidence.levels, found.evidence.columns
-    points, drift = map_of(found, model_at_hand(result)), report.get("drift")
+    with one_blas_thread():  # sums over threads would round differently from run to run
+        points = map_of(found, model_at_hand(result))
+    drift = report.get("drift")
     has_own = levels.own_level in levels.tables
     cards = {
         level: cards_of(clusters_of(result, found, level), sum(levels.tables)) for level in levels.tables

@@ -1,16 +1,15 @@
 """Laying sampled rows out on a plane, so that their clusters can be told apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from bigfkc.cluster_tree import COARSE_LEVEL
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures
-from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.descriptions.survey import Survey
+from bigfkc.engine.drift.reference import tiles_of
 from bigfkc.engine.fitted import Fitted
 from bigfkc.numerics.principal_axes import principal_axes
 from bigfkc.report.embedding import embed_in_plane
@@ -32,41 +31,53 @@ def map_of(found: Survey, fitted: Fitted | None) -> dict[str, Any] | None:
         return None
     if fitted is not None:
         points = fitted.preparation(found.features.at(rows)) if found.points is None else found.points
-        said = [fitted.model.briefly(points[i : i + 1024]) for i in range(0, len(rows), 1024)]
-        u, owners = np.concatenate([own.memberships for own in said]), None
-        if fitted.model.is_sparse:
-            u, owners = u[:, :-1], np.concatenate([own.listed for own in said])  # type: ignore[misc]
+        tiles = _memberships_by_model(fitted, points)
     elif (measures := found.features.without_categories()).names and "memberships" in found.stored.arrays:
-        points, (u, owners) = _standardised(measures, rows), _stored_memberships(found, rows)
+        points, tiles = (
+            _standardised(measures, rows),
+            iter([(slice(None), *_stored_memberships(found, rows))]),
+        )
     else:
         return None
-    layout_of = fitted.model.layout if fitted else lambda points: None
+
+    # With thousands of clusters all the memberships would not fit, so each tile is reduced at once.
+    level = levels.own_level
+    if level not in levels.tables:
+        level = min(levels.tables, key=lambda other: abs(other - COARSE_LEVEL))
+    certainties = {shown: np.empty(len(rows)) for shown in levels.tables}
+    sketches = []
+    for span, u, owners in tiles:
+        for shown, certainty in certainties.items():
+            certainty[span] = levels.certainties(shown, clusters[span], u, owners)
+        sketches.append(_sketch(np.sqrt(_summed(u, owners, levels, level))))
+
     own = None if found.own_map is None else found.own_map.at(rows)[:, :2]
     if own is not None and own.shape[1] == 2 and np.isfinite(own).all():
         xy, kind = own, "own"
     else:
-        with threadpool_limits(1):  # sums over threads would round differently from run to run
-            level = (
-                levels.own_level
-                if levels.own_level in levels.tables
-                else min(levels.tables, key=lambda level: abs(level - COARSE_LEVEL))
-            )
-            xy, kind = _plane(
-                points, _summed(u, owners, levels, level), levels.parents(level)[clusters], layout_of
-            )
+        layout_of = fitted.model.layout if fitted else lambda points: None
+        xy, kind = _plane(points, np.concatenate(sketches), levels.parents(level)[clusters], layout_of)
     x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
-    shown = slice(len(xy))
+    drawn = slice(len(xy))
     return {
         "kind": kind,
         "x": x,
         "y": y,
-        "rows": rows[shown].tolist() if found.evidence.of_input else None,
-        "clusters": clusters[shown].tolist(),
+        "rows": rows[drawn].tolist() if found.evidence.of_input else None,
+        "clusters": clusters[drawn].tolist(),
         "certainties": {
-            level: np.rint(100 * levels.certainties(level, clusters, u, owners)[shown]).astype(int).tolist()
-            for level in levels.tables
+            shown: np.rint(100 * certainty[drawn]).astype(int).tolist()
+            for shown, certainty in certainties.items()
         },
     }
+
+
+def _memberships_by_model(fitted: Fitted, points: Array) -> Iterator[tuple[slice, Array, Array | None]]:
+    """Yield tiles of the points' memberships, and their clusters if only some are listed."""
+    for span in tiles_of(points, fitted.n_clusters):
+        answer = fitted.model.briefly(points[span])
+        u = answer.memberships if answer.listed is None else answer.memberships[:, :-1]
+        yield span, u, answer.listed
 
 
 def _standardised(measures: Measures, rows: Array) -> Array:
@@ -86,7 +97,7 @@ def _stored_memberships(found: Survey, rows: Array) -> tuple[Array, Array | None
     for box in blocks:
         _, ours, theirs = np.intersect1d(rows, box.row_numbers(blocks.grid), True, return_indices=True)
         for name, table in zip(names, tables, strict=True) if len(ours) else ():
-            table[ours] = read_rows(arrays[name], box)[theirs]
+            table[ours] = found.stored.read_array(name, box)[theirs]
     return u, owners[0] if owners else None
 
 
@@ -101,9 +112,12 @@ def _summed(u: Array, owners: Array | None, levels: Levels, level: int) -> Array
 
 
 def _plane(
-    points: Array, u: Array, labels: Array, layout_of: Callable[[Array], Array | None]
+    points: Array, sketch: Array, labels: Array, layout_of: Callable[[Array], Array | None]
 ) -> tuple[Array, str]:
-    """The plainest picture that parts the clusters. It may be of the first points only."""
+    """The plainest picture that parts the clusters. It may be of the first points only.
+
+    `sketch` holds the roots of the points' memberships, in few columns.
+    """
     if points.shape[1] == 1:
         return np.c_[points, np.random.default_rng(0).random(len(points))], "line"
     if points.shape[1] == 2:
@@ -117,10 +131,10 @@ def _plane(
         components += np.random.default_rng(0).normal(0, _JITTER * components[:, 0].std(), components.shape)
         if _neighbourhoods(components[:, :2], labels)[0] >= _APART:
             return components[:, :2], "layout"
-    few = slice(max(_EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER * u.shape[1]))
+    few = slice(max(_EMBEDDED_POINTS, _EMBEDDED_PER_CLUSTER * len(np.unique(labels))))
     agreement, reach = _neighbourhoods(components[few], labels[few])
     if agreement < _APART:  # the clusters touch, and their memberships draw them apart
-        components = np.c_[components[few], 0.7 * reach * _sketch(np.sqrt(u[few]))]
+        components = np.c_[components[few], 0.7 * reach * sketch[few]]
     return embed_in_plane(components[few]), "embedding"
 
 

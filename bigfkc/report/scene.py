@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from bigfkc.descriptions.levels import Levels
-from bigfkc.descriptions.stored_clusters import read_rows
 from bigfkc.descriptions.survey import Survey
 from bigfkc.descriptions.traits import quartiles
 from bigfkc.descriptions.wording import shortened
 from bigfkc.report.charts import Axis, Chart
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.grids.axes import map_axes
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 
 _PIXELS, _LAYERS_TRIED = 720, 5  # along a side; of a cube
@@ -59,7 +58,7 @@ def pixels_of(found: Survey) -> dict[str, Any] | None:
 
 
 def _planes(
-    stored: StoredResult, levels: Levels, position: dict[int, int], step: int, summed: list[int]
+    stored: ResultReader, levels: Levels, position: dict[int, int], step: int, summed: list[int]
 ) -> Array:
     """Every `step`-th pixel's finest cluster, then its certainty at each of these levels, a block at a time.
 
@@ -76,7 +75,7 @@ def _planes(
             box = Box(start, stop)
             kept = np.arange(box.size).reshape([box.shape[axis] for axis in axes])
             kept = kept[tuple(slice(-start[axis] % step, None, step) for axis in axes)]
-            units, *u = (read_rows(stored.arrays[n], box)[kept.ravel()] for n in names if n in stored.arrays)
+            units, *u = (stored.read_array(n, box)[kept.ravel()] for n in names if n in stored.arrays)
             clusters = levels.clusters(units)
             values = [clusters, *(np.nan_to_num(levels.certainties(level, clusters, *u)) for level in summed)]
             top, left = (-(-start[axis] // step) for axis in axes)

@@ -52,6 +52,11 @@ class MemoryEstimate:
         )
 
 
+def total_bytes(**terms: int) -> int:
+    """Add up an estimate of memory. Each term is named for what it bounds."""
+    return sum(terms.values())
+
+
 def size(n_bytes: float) -> str:
     if n_bytes >= 10 * 2**30:
         return f"{n_bytes / 2**30:,.1f} GiB"

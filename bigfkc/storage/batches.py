@@ -8,7 +8,7 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.overlaid import BatchedSource
+from bigfkc.storage.dataset import extend_source
 from bigfkc.storage.row_codes import RowCodes, tiling_of
 from bigfkc.storage.source import Batches, Selection, Source
 from bigfkc.values import Array
@@ -18,12 +18,12 @@ MOST_BATCHES, NO_BATCH = 4096, "(missing)"
 
 def with_batches(data: Any, source: Source, selection: Selection, name: str) -> Source:
     """Batches are numbered as they first appear. Rows with an empty value form one."""
+    from bigfkc.storage.columns import open_column
     from bigfkc.storage.formats.tables.decoding import level_texts, pc
-    from bigfkc.storage.single_column import SingleColumn
 
     layout = source.layout
     try:
-        column = SingleColumn.of(data, selection, layout, name, "--batch", as_levels=True)
+        column = open_column(data, selection, layout, name, "--batch", as_levels=True)
     except InputError as fault:
         raise InputError(
             f"{fault} Rows that are all of one batch still need a column with its name."
@@ -51,4 +51,4 @@ def with_batches(data: Any, source: Source, selection: Selection, name: str) -> 
         fingerprint=layout.fingerprint | {"batches": digest},
         library_bytes=max(layout.library_bytes, column.library_bytes) + codes.nbytes,
     )
-    return BatchedSource(described, source, codes)
+    return extend_source(source, described, batches=codes)

@@ -3,23 +3,22 @@
 import csv
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.formats.tables.choice import TIMESTAMP, Feature
-from bigfkc.storage.formats.tables.decoding import StrayCellError, column_of, decoded, is_number, is_text
-from bigfkc.storage.formats.tables.delimited import numerals_of
-from bigfkc.storage.formats.tables.numerals import POINT, Numerals, as_text, is_present, pa, pc, tidied
-from bigfkc.storage.single_column import SingleColumn
+from bigfkc.storage.columns import CellType, SingleColumn
+from bigfkc.storage.formats.tables.decoding import StrayCellError, is_number, is_text
+from bigfkc.storage.formats.tables.numerals import as_text, is_code, is_present, pa, pc, tidied
 from bigfkc.values import Array
 
 _FORM = re.compile(r"\s*(?P<column>.+?)\s*(?P<operator>!=|<=|>=|==|=|<|>)\s*(?P<values>.*?)\s*", re.S)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.I)
+_SECOND_CONDITION = re.compile(r"(\s(and|or)\s|&|\|).*[<>=]", re.I)
+_MONTH = re.compile(r"\d{4}-\d\d")
 _ORDERS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}  # in NumPy and Arrow alike
 _TRUTHS = {"false": 0, "true": 1}
 
@@ -41,6 +40,11 @@ class Condition:
                 "= != < <= > >=, as in 'lang=de,fr'. Put it in quotes, or the shell takes < and >."
             )
         operator, written = found["operator"].replace("==", "="), re.sub(r"[\r\n]", " ", found["values"])
+        if _SECOND_CONDITION.search(written) and written[0] not in "'\"":
+            raise InputError(
+                f"--where {text!r} seems to hold two conditions. Give each a --where of its own, and a row "
+                "must meet both. If it is one value, put that in quotes."
+            )
         quote = "'" if re.fullmatch("'.*'", written) else '"'
         values = next(csv.reader([written], quotechar=quote, skipinitialspace=True)) or [""]
         if operator in _ORDERS and (len(values) > 1 or not written):
@@ -73,30 +77,29 @@ class Condition:
         return np.where(present, matches, "" in self.values)
 
     def _reading(self, first: Any, column: SingleColumn) -> "_Reading":
-        """As numbers or times if both sides can be read so, and otherwise as text."""
-        values, judged = [value for value in self.values if value], column_of(self.column, first[:4096])
-        untyped, earlier = column.untyped, column.conventions
-        if judged.day_first is None:
-            judged = replace(judged, day_first=earlier.day_first.get(column.name))
+        """Choose how cells are compared: as numbers or times if they are such, and otherwise as text."""
+        values = [value for value in self.values if value]
+        cell_type = CellType.infer(column.name, first, column.conventions, untyped=column.untyped)
+        kind, is_ordering = cell_type.column.kind, self.operator in _ORDERS
         if is_number(first.type) or pa.types.is_duration(first.type):
             numbers = [self._number(value) for value in values]
-            feature = Feature(self.column, judged, "number")
-            exact = pa.types.is_integer(first.type)  # an id may be beyond float64
-            return lambda cells: self._compared(
-                cells.fill_null(0).to_numpy() if exact else decoded(cells, feature)[:, 0], numbers, cells
-            )
-        if judged.kind == "time" and (not is_text(first.type) or all(map(_is_time, values))):
-            feature = Feature(self.column, judged, "time")
-            times = [self._time(value, feature) for value in values]
-            return lambda cells: self._compared(decoded(cells, feature)[:, 0], times, cells)
+            if pa.types.is_integer(first.type):  # an id may be beyond float64
+                return lambda cells: self._compared(cells.fill_null(0).to_numpy(), numbers, cells)
+            return lambda cells: self._compared(cell_type.numbers(cells), numbers, cells)
+        if kind == "time":
+            times = [self._time(value, cell_type) for value in values]
+            return lambda cells: self._compared(cell_type.numbers(cells), times, cells)
         if not is_text(first.type):
             raise InputError(f"--where cannot compare {self.column!r}, which holds {first.type}.")
-        numeric = self.operator in _ORDERS or (untyped and judged.kind == "number")
-        if numeric and values and all(map(_NUMBER.fullmatch, values)):
-            head = pa.record_batch({self.column: first[:4096]})
-            numerals = numerals_of(head, "the input", earlier.decimal) if untyped else POINT
-            return lambda cells: self._as_numbers(cells, judged, numerals)
-        return lambda cells: self._as_text(cells, untyped)
+        if is_ordering and kind == "other" and cell_type.column.left_out != "empty":
+            raise InputError(
+                f"--where {self.text!r} cannot put {self.column!r} in order, since it holds "
+                f"{cell_type.column.left_out}. Write plain numbers, or dates as in 2030-01-31."
+            )
+        are_numbers = bool(values) and all(map(_NUMBER.fullmatch, values))
+        if are_numbers and (is_ordering or (column.untyped and kind == "number")):
+            return lambda cells: self._as_numbers(cells, cell_type)
+        return lambda cells: self._as_text(cells, column.untyped)
 
     def _compared(self, found: Array, wanted: list[Any], cells: Any) -> tuple[Array, Array]:
         """The values stay Python's numbers, so that 0.1 is a float32 column's own 0.1."""
@@ -106,9 +109,14 @@ class Condition:
                 matches |= compare(found, value)
         return is_present(cells) & ~np.isnan(found), matches
 
-    def _as_numbers(self, cells: Any, judged: Any, numerals: Numerals) -> tuple[Array, Array]:
-        numbers = decoded(cells, Feature(self.column, judged, "number"), numerals)[:, 0]
-        return self._compared(numbers, [float(value) for value in self.values if value], cells)
+    def _as_numbers(self, cells: Any, cell_type: CellType) -> tuple[Array, Array]:
+        """3.50 equals 3.5, but a key such as 007 equals only itself."""
+        values, numbers = [value for value in self.values if value], cell_type.numbers(cells)
+        if self.operator in _ORDERS:
+            return self._compared(numbers, [float(values[0])], cells)
+        quantities = np.array(values, float)[~is_code(pa.array(values))]
+        present, equal_as_numbers = self._compared(numbers, quantities.tolist(), cells)
+        return present, np.where(is_code(cells), self._as_text(cells, untyped=True)[1], equal_as_numbers)
 
     def _as_text(self, cells: Any, untyped: bool) -> tuple[Array, Array]:
         """In a text file, NA and its like mean missing, unless they are what is asked for."""
@@ -136,18 +144,16 @@ class Condition:
             )
         return int(value) if re.fullmatch(r"[-+]?\d{1,19}", value) else float(value)
 
-    def _time(self, value: str, feature: Feature) -> float:
-        with suppress(StrayCellError):
-            if not np.isnan(seconds := decoded(pa.array([value]), feature)[0, 0]):
-                return float(seconds)
-        raise InputError(
-            f"--where {self.text!r}: {self.column!r} holds times, and {value!r} is not one. "
-            "Write it as in 2030-01-31 14:30."
-        )
+    def _time(self, value: str, cell_type: CellType) -> float:
+        """A month stands for its start, where that cannot be mistaken."""
+        is_month = _MONTH.fullmatch(value) and self.operator in ("<", ">=")
+        seconds = cell_type.numbers(pa.array([f"{value}-01" if is_month else value]), lenient=True)[0]
+        if np.isnan(seconds):
+            raise InputError(
+                f"--where {self.text!r}: {self.column!r} holds times, and {value!r} is not one. "
+                "Write it as in 2030-01-31 14:30."
+            )
+        return float(seconds)
 
 
 _Reading = Callable[[Any], tuple[Array, Array]]  # from cells to which are present, and which match
-
-
-def _is_time(value: str) -> bool:
-    return bool(re.match(TIMESTAMP, value.lower()))

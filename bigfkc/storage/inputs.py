@@ -8,7 +8,7 @@ import numpy as np
 import zarr
 
 from bigfkc.errors import InputError
-from bigfkc.storage.blanked import blanked
+from bigfkc.storage.dataset import with_missing_values, with_weights
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import Tree
@@ -25,7 +25,6 @@ from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.formats.recognise import Found, recognise
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Selection, Source
-from bigfkc.storage.weighted import with_weights
 
 UNNAMED = "values"
 
@@ -55,15 +54,15 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
         day_first=selection.conventions.day_first | settled.day_first,
     )
     source = source.described(conventions=conventions)
-    source = blanked(source, selection.nodata, absent=conventions.absent_chunks == "missing")
+    source = with_missing_values(source, selection.nodata, absent=conventions.absent_chunks == "missing")
     if weights is not None:
         # A last axis is not features here: weights have the shape of the labels.
         source = with_weights(source, _weights_source(weights, len(source.layout.grid)))
     if selection.mask is None:
         return source
-    from bigfkc.storage.formats.rasters.masks import with_mask
+    from bigfkc.storage.formats.rasters.masks import with_mask_from_file
 
-    return with_mask(source, locate(selection.mask))
+    return with_mask_from_file(source, locate(selection.mask))
 
 
 def open_container(found: Found) -> Tree | StoredArray:

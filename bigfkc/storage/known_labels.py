@@ -13,9 +13,9 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.storage.blocks import Box
+from bigfkc.storage.dataset import extend_source
 from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES
 from bigfkc.storage.hint_files import checked_rows, read_labels
-from bigfkc.storage.overlaid import LabelledSource
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.row_codes import RowCodes, slabs, tiling_of
 from bigfkc.storage.source import Layout, Selection, Source
@@ -41,7 +41,7 @@ class KnownLabels:
         return ((numbers, self.label_of[codes]) for numbers, codes in _coded_rows(self.codes, self.source))
 
     def beside(self, rows: Source) -> Source:
-        return LabelledSource(rows.layout, rows, self.codes, self.label_of)
+        return extend_source(rows, rows.layout, known=self.codes, label_of_code=self.label_of)
 
 
 class _Classes:
@@ -87,9 +87,9 @@ def known_labels_of(
 
         codes, library_bytes = polygon_codes(source, locate(given), column, classes.codes), LIBRARY_BYTES
     elif given is None:
-        from bigfkc.storage.single_column import SingleColumn
+        from bigfkc.storage.columns import open_column
 
-        cells = SingleColumn.of(data, selection, source.layout, str(column), "--label-column")
+        cells = open_column(data, selection, source.layout, str(column), "--label-column")
         codes = RowCodes.of(tiling_of(source.layout), lambda box: _of_cells(cells, box, classes), np.uint16)
         library_bytes = cells.library_bytes
     elif column is not None:

@@ -10,7 +10,6 @@ from scipy.sparse import csr_array
 from bigfkc.descriptions import separation, terms
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.naming import named_traits, names_of
-from bigfkc.descriptions.smallest import Smallest, uniform_draws
 from bigfkc.descriptions.terms import TextCounts
 from bigfkc.descriptions.traits import number_traits, quartiles, term_traits
 
@@ -65,17 +64,6 @@ def test_a_traits_quartiles_and_shares_are_those_of_its_weighted_rows(rng):
                 if trait["column"] == "flag":
                     share = np.average(values[side] == int(trait["value"]), weights=weights[side])
                     assert trait[f"share{suffix}"] == pytest.approx(share)
-
-
-def test_the_smallest_keys_do_not_depend_on_how_rows_are_split(rng):
-    rows, clusters = np.arange(500), rng.integers(4, size=500)
-    keys = uniform_draws(rows).round(2)
-    parts = [Smallest.of(7, clusters[p], keys[p], rows[p]) for p in np.array_split(rng.permutation(500), 5)]
-    merged = parts[3].merge(parts[0]).merge(parts[4].merge(parts[1], parts[2]))
-    for cluster in range(4):
-        naive = sorted(rows[clusters == cluster], key=lambda row: (keys[row], row))[:7]
-        assert merged.rows_of(cluster).tolist() == naive
-        assert merged.bounds(5)[[cluster, 4]].tolist() == [keys[naive[-1]], np.inf]
 
 
 def counted(texts, clusters, step=50):

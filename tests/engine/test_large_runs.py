@@ -106,7 +106,7 @@ def test_a_resume_at_a_hundred_billion_rows_is_a_few_thousand_tasks(tmp_path, mo
 
         def map(self, function, shared, items, finished=None):
             self.tasks += tuple(item.indices for item in items)
-            return [True] * len(items)
+            return [0] * len(items)  # damaged blocks
 
     monkeypatch.setattr(RowArrays, "verified", lambda *_: pytest.fail("a block was verified on the driver"))
     zarr.create_array(tmp_path / "x", shape=(10**11, 32), chunks=(2**17, 32), dtype="float32")

@@ -170,3 +170,13 @@ def test_a_job_file_edits_and_annotate_uses_the_names(tmp_path):
     bigfkc.edit(**job.arguments).annotate(cells)
     assert list(cells.obs.bigfkc.cat.categories) == ["0", "T cells"]
     assert_array_equal(cells.obs.bigfkc == "T cells", labels > 0)
+
+
+def test_any_number_of_edits_can_follow_one_another(tmp_path, rng):
+    x = rng.normal(size=(300, 2))
+    result = bigfkc.cluster(x, tmp_path / "0", 40, kernel="linear", params={"starts": 1})
+    first = result.labels[:]
+    for turn in range(1, 39):
+        result = bigfkc.edit(result, tmp_path / str(turn), merge=[0, turn])
+    assert np.array_equal(result.labels[:], np.where(first < 39, 0, 39))
+    assert np.array_equal(bigfkc.predict(result, x, tmp_path / "again").labels[:], result.labels[:])

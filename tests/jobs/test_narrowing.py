@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
-from bigfkc.engine.run import source_for
+from bigfkc.engine.inputs import source_for
 from bigfkc.jobs.narrowing import narrowed
 from bigfkc.options import Options
 from bigfkc.storage.blocks import Box
@@ -132,3 +132,31 @@ def test_within_takes_clusters_of_the_same_rows_and_refuses_others(tmp_path):
             bigfkc.cluster(data, tmp_path / "out", 2, within=(whole, cluster), **QUICK)
     with pytest.raises(InputError, match="overlaps"):
         bigfkc.cluster(file, whole.path, 2, within=(whole, 0), overwrite=True, **QUICK)
+
+
+def test_a_key_in_a_text_file_or_a_partition_matches_only_itself(tmp_path):
+    frame = pd.DataFrame(
+        {"x": [3.5, 1, 2, 4], "store": ["007", "7", "7.0", "07"], "id": 2**60 + np.arange(4)}
+    )
+    frame.to_csv(file := tmp_path / "rows.csv", index=False)
+    assert inside(file, "store=007", columns="x") == [0]
+    assert inside(file, "store=7", columns="x") == [1, 2]
+    assert inside(file, f"id={2**60 + 1}", columns="x") == [1]
+    assert inside(file, "x=3.50", columns="x") == [0]
+    frame[:2].to_parquet(tmp_path / "parts", partition_cols=["store"])
+    assert inside(tmp_path / "parts", "store=7", columns="x") == [1]
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y"])
+def test_written_dates_are_compared_as_dates(tmp_path, form):
+    days = pd.to_datetime(["2030-01-31", "2030-03-01", "2029-12-15"]).strftime(form)
+    pd.DataFrame({"x": [0.5, 1, 2], "day": days}).to_csv(file := tmp_path / "rows.csv", index=False)
+    assert inside(file, "day>=2030-02") == [1]
+    assert inside(file, "day<2030-01-31") == [2]
+    with pytest.raises(InputError, match="holds times"):
+        inside(file, "day>=1 Mar 2030")
+
+
+def test_two_conditions_in_one_are_refused():
+    with pytest.raises(InputError, match="two conditions"):
+        inside(SMALL, "lang!=de and x<3", columns="x")

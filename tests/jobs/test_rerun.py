@@ -3,8 +3,6 @@
 import json
 from dataclasses import dataclass
 
-import numpy as np
-import pandas as pd
 import pytest
 
 import bigfkc
@@ -42,15 +40,3 @@ def test_a_new_option_a_new_default_and_a_new_field_change_nothing(tmp_path, mon
     with pytest.raises(InputError, match="another --min-cluster-size"):
         bigfkc.cluster(x, out, 4, min_cluster_size=5, **QUICK)
     assert snapshot(out) == before
-
-
-def test_a_rerun_keeps_the_columns_that_an_earlier_version_chose(tmp_path):
-    file, out = tmp_path / "x.parquet", tmp_path / "out"
-    pd.DataFrame(blobs(200)[0], columns=list("abcd")).to_parquet(file)
-    first = bigfkc.cluster(file, out, 3, columns="a,b,c", **QUICK)
-    labels = first.labels[:]
-    edit_header(first, lambda header: header["options"].update(columns=None))
-    (out / "labels/c/0").unlink()
-    mended = bigfkc.cluster(file, out, 3, **QUICK)
-    assert mended.report["feature_names"] == list("abc") and np.array_equal(mended.labels[:], labels)
-    assert bigfkc.cluster(file, out, 3, overwrite=True, **QUICK).report["n_features"] == 4

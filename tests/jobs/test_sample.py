@@ -7,7 +7,6 @@ from numpy.testing import assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
-from bigfkc.engine.quotas import Lowest, equal_shares
 from tests.engine.models import LeafyCore, groups_of_pairs
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -18,27 +17,6 @@ def drawn(result, n, folder, **options):
     frame = pd.read_parquet(written["file"])
     assert len(frame) == written["rows"] and frame.row.is_unique
     return frame
-
-
-def test_shares_are_equal_as_far_as_the_sizes_allow():
-    sizes = np.array([500, 0, 4, 20])
-    assert [equal_shares(sizes, n).tolist() for n in (2, 31, 100, 999)] == [
-        [1, 0, 0, 1],
-        [14, 0, 4, 13],
-        [76, 0, 4, 20],
-        sizes.tolist(),
-    ]
-
-
-def test_the_lowest_keys_of_each_group_are_found_in_any_pieces(rng):
-    groups, keys, quotas = rng.integers(3, size=500), rng.integers(90, size=500) / 90, np.array([5, 0, 400])
-    lowest = Lowest(quotas)
-    for piece in np.array_split(rng.permutation(500), 17):
-        lowest.add(piece, groups[piece], keys[piece])
-    ranked = np.argsort(keys, kind="stable")
-    assert_array_equal(
-        lowest.chosen()[0], np.concatenate([ranked[groups[ranked] == j][:n] for j, n in enumerate(quotas)])
-    )
 
 
 def test_a_sample_is_balanced_and_begins_with_a_central_row_of_each_leaf(tmp_path):

@@ -82,7 +82,10 @@ def stored(name, array):
 
 
 def rerun(name, case):
-    return bigfkc.cluster(case["input"], f"results/{name}", **case["options"])
+    """The first release did not record which options were defaults, so its sampling must be named."""
+    header = json.loads(Path(f"results/{name}/zarr.json").read_text())["attributes"]["bigfkc"]
+    sampling = {} if "defaults" in header else {"sampling": header["options"]["sampling"]}
+    return bigfkc.cluster(case["input"], f"results/{name}", **sampling | case["options"])
 
 
 def assert_same_rows(result, name):
@@ -180,7 +183,7 @@ def test_litter_that_the_release_counted_is_no_change(finished, tmp_path):
     counted = objects_digest(locate(source).entries()).with_litter
     assert counted != before
     (out / "zarr.json").write_text((out / "zarr.json").read_text().replace(before, counted))
-    assert bigfkc.cluster(source, out, 3, kernel="cosine").report["blocks_labelled"] == 0
+    assert bigfkc.cluster(source, out, 3, kernel="cosine", sampling="uniform").report["blocks_labelled"] == 0
 
 
 @every_release

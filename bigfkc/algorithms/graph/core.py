@@ -46,10 +46,12 @@ class GraphFCM(KFCM):
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         width = n_features if n_features <= WIDEST else AXES
-        graph = n_points * (900 + 12 * width)
-        clusters = 12 * min(n_points, max(2 * n_clusters, 1200)) ** 2 + 48 * min(n_points, n_clusters) ** 2
+        points_and_copies, neighbours_and_edges = 12 * width * n_points, 900 * n_points
         projecting = min(16 * n_points * n_features, 2**26)
-        return graph + max(projecting, clusters, self._member_memory(n_points)) + 2**23
+        links_of_leaves = 12 * min(n_points, max(2 * n_clusters, 1200)) ** 2
+        links_of_clusters = 48 * min(n_points, n_clusters) ** 2
+        largest_step = max(projecting, links_of_leaves + links_of_clusters, self._member_memory(n_points))
+        return points_and_copies + neighbours_and_edges + largest_step + 2**23
 
     def task_memory(self, n_points: int, n_features: int) -> int:
         width = n_features if n_features <= WIDEST else AXES

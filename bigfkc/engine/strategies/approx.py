@@ -8,7 +8,7 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import point_width, tile_rows
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.scan import Scan, Summing
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.errors import InputError
@@ -23,11 +23,24 @@ TOLERANCE = 1e-3  # on the mean change in a sample point's most changed membersh
 
 
 @dataclass(frozen=True, eq=False)
-class _Pass:
+class _Iteration(Summing):
+    """Sum, over every row, what the core needs to move its centres."""
+
+    phase: str
     core: Refinable
     model: Model
     preparation: Preparation
     tile_rows: int
+
+    def map(self, block_range: BlockRange) -> Array:
+        total = np.zeros(())
+        for _, block in block_range:
+            for _, tile in block.weighty().tiles(self.tile_rows):
+                total = total + self.core.sums(self.model, self.preparation.of(tile), tile.weights)
+        return total
+
+    def part_bytes(self, scan: Scan) -> int:
+        return 16_000 * self.model.n_clusters
 
 
 class Approx(SampleAndExtend):
@@ -64,7 +77,8 @@ def _refined(scan: Scan, core: Refinable, preparation: Preparation, model: Model
     done, model, change = scan.checkpoints.load("refined") or (0, model, np.inf)
     while change >= TOLERANCE and done < MOST_PASSES:
         done += 1
-        refined = core.refined(model, _total(scan, _Pass(core, model, preparation, rows), done))
+        sums = scan.run(_Iteration(f"iteration {done}", core, model, preparation, rows))
+        refined = core.refined(model, sums)
         change = float(np.abs(refined.memberships(probe) - model.memberships(probe)).max(axis=1).mean())
         model = refined
         scan.checkpoints.save("refined", (done, model, change))
@@ -73,27 +87,3 @@ def _refined(scan: Scan, core: Refinable, preparation: Preparation, model: Model
         doubt = f"approx had not converged after {done} passes. Raise --sample-size."
         notes = replace(notes, warnings=(doubt,))
     return model.noting(notes)
-
-
-def _total(scan: Scan, how: _Pass, number: int) -> Array:
-    return scan.fold(
-        f"iteration {number}",
-        np.zeros(()),
-        work=_sums,
-        shared=lambda _: how,
-        absorb=lambda total, parts: sum(parts, total),
-        merge=_added,
-        width=scan.wave_tasks(16_000 * how.model.n_clusters),
-    )
-
-
-def _added(_: _Pass, parts: list[Array]) -> Array:
-    return sum(parts, np.zeros(()))
-
-
-def _sums(how: _Pass, block_range: BlockRange) -> Array:
-    total = np.zeros(())
-    for _, block in block_range:
-        for _, tile in block.weighty().tiles(how.tile_rows):
-            total = total + how.core.sums(how.model, how.preparation.of(tile), tile.weights)
-    return total

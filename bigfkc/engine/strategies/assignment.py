@@ -7,7 +7,7 @@ import numpy as np
 
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.sampling import uniform_draws
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.scan import Pass, Scan
 from bigfkc.engine.strategies.framed_rows import TILE_ROWS, Framing, hashes
 from bigfkc.neighbours.balancing import NO_DISTANCE
 from bigfkc.neighbours.codebook import CANDIDATES, Codebook
@@ -64,16 +64,28 @@ class Assignment(Value, name="assignment"):
 def assigned(scan: Scan, phase: str, how: Assigning) -> Assignment:
     if scan.executor.in_one_process:  # or each thread might make the search's tables at once
         how.codebook.nearest(how.codebook.centres[:1])
-    total = Assignment.empty(how)
-    affordable = max(scan.threads, scan.spare_bytes // (3 * total.shifts.nbytes + 64 * len(total.weights)))
-    return scan.with_tasks_of(4 * len(how.codebook)).fold(
-        phase,
-        total,
-        work=_assign,
-        shared=lambda _: how,
-        absorb=Assignment.absorbing,
-        width=min(scan.wave_tasks(total.shifts.nbytes + 36 * len(total.weights)), affordable),
-    )
+    return scan.with_tasks_of(4 * len(how.codebook)).run(_AssignmentPass(phase, how))
+
+
+@dataclass(frozen=True, eq=False)
+class _AssignmentPass(Pass[Assignment, Assignment]):
+    phase: str
+    how: Assigning
+
+    def start(self) -> Assignment:
+        return Assignment.empty(self.how)
+
+    def map(self, block_range: BlockRange) -> Assignment:
+        return _assign(self.how, block_range)
+
+    def combine(self, state: Assignment, parts: list[Assignment]) -> Assignment:
+        return state.absorbing(parts)
+
+    def tasks_per_wave(self, scan: Scan) -> int:
+        n_clusters = len(self.how.codebook)
+        shifts_bytes = 4 * self.how.codebook.centres.size if self.how.moving else 0
+        affordable = max(scan.threads, scan.spare_bytes // (3 * shifts_bytes + 64 * n_clusters))
+        return min(scan.wave_tasks(shifts_bytes + 36 * n_clusters), affordable)
 
 
 def _assign(how: Assigning, block_range: BlockRange) -> Assignment:

@@ -6,9 +6,9 @@ import numpy as np
 
 from bigfkc.engine.plan import calibration_rows, point_width
 from bigfkc.engine.preparation.chain import Preparation
-from bigfkc.engine.reading import BlockRange, Usable
-from bigfkc.engine.sampling import Draw, draw_candidates
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.reading import BlockRange, Usable, no_usable_rows
+from bigfkc.engine.sampling import Draw, SamplingPass, draw_candidates, run_and_sample
+from bigfkc.engine.scan import Pass, Scan
 from bigfkc.errors import TooFewRowsError
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
@@ -31,33 +31,44 @@ class Framing:
 def points_at(scan: Scan, phase: str, framing: Framing, numbers: Array) -> Array:
     """The points of these usable rows, in this order. Only the chunks that hold them are read."""
     holders = scan.blocks.holding(numbers)
-    order, width = np.lexsort((numbers, holders)), len(framing.frame.origin)
-    wanted = framing, numbers[order], holders[order]
-
-    def absorb(points: Array, parts: list[list[tuple[slice, Array]]]) -> Array:
-        for span, found in (each for part in parts for each in part):
-            points[order[span]] = found
-        return points
-
-    task_bytes = 4 * point_width(scan.source.layout) * len(numbers) * scan.span // len(scan.blocks)
-    return scan.fold(
-        phase,
-        np.empty((len(numbers), width), np.float32),
-        work=_picked,
-        shared=lambda _: wanted,
-        absorb=absorb,
-        width=scan.wave_tasks(task_bytes + 1),
-        resumable=False,
-    )
+    order = np.lexsort((numbers, holders))
+    return scan.run(_Gathering(phase, framing, numbers[order], holders[order], order))
 
 
-def _picked(wanted: tuple[Framing, Array, Array], block_range: BlockRange) -> list[tuple[slice, Array]]:
-    (framing, numbers, holders), found = wanted, []
-    for index in block_range.indices:
-        if len(own := numbers[span := slice(*np.searchsorted(holders, [index, index + 1]))]):
-            rows = block_range.read(index, Box.around(own, block_range.blocks.grid))
-            found.append((span, framing(rows[np.searchsorted(rows.numbers, own).clip(max=len(rows) - 1)])))
-    return found
+_Found = list[tuple[Array, Array]]  # places in the result, and the points that go there
+
+
+@dataclass(frozen=True, eq=False)
+class _Gathering(Pass[Array, _Found]):
+    resumable = False
+
+    phase: str
+    framing: Framing
+    numbers: Array  # of the wanted rows, sorted by their blocks
+    holders: Array  # each one's block
+    places: Array  # each one's place in the result
+
+    def start(self) -> Array:
+        return np.empty((len(self.numbers), len(self.framing.frame.origin)), np.float32)
+
+    def map(self, block_range: BlockRange) -> _Found:
+        found = []
+        for index in block_range.indices:
+            span = slice(*np.searchsorted(self.holders, [index, index + 1]))
+            if len(wanted := self.numbers[span]):
+                rows = block_range.read(index, Box.around(wanted, block_range.blocks.grid))
+                positions = np.searchsorted(rows.numbers, wanted).clip(max=len(rows) - 1)
+                found.append((self.places[span], self.framing(rows[positions])))
+        return found
+
+    def combine(self, state: Array, parts: list[_Found]) -> Array:
+        for part in parts:
+            for places, points in part:
+                state[places] = points
+        return state
+
+    def part_bytes(self, scan: Scan) -> int:
+        return 1 + 4 * point_width(scan.source.layout) * len(self.numbers) * scan.span // len(scan.blocks)
 
 
 def distinct_sample(
@@ -75,8 +86,13 @@ def distinct_sample(
     while len(known) < fewest:
         phase = f"sampling again ({len(parts)})" if parts else "sampling"
         draw = Draw(size, Draw.key_for(seed, phase), None, _Unknown(framing, known) if parts else None)
-        candidates, others = draw_candidates(scan, draw, phase, None if parts else beside)
-        drawn = others.sample(beside.size)[0] if others else drawn
+        if parts:
+            candidates = draw_candidates(scan, draw, phase)
+        else:
+            found, drawn = run_and_sample(scan, SamplingPass(draw, phase), beside)
+            if found is None:
+                raise no_usable_rows(scan.source)
+            candidates = found
         rows, numbers = candidates.sample(size)
         points = points_at(scan, "reading the sample", framing, numbers)
         new, first, same = np.unique(hashes(points), return_index=True, return_inverse=True)

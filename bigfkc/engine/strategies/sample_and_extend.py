@@ -135,7 +135,7 @@ class SampleAndExtend(Strategy):
 
 def _drawn(scan: Scan, draw: Draw, *, progressive: bool) -> tuple[_Sample, Callable[[int], _Sample] | None]:
     """The sample and, under progressive sampling, the way to the smaller ones inside it."""
-    candidates = draw_candidates(scan, draw)[0]
+    candidates = draw_candidates(scan, draw)
     return candidates.sample(draw.size), candidates.sample if progressive else None
 
 

@@ -1,14 +1,14 @@
 """A pass whose results merge as a tree, so that memory grows only with the logarithm of the rows."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 from bigfkc.engine.plan import calibration_rows, point_bytes, point_width
 from bigfkc.engine.preparation.chain import Preparation
 from bigfkc.engine.reading import BlockRange, no_usable_rows
-from bigfkc.engine.sampling import Draw, fold_drawing
-from bigfkc.engine.scan import Scan
+from bigfkc.engine.sampling import Draw, run_and_sample
+from bigfkc.engine.scan import Pass, Scan
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.runtime.executor import in_groups
 
@@ -40,53 +40,60 @@ def reduce_as_tree(
     Leaves and merges both run on the workers; `merge` gets the level, the first block and the union. The
     tree's shape depends on the number of leaves alone.
     """
+    levels, rows = run_and_sample(scan, _TreePass(phase, shared, leaf, merge, leaf_points, scan), draw)
+    if not levels:
+        raise no_usable_rows(scan.source)
+    return [coreset for level in reversed(levels) for _, coreset in level], rows
 
-    def absorb(levels: _Levels, leaves: list[Node | None]) -> _Levels:
-        rising = [node for node in leaves if node]
+
+@dataclass(frozen=True, eq=False)
+class _TreePass(Pass[_Levels, Node | None]):
+    can_merge = True
+
+    phase: str
+    shared: Any
+    make_leaf: Callable[[Any, BlockRange], Coreset | None]
+    condense: Callable[[Any, tuple[int, int, Coreset]], Coreset]
+    leaf_points: int
+    scan: Scan | None  # only the driver has it
+
+    def start(self) -> _Levels:
+        return ()
+
+    def for_workers(self, state: _Levels) -> Self:
+        return replace(self, scan=None)
+
+    def map(self, block_range: BlockRange) -> Node | None:
+        coreset = self.make_leaf(self.shared, block_range)
+        return None if coreset is None else (block_range.indices.start, coreset)
+
+    def merge(self, parts: list[Node | None]) -> Node | None:
+        """In a large run, a leaf of the tree stands for a whole group of tasks."""
+        nodes = [node for node in parts if node]
+        while len(nodes) > 1:
+            nodes = [(union[1], self.condense(self.shared, union)) for union in _unions(nodes, -1)]
+        return nodes[0] if nodes else None
+
+    def combine(self, state: _Levels, parts: list[Node | None]) -> _Levels:
+        """Add the leaves. Wherever a level has more than a full group, the workers merge it upwards."""
+        assert self.scan is not None
+        rising = [node for node in parts if node]
         kept: list[tuple[Node, ...]] = []
-        while rising or len(kept) < len(levels):
+        while rising or len(kept) < len(state):
             level = len(kept)
-            nodes = [*(levels[level] if level < len(levels) else ()), *rising]
+            nodes = [*(state[level] if level < len(state) else ()), *rising]
             n_merged = max(0, len(nodes) - 1) // FAN_IN * FAN_IN
-            groups = in_groups(nodes[:n_merged], FAN_IN)
-            items = [(level, group[0][0], Coreset.joined([node[1] for node in group])) for group in groups]
-            merged = scan.map(merge, shared, items)
-            rising = [(item[1], coreset) for item, coreset in zip(items, merged, strict=True)]
+            unions = _unions(nodes[:n_merged], level)
+            merged = self.scan.map(self.condense, self.shared, unions)
+            rising = [(union[1], coreset) for union, coreset in zip(unions, merged, strict=True)]
             kept.append(tuple(nodes[n_merged:]))
         return tuple(kept)
 
-    context = leaf, shared
-    levels, drawn = fold_drawing(
-        scan,
-        draw,
-        phase,
-        (),
-        work=_leaf,
-        shared=lambda _: context,
-        absorb=absorb,
-        merge=partial(_joined, merge),
-        width=scan.wave_tasks((leaf_points + draw.size) * point_bytes(scan.source.layout)),
-    )
-    if not levels:
-        raise no_usable_rows(scan.source)
-    nodes = [coreset for level in reversed(levels) for _, coreset in level]
-    return nodes, drawn.sample(draw.size)[0] if drawn else None
+    def part_bytes(self, scan: Scan) -> int:
+        return self.leaf_points * point_bytes(scan.source.layout)
 
 
-def _joined(
-    merge: Callable[..., Coreset], context: tuple[Any, Any], leaves: list[Node | None]
-) -> Node | None:
-    """In a large run, a leaf of the tree is that of a whole group of tasks."""
-    nodes = [node for node in leaves if node]
-    while len(nodes) > 1:
-        groups = [(g[0][0], Coreset.joined([node[1] for node in g])) for g in in_groups(nodes, FAN_IN)]
-        nodes = [(first, merge(context[1], (-1, first, union))) for first, union in groups]
-    return nodes[0] if nodes else None
-
-
-def _leaf(
-    context: tuple[Callable[[Shared, BlockRange], Coreset | None], Shared], block_range: BlockRange
-) -> Node | None:
-    leaf, shared = context
-    coreset = leaf(shared, block_range)
-    return None if coreset is None else (block_range.indices.start, coreset)
+def _unions(nodes: list[Node], level: int) -> list[tuple[int, int, Coreset]]:
+    """Return the level, the first block and the joined points of each group of nodes."""
+    groups = in_groups(nodes, FAN_IN)
+    return [(level, group[0][0], Coreset.joined([points for _, points in group])) for group in groups]

@@ -11,10 +11,10 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.export.colours import palette
-from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.rasters.gdal import SETTINGS, rasterio
 from bigfkc.storage.formats.rasters.georeference import Georeference
 from bigfkc.storage.places.aliases import utf8_path
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
 
 TILE = 256
@@ -25,7 +25,7 @@ PACKING = {"compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
 log = logging.getLogger("bigfkc")
 
 
-def write_geotiff(result: StoredResult, path: Path, *, overviews: bool, n_classes: int | None) -> None:
+def write_geotiff(result: ResultReader, path: Path, *, overviews: bool, n_classes: int | None) -> None:
     """`n_classes` is given if every band holds labels below it, which then get an unsigned type."""
     place, names = _georeference(result), result.names
     axes, grid = (place.down, place.across), result.blocks.grid
@@ -44,7 +44,7 @@ def write_geotiff(result: StoredResult, path: Path, *, overviews: bool, n_classe
                 raster.write_colormap(1, dict(enumerate(colours)))
             for box in windows_of(result):
                 window = tuple((box.start[axis], box.stop[axis]) for axis in axes)
-                for band, values in enumerate(result.read(box).values(), 1):
+                for band, values in enumerate(result.read_layers(box).values(), 1):
                     plane = np.moveaxis(values.reshape(box.shape), axes, (-2, -1))
                     plane = np.nan_to_num(plane.reshape(plane.shape[-2:]), nan=-1)
                     # In an unsigned type, -1 is the highest value.
@@ -58,13 +58,13 @@ def write_geotiff(result: StoredResult, path: Path, *, overviews: bool, n_classe
                 )
 
 
-def windows_of(result: StoredResult) -> Blocks:
+def windows_of(result: ResultReader) -> Blocks:
     """Whole tiles only: GDAL appends a compressed tile again each time that a part of it is written."""
     grid, pixel = result.blocks.grid, max(result.row_bytes, 4 * len(result.names))
     return Blocks.following(grid, (TILE,) * len(grid), max(TILE**2, WINDOW_BYTES // pixel))
 
 
-def _add_overviews(raster: Any, result: StoredResult) -> None:
+def _add_overviews(raster: Any, result: ResultReader) -> None:
     """Halved until one tile holds the map. Labels must not be averaged."""
     halvings = max(1, math.ceil(math.log2(max(raster.shape) / TILE)))
     whole = {result.arrays[layer.array].dtype.kind != "f" for layer in result.layers}
@@ -72,7 +72,7 @@ def _add_overviews(raster: Any, result: StoredResult) -> None:
     raster.build_overviews([2**i for i in range(1, halvings + 1)], rasterio.enums.Resampling[method])
 
 
-def _georeference(result: StoredResult) -> Georeference:
+def _georeference(result: ResultReader) -> Georeference:
     """Any axis but the map's two must have a length of one."""
     grid = result.blocks.grid
     if len(grid) >= 2:

@@ -11,9 +11,9 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.export.stored_result import StoredResult
 from bigfkc.storage.formats.arrays.stored import Slices, StoredArray
 from bigfkc.storage.formats.grids.axes import map_axes
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
 from bigfkc.values import Array
 
@@ -118,7 +118,7 @@ class SmoothedArray(StoredArray):
         return self.smoother.read(box)[self.key][(slice(None),) * rank + slices[rank:]]
 
 
-def smoothed(result: StoredResult, size: int) -> StoredResult:
+def smoothed(result: ResultReader, size: int) -> ResultReader:
     """Labels and certainty follow the memberships. Other layers stay as they are."""
     grid, stored = result.blocks.grid, {n: result.arrays.get(n) for n in (LABELS, MEMBERSHIPS, RANKS)}
     if len(grid) < 2:

@@ -10,9 +10,9 @@ import numpy as np
 
 from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.export.stored_result import StoredResult
+from bigfkc.storage.columns import ColumnReader, arrow_values
 from bigfkc.storage.formats.tables.numerals import pa, pc
-from bigfkc.storage.named_columns import ColumnReader, arrow_values
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 
 PIECE_BYTES = 2**24
@@ -21,7 +21,7 @@ NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 def result_tables(
-    result: StoredResult, keys: ColumnReader | None, only: Array | None = None
+    result: ResultReader, keys: ColumnReader | None, only: Array | None = None
 ) -> Iterator[Any]:
     """Of every row, or `only` of those with these ascending numbers."""
     for box in result.blocks:
@@ -33,7 +33,7 @@ def result_tables(
         )
         if wanted is not None and not wanted.any() and not keys:  # kept columns can only be read in order
             continue
-        values = {name: _arrow(column) for name, column in result.read(box).items()}
+        values = {name: _arrow(column) for name, column in result.read_layers(box).items()}
         ours = {"row": pa.array(numbers)}
         positions = _positions(result, box)
         for rows, kept in _pieces(keys, box) if keys else [(slice(None), {})]:
@@ -92,7 +92,7 @@ def write_csv(tables: Iterator[Any], path: Path, *, gzipped: bool = False) -> No
             )
 
 
-def _positions(result: StoredResult, box: Box) -> dict[str, Any]:
+def _positions(result: ResultReader, box: Box) -> dict[str, Any]:
     """Where each row lies along each dimension: its coordinate, or else its index."""
     columns = {}
     for axis, dim in enumerate(result.dims):

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.named_columns import named_columns
+from bigfkc.storage.columns import named_columns
 from bigfkc.storage.places.location import locate
 from tests.storage.formats.reading import opened, values_of
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bigfkc.errors import InputError, unknown_name
+from bigfkc.storage.dataset import with_weights
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.columns import positions
@@ -13,7 +14,6 @@ from bigfkc.storage.formats.grids.coordinates import Coordinates, as_text
 from bigfkc.storage.formats.grids.gridded import gridded_source
 from bigfkc.storage.formats.grids.variable import Variable
 from bigfkc.storage.source import Selection, Source
-from bigfkc.storage.weighted import with_weights
 
 FEATURE_DIMS = {"band", "bands", "channel", "channels", "wavelength", "feature", "features", "variable"}
 SPATIAL_DIMS = {"x", "y", "lat", "lon", "latitude", "longitude"}

@@ -10,11 +10,11 @@ import numpy as np
 
 from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.blocks import Blocks, Box, Shape
+from bigfkc.storage.dataset import with_mask
 from bigfkc.storage.formats.rasters.gdal import LIBRARY_BYTES, SETTINGS, rasterio
 from bigfkc.storage.formats.rasters.georeference import Georeference
 from bigfkc.storage.formats.rasters.stencils import Polygons, Stencil, polygon_stencil, raster_stencils, turns
 from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES, RASTER_SUFFIXES, recognise
-from bigfkc.storage.overlaid import MaskedSource
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.row_codes import RowCodes
 from bigfkc.storage.source import Source
@@ -57,7 +57,7 @@ class _Plane:
         return RowCodes.of(Blocks(self.shape, TILE), codes_in, dtype, (self.place.down, self.place.across))
 
 
-def with_mask(rows: Source, mask: Location) -> Source:
+def with_mask_from_file(rows: Source, mask: Location) -> Source:
     """Only the rows inside any of the mask's files count."""
     plane = _Plane.of(rows, "--mask")
     with rasterio.Env(**SETTINGS):
@@ -67,7 +67,7 @@ def with_mask(rows: Source, mask: Location) -> Source:
             f"No pixel of {rows.layout.name} lies inside the mask {mask}. Check its place and its CRS, and "
             "that 0 marks the outside."
         )
-    return MaskedSource.of(rows, inside, "lie inside the mask", LIBRARY_BYTES)
+    return with_mask(rows, inside, "lie inside the mask", LIBRARY_BYTES)
 
 
 def polygon_codes(

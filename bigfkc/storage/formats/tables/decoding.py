@@ -11,7 +11,7 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.formats.tables.choice import TIMESTAMP, Column, Feature, number_column, text_column
-from bigfkc.storage.formats.tables.numerals import POINT, Numerals, as_text, is_present, pa, pc, tidied
+from bigfkc.storage.formats.tables.numerals import COMMA, POINT, Numerals, as_text, is_present, pa, pc, tidied
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
@@ -41,8 +41,10 @@ def stray(feature: Feature, row: int, cell: Any) -> StrayCellError:
     return StrayCellError(feature, row, f"holds {word[:80]!r}, which is not {expected}")
 
 
-def column_of(name: str, first: Any) -> Column:
-    """What a column holds, going by its type and its first cells."""
+def column_of(name: str, first: Any, *, untyped: bool = False) -> Column:
+    """Infer what a column holds from its type and its first cells. A text file's columns are `untyped`."""
+    if untyped and is_text(first.type):
+        return _untyped_column(name, first)
     cells, declared = plain(first), pa.types.is_dictionary(first.type)
     if is_list(cells.type):
         return Column(name, "list" if is_number(cells.type.value_type) else "other")
@@ -61,8 +63,25 @@ def column_of(name: str, first: Any) -> Column:
     return text_column(name, as_text(cells).filter(tidy.is_valid()).to_pylist(), numbers, declared=declared)
 
 
-def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT) -> Array:
-    """(rows, feature.width), with NaN where missing."""
+def _untyped_column(name: str, written: Any) -> Column:
+    if not len(cells := tidied(written).drop_null()):
+        doubt = None if re.fullmatch(r"column\d+", name) else "is left out: its first rows hold no value"
+        return Column(name, "other", "empty", doubt)
+    if pc.all(pc.match_substring_regex(cells, r"^\d{3}( \d{3}){2,}$")).as_py():
+        return Column(name, "category", "free text", "is left out: its spaces may part numbers or thousands")
+    if pc.all(pc.is_in(cells, pa.array(["true", "false"]))).as_py():
+        return Column(name, "boolean")
+    n_numbers = int((POINT.readable(cells) | COMMA.readable(cells)).sum())
+    if 2 * n_numbers < len(cells):
+        return text_column(name, as_text(written).filter(tidied(written).is_valid()).to_pylist(), n_numbers)
+    return number_column(name, POINT.parse(cells)[0])
+
+
+def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT, *, lenient: bool = False) -> Array:
+    """Return the cells as numbers of shape (n_rows, feature.width), with NaN where one is missing.
+
+    A cell that cannot be read raises StrayCellError or, if `lenient`, counts as missing.
+    """
     cells, kind = plain(cells), cells.type
     if cells.null_count == len(cells):
         return np.full((len(cells), feature.width), np.nan, np.float32)
@@ -71,7 +90,7 @@ def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT) -> Array:
     if feature.kind == "category" and not pa.types.is_nested(cells.type):
         return _level_codes(cells, feature.literal)[:, None]
     if feature.kind in ("time", *PERIODS) and (is_text(cells.type) or pa.types.is_temporal(cells.type)):
-        return _times(cells, feature)[:, None]
+        return _times(cells, feature, lenient)[:, None]
     if feature.kind in ("number", "boolean") and (is_number(cells.type) or pa.types.is_duration(cells.type)):
         return _numbers(cells)[:, None]
     if feature.kind not in ("number", "boolean") or not is_text(cells.type):
@@ -81,6 +100,9 @@ def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT) -> Array:
     words = cells
     if feature.kind == "boolean":
         words = pc.replace_substring(pc.replace_substring(tidied(cells), "true", "1"), "false", "0")
+    if lenient:
+        words = tidied(words)
+        words = pc.if_else(numerals.readable(words), words, None)
     values, row = numerals.parse(words)
     if row is not None:
         raise stray(feature, row, cells[row].as_py())
@@ -113,10 +135,10 @@ def _level_codes(cells: Any, literal: bool) -> Array:
     return np.array(codes, np.float64)[cells.indices.to_numpy()]
 
 
-def _times(cells: Any, feature: Feature) -> Array:
+def _times(cells: Any, feature: Feature, lenient: bool) -> Array:
     """Seconds since 1970; or by the local clock, hours since midnight, or days since Monday or New Year."""
     if is_text(cells.type):
-        local, east = _written_times(cells, feature)
+        local, east = _written_times(cells, feature, lenient)
         seconds = local - east if feature.kind == "time" else local
     else:
         is_zoned = getattr(cells.type, "tz", None) and feature.kind != "time"
@@ -129,7 +151,7 @@ def _times(cells: Any, feature: Feature) -> Array:
     return seconds % DAY / 3600 if feature.kind == "hour" else seconds
 
 
-def _written_times(cells: Any, feature: Feature) -> tuple[Array, Array | float]:
+def _written_times(cells: Any, feature: Feature, lenient: bool) -> tuple[Array, Array | float]:
     """The time as written and its offset from UTC, in seconds."""
     with suppress(pa.ArrowInvalid):
         return _seconds(pc.cast(as_text(cells), pa.timestamp("us"))), 0.0
@@ -147,12 +169,13 @@ def _written_times(cells: Any, feature: Feature) -> tuple[Array, Array | float]:
     start, stop = ((months + step).astype("M8[D]").astype(np.int64) for step in (0, 1))
     valid = (year > 999) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= stop - start) & (hour <= 24)
     valid &= (first > 31) | (day_first is not None)
-    if (wrong := np.flatnonzero(is_present(text) & ~valid)).size:
+    wrong = np.flatnonzero(is_present(text) & ~valid)
+    if wrong.size and not lenient:
         raise stray(feature, wrong[0], cells[int(wrong[0])].as_py())
     half = pc.struct_field(found, "half").fill_null("").to_numpy(zero_copy_only=False)
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "pm"))
     local = (start + day - 1) * DAY + 3600 * hour + 60 * part("minute") + part("seconds")
-    return local, 3600 * east + 60 * np.copysign(part("more"), east)
+    return np.where(valid, local, np.nan), 3600 * east + 60 * np.copysign(part("more"), east)
 
 
 def _seconds(cells: Any) -> Array:

@@ -1,6 +1,5 @@
 """CSV and TSV files. Cells are read as text and parsed here, so that a stray word can be named."""
 
-import re
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -10,8 +9,8 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.tables.choice import Column, Feature, choose, number_column, text_column
-from bigfkc.storage.formats.tables.decoding import decoded
+from bigfkc.storage.formats.tables.choice import Column, Feature, choose
+from bigfkc.storage.formats.tables.decoding import column_of, decoded
 from bigfkc.storage.formats.tables.dialect import Dialect, sniff, text_stream
 from bigfkc.storage.formats.tables.numerals import COMMA, POINT, Numerals, as_text, is_present, pa, pc, tidied
 from bigfkc.storage.formats.tables.table import Table, table_source
@@ -93,7 +92,7 @@ def delimited_source(location: Location, selection: Selection) -> Source:
             raise InputError(
                 f"{location} is empty: it has no rows below its header. Give it rows of numbers."
             )
-    columns = [_column(name, first[name]) for name in table.dialect.names]
+    columns = [column_of(name, first[name], untyped=True) for name in table.dialect.names]
     choice = choose(columns, selection, str(location))
     used = [*choice.features, *filter(None, [choice.weights])]
     decimal = selection.conventions.decimal
@@ -125,20 +124,6 @@ def delimited_source(location: Location, selection: Selection) -> Source:
         notes=(*table.dialect.notes, *notes, *choice.notes),
     )
     return table_source(table, choice, layout)
-
-
-def _column(name: str, written: Any) -> Column:
-    if not len(cells := tidied(written).drop_null()):
-        doubt = None if re.fullmatch(r"column\d+", name) else "is left out: its first rows hold no value"
-        return Column(name, "other", "empty", doubt)
-    if pc.all(pc.match_substring_regex(cells, r"^\d{3}( \d{3}){2,}$")).as_py():
-        return Column(name, "category", "free text", "is left out: its spaces may part numbers or thousands")
-    if pc.all(pc.is_in(cells, pa.array(["true", "false"]))).as_py():
-        return Column(name, "boolean")
-    n_numbers = int((POINT.readable(cells) | COMMA.readable(cells)).sum())
-    if 2 * n_numbers < len(cells):
-        return text_column(name, as_text(written).filter(tidied(written).is_valid()).to_pylist(), n_numbers)
-    return number_column(name, POINT.parse(cells)[0])
 
 
 def numerals_of(first: Any, location: object, earlier: str | None = None) -> Numerals:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.errors import InputError, optional
+from bigfkc.storage.dataset import with_weights
 from bigfkc.storage.formats.arrays.memory import memory_array
 from bigfkc.storage.formats.columns import distinct
 from bigfkc.storage.formats.grids.gridded import gridded_source
@@ -19,7 +20,6 @@ from bigfkc.storage.formats.tables.choice import (
     text_column,
 )
 from bigfkc.storage.source import Selection, Source
-from bigfkc.storage.weighted import with_weights
 from bigfkc.values import Array
 
 NAME = "the data frame"
@@ -28,8 +28,7 @@ NAME = "the data frame"
 def frame_source(frame: Any, selection: Selection) -> Source:
     if not len(frame):
         raise InputError("The data frame is empty. Give it rows of numbers.")
-    members = frame.get_columns() if hasattr(frame, "get_columns") else [s for _, s in frame.items()]
-    series = dict(zip(distinct([str(name) for name in frame.columns]), members, strict=True))
+    series = series_by_name(frame)
     choice = choose(
         [_column(name, member.head(FIRST_ROWS)) for name, member in series.items()], selection, NAME
     )
@@ -41,7 +40,7 @@ def frame_source(frame: Any, selection: Selection) -> Source:
         from bigfkc.storage.formats.tables.decoding import level_texts, plain
 
         categories = (feature.name for feature in choice.features if feature.kind == "category")
-        return {name: level_texts(plain(_arrow(series[name])).take(rows)) for name in categories}
+        return {name: level_texts(plain(arrow_of(series[name])).take(rows)) for name in categories}
 
     source: Source = gridded_source(variables, name=NAME, levels_at=levels_at, **described)
     source = source.described(fingerprint=source.layout.fingerprint | choice.fingerprint())
@@ -49,6 +48,11 @@ def frame_source(frame: Any, selection: Selection) -> Source:
         return source
     weights = _variable(choice.weights, series[choice.weights.name])
     return with_weights(source, gridded_source([weights], name="weights"))
+
+
+def series_by_name(frame: Any) -> dict[str, Any]:
+    members = frame.get_columns() if hasattr(frame, "get_columns") else [s for _, s in frame.items()]
+    return dict(zip(distinct([str(name) for name in frame.columns]), members, strict=True))
 
 
 def _values(series: Any) -> Array:
@@ -90,7 +94,7 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _arrow(series: Any) -> Any:
+def arrow_of(series: Any) -> Any:
     arrow = optional("pyarrow", "tables")
     if hasattr(series, "to_arrow"):
         return series.to_arrow()
@@ -111,7 +115,7 @@ def _variable(feature: Feature, series: Any) -> Variable:
         from bigfkc.storage.formats.tables.decoding import StrayCellError, decoded
 
         try:
-            values = decoded(_arrow(series), feature)[:, 0]
+            values = decoded(arrow_of(series), feature)[:, 0]
         except StrayCellError as fault:
             raise fault.located(NAME, 0) from None
     return Variable.of(memory_array(values, f"The column {name!r}"), 1 if values.ndim == 2 else None)

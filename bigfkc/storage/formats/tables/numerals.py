@@ -11,6 +11,7 @@ from bigfkc.values import Array
 pa, pc = optional("pyarrow", "tables"), optional("pyarrow.compute", "tables")
 
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]
+_CODE = r"^[+-]?(0\d+|\d{16,})$"
 SPACES = "[ \u00a0\u202f'’]"  # between thousands
 
 
@@ -58,6 +59,11 @@ def tidied(cells: Any) -> Any:
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(cells)))
     cells = pc.replace_substring(cells, "\u2212", "-")
     return pc.if_else(pc.is_in(cells, pa.array(MISSING)), pa.scalar(None, pa.string()), cells)
+
+
+def is_code(cells: Any) -> Array:
+    """Return which cells are digits that a float would change: 007, or an id of 16 digits or more."""
+    return _flags(pc.match_substring_regex(pc.utf8_trim_whitespace(as_text(cells)), _CODE))
 
 
 def is_present(cells: Any) -> Array:

@@ -12,12 +12,12 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.dataset import with_weights
 from bigfkc.storage.formats.tables.choice import Choice, Feature
 from bigfkc.storage.formats.tables.decoding import StrayCellError, decoded, level_texts
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import Layout, Rows, Source
 from bigfkc.storage.staging import Tile, stage_tiles, writing_bytes
-from bigfkc.storage.weighted import with_weights
 from bigfkc.values import Array
 
 BATCH_CELLS, MOST_TEXT_ROWS = 2**17, 2**14

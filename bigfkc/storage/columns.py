@@ -1,34 +1,47 @@
-"""Columns of an input, read again by name beside its result: to join an export back, or to describe it."""
+"""Reading an input's columns by name: for --where, --batch, --text, --keep, --using and known labels.
 
+Cells come as Arrow arrays, from the same readers that give the features. `CellType` says what they hold, by
+the same rules too.
+"""
+
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.blocks import Box, Shape
+from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.formats.arrays.stored import StoredArray
 from bigfkc.storage.formats.arrays.tree import Tree
 from bigfkc.storage.formats.cells.annotated import index_of
 from bigfkc.storage.formats.cells.frames import CellColumn, frame_columns
-from bigfkc.storage.formats.columns import distinct, positions
+from bigfkc.storage.formats.columns import folded, positions
 from bigfkc.storage.formats.grids.coordinates import as_text
 from bigfkc.storage.formats.grids.packing import Packing
 from bigfkc.storage.formats.recognise import Found, recognise
-from bigfkc.storage.formats.tables.delimited import TextTable
+from bigfkc.storage.formats.tables.choice import Column, Feature
+from bigfkc.storage.formats.tables.decoding import column_of, decoded, is_text, plain
+from bigfkc.storage.formats.tables.delimited import LIBRARY_BYTES, TextTable, numerals_of
 from bigfkc.storage.formats.tables.dialect import sniff
+from bigfkc.storage.formats.tables.frames import arrow_of, series_by_name
 from bigfkc.storage.formats.tables.lakes import parquet_files
-from bigfkc.storage.formats.tables.numerals import pa, pc
+from bigfkc.storage.formats.tables.numerals import POINT, Numerals, is_code, pa, pc
 from bigfkc.storage.formats.tables.parquet_file import DOCUMENT_BYTES, ParquetFile
-from bigfkc.storage.inputs import open_container
-from bigfkc.storage.places.location import Location
-from bigfkc.storage.source import ROW_NAMES
+from bigfkc.storage.inputs import open_container, open_source
+from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.retry import retried
+from bigfkc.storage.source import ROW_NAMES, Layout, Selection
+from bigfkc.values import Array
 
 ColumnReader = Callable[[Box], dict[str, Any]]  # Arrow arrays by name; boxes are asked for in order
 
 BATCH_ROWS, BATCH_BYTES = 8192, 2**22
 FIRST_ROWS = 16
+_JUDGED_ROWS = 4096  # whose cells settle a column's type
+_MOST_CHARACTERS = 1000  # of a single column's cell, so that a column of documents fits in memory
 PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"  # 007 is a code, and stays text
 
 
@@ -54,8 +67,70 @@ class NamedColumns:
         return [self.names[position] for position in positions(wanted, self.names)]
 
 
+@dataclass(frozen=True)
+class CellType:
+    """What a column's cells hold, and how its numbers and dates are written."""
+
+    column: Column
+    numerals: Numerals
+    has_codes: bool  # whether its digits are keys, such as 007, and not quantities
+
+    @classmethod
+    def infer(cls, name: str, first: Any, conventions: Conventions, *, untyped: bool) -> Self:
+        """Judge by the first cells. Where those leave it open, follow how the features were read."""
+        first = first.slice(max(pc.index(first.is_valid(), True).as_py(), 0), _JUDGED_ROWS)
+        column = column_of(name, first, untyped=untyped)
+        if column.day_first is None:
+            column = replace(column, day_first=conventions.day_first.get(name))
+        if not (untyped and is_text(first.type) and column.kind == "number"):
+            return cls(column, POINT, has_codes=False)
+        numerals = numerals_of(pa.record_batch({name: first}), "the input", conventions.decimal)
+        return cls(column, numerals, bool(is_code(first).any()))
+
+    def numbers(self, cells: Any, *, lenient: bool = False) -> Array:
+        """Return the cells as numbers, or times as seconds since 1970. See `decoded`."""
+        feature = Feature(self.column.name, self.column, "time" if self.column.kind == "time" else "number")
+        return decoded(cells, feature, self.numerals, lenient=lenient)[:, 0]
+
+
+@dataclass(frozen=True)
+class SingleColumn:
+    """One column that the driver reads, to choose some rows or to label them."""
+
+    name: str
+    cells: Callable[[Box], Any]  # as a plain Arrow array; boxes must be asked for in order
+    untyped: bool = False
+    conventions: Conventions = field(default_factory=Conventions)
+    library_bytes: int = LIBRARY_BYTES
+
+
+def open_column(
+    data: Any, selection: Selection, layout: Layout, name: str, option: str, *, as_levels: bool = False
+) -> SingleColumn:
+    """Find a column of a table or of `obs`, or a grid's variable; failing those, a band or a gene."""
+    columns = retried(named_columns)(data, layout.grid, layout.dims or (), [name] if as_levels else [])
+    if folded(name) in map(folded, columns.names):
+        name = columns.names[positions([name], columns.names)[0]]
+        read = columns.reader([name], _MOST_CHARACTERS)
+        return SingleColumn(name, lambda box: plain(read(box)[name]), columns.untyped, layout.conventions)
+    try:
+        feature = open_source(data, Selection(selection.array, (name,), selection.feature_dim))
+    except InputError:
+        feature = None
+    if feature is None or (feature.layout.grid, feature.layout.n_features) != (layout.grid, 1):
+        raise unknown_name(f"{option} column", name, [*columns.names, *(layout.feature_names or ())])
+
+    def read_feature(box: Box) -> Any:
+        values = retried(feature.read)(box).values
+        return pa.array((values.toarray() if hasattr(values, "toarray") else values)[:, 0])
+
+    return SingleColumn(name, read_feature)
+
+
 def named_columns(data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str] = ()) -> NamedColumns:
-    """Those of a Location or of an object in memory. A bare array has none. `levels` hold categories."""
+    """Return the columns of a path or of an object in memory. Those named in `levels` hold categories."""
+    if isinstance(data, str | os.PathLike):
+        data = locate(data)
     if not isinstance(data, Location):
         return _object_columns(data, grid, dims)
     found = recognise(data)
@@ -135,15 +210,9 @@ def _object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColum
 
 def _frame_columns(frame: Any) -> NamedColumns:
     def arrow(series: Any, rows: slice) -> Any:
-        if hasattr(series, "to_arrow"):
-            return series[rows].to_arrow()
-        try:
-            return pa.array(series.iloc[rows], from_pandas=True)
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # objects of several types
-            return pa.array(series.iloc[rows].astype("string"), pa.string(), from_pandas=True)
+        return arrow_of(series.iloc[rows] if hasattr(series, "iloc") else series[rows])
 
-    members = frame.get_columns() if hasattr(frame, "get_columns") else [s for _, s in frame.items()]
-    series = dict(zip(distinct([str(name) for name in frame.columns]), members, strict=True))
+    series = series_by_name(frame)
     readers = {name: lambda box, s=s: arrow(s, box.slices[0]) for name, s in series.items()}
     vectors = (name for name, s in series.items() if _holds_vectors(arrow(s, slice(FIRST_ROWS)).type))
     return replace(_array_columns(dict(readers)), vectors=frozenset(vectors))
@@ -165,7 +234,10 @@ def _in_order(batches: Iterator[Any], most_characters: int | None) -> ColumnRead
 
 
 def _parquet_columns(found: Found, levels: Sequence[str]) -> NamedColumns:
-    files = [file.with_levels(levels) for file in parquet_files(found)]
+    files = parquet_files(found)
+    partitions = {name: pa.array([file.written[name] for file in files]) for name in files[0].written}
+    keys = [name for name, values in partitions.items() if is_code(values).any()]
+    files = [file.with_levels([*levels, *keys]) for file in files]
     types = files[0].types()
     return NamedColumns(
         list(types),

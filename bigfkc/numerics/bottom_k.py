@@ -1,0 +1,83 @@
+"""The rows with the lowest keys in each group. With uniform draws for keys, they are a uniform sample."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from bigfkc.values import Array
+
+_SORTED_OUTRIGHT = 16  # times the number of rows that can stay
+
+
+@dataclass(frozen=True, eq=False)
+class BottomK:
+    """The entries are sorted by group, then key, then row. Samples merge in any order and any grouping."""
+
+    quotas: Array  # (n_groups,): the most rows that each group keeps
+    groups: Array = field(default_factory=lambda: np.empty(0, np.int32))
+    keys: Array = field(default_factory=lambda: np.empty(0))
+    rows: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @classmethod
+    def from_rows(cls, quotas: Array, groups: Array, keys: Array, rows: Array) -> Self:
+        if len(rows) > _SORTED_OUTRIGHT * max(quotas.sum(), 1):
+            # Any part of the rows bounds the keys that can stay, and that spares sorting most of them.
+            part = cls.from_rows(quotas, groups[::8], keys[::8], rows[::8])
+            may_stay = np.flatnonzero(keys <= part.bounds[groups])
+            groups, keys, rows = groups[may_stay], keys[may_stay], rows[may_stay]
+        order = np.lexsort((rows, keys, groups))
+        kept = order[ranks_in_groups(groups[order]) < quotas[groups[order]]]
+        return cls(quotas, groups[kept], keys[kept], rows[kept])
+
+    @classmethod
+    def from_blocks(cls, quotas: Array, blocks: Iterable[tuple[Array, Array, Array]]) -> Self:
+        """Sample from blocks of groups, keys and rows, in time that is linear in their total length."""
+        sample, waiting = cls(quotas), list[Self]()
+        bounds, n_waiting = sample.bounds, 0
+        for groups, keys, rows in blocks:
+            may_stay = keys <= bounds[groups]
+            waiting.append(cls(quotas, groups[may_stay], keys[may_stay], rows[may_stay]))
+            n_waiting += int(may_stay.sum())
+            if n_waiting > quotas.sum():
+                sample = sample.merge(*waiting)
+                waiting, bounds, n_waiting = [], sample.bounds, 0
+        return sample.merge(*waiting)
+
+    def merge(self, *others: Self) -> Self:
+        columns = zip(*((part.groups, part.keys, part.rows) for part in (self, *others)), strict=True)
+        return self.from_rows(self.quotas, *map(np.concatenate, columns))
+
+    @property
+    def ranks(self) -> Array:
+        """Each entry's place in its group."""
+        return ranks_in_groups(self.groups)
+
+    @property
+    def bounds(self) -> Array:
+        """For each group, the key above which no row can enter any more."""
+        bounds = np.where(self.quotas > 0, np.inf, -np.inf)
+        is_last = self.ranks == self.quotas[self.groups] - 1
+        bounds[self.groups[is_last]] = self.keys[is_last]
+        return bounds
+
+    def span(self, group: int) -> slice:
+        return slice(*np.searchsorted(self.groups, [group, group + 1]))
+
+    def rows_of(self, group: int) -> Array:
+        return self.rows[self.span(group)]
+
+
+def ranks_in_groups(sorted_groups: Array) -> Array:
+    """Return each entry's place among the entries of its group."""
+    return np.arange(len(sorted_groups)) - np.searchsorted(sorted_groups, sorted_groups)
+
+
+def equal_shares(sizes: Array, total: int) -> Array:
+    """Return quotas that sum to `total`, or to all the sizes, and are as nearly equal as the sizes allow."""
+    shares, left = np.zeros(len(sizes), np.int64), total
+    for place, group in enumerate(np.argsort(sizes, kind="stable")):  # so any remainder goes to the largest
+        shares[group] = min(sizes[group], left // (len(sizes) - place))
+        left -= shares[group]
+    return shares
