@@ -41,7 +41,7 @@ _LARGE_GAIN = 0.25  # after such a gain, the next pass will probably not be the 
 _SCREENED_ROWS, _ORDINARY_SHARE = 12_000, 0.25
 _OUTLYING, _FAR_OUT = 2, 4  # levels
 _NEIGHBOURS, _PROBES = 6, 6
-_WALK_STEPS, _STAYING = 20, 0.8  # an island keeps this share of the walks of so many steps
+_WALK_STEPS, _STAYING = 60, 0.4  # an island keeps this share of the walks of so many steps
 _AXES, _AXES_ROWS = 48, 2048
 
 
