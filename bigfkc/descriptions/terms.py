@@ -13,7 +13,7 @@ from bigfkc.descriptions.words import UNSPACED, Words, pa, pc
 from bigfkc.values import Array
 
 MOST_TERMS, MOST_COUNTS = 2**16, 2**20  # what a pruning keeps; twice as many are held before the next
-_PHRASE_WORDS, _SENTENCE_WORDS = 1.5, 4.5  # in the average cell
+_PHRASE_CELL_WORDS, _SENTENCE_CELL_WORDS = 1.5, 4.5  # in the average cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class TextCounts:
             terms, tables = zip(*((own, counts @ holders) for own, holders in found.terms()), strict=True)
             words = TermCounts(pa.concat_arrays(terms), hstack(tables, format="csr").sorted_indices())
             n_words = int(counts.sum(axis=0) @ found.lengths)
-        if n_words <= 2 * _SENTENCE_WORDS * n_cells:
+        if n_words <= 2 * _SENTENCE_CELL_WORDS * n_cells:
             names = pc.if_else(blank, MISSING, pc.utf8_slice_codeunits(distinct, 0, LEVEL_CHARACTERS))
             same = pc.dictionary_encode(names)
             merged = counts @ indicator(same.indices.to_numpy(), len(same.dictionary)).T
@@ -112,6 +112,6 @@ class TextCounts:
         """Words for sentences, and for phrases that seldom repeat; otherwise categories."""
         length = self.n_words / max(1, self.n_cells)
         varied = self.levels is None or len(self.levels.terms) > min(200, self.n_cells / 5)
-        if self.levels is None or length >= (_PHRASE_WORDS if varied else _SENTENCE_WORDS):
+        if self.levels is None or length >= (_PHRASE_CELL_WORDS if varied else _SENTENCE_CELL_WORDS):
             return "word", self.words
         return "category", self.levels

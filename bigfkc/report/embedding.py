@@ -11,7 +11,7 @@ from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.lanes import WIDTH, fma, in_lanes, in_place, load, splat, total
 from bigfkc.values import Array
 
-_PERPLEXITY, _NEIGHBOURS = 20, 40
+_PERPLEXITY, _TSNE_NEIGHBOURS = 20, 40
 _STEPS, _EXAGGERATED_STEPS, _EXAGGERATION = 350, 120, 6.0
 _REPELLING_POINTS = 1024  # a multiple of every WIDTH
 _FAR_AWAY = 1e6
@@ -43,7 +43,7 @@ def embed_in_plane(points: Array) -> Array:
 
 def _affinities(points: Array) -> tuple[Array, Array]:
     """Each point's nearest neighbours, and Gaussian weights on them that have the wanted perplexity."""
-    neighbours, d2 = Lists(points)(points, min(_NEIGHBOURS + 1, len(points)))
+    neighbours, d2 = Lists(points)(points, min(_TSNE_NEIGHBOURS + 1, len(points)))
     neighbours, d2 = np.ascontiguousarray(neighbours[:, 1:]), d2[:, 1:].astype(np.float64)
     excess = d2 - d2[:, :1]
     excess /= np.median(excess, axis=1, keepdims=True) + 1e-30

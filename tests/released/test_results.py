@@ -94,9 +94,13 @@ def assert_same_rows(result, name):
 
 
 @each("finished")
-def test_a_finished_result_reruns_as_done_predicts_and_exports(finished, name, tmp_path):
+def test_a_finished_result_reruns_as_done_predicts_and_exports(release, finished, name, tmp_path):
     before = snapshot(f"results/{name}")
-    assert rerun(name, finished[name]).report["blocks_labelled"] == 0
+    if (release, name) == ("aef7ff4", "sweep"):  # its table's `id` is no longer a feature by default
+        with pytest.raises(InputError, match="--overwrite"):
+            rerun(name, finished[name])
+    else:
+        assert rerun(name, finished[name]).report["blocks_labelled"] == 0
     assert snapshot(f"results/{name}") == before
     result = bigfkc.open_result(f"results/{name}")
     assert result.report["cluster_sizes"] == np.bincount(result.labels[:].ravel()).tolist()
