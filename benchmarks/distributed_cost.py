@@ -22,7 +22,7 @@ import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
 from bigfkc.engine import label, rounds, sampling
 from bigfkc.engine.kept_rows import Kept, KeptRows
-from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies import coresets
@@ -32,7 +32,7 @@ from bigfkc.runtime.cluster import Cluster
 from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places.fingerprint import objects_digest
+from bigfkc.storage.places.base import objects_digest
 from bigfkc.storage.places.location import locate
 
 ROWS, FEATURES, CLUSTERS, BLOCK_ROWS, CHUNK_ROWS = 2**25, 32, 10, 2**17, 2**16

@@ -13,7 +13,7 @@ from benchmarks.common import DOCS, table
 from bigfkc import Core, Hints, Model, Problem
 from bigfkc.algorithms.catalogue import CORES
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.learned_kernels.relational import Relational
+from bigfkc.algorithms.relational import Relational
 from bigfkc.values import Array
 
 Data = tuple[Array, Array]

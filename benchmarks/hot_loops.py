@@ -12,13 +12,12 @@ import bigfkc
 from benchmarks.common import generated, ours, scored, table
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.reading import Usable
-from bigfkc.kernels.classic import Gaussian
+from bigfkc.kernels.classic import Gaussian, GaussianSums
 from bigfkc.kernels.pairwise import Expansion
 from bigfkc.model import KernelModel
-from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.k_means import coreset_of
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.gaussian import GaussianSums
 
 LANDMARKS, CLUSTERS, SIDE = 512, 10, 2048
 

@@ -1,7 +1,12 @@
-"""Faults that are not bugs. Each message names the cause and the remedy; the class sets the exit status."""
+"""Faults that are not bugs. Each message names the cause and the remedy; the class sets the exit status.
 
+MERGED jobs.faults: Faults of the machine, which are no bugs, as errors with a remedy.
+"""
+
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
@@ -68,3 +73,32 @@ def without_secrets(text: str) -> str:
     """Drop the user information and the query, where tokens live, from every URL in the text."""
     text = re.sub(r"(\w+://)[^\s/@]*:[^\s@]*@", r"\1", text)
     return re.sub(r"(\w+://[^\s?]*)\?[^\s'\")]*", r"\1", text)
+
+
+@contextmanager
+def explained_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as fault:
+        cause = without_secrets(str(fault))
+        if fault.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise TemporaryError(
+                f"The disk is full ({cause}). Free some space and run the same command, which resumes; "
+                "--top makes a result smaller."
+            ) from fault
+        if fault.errno in (
+            errno.EACCES,
+            errno.EPERM,
+            errno.EROFS,
+            errno.ENOTDIR,
+            errno.EEXIST,
+            errno.ENAMETOOLONG,
+        ):
+            raise InputError(f"A path cannot be used ({cause}). Check it and its permissions.") from fault
+        raise TemporaryError(
+            f"Reading or writing keeps failing ({cause}). The same command resumes."
+        ) from fault
+    except MemoryError as fault:
+        raise InputError(
+            "Memory ran out. Set --memory to what is really free, so that the run is planned for it."
+        ) from fault

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bigfkc.errors import InputError, without_secrets
-from bigfkc.storage.results.packed import pack, unpack
+from bigfkc.storage.results.checkpoints import pack, unpack
 from bigfkc.values import Value, flatten, rebuild, registered
 
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from bigfkc.algorithms.loop import P, Restarts, Step, UpdateRule, iterate, solve
 from bigfkc.errors import InputError, listing
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings
-from bigfkc.kernels.catalogue import KERNELS
+from bigfkc.kernels.classic import KERNELS
 from bigfkc.kernels.precomputed import Precomputed
 from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Notes

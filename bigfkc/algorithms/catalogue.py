@@ -6,27 +6,23 @@ from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from bigfkc.algorithms.additive import Additive
 from bigfkc.algorithms.base import BuiltIn
-from bigfkc.algorithms.beyond_fuzzy.additive import Additive
-from bigfkc.algorithms.beyond_fuzzy.it2 import IT2MKFCM
-from bigfkc.algorithms.beyond_fuzzy.kifcm import KIFCM
-from bigfkc.algorithms.beyond_fuzzy.kpcm import KPCM
-from bigfkc.algorithms.beyond_fuzzy.msv import MSV
-from bigfkc.algorithms.compact.core import Compact
+from bigfkc.algorithms.compact import Compact
+from bigfkc.algorithms.fcmk import FCMK
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
-from bigfkc.algorithms.kernel_fcm.mkfcm import MKFCM
-from bigfkc.algorithms.learned_kernels.fcmk import FCMK
-from bigfkc.algorithms.learned_kernels.fleck import FLeCK
-from bigfkc.algorithms.learned_kernels.knerf import KNERF
-from bigfkc.algorithms.learned_kernels.lsl import LSL
-from bigfkc.algorithms.learned_kernels.rfcmk import RFCMK
-from bigfkc.algorithms.semisupervised.cores import SSFCMK, SSKFCM, SSLSL, SSRFCMK, SSFLeCK
-from bigfkc.algorithms.spectral.fsc import FSC
-from bigfkc.algorithms.weighted_features.adaptive import Adaptive
-from bigfkc.algorithms.weighted_features.wkfca import WKFCA
+from bigfkc.algorithms.it2 import IT2MKFCM
+from bigfkc.algorithms.kfcm import KFCM
+from bigfkc.algorithms.kifcm import KIFCM
+from bigfkc.algorithms.kpcm import KPCM
+from bigfkc.algorithms.mkfcm import MKFCM
+from bigfkc.algorithms.msv import MSV
+from bigfkc.algorithms.relational import KNERF, LSL, RFCMK, FLeCK
+from bigfkc.algorithms.semisupervised import SSFCMK, SSKFCM, SSLSL, SSRFCMK, SSFLeCK
+from bigfkc.algorithms.spectral import FSC
+from bigfkc.algorithms.weighted_features import WKFCA, Adaptive
 from bigfkc.errors import InputError, listing, unknown_name
-from bigfkc.kernels.catalogue import KERNELS
+from bigfkc.kernels.classic import KERNELS
 from bigfkc.options import MOST_CHOSEN_CLUSTERS, MOST_DENSE_CLUSTERS, Options, flag
 from bigfkc.protocol import Core
 

@@ -9,17 +9,15 @@ import numpy as np
 
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures
-from bigfkc.descriptions.needs import COUNTS_BYTES, SHOWN_CHARACTERS, WAITING_BYTES
-from bigfkc.descriptions.subjects import Subjects
-from bigfkc.descriptions.terms import TextCounts
-from bigfkc.descriptions.words import pa, pc
+from bigfkc.descriptions.subjects import COUNTS_BYTES, SHOWN_CHARACTERS, WAITING_BYTES, Subjects
+from bigfkc.descriptions.terms import TextCounts, pa, pc
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
-from bigfkc.runtime.process import trim_heap
+from bigfkc.runtime.local import trim_heap
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.columns import CellType, NamedColumns
-from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.results.reader import ResultReader
+from bigfkc.storage.source import Conventions
 from bigfkc.values import Array
 
 READ_CHARACTERS = 10_000  # of one cell

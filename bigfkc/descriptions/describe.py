@@ -1,20 +1,23 @@
-"""Saying what each cluster of a result is."""
+"""Saying what each cluster of a result is.
 
+MERGED descriptions.areas: The ground that a pixel covers.
+"""
+
+import math
 import operator
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from bigfkc.descriptions.areas import pixel_area
 from bigfkc.descriptions.levels import Levels, coarse_level_of
 from bigfkc.descriptions.naming import names_of
 from bigfkc.descriptions.survey import Survey, survey
 from bigfkc.descriptions.wording import feature_labels
-from bigfkc.errors import InputError
-from bigfkc.jobs.faults import explained_faults
+from bigfkc.errors import InputError, explained_faults
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ResourceOptions
-from bigfkc.runtime.progress import Progress
+from bigfkc.runtime.executor import Progress
+from bigfkc.storage.results.reader import ResultReader
 
 
 def describe(
@@ -139,3 +142,23 @@ def asked_levels(level: Any) -> list[int]:
         return [] if level is None else [operator.index(level)]
     except TypeError:
         raise InputError(f"--level cannot be {level!r}. Give a whole number of clusters.") from None
+
+
+def pixel_area(result: ResultReader) -> float | None:
+    """In square metres of the projection; None unless the rows are the pixels of an even, projected grid.
+
+    It is divided by the length of any other axis, so that a cube's areas are their means over time.
+    """
+    grid, mapping = result.labels.shape, result.labels.attrs.get("grid_mapping")
+    if len(grid) < 2 or mapping is None:
+        return None
+    try:
+        from bigfkc.storage.formats.gdal import Georeference
+
+        place = Georeference.of(grid, result.dims, result.arrays, mapping)
+    except InputError:  # uneven coordinates, or no rasterio to read the CRS with
+        return None
+    if not (place.transform and place.crs and place.crs.is_projected):
+        return None
+    layers = math.prod(grid) // (grid[place.down] * grid[place.across])
+    return abs(place.transform.determinant) * place.crs.linear_units_factor[1] ** 2 / layers

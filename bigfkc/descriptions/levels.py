@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.cluster_tree import COARSE_LEVEL
 from bigfkc.errors import InputError
 from bigfkc.jobs.result import Result
-from bigfkc.numerics.largest import largest
+from bigfkc.model import COARSE_LEVEL
+from bigfkc.numerics.memberships import largest
 from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.values import Array
 

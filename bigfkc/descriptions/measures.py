@@ -11,7 +11,7 @@ from bigfkc.descriptions.wording import as_cell
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan, Summing
 from bigfkc.runtime.executor import check_stopped
-from bigfkc.storage.retry import retried
+from bigfkc.storage.places.base import retried
 from bigfkc.values import Array
 
 

@@ -16,8 +16,8 @@ from bigfkc.numerics.bottom_k import BottomK
 from bigfkc.options import MOST_DENSE_CLUSTERS
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Box
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.results.reader import ResultReader
-from bigfkc.storage.retry import retried
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 

@@ -1,6 +1,9 @@
-"""The passes behind a description."""
+"""The passes behind a description.
 
-from collections.abc import Iterator
+MERGED descriptions.stand_in: The rows that a model keeps, standing in for an input that cannot be read again.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,25 +15,34 @@ import numpy as np
 from bigfkc.descriptions.evidence import Evidence, Sample
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import CountingMissing, Measures, values_at
-from bigfkc.descriptions.needs import MAP_POINTS, describing_memory, reading_blocks
 from bigfkc.descriptions.picking import Picker, Picks
-from bigfkc.descriptions.stand_in import decoded, stored_sample
-from bigfkc.descriptions.subjects import NamedArray, Subjects, clustered_array, named_array, subjects_of
+from bigfkc.descriptions.subjects import (
+    MAP_POINTS,
+    NamedArray,
+    Subjects,
+    clustered_array,
+    describing_memory,
+    named_array,
+    reading_blocks,
+    subjects_of,
+)
 from bigfkc.descriptions.wording import features_name, numbered
+from bigfkc.engine.edited import labels_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import EMBEDDING
-from bigfkc.engine.preparation.normalise import Normalise
+from bigfkc.engine.preparation import Normalise
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.run import knowing_batches
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
 from bigfkc.jobs.origin import clustered_input, selection_of
 from bigfkc.jobs.result import Result, model_at_hand
+from bigfkc.metrics.statistics import thinned
 from bigfkc.model import Answer
 from bigfkc.options import ResourceOptions
+from bigfkc.runtime.executor import Progress, log
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import MemoryEstimate
-from bigfkc.runtime.progress import Progress, log
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Blocks
@@ -213,3 +225,36 @@ def _columns(subjects: Subjects, scan: Scan, levels: Levels, measured: Array, sh
     from bigfkc.descriptions.columns import read_columns
 
     return read_columns(subjects, scan, levels, measured, shown)
+
+
+_TILE_ROWS = 1024
+
+
+def stored_sample(fitted: Fitted, levels: Levels, most: int) -> tuple[Sample, Array]:
+    """Some of the model's prepared points, numbered from 0."""
+    few = thinned(fitted.raw_rows, most)
+    answers = (fitted.model.briefly(few.points[i : i + _TILE_ROWS]) for i in range(0, len(few), _TILE_ROWS))
+    units = [a.outputs["leaves"] if levels.array == "leaves" else labels_in(a) for a in answers]
+    clusters = levels.clusters(np.concatenate(units))
+    few, clusters = few[clusters >= 0], clusters[clusters >= 0]
+    return Sample(np.arange(len(few)), clusters, few.weights / few.weights.min()), few.points
+
+
+def decoded(
+    fitted: Fitted, names: Sequence[str], sample: Sample, points: Array, n_clusters: int
+) -> tuple[Measures, list["Column"]]:
+    """The points in the input's units, and the counts of any categories among them."""
+    preparation, encoding = fitted.preparation, fitted.preparation.encoding
+    kinds = encoding.kinds if encoding else None
+    measures = Measures(names, sample.rows, preparation.undone(points), kinds=kinds)
+    if not encoding or not encoding.categories or preparation.components is not None:
+        return measures, []
+    from bigfkc.descriptions.columns import Column
+    from bigfkc.descriptions.terms import TextCounts, pa
+
+    columns = []
+    for name, axes in encoding.level_shares(points).items():
+        cells = pa.array(list(axes)).take(np.argmax(list(axes.values()), axis=0))
+        counts = TextCounts.of(cells, sample.clusters, n_clusters, categorical=True)
+        columns.append(Column(name, categorical=True, untyped=False, kind="text", counts=counts))
+    return measures, columns

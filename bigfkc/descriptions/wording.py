@@ -1,8 +1,12 @@
-"""Traits, examples and figures in words for people."""
+"""Traits, examples and figures in words for people.
+
+MERGED descriptions.stop_words: English words that say nothing of a topic.
+"""
 
 import math
 import unicodedata
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -155,3 +159,26 @@ def area(square_metres: float) -> str:
         pair for pair in ((1e6, "km²"), (1e4, "ha"), (1, "m²")) if max(1, square_metres) >= pair[0]
     )
     return f"{number(square_metres / size)} {unit}"
+
+
+# scikit-learn lists these, but each can be what a text is about.
+_TOPICAL = (
+    "amount bill bottom call cry detail empty fill fire front full interest mill move name side system top"
+)
+_UNLISTED = "did does doing got having just using want"
+_CONTRACTIONS = ("n't", "'s", "'m", "'ve", "'d", "'ll", "'re")
+_PARTICLES = frozenset(["back", "down", "off", "out", "up"])
+
+
+def is_stop_word(word: str, *, ends_phrase: bool = False) -> bool:
+    """A particle, as in "top up", is part of the meaning at the end of a phrase."""
+    if ends_phrase and word in _PARTICLES:
+        return False
+    return word in stop_words() or word.endswith(_CONTRACTIONS)
+
+
+@cache
+def stop_words() -> frozenset[str]:
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    return (ENGLISH_STOP_WORDS - set(_TOPICAL.split())) | set(_UNLISTED.split())

@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.k_means import coreset_of
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
 from bigfkc.numerics.lanes import in_place

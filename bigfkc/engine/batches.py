@@ -6,14 +6,12 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.plan import batch_sample_rows
-from bigfkc.engine.preparation.chain import Preparation
-from bigfkc.engine.preparation.correct import Correct
+from bigfkc.engine.preparation import Correct, Preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw, draw_candidates
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import TooFewRowsError
-from bigfkc.metrics.indices import thinned
-from bigfkc.metrics.statistics import Statistics
+from bigfkc.metrics.statistics import Statistics, thinned
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array

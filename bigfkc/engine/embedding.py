@@ -9,9 +9,9 @@ import numpy as np
 from bigfkc.encodings.text_model import TextModel
 from bigfkc.engine.scan import Scan
 from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import Checkpoints
-from bigfkc.storage.retry import retried
 from bigfkc.storage.texts import PIECE_ROWS, pieces_in
 
 

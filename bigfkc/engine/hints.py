@@ -11,11 +11,10 @@ from bigfkc.engine.plan import Plan
 from bigfkc.engine.sampling import Draw, uniform_draws
 from bigfkc.errors import InputError
 from bigfkc.numerics.bottom_k import BottomK, equal_shares
-from bigfkc.numerics.components import components
+from bigfkc.numerics.groups import components
 from bigfkc.options import Options, flag
 from bigfkc.protocol import Hints
-from bigfkc.storage.hint_files import checked_rows, read_pairs
-from bigfkc.storage.known_labels import KnownLabels, known_labels_of
+from bigfkc.storage.known_labels import KnownLabels, checked_rows, known_labels_of, read_pairs
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 

@@ -10,22 +10,18 @@ import numpy as np
 
 from bigfkc.encodings.text_model import DEFAULT_MODEL, TextModel
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.listing import cluster_lister
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation.correct import Correct
-from bigfkc.engine.preparation.embed import Embed
-from bigfkc.engine.preparation.normalise import Normalise
+from bigfkc.engine.preparation import Correct, Embed, Normalise
+from bigfkc.engine.scan import cluster_lister
 from bigfkc.errors import InputError, listing
 from bigfkc.options import LabelOptions
-from bigfkc.runtime.progress import log
+from bigfkc.runtime.executor import log
 from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.conventions import Conventions
 from bigfkc.storage.dataset import with_genes_of_model
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places.long_listing import listing_by
-from bigfkc.storage.retry import retried
-from bigfkc.storage.source import Selection, Source, Texts
+from bigfkc.storage.places.base import listing_by, retried
+from bigfkc.storage.source import Conventions, Selection, Source, Texts
 from bigfkc.storage.texts import TextSource
 
 
@@ -207,7 +203,7 @@ def text_model(name: str | None, step: Embed | None) -> TextModel:
 def text_source(data: Any, column: Source, model: TextModel) -> Source:
     """`column` is the input with the texts as its only feature."""
     from bigfkc.storage.columns import named_columns
-    from bigfkc.storage.formats.tables.decoding import pa, plain
+    from bigfkc.storage.formats.decoding import pa, plain
 
     layout = column.layout
     (name,) = layout.feature_names or ()

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import uniform_draws
 from bigfkc.numerics.bottom_k import ranks_in_groups

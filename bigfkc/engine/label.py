@@ -8,20 +8,19 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.batches import BatchStatistics
-from bigfkc.engine.drift.watch import Watch
+from bigfkc.engine.drift.reference import Watch
 from bigfkc.engine.edited import dropped_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.kept_rows import Keeper, Kept
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import point_bytes, tile_rows
-from bigfkc.engine.preparation.chain import Preparation
-from bigfkc.engine.preparation.embed import Embed
+from bigfkc.engine.preparation import Embed, Preparation
 from bigfkc.engine.reading import BlockRange, Usable
 from bigfkc.engine.scan import Pass, Scan, Summing
 from bigfkc.errors import InputError, listing
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Answer, Model, Output
-from bigfkc.numerics.largest import largest
+from bigfkc.numerics.memberships import largest
 from bigfkc.numerics.seeding import crisp
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays

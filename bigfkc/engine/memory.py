@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bigfkc.encodings.table import most_encoded_width
-from bigfkc.engine.drift.watch import compared_rows
+from bigfkc.engine.drift.reference import compared_rows
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import (
     Plan,
@@ -15,8 +15,7 @@ from bigfkc.engine.plan import (
     tile_rows,
     written_block_bytes,
 )
-from bigfkc.engine.preparation.normalise import VARIABLE_GENES
-from bigfkc.engine.preparation.project import COMPONENTS
+from bigfkc.engine.preparation import COMPONENTS, VARIABLE_GENES
 from bigfkc.engine.strategies.base import KEPT_VALUES, Load
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfkc.encodings.table import most_encoded_width
-from bigfkc.engine.preparation.normalise import COUNT_COMPONENTS
-from bigfkc.engine.preparation.project import COMPONENTS
-from bigfkc.engine.preparation.step import MOST_PLAIN_FEATURES
+from bigfkc.engine.preparation import COMPONENTS, COUNT_COMPONENTS, MOST_PLAIN_FEATURES
 from bigfkc.errors import InputError
 from bigfkc.notes import Choice
 from bigfkc.runtime.memory import MIB

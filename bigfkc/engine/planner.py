@@ -2,15 +2,14 @@
 
 from bigfkc.engine.learner import POINTS_PER_CLUSTER, affordable_points
 from bigfkc.engine.plan import Plan, blocks_for, point_width
-from bigfkc.engine.preparation.project import COMPONENTS
-from bigfkc.engine.preparation.step import MOST_PLAIN_FEATURES
+from bigfkc.engine.preparation import COMPONENTS, MOST_PLAIN_FEATURES
 from bigfkc.engine.strategies.base import Sizes, Strategy
 from bigfkc.engine.strategies.catalogue import STRATEGY_OPTIONS, automatic, strategy_named
 from bigfkc.errors import InputError, TooFewRowsError
 from bigfkc.notes import Choice
 from bigfkc.options import Options, flag
 from bigfkc.protocol import Core, Quantising
-from bigfkc.runtime.progress import log
+from bigfkc.runtime.executor import log
 from bigfkc.storage.source import Layout
 
 CORESET_POINTS = 4000

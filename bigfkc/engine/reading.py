@@ -10,7 +10,7 @@ import numpy as np
 from bigfkc.errors import InputError, TooFewRowsError
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.retry import retried
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.source import Layout, Rows, Source
 from bigfkc.values import Array
 

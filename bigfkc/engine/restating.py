@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.reference import labels_of
-from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation import Preparation
 from bigfkc.errors import listing
-from bigfkc.metrics.indices import thinned
+from bigfkc.metrics.statistics import thinned
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.storage.source import Layout

@@ -13,23 +13,21 @@ from bigfkc.engine.drift.reference import Seen, labels_of
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.kept_rows import Keeper, Sample
 from bigfkc.engine.label import LABELS, OUTLIER_SCORES, Labeller, label_into
-from bigfkc.engine.learner import Learner
-from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.learner import Learner, OnDriver
+from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan, keyed_rng
-from bigfkc.engine.stages import OnDriver
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
-from bigfkc.metrics.matching import best_jaccard
+from bigfkc.metrics.comparisons import best_jaccard
 from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.neighbours.k_means import in_parts
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring, narrowest
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
-from bigfkc.numerics.principal_axes import axes_of
-from bigfkc.numerics.products import Products
+from bigfkc.numerics.products import Products, axes_of
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 

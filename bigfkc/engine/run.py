@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from bigfkc.algorithms.catalogue import CORES, compact_core_for, core_for
 from bigfkc.engine.batches import with_offsets
+from bigfkc.engine.editing import Relabeller
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance, guidance_for, hints_given
 from bigfkc.engine.inputs import selection_for
@@ -15,7 +16,6 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.memory import editing_memory, fitting_memory, labelling_memory, with_comparing
 from bigfkc.engine.plan import Plan, blocks_for, written_block_bytes
 from bigfkc.engine.planner import plan_for
-from bigfkc.engine.relabel import Relabeller
 from bigfkc.engine.rounds import Rounds
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
@@ -27,9 +27,9 @@ from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import Output
 from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core
+from bigfkc.runtime.executor import log
 from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import LIBRARY_BYTES, usable_cores
-from bigfkc.runtime.progress import log
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.results.reader import ResultReader

@@ -1,4 +1,7 @@
-"""Passes over the data: tasks go out in bounded waves, and their results are absorbed in file order."""
+"""Passes over the data: tasks go out in bounded waves, and their results are absorbed in file order.
+
+MERGED engine.listing: Sharing the listing of a store among the workers.
+"""
 
 import math
 import time
@@ -6,17 +9,20 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from bigfkc.engine.listing import listed_by, listed_here
-from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange, Usable
-from bigfkc.runtime.executor import Executor, Finished
-from bigfkc.runtime.process import trim_heap
-from bigfkc.runtime.progress import Progress
+from bigfkc.options import ResourceOptions
+from bigfkc.runtime.executor import Executor, Finished, Progress
+from bigfkc.runtime.local import trim_heap
+from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
+from bigfkc.runtime.schedulers import Resources, names_a_cluster
 from bigfkc.storage.blocks import Blocks, Box
+from bigfkc.storage.places.base import Lister, retried
 from bigfkc.storage.places.location import Entry, Location, Lock
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.source import Source
@@ -250,3 +256,33 @@ def _pick(preparation: Preparation | None, item: tuple[BlockRange, Array]) -> Us
     rows = block_range.read(block_range.indices.start, Box.around(numbers, block_range.blocks.grid))
     rows = rows[np.isin(rows.numbers, numbers)]
     return replace(rows, values=preparation.of(rows)) if preparation else rows
+
+
+Summary = TypeVar("Summary")
+Summarise = Callable[[Iterator[Entry]], Summary]
+
+
+def listed_here(place: Location, summarise: Summarise[Summary]) -> list[Summary]:
+    return [_summarised(summarise, place.entries)]
+
+
+def listed_by(executor: Executor, place: Location, summarise: Summarise[Summary]) -> list[Summary]:
+    return executor.map(_summarised, summarise, retried(place.listings)(executor.slots))
+
+
+def cluster_lister(options: ResourceOptions) -> Lister | None:
+    """For opening an input. The run cannot be planned before that, so the lister connects by itself."""
+    return partial(_on_cluster, options) if names_a_cluster(options) else None
+
+
+def _on_cluster(
+    options: ResourceOptions, place: Location, summarise: Summarise[Summary], probe: Callable[[], object]
+) -> list[Summary]:
+    with Resources.of(options, MemoryEstimate(LIBRARY_BYTES, 0, 0, MIB, "")).executor() as executor:
+        executor.require_visible(str(place), probe)  # a blind worker would list nothing
+        return listed_by(executor, place, summarise)
+
+
+@retried
+def _summarised(summarise: Summarise[Summary], listing: Callable[[], Iterator[Entry]]) -> Summary:
+    return summarise(listing())

@@ -1,4 +1,7 @@
-"""Folding new rows into a fitted model, with each cluster keeping its number and its meaning."""
+"""Folding new rows into a fitted model, with each cluster keeping its number and its meaning.
+
+MERGED engine.refit: Fitting a core again after new rows, without letting a cluster's number pass to other rows.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,24 +19,74 @@ from bigfkc.engine.drift.reference import (
     thinned_by_cluster,
 )
 from bigfkc.engine.editing import with_edits_of
-from bigfkc.engine.fitted import Fitted, Movement, Updated
+from bigfkc.engine.fitted import Fitted, Movement, Renumbered, Updated
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan, calibration_rows
-from bigfkc.engine.refit import KEPT, Refit
 from bigfkc.engine.rounds import hidden_groups, keep_rows, keeper_for
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.engine.strategies.coresets import condensed_batches, within_clusters
 from bigfkc.engine.strategies.single_pass import SinglePass
+from bigfkc.metrics.comparisons import best_order
 from bigfkc.model import Model
-from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.k_means import coreset_of
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.groups import without_gaps
+from bigfkc.numerics.seeding import crisp
 from bigfkc.protocol import Arrivals, Extensible
 from bigfkc.values import Array
+
+KEPT = 0.95  # of the rows, which must keep the number that they were first given
+_KEPT_BY_EACH = 0.5  # of a cluster's rows
+
+
+@dataclass(frozen=True, eq=False)
+class Refit:
+    old: Fitted
+    learner: Learner
+    scan: Scan
+    rows: Coreset  # the earlier ones, and those of any new clusters
+    labels: Array  # that they must keep
+
+    @cached_property
+    def n_clusters(self) -> int:
+        return max(self.old.n_clusters, int(self.labels.max()) + 1)
+
+    def on(self, data: Coreset, name: str, *, representative: bool, loyalty: float) -> Model:
+        """A fit from the old clusters, numbered as they are. `name` is that of its checkpoints."""
+        k = self.n_clusters
+        model = replace(self.learner, n_clusters=(k, k)).final(
+            self.scan,
+            data,
+            self.old.core_model,
+            representative=representative,
+            loyalty=loyalty,
+            initial=self._memberships if k > self.old.n_clusters else None,
+            name=name,
+        )
+        order = best_order((self._memberships(data.points).T * data.weights) @ model.memberships(data.points))
+        return Renumbered(model, order, m=model.m, notes=model.notes)
+
+    def is_kept_by(self, model: Model) -> bool:
+        stayed = self.rows.weights * (labels_of(model, self.rows.points) == self.labels)
+        kept, totals = (np.bincount(self.labels, w, self.n_clusters) for w in (stayed, self.rows.weights))
+        known = slice(self.old.n_clusters)
+        return bool(
+            kept[known].sum() >= KEPT * totals[known].sum() and (kept >= _KEPT_BY_EACH * totals).all()
+        )
+
+    def _memberships(self, points: Array) -> Array:
+        """The old model's, except near the rows of a new cluster."""
+        u, k = self.old.model.memberships(points), self.old.n_clusters
+        if self.n_clusters == k:
+            return u
+        labels = self.labels[nearest_among(self.rows.points, points)]
+        padded = np.pad(u, ((0, 0), (0, self.n_clusters - k)))
+        return np.where(labels[:, None] < k, padded, crisp(labels, self.n_clusters))
+
 
 _LOYALTY = 0.25  # a fresh start replaces the old clusters only if its objective is lower by this share
 _PROVISIONAL_LOYALTY = 0.01

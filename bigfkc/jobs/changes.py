@@ -8,7 +8,7 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import DriftError, InputError, listing
 from bigfkc.jobs.findings import as_json
 from bigfkc.jobs.result import Result
-from bigfkc.metrics.shares import SMALL, has_risen
+from bigfkc.metrics.comparisons import SMALL, has_risen
 from bigfkc.metrics.statistics import Statistics
 
 _SKIPPED_JUMP = 1.75 * SMALL  # from none to 3%, or from 5% to 15%

@@ -9,15 +9,13 @@ from numpy.typing import ArrayLike
 from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.inputs import source_for
 from bigfkc.engine.run import Run
-from bigfkc.jobs.faults import explained_faults
+from bigfkc.errors import explained_faults
 from bigfkc.jobs.narrowing import narrowed, results_read
-from bigfkc.jobs.recording import as_first_run, recorded_options
 from bigfkc.jobs.result import Result
-from bigfkc.jobs.run import Job, check_output, run_job
-from bigfkc.jobs.signatures import Path, takes
-from bigfkc.options import Options
+from bigfkc.jobs.run import Job, as_first_run, check_output, recorded_options, run_job
+from bigfkc.options import Options, Path, takes
 from bigfkc.protocol import Core
-from bigfkc.runtime.progress import Progress
+from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
 
 if TYPE_CHECKING:

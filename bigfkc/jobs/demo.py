@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.errors import explained_faults
 from bigfkc.jobs.cluster import cluster
-from bigfkc.jobs.faults import explained_faults
-from bigfkc.metrics.matching import adjusted_rand_index
-from bigfkc.runtime.progress import Progress
-from bigfkc.storage.generated import write_rows
+from bigfkc.metrics.comparisons import adjusted_rand_index
+from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
+from bigfkc.storage.staging import write_rows
 from bigfkc.values import Array
 
 BUDGET = 640 * 2**20

@@ -8,16 +8,13 @@ import numpy as np
 
 from bigfkc.engine.editing import edited
 from bigfkc.engine.run import Run
-from bigfkc.errors import InputError
-from bigfkc.jobs.faults import explained_faults
+from bigfkc.errors import InputError, explained_faults
 from bigfkc.jobs.findings import as_json
-from bigfkc.jobs.origin import origin_of
-from bigfkc.jobs.referred_fit import ReferredFit
+from bigfkc.jobs.origin import ReferredFit, origin_of
 from bigfkc.jobs.result import Result, open_result, require_cluster
 from bigfkc.jobs.run import Job, run_job
-from bigfkc.jobs.signatures import Path, takes
-from bigfkc.options import EditOptions, LabelOptions, ResourceOptions
-from bigfkc.runtime.progress import Progress
+from bigfkc.options import EditOptions, LabelOptions, Path, ResourceOptions, takes
+from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.reader import ResultReader
 

@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from bigfkc.errors import InputError
-from bigfkc.jobs.faults import explained_faults
+from bigfkc.errors import InputError, explained_faults
 from bigfkc.jobs.origin import clustered_input, origin_of
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.jobs.signatures import Path, takes
-from bigfkc.options import ExportOptions
+from bigfkc.options import ExportOptions, Path, takes
 from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, default_budget
-from bigfkc.storage.export.legend import write_legend
+from bigfkc.storage.export.files import replacing, write_legend
 from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
-from bigfkc.storage.export.target import replacing
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.reader import ARRAY_OF_LAYER, ResultReader, shown_names

@@ -1,7 +1,10 @@
-"""The report of a finished run: what was found, what was chosen and why, and what to doubt."""
+"""The report of a finished run: what was found, what was chosen and why, and what to doubt.
+
+MERGED jobs.end_members: The pure rows that a mixture model finds, in the input's units.
+"""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +12,11 @@ import numpy as np
 from bigfkc.engine.batches import BatchStatistics
 from bigfkc.engine.drift.reference import labels_of
 from bigfkc.engine.fitted import Fitted, Updated
-from bigfkc.engine.preparation.correct import Correct
-from bigfkc.engine.preparation.embed import Embed
+from bigfkc.engine.preparation import Correct, Embed, UnitLength
 from bigfkc.engine.strategies.catalogue import strategy_of
 from bigfkc.errors import listing
-from bigfkc.jobs.end_members import END_MEMBERS, end_members
-from bigfkc.metrics.indices import validity_indices
-from bigfkc.metrics.statistics import Statistics
+from bigfkc.metrics.statistics import Statistics, validity_indices
+from bigfkc.numerics.distances import unit_rows
 from bigfkc.storage.source import Layout
 from bigfkc.values import Array
 
@@ -171,3 +172,22 @@ def as_json(value: Any) -> Any:
         case float() if not math.isfinite(value):
             return None
     return value
+
+
+END_MEMBERS = "end_members"  # among what a core has learned: (n_clusters, n_coordinates), as prepared points
+
+
+def end_members(fitted: Fitted, statistics: Statistics) -> tuple[Array | None, tuple[str, ...]]:
+    """One for each cluster, NaN where an edit has changed it, and a note on their lengths."""
+    if (points := fitted.notes.learned.get(END_MEMBERS)) is None:
+        return None, ()
+    points, preparation = fitted.by_cluster(points), fitted.preparation
+    if not preparation.step(UnitLength):
+        return preparation.undone(points), ()
+    points = unit_rows(points)
+    if not statistics.feature_sums.size:
+        return preparation.undone(points), ("The end members are directions, and have unit length.",)
+    scaling = replace(preparation, steps=tuple(s for s in preparation.steps if not isinstance(s, UnitLength)))
+    lengths = np.linalg.norm(scaling(fitted.feature_means(statistics.feature_means)).astype(float), axis=1)
+    note = "The end members are directions, and each is given the length of its cluster's mean row."
+    return preparation.undone(points * lengths[:, None]), (note,)

@@ -13,10 +13,10 @@ from bigfkc.errors import InputError
 from bigfkc.jobs.origin import clustered_input
 from bigfkc.jobs.result import Result, open_result, require_cluster
 from bigfkc.options import LabelOptions
-from bigfkc.runtime.progress import log
+from bigfkc.runtime.executor import log
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.dataset import with_mask
-from bigfkc.storage.places.fingerprint import unchanged
+from bigfkc.storage.places.base import unchanged
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.row_codes import RowCodes, tiling_of

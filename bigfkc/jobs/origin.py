@@ -1,15 +1,21 @@
-"""Finding the input that a result was made from, and making sure that its rows are still the same."""
+"""Finding the input that a result was made from, and making sure that its rows are still the same.
+
+MERGED jobs.referred_fit: Where a prediction's model is. The prediction does not hold it, since a model holds fitted rows.
+"""
 
 import os
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
-from bigfkc.errors import InputError
-from bigfkc.storage.conventions import Conventions
+from bigfkc.engine.editing import edited
+from bigfkc.engine.fitted import Fitted
+from bigfkc.errors import InputError, explained_faults
+from bigfkc.options import EditOptions
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places.fingerprint import unchanged
+from bigfkc.storage.places.base import unchanged
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.store import ResultStore
-from bigfkc.storage.source import Selection, Source
+from bigfkc.storage.source import Conventions, Selection, Source
 
 
 class Finished(Protocol):
@@ -86,3 +92,35 @@ def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, 
             "again, or if its rows are the same and in the same order, name it with --input."
         )
     return data, source
+
+
+OUTLINE = "outline"  # what a prediction stores instead: the model's digest and its tree
+
+
+@dataclass(frozen=True)
+class ReferredFit:
+    path: str
+    digest: str
+    edits: tuple[dict[str, Any], ...] = ()  # of the prediction, a round at a time
+
+    @classmethod
+    def behind(cls, store: ResultStore, header: dict[str, Any]) -> Self:
+        """The fit that this result refers to, or else the result itself."""
+        return cls(**header["fit"]) if "fit" in header else cls(str(store.location), header["model"])
+
+    def edited(self, edits: dict[str, Any]) -> Self:
+        return replace(self, edits=(*self.edits, edits))
+
+    def model(self, prediction: str) -> Fitted:
+        store, said = ResultStore(locate(self.path)), f"{prediction} is a prediction, and its fit {self.path}"
+        with explained_faults():
+            if (header := store.header()) is None:
+                raise InputError(
+                    f"{said} has gone. Put it back, or if it has moved, start from the fit itself."
+                )
+            fitted = store.load("model") if header.get("model") == self.digest else None
+        if fitted is None:
+            raise InputError(f"{said} has changed since, or is damaged. Restore it, or predict again.")
+        for edits in self.edits:
+            fitted = edited(fitted, EditOptions.parse(edits))
+        return fitted

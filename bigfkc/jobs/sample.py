@@ -10,10 +10,9 @@ from bigfkc.engine.scan import keyed_rng
 from bigfkc.errors import InputError
 from bigfkc.jobs.export import Subset, write_file
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.jobs.signatures import Path, takes
 from bigfkc.numerics.bottom_k import BottomK, equal_shares
-from bigfkc.options import ExportOptions, SampleOptions
-from bigfkc.runtime.progress import log
+from bigfkc.options import ExportOptions, Path, SampleOptions, takes
+from bigfkc.runtime.executor import log
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 

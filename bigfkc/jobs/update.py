@@ -11,12 +11,11 @@ from bigfkc.engine.run import Run
 from bigfkc.engine.update import Folding
 from bigfkc.errors import InputError
 from bigfkc.jobs.changes import require_scores
+from bigfkc.jobs.predict import core_options, inherited, run_from
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.jobs.signatures import Path, takes
-from bigfkc.jobs.stored_model import core_options, inherited, run_from
-from bigfkc.options import Options, UpdateOptions
+from bigfkc.options import Options, Path, UpdateOptions, takes
 from bigfkc.protocol import Core
-from bigfkc.runtime.progress import Progress
+from bigfkc.runtime.executor import Progress
 
 if TYPE_CHECKING:
     from distributed import Client

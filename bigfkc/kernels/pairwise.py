@@ -9,12 +9,11 @@ import numpy as np
 
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.kernels.features import FeatureSpace
-from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.k_means import coreset_of
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import sq_norms
+from bigfkc.numerics.distances import by_tiles, sq_norms
 from bigfkc.numerics.memberships import memberships
-from bigfkc.numerics.tiles import by_tiles
 from bigfkc.values import Array
 
 MOST_EXACT_POINTS = 2000  # also the default cap on landmarks

@@ -13,8 +13,7 @@ from bigfkc.errors import InputError
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import draw_distinct, priority_sample, weighted_median
-from bigfkc.numerics.tiles import by_tiles
+from bigfkc.numerics.distances import by_tiles, draw_distinct, priority_sample, weighted_median
 from bigfkc.values import Array
 
 _ROUNDING = 1e-3  # of the largest dissimilarity: what float32 leaves on a diagonal computed through norms

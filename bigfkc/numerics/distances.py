@@ -1,4 +1,9 @@
-"""Pairwise distances, and weighted draws."""
+"""Pairwise distances, and weighted draws.
+
+MERGED numerics.tiles: Work on many rows with the scratch memory of a few.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -91,3 +96,12 @@ def distinct(points: Array) -> Array:
     """The index of the first of each distinct row, in order."""
     rows = np.ascontiguousarray(points + 0.0)  # adding zero turns -0.0 into 0.0
     return np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])
+
+
+_TILE_VALUES = 2**17
+
+
+def by_tiles(function: Callable[[Array], Array], rows: Array, tile_rows: int | None = None) -> Array:
+    """`function(rows)`, for a function that treats each row by itself. A default tile stays in cache."""
+    step = tile_rows or max(1, _TILE_VALUES // rows.shape[1])
+    return np.concatenate([function(rows[first : first + step]) for first in range(0, len(rows) or 1, step)])

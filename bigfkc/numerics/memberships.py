@@ -1,4 +1,7 @@
-"""The fuzzy c-means memberships of given squared distances."""
+"""The fuzzy c-means memberships of given squared distances.
+
+MERGED numerics.largest: Each row's few largest values.
+"""
 
 import numpy as np
 
@@ -7,6 +10,7 @@ from bigfkc.numerics.lanes import (
     compiled,
     exp2,
     greater,
+    in_place,
     into_lanes,
     lesser,
     load,
@@ -79,3 +83,24 @@ def _fused(d2: Array, power: float) -> Array:
             store(tile, j, load(tile, j) * share)
         out_of_lanes(tile, u, first)
     return u
+
+
+def largest(table: Array, count: int) -> tuple[Array, Array]:
+    """The values, largest first, and their columns. Of equal values the earlier column comes first."""
+    values = np.full((len(table), count), -np.inf, np.float32)
+    columns = np.zeros((len(table), count), np.int32)
+    _keep_largest(table, values, columns)
+    return values, columns
+
+
+@in_place
+def _keep_largest(table: Array, values: Array, columns: Array) -> None:
+    count = values.shape[1]
+    for i in range(len(table)):
+        for j in range(table.shape[1]):
+            value, at = table[i, j], count - 1
+            if value > values[i, at]:
+                while at and value > values[i, at - 1]:
+                    values[i, at], columns[i, at] = values[i, at - 1], columns[i, at - 1]
+                    at -= 1
+                values[i, at], columns[i, at] = value, j

@@ -1,4 +1,9 @@
-"""Wide rows times a narrow matrix. BLAS would round a row according to how many others came with it."""
+"""Wide rows times a narrow matrix. BLAS would round a row according to how many others came with it.
+
+MERGED numerics.principal_axes: Principal component analysis, for rows of any width, dense or not.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -63,3 +68,32 @@ def _products(
                 d, e, f = fma(p, own[3, j], d), fma(p, own[4, j], e), fma(p, own[5, j], f)
             for i, found in enumerate((a, b, c, d, e, f)):
                 store(sums, (first + i) * n_blocks + block, found)
+
+
+_ROUNDS = 4
+
+
+def principal_axes(
+    covariance_times: Callable[[Array], Array], n_features: int, count: int, rng: np.random.Generator
+) -> Array:
+    """The `count` leading axes as orthonormal columns, by subspace iteration.
+
+    `covariance_times(basis)` multiplies by the covariance, so no matrix of n_features² entries is formed.
+    The last few axes converge slowly: ask for more than are needed where they matter.
+    """
+    basis = np.eye(n_features) if count >= n_features else rng.standard_normal((n_features, count))
+    for _ in range(_ROUNDS * (count < n_features)):
+        basis = np.linalg.qr(covariance_times(basis)).Q
+    reduced = (basis.T @ covariance_times(basis)).astype(np.float64)
+    return basis @ np.linalg.eigh(reduced).eigenvectors[:, ::-1]
+
+
+def axes_of(centred: Array, count: int, rng: np.random.Generator) -> Array:
+    """At most `count` leading axes of dense rows about the origin, in the rows' own precision."""
+    rows = centred / max(centred.max(), -centred.min(), 1e-30)
+
+    def covariance_times(basis: Array) -> Array:
+        return rows.T @ (rows @ basis.astype(rows.dtype))
+
+    axes = principal_axes(covariance_times, rows.shape[1], count + 16, rng)
+    return np.ascontiguousarray(axes[:, :count], rows.dtype)

@@ -13,7 +13,7 @@ from bigfkc.descriptions.traits import quartiles
 from bigfkc.descriptions.wording import shortened
 from bigfkc.report.charts import Axis, Chart
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.formats.grids.axes import map_axes
+from bigfkc.storage.formats.cf_conventions import map_axes
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 

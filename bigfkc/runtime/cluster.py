@@ -1,7 +1,15 @@
-"""An existing `distributed` cluster. Every wait has a deadline, since Dask's own calls have none."""
+"""An existing `distributed` cluster. Every wait has a deadline, since Dask's own calls have none.
 
+MERGED runtime.interpreter: A guard against a deadlock in Python 3.11.0 to 3.11.8, which would freeze a Dask worker for good.
+
+Dask's profiler calls `sys._current_frames` a hundred times a second. If that starts a garbage collection
+which frees a `threading.local`, the interpreter waits for a lock that it holds (python/cpython#106883).
+"""
+
+import gc
 import logging
 import queue
+import sys
 import threading
 import time
 import uuid
@@ -10,6 +18,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import dask
@@ -18,9 +27,27 @@ from distributed import Client, Future, KilledWorker
 import bigfkc
 from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
 from bigfkc.runtime.executor import Executor, Finished, R, S, T, in_groups, unnoticed
-from bigfkc.runtime.interpreter import guard_against_profiler_deadlock
+from bigfkc.runtime.local import one_blas_thread
 from bigfkc.runtime.memory import MemoryEstimate, size
-from bigfkc.runtime.process import one_blas_thread
+
+_current_frames = sys._current_frames
+
+
+def _frames_without_collecting() -> dict[int, FrameType]:
+    if not gc.isenabled():
+        return _current_frames()
+    gc.disable()
+    try:
+        return _current_frames()
+    finally:
+        gc.enable()
+
+
+def guard_against_profiler_deadlock() -> None:
+    """Pause the collector during that call, as later versions do themselves."""
+    if sys.version_info[:3] < (3, 11, 9):
+        sys._current_frames = _frames_without_collecting
+
 
 _STALLED = 15  # times the patience, without any task finishing
 _PAUSING_SHARE = 0.75  # Dask pauses a worker at 80% of its memory limit

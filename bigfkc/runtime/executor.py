@@ -1,5 +1,9 @@
-"""What the strategies know of a scheduler."""
+"""What the strategies know of a scheduler.
 
+MERGED runtime.progress: How a run tells its caller where it is.
+"""
+
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -57,3 +61,15 @@ def check_stopped() -> None:
     """Long tasks call this now and then, since a thread cannot be interrupted from outside."""
     if (stop := getattr(this_thread, "stop", None)) and stop.is_set():
         raise TemporaryError("The run was stopped.")
+
+
+log = logging.getLogger("bigfkc")
+
+
+class Progress:
+    """Silent. Subclass it to show the phases of a run; it is called from the caller's own thread."""
+
+    def begin(self, phase: str, total: int, done: int = 0) -> None:
+        """A phase of `total` steps starts, or resumes after `done` of them."""
+
+    def advance(self, steps: int) -> None: ...

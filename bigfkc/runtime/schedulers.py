@@ -9,11 +9,9 @@ from typing import Any, Self
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
 from bigfkc.options import ResourceOptions, scheduler_of
-from bigfkc.runtime.executor import Executor
-from bigfkc.runtime.local import Processes, Threads
+from bigfkc.runtime.executor import Executor, log
+from bigfkc.runtime.local import Processes, Threads, one_blas_thread
 from bigfkc.runtime.memory import MemoryEstimate, default_budget, usable_cores
-from bigfkc.runtime.process import one_blas_thread
-from bigfkc.runtime.progress import log
 
 _LOCAL = {"threads": Threads, "processes": Processes}
 

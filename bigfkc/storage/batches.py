@@ -19,7 +19,7 @@ MOST_BATCHES, NO_BATCH = 4096, "(missing)"
 def with_batches(data: Any, source: Source, selection: Selection, name: str) -> Source:
     """Batches are numbered as they first appear. Rows with an empty value form one."""
     from bigfkc.storage.columns import open_column
-    from bigfkc.storage.formats.tables.decoding import level_texts, pc
+    from bigfkc.storage.formats.decoding import level_texts, pc
 
     layout = source.layout
     try:

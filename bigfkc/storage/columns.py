@@ -13,27 +13,30 @@ import numpy as np
 
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.blocks import Box, Shape
-from bigfkc.storage.conventions import Conventions
-from bigfkc.storage.formats.arrays.stored import StoredArray
-from bigfkc.storage.formats.arrays.tree import Tree
-from bigfkc.storage.formats.cells.annotated import index_of
-from bigfkc.storage.formats.cells.frames import CellColumn, frame_columns
-from bigfkc.storage.formats.columns import folded, positions
-from bigfkc.storage.formats.grids.coordinates import as_text
-from bigfkc.storage.formats.grids.packing import Packing
+from bigfkc.storage.formats.annotated import CellColumn, frame_columns, index_of
+from bigfkc.storage.formats.arrays import StoredArray, Tree
+from bigfkc.storage.formats.cf_conventions import Packing, as_text
+from bigfkc.storage.formats.column_roles import Column, Feature
+from bigfkc.storage.formats.decoding import (
+    POINT,
+    Numerals,
+    column_of,
+    decoded,
+    is_code,
+    is_text,
+    pa,
+    pc,
+    plain,
+)
+from bigfkc.storage.formats.delimited import LIBRARY_BYTES, TextTable, numerals_of, sniff
+from bigfkc.storage.formats.frames import arrow_of, series_by_name
+from bigfkc.storage.formats.parquet import parquet_files
+from bigfkc.storage.formats.parquet_file import DOCUMENT_BYTES, ParquetFile
 from bigfkc.storage.formats.recognise import Found, recognise
-from bigfkc.storage.formats.tables.choice import Column, Feature
-from bigfkc.storage.formats.tables.decoding import column_of, decoded, is_text, plain
-from bigfkc.storage.formats.tables.delimited import LIBRARY_BYTES, TextTable, numerals_of
-from bigfkc.storage.formats.tables.dialect import sniff
-from bigfkc.storage.formats.tables.frames import arrow_of, series_by_name
-from bigfkc.storage.formats.tables.lakes import parquet_files
-from bigfkc.storage.formats.tables.numerals import POINT, Numerals, is_code, pa, pc
-from bigfkc.storage.formats.tables.parquet_file import DOCUMENT_BYTES, ParquetFile
 from bigfkc.storage.inputs import open_container, open_source
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.retry import retried
-from bigfkc.storage.source import ROW_NAMES, Layout, Selection
+from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Selection, folded, positions
 from bigfkc.values import Array
 
 ColumnReader = Callable[[Box], dict[str, Any]]  # Arrow arrays by name; boxes are asked for in order
@@ -202,7 +205,7 @@ def _object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColum
     if hasattr(data, "obs_names"):
         return _frame_columns(data.obs.assign(**{ROW_NAMES: data.obs_names}))
     if hasattr(data, "data_vars"):
-        from bigfkc.storage.formats.grids.xarray_objects import xarray_tree
+        from bigfkc.storage.formats.labelled import xarray_tree
 
         return _array_columns(_grid_columns(xarray_tree(data, "the xarray object"), grid, dims))
     return _frame_columns(data) if hasattr(data, "columns") else _array_columns({})

@@ -11,8 +11,17 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.columns import CellType, SingleColumn
-from bigfkc.storage.formats.tables.decoding import StrayCellError, is_number, is_text
-from bigfkc.storage.formats.tables.numerals import as_text, is_code, is_present, pa, pc, tidied
+from bigfkc.storage.formats.decoding import (
+    StrayCellError,
+    as_text,
+    is_code,
+    is_number,
+    is_present,
+    is_text,
+    pa,
+    pc,
+    tidied,
+)
 from bigfkc.values import Array
 
 _FORM = re.compile(r"\s*(?P<column>.+?)\s*(?P<operator>!=|<=|>=|==|=|<|>)\s*(?P<values>.*?)\s*", re.S)

@@ -13,7 +13,7 @@ import numpy as np
 
 from bigfkc.errors import InputError, listing
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.grids.packing import is_marked
+from bigfkc.storage.formats.cf_conventions import is_marked
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.row_codes import RowCodes, slabs
 from bigfkc.storage.source import BATCH, MIB, AbsentChunks, Layout, Rows, Source

@@ -9,22 +9,14 @@ import zarr
 
 from bigfkc.errors import InputError
 from bigfkc.storage.dataset import with_missing_values, with_weights
-from bigfkc.storage.formats.arrays.memory import memory_array
-from bigfkc.storage.formats.arrays.stored import StoredArray
-from bigfkc.storage.formats.arrays.tree import Tree
-from bigfkc.storage.formats.arrays.zarr_array import location_of, open_node, zarr_array
-from bigfkc.storage.formats.arrays.zarr_group import zarr_tree
-from bigfkc.storage.formats.cells.annotated import add_sparse, anndata_tree, annotated_source
-from bigfkc.storage.formats.cells.older_layouts import modernise
-from bigfkc.storage.formats.columns import positions
-from bigfkc.storage.formats.grids.gridded import gridded_source
-from bigfkc.storage.formats.grids.groups import group_source
-from bigfkc.storage.formats.grids.labelled import array_source
-from bigfkc.storage.formats.grids.ome import image_above, name_images
-from bigfkc.storage.formats.grids.variable import Variable
+from bigfkc.storage.formats.annotated import add_sparse, anndata_tree, annotated_source, modernise
+from bigfkc.storage.formats.arrays import StoredArray, Tree, memory_array
+from bigfkc.storage.formats.gridded import Variable, gridded_source
+from bigfkc.storage.formats.labelled import array_source, group_source, image_above, name_images
 from bigfkc.storage.formats.recognise import Found, recognise
+from bigfkc.storage.formats.zarr_arrays import location_of, open_node, zarr_array, zarr_tree
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.source import Selection, Source
+from bigfkc.storage.source import Selection, Source, positions
 
 UNNAMED = "values"
 
@@ -60,7 +52,7 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
         source = with_weights(source, _weights_source(weights, len(source.layout.grid)))
     if selection.mask is None:
         return source
-    from bigfkc.storage.formats.rasters.masks import with_mask_from_file
+    from bigfkc.storage.formats.masks import with_mask_from_file
 
     return with_mask_from_file(source, locate(selection.mask))
 
@@ -69,15 +61,15 @@ def open_container(found: Found) -> Tree | StoredArray:
     """A stored input that is not a table."""
     match found.format:
         case "npy":
-            from bigfkc.storage.formats.arrays.npy import npy_array
+            from bigfkc.storage.formats.arrays import npy_array
 
             return npy_array(found.location)
         case "hdf5":
-            from bigfkc.storage.formats.arrays.hdf5 import hdf5_tree
+            from bigfkc.storage.formats.hdf5 import hdf5_tree
 
             return _understood(hdf5_tree(found.location))
         case "raster":
-            from bigfkc.storage.formats.rasters.scene import scene_tree
+            from bigfkc.storage.formats.scene import scene_tree
 
             return scene_tree(found)
     return _zarr_node(open_node(found.location), found.location)
@@ -88,15 +80,15 @@ def _open(data: Any, selection: Selection) -> Source:
         return _object_source(data, selection)
     found = recognise(locate(data))
     if found.format == "parquet":
-        from bigfkc.storage.formats.tables.parquet import parquet_source
+        from bigfkc.storage.formats.parquet import parquet_source
 
         return parquet_source(found, selection)
     if found.format == "csv":
-        from bigfkc.storage.formats.tables.delimited import delimited_source
+        from bigfkc.storage.formats.delimited import delimited_source
 
         return delimited_source(found.location, selection)
     if found.format == "raster":
-        from bigfkc.storage.formats.rasters.scene import scene_source
+        from bigfkc.storage.formats.scene import scene_source
 
         return scene_source(found, selection)
     container = open_container(found)
@@ -129,7 +121,7 @@ def _object_source(data: Any, selection: Selection) -> Source:
     if isinstance(data, zarr.Array | zarr.Group):
         return _container_source(_zarr_node(data, location_of(data)), selection)
     if kinds & {"xarray.Dataset", "xarray.DataArray"}:
-        from bigfkc.storage.formats.grids.xarray_objects import xarray_tree
+        from bigfkc.storage.formats.labelled import xarray_tree
 
         if "xarray.DataArray" in kinds:
             name = UNNAMED if data.name is None or data.name in data.coords else str(data.name)
@@ -143,7 +135,7 @@ def _object_source(data: Any, selection: Selection) -> Source:
     if hasattr(data, "tocsr"):
         return group_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
     if kinds & {"pandas.DataFrame", "polars.DataFrame"}:
-        from bigfkc.storage.formats.tables.frames import frame_source
+        from bigfkc.storage.formats.frames import frame_source
 
         return frame_source(data, selection)
     if kinds & {"polars.LazyFrame", "dask.DataFrame", "pyarrow.Table"}:

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.storage.formats.arrays.zarr_chunks import chunks_under
+from bigfkc.storage.formats.zarr_arrays import chunks_under
 from bigfkc.storage.source import MIB, Layout
 from bigfkc.values import Array
 

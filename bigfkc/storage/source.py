@@ -1,25 +1,47 @@
-"""What every input looks like to the engine, whatever its format."""
+"""What every input looks like to the engine, whatever its format.
+
+MERGED storage.conventions: How an input was read where its own content left that open. A result keeps this for whatever reads next.
+
+MERGED storage.formats.columns: Finding the columns, variables or genes that the user named.
+"""
 
 import copy
 import hashlib
 import math
+import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.storage.conventions import Conventions
-from bigfkc.storage.formats.columns import folded
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
     import zarr
 
-    from bigfkc.storage.formats.arrays.stored import StoredArray
+    from bigfkc.storage.formats.arrays import StoredArray
     from bigfkc.storage.places.location import Location
+
+
+@dataclass(frozen=True)
+class Conventions:
+    decimal: str | None = None  # the mark of a text table
+    day_first: dict[str, bool] = field(default_factory=dict)  # by column
+    absent_chunks: str = "missing"
+    # The readers of earlier releases, whose models must go on labelling as they did: a level is its exact
+    # text, a partition's is its number, and a raster's sidecars and Sentinel-2's metadata are not looked at.
+    literal: bool = False
+
+    @classmethod
+    def of(cls, header: dict[str, Any]) -> Self:
+        """Those of a result's own input."""
+        return cls(**header["input"].get("conventions", {"absent_chunks": "fill", "literal": True}))
+
 
 MIB = 2**20
 ROW_NAMES = "obs_names"  # in a result, and among the named columns
@@ -246,3 +268,54 @@ class Source(ABC):
     def describe_grid(self, result: "zarr.Group") -> dict[str, Any]:
         """Write the grid's coordinates and CRS into the result, and return attributes for its row arrays."""
         return {}
+
+
+def positions(wanted: Sequence[str], known: Sequence[str], kind: str = "column") -> list[int]:
+    """Where each name is. Letter case and surrounding spaces count only where they tell two names apart."""
+    if not wanted:
+        raise InputError(f"No {kind} is named. Name at least one, or leave --columns out.")
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    for position, name in enumerate(known):
+        exact.setdefault(name, []).append(position)
+        loose.setdefault(folded(name), []).append(position)
+    if list(wanted) == list(known):
+        return list(range(len(known)))  # gene names repeat, and `predict` asks for them all
+    found = []
+    for name in map(str, wanted):
+        matches = exact.get(name) or loose.get(folded(name))
+        if not matches:
+            raise unknown_name(kind, name, known)
+        if len(matches) > 1:
+            raise InputError(f"{len(matches)} {kind}s are called {name!r}. Give each a name of its own.")
+        found.append(matches[0])
+    if twice := [known[position] for position, count in Counter(found).items() if count > 1]:
+        raise InputError(f"The {kind} {twice[0]!r} is named twice. Name it once.")
+    return found
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Names for a table's columns: `column3` for a third that has none, `a_1` for a second `a`."""
+    taken: dict[str, None] = {}
+    for position, name in enumerate(names):
+        unique = stem = name or f"column{position + 1}"
+        repeat = 0
+        while unique in taken:
+            unique = f"{stem}_{(repeat := repeat + 1)}"
+        taken[unique] = None
+    return list(taken)
+
+
+def is_named_frame(data: Any) -> bool:
+    """Whether it has columns with names, unlike an array, or a frame that was made from one."""
+    return hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns)
+
+
+def declares_other_kinds(frame: Any) -> bool:
+    """Whether a pandas or polars frame has a column whose type says that it holds no numbers."""
+    kinds = ("categor", "enum", "str", "large_str", "dictionary", "date", "time", "duration")
+    return any(str(dtype).lower().startswith(kinds) for dtype in getattr(frame, "dtypes", ()))
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()

@@ -10,10 +10,10 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.storage.formats.arrays.stored import StoredArray
-from bigfkc.storage.formats.arrays.zarr_array import open_node, zarr_array
+from bigfkc.storage.formats.arrays import StoredArray
+from bigfkc.storage.formats.zarr_arrays import open_node, zarr_array
+from bigfkc.storage.places.base import objects_digest
 from bigfkc.storage.places.bucket import bucket_faults
-from bigfkc.storage.places.fingerprint import objects_digest
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, Layout, Rows, Source
 from bigfkc.values import Array
@@ -122,3 +122,12 @@ def _cut_at_blocks(box: Box, blocks: Blocks) -> Iterable[Box]:
         start = (first + index) * blocks.shape
         stop = np.minimum(start + blocks.shape, box.stop)
         yield Box(tuple(np.maximum(start, box.start).tolist()), tuple(stop.tolist()))
+
+
+def write_rows(where: Location, shape: tuple[int, int], step: int, make: Callable[[int, int], Array]) -> None:
+    """`make(first, stop)` gives those rows."""
+    store = where.zarr_store(read_only=False)
+    array = zarr.create_array(store, shape=shape, chunks=(step, shape[1]), dtype="float32", compressors=None)
+    for first in range(0, shape[0], step):
+        stop = min(first + step, shape[0])
+        array[first:stop] = make(first, stop)

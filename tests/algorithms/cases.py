@@ -5,7 +5,7 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 
-from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.algorithms.kfcm import KFCM
 from bigfkc.protocol import Problem
 
 PLAIN = KFCM(kernel="rbf")

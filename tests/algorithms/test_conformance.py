@@ -7,7 +7,7 @@ import pytest
 import bigfkc
 from bigfkc.algorithms.catalogue import CORES, core_for
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.kernel_fcm.mkfcm import MKFCM
+from bigfkc.algorithms.mkfcm import MKFCM
 from bigfkc.options import Options
 from bigfkc.testing import check_core
 from tests.algorithms.cases import fit

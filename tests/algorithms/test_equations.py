@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize, minimize_scalar
 
+from bigfkc.algorithms import spectral
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.semisupervised.linked import emphasised
-from bigfkc.algorithms.spectral import similarity_graph
-from bigfkc.numerics.intervals import extreme_mean
+from bigfkc.algorithms.guidance import emphasised
+from bigfkc.algorithms.it2 import extreme_mean
 from bigfkc.protocol import Hints, Problem
 from tests.algorithms.cases import groups, naive_kernel_d2, naive_masses, naive_memberships, sq
 
@@ -187,7 +187,7 @@ def test_additive():
 
 def test_fsc_similarities_minimise_their_objective(rng):
     d2, penalty = rng.uniform(0.5, 2, (5, 6)), rng.uniform(0, 2, (5, 6))
-    s = similarity_graph.similarities(d2, penalty, 1.5)
+    s = spectral.similarities(d2, penalty, 1.5)
     assert (s == 0).any()
     for row in range(5):
         best = on_simplex(lambda v, i=row: np.abs(v) ** 1.5 @ d2[i] + v @ penalty[i], s[0], np.ones(6))
@@ -201,7 +201,7 @@ def test_fsc_embedding_spans_the_lowest_modes_of_the_weighted_laplacian(rng):
     edges = (dense + dense.T) / 2
     laplacian = (np.diag(edges.sum(axis=1)) - edges) / np.sqrt(np.outer(W, W))
     expected = np.linalg.eigh(laplacian)[1][:, :3] / np.sqrt(W)[:, None]
-    f = similarity_graph.embedding(s, nearest, W, 3, rng)
+    f = spectral.embedding(s, nearest, W, 3, rng)
     close(sq(f, f), sq(expected, expected))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import bigfkc
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.kernel_fcm.means import KernelMeans
+from bigfkc.algorithms.kfcm import KernelMeans
 from bigfkc.numerics.memberships import collapse
 from bigfkc.protocol import Hints
 from tests.algorithms.cases import PLAIN, fit, groups, sq

@@ -7,7 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from bigfkc.algorithms.catalogue import CORES
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.algorithms.kfcm import KFCM
 from bigfkc.protocol import Hints
 from tests.algorithms.cases import PLAIN, fit, groups, score, sq
 

@@ -14,10 +14,9 @@ from numpy.testing import assert_allclose
 
 import bigfkc
 from bigfkc import InputError
-from bigfkc.cli.describing import _table
-from bigfkc.cli.main import commands
+from bigfkc.cli.main import _table, commands
 from bigfkc.descriptions import columns, survey
-from bigfkc.descriptions.brief import largest_names
+from bigfkc.descriptions.naming import largest_names
 from tests.descriptions.results import paired, with_report
 from tests.support import blobs, stored
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.sparse import csr_array
 
-from bigfkc.descriptions import separation, terms
+from bigfkc.descriptions import terms, traits
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.naming import named_traits, names_of
 from bigfkc.descriptions.terms import TextCounts
@@ -26,11 +26,11 @@ def naive_kuiper(x, inside, weights):
 
 @pytest.mark.parametrize("form", [np.asarray, csr_array])
 def test_separation_is_kuipers_statistic(rng, monkeypatch, form):
-    monkeypatch.setattr(separation, "_TILE_ENTRIES", 150)
+    monkeypatch.setattr(traits, "_TILE_ENTRIES", 150)
     clusters, weights = rng.integers(3, size=80), rng.uniform(1, 9, 80)
     x = np.rint(rng.normal(clusters[:, None] - 1, 2, (80, 7))) * (rng.random((80, 7)) < 0.7) * 1e200
     x[rng.random(x.shape) < 0.1], x[:, 3] = np.nan, 5
-    found = np.hstack([a + b for _, a, b, _ in separation.separations(form(x), clusters, weights, 3)])
+    found = np.hstack([a + b for _, a, b, _ in traits.separations(form(x), clusters, weights, 3)])
     naive = [[naive_kuiper(column, clusters == c, weights) for column in x.T] for c in range(3)]
     assert_allclose(found, naive, atol=1e-9)
 

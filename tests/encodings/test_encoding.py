@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from bigfkc.encodings.table import Encoding, most_encoded_width
-from bigfkc.engine.preparation.scale import Scale
+from bigfkc.engine.preparation import Scale
 from tests.storage.formats.reading import opened, read_all
 
 RNG, N = np.random.default_rng(0), 3000

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
-from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
+from bigfkc.algorithms.kfcm import KFCM
 from tests.engine.models import LeafyCore, groups_of_pairs
 from tests.support import blobs
 

@@ -12,7 +12,7 @@ from bigfkc.engine.label import LABELS, all_intact
 from bigfkc.runtime.executor import Executor
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places import long_listing
+from bigfkc.storage.places import base
 from bigfkc.storage.places.folder import Folder
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.row_arrays import RowArrays
@@ -83,7 +83,7 @@ def test_the_driver_does_not_list_a_large_input(tmp_path, dask_client, as_if_lar
     (source / "c/7/0").unlink()
     (source / ".DS_Store").write_text("litter")
     alone = bigfkc.cluster(source, tmp_path / "alone", 4, **options)
-    monkeypatch.setattr(long_listing, "_MANY_OBJECTS", 60)
+    monkeypatch.setattr(base, "_MANY_OBJECTS", 60)
     assert bigfkc.cluster(source, tmp_path / "dry", 4, scheduler=tmp_path / "no.json", dry_run=True)["rows"]
 
     def entries(place, real=Folder.entries):

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import bigfkc
-from bigfkc.engine.cells import Cells
+from bigfkc.engine.outliers import Cells
 from bigfkc.numerics.coreset import Coreset
 from tests.engine.models import LeafyCore, groups_of_pairs
 from tests.support import blobs

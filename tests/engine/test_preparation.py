@@ -5,10 +5,8 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 
-import bigfkc.engine.migrations  # noqa: F401
-from bigfkc.engine.preparation.chain import Preparation
-from bigfkc.engine.preparation.project import Project
-from bigfkc.engine.preparation.scale import Scale
+import bigfkc.engine.fitted  # noqa: F401
+from bigfkc.engine.preparation import Preparation, Project, Scale
 from bigfkc.values import flatten, rebuild
 
 

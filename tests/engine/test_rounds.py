@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bigfkc
 from bigfkc.engine import kept_rows, rounds
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
-from bigfkc.report.fit import fit_of
+from bigfkc.report.page import fit_of
 from tests.engine.models import LeafyCore
 from tests.support import blobs, local_cluster, same_result, stored
 

@@ -10,8 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
 from bigfkc.options import METHODS
-from bigfkc.storage.formats.arrays.zarr_array import ZarrArray
-from bigfkc.storage.formats.arrays.zarr_chunks import chunks_under
+from bigfkc.storage.formats.zarr_arrays import ZarrArray, chunks_under
 from tests.support import blobs, same_result, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")

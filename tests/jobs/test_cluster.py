@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
-from bigfkc.algorithms.kernel_fcm.kfcm import KFCM
-from bigfkc.cli import describe
+from bigfkc.algorithms.kfcm import KFCM
+from bigfkc.cli import summary
 from bigfkc.engine.fitted import Renumbered
 from bigfkc.model import KernelModel, Trust
 from bigfkc.notes import Notes
@@ -210,7 +210,7 @@ def test_a_models_trust_reaches_the_report_and_follows_a_renumbering(tmp_path, s
     monkeypatch.setattr(KernelModel, "trust", Trust(np.array([0.9, np.nan, 0.5, 1]), "weak"))
     result = bigfkc.cluster(source, tmp_path / "out", 4, kernel="linear")
     assert (result.report["stability"], result.report["structure"]) == ([0.9, None, 0.5, 1], "weak")
-    assert "2 of 3 clusters again; least stable: 2 (0.50)" in describe.run(result.report)
+    assert "2 of 3 clusters again; least stable: 2 (0.50)" in summary.run(result.report)
     assert Renumbered(result.model.model, np.array([2, 0, 3, 1])).trust.stability[0] == 0.5
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
-from bigfkc.engine.preparation.normalise import Normalise
+from bigfkc.engine.preparation import Normalise
 
 KIND = np.arange(450) % 3
 

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
+from bigfkc.cli.job_file import JobFile
 from bigfkc.cli.main import commands
-from bigfkc.jobs.job_file import JobFile
 from tests.engine.models import LeafyCore, groups_of_pairs
 from tests.support import blobs, snapshot, stored
 

@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import bigfkc
-from bigfkc.algorithms.graph import extension
-from bigfkc.algorithms.graph.extension import grafted
-from bigfkc.cluster_tree import ClusterTree
+from bigfkc.algorithms.graph import core
+from bigfkc.algorithms.graph.core import grafted
+from bigfkc.model import ClusterTree
 from bigfkc.values import flatten
 
 WAYS = {
@@ -78,7 +78,7 @@ def test_clusters_that_travel_keep_their_numbers_on_each_other_s_old_ground(tmp_
 
 
 def test_a_model_stops_growing(tmp_path, monkeypatch):
-    monkeypatch.setattr(extension, "MOST_ADDED", 100)
+    monkeypatch.setattr(core, "MOST_ADDED", 100)
     monkeypatch.setattr("bigfkc.engine.update.calibration_rows", lambda width: 1000)
     result, sizes = bigfkc.cluster(groups([0, 1], 0)[0], tmp_path / "0", 2, sample_size=400), []
     for day in range(1, 8):

@@ -13,7 +13,7 @@ from sklearn.metrics import adjusted_rand_score
 import bigfkc
 from bigfkc import InputError
 from bigfkc.storage.export import raster as raster_export
-from bigfkc.storage.export.colours import palette
+from bigfkc.storage.export.files import palette
 from tests.storage.formats.scenes import CRS, geotiff
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
 
 import bigfkc
-from bigfkc.storage.conventions import Conventions
+from bigfkc.storage.source import Conventions
 from tests.storage.formats.reading import values_of
 
 ROWS = np.arange(1, 161).reshape(40, 4)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
-from bigfkc.encodings.places import Place
+from bigfkc.encodings.columns import Place
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.source import Selection
 

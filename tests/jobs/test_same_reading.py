@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import bigfkc
-from bigfkc.storage.conventions import Conventions
+from bigfkc.storage.source import Conventions
 from tests.storage.formats.reading import opened, values_of
 
 A = np.random.default_rng(0).normal(size=60)

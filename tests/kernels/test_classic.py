@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from bigfkc.kernels.base import KernelSettings
-from bigfkc.kernels.catalogue import KERNELS
+from bigfkc.kernels.classic import KERNELS
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.memberships import masses, memberships
 from tests.support import blobs

@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
+from bigfkc.kernels.classic import GaussianSums
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.gaussian import GaussianSums
-from bigfkc.numerics.largest import largest
-from bigfkc.numerics.memberships import collapse, memberships
+from bigfkc.numerics.memberships import collapse, largest, memberships
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 sizes = st.integers(1, 150)

@@ -18,7 +18,7 @@ import zarr
 
 import bigfkc
 from bigfkc import InputError, TemporaryError
-from bigfkc.storage.places import bucket, client, lease
+from bigfkc.storage.places import bucket
 from bigfkc.storage.places.location import Lock, locate, matches
 from tests.support import BIGFKC, blobs, command, free_ports, running, same_result, stored, wait_for
 
@@ -107,10 +107,10 @@ def test_other_objects_are_left_alone_and_faults_are_named(prefix, monkeypatch):
 
 
 def test_a_live_lease_excludes_and_a_dead_one_is_taken_over(prefix, monkeypatch):
-    monkeypatch.setattr(lease, "TERM_SECONDS", 2.0)
+    monkeypatch.setattr(bucket, "TERM_SECONDS", 2.0)
     with locate(prefix).locked(), pytest.raises(TemporaryError, match="in use"), locate(prefix).locked():
         pass
-    frozen = lease.Lease(locate(prefix))
+    frozen = bucket.Lease(locate(prefix))
     frozen.acquire()
     with locate(prefix).locked() as successor:
         with pytest.raises(TemporaryError, match="taken over"):
@@ -128,7 +128,7 @@ def test_a_killed_run_resumes(tmp_path, prefix, monkeypatch):
         zarr.open_group(locate(out).zarr_store(read_only=True), mode="r").attrs["bigfkc"]["status"]
         == "running"
     )
-    monkeypatch.setattr(lease, "TERM_SECONDS", 2.0)
+    monkeypatch.setattr(bucket, "TERM_SECONDS", 2.0)
     resumed = bigfkc.cluster(source, out, 4, method="rseKFCM")
     assert resumed.report["blocks_reused"] >= 1
     assert same_result(
@@ -157,7 +157,7 @@ def test_a_partitioned_table_is_read_as_from_a_folder_through_one_client(tmp_pat
                 f"t/{part}.parquet", table[100 * number : 100 * number + 100].to_parquet(index=False)
             )
     mark_folder(f"{public}/t")
-    client._client.cache_clear()
+    bucket._client.cache_clear()
     with mock.patch.object(obstore.store, "from_url", wraps=obstore.store.from_url) as opened:
         for number, (pattern, rows) in enumerate([("t/**/*.parquet", 400), ("t/*.parquet", 100)]):
             results = [

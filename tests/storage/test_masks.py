@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from rasterio import warp
 
 from bigfkc.errors import InputError
-from bigfkc.storage.formats.rasters import masks
+from bigfkc.storage.formats import masks
 from tests.storage.formats.reading import blocks_of, opened
 from tests.storage.formats.scenes import CRS, SCENE, geotiff
 

@@ -8,7 +8,7 @@ import pytest
 
 import bigfkc
 from bigfkc.storage.places import folder
-from bigfkc.storage.places.fingerprint import joined_digest, objects_digest, unchanged
+from bigfkc.storage.places.base import joined_digest, objects_digest, unchanged
 from bigfkc.storage.places.location import locate, matches
 from tests.storage.formats.reading import values_of
 from tests.support import blobs, stored
@@ -70,7 +70,7 @@ def test_a_file_system_without_locks_is_a_warning(tmp_path, monkeypatch, code):
 
     warned = []
     monkeypatch.setattr("portalocker.portalocker.LOCKER", flock)
-    monkeypatch.setattr("bigfkc.runtime.progress.log.warning", warned.append)
+    monkeypatch.setattr("bigfkc.runtime.executor.log.warning", warned.append)
     assert bigfkc.cluster(blobs(300)[0], tmp_path / "out", 4, kernel="linear").report["status"] == "complete"
     assert ["has no locks" in line for line in warned] == [True]
 

@@ -5,8 +5,7 @@ import zarr
 from anndata import AnnData
 from numpy.testing import assert_array_equal
 
-from bigfkc.storage.formats.cells import sparse
-from bigfkc.storage.formats.grids import gridded
+from bigfkc.storage.formats import gridded, sparse
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.location import locate
 from tests.storage.formats.reading import blocks_of, opened, read_all

@@ -7,13 +7,10 @@ from scipy import sparse
 
 from bigfkc.algorithms.graph.members import MicroClusters
 from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
-from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, between_groups
-from bigfkc.algorithms.graph.points import Points
-from bigfkc.algorithms.graph.selection import Request
-from bigfkc.algorithms.graph.votes import Votes, strongest
-from bigfkc.cluster_tree import ClusterTree
+from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, between_groups
+from bigfkc.algorithms.graph.selection import Request, Votes, strongest
 from bigfkc.errors import InputError
-from bigfkc.model import Trust
+from bigfkc.model import ClusterTree, Trust
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.groups import group_means, indicator, without_gaps

@@ -14,8 +14,7 @@ from bigfkc.neighbours.lists import sq_lengths
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import draw, sq_norms
 from bigfkc.numerics.lanes import in_place
-from bigfkc.numerics.principal_axes import axes_of
-from bigfkc.numerics.products import Products
+from bigfkc.numerics.products import Products, axes_of
 from bigfkc.values import Array, Value
 
 WIDEST, AXES = 100, 48  # rows of more features are projected onto this many principal axes

@@ -9,12 +9,17 @@ from bigfkc.algorithms.graph.known_labels import classes_of_points, steer_cluste
 from bigfkc.algorithms.graph.members import fit_members
 from bigfkc.algorithms.graph.model import MOST_TRACED, ConsensusModel
 from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
-from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph
-from bigfkc.algorithms.graph.points import POINTS_PER_CLUSTER, Points, distinct_points, projected, thin_out
-from bigfkc.algorithms.graph.selection import Request, Selection, choose_clusters
-from bigfkc.algorithms.graph.votes import Votes, recurrence, vote
+from bigfkc.algorithms.graph.neighbour_graph import (
+    POINTS_PER_CLUSTER,
+    NeighbourGraph,
+    Points,
+    distinct_points,
+    projected,
+    thin_out,
+)
+from bigfkc.algorithms.graph.selection import Request, Selection, Votes, choose_clusters, recurrence, vote
 from bigfkc.model import Trust, Verdict
-from bigfkc.neighbours.condensing import cells_of
+from bigfkc.neighbours.k_means import cells_of
 from bigfkc.neighbours.lists import Lists
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset

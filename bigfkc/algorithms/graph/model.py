@@ -8,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Placement, Projection
-from bigfkc.cluster_tree import ClusterTree
-from bigfkc.model import LEAVES, Answer, Model, Output, Trust
+from bigfkc.model import LEAVES, Answer, ClusterTree, Model, Output, Trust
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.integer_lists import Grid, IntegerLists
 from bigfkc.neighbours.lists import among_few

@@ -9,11 +9,9 @@ from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, WIDEST, Landma
 from bigfkc.algorithms.graph.linkage import by_links, by_ward
 from bigfkc.algorithms.graph.members import VOLUME_POWER, MicroClusters
 from bigfkc.algorithms.graph.model import ConsensusModel, Familiarity, Means
-from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, between_groups
-from bigfkc.algorithms.graph.points import Points
-from bigfkc.algorithms.graph.votes import Votes
-from bigfkc.cluster_tree import ClusterTree
-from bigfkc.model import Trust
+from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, between_groups
+from bigfkc.algorithms.graph.selection import Votes
+from bigfkc.model import ClusterTree, Trust
 from bigfkc.neighbours.inverted_file import InvertedFile
 from bigfkc.neighbours.k_means import in_parts
 from bigfkc.notes import Choice, Notes

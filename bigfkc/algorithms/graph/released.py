@@ -12,8 +12,7 @@ import numpy as np
 
 from bigfkc.algorithms.graph.landmarks import Landmarks, Placement
 from bigfkc.algorithms.graph.model import LandmarkModel
-from bigfkc.cluster_tree import ClusterTree
-from bigfkc.model import Answer, Model
+from bigfkc.model import Answer, ClusterTree, Model
 from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.memberships import memberships
 from bigfkc.values import Array, migration, registered

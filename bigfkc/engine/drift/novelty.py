@@ -10,16 +10,14 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.drift.dependence import Dependence
-from bigfkc.engine.drift.held_out import HeldOut
+from bigfkc.engine.drift.held_out import Dependence, HeldOut
 from bigfkc.engine.drift.reference import Seen
-from bigfkc.metrics.separation import has_valley, overlap
-from bigfkc.metrics.shares import beyond_chance
+from bigfkc.metrics.comparisons import beyond_chance, has_valley, overlap
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.components import components
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import distinct, sq_norms
+from bigfkc.numerics.groups import components
 from bigfkc.values import Array
 
 _AXES = 64

@@ -6,7 +6,7 @@ import numpy as np
 
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import point_width, tile_rows
-from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan, Summing
 from bigfkc.engine.strategies.base import Fitting

@@ -1,4 +1,7 @@
-"""What a strategy is, and what it is given."""
+"""What a strategy is, and what it is given.
+
+MERGED engine.preparing: Which steps a plan asks for, each fitted to the outcome of those before it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -7,17 +10,29 @@ from typing import ClassVar
 
 import numpy as np
 
+from bigfkc.encodings.table import Encoding
 from bigfkc.engine.batches import with_offsets
 from bigfkc.engine.drift.reference import labels_of, thinned_by_cluster
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
-from bigfkc.engine.pilot import read_pilot
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation.chain import Preparation
-from bigfkc.engine.preparing import fitted_preparation
-from bigfkc.engine.reading import Usable
+from bigfkc.engine.preparation import (
+    COUNT_COMPONENTS,
+    Correct,
+    Embed,
+    Encode,
+    Normalise,
+    Preparation,
+    Project,
+    Scale,
+    UnitLength,
+    dense,
+    spans,
+)
+from bigfkc.engine.reading import Usable, stacked
 from bigfkc.engine.restating import restating_doubts
+from bigfkc.engine.sampling import read_pilot
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.coresets import within_clusters
 from bigfkc.errors import InputError
@@ -197,3 +212,34 @@ class Strategy(ABC):
     def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
         """The points that stand for the earlier rows."""
         return within_clusters(old.summary, old.model, old.plan.summary_size, rng)
+
+
+def unfitted_preparation(layout: Layout) -> Preparation:
+    """The steps that need no rows."""
+    return Preparation((Embed(layout.texts.column, layout.texts.model),) if layout.texts else ())
+
+
+def fitted_preparation(plan: Plan, layout: Layout, rows: Usable, *, unit: bool) -> Preparation:
+    """`rows` stand for the data."""
+    chain, values, shares = unfitted_preparation(layout), rows.values, rows.weights / rows.weights.sum()
+    if plan.counts:
+        chain = chain.then(normalise := Normalise.fitted(values, shares))
+        values = stacked([normalise(values[span]) for span in spans(values)])
+        project = Project.fitted(values, shares, Scale.standard(values, shares), COUNT_COMPONENTS)
+        chain = chain.then(project.above_noise(values, shares))
+    elif plan.encoded_scale:
+        encoding = Encoding.fitted(layout, dense(values), rows.weights, rows.numbers, plan.encoded_scale)
+        chain = chain.then(Encode(encoding))
+    standard = plan.standard and not plan.encoded_scale  # an encoding scales its own numbers
+    if plan.project and not plan.counts:
+        values = chain(values) if chain.steps else values
+        if standard:
+            scale = Scale.standard(values, shares)
+        else:  # a direction is measured from the origin, so centring would change it
+            scale = Scale.unchanged(values.shape[1]) if unit else Scale.centring(values, shares)
+        chain = chain.then(Project.fitted(values, shares, scale))
+    elif standard and not plan.counts:
+        chain = chain.then(Scale.standard(values, shares))
+    if layout.batches:  # it has no offsets yet: they take a sample of their own
+        chain = (chain.then(UnitLength()) if unit else chain).then(Correct(layout.batches.column))
+    return chain.then(UnitLength()) if unit else chain

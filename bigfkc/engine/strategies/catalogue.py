@@ -3,13 +3,10 @@
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.strategies.approx import Approx
 from bigfkc.engine.strategies.base import Strategy
-from bigfkc.engine.strategies.exact import Exact
 from bigfkc.engine.strategies.lloyd import Lloyd
-from bigfkc.engine.strategies.online import Online
-from bigfkc.engine.strategies.online_medoids import OnlineMedoids
-from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
-from bigfkc.engine.strategies.single_pass import SinglePass
-from bigfkc.engine.strategies.single_pass_medoids import SinglePassMedoids
+from bigfkc.engine.strategies.online import Online, OnlineMedoids
+from bigfkc.engine.strategies.sample_and_extend import Exact, SampleAndExtend
+from bigfkc.engine.strategies.single_pass import SinglePass, SinglePassMedoids
 from bigfkc.errors import unknown_name
 from bigfkc.protocol import Core, Quantising
 

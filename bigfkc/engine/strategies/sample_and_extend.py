@@ -1,30 +1,32 @@
-"""`rse`: cluster one sample, and extend its model to every row."""
+"""`rse`: cluster one sample, and extend its model to every row.
+
+MERGED engine.strategies.exact: `exact`: the sample is every row.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.learner import Learner
-from bigfkc.engine.pilot import are_alike, read_first_runs
+from bigfkc.engine.learner import Learner, OnDriver
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation.chain import Preparation
+from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import Usable
-from bigfkc.engine.sampling import Draw, Remoteness, draw_candidates
+from bigfkc.engine.sampling import Draw, Remoteness, are_alike, draw_candidates, read_first_runs
 from bigfkc.engine.scan import WAVE_BYTES, Scan
-from bigfkc.engine.stages import OnDriver
 from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
 from bigfkc.errors import InputError
-from bigfkc.metrics.matching import agreement
+from bigfkc.metrics.comparisons import agreement
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import narrowest
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.options import Options
 from bigfkc.runtime.memory import MemoryEstimate
-from bigfkc.storage.source import Source
+from bigfkc.storage.blocks import Box
+from bigfkc.storage.source import Layout, Rows, Source
 from bigfkc.values import Array
 
 _SMALLEST_STAGE, _SETTLED = 500, 0.98
@@ -174,3 +176,39 @@ def _progressive(
         size *= 2
     reason = "progressive sampling reached its limit before it settled"
     return model, whole, Choice("sample_size", len(whole), reason)
+
+
+class Exact(SampleAndExtend):
+    name = "exact"
+    options = ()
+    sees_all_rows = True
+
+    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+        return defaults.n_rows, *super().sizes(options, defaults)[1:]
+
+    def passes(self, plan: Plan) -> int:
+        return 1 + plan.prepares_first + plan.batches
+
+    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+        return replace(super().memory(plan, load), remedy="use --strategy rse")
+
+    def retained(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
+        layout = fitting.scan.source.layout
+        return (
+            None if fitting.plan.prepares_first or layout.weighted else Retained(layout, rows.points, numbers)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Retained(Source):
+    """The rows that `exact` has already read, so that labelling them does not read the input again."""
+
+    layout: Layout
+    values: Array
+    numbers: Array
+
+    def read(self, box: Box) -> Rows:
+        wanted = box.row_numbers(self.layout.grid)
+        at = np.minimum(np.searchsorted(self.numbers, wanted), len(self.numbers) - 1)
+        values = self.values[at]
+        return Rows(values, inside=self.numbers[at] == wanted)

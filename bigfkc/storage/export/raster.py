@@ -10,10 +10,9 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.export.colours import palette
-from bigfkc.storage.formats.rasters.gdal import SETTINGS, rasterio
-from bigfkc.storage.formats.rasters.georeference import Georeference
-from bigfkc.storage.places.aliases import utf8_path
+from bigfkc.storage.export.files import palette
+from bigfkc.storage.formats.gdal import SETTINGS, Georeference, rasterio
+from bigfkc.storage.places.folder import utf8_path
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
 

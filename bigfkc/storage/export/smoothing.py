@@ -11,8 +11,8 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.arrays.stored import Slices, StoredArray
-from bigfkc.storage.formats.grids.axes import map_axes
+from bigfkc.storage.formats.arrays import Slices, StoredArray
+from bigfkc.storage.formats.cf_conventions import map_axes
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
 from bigfkc.values import Array

@@ -11,7 +11,7 @@ import numpy as np
 from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.columns import ColumnReader, arrow_values
-from bigfkc.storage.formats.tables.numerals import pa, pc
+from bigfkc.storage.formats.decoding import pa, pc
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 

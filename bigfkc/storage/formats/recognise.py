@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from bigfkc.errors import InputError
-from bigfkc.storage.places.binary import open_binary
-from bigfkc.storage.places.location import Folder, Location, is_hidden, matches
+from bigfkc.storage.places.location import Folder, Location, is_hidden, matches, open_binary
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")

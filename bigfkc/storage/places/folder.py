@@ -1,19 +1,29 @@
-"""A local folder or file."""
+"""A local folder or file.
 
+MERGED storage.places.file_lock: One run at a time in a local folder. The system releases the lock when its process dies.
+
+MERGED storage.places.aliases: A file's name may be any bytes, but GDAL's and Arrow's Python faces take only UTF-8.
+"""
+
+import atexit
 import errno
+import logging
 import os
 import shutil
 import stat
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import portalocker
+
+from bigfkc.errors import TemporaryError
 from bigfkc.storage.places.base import PARTIAL, Entry, Listing, Location, Lock
-from bigfkc.storage.places.file_lock import file_lock
 
 if TYPE_CHECKING:
     from zarr.abc.store import Store
@@ -104,3 +114,55 @@ class Folder(Location):
 
     def locked(self) -> AbstractContextManager[Lock]:
         return file_lock(self.path)
+
+
+@contextmanager
+def file_lock(folder: Path) -> Iterator[Lock]:
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / Lock.NAME
+    in_use = TemporaryError(f"{folder} is in use by another run. Wait for it to end, then run again.")
+    with path.open("a") as file:
+        try:
+            portalocker.lock(file, portalocker.LockFlags.EXCLUSIVE | portalocker.LockFlags.NON_BLOCKING)
+            # A run that was ending may have unlinked the file between our opening and our locking it.
+            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                raise in_use
+        except (portalocker.AlreadyLocked, FileNotFoundError):
+            raise in_use from None
+        except portalocker.LockException as fault:  # as on Lustre without `flock`, or NFS without its daemon
+            logging.getLogger("bigfkc").warning(
+                f"The file system of {folder} has no locks ({fault.__cause__}), so nothing keeps a second "
+                "run out. Start only one at a time."
+            )
+        try:
+            yield Lock()
+        finally:
+            with suppress(OSError):
+                path.unlink()
+                for made in created:
+                    made.rmdir()  # fails, as it should, unless the run has left nothing
+
+
+def printable(name: str) -> str:
+    """The name with each byte that is not UTF-8 spelled out."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def utf8_path(path: "str | os.PathLike[str]") -> str:
+    """The path itself or, if it is not UTF-8, a way to the same file and its sidecars through links."""
+    text = os.fspath(path)
+    return text if printable(text) == text else _linked(Path(text))
+
+
+@cache
+def _linked(path: Path) -> str:
+    links = Path(tempfile.mkdtemp(prefix="bigfkc-"))
+    atexit.register(shutil.rmtree, links, ignore_errors=True)
+    if printable(path.name) == path.name:
+        (links / "folder").symlink_to(path.parent)
+        return str(links / "folder" / path.name)
+    for file in path.parent.iterdir():
+        if file.name.startswith(path.stem):
+            (links / printable("file" + file.name.removeprefix(path.stem))).symlink_to(file)
+    return str(links / printable("file" + path.suffix))

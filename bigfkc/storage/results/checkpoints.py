@@ -1,11 +1,19 @@
-"""The state of each phase of a fit, kept so that a stopped run redoes little."""
+"""The state of each phase of a fit, kept so that a stopped run redoes little.
 
+MERGED storage.results.packed: A value as one object: a zip file of JSON and NPY members, whose checksums show any damage.
+"""
+
+import io
+import json
+import zipfile
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.results.packed import pack, unpack
-from bigfkc.storage.retry import retried
+from bigfkc.values import flatten, rebuild
 
 # Raise it when any phase's state changes its meaning. A run that an earlier version began then fits again.
 _VERSION = 3
@@ -27,3 +35,29 @@ class Checkpoints:
     def save(self, name: str, value: Any) -> None:
         if self.location:
             self.location.put(f"{name}.{_VERSION}", pack(value))
+
+
+_DOCUMENT = "document"
+
+
+def pack(value: Any) -> bytes:
+    document, arrays = flatten(value)
+    members: dict[str, Any] = {_DOCUMENT: np.frombuffer(json.dumps(document).encode(), np.uint8), **arrays}
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **members)
+    return buffer.getvalue()
+
+
+def unpack(content: bytes | None) -> Any:
+    """None for an object that is absent or damaged: the work behind it is then done again."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content or b"")) as archive:
+            if archive.testzip():
+                return None
+            members = {
+                name.removesuffix(".npy"): np.load(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+            }
+        return rebuild(json.loads(members[_DOCUMENT].tobytes()), members)
+    except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError, RuntimeError, ValueError):
+        return None

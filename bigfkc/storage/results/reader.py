@@ -9,16 +9,14 @@ import numpy as np
 
 from bigfkc.errors import InputError, listing, unknown_name
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.conventions import Conventions
-from bigfkc.storage.formats.arrays.stored import StoredArray
-from bigfkc.storage.formats.arrays.zarr_array import open_node
-from bigfkc.storage.formats.arrays.zarr_group import zarr_tree
-from bigfkc.storage.formats.grids.coordinates import Coordinates
+from bigfkc.storage.formats.arrays import StoredArray
+from bigfkc.storage.formats.cf_conventions import Coordinates
+from bigfkc.storage.formats.zarr_arrays import open_node, zarr_tree
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.row_arrays import row_array_names
 from bigfkc.storage.results.store import ResultStore
-from bigfkc.storage.retry import retried
-from bigfkc.storage.source import ROW_NAMES, Layout, Rows, Source
+from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Rows, Source
 from bigfkc.values import Array
 
 if TYPE_CHECKING:

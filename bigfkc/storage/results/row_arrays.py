@@ -14,10 +14,10 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from bigfkc.errors import TemporaryError
 from bigfkc.model import Output
 from bigfkc.storage.blocks import Blocks, Shape
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.places.bucket import bucket_faults
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.results.packed import pack, unpack
-from bigfkc.storage.retry import retried
+from bigfkc.storage.results.checkpoints import pack, unpack
 from bigfkc.values import Array
 
 MARKERS = "progress"  # a subgroup; the markers lie a folder deeper, where consolidation does not probe each

@@ -15,12 +15,12 @@ from zarr.errors import ContainsArrayError, ContainsGroupError
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.formats.arrays.stored import StoredArray
-from bigfkc.storage.formats.grids.coordinates import as_text
+from bigfkc.storage.formats.arrays import StoredArray
+from bigfkc.storage.formats.cf_conventions import as_text
+from bigfkc.storage.places.base import retried
 from bigfkc.storage.places.bucket import bucket_faults
 from bigfkc.storage.places.location import PARTIAL, Entry, Location, Lock, is_litter
 from bigfkc.storage.results.row_arrays import MARKERS, RowArrays
-from bigfkc.storage.retry import retried
 from bigfkc.storage.source import ROW_NAMES, Source
 from bigfkc.values import Array, flatten, rebuild
 

@@ -8,7 +8,7 @@ from sklearn.datasets import make_blobs, make_circles, make_moons
 from sklearn.metrics import adjusted_rand_score
 
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.neighbours.condensing import coreset_of
+from bigfkc.neighbours.k_means import coreset_of
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Problem
 from bigfkc.values import flatten, rebuild

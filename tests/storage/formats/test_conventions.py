@@ -16,7 +16,7 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigfkc.errors import InputError
-from bigfkc.storage.formats.grids.packing import Packing
+from bigfkc.storage.formats.cf_conventions import Packing
 from tests.storage.formats.reading import opened, read_all, values_of
 from tests.support import BIGFKC
 

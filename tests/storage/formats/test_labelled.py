@@ -9,7 +9,7 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigfkc.errors import InputError
-from bigfkc.storage.formats.grids import variable
+from bigfkc.storage.formats import gridded
 from tests.storage.formats.reading import opened, read_all, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -89,7 +89,7 @@ def test_a_band_dimension_is_found_and_picked_by_label(tmp_path):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("axis", range(3))
 def test_any_axis_can_hold_the_features(axis, order, tmp_path, monkeypatch):
-    monkeypatch.setattr(variable, "PIECE_BYTES", 200)
+    monkeypatch.setattr(gridded, "PIECE_BYTES", 200)
     np.save(tmp_path / "x.npy", CUBE.copy(order))
     expected = np.moveaxis(CUBE, axis, -1).reshape(-1, CUBE.shape[axis])
     assert_array_equal(read_all(opened(tmp_path / "x.npy", feature_dim=str(axis)), 5), expected)

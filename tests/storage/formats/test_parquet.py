@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from bigfkc.errors import InputError
-from bigfkc.storage.formats.tables.parquet_file import ParquetFile
+from bigfkc.storage.formats.parquet_file import ParquetFile
 from tests.storage.formats.reading import opened, read_all, values_of
 
 

@@ -12,7 +12,7 @@ from rasterio import Affine
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.conventions import Conventions
+from bigfkc.storage.source import Conventions
 from tests.storage.formats.reading import opened, values_of
 
 UTM = ("EPSG:32633", Affine(30, 0, 5e5, 0, -30, 5e6))

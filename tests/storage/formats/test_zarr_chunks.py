@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec
 
 from bigfkc.errors import InputError
-from bigfkc.storage.formats.arrays.zarr_chunks import PlainChunks
+from bigfkc.storage.formats.zarr_arrays import PlainChunks
 from tests.storage.formats.reading import values_of
 
 X = np.random.default_rng(0).integers(1, 30_000, (23, 7, 5))

@@ -1,1 +1,0 @@
-"""Possibilistic, intuitionistic, type-2, support vector and additive cores."""

@@ -1,1 +1,0 @@
-"""Relational cores, and those in which each cluster learns its own kernel."""

@@ -1,1 +1,0 @@
-"""Cores that obey hints."""

@@ -1,1 +1,0 @@
-"""Fuzzy spectral clustering."""

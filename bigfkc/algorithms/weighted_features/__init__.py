@@ -1,1 +1,0 @@
-"""Cores in which each cluster weighs the features."""

@@ -1,0 +1,479 @@
+"""The estimators: one with every choice open, and one for each of the papers' methods.
+
+MERGED estimators.base: scikit-learn's conventions over the engine.
+
+MERGED estimators.per_row: A model's answers for every row of a source, in memory or as a lazy Dask array.
+"""
+
+import os
+import pickle
+import shutil
+import tempfile
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin, clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, check_random_state, validate_data
+
+from bigfkc.algorithms.catalogue import core_for
+from bigfkc.engine.embedding import staged
+from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.inputs import matching_source, source_for
+from bigfkc.engine.label import DISTANCES, LABELS, Labeller, outputs_of
+from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.run import Run
+from bigfkc.engine.scan import Scan, Summing
+from bigfkc.engine.update import Folding
+from bigfkc.errors import InputError, unknown_name
+from bigfkc.model import Output
+from bigfkc.options import LabelOptions, Options, takes
+from bigfkc.protocol import Core
+from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.formats.column_roles import place_among
+from bigfkc.storage.places.location import locate
+from bigfkc.storage.source import Source, declares_other_kinds, is_named_frame
+from bigfkc.values import Array
+
+
+@dataclass(repr=False, eq=False)
+class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+    """A field that has an option's name is that option."""
+
+    method: ClassVar[str | None] = None
+
+    n_clusters: int | str | tuple[int, int] | range = 2
+    _: KW_ONLY
+    min_cluster_size: int | None = None
+    kernel: str | None = None
+    metric: str = "euclidean"
+    m: float | str = "auto"
+    gamma: float | str = "auto"
+    params: dict[str, Any] | None = None
+    sample_size: int | None = None
+    landmarks: int | None = None
+    columns: str | Sequence[str] | None = None
+    all_columns: bool = False
+    exclude: str | Sequence[str] | None = None
+    label_column: str | None = None
+    text: str | None = None
+    embed: str | os.PathLike[str] | None = None
+    batch: str | None = None
+    scale: str | None = None
+    missing: str = "skip"
+    memory: int | str | None = None
+    workers: int | None = None
+    scheduler: Any = None
+    random_state: int | np.random.RandomState | None = 0
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        should_link: Any = None,
+        should_not_link: Any = None,
+        known_labels: Any = None,
+    ) -> Self:
+        """Cluster X. The hints are pairs of row numbers, or of a row and its label; `y` is ignored."""
+        data, weights, lazy = self._validated(X, sample_weight, reset=True)
+        hints = {"should_link": should_link, "should_not_link": should_not_link, "known_labels": known_labels}
+        seed = self.random_state
+        if not isinstance(seed, Integral):
+            seed = check_random_state(seed).randint(2**31)
+        options = self._options(weights=weights, seed=seed, **hints)
+        if hasattr(data, "columns") and options.columns is None and not options.text:
+            options = options.model_copy(update={"all_columns": True})
+        core, source = core_for(options), source_for(data, options)
+        if is_named_frame(X) and data is not X:
+            source = source.described(feature_names=tuple(X.columns))
+        self._fit(Run.clustering(data, source, options, core), lazy)
+        if lazy or _is_anndata(X):
+            self.n_features_in_ = self.model_.n_features
+            self.__dict__.pop("feature_names_in_", None)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, **hints: Any) -> Any:
+        """`fit`, then `transform`."""
+        return self.fit(X, sample_weight=sample_weight, **hints).transform(X)
+
+    def predict(self, X: Any) -> Any:
+        """Each row's cluster of largest membership."""
+        return self.predict_array(X, "labels")
+
+    def predict_proba(self, X: Any) -> Any:
+        """Memberships, of shape (n_rows, n_clusters)."""
+        return self.predict_array(X, "memberships")
+
+    def transform(self, X: Any) -> Any:
+        """Each row's distance to each cluster, in kernel space."""
+        return self.predict_array(X, "distances")
+
+    def score_samples(self, X: Any) -> Any:
+        """Each row's outlier score, negated: the lower, the more abnormal."""
+        return -self.predict_array(X, "outlier_scores")
+
+    def predict_array(self, X: Any, name: str) -> Any:
+        """Any per-row array that a result of this model would hold, such as "leaves" or "typicalities"."""
+        source, options, lazy = self._new_rows(X)
+        outputs = {output.name: output for output in (*outputs_of(self.model_, None), DISTANCES)}
+        if name not in outputs:
+            raise unknown_name("array", name, outputs)
+        if not lazy and is_small(source, self.model_):
+            return answer_at_once(source, Labeller.of(self.model_, None, (outputs[name],)), options)
+        run = Run.predicting(source, options, self.model_)
+        with _started(run) as scan, run.labelling(scan, _giving(outputs[name])) as ready:
+            return (lazily if lazy else gathered)(ready.scan, ready.labeller)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The negated objective, -Σ w u^m d²."""
+        source, options, _ = self._new_rows(X, sample_weight)
+        run = Run.predicting(source, options, self.model_)
+        with _started(run) as scan, run.labelling(scan, partial(Labeller.of, top=None, outputs=())) as ready:
+            return -float(ready.scan.run(Scoring(ready.labeller)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A live client is kept as its address, and lazy labels stay lazy unless they read a passing copy."""
+        state = dict(super().__getstate__())
+        if hasattr(self.scheduler, "scheduler_info"):
+            state["scheduler"] = self.scheduler.scheduler.address
+        if hasattr(labels := state.get("labels_"), "compute"):
+            state["labels_"] = self.labels_.compute() if self._staged else _ByValue(labels)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(labels := state.get("labels_"), _ByValue):  # a shallow copy has not been through pickle
+            state = state | {"labels_": labels.value}
+        super().__setstate__(state)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.missing != "error"
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        return tags
+
+    def __sklearn_clone__(self) -> Self:
+        """A client is a live connection, which clones share."""
+        params = self.get_params(deep=False)
+        twin = type(self)(**{n: v if n == "scheduler" else clone(v, safe=False) for n, v in params.items()})
+        for setting in ("_metadata_request", "_sklearn_output_config"):
+            if hasattr(self, setting):
+                setattr(twin, setting, clone(getattr(self, setting), safe=False))
+        return twin
+
+    def _options(self, **more: Any) -> Options:
+        given = self.get_params(deep=False)
+        del given["random_state"]
+        return Options.parse({**given, "method": self.method, **more})
+
+    def _validated(self, X: Any, weights: Any, *, reset: bool) -> tuple[Any, Any, bool]:
+        """The data and its weights, and whether it lies outside memory."""
+        chunked = getattr(X, "chunks", None) is not None and not issparse(X)
+        if chunked or isinstance(X, str | os.PathLike):
+            return X, weights, True
+        if _is_anndata(X):
+            return X, weights, False
+        if np.ma.is_masked(X):  # scikit-learn would drop the mask, and keep the values under it
+            X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
+        if np.ma.is_masked(weights):
+            weights = weights.filled(0)
+        if not hasattr(X, "columns"):
+            X = self._as_numbers(X, reset=reset)
+        elif reset:  # a frame of numbers is an array with names, and any other a table
+            validate_data(self, X, reset=True, skip_check_array=True)
+            chosen = self.columns or self.exclude or self.all_columns or self.label_column
+            chosen = chosen or self.batch or self.text
+            if not (chosen or declares_other_kinds(X) or place_among(map(str, X.columns))):
+                with suppress(TypeError, ValueError):
+                    X = self._as_numbers(X, reset=True)
+        elif not (
+            self.model_.needs_table
+            or self.text
+            or self.batch
+            or (self.model_.feature_names and is_named_frame(X))
+        ):
+            X = self._as_numbers(X, reset=False)
+        if weights is not None:
+            weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
+        return X, weights, False
+
+    def _as_numbers(self, X: Any, *, reset: bool) -> Any:
+        finite = self.missing == "error"
+        return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
+
+    def _new_rows(self, X: Any, weights: Any = None) -> tuple[Source, Options, bool]:
+        check_is_fitted(self, "model_")
+        data, weights, lazy = self._validated(X, weights, reset=False)
+        options, is_named = self._options(weights=weights), hasattr(data, "columns") or _is_anndata(data)
+        if (
+            (names := self.model_.feature_names)
+            and (lazy or is_named or self.model_.kinds or self.columns or self.exclude)
+        ) or self.text:
+            alike = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
+            return matching_source(data, alike, options, self.model_, self._conventions)[0], options, lazy
+        source = source_for(data, options, conventions=self._conventions)
+        if source.layout.n_features != self.model_.n_features:
+            raise InputError(
+                f"X has {source.layout.n_features} features, but {type(self).__name__} is expecting "
+                f"{self.model_.n_features} features as input."
+            )
+        return source, options, lazy
+
+    def _fit(self, run: Run, lazy: bool) -> Self:
+        with _started(run) as scan, run.labelling(scan, _giving(LABELS), _settled(run, scan)) as ready:
+            model = ready.fitted
+            for warning in (*scan.source.layout.warnings, *model.notes.warnings):
+                warnings.warn(warning, ConvergenceWarning, stacklevel=3)
+            self.model_: Fitted = model
+            self.n_clusters_ = self._n_features_out = model.n_clusters
+            self.cluster_names_ = model.names
+            self.n_iter_ = len(model.notes.history)
+            self.cluster_centers_ = model.centres()
+            self.labels_: Any = (lazily if lazy else gathered)(ready.scan, ready.labeller)
+            self._conventions = run.source.layout.conventions
+            self._staged = scan.source is not run.source
+        return self
+
+
+def _is_anndata(data: Any) -> bool:
+    return hasattr(data, "obs_names")
+
+
+def _settled(run: Run, scan: Scan) -> Fitted | None:
+    """The last model, if there may be several. `labels_` may be lazy, so its pass cannot decide that."""
+    rounds = run.rounds(scan)
+    return rounds.settled(run.fit(scan)[0]) if rounds else None
+
+
+def _giving(output: Output) -> Callable[[Fitted], Labeller]:
+    return partial(Labeller.of, top=None, outputs=(output,))
+
+
+@contextmanager
+def _started(run: Run) -> Iterator[Scan]:
+    with run.started() as scan:
+        yield readable(scan)
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """Unpickles as the value, whose graph may hold functions that plain pickle cannot name."""
+
+    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(self.value),)
+
+
+# Early batches may be one corner of the data, so their solution gets little benefit of the doubt.
+_SHARED = """
+
+On Zarr or Dask input, or a path, every per-row result is a lazy Dask array. A row with NaN, infinity or a
+masked value gets the label -1.
+
+Parameters
+----------
+n_clusters
+    How many clusters; or "auto" or a range, for the data to decide. Default: 2.
+scheduler
+    "threads" (the default), "processes", an address, a scheduler file or a `distributed.Client`.
+random_state
+    The seed of all randomness. Default: 0.
+
+Attributes
+----------
+labels_
+    Each row's cluster.
+n_clusters_
+    How many there are.
+cluster_names_
+    The name of each one's known class, or None.
+cluster_centers_
+    Their weighted means, in the input's units.
+n_iter_
+    The core's iterations.
+model_
+    The fitted model, whose `notes` hold the automatic choices and what the core learned."""
+
+Kind = TypeVar("Kind", bound=type[Clusterer])
+
+
+def _documented(kind: Kind) -> Kind:
+    kind.__doc__ = f"{kind.__doc__}{_SHARED}"
+    return takes(Options)(kind)
+
+
+@_documented
+@dataclass(repr=False, eq=False, kw_only=True)
+class FuzzyKernelClustering(Clusterer):
+    """Fuzzy kernel clustering, with the options and defaults of `bigfkc cluster`."""
+
+    balanced: bool = False
+    strategy: str = "auto"
+    algorithm: str | Core = "kfcm"
+    batch_size: int | None = None
+    sampling: str = "auto"
+    prototypes: str = "summary"
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class _SampleAndExtend(Clusterer):
+    sampling: str = "uniform"
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class _Incremental(Clusterer):
+    batch_size: int | None = None
+    prototypes: str = "summary"
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fold one more batch into the coreset. Clusters keep their numbers; `labels_` are the batch's."""
+        if not hasattr(self, "model_"):
+            return self.fit(X, sample_weight=sample_weight)
+        source, options, lazy = self._new_rows(X, sample_weight)
+        return self._fit(
+            Run.updating(source, options, self.model_, core_for(options), Folding(provisional=True)), lazy
+        )
+
+
+@_documented
+class RseKFCM(_SampleAndExtend):
+    """Kernel fuzzy c-means on a sample, extended to every row."""
+
+    method: ClassVar[str] = "rseKFCM"
+
+
+@_documented
+class RseRFCMK(_SampleAndExtend):
+    """Multiple-kernel relational clustering of a sample, extended to every row."""
+
+    method: ClassVar[str] = "rseRFCMK"
+
+
+@_documented
+class SpKFCM(_Incremental):
+    """Single-pass kernel fuzzy c-means."""
+
+    method: ClassVar[str] = "spKFCM"
+
+
+@_documented
+class SpRFCMK(_Incremental):
+    """Single-pass multiple-kernel relational clustering."""
+
+    method: ClassVar[str] = "spRFCMK"
+
+
+@_documented
+class OKFCM(_Incremental):
+    """Online kernel fuzzy c-means: batches are clustered independently."""
+
+    method: ClassVar[str] = "oKFCM"
+
+
+_SMALL_VALUES = 2**15  # of the rows, or of their memberships
+
+
+def is_small(source: Source, fitted: Fitted) -> bool:
+    """Whether the rows take less time to label than workers take to start, and need no pass of their own."""
+    layout = source.layout
+    if layout.batches or layout.texts:
+        return False
+    return 0 < layout.n_rows * max(layout.n_features, fitted.n_clusters) <= _SMALL_VALUES
+
+
+def answer_at_once(source: Source, labeller: Labeller, options: LabelOptions) -> Array:
+    """The labeller's one output, on the caller's thread."""
+    blocks = Blocks(source.layout.grid, source.layout.grid)
+    return _block(labeller, BlockRange(range(1), blocks, (source,), options.missing == "error"))
+
+
+def readable(scan: Scan) -> Scan:
+    """There is no result store to stage into, so a temporary folder lives for as long as the source does."""
+    if scan.source.staging_reason(scan.blocks) is None:
+        return scan
+    folder = tempfile.mkdtemp(prefix="bigfkc-staged-")
+    try:
+        scan = staged(scan, locate(folder))
+    finally:
+        weakref.finalize(scan.source, shutil.rmtree, folder, ignore_errors=True)
+    return scan
+
+
+def gathered(scan: Scan, labeller: Labeller) -> Array:
+    """The labeller's one output."""
+    (output,), blocks = labeller.outputs, scan.blocks
+    values = np.empty(blocks.grid + output.shape, output.dtype)
+    for first in range(0, len(blocks), step := scan.wave_tasks(values.nbytes // len(blocks) + 1)):
+        block_ranges = [scan.block_range(index) for index in range(len(blocks))[first : first + step]]
+        for index, part in enumerate(scan.map(_block, labeller, block_ranges), first):
+            values[blocks[index].slices] = part
+    return values
+
+
+def lazily(scan: Scan, labeller: Labeller) -> Any:
+    import dask.array as da
+
+    (output,), blocks = labeller.outputs, scan.blocks
+    shape, source, refuse_missing = blocks.grid + output.shape, scan.source, scan.refuse_missing
+
+    # A closure, because Dask looks inside a dataclass, and would compute a Dask array that it found there.
+    def block(block_id: tuple[int, ...]) -> Array:
+        index = int(np.ravel_multi_index(block_id[: len(blocks.grid)], blocks.counts))
+        return _block(labeller, BlockRange(range(index, index + 1), blocks, (source,), refuse_missing))
+
+    return da.map_blocks(
+        block,
+        chunks=da.core.normalize_chunks(blocks.shape + output.shape, shape),
+        meta=np.empty((0,) * len(shape), output.dtype),
+        dtype=output.dtype,
+        name=f"bigfkc-{output.name}-{uuid.uuid4().hex}",
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring(Summing):
+    """Sum the objective, Σ w u^m d², over every row."""
+
+    phase = "scoring"
+
+    labeller: Labeller
+
+    def map(self, block_range: BlockRange) -> Array:
+        return np.sum([self.labeller(rows)[1].objective for _, rows in block_range])
+
+
+def _block(labeller: Labeller, block_range: BlockRange) -> Array:
+    (index,), (output,) = block_range.indices, labeller.outputs
+    values = labeller(block_range.read(index))[0][output.name]
+    return values.reshape(block_range.blocks[index].shape + output.shape)
+
+
+# For sklearn.utils.estimator_checks.check_estimator. Every other check passes.
+EXPECTED_FAILED_CHECKS = dict.fromkeys(
+    ["check_estimator_sparse_array", "check_estimator_sparse_matrix"],
+    "the check takes any estimator with predict_proba for a classifier, and reads its classifier tags",
+)
+
+__all__ = [
+    "EXPECTED_FAILED_CHECKS",
+    "OKFCM",
+    "FuzzyKernelClustering",
+    "RseKFCM",
+    "RseRFCMK",
+    "SpKFCM",
+    "SpRFCMK",
+]

@@ -1,1 +1,0 @@
-"""N-dimensional arrays and their containers: Zarr, HDF5, NPY and memory."""

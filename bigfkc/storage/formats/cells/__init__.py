@@ -1,1 +1,0 @@
-"""AnnData and its sparse matrices."""

@@ -1,1 +1,0 @@
-"""Rows on a grid with coordinates: cubes and rasters."""

@@ -1,1 +1,0 @@
-"""Readers of rows and named columns: CSV, Parquet and frames."""
