@@ -6,7 +6,7 @@ from typing import Any
 from bigfkc.version import __version__
 
 # Resolved on first use: scikit-learn alone costs seconds, and `bigfkc --help` must not pay for it.
-_HOMES = {
+_MODULES = {
     "cluster": "jobs.cluster",
     "predict": "jobs.predict",
     "update": "jobs.update",
@@ -34,13 +34,13 @@ _HOMES = {
         ["FuzzyKernelClustering", "RseKFCM", "RseRFCMK", "SpKFCM", "SpRFCMK", "OKFCM"], "estimators"
     ),
 }
-__all__ = ["__version__", *_HOMES]
+__all__ = ["__version__", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'bigfkc' has no attribute {name!r}")
-    return getattr(import_module(f"bigfkc.{_HOMES[name]}"), name)
+    return getattr(import_module(f"bigfkc.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

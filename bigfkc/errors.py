@@ -1,7 +1,4 @@
-"""Faults that are not bugs. Each message names the cause and the remedy; the class sets the exit status.
-
-MERGED jobs.faults: Faults of the machine, which are no bugs, as errors with a remedy.
-"""
+"""Errors that are not bugs. Each message names the cause and the remedy; the class sets the exit status."""
 
 import errno
 import re
@@ -12,13 +9,34 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+
 
 class BigfkcError(Exception):
+    """The base of every error that bigfkc raises on purpose.
+
+    Attributes
+    ----------
+    exit_status : int
+        The status with which a command ends on this error.
+    """
+
     exit_status = 1
 
 
 class InputError(BigfkcError, ValueError):
-    """Bad input or options: running again will not help."""
+    """The input or an option is bad, so running again will not help.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> try:
+    ...     bigfkc.open_result("nowhere.zarr")
+    ... except bigfkc.InputError as error:
+    ...     print(error.exit_status)
+    2
+    """
 
     exit_status = 2
 
@@ -28,7 +46,15 @@ class TooFewRowsError(InputError):
 
 
 class DriftError(BigfkcError):
-    """The new rows have drifted, and `fail_on_drift` was set. The result is complete: see `result`."""
+    """The new rows have drifted, and `fail_on_drift` was set.
+
+    Parameters
+    ----------
+    message : str
+        What has drifted.
+    result : Result, optional
+        The result, which is complete. It is kept as the attribute `result`.
+    """
 
     exit_status = 3
 
@@ -38,13 +64,13 @@ class DriftError(BigfkcError):
 
 
 class TemporaryError(BigfkcError):
-    """The run was stopped or lost a resource: running again resumes it."""
+    """The run was stopped or lost a resource, and running again resumes it."""
 
     exit_status = 75
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a mistyped name, with the nearest match and what is there."""
+    """Return the error for a mistyped name, which suggests the nearest match and lists the choices."""
     by_folded = {option.casefold(): option for option in known}
     close = get_close_matches(name.casefold(), by_folded, n=1)
     guess = f" Did you mean {by_folded[close[0]]!r}?" if close else ""
@@ -53,6 +79,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def listing(names: Iterable[str], most: int = 40) -> str:
+    """Join the first few names with commas, and count the rest."""
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
@@ -62,11 +89,11 @@ def optional(module: str, extra: str) -> ModuleType:
     """Import a module that one of the package's extras provides."""
     try:
         return import_module(module)
-    except ImportError as fault:
+    except ImportError as error:
         raise InputError(
             f'This needs {module}, which is not installed. Run `pip install ".[{extra}]"` in the bigfkc '
             f"source folder, or `pip install {module.partition('.')[0]}`."
-        ) from fault
+        ) from error
 
 
 def without_secrets(text: str) -> str:
@@ -77,28 +104,22 @@ def without_secrets(text: str) -> str:
 
 @contextmanager
 def explained_faults() -> Iterator[None]:
+    """Turn a full disk, a bad path, a failing read and a lack of memory into errors with a remedy."""
     try:
         yield
-    except OSError as fault:
-        cause = without_secrets(str(fault))
-        if fault.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except OSError as error:
+        cause = without_secrets(str(error))
+        if error.errno in _DISK_FULL:
             raise TemporaryError(
                 f"The disk is full ({cause}). Free some space and run the same command, which resumes; "
                 "--top makes a result smaller."
-            ) from fault
-        if fault.errno in (
-            errno.EACCES,
-            errno.EPERM,
-            errno.EROFS,
-            errno.ENOTDIR,
-            errno.EEXIST,
-            errno.ENAMETOOLONG,
-        ):
-            raise InputError(f"A path cannot be used ({cause}). Check it and its permissions.") from fault
+            ) from error
+        if error.errno in _BAD_PATH:
+            raise InputError(f"A path cannot be used ({cause}). Check it and its permissions.") from error
         raise TemporaryError(
             f"Reading or writing keeps failing ({cause}). The same command resumes."
-        ) from fault
-    except MemoryError as fault:
+        ) from error
+    except MemoryError as error:
         raise InputError(
             "Memory ran out. Set --memory to what is really free, so that the run is planned for it."
-        ) from fault
+        ) from error

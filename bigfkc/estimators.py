@@ -1,9 +1,4 @@
-"""The estimators: one with every choice open, and one for each of the papers' methods.
-
-MERGED estimators.base: scikit-learn's conventions over the engine.
-
-MERGED estimators.per_row: A model's answers for every row of a source, in memory or as a lazy Dask array.
-"""
+"""The scikit-learn estimators: one with every choice open, and one for each of the papers' methods."""
 
 import os
 import pickle
@@ -44,10 +39,12 @@ from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source, declares_other_kinds, is_named_frame
 from bigfkc.values import Array
 
+_SMALL_VALUES = 2**15  # of the rows, or of their memberships
+
 
 @dataclass(repr=False, eq=False)
 class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
-    """A field that has an option's name is that option."""
+    """The base of the estimators. A field that has an option's name is that option."""
 
     method: ClassVar[str | None] = None
 
@@ -85,13 +82,32 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         should_not_link: Any = None,
         known_labels: Any = None,
     ) -> Self:
-        """Cluster X. The hints are pairs of row numbers, or of a row and its label; `y` is ignored."""
-        data, weights, lazy = self._validated(X, sample_weight, reset=True)
+        """Cluster the rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+        y : None
+            Ignored, as in scikit-learn's other clusterers.
+        sample_weight : array-like of shape (n_rows,), optional
+            A weight acts as that many repeats of its row.
+        should_link, should_not_link : array-like of shape (n_pairs, 2), optional
+            Pairs of row numbers that belong together, and pairs that belong apart.
+        known_labels : array-like of shape (n_known, 2) or dict, optional
+            Pairs of a row's number and its class.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        data, weights, lazy = self._validate(X, sample_weight, reset=True)
         hints = {"should_link": should_link, "should_not_link": should_not_link, "known_labels": known_labels}
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
-        options = self._options(weights=weights, seed=seed, **hints)
+        options = self._parse_options(weights=weights, seed=seed, **hints)
         if hasattr(data, "columns") and options.columns is None and not options.text:
             options = options.model_copy(update={"all_columns": True})
         core, source = core_for(options), source_for(data, options)
@@ -104,43 +120,132 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, **hints: Any) -> Any:
-        """`fit`, then `transform`."""
+        """Cluster the rows, and return their distances to the clusters.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+        y : None
+            Ignored, as in scikit-learn's other clusterers.
+        sample_weight : array-like of shape (n_rows,), optional
+            A weight acts as that many repeats of its row.
+        **hints : array-like
+            The keywords of `fit`.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_clusters)
+            What `transform` gives.
+        """
         return self.fit(X, sample_weight=sample_weight, **hints).transform(X)
 
     def predict(self, X: Any) -> Any:
-        """Each row's cluster of largest membership."""
+        """Label rows with their cluster of largest membership.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+            The labels, with -1 for a row that has a missing value.
+        """
         return self.predict_array(X, "labels")
 
     def predict_proba(self, X: Any) -> Any:
-        """Memberships, of shape (n_rows, n_clusters)."""
+        """Return each row's membership in each cluster.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_clusters)
+            Each row sums to 1.
+        """
         return self.predict_array(X, "memberships")
 
     def transform(self, X: Any) -> Any:
-        """Each row's distance to each cluster, in kernel space."""
+        """Return each row's distance to each cluster.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_clusters)
+            Distances in kernel space.
+        """
         return self.predict_array(X, "distances")
 
     def score_samples(self, X: Any) -> Any:
-        """Each row's outlier score, negated: the lower, the more abnormal."""
+        """Return each row's outlier score, negated.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+            From -1 to 0. The lower, the more abnormal.
+        """
         return -self.predict_array(X, "outlier_scores")
 
     def predict_array(self, X: Any, name: str) -> Any:
-        """Any per-row array that a result of this model would hold, such as "leaves" or "typicalities"."""
-        source, options, lazy = self._new_rows(X)
+        """Return any per-row array that a result of this model would hold.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+        name : str
+            The array's name, such as "leaves" or "typicalities".
+
+        Returns
+        -------
+        ndarray of shape (n_rows, ...)
+            An entry for each row.
+        """
+        source, options, lazy = self._open_new_rows(X)
         outputs = {output.name: output for output in (*outputs_of(self.model_, None), DISTANCES)}
         if name not in outputs:
             raise unknown_name("array", name, outputs)
-        if not lazy and is_small(source, self.model_):
-            return answer_at_once(source, Labeller.of(self.model_, None, (outputs[name],)), options)
+        if not lazy and _is_small(source, self.model_):
+            return _answer_at_once(source, Labeller.of(self.model_, None, (outputs[name],)), options)
         run = Run.predicting(source, options, self.model_)
-        with _started(run) as scan, run.labelling(scan, _giving(outputs[name])) as ready:
-            return (lazily if lazy else gathered)(ready.scan, ready.labeller)
+        with _start(run) as scan, run.labelling(scan, _labeller_factory(outputs[name])) as ready:
+            return (_answer_lazily if lazy else _answer_in_memory)(ready.scan, ready.labeller)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The negated objective, -Σ w u^m d²."""
-        source, options, _ = self._new_rows(X, sample_weight)
+        """Return the negated objective of fuzzy c-means.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+        y : None
+            Ignored, as in scikit-learn's other clusterers.
+        sample_weight : array-like of shape (n_rows,), optional
+            A weight acts as that many repeats of its row.
+
+        Returns
+        -------
+        float
+            The sum -Σ w u^m d² over rows and clusters.
+        """
+        source, options, _ = self._open_new_rows(X, sample_weight)
         run = Run.predicting(source, options, self.model_)
-        with _started(run) as scan, run.labelling(scan, partial(Labeller.of, top=None, outputs=())) as ready:
-            return -float(ready.scan.run(Scoring(ready.labeller)))
+        with _start(run) as scan, run.labelling(scan, partial(Labeller.of, top=None, outputs=())) as ready:
+            return -float(ready.scan.run(_Scoring(ready.labeller)))
 
     def __getstate__(self) -> dict[str, Any]:
         """A live client is kept as its address, and lazy labels stay lazy unless they read a passing copy."""
@@ -172,13 +277,13 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
                 setattr(twin, setting, clone(getattr(self, setting), safe=False))
         return twin
 
-    def _options(self, **more: Any) -> Options:
+    def _parse_options(self, **more: Any) -> Options:
         given = self.get_params(deep=False)
         del given["random_state"]
         return Options.parse({**given, "method": self.method, **more})
 
-    def _validated(self, X: Any, weights: Any, *, reset: bool) -> tuple[Any, Any, bool]:
-        """The data and its weights, and whether it lies outside memory."""
+    def _validate(self, X: Any, weights: Any, *, reset: bool) -> tuple[Any, Any, bool]:
+        """Return the data and its weights, and whether the data lies outside memory."""
         chunked = getattr(X, "chunks", None) is not None and not issparse(X)
         if chunked or isinstance(X, str | os.PathLike):
             return X, weights, True
@@ -192,36 +297,40 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             X = self._as_numbers(X, reset=reset)
         elif reset:  # a frame of numbers is an array with names, and any other a table
             validate_data(self, X, reset=True, skip_check_array=True)
-            chosen = self.columns or self.exclude or self.all_columns or self.label_column
-            chosen = chosen or self.batch or self.text
-            if not (chosen or declares_other_kinds(X) or place_among(map(str, X.columns))):
+            if not self._reads_as_table(X):
                 with suppress(TypeError, ValueError):
                     X = self._as_numbers(X, reset=True)
-        elif not (
-            self.model_.needs_table
-            or self.text
-            or self.batch
-            or (self.model_.feature_names and is_named_frame(X))
-        ):
+        elif not self._matches_by_name(X):
             X = self._as_numbers(X, reset=False)
         if weights is not None:
             weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
         return X, weights, False
 
+    def _reads_as_table(self, frame: Any) -> bool:
+        """Tell whether a frame to be fitted needs its columns' names or types."""
+        options = (self.columns, self.exclude, self.all_columns, self.label_column, self.batch, self.text)
+        return bool(any(options) or declares_other_kinds(frame) or place_among(map(str, frame.columns)))
+
+    def _matches_by_name(self, frame: Any) -> bool:
+        """Tell whether a frame of new rows is matched with the fitted columns by their names."""
+        if self.model_.needs_table or self.text or self.batch:
+            return True
+        return bool(self.model_.feature_names and is_named_frame(frame))
+
     def _as_numbers(self, X: Any, *, reset: bool) -> Any:
         finite = self.missing == "error"
         return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
 
-    def _new_rows(self, X: Any, weights: Any = None) -> tuple[Source, Options, bool]:
+    def _open_new_rows(self, X: Any, weights: Any = None) -> tuple[Source, Options, bool]:
         check_is_fitted(self, "model_")
-        data, weights, lazy = self._validated(X, weights, reset=False)
-        options, is_named = self._options(weights=weights), hasattr(data, "columns") or _is_anndata(data)
-        if (
-            (names := self.model_.feature_names)
-            and (lazy or is_named or self.model_.kinds or self.columns or self.exclude)
-        ) or self.text:
-            alike = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
-            return matching_source(data, alike, options, self.model_, self._conventions)[0], options, lazy
+        data, weights, lazy = self._validate(X, weights, reset=False)
+        options = self._parse_options(weights=weights)
+        names = self.model_.feature_names
+        has_names = lazy or hasattr(data, "columns") or _is_anndata(data)
+        if self.text or (names and (has_names or self.model_.kinds or self.columns or self.exclude)):
+            as_fitted = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
+            source, _ = matching_source(data, as_fitted, options, self.model_, self._conventions)
+            return source, options, lazy
         source = source_for(data, options, conventions=self._conventions)
         if source.layout.n_features != self.model_.n_features:
             raise InputError(
@@ -231,7 +340,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return source, options, lazy
 
     def _fit(self, run: Run, lazy: bool) -> Self:
-        with _started(run) as scan, run.labelling(scan, _giving(LABELS), _settled(run, scan)) as ready:
+        with (
+            _start(run) as scan,
+            run.labelling(scan, _labeller_factory(LABELS), _fit_all_rounds(run, scan)) as ready,
+        ):
             model = ready.fitted
             for warning in (*scan.source.layout.warnings, *model.notes.warnings):
                 warnings.warn(warning, ConvergenceWarning, stacklevel=3)
@@ -240,7 +352,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             self.cluster_names_ = model.names
             self.n_iter_ = len(model.notes.history)
             self.cluster_centers_ = model.centres()
-            self.labels_: Any = (lazily if lazy else gathered)(ready.scan, ready.labeller)
+            self.labels_: Any = (_answer_lazily if lazy else _answer_in_memory)(ready.scan, ready.labeller)
             self._conventions = run.source.layout.conventions
             self._staged = scan.source is not run.source
         return self
@@ -250,20 +362,20 @@ def _is_anndata(data: Any) -> bool:
     return hasattr(data, "obs_names")
 
 
-def _settled(run: Run, scan: Scan) -> Fitted | None:
-    """The last model, if there may be several. `labels_` may be lazy, so its pass cannot decide that."""
+def _fit_all_rounds(run: Run, scan: Scan) -> Fitted | None:
+    """Fit in all the rounds, if there may be several. `labels_` may be lazy, so its pass cannot help."""
     rounds = run.rounds(scan)
     return rounds.settled(run.fit(scan)[0]) if rounds else None
 
 
-def _giving(output: Output) -> Callable[[Fitted], Labeller]:
+def _labeller_factory(output: Output) -> Callable[[Fitted], Labeller]:
     return partial(Labeller.of, top=None, outputs=(output,))
 
 
 @contextmanager
-def _started(run: Run) -> Iterator[Scan]:
+def _start(run: Run) -> Iterator[Scan]:
     with run.started() as scan:
-        yield readable(scan)
+        yield _stage_input(scan)
 
 
 @dataclass(frozen=True)
@@ -278,45 +390,52 @@ class _ByValue:
         return pickle.loads, (cloudpickle.dumps(self.value),)
 
 
-# Early batches may be one corner of the data, so their solution gets little benefit of the doubt.
-_SHARED = """
+_SHARED_DOCSTRING = """
 
 On Zarr or Dask input, or a path, every per-row result is a lazy Dask array. A row with NaN, infinity or a
 masked value gets the label -1.
 
 Parameters
 ----------
-n_clusters
-    How many clusters; or "auto" or a range, for the data to decide. Default: 2.
-scheduler
-    "threads" (the default), "processes", an address, a scheduler file or a `distributed.Client`.
-random_state
-    The seed of all randomness. Default: 0.
+n_clusters : int, str, range or tuple of (int, int), default 2
+    How many clusters; or "auto" or a range, for the data to decide.
+scheduler : str or distributed.Client, optional
+    One of "threads" (the default) and "processes", an address, a scheduler file or a client.
+random_state : int, numpy.random.RandomState or None, default 0
+    The seed of all randomness.
 
 Attributes
 ----------
-labels_
+labels_ : ndarray of shape (n_rows,)
     Each row's cluster.
-n_clusters_
+n_clusters_ : int
     How many there are.
-cluster_names_
+cluster_names_ : tuple of str or None
     The name of each one's known class, or None.
-cluster_centers_
+cluster_centers_ : ndarray of shape (n_clusters, n_features)
     Their weighted means, in the input's units.
-n_iter_
+n_iter_ : int
     The core's iterations.
-model_
-    The fitted model, whose `notes` hold the automatic choices and what the core learned."""
+model_ : object
+    The fitted model, whose `notes` hold the automatic choices and what the core learned.
+
+Examples
+--------
+>>> from sklearn.datasets import make_blobs
+>>> from bigfkc import {name}
+>>> X, _ = make_blobs(300, centers=3, cluster_std=0.3, random_state=0)
+>>> {name}(3).fit(X).predict_proba(X[:5]).shape
+(5, 3)"""
 
 Kind = TypeVar("Kind", bound=type[Clusterer])
 
 
-def _documented(kind: Kind) -> Kind:
-    kind.__doc__ = f"{kind.__doc__}{_SHARED}"
+def _document(kind: Kind) -> Kind:
+    kind.__doc__ = f"{kind.__doc__}{_SHARED_DOCSTRING.format(name=kind.__name__)}"
     return takes(Options)(kind)
 
 
-@_documented
+@_document
 @dataclass(repr=False, eq=False, kw_only=True)
 class FuzzyKernelClustering(Clusterer):
     """Fuzzy kernel clustering, with the options and defaults of `bigfkc cluster`."""
@@ -340,69 +459,81 @@ class _Incremental(Clusterer):
     prototypes: str = "summary"
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fold one more batch into the coreset. Clusters keep their numbers; `labels_` are the batch's."""
+        """Fold one more batch into the coreset. Clusters keep their numbers.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features), frame or path-like
+            The rows, in any form that `bigfkc.cluster` takes.
+        y : None
+            Ignored, as in scikit-learn's other clusterers.
+        sample_weight : array-like of shape (n_rows,), optional
+            A weight acts as that many repeats of its row.
+
+        Returns
+        -------
+        self
+            The updated estimator, whose `labels_` are the batch's.
+        """
         if not hasattr(self, "model_"):
             return self.fit(X, sample_weight=sample_weight)
-        source, options, lazy = self._new_rows(X, sample_weight)
-        return self._fit(
-            Run.updating(source, options, self.model_, core_for(options), Folding(provisional=True)), lazy
-        )
+        source, options, lazy = self._open_new_rows(X, sample_weight)
+        # Early batches may be one corner of the data, so their solution gets little benefit of the doubt.
+        folding = Folding(provisional=True)
+        return self._fit(Run.updating(source, options, self.model_, core_for(options), folding), lazy)
 
 
-@_documented
+@_document
 class RseKFCM(_SampleAndExtend):
     """Kernel fuzzy c-means on a sample, extended to every row."""
 
     method: ClassVar[str] = "rseKFCM"
 
 
-@_documented
+@_document
 class RseRFCMK(_SampleAndExtend):
     """Multiple-kernel relational clustering of a sample, extended to every row."""
 
     method: ClassVar[str] = "rseRFCMK"
 
 
-@_documented
+@_document
 class SpKFCM(_Incremental):
     """Single-pass kernel fuzzy c-means."""
 
     method: ClassVar[str] = "spKFCM"
 
 
-@_documented
+@_document
 class SpRFCMK(_Incremental):
     """Single-pass multiple-kernel relational clustering."""
 
     method: ClassVar[str] = "spRFCMK"
 
 
-@_documented
+@_document
 class OKFCM(_Incremental):
     """Online kernel fuzzy c-means: batches are clustered independently."""
 
     method: ClassVar[str] = "oKFCM"
 
 
-_SMALL_VALUES = 2**15  # of the rows, or of their memberships
-
-
-def is_small(source: Source, fitted: Fitted) -> bool:
-    """Whether the rows take less time to label than workers take to start, and need no pass of their own."""
+def _is_small(source: Source, fitted: Fitted) -> bool:
+    """Tell whether the rows are labelled sooner than workers start, and need no pass of their own."""
     layout = source.layout
     if layout.batches or layout.texts:
         return False
     return 0 < layout.n_rows * max(layout.n_features, fitted.n_clusters) <= _SMALL_VALUES
 
 
-def answer_at_once(source: Source, labeller: Labeller, options: LabelOptions) -> Array:
-    """The labeller's one output, on the caller's thread."""
+def _answer_at_once(source: Source, labeller: Labeller, options: LabelOptions) -> Array:
+    """Compute the labeller's one output on the caller's thread."""
     blocks = Blocks(source.layout.grid, source.layout.grid)
-    return _block(labeller, BlockRange(range(1), blocks, (source,), options.missing == "error"))
+    return _answer_block(labeller, BlockRange(range(1), blocks, (source,), options.missing == "error"))
 
 
-def readable(scan: Scan) -> Scan:
-    """There is no result store to stage into, so a temporary folder lives for as long as the source does."""
+def _stage_input(scan: Scan) -> Scan:
+    """Stage an input that needs it, in a temporary folder that lives for as long as the source does."""
     if scan.source.staging_reason(scan.blocks) is None:
         return scan
     folder = tempfile.mkdtemp(prefix="bigfkc-staged-")
@@ -413,27 +544,31 @@ def readable(scan: Scan) -> Scan:
     return scan
 
 
-def gathered(scan: Scan, labeller: Labeller) -> Array:
-    """The labeller's one output."""
-    (output,), blocks = labeller.outputs, scan.blocks
+def _answer_in_memory(scan: Scan, labeller: Labeller) -> Array:
+    """Compute the labeller's one output on the workers, into one array."""
+    (output,) = labeller.outputs
+    blocks = scan.blocks
     values = np.empty(blocks.grid + output.shape, output.dtype)
-    for first in range(0, len(blocks), step := scan.wave_tasks(values.nbytes // len(blocks) + 1)):
+    step = scan.wave_tasks(values.nbytes // len(blocks) + 1)
+    for first in range(0, len(blocks), step):
         block_ranges = [scan.block_range(index) for index in range(len(blocks))[first : first + step]]
-        for index, part in enumerate(scan.map(_block, labeller, block_ranges), first):
+        for index, part in enumerate(scan.map(_answer_block, labeller, block_ranges), first):
             values[blocks[index].slices] = part
     return values
 
 
-def lazily(scan: Scan, labeller: Labeller) -> Any:
+def _answer_lazily(scan: Scan, labeller: Labeller) -> Any:
+    """Return the labeller's one output as a Dask array."""
     import dask.array as da
 
-    (output,), blocks = labeller.outputs, scan.blocks
-    shape, source, refuse_missing = blocks.grid + output.shape, scan.source, scan.refuse_missing
+    (output,) = labeller.outputs
+    blocks, source, refuse_missing = scan.blocks, scan.source, scan.refuse_missing
+    shape = blocks.grid + output.shape
 
     # A closure, because Dask looks inside a dataclass, and would compute a Dask array that it found there.
     def block(block_id: tuple[int, ...]) -> Array:
         index = int(np.ravel_multi_index(block_id[: len(blocks.grid)], blocks.counts))
-        return _block(labeller, BlockRange(range(index, index + 1), blocks, (source,), refuse_missing))
+        return _answer_block(labeller, BlockRange(range(index, index + 1), blocks, (source,), refuse_missing))
 
     return da.map_blocks(
         block,
@@ -445,7 +580,7 @@ def lazily(scan: Scan, labeller: Labeller) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Scoring(Summing):
+class _Scoring(Summing):
     """Sum the objective, Σ w u^m d², over every row."""
 
     phase = "scoring"
@@ -456,8 +591,9 @@ class Scoring(Summing):
         return np.sum([self.labeller(rows)[1].objective for _, rows in block_range])
 
 
-def _block(labeller: Labeller, block_range: BlockRange) -> Array:
-    (index,), (output,) = block_range.indices, labeller.outputs
+def _answer_block(labeller: Labeller, block_range: BlockRange) -> Array:
+    (index,) = block_range.indices
+    (output,) = labeller.outputs
     values = labeller(block_range.read(index))[0][output.name]
     return values.reshape(block_range.blocks[index].shape + output.shape)
 

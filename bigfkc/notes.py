@@ -1,4 +1,4 @@
-"""What a fit has to say for itself: every automatic choice with its reason, and every doubt."""
+"""The notes that a fit leaves: each automatic choice with its reason, and each warning."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,8 @@ from bigfkc.values import Array, Value
 
 @dataclass(frozen=True)
 class Choice(Value, name="choice"):
+    """A setting that was chosen automatically, and why."""
+
     name: str
     value: str | float
     reason: str
@@ -18,6 +20,8 @@ class Choice(Value, name="choice"):
 
 @dataclass(frozen=True, eq=False)
 class Notes(Value, name="notes"):
+    """What a fit records for the report. The notes of successive steps are joined with `+`."""
+
     choices: tuple[Choice, ...] = ()
     warnings: tuple[str, ...] = ()
     history: tuple[float, ...] = ()  # the objective after each iteration

@@ -1,13 +1,10 @@
-"""The options of a run, declared once for the command line, job files, `cluster()` and the estimators.
-
-MERGED jobs.signatures: Functions and estimators whose parameters are options take their documentation from the declaration.
-"""
+"""The options of a run, declared once for the command line, job files, the functions and the estimators."""
 
 import inspect
 import os
 import re
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from numbers import Integral
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
@@ -17,8 +14,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
 
-MOST_CLUSTERS, MOST_CHOSEN_CLUSTERS = 100_000, 1000
-MOST_DENSE_CLUSTERS, _TOP_OF_MANY = 4096, 3  # up to which a row may have a membership in every cluster
+MOST_CLUSTERS = 100_000
+MOST_CHOSEN_CLUSTERS = 1000
+MOST_DENSE_CLUSTERS = 4096  # up to this, a row may have a membership in every cluster
+_DEFAULT_TOP_OF_MANY = 3
+# The papers' methods, each a strategy and an algorithm.
 METHODS = {
     "rseKFCM": ("rse", "kfcm"),
     "rseRFCMK": ("rse", "rfcmk"),
@@ -28,42 +28,63 @@ METHODS = {
     "akFCM": ("approx", "kfcm"),
 }
 
+_IRREGULAR_FLAGS = {"n_clusters": "--clusters", "params": "--param", "n": "-n"}
+# An option's type in Python's docstrings follows from its placeholder in the help, unless it names one.
+_PYTHON_TYPES = {
+    "": "bool",
+    "N": "int",
+    "K": "int",
+    "SECONDS": "float",
+    "SHARE": "float",
+    "VALUE": "float",
+    "A,B": "str or list of str",
+    "FILE": "str or path-like",
+    "MODEL": "str or path-like",
+    "SIZE": "int or str",
+}
+
+Path = str | os.PathLike[str]
+Public = TypeVar("Public", bound=Callable[..., Any])
+
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _AsText = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _Count = Annotated[int, Field(ge=1)]
 
 
-def _names(value: Any) -> Any:
+def _parse_names(value: Any) -> Any:
     names = [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
     if not names or "" in names or len(set(names)) < len(names):
         raise ValueError("give each name once")
     return names
 
 
-def _one_or_more(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) or not hasattr(value, "__iter__") else list(value)
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_parse_names)]
 
 
 def flag(name: str) -> str:
-    """An option's spelling on the command line."""
-    return {"n_clusters": "--clusters", "params": "--param", "n": "-n"}.get(
-        name, "--" + name.replace("_", "-")
+    """Return an option's spelling on the command line."""
+    return _IRREGULAR_FLAGS.get(name, "--" + name.replace("_", "-"))
+
+
+def _option(default: Any, metavar: str, description: str, python_type: str | None = None) -> Any:
+    python_type = python_type or _PYTHON_TYPES.get(metavar, "str")
+    return Field(
+        default, description=description, json_schema_extra={"metavar": metavar, "type": python_type}
     )
 
 
-def _option(default: Any, metavar: str, description: str) -> Any:
-    return Field(default, description=description, json_schema_extra={"metavar": metavar})
-
-
 class Declared(BaseModel):
+    """The base of each command's options."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of a function's arguments that are options, and were given."""
+        """Return those of a function's arguments that are options, and were given."""
         return {name: arguments[name] for name in cls.model_fields if arguments[name] is not None}
 
     @classmethod
@@ -73,10 +94,10 @@ class Declared(BaseModel):
             raise unknown_name("option", name, cls.model_fields)
         try:
             return cls(**{name: value for name, value in given.items() if value is not None})
-        except ValidationError as fault:
-            problem = fault.errors()[0]
+        except ValidationError as error:
+            problem = error.errors()[0]
             name = str(problem["loc"][0])
-            shown = "" if name not in given else without_secrets(f" cannot be {given[name]!r}")
+            shown = without_secrets(f" cannot be {given[name]!r}") if name in given else ""
             cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
             raise InputError(f"{flag(name)}{shown}: {cause}. {cls.model_fields[name].description}") from None
 
@@ -90,7 +111,7 @@ class Budget(Declared):
 
     @field_validator("memory", mode="before")
     @classmethod
-    def _bytes(cls, value: Any) -> Any:
+    def _parse_size(cls, value: Any) -> Any:
         try:
             return humanfriendly.parse_size(value) if isinstance(value, str) else value
         except humanfriendly.InvalidSize:
@@ -102,7 +123,10 @@ class ResourceOptions(Budget):
 
     workers: _Count | None = _option(None, "N", "Blocks worked on at once. Default: one for each core.")
     scheduler: Any = _option(
-        None, "WHERE", "threads (the default), processes, a tcp:// or tls:// address, or a scheduler file."
+        None,
+        "WHERE",
+        "Where to work: threads (the default), processes, a tcp:// or tls:// address, or a scheduler file.",
+        "str or distributed.Client",
     )
     patience: Annotated[float, Field(gt=0)] = _option(
         60.0, "SECONDS", "How long to wait for a Dask scheduler or its first worker. Default: 60."
@@ -126,18 +150,26 @@ class LabelOptions(ResourceOptions):
         "COLUMN",
         "A column of batches, sites or dates, whose differences are removed cluster by cluster.",
     )
-    feature_dim: str | None = _option(None, "NAME", "The axis that holds the features. Default: the last.")
-    weights: Any = _option(None, "NAME", "A column or array of row weights.")
+    feature_dim: str | None = _option(
+        None, "NAME", "The axis that holds the features. Default: the last.", "str or int"
+    )
+    weights: Any = _option(
+        None, "NAME", "A column or array of row weights.", "str or array-like of shape (n_rows,)"
+    )
     mask: Annotated[str | None, _AsText] = _option(
         None, "FILE", "A raster (0 or nodata is outside) or GeoJSON polygons. Rows outside are skipped."
     )
-    where: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] | None = _option(
+    where: Annotated[tuple[str, ...], BeforeValidator(_as_list)] | None = _option(
         None,
         "'A=B'",
         "Only the rows where a column is = != < <= > or >= a value, as in lang=de,fr. Repeats all hold.",
+        "str or list of str",
     )
     within: str | None = _option(
-        None, "RESULT:A,B", "Only the rows of these clusters of an earlier result on this input."
+        None,
+        "RESULT:A,B",
+        "Only the rows of these clusters of an earlier result on this input.",
+        "str or tuple of (Result, list of int)",
     )
     missing: Annotated[Literal["skip", "error", "impute"], _AnyCase] = _option(
         "skip", "HOW", "For a row with a missing value: skip (the default), error, or impute from like rows."
@@ -156,18 +188,20 @@ class LabelOptions(ResourceOptions):
 
     @field_validator("within", mode="before")
     @classmethod
-    def _result_and_clusters(cls, value: Any) -> str:
-        """In Python it may be a pair: a result or its path, and a cluster or several."""
+    def _parse_within(cls, value: Any) -> str:
+        """Normalise it to "path:0,3". In Python it may be a pair: a result or its path, and its clusters."""
         if isinstance(value, tuple | list) and len(value) == 2:
-            clusters = ",".join(map(str, _one_or_more(value[1])))
-            value = f"{getattr(value[0], 'path', value[0])}:{clusters}"
-        if not (found := re.fullmatch(r"(.+):( *\d+ *(, *\d+ *)*)", str(value), re.S)):
+            result, clusters = value
+            value = f"{getattr(result, 'path', result)}:{','.join(map(str, _as_list(clusters)))}"
+        match = re.fullmatch(r"(.+):( *\d+ *(, *\d+ *)*)", str(value), re.S)
+        if not match:
             raise ValueError("give a result's path, a colon and its clusters, as in first.zarr:0,3")
-        return f"{found[1]}:{','.join(map(str, sorted(set(map(int, found[2].split(','))))))}"
+        numbers = sorted({int(number) for number in match[2].split(",")})
+        return f"{match[1]}:{','.join(map(str, numbers))}"
 
     @field_validator("feature_dim", mode="before")
     @classmethod
-    def _axis(cls, value: Any) -> Any:
+    def _parse_axis(cls, value: Any) -> Any:
         return str(value) if isinstance(value, int) else value
 
 
@@ -188,7 +222,10 @@ class Options(LabelOptions):
     """The options of `cluster`."""
 
     n_clusters: tuple[int, int] | None = _option(
-        None, "N|A:B|auto", "How many clusters, or a range to choose from. Default: auto, from 1 to 1,000."
+        None,
+        "N|A:B|auto",
+        "How many clusters, or a range to choose from. Default: auto, from 1 to 1,000.",
+        "int, str, range or tuple of (int, int)",
     )
     min_cluster_size: _Count | None = _option(
         None, "N", "The fewest rows that make a cluster when k is chosen. Default: one row in 100,000, or 8."
@@ -198,22 +235,29 @@ class Options(LabelOptions):
         None, "NAME", f"A strategy and an algorithm on Gaussian kernels: {', '.join(METHODS)}."
     )
     strategy: Annotated[str, _AnyCase] = _option(
-        "auto", "NAME", "auto (the default), exact, rse, sp, online, approx or lloyd."
+        "auto",
+        "NAME",
+        "How rows reach the core: auto (the default), exact, rse, sp, online, approx or lloyd.",
     )
-    algorithm: Annotated[Any, _AnyCase] = _option("kfcm", "NAME", "The core. Default: kfcm.")
+    algorithm: Annotated[Any, _AnyCase] = _option("kfcm", "NAME", "The core. Default: kfcm.", "str or Core")
     kernel: Annotated[str | None, _AnyCase] = _option(
-        None, "NAME", "graph (kfcm's default), rbf, linear, cosine, polynomial or laplacian."
+        None, "NAME", "The kernel: graph (kfcm's default), rbf, linear, cosine, polynomial or laplacian."
     )
     metric: Annotated[Literal["euclidean", "cosine"], _AnyCase] = _option(
-        "euclidean", "NAME", "euclidean (the default), or cosine, which gives every row unit length."
+        "euclidean", "NAME", "The distance: euclidean (the default), or cosine, which gives rows unit length."
     )
     m: Annotated[Annotated[float, Field(gt=1, le=10)] | Literal["auto"], _AnyCase] = _option(
-        "auto", "M", "The fuzzifier: above 1, or auto (the default)."
+        "auto", "M", "The fuzzifier: above 1, or auto (the default).", "float or str"
     )
     gamma: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], _AnyCase] = _option(
-        "auto", "GAMMA", "The kernel's inverse width, as in exp(-gamma d²), or auto (the default)."
+        "auto",
+        "GAMMA",
+        "The kernel's inverse width, as in exp(-gamma d²), or auto (the default).",
+        "float or str",
     )
-    params: dict[str, Any] = _option({}, "NAME=VALUE", "An algorithm's own parameter. Repeat it for several.")
+    params: dict[str, Any] = _option(
+        {}, "NAME=VALUE", "An algorithm's own parameter. Repeat it for several.", "dict"
+    )
     sample_size: _Count | None = _option(None, "N", "Points in a sample or a coreset.")
     batch_size: _Count | None = _option(None, "N", "New points in each batch of sp and online.")
     landmarks: _Count | None = _option(None, "N", "The most points that a row is compared with.")
@@ -229,17 +273,29 @@ class Options(LabelOptions):
     scale: Annotated[Literal["none", "standard", "robust", "auto", "counts"] | None, _AnyCase] = _option(
         None,
         "HOW",
-        "none (an array's default), standard, robust, auto, which tames heavy tails, or counts (the default "
-        "for raw counts in AnnData). A table's default is auto for the graph kernel, else standard.",
+        "The scaling: none (an array's default), standard, robust, auto, which tames heavy tails, or counts "
+        "(the default for raw counts in AnnData). A table's default is auto for the graph kernel, else "
+        "standard.",
     )
     all_columns: bool = _option(False, "", "Use categories and timestamps too, but no ids or free text.")
     exclude: Names | None = _option(None, "A,B", "Columns or variables to leave out.")
-    should_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong together.")
-    should_not_link: Any = _option(None, "FILE", "A CSV file of row pairs that belong apart.")
+    should_link: Any = _option(
+        None,
+        "FILE",
+        "A CSV file of row pairs that belong together.",
+        "path-like or array-like of shape (n_pairs, 2)",
+    )
+    should_not_link: Any = _option(
+        None,
+        "FILE",
+        "A CSV file of row pairs that belong apart.",
+        "path-like or array-like of shape (n_pairs, 2)",
+    )
     known_labels: Any = _option(
         None,
         "FILE",
         "Some rows' classes, by number or name: a CSV file of row,label pairs, or GeoJSON polygons.",
+        "path-like, array-like or dict",
     )
     label_column: str | None = _option(
         None, "NAME", "The column, obs column or polygon property of known labels. An empty cell is unknown."
@@ -248,7 +304,7 @@ class Options(LabelOptions):
 
     @field_validator("n_clusters", mode="before")
     @classmethod
-    def _ends(cls, value: Any) -> Any:
+    def _parse_range(cls, value: Any) -> Any:
         if isinstance(value, str) and value.lower() == "auto":
             return None
         if isinstance(value, range) and value and value.step == 1:
@@ -259,19 +315,19 @@ class Options(LabelOptions):
 
     @field_validator("n_clusters")
     @classmethod
-    def _in_order(cls, ends: tuple[int, int] | None) -> tuple[int, int] | None:
+    def _check_range(cls, ends: tuple[int, int] | None) -> tuple[int, int] | None:
         low, high = ends or (1, 1)
         if not 1 <= low <= high:
             raise ValueError("give a number from 1, a rising range, or auto")
         if high > MOST_CLUSTERS:
             raise ValueError(f"the limit is {MOST_CLUSTERS:,}")
-        if low < high > MOST_DENSE_CLUSTERS:
+        if low < high and high > MOST_DENSE_CLUSTERS:
             raise ValueError(f"the limit of a range is {MOST_DENSE_CLUSTERS:,}, so give one number")
         return ends
 
     @field_validator("algorithm")
     @classmethod
-    def _name_or_core(cls, value: Any) -> Any:
+    def _check_algorithm(cls, value: Any) -> Any:
         if isinstance(value, type) or not (isinstance(value, str) or hasattr(value, "accepted_hints")):
             raise ValueError("give a name, or an instance of a subclass of bigfkc.Core")
         return value
@@ -284,7 +340,7 @@ class Options(LabelOptions):
     def parse(cls, given: Mapping[str, Any]) -> Self:
         options = super().parse(given)
         if options.top is None and options.cluster_range[0] > MOST_DENSE_CLUSTERS:
-            options = options.model_copy(update={"top": _TOP_OF_MANY})
+            options = options.model_copy(update={"top": _DEFAULT_TOP_OF_MANY})
         if options.method is None:
             return options
         name = {name.lower(): name for name in METHODS}.get(options.method.lower())
@@ -302,19 +358,18 @@ class Options(LabelOptions):
 _Cluster = Annotated[int, Field(ge=0)]
 
 
-def _numbers(value: Any) -> list[Any]:
-    """Given one by one, or in texts with commas."""
-    return [
-        part
-        for item in _one_or_more(value)
-        for part in (item.split(",") if isinstance(item, str) else [item])
-    ]
+def _split_numbers(value: Any) -> list[Any]:
+    """Flatten numbers that are given one by one, or in texts with commas."""
+    numbers: list[Any] = []
+    for item in _as_list(value):
+        numbers += item.split(",") if isinstance(item, str) else [item]
+    return numbers
 
 
-def _pairs(value: Any, mark: str) -> list[Any]:
-    """From a mapping, or from texts with this mark between the two parts."""
-    items = list(value.items()) if isinstance(value, Mapping) else _one_or_more(value)
-    return [item.split(mark, 1) if isinstance(item, str) else item for item in items]
+def _split_pairs(value: Any, separator: str) -> list[Any]:
+    """Return the items of a mapping, or split texts in two at the separator."""
+    items = list(value.items()) if isinstance(value, Mapping) else _as_list(value)
+    return [item.split(separator, 1) if isinstance(item, str) else item for item in items]
 
 
 class EditOptions(ResourceOptions):
@@ -326,8 +381,8 @@ class EditOptions(ResourceOptions):
         "C[:N]",
         "Divide a cluster along the tree into N parts, 2 by default, with new numbers. May be repeated.",
     )
-    drop: Annotated[tuple[_Cluster, ...], BeforeValidator(_numbers)] = _option(
-        (), "C", "Give a cluster's rows the label -1. May be repeated."
+    drop: Annotated[tuple[_Cluster, ...], BeforeValidator(_split_numbers)] = _option(
+        (), "C", "Give a cluster's rows the label -1. May be repeated.", "int or list of int"
     )
     name: tuple[tuple[_Cluster, str], ...] = _option(
         (), "C=TEXT", "Name a cluster; no text removes its name. May be repeated."
@@ -335,33 +390,37 @@ class EditOptions(ResourceOptions):
 
     @field_validator("merge", mode="before")
     @classmethod
-    def _groups(cls, value: Any) -> Any:
-        groups = _one_or_more(value)
-        return list(map(_numbers, [groups] if groups and isinstance(groups[0], Integral) else groups))
+    def _parse_merges(cls, value: Any) -> Any:
+        groups = _as_list(value)
+        if groups and isinstance(groups[0], Integral):
+            groups = [groups]
+        return [_split_numbers(group) for group in groups]
 
     @field_validator("merge")
     @classmethod
-    def _of_several(cls, groups: tuple[tuple[int, ...], ...]) -> Any:
+    def _sort_merges(cls, groups: tuple[tuple[int, ...], ...]) -> Any:
         if any(len(set(group)) < 2 for group in groups):
             raise ValueError("give two clusters or more, as in 0,3")
         return tuple(sorted({tuple(sorted(set(group))) for group in groups}))
 
     @field_validator("split", mode="before")
     @classmethod
-    def _with_parts(cls, value: Any) -> Any:
-        return [[*_one_or_more(pair), 2][: max(2, len(_one_or_more(pair)))] for pair in _pairs(value, ":")]
+    def _parse_splits(cls, value: Any) -> Any:
+        splits = [_as_list(pair) for pair in _split_pairs(value, ":")]
+        return [[*split, 2] if len(split) < 2 else split for split in splits]
 
     @field_validator("drop")
     @classmethod
-    def _each_once(cls, clusters: tuple[int, ...]) -> Any:
+    def _sort_drops(cls, clusters: tuple[int, ...]) -> Any:
         return tuple(sorted(set(clusters)))
 
     @field_validator("name", mode="before")
     @classmethod
-    def _with_text(cls, value: Any) -> Any:
-        if any(len(_one_or_more(pair)) != 2 for pair in _pairs(value, "=")):
+    def _parse_cluster_names(cls, value: Any) -> Any:
+        pairs = _split_pairs(value, "=")
+        if any(len(_as_list(pair)) != 2 for pair in pairs):
             raise ValueError("give a cluster and its name, as in 3=water")
-        return [(j, text.strip() if isinstance(text, str) else text) for j, text in _pairs(value, "=")]
+        return [(cluster, text.strip() if isinstance(text, str) else text) for cluster, text in pairs]
 
 
 class _FileOptions(Budget):
@@ -372,7 +431,9 @@ class _FileOptions(Budget):
         "model's own. Default: label,memberships.",
     )
     keep: Names | None = _option(None, "A,B", "Columns of the input to write too, such as an id.")
-    input: Any = _option(None, "PATH", "Where the input is, if it has moved. Only --keep reads it.")
+    input: Any = _option(
+        None, "PATH", "Where the input is, if it has moved. Only --keep reads it.", "str or path-like"
+    )
 
 
 class SampleOptions(_FileOptions):
@@ -386,8 +447,8 @@ class SampleOptions(_FileOptions):
 
 
 class ExportOptions(_FileOptions):
-    level: Annotated[tuple[_Count, ...], BeforeValidator(_numbers)] = _option(
-        (), "K", "Add label_K, the tree's cut into K clusters. May be repeated."
+    level: Annotated[tuple[_Count, ...], BeforeValidator(_split_numbers)] = _option(
+        (), "K", "Add label_K, the tree's cut into K clusters. May be repeated.", "int or list of int"
     )
     smooth: Annotated[int, Field(ge=1, le=255)] | None = _option(
         None, "N", "On a grid, average the memberships over N x N usable pixels; the labels follow."
@@ -395,29 +456,26 @@ class ExportOptions(_FileOptions):
 
 
 def scheduler_of(resources: ResourceOptions) -> Any:
-    """The scheduler that was asked for, by option or by environment."""
+    """Return the scheduler that the option or the environment names."""
     return resources.scheduler or os.environ.get("DASK_SCHEDULER_ADDRESS") or "threads"
 
 
-Path = str | os.PathLike[str]
-Public = TypeVar("Public", bound=Callable[..., Any])
-
-_AFTER_PARAMETERS = re.compile(r"\n\n(?=(?:Returns|Raises|Attributes)\n-)|\Z")
-
-
 def takes(options: type[Declared]) -> Callable[[Public], Public]:
-    """Add each option that the docstring's Parameters leave out. A mistyped keyword is an InputError."""
+    """Decorate a public function or estimator whose parameters include these options.
+
+    The options are added to its docstring, and a mistyped keyword of a function becomes an InputError.
+    """
 
     def decorate(public: Public) -> Public:
-        names = list(inspect.signature(public).parameters)
-        public.__doc__ = documented(inspect.cleandoc(public.__doc__ or ""), names, options)
+        parameters = inspect.signature(public).parameters
+        public.__doc__ = _document_options(inspect.cleandoc(public.__doc__ or ""), parameters, options)
         if inspect.isclass(public):
             return public
 
         @wraps(public)
         def checked(*arguments: Any, **keywords: Any) -> Any:
-            for name in keywords.keys() - set(names):
-                raise unknown_name("option", name, names)
+            for name in keywords.keys() - parameters.keys():
+                raise unknown_name("option", name, parameters)
             return public(*arguments, **keywords)
 
         return cast(Public, checked)
@@ -425,12 +483,20 @@ def takes(options: type[Declared]) -> Callable[[Public], Public]:
     return decorate
 
 
-def documented(docstring: str, names: list[str], options: type[Declared]) -> str:
-    entries = ""
-    for name in names:
-        if name in options.model_fields and not re.search(rf"^{name}$", docstring, re.M):
-            text = f"{options.model_fields[name].description} (`{flag(name)}`)"
-            entries += f"\n{name}\n" + textwrap.indent(
-                textwrap.fill(text, 100, break_on_hyphens=False), "    "
-            )
-    return _AFTER_PARAMETERS.sub(lambda found: entries + found[0], docstring, count=1)
+def _document_options(docstring: str, parameters: Iterable[str], options: type[Declared]) -> str:
+    """Fill the gaps in the Parameters section from the declarations, in the order of the signature."""
+    section = re.search(r"^Parameters\n-+\n(.*?)\n\n", docstring, re.M | re.S)
+    if section is None:  # Python's -OO strips docstrings
+        return docstring
+    written = {entry.split()[0]: entry for entry in re.split(r"\n(?=\S)", section[1])}
+    entries = []
+    for name in parameters:
+        if name in written:
+            entries.append(written[name])
+            continue
+        field: Any = options.model_fields[name]
+        text = textwrap.fill(f"{field.description} Flag: `{flag(name)}`.", 100, break_on_hyphens=False)
+        entries.append(
+            f"{name} : {field.json_schema_extra['type']}, optional\n{textwrap.indent(text, '    ')}"
+        )
+    return docstring.replace(section[1], "\n".join(entries), 1)

@@ -16,26 +16,42 @@ from bigfkc.numerics.distances import sq_norms
 from bigfkc.protocol import Core, Hints, Problem
 from bigfkc.values import Array, flatten, rebuild
 
-_K = 3
-_MEMORY_POINTS, _MEMORY_SLACK = 600, 2**20
+_K = 3  # blobs
+_MEMORY_POINTS = 600
+_MEMORY_SLACK = 2**20  # bytes
 CHECKS: dict[str, Callable[["_Case"], None]] = {}
 
 
 def check_core(core: Core, *, skip: Collection[str] = ()) -> None:
-    """Raise an AssertionError that lists each promise the core breaks. `skip` names checks to leave out."""
+    """Check that a core keeps the promises on which the engine relies.
+
+    Parameters
+    ----------
+    core : Core
+        The core to check.
+    skip : collection of str, optional
+        The names of checks to leave out.
+
+    Raises
+    ------
+    AssertionError
+        If any check fails. The message lists each promise that is broken.
+    """
     for name in set(skip) - CHECKS.keys():
         raise unknown_name("check", name, CHECKS)
-    case, faults = _Case.of(core, 30), {}
+    case = _Case.make_blobs(core, per_cluster=30)
+    failures = {}
     for name, check in CHECKS.items():
+        if name in skip:
+            continue
         try:
-            if name not in skip:
-                check(case)
-        except Exception as fault:
-            faults[name] = fault
-    if faults:
-        lines = [f"- {name}: {CHECKS[name].__doc__}\n  {fault!r:.400}" for name, fault in faults.items()]
-        message = "\n".join([f"{core.name} fails {len(faults)} of the checks:", *lines])
-        raise AssertionError(message) from next(iter(faults.values()))
+            check(case)
+        except Exception as error:
+            failures[name] = error
+    if failures:
+        lines = [f"- {name}: {CHECKS[name].__doc__}\n  {error!r:.400}" for name, error in failures.items()]
+        message = "\n".join([f"{core.name} fails {len(failures)} of the checks:", *lines])
+        raise AssertionError(message) from next(iter(failures.values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +63,13 @@ class _Case:
     truth: Array
 
     @classmethod
-    def of(cls, core: Core, per_cluster: int) -> "_Case":
+    def make_blobs(cls, core: Core, per_cluster: int) -> "_Case":
         truth = np.tile(np.arange(_K), per_cluster)
-        return cls(
-            core, 12 * np.eye(_K)[truth] + np.random.default_rng(0).normal(size=(len(truth), _K)), truth
-        )
+        noise = np.random.default_rng(0).normal(size=(len(truth), _K))
+        return cls(core, 12 * np.eye(_K)[truth] + noise, truth)
 
-    def shown(self, rows: Array) -> Array:
-        """Rows in the form that the core takes. They are read-only, as the engine may share them."""
+    def as_input(self, rows: Array) -> Array:
+        """Return rows in the form that the core takes. They are read-only, as the engine may share them."""
         if self.core.takes_dissimilarities:
             rows = np.array([np.sqrt(sq_norms(self.rows - row)) for row in rows]).reshape(-1, len(self.rows))
         rows = rows.copy()
@@ -64,21 +79,21 @@ class _Case:
     def problem(self, **fields: Any) -> Problem:
         n = len(self.rows)
         usual: dict[str, Any] = {"weights": np.ones(n), "n_clusters": _K, "n_rows": n}
-        return Problem(points=self.shown(self.rows), **(usual | fields))
+        return Problem(points=self.as_input(self.rows), **(usual | fields))
 
     def fit(self, start: Model | None = None, **fields: Any) -> Model:
         return self.core.fit(self.problem(**fields), start=start, rng=np.random.default_rng(0))
 
     def memberships(self, model: Model, rows: Array | None = None) -> Array:
-        shown = self.shown(self.rows if rows is None else rows)
-        d2, u = model.evaluate(shown)
-        assert d2.shape == u.shape == (len(shown), model.n_clusters), f"shapes {d2.shape} and {u.shape}"
+        given = self.as_input(self.rows if rows is None else rows)
+        d2, u = model.evaluate(given)
+        assert d2.shape == u.shape == (len(given), model.n_clusters), f"shapes {d2.shape} and {u.shape}"
         assert np.isfinite(d2).all() and (d2 >= 0).all(), "a squared distance is negative or not finite"
         assert (u >= 0).all() and np.allclose(u.sum(axis=1), 1, atol=1e-4), "memberships do not sum to 1"
         return u
 
-    def ordered(self, model: Model, rows: Array | None = None) -> Array:
-        """Memberships with the clusters in the true order, which they must have found."""
+    def match_blobs(self, model: Model, rows: Array | None = None) -> Array:
+        """Assert that the blobs were found, and return memberships with the clusters in their order."""
         labels = self.memberships(model).argmax(axis=1)
         order = np.array([np.bincount(labels[self.truth == j]).argmax() for j in range(_K)])
         assert len(set(order)) == _K and (order[self.truth] == labels).mean() > 0.97, "the blobs were missed"
@@ -95,7 +110,7 @@ def _blobs(case: _Case) -> None:
     """It finds three separate blobs, in float32 and in float64, and labels new rows near them."""
     for rows in (case.rows, case.rows.astype(np.float32)):
         typed = replace(case, rows=rows)
-        assert_array_equal(typed.ordered(typed.fit(), 12 * np.eye(_K)).argmax(axis=1), np.arange(_K))
+        assert_array_equal(typed.match_blobs(typed.fit(), 12 * np.eye(_K)).argmax(axis=1), np.arange(_K))
 
 
 @_check
@@ -109,7 +124,8 @@ def _determinism(case: _Case) -> None:
 def _storage(case: _Case) -> None:
     """The model is the same after being stored as JSON and arrays, and after being sent to a worker."""
     model = case.fit()
-    expected, (document, arrays) = case.memberships(model), flatten(model)
+    expected = case.memberships(model)
+    document, arrays = flatten(model)
     assert not any(array.dtype.hasobject for array in arrays.values()), "an array holds Python objects"
     stored = rebuild(json.loads(json.dumps(document, allow_nan=False)), arrays)
     for copy in (stored, pickle.loads(pickle.dumps(model))):
@@ -123,32 +139,35 @@ def _rows_are_independent(case: _Case) -> None:
     whole = case.memberships(model, np.r_[case.rows, 1e6 * case.rows])
     for part in (slice(0, 0), slice(5, 6), slice(7, 40)):
         assert_allclose(case.memberships(model, case.rows[part]), whole[part], atol=1e-5)
-    rows = case.shown(case.rows)
+    rows = case.as_input(case.rows)
     assert_allclose(model.sq_distances(rows), model.evaluate(rows)[0], rtol=1e-5)
 
 
 @_check
 def _outputs(case: _Case) -> None:
     """`answer` agrees with `evaluate`, gives each declared output, and puts rows in their labels' leaves."""
-    model, rows = case.fit(), case.shown(case.rows)
-    said = model.answer(rows)
-    assert_allclose(said.memberships, model.evaluate(rows)[1], atol=1e-6)
+    model = case.fit()
+    rows = case.as_input(case.rows)
+    answer = model.answer(rows)
+    assert_allclose(answer.memberships, model.evaluate(rows)[1], atol=1e-6)
     for output in model.outputs:
         shape = (len(rows), *((model.n_clusters,) if output.per_cluster else output.shape))
-        assert said.outputs[output.name].shape == shape, f"{output.name} does not have the shape {shape}"
-    if (distances := said.distance_from_data) is not None:
+        assert answer.outputs[output.name].shape == shape, f"{output.name} does not have the shape {shape}"
+    if (distances := answer.distance_from_data) is not None:
         assert distances.shape == (len(rows),) and np.isfinite(distances).all(), "a bad distance_from_data"
     if tree := model.tree:
         assert LEAVES.name in [output.name for output in model.outputs], "a tree without the output LEAVES"
         assert_array_equal(tree.cut(model.n_clusters), tree.labels)
-        assert_array_equal(tree.labels[said.outputs[LEAVES.name]], said.memberships.argmax(axis=1))
+        assert_array_equal(tree.labels[answer.outputs[LEAVES.name]], answer.memberships.argmax(axis=1))
 
 
 @_check
 def _weight_scale(case: _Case) -> None:
     """Multiplying every weight by one number changes nothing."""
     weights = 1.0 + np.arange(len(case.rows)) % 4
-    usual, *scaled = (case.ordered(case.fit(weights=weights * factor)) for factor in (1, 2.0**-40, 2.0**40))
+    usual, *scaled = (
+        case.match_blobs(case.fit(weights=weights * factor)) for factor in (1, 2.0**-40, 2.0**40)
+    )
     for u in scaled:
         assert_allclose(u, usual, atol=1e-3)
 
@@ -156,10 +175,12 @@ def _weight_scale(case: _Case) -> None:
 @_check
 def _weights_are_repeats(case: _Case) -> None:
     """A point of weight 6 acts as six copies of it."""
-    counts = np.where(case.rows[:, 0] > case.rows[:, 1] + 12 * (np.eye(_K)[case.truth] @ [1, -1, 0]), 6, 1)
+    blob_offsets = 12 * (np.eye(_K)[case.truth] @ [1, -1, 0])
+    is_heavy = case.rows[:, 0] > case.rows[:, 1] + blob_offsets  # one side of each blob
+    counts = np.where(is_heavy, 6, 1)
     repeated = _Case(case.core, case.rows.repeat(counts, axis=0), case.truth.repeat(counts))
-    expected = repeated.ordered(repeated.fit(), case.rows)
-    error = np.abs(case.ordered(case.fit(weights=counts.astype(np.float64))) - expected).mean()
+    expected = repeated.match_blobs(repeated.fit(), case.rows)
+    error = np.abs(case.match_blobs(case.fit(weights=counts.astype(np.float64))) - expected).mean()
     assert error < 2e-3, f"memberships differ by {error:.2g} on average"
 
 
@@ -168,7 +189,7 @@ def _scales(case: _Case) -> None:
     """Values near 1e-25 or 1e25 do no harm."""
     for factor in (1e-25, 1e25):
         scaled = replace(case, rows=case.rows * factor)
-        scaled.ordered(scaled.fit())
+        scaled.match_blobs(scaled.fit())
 
 
 @_check
@@ -176,7 +197,7 @@ def _duplicates(case: _Case) -> None:
     """Most of the points may be copies of one, and there may be only as many distinct ones as clusters."""
     for index in (np.r_[np.arange(len(case.rows)), np.zeros(200, int)], np.arange(_K).repeat(5)):
         piled = _Case(case.core, case.rows[index], case.truth[index])
-        piled.ordered(piled.fit())
+        piled.match_blobs(piled.fit())
 
 
 @_check
@@ -184,7 +205,7 @@ def _extreme_counts(case: _Case) -> None:
     """There may be one cluster, or as many clusters as points."""
     assert case.memberships(case.fit(n_clusters=1)).shape[1] == 1
     few = _Case(case.core, case.rows[:_K], case.truth[:_K])
-    few.ordered(few.fit())
+    few.match_blobs(few.fit())
     one = _Case(case.core, case.rows[:1], case.truth[:1])
     one.memberships(one.fit(n_clusters=1))
 
@@ -193,20 +214,24 @@ def _extreme_counts(case: _Case) -> None:
 def _warm_start(case: _Case) -> None:
     """It goes on from an earlier model, also one that was fitted as a mere step, on a part of the data."""
     step = case.fit(final=False)
-    case.ordered(case.fit(case.fit(step, representative=False, final=False), representative=False))
-    case.ordered(case.fit(step, scatter=np.full(len(case.rows), 0.1), loyalty=0.05))
+    case.match_blobs(case.fit(case.fit(step, representative=False, final=False), representative=False))
+    case.match_blobs(case.fit(step, scatter=np.full(len(case.rows), 0.1), loyalty=0.05))
 
 
 @_check
 def _hints(case: _Case) -> None:
     """It keeps the hints that it accepts, though each hinted point weighs a thousandth of the others."""
+    if not case.core.accepted_hints:
+        return
     corner = np.arange(120) % 4
     noise = np.random.default_rng(0).normal(size=(120, 2))
     square = replace(case, rows=10 * np.c_[corner // 2, corner % 2] + noise)
-    weights, pairs = np.where(np.arange(120) < 24, 1.0, 1000.0), np.c_[np.arange(23), np.arange(1, 24)]
+    weights = np.where(np.arange(120) < 24, 1.0, 1000.0)
+    pairs = np.c_[np.arange(23), np.arange(1, 24)]
     pairs = np.r_[pairs, pairs[:-1] + np.array([0, 1])]
-    for truth in (corner // 2, corner % 2) if case.core.accepted_hints else ():
-        same, known = truth[pairs[:, 0]] == truth[pairs[:, 1]], np.c_[np.arange(24), truth[:24]]
+    for truth in (corner // 2, corner % 2):
+        same = truth[pairs[:, 0]] == truth[pairs[:, 1]]
+        known = np.c_[np.arange(24), truth[:24]]
         given = {"should_link": pairs[same], "should_not_link": pairs[~same], "known_labels": known}
         hints = Hints(**{kind: given[kind] for kind in case.core.accepted_hints})
         labels = square.memberships(square.fit(weights=weights, n_clusters=2, hints=hints)).argmax(axis=1)
@@ -216,8 +241,9 @@ def _hints(case: _Case) -> None:
 @_check
 def _memory(case: _Case) -> None:
     """`fit` allocates no more than `memory` declares."""
-    large = _Case.of(case.core, _MEMORY_POINTS // _K)
-    problem, traced = large.problem(), tracemalloc.is_tracing()
+    large = _Case.make_blobs(case.core, _MEMORY_POINTS // _K)
+    problem = large.problem()
+    traced = tracemalloc.is_tracing()
     large.fit()  # imports and compilation are not the core's to declare
     tracemalloc.start()
     try:

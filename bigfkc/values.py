@@ -46,7 +46,7 @@ class Value:
 
 
 def _may_replace(known: type[Value], new: type[Value]) -> bool:
-    """A cell that is run again, or a script that is also imported, defines the same type a second time."""
+    """Tell whether `new` is the same type, defined again by a notebook's cell or an imported script."""
     if known.stored_name == known.__name__ and inspect.isabstract(known):
         return True  # a base, which no store names
     modules = {known.__module__, new.__module__}
@@ -66,24 +66,24 @@ def migration(name: str) -> Callable[[Migration], Migration]:
 def flatten(value: Any) -> tuple[Any, dict[str, Array]]:
     """Split a value into a JSON document and the arrays that it names."""
     arrays: dict[str, Array] = {}
-    return _document(value, "value", arrays), arrays
+    return _to_json(value, "value", arrays), arrays
 
 
-def _document(item: Any, path: str, arrays: dict[str, Array]) -> Any:
+def _to_json(item: Any, path: str, arrays: dict[str, Array]) -> Any:
     match item:
         case np.ndarray():
             arrays[path] = item
             return {"array": path}
         case Value():
             names = [field.name for field in _fields(item)]
-            fields = {name: _document(getattr(item, name), f"{path}.{name}", arrays) for name in names}
+            fields = {name: _to_json(getattr(item, name), f"{path}.{name}", arrays) for name in names}
             return {"type": item.stored_name, "fields": fields}
         case dict():
-            return {"items": {key: _document(item[key], f"{path}.{i}", arrays) for i, key in enumerate(item)}}
+            return {"items": {key: _to_json(item[key], f"{path}.{i}", arrays) for i, key in enumerate(item)}}
         case tuple() | list():
-            return [_document(member, f"{path}.{i}", arrays) for i, member in enumerate(item)]
+            return [_to_json(member, f"{path}.{i}", arrays) for i, member in enumerate(item)]
         case np.generic():
-            return _document(item.item(), path, arrays)
+            return _to_json(item.item(), path, arrays)
         case float() if not np.isfinite(item):
             return {"float": repr(item)}  # strict JSON has no NaN or infinity
         case None | bool() | int() | float() | str():
@@ -92,7 +92,7 @@ def _document(item: Any, path: str, arrays: dict[str, Array]) -> Any:
 
 
 def rebuild(document: Any, arrays: Mapping[str, Array]) -> Any:
-    """The inverse of `flatten`. Lists come back as tuples."""
+    """Undo `flatten`. Lists come back as tuples."""
     match document:
         case {"array": path}:
             return arrays[path]
@@ -113,7 +113,7 @@ def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
 
 
 def registered(name: str) -> type[Value]:
-    """The type that is stored under this name."""
+    """Return the type that is stored under this name."""
     if name not in _REGISTRY:
         # Installed packages say which modules define values; a store never does.
         for entry in entry_points(group=ENTRY_POINTS):

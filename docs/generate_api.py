@@ -13,8 +13,8 @@ import bigfkc
 PAGE = Path(__file__).with_name("api.md")
 _HEAD = """# Python reference
 
-Generated from the source by `python docs/generate_api.py`. Every name is in `bigfkc`. An option's flag
-follows its description, and its name is also its key in a job file.
+Generated from the source by `python docs/generate_api.py`. Every name is in `bigfkc`. An option's name
+is also its key in a job file. Python's `help` shows each member's own parameters.
 """
 
 
@@ -50,7 +50,8 @@ def _declaration(thing) -> str:
             (node.args.args, positional),
             (node.args.kwonlyargs, node.args.kw_defaults),
         ):
-            lines += ["*"] * (arguments is node.args.kwonlyargs and bool(arguments))
+            if arguments and arguments is node.args.kwonlyargs:
+                lines.append("*")
             for argument, default in zip(arguments, defaults, strict=True):
                 lines.append(ast.unparse(argument) + (f" = {ast.unparse(default)}" if default else ""))
         returns = f" -> {ast.unparse(node.returns)}"
@@ -59,7 +60,8 @@ def _declaration(thing) -> str:
         fields = {s.target.id: ast.unparse(s) for s in statements if isinstance(s, ast.AnnAssign)}
         lines, returns = [], ""
         for name, parameter in inspect.signature(thing).parameters.items():
-            lines += ["*"] * (parameter.kind is parameter.KEYWORD_ONLY and "*" not in lines)
+            if parameter.kind is parameter.KEYWORD_ONLY and "*" not in lines:
+                lines.append("*")
             lines.append(re.sub(r"field\(default_factory=(\w+)\)", r"\1()", fields[name]))
     else:
         return ""
@@ -69,14 +71,20 @@ def _declaration(thing) -> str:
 
 
 def _prose(docstring: str) -> str:
-    """From the NumPy style of docstring."""
+    """Turn a numpydoc docstring into Markdown."""
     opening, *rest = re.split(r"\n\n(\w+)\n-{3,}\n", docstring)
     parts = [opening]
     for title, body in zip(rest[::2], rest[1::2], strict=True):
-        if entries := re.findall(r"^(\S.*)\n((?: {4}.*\n?)+)", body, re.M):
-            parts.append(_table(title, [(name, meaning) for name, meaning in entries]))
-        else:
-            parts.append(f"**{title}.** {body}")
+        if title == "Examples":
+            parts.append(f"```pycon\n{body}\n```")
+            continue
+        rows = []
+        for head, meaning in re.findall(r"^(\S.*)\n((?: {4}.*\n?)+)", body, re.M):
+            name, _, kind = head.partition(" : ")
+            # The declaration above gives the types, but not the shapes of arrays.
+            shape = re.search(r"of shape \(.*?\)", kind)
+            rows.append((name, f"{meaning} An array is {shape[0]}." if shape else meaning))
+        parts.append(_table(title, rows))
     return "\n\n".join(parts)
 
 

@@ -1,4 +1,4 @@
-"""Run the code blocks of docs/examples.md, each example in a folder of its own."""
+"""Run the code blocks of docs/examples.md."""
 
 import re
 import shlex
@@ -13,9 +13,15 @@ PAGE = Path(__file__).parent.parent / "docs" / "examples.md"
 EXAMPLES = dict(part.split("\n", 1) for part in PAGE.read_text(encoding="utf-8").split("\n## ")[1:])
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A reader runs all the examples in one folder."""
+    return tmp_path_factory.mktemp("examples")
+
+
 @pytest.mark.parametrize("title", EXAMPLES)
-def test_the_example_runs_and_prints_the_answer_that_is_shown(title, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_example_runs_and_prints_the_answer_that_is_shown(title, folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
     names = {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", EXAMPLES[title], re.DOTALL):
         if language == "python":

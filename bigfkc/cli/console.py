@@ -1,6 +1,6 @@
-"""Logs and progress on standard error: a bar on a terminal, and otherwise plain or JSON lines.
+"""What a command shows and how it ends: logs, progress, its report, and a status that a scheduler can act on.
 
-MERGED cli.outcome: How a command ends: its output, its metrics file, and an exit status that a scheduler can act on.
+Logs and progress go to standard error: a bar on a terminal, and otherwise plain or JSON lines.
 """
 
 import json
@@ -16,23 +16,26 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from bigfkc.errors import BigfkcError, DriftError, InputError, TemporaryError, without_secrets
 from bigfkc.runtime.executor import Progress, log
 
+Report = dict[str, Any]
+
 _SECONDS_BETWEEN_LINES = 10
+_GRACE_SECONDS = 8  # from a signal until the process exits, whatever it is doing
 
 
-class _Plain(logging.Formatter):
+class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         return without_secrets(level + super().format(record))
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -51,12 +54,13 @@ class _CurrentStderr(logging.Handler):
 
 def start_logging(*, quiet: bool = False, as_json: bool = False) -> None:
     handler = _CurrentStderr()
-    handler.setFormatter(_Json() if as_json else _Plain())
-    log.handlers, log.propagate = [handler], False
+    handler.setFormatter(_JsonFormatter() if as_json else _PlainFormatter())
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.WARNING if quiet else logging.INFO)
 
 
-class _Lines(Progress):
+class _ProgressLines(Progress):
     def begin(self, phase: str, total: int, done: int = 0) -> None:
         self._done, self._total, self._phase = done, total, phase
         self._write()
@@ -72,7 +76,7 @@ class _Lines(Progress):
         log.info(f"{self._phase}: {self._done:,} of {self._total:,}", extra={"fields": fields})
 
 
-class _Bars(Progress):
+class _ProgressBars(Progress):
     def __init__(self) -> None:
         import rich.console
         import rich.progress
@@ -89,22 +93,17 @@ class _Bars(Progress):
 
 
 @contextmanager
-def shown_progress(*, bars: bool) -> Iterator[Progress]:
+def show_progress(*, bars: bool) -> Iterator[Progress]:
     if bars and sys.stderr.isatty():
-        progress = _Bars()
+        progress = _ProgressBars()
         with progress.bars:
             yield progress
     else:
-        yield _Lines()
-
-
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-_GRACE_SECONDS = 8
+        yield _ProgressLines()
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that nothing on the way up mistakes it for a fault and retries."""
+    """A signal has stopped the run. It is not an Exception, so that nothing catches it and retries."""
 
 
 def stop_on_signals() -> None:
@@ -121,56 +120,48 @@ def stop_on_signals() -> None:
         signal.signal(number, stop)
 
 
-def output_flags(command: Command) -> Command:
-    formats = click.Choice(["text", "json"], case_sensitive=False)
-    flags = [
-        click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object."),
-        click.option("--quiet", is_flag=True, help="Print only warnings and errors."),
-        click.option(
-            "--log-format", type=formats, default="text", help="The form of lines on standard error."
-        ),
-        click.option("--metrics-file", metavar="FILE", help="Write the run's figures there for Prometheus."),
-    ]
-    for add in reversed(flags):
-        command = add(command)
-    return command
-
-
 @dataclass
-class Outcome:
+class Console:
+    """Runs a command's work, and turns its outcome into output and an exit status."""
+
     as_json: bool = False
     quiet: bool = False
     log_format: str = "text"
     metrics_file: str | None = None
 
     @classmethod
-    def taken_from(cls, flags: dict[str, Any]) -> "Outcome":
+    def pop_from(cls, flags: dict[str, Any]) -> "Console":
+        """Take the flags about output away from a command's other flags."""
         return cls(**{name: flags.pop(name) for name in cls.__annotations__ if name in flags})
 
-    def of(
-        self, work: Callable[[Progress], dict[str, Any]], describe: Callable[[dict[str, Any]], str]
-    ) -> None:
+    def run(self, work: Callable[[Progress], Report], format_report: Callable[[Report], str]) -> None:
+        """Do the work, print its report, and exit."""
         start_logging(quiet=self.quiet, as_json=self.log_format == "json")
-        try:
-            with shown_progress(bars=not self.quiet and self.log_format == "text") as progress:
-                report, status = work(progress), 0
-        except DriftError as fault:
-            report, status = fault.result.report, fault.exit_status
-            log.error(fault, extra={"fields": {"exit_status": status}})
-        except (BigfkcError, Stopped) as fault:
-            status = fault.exit_status if isinstance(fault, BigfkcError) else TemporaryError.exit_status
-            report = {"status": "failed", "exit_status": status, "error": without_secrets(str(fault))}
-            log.error(fault, extra={"fields": {"exit_status": status}})
-        except Exception as fault:
-            status, report = 1, {"status": "failed", "exit_status": 1, "error": without_secrets(repr(fault))}
-            log.exception("This is a bug in bigfkc.", extra={"fields": {"exit_status": 1}})
+        status, report = self._attempt(work)
         if self.metrics_file:
             self._write_metrics(self.metrics_file, status, report)
         if self.as_json:
             click.echo(json.dumps(report))
         elif status in (0, DriftError.exit_status) and not self.quiet:
-            click.echo(describe(report).encode(errors="backslashreplace").decode())  # a path is any bytes
+            click.echo(
+                format_report(report).encode(errors="backslashreplace").decode()
+            )  # a path is any bytes
         sys.exit(status)
+
+    def _attempt(self, work: Callable[[Progress], Report]) -> tuple[int, Report]:
+        """Return the exit status and the report, also of work that fails."""
+        try:
+            with show_progress(bars=not self.quiet and self.log_format == "text") as progress:
+                return 0, work(progress)
+        except (BigfkcError, Stopped) as error:
+            status = error.exit_status if isinstance(error, BigfkcError) else TemporaryError.exit_status
+            log.error(error, extra={"fields": {"exit_status": status}})
+            if isinstance(error, DriftError):
+                return status, error.result.report
+            return status, {"status": "failed", "exit_status": status, "error": without_secrets(str(error))}
+        except Exception as error:
+            log.exception("This is a bug in bigfkc.", extra={"fields": {"exit_status": 1}})
+            return 1, {"status": "failed", "exit_status": 1, "error": without_secrets(repr(error))}
 
     def check_metrics_file(self) -> None:
         if self.metrics_file and not Path(self.metrics_file).parent.is_dir():
@@ -184,5 +175,5 @@ class Outcome:
 
         try:
             write_metrics(path, status, report)
-        except OSError as fault:
-            log.warning(f"The metrics file was not written: {fault}")
+        except OSError as error:
+            log.warning(f"The metrics file was not written: {error}")

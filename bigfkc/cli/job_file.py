@@ -43,9 +43,9 @@ class JobFile:
         """Relative paths start at the file's folder, since a scheduler may start the job anywhere."""
         try:
             keys = tomllib.loads(path.read_text("utf-8-sig"))
-        except (OSError, ValueError) as fault:
+        except (OSError, ValueError) as error:
             raise InputError(
-                f"The job file {path} cannot be read: {fault}. It must be TOML, in UTF-8."
+                f"The job file {path} cannot be read: {error}. It must be TOML, in UTF-8."
             ) from None
         command = str(keys.pop("command", "cluster"))
         if command not in COMMANDS:

@@ -1,71 +1,37 @@
-"""The commands. The engine is imported inside each, so that `--help` is instant.
-
-MERGED cli.describing: The commands that say what a result's clusters are.
-
-MERGED cli.declared: Command-line flags, made from the options' one declaration.
-"""
+"""The commands. The engine is imported inside each, so that `--help` is instant."""
 
 import sys
-from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 import bigfkc
 from bigfkc.cli import summary
-from bigfkc.cli.console import Outcome, Stopped, output_flags, stop_on_signals
-from bigfkc.errors import InputError, TemporaryError
-from bigfkc.options import (
-    Declared,
-    EditOptions,
-    ExportOptions,
-    Options,
-    PredictOptions,
-    ResourceOptions,
-    SampleOptions,
-    UpdateOptions,
-    flag,
+from bigfkc.cli.console import Console, Stopped, stop_on_signals
+from bigfkc.cli.flags import (
+    GroupedCommand,
+    description_flags,
+    json_flag,
+    option_flags,
+    output_flags,
+    quiet_flag,
 )
+from bigfkc.errors import InputError, TemporaryError
+from bigfkc.options import EditOptions, ExportOptions, Options, PredictOptions, SampleOptions, UpdateOptions
 from bigfkc.runtime.executor import Progress
 from bigfkc.runtime.local import tune_own_process
 
-Command = TypeVar("Command", bound=Callable[..., Any])
 
-# The options that may be repeated. Repeats of the first kind mean one list with commas.
-_JOINED, _LISTED = ("keep", "layers", "level"), ("where", "merge", "split", "drop", "name")
-
-
-def flags_of(options: type[Declared]) -> Callable[[Command], Command]:
-    """Values stay text, and None if absent, so that validation and defaults have one home."""
-
-    def decorate(command: Command) -> Command:
-        # A class's own options are listed before those that it inherits.
-        names = [name for base in options.__mro__ for name in getattr(base, "__annotations__", ())]
-        for name in reversed([name for name in dict.fromkeys(names) if name in options.model_fields]):
-            field = options.model_fields[name]
-            how: dict[str, Any] = {"help": field.description, "metavar": field.json_schema_extra["metavar"]}  # type: ignore[index]
-            if field.annotation is bool:
-                how |= {"is_flag": True}
-            elif name == "params":
-                how |= {"multiple": True, "callback": _pairs}
-            elif name in _LISTED:
-                how |= {"multiple": True, "callback": lambda context, option, texts: texts or None}
-            elif name in _JOINED:
-                how |= {"multiple": True, "callback": lambda context, option, texts: ",".join(texts) or None}
-            short = ["-k"] if name == "n_clusters" else []
-            command = click.option(*short, flag(name), name, required=field.is_required(), **how)(command)
-        return command
-
-    return decorate
-
-
-def _pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-    for text in texts:
-        if "=" not in text:
-            raise InputError(f"--param {text} has no value. Write it as NAME=VALUE.")
-    return {name.strip().replace("-", "_"): value for name, value in (text.split("=", 1) for text in texts)}
+def main() -> None:
+    tune_own_process()
+    stop_on_signals()
+    try:
+        commands(prog_name="bigfkc")
+    except (InputError, Stopped) as error:  # while the command line was being parsed
+        click.echo(f"error: {error}", err=True)
+        sys.exit(InputError.exit_status if isinstance(error, InputError) else TemporaryError.exit_status)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -78,21 +44,27 @@ def commands() -> None:
     """
 
 
-def _job(command: str, outcome: Outcome, arguments: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    outcome.check_metrics_file()
-    done = getattr(bigfkc, command)(**arguments, **({} if command == "sample" else {"progress": progress}))
-    return done if isinstance(done, dict) else done.report
+commands.command_class = GroupedCommand
+
+
+def _call(command: str, console: Console, arguments: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    """Call the public function of this name, and return its report."""
+    console.check_metrics_file()
+    if command not in ("export", "sample"):
+        arguments = arguments | {"progress": progress}
+    outcome = getattr(bigfkc, command)(**arguments)
+    return outcome if isinstance(outcome, dict) else outcome.report
 
 
 def _run_job(command: str, flags: dict[str, Any]) -> None:
-    outcome = Outcome.taken_from(flags)
-    outcome.of(lambda progress: _job(command, outcome, flags, progress), summary.run)
+    console = Console.pop_from(flags)
+    console.run(lambda progress: _call(command, console, flags, progress), summary.format_run)
 
 
 @commands.command()
 @click.argument("input")
 @click.argument("output")
-@flags_of(Options)
+@option_flags(Options)
 @click.option("--dry-run", is_flag=True, help="Print the plan: passes, memory, output size, estimated time.")
 @output_flags
 def cluster(**flags: Any) -> None:
@@ -104,7 +76,7 @@ def cluster(**flags: Any) -> None:
 @click.argument("result")
 @click.argument("input")
 @click.argument("output")
-@flags_of(PredictOptions)
+@option_flags(PredictOptions)
 @output_flags
 def predict(**flags: Any) -> None:
     """Label the rows of INPUT with the model in RESULT."""
@@ -115,7 +87,7 @@ def predict(**flags: Any) -> None:
 @click.argument("result")
 @click.argument("input")
 @click.argument("output")
-@flags_of(UpdateOptions)
+@option_flags(UpdateOptions)
 @output_flags
 def update(**flags: Any) -> None:
     """Fold the rows of INPUT into the model in RESULT, and label them. Clusters keep their numbers."""
@@ -125,7 +97,7 @@ def update(**flags: Any) -> None:
 @commands.command()
 @click.argument("result")
 @click.argument("output")
-@flags_of(EditOptions)
+@option_flags(EditOptions)
 @output_flags
 def edit(**flags: Any) -> None:
     """Merge, split, drop and name the clusters of RESULT, into a new result at OUTPUT. No input is read."""
@@ -138,16 +110,16 @@ def edit(**flags: Any) -> None:
 @output_flags
 def run(job: Path, date: datetime | None, **flags: Any) -> None:
     """Run the job that a TOML file describes."""
-    outcome = Outcome.taken_from(flags)
+    console = Console.pop_from(flags)
 
     def work(progress: Progress) -> dict[str, Any]:
         from bigfkc.cli.job_file import JobFile
 
-        described = JobFile.read(job, (date or datetime.now(UTC)).date())
-        outcome.metrics_file = outcome.metrics_file or described.metrics_file
-        return _job(described.command, outcome, described.arguments, progress)
+        job_file = JobFile.read(job, (date or datetime.now(UTC)).date())
+        console.metrics_file = console.metrics_file or job_file.metrics_file
+        return _call(job_file.command, console, job_file.arguments, progress)
 
-    outcome.of(work, summary.run)
+    console.run(work, summary.format_run)
 
 
 @commands.command()
@@ -162,12 +134,12 @@ def demo(rows: int, output: str | None, **flags: Any) -> None:
 
         return demo(rows, output, progress)
 
-    Outcome.taken_from(flags).of(work, summary.demo)
+    Console.pop_from(flags).run(work, summary.format_demo)
 
 
 @commands.command()
 @click.argument("result")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag
 def info(result: str, as_json: bool) -> None:
     """Show a result's status, options, automatic choices, cluster sizes and indices."""
 
@@ -180,121 +152,51 @@ def info(result: str, as_json: bool) -> None:
         known = {key: header[key] for key in ("status", "command", "options")}
         return {"input": header["input"]["name"], "output": str(store.location), **known}
 
-    Outcome(as_json).of(work, summary.info)
+    Console(as_json).run(work, summary.format_info)
 
 
 @commands.command()
 @click.argument("result")
 @click.argument("file")
-@flags_of(ExportOptions)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+@option_flags(ExportOptions)
+@json_flag
+@quiet_flag
 def export(**flags: Any) -> None:
     """Write a result's labels, memberships or other layers to a .parquet, .csv, .csv.gz or .tif FILE."""
-    Outcome.taken_from(flags).of(lambda progress: bigfkc.export(**flags), summary.run)
+    _run_job("export", flags)
 
 
 @commands.command()
 @click.argument("result")
 @click.argument("file")
-@flags_of(SampleOptions)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+@option_flags(SampleOptions)
+@json_flag
+@quiet_flag
 def sample(**flags: Any) -> None:
     """Write a balanced, varied set of RESULT's rows to a .parquet, .csv or .csv.gz FILE."""
     _run_job("sample", flags)
 
 
-def main() -> None:
-    tune_own_process()
-    stop_on_signals()
-    try:
-        commands(prog_name="bigfkc")
-    except (InputError, Stopped) as fault:  # while the command line was being parsed
-        click.echo(f"error: {fault}", err=True)
-        sys.exit(InputError.exit_status if isinstance(fault, InputError) else TemporaryError.exit_status)
-
-
-_EXAMPLE_CHARACTERS, _TRAITS_SHOWN = 100, 6
-
-
-def _description_flags(command: Command) -> Command:
-    flags: list[Callable[[Command], Command]] = [
-        click.option(
-            "--using",
-            metavar="A,B",
-            multiple=True,
-            callback=lambda context, option, texts: ",".join(texts),
-            help="Columns of the input, or an array such as X. Default: the clustered features.",
-        ),
-        click.option("--level", type=int, metavar="K", help="The tree's cut into K clusters."),
-        click.option("--input", metavar="PATH", help="Where the input is, if it has moved."),
-    ]
-    for name in ("memory", "workers", "scheduler"):
-        field: Any = ResourceOptions.model_fields[name]
-        flags.append(click.option(f"--{name}", help=field.description, **field.json_schema_extra))
-    for add in reversed(flags):
-        command = add(command)
-    return command
-
-
-@click.command()
+@commands.command()
 @click.argument("result")
-@_description_flags
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with every trait and example.")
+@description_flags
+@json_flag
 def describe(**flags: Any) -> None:
     """Say what sets each cluster of RESULT apart, and which rows show it."""
-    Outcome.taken_from(flags).of(lambda progress: bigfkc.describe(**flags, progress=progress), _table)
+    console = Console.pop_from(flags)
+    console.run(lambda progress: bigfkc.describe(**flags, progress=progress), summary.format_description)
 
 
-@click.command()
+@commands.command()
 @click.argument("result")
 @click.argument("file")
-@_description_flags
-@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+@description_flags
+@quiet_flag
 def report(**flags: Any) -> None:
     """Write one self-contained HTML page about RESULT to FILE."""
-    Outcome.taken_from(flags).of(
-        lambda progress: bigfkc.write_report(**flags, progress=progress) or {}, lambda _: flags["file"]
-    )
 
+    def work(progress: Progress) -> dict[str, Any]:
+        bigfkc.write_report(**flags, progress=progress)
+        return {}
 
-def _table(description: dict[str, Any]) -> str:
-    from bigfkc.descriptions.wording import area, cells_text, detail, percent, phrase, verdict
-
-    clusters = description["clusters"]
-    forms: dict[str, tuple[str, Callable[[Any], str]]] = {
-        "cluster": ("cluster", str),
-        "size": ("rows", "{:,}".format),
-        "share": ("share", percent),
-        "area_m2": ("area", area),
-        "stability": ("stability", "{:.2f}".format),
-        "certainty": ("certainty", "{:.2f}".format),
-    }
-    columns = [
-        [title, *("-" if c[key] is None else form(c[key]) for c in clusters)]
-        for key, (title, form) in forms.items()
-        if any(c.get(key) is not None for c in clusters)
-    ]
-    widths = [max(map(len, column)) for column in columns]
-    heads = ["  ".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True)]
-    lines = [*filter(None, [verdict(description["structure"])]), f"{heads[0]}  name, and what sets it apart"]
-    for head, cluster in zip(heads[1:], clusters, strict=True):
-        traits = cluster["traits"][:_TRAITS_SHOWN]
-        words = ", ".join(trait["value"] for trait in traits if trait["kind"] == "word")
-        told = [cluster["name"], *[f"words: {words}"] * bool(words)]
-        told += [f"{phrase(trait)}: {detail(trait)}" for trait in traits if trait["kind"] != "word"]
-        told += [
-            f"e.g. row {row['row']:,}  {cells_text(row, _EXAMPLE_CHARACTERS, traits)}"
-            for row in cluster["typical"][:1]
-        ]
-        lines += [f"{head if not place else '':{len(head)}}  {text}" for place, text in enumerate(told)]
-    # A cell may hold a line break, or an escape sequence that a terminal would obey.
-    return "\n".join("".join(c if c.isprintable() else " " for c in line).rstrip() for line in lines)
-
-
-# Each command's options, and the paths that it must be given.
-
-
-commands.add_command(report)
-commands.add_command(describe)
+    Console.pop_from(flags).run(work, lambda _: flags["file"])

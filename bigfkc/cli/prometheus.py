@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,52 +23,62 @@ _DRIFT = {
     "outlier_share": ("outlier_share", "Share of the new rows that are outliers; 0.01 is usual."),
     "novel_share": ("novel_share", "Share of the new rows in dense groups that the fitted rows lack."),
 }
-_MOST_FEATURES = 10
+_MAX_FEATURES = 10
+
+
+class _Gauges:
+    """A registry in which every series is labelled with the file's path.
+
+    The collector rejects a series that two files share. A job's output changes by the day, but not this.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.registry = CollectorRegistry()
+        self._file = os.fsencode(Path(path).absolute()).decode(errors="backslashreplace")
+
+    def set(self, name: str, meaning: str, value: float) -> None:
+        Gauge(f"bigfkc_{name}", meaning, ["file"], registry=self.registry).labels(self._file).set(value)
+
+    def set_each(
+        self, name: str, meaning: str, label: str, values: Iterable[tuple[Any, float | None]]
+    ) -> None:
+        gauge = Gauge(f"bigfkc_{name}", meaning, ["file", label], registry=self.registry)
+        for key, value in values:
+            if value is not None:
+                gauge.labels(self._file, key).set(value)
 
 
 def write_metrics(path: str, exit_status: int, report: dict[str, Any]) -> None:
-    """The file is replaced atomically. A failed run has an empty report, and writes only its status."""
-    registry = CollectorRegistry()
-    # The collector rejects a series that two files share. A job's output changes by the day; this does not.
-    file = os.fsencode(Path(path).absolute()).decode(errors="backslashreplace")
-
-    def family(name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(f"bigfkc_{name}", meaning, ("file", *labels), registry=registry)
-
-    def gauge(name: str, meaning: str) -> Gauge:
-        return family(name, meaning).labels(file)
-
-    gauge("exit_status", "0 done, 2 bad input, 3 drift, 75 worth retrying, 1 a bug.").set(exit_status)
-    gauge("end_timestamp_seconds", "When the run ended.").set(time.time())
+    """Replace the file atomically. A failed run writes only its status and its time."""
+    gauges = _Gauges(path)
+    gauges.set("exit_status", "0 done, 2 bad input, 3 drift, 75 worth retrying, 1 a bug.", exit_status)
+    gauges.set("end_timestamp_seconds", "When the run ended.", time.time())
     if "cluster_sizes" in report:
-        for key, (name, meaning) in _FIGURES.items():
-            gauge(name, meaning).set(report[key])
-        gauge("warnings", "Number of warnings.").set(len(report["warnings"]))
-        drift = report.get("drift") or {}
-        for key, (name, meaning) in _DRIFT.items():
-            if drift.get(key) is not None:
-                gauge(name, meaning).set(drift[key])
-        if (grown := report.get("new_clusters")) is not None:
-            gauge("new_clusters", "Clusters that this update added.").set(len(grown))
-        by_label = {
-            ("cluster_share_before", "Each cluster's share of the fitted rows.", "cluster"): dict(
-                enumerate(drift.get("shares_before") or ())
-            ),
-            ("cluster_share_now", "Each cluster's share of the new rows.", "cluster"): dict(
-                enumerate(drift.get("shares_now") or ())
-            ),
-            ("changed_feature_rank", "The features that changed, from 1 for the most.", "feature"): {
-                name: rank for rank, name in enumerate(drift.get("features", ())[:_MOST_FEATURES], 1)
-            },
-            ("cluster_rows", "Rows in each cluster.", "cluster"): dict(enumerate(report["cluster_sizes"])),
-            ("validity_index", "Validity indices.", "index"): report["indices"],
-            ("cluster_moved", "How far an update moved each centre.", "cluster"): dict(
-                enumerate((report["movement"] or {}).get("moved", ()))
-            ),
-        }
-        for description, values in by_label.items():
-            series = family(*description)
-            for label, value in values.items():
-                if value is not None:
-                    series.labels(file, label).set(value)
-    write_to_textfile(path, registry)
+        _set_figures(gauges, report)
+    write_to_textfile(path, gauges.registry)
+
+
+def _set_figures(gauges: _Gauges, report: dict[str, Any]) -> None:
+    for key, (name, meaning) in _FIGURES.items():
+        gauges.set(name, meaning, report[key])
+    gauges.set("warnings", "Number of warnings.", len(report["warnings"]))
+    drift = report.get("drift") or {}
+    for key, (name, meaning) in _DRIFT.items():
+        if drift.get(key) is not None:
+            gauges.set(name, meaning, drift[key])
+    if report.get("new_clusters") is not None:
+        gauges.set("new_clusters", "Clusters that this update added.", len(report["new_clusters"]))
+
+    by_cluster = [
+        ("cluster_share_before", "Each cluster's share of the fitted rows.", drift.get("shares_before")),
+        ("cluster_share_now", "Each cluster's share of the new rows.", drift.get("shares_now")),
+        ("cluster_rows", "Rows in each cluster.", report["cluster_sizes"]),
+        ("cluster_moved", "How far an update moved each centre.", (report["movement"] or {}).get("moved")),
+    ]
+    for name, meaning, values in by_cluster:
+        gauges.set_each(name, meaning, "cluster", enumerate(values or ()))
+    ranks = [(name, rank) for rank, name in enumerate(drift.get("features", ())[:_MAX_FEATURES], 1)]
+    gauges.set_each(
+        "changed_feature_rank", "The features that changed, from 1 for the most.", "feature", ranks
+    )
+    gauges.set_each("validity_index", "Validity indices.", "index", report["indices"].items())

@@ -1,11 +1,15 @@
 """Reports as text for people."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from bigfkc.runtime.memory import size
 
-_MOST_CLUSTERS_SHOWN, _MOST_SCORES_SHOWN = 30, 12
-_STEADY = 0.75  # a stability
+_MAX_CLUSTERS_SHOWN = 30
+_MAX_SCORES_SHOWN = 12
+_MAX_TRAITS_SHOWN = 6
+_EXAMPLE_CHARACTERS = 100
+_STEADY = 0.75  # the stability of a cluster that another sample would find again
 _STRUCTURES = {
     "clear": "clear: the rows fall into distinct groups",
     "weak": "weak: the groups overlap, so take their borders as one way to divide the rows",
@@ -13,55 +17,64 @@ _STRUCTURES = {
 }
 
 
-def _table(rows: dict[str, Any]) -> str:
+def _format_table(rows: dict[str, Any]) -> str:
     shown = {name: value for name, value in rows.items() if value is not None}
     width = max(map(len, shown))
-    lines = (f"{name:<{width}}  {value}" for name, value in shown.items())
-    # A name may hold a line break, or an escape sequence that a terminal would obey.
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return _join_lines(f"{name:<{width}}  {value}" for name, value in shown.items())
 
 
-def _numbers(values: list[Any], form: str = ",") -> str:
-    more = " ..." if len(values) > _MOST_CLUSTERS_SHOWN else ""
-    return "  ".join(f"{value:{form}}" for value in values[:_MOST_CLUSTERS_SHOWN]) + more
+def _join_lines(lines: Iterable[str]) -> str:
+    # A name or a cell may hold a line break, or an escape sequence that a terminal would obey.
+    return "\n".join("".join(c if c.isprintable() else " " for c in line).rstrip() for line in lines)
 
 
-def _choices(report: dict[str, Any]) -> dict[str, str]:
+def _format_numbers(values: list[Any], form: str = ",") -> str:
+    more = " ..." if len(values) > _MAX_CLUSTERS_SHOWN else ""
+    return "  ".join(f"{value:{form}}" for value in values[:_MAX_CLUSTERS_SHOWN]) + more
+
+
+def _list_choices(report: dict[str, Any]) -> dict[str, str]:
     def value(choice: dict[str, Any]) -> str:
         return f"{choice['value']:.4g}" if isinstance(choice["value"], float) else str(choice["value"])
 
     return {f"chose {choice['name']}": f"{value(choice)}: {choice['reason']}" for choice in report["choices"]}
 
 
-def _stability(report: dict[str, Any]) -> str | None:
+def _format_stability(report: dict[str, Any]) -> str | None:
     known = {j: value for j, value in enumerate(report["stability"] or ()) if value is not None}
     if len(known) < 2:
         return None
     unsteady = sorted((j for j in known if known[j] < _STEADY), key=known.__getitem__)
-    told = f"another sample would find {len(known) - len(unsteady)} of {len(known)} clusters again"
+    text = f"another sample would find {len(known) - len(unsteady)} of {len(known)} clusters again"
     worst = ", ".join(f"{j} ({known[j]:.2f})" for j in unsteady[:5])
-    return f"{told}; least stable: {worst}" if unsteady else told
+    return f"{text}; least stable: {worst}" if unsteady else text
 
 
-def _findings(report: dict[str, Any], details: dict[str, str]) -> dict[str, Any]:
-    movement, satisfied = report["movement"] or {}, report["hints_satisfied"]
-    drift, freed = report.get("drift"), report["freed"]
-    k, live, levels = report["n_clusters"], report["n_clusters"] - len(freed), report.get("levels")
-    dropped = f", {report['rows_dropped']:,} dropped" * bool(report["rows_dropped"])
+def _list_findings(report: dict[str, Any], details: dict[str, str]) -> dict[str, Any]:
+    movement = report["movement"] or {}
+    satisfied = report["hints_satisfied"]
+    drift = report.get("drift")
+    levels = report.get("levels")
+    freed = report["freed"]
+    k = report["n_clusters"]
+    live = k - len(freed)
+    dropped = f", {report['rows_dropped']:,} dropped" if report["rows_dropped"] else ""
     return {
         "result": report["output"],
         "rows": f"{report['rows']:,} ({report['rows_skipped']:,} skipped{dropped})",
         "strategy": " with ".join(filter(None, [report["strategy"], report["prototypes"]])),
         "clusters": live,
-        "freed numbers": _numbers(freed) if freed else None,
+        "freed numbers": _format_numbers(freed) if freed else None,
         "structure": _STRUCTURES.get(report["structure"]),
-        "stability": _stability(report),
-        "levels": _numbers(sorted({live if level == k else level for level in levels})) if levels else None,
-        "sizes": _numbers(report["cluster_sizes"]),
-        "new clusters": _numbers(report["new_clusters"]) if report.get("new_clusters") else None,
+        "stability": _format_stability(report),
+        "levels": _format_numbers(sorted({live if level == k else level for level in levels}))
+        if levels
+        else None,
+        "sizes": _format_numbers(report["cluster_sizes"]),
+        "new clusters": _format_numbers(report["new_clusters"]) if report.get("new_clusters") else None,
         "drift": drift and ("; ".join(drift["reasons"]) or "none"),
-        "moved by": _numbers(movement["moved"], ".3g") if movement else None,
-        "radius before": _numbers(movement["radius_before"], ".3g") if movement else None,
+        "moved by": _format_numbers(movement["moved"], ".3g") if movement else None,
+        "radius before": _format_numbers(movement["radius_before"], ".3g") if movement else None,
         "hints satisfied": None if satisfied is None else f"{satisfied:.1%}",
         **details,
         "time": f"{report['seconds']:.1f} s",
@@ -69,46 +82,52 @@ def _findings(report: dict[str, Any], details: dict[str, str]) -> dict[str, Any]
     }
 
 
-def _named(report: dict[str, Any], names: dict[int, str]) -> dict[str, str]:
+def _list_names(report: dict[str, Any], names: dict[int, str]) -> dict[str, str]:
     sizes = report["cluster_sizes"]
     return {f"cluster {j}": f"{sizes[j] / (sum(sizes) or 1):6.1%}  {name}" for j, name in names.items()}
 
 
-def _given_names(report: dict[str, Any]) -> dict[str, str]:
+def _list_given_names(report: dict[str, Any]) -> dict[str, str]:
     given = [(j, name) for j, name in enumerate(report["names"]) if name]
-    return _named(report, dict(given[:_MOST_CLUSTERS_SHOWN]))
+    return _list_names(report, dict(given[:_MAX_CLUSTERS_SHOWN]))
 
 
-def run(report: dict[str, Any]) -> str:
+def format_run(report: dict[str, Any]) -> str:
     if "file" in report:
         return f"Wrote {report['rows']:,} rows to {report['file']}"
     if report.get("command") == "edit":  # the parts of a split have no means to be named by
-        return _table(_findings(report, _given_names(report)))
+        return _format_table(_list_findings(report, _list_given_names(report)))
     if report["status"] == "complete":
         from bigfkc.descriptions.naming import largest_names
         from bigfkc.jobs.result import open_result
 
-        return _table(_findings(report, _named(report, largest_names(open_result(report["output"])))))
+        return _format_table(
+            _list_findings(report, _list_names(report, largest_names(open_result(report["output"]))))
+        )
+    return _format_plan(report)
+
+
+def _format_plan(report: dict[str, Any]) -> str:
     seconds = report["estimated_seconds"]
-    return _table(
+    return _format_table(
         {
             "input": f"{report['rows']:,} rows of {report['n_features']:,} features",
             "blocks": f"{report['blocks']:,}",
             "method": f"{report['algorithm']} under {report['strategy']}",
             "points": f"{report['sample_size']:,}",
-            "passes": _planned_passes(report),
+            "passes": _format_planned_passes(report),
             "staged first": report["staged"],
             "workers": report["workers"],
             "memory": f"{size(report['projected_memory_bytes'])} of {size(report['memory_budget_bytes'])}",
             "output size": f"about {size(report['output_bytes'])} for {report['n_clusters']:,} clusters",
             "estimated time": "unknown" if seconds is None else f"{seconds:,.1f} s",
-            **_choices(report),
+            **_list_choices(report),
             **{f"warning {number}": text for number, text in enumerate(report["warnings"], 1)},
         }
     )
 
 
-def _planned_passes(report: dict[str, Any]) -> str:
+def _format_planned_passes(report: dict[str, Any]) -> str:
     if report["iterates"]:
         return f"{report['passes']}, and one an iteration"
     if report["refits"]:
@@ -116,27 +135,29 @@ def _planned_passes(report: dict[str, Any]) -> str:
     return str(report["passes"])
 
 
-def info(report: dict[str, Any]) -> str:
+def format_info(report: dict[str, Any]) -> str:
     options = " ".join(
         f"{name}={value}" for name, value in report["options"].items() if value not in (None, {})
     )
     rows = {"status": report["status"], "input": report["input"], "options": options}
     if report["status"] != "complete":
-        return _table(rows | {"next": f"run the same `bigfkc {report['command']}` command to finish it"})
-    best = sorted(report["sweep"] or (), key=lambda tried: -tried["score"])[:_MOST_SCORES_SHOWN]
+        return _format_table(
+            rows | {"next": f"run the same `bigfkc {report['command']}` command to finish it"}
+        )
+    best = sorted(report["sweep"] or (), key=lambda tried: -tried["score"])[:_MAX_SCORES_SHOWN]
     best.sort(key=lambda tried: tried["n_clusters"])
     sweep = "  ".join(f"{tried['n_clusters']}: {tried['score']:.3g}" for tried in best)
     warnings = {f"warning {number}": text for number, text in enumerate(report["warnings"], 1)}
     indices = {name.replace("_", " "): f"{x:.4g}" for name, x in report["indices"].items() if x is not None}
-    rows |= _findings(report, _given_names(report) | indices)
-    return _table(rows | _choices(report) | {"sweep": sweep or None} | warnings)
+    rows |= _list_findings(report, _list_given_names(report) | indices)
+    return _format_table(rows | _list_choices(report) | {"sweep": sweep or None} | warnings)
 
 
-def demo(report: dict[str, Any]) -> str:
-    return _table(
+def format_demo(report: dict[str, Any]) -> str:
+    return _format_table(
         {
             "data": f"{report['rows']:,} rows in two rings and two blobs, {size(report['data_bytes'])}",
-            "found": f"{report['n_clusters']} clusters, without being told how many",
+            "found": f"{report['n_clusters']} clusters, without being text how many",
             "score": f"ARI {report['adjusted_rand_index']:.4f} against the generated classes",
             "budget": size(report["memory_budget_bytes"]),
             "peak memory": size(report["peak_memory_bytes"]),
@@ -144,3 +165,45 @@ def demo(report: dict[str, Any]) -> str:
             "result": report["output"],
         }
     )
+
+
+def format_description(description: dict[str, Any]) -> str:
+    from bigfkc.descriptions.wording import area, percent, verdict
+
+    clusters = description["clusters"]
+    forms: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "cluster": ("cluster", str),
+        "size": ("rows", "{:,}".format),
+        "share": ("share", percent),
+        "area_m2": ("area", area),
+        "stability": ("stability", "{:.2f}".format),
+        "certainty": ("certainty", "{:.2f}".format),
+    }
+    columns = []
+    for key, (title, form) in forms.items():
+        values = [cluster.get(key) for cluster in clusters]
+        if any(value is not None for value in values):
+            columns.append([title, *("-" if value is None else form(value) for value in values)])
+    widths = [max(map(len, column)) for column in columns]
+    titles, *figures = ("  ".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True))
+
+    structure = verdict(description["structure"])
+    lines = [structure] if structure else []
+    lines.append(f"{titles}  name, and what sets it apart")
+    for numbers, cluster in zip(figures, clusters, strict=True):
+        lines.append(f"{numbers}  {cluster['name']}")
+        lines += [f"{' ' * len(numbers)}  {text}" for text in _list_evidence(cluster)]
+    return _join_lines(lines)
+
+
+def _list_evidence(cluster: dict[str, Any]) -> list[str]:
+    """Return a cluster's words, its other traits and a typical row, each as a line."""
+    from bigfkc.descriptions.wording import cells_text, detail, phrase
+
+    traits = cluster["traits"][:_MAX_TRAITS_SHOWN]
+    words = [trait["value"] for trait in traits if trait["kind"] == "word"]
+    lines = [f"words: {', '.join(words)}"] if words else []
+    lines += [f"{phrase(trait)}: {detail(trait)}" for trait in traits if trait["kind"] != "word"]
+    for row in cluster["typical"][:1]:
+        lines.append(f"e.g. row {row['row']:,}  {cells_text(row, _EXAMPLE_CHARACTERS, traits)}")
+    return lines

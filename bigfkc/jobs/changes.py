@@ -20,24 +20,27 @@ class Baseline:
 
     result: Result
 
-    def compared(self, report: dict[str, Any], fitted: Fitted, statistics: Statistics) -> dict[str, Any]:
-        """The report of a run that `fitted` has labelled, with its drift and the warnings that go with it."""
-        old, updated = self.result.model, report["command"] == "update"
+    def add_drift(self, report: dict[str, Any], fitted: Fitted, statistics: Statistics) -> dict[str, Any]:
+        """Return the report of a run that `fitted` has labelled, with its drift and the warnings about it."""
+        old = self.result.model
+        is_update = report["command"] == "update"
         if old.outliers is None or (statistics.sample is None and statistics.weights.any()):
             return report  # a released model, or blocks that were labelled without a sample
-        drift = Drift.of(old, statistics, own_scores=not updated, any_dropped=report["rows_dropped"] > 0)
-        (before, n_before), (now, n_now) = self._skipped(), _skipped(report)
-        reasons, warnings = list(drift.reasons), []
+        drift = Drift.of(old, statistics, own_scores=not is_update, any_dropped=report["rows_dropped"] > 0)
+        before, n_before = self._skipped_before()
+        now, n_now = _skipped_share(report)
+        reasons = list(drift.reasons)
         if has_risen(before, n_before, now, n_now, least=_SKIPPED_JUMP):
             reasons.insert(0, f"{now:.1%} of the rows were skipped, against {before:.1%} before")
+        warnings = []
         if reasons:
             warnings.append(f"The data has drifted: {'; '.join(reasons)}.")
-        if updated and drift.fading:
+        if is_update and drift.fading:
             warnings.append(
                 f"Cluster {listing(map(fitted.called, drift.fading), 10)} is fading: it has few of the new "
                 "rows, or none. It keeps its number."
             )
-        found = {
+        verdict = {
             "drifted": bool(reasons),
             "reasons": reasons,
             "outlier_share": drift.outlier_share,
@@ -50,21 +53,24 @@ class Baseline:
             "skipped_now": now,
             "rows_before": n_before,
         }
-        return report | {"drift": as_json(found), "warnings": [*warnings, *report["warnings"]]}
+        return report | {"drift": as_json(verdict), "warnings": [*warnings, *report["warnings"]]}
 
-    def _skipped(self) -> tuple[float, float]:
-        """The share of the rows behind the model that were skipped, and the number of those rows."""
+    def _skipped_before(self) -> tuple[float, float]:
+        """Return the share of the rows behind the model that were skipped, and the number of those rows."""
         report = self.result.report
-        if not (drift := report.get("drift")):
-            return _skipped(report)
+        drift = report.get("drift")
+        if not drift:
+            return _skipped_share(report)
         if report["command"] == "predict":
             return drift["skipped_before"], drift["rows_before"]
-        earlier, (now, n_now) = drift["rows_before"] * (1 - report["options"]["decay"]), _skipped(report)
-        return (drift["skipped_before"] * earlier + now * n_now) / (earlier + n_now), earlier + n_now
+        n_earlier = drift["rows_before"] * (1 - report["options"]["decay"])
+        share, n_rows = _skipped_share(report)
+        n_skipped = drift["skipped_before"] * n_earlier + share * n_rows
+        return n_skipped / (n_earlier + n_rows), n_earlier + n_rows
 
 
-def _skipped(report: dict[str, Any]) -> tuple[float, float]:
-    """Rows outside a mask were left out on purpose, and do not count."""
+def _skipped_share(report: dict[str, Any]) -> tuple[float, float]:
+    """Return the share of the rows that were skipped, and their number. Rows outside a mask do not count."""
     masked = report.get("rows_masked", 0)
     inside = max(report["rows"] - masked, 1)
     return (report["rows_skipped"] - masked) / inside, inside
@@ -79,7 +85,8 @@ def require_scores(result: Result, option: str) -> None:
 
 
 def fail_if_drifted(result: Result) -> None:
-    if not (drift := result.report.get("drift")):
+    drift = result.report.get("drift")
+    if not drift:
         raise InputError(f"{result.path} was made by a version that did not judge drift. Add --overwrite.")
     if drift["drifted"]:
         cause = "; ".join(drift["reasons"])

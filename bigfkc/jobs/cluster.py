@@ -1,4 +1,4 @@
-"""The main job."""
+"""Clustering an input into a new result."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,9 @@ from bigfkc.algorithms.catalogue import core_for
 from bigfkc.engine.inputs import source_for
 from bigfkc.engine.run import Run
 from bigfkc.errors import explained_faults
-from bigfkc.jobs.narrowing import narrowed, results_read
+from bigfkc.jobs.narrowing import narrow_source, within_locations
 from bigfkc.jobs.result import Result
-from bigfkc.jobs.run import Job, as_first_run, check_output, recorded_options, run_job
+from bigfkc.jobs.run import Job, check_output, recall_first_run, record_options, run_job
 from bigfkc.options import Options, Path, takes
 from bigfkc.protocol import Core
 from bigfkc.runtime.executor import Progress
@@ -80,36 +80,54 @@ def cluster(
 
     Parameters
     ----------
-    input
+    input : path-like, array-like of shape (n_rows, n_features) or frame
         A path or a URL; or an array, sparse matrix, frame, or xarray or AnnData object.
-    output
+    output : str or path-like
         Where to write the result: a path or a URL.
-    dry_run
+    dry_run : bool, default False
         Write nothing, and return the plan with an estimate of its time.
-    progress
-        A `Progress` that is told of each phase.
+    progress : Progress, optional
+        Is told of each phase.
 
     Returns
     -------
-    The Result, or with `dry_run` the plan as a dict.
+    Result or dict
+        The result, or with `dry_run` the plan.
 
     Raises
     ------
-    InputError for what the caller must change, and TemporaryError for what is worth retrying.
+    InputError
+        If the input or an option must be changed.
+    TemporaryError
+        If the run was stopped or lost a resource. The same call resumes it.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> result.report["cluster_sizes"]
+    [200, 200, 200]
+    >>> result.memberships.shape
+    (600, 3)
     """
-    options, began = Options.parse(Options.among(locals())), time.monotonic()
-    core, location = core_for(options), locate(output)
+    options = Options.parse(Options.among(locals()))
+    began = time.monotonic()
+    core = core_for(options)
+    location = locate(output)
     with explained_faults():
-        options, conventions = as_first_run(options, location)
+        options, conventions = recall_first_run(options, location)
         # A dry run needs no cluster, not even to list its input.
-        opening = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
-        source = narrowed(input, source_for(input, opening, conventions=conventions), options)
+        opening_options = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
+        source = source_for(input, opening_options, conventions=conventions)
+        source = narrow_source(input, source, options)
         run = Run.clustering(input, source, options, core)
-        recorded = recorded_options(options, run.guidance)
-        job = Job("cluster", run, location, recorded, progress, results_read(options), began=began)
+        recorded = record_options(options, run.guidance)
+        job = Job("cluster", run, location, recorded, progress, within_locations(options), began=began)
         if not dry_run:
             return run_job(job)
-        from bigfkc.jobs.dry_run import dry_run_report
+        from bigfkc.jobs.dry_run import report_plan
 
         check_output(job)
-        return dry_run_report(run, began)
+        return report_plan(run, began)

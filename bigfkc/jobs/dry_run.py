@@ -1,7 +1,4 @@
-"""`--dry-run`: the plan, and an estimate of its time.
-
-MERGED engine.estimate: A rough estimate of a run's time, from reading one block, and fitting and labelling a few of its rows.
-"""
+"""`--dry-run`: the plan, and a rough time from reading, fitting and labelling a part of one block."""
 
 import math
 import time
@@ -22,15 +19,26 @@ from bigfkc.protocol import Hints, Quantising
 from bigfkc.runtime.local import Threads, one_blas_thread
 from bigfkc.runtime.memory import usable_cores
 
+T = TypeVar("T")
 
-def dry_run_report(run: Run, began: float) -> dict[str, Any]:
+_FITTED_ROWS = 4000
+_LABELLED_ROWS = 2**15
+_MAX_TRIAL_CLUSTERS = 100
+_SEARCH_SHARE = 0.2  # of the time of a codebook's pass
+
+
+def report_plan(run: Run, began: float) -> dict[str, Any]:
     assert run.learner is not None
-    layout, plan, resources, strategy = run.source.layout, run.plan, run.resources, strategy_of(run.plan)
-    opening, (seconds, labeller) = time.monotonic() - began, estimated(run) or (None, None)
+    layout, plan, resources = run.source.layout, run.plan, run.resources
+    strategy = strategy_of(plan)
+    opening_seconds = time.monotonic() - began
+    seconds, labeller = _estimate_time(run) or (None, None)
     # Where k is to be chosen, the small fit's choice is the best guess at the size of the output.
     k = max(run.learner.n_clusters[0], labeller.model.n_clusters) if labeller else run.most_clusters
-    alike = labeller and labeller.model.n_clusters == k
-    row_bytes = labeller.row_bytes if labeller and alike else written_row_bytes(k, run.options.top)
+    if labeller and labeller.model.n_clusters == k:
+        row_bytes = labeller.row_bytes
+    else:
+        row_bytes = written_row_bytes(k, run.options.top)
     return {
         "status": "planned",
         "rows": layout.n_rows,
@@ -48,65 +56,62 @@ def dry_run_report(run: Run, began: float) -> dict[str, Any]:
         "memory_budget_bytes": resources.budget,
         "projected_memory_bytes": resources.peak,
         "output_bytes": layout.n_rows * row_bytes,
-        "estimated_seconds": seconds and max(round(opening + seconds, 1), 0.1),
+        "estimated_seconds": seconds and max(round(opening_seconds + seconds, 1), 0.1),
         "choices": [asdict(choice) for choice in plan.choices],
         "warnings": list(layout.warnings),
     }
 
 
-T = TypeVar("T")
+def _estimate_time(run: Run) -> tuple[float, Labeller] | None:
+    """Return the run's seconds, and a labeller like the one that it will have.
 
-_FITTED_ROWS, _LABELLED_ROWS, _MOST_CLUSTERS = 4000, 2**15, 100
-_SEARCH_SHARE = 0.2
-
-
-def estimated(run: Run) -> tuple[float, Labeller] | None:
-    """The run's seconds, and a labeller like the one that it will have.
-
-    None if reading a block in place would exceed the budget, the block has too few usable rows, or its
-    texts would have to be embedded first.
+    Returns None if reading a block in place would exceed the budget, the block has too few usable rows, or
+    its texts would have to be embedded first.
     """
     source, blocks, plan, resources, learner = run.source, run.blocks, run.plan, run.resources, run.learner
     assert learner is not None
     too_large = resources.needs.libraries + source.read_bytes(blocks) > resources.budget
     if too_large or source.layout.texts or learner.core.takes_dissimilarities:
         return None
-    fewest, most = (min(k, _MOST_CLUSTERS) for k in learner.n_clusters)
-    more = learner.n_clusters[0] / fewest  # time is taken to grow in proportion to the clusters
+    fewest, most = (min(k, _MAX_TRIAL_CLUSTERS) for k in learner.n_clusters)
+    cluster_factor = learner.n_clusters[0] / fewest  # time is taken to grow in proportion to the clusters
     if isinstance(learner.core, Quantising):  # only the search grows, and as their root
-        more = 1 + _SEARCH_SHARE * (more**0.5 - 1)
+        cluster_factor = 1 + _SEARCH_SHARE * (cluster_factor**0.5 - 1)
     learner = replace(learner, n_clusters=(fewest, most))
+
     with one_blas_thread(), closing(Threads(1)) as executor:
         scan = Scan(source, blocks, executor, threads=run.threads)
         middle = 0 if source.staging_reason(blocks) else (len(blocks) - 1) // 2
-        block, reading = _timed(lambda: scan.block_range(middle).read(middle).weighty())
+        block, read_seconds = _time(lambda: scan.block_range(middle).read(middle).weighty())
         if not len(block):
             return None
-        rows = block[:: -(-len(block) // min(_FITTED_ROWS, plan.sample_size))]
+        rows = block[:: math.ceil(len(block) / min(_FITTED_ROWS, plan.sample_size))]
         fitting = Fitting(scan, plan, learner, Hints())
-        preparation, preparing = _timed(lambda: fitting.preparation(rows))
+        preparation, preparation_seconds = _time(lambda: fitting.preparation(rows))
         points = Coreset.of_rows(preparation.of(rows), rows.weights)
-        few = points[: max(len(points) // 8, 10 * fewest)]
-        try:  # the first fit also loads or compiles code
-            loading = _timed(lambda: learner.final(scan, points))[1]
-            model, fit = _timed(lambda: learner.final(scan, points))
-            growth = fit / _timed(lambda: learner.final(scan, few))[1]
+        fewer_points = points[: max(len(points) // 8, 10 * fewest)]
+        try:
+            cold_seconds = _time(lambda: learner.final(scan, points))[1]  # this also loads or compiles code
+            model, fit_seconds = _time(lambda: learner.final(scan, points))
+            growth = fit_seconds / _time(lambda: learner.final(scan, fewer_points))[1]
         except TooFewRowsError:
             return None
         labeller = Labeller.of(fitting.fitted(preparation, learner, model, points, points), run.options.top)
-        loading += _timed(lambda: labeller(rows[:64]))[1]
-        labelling = _timed(lambda: labeller(block[:_LABELLED_ROWS]))[1] / min(len(block), _LABELLED_ROWS)
-    strategy, layout = strategy_of(plan), source.layout
+        cold_seconds += _time(lambda: labeller(rows[:64]))[1]
+        row_seconds = _time(lambda: labeller(block[:_LABELLED_ROWS]))[1] / min(len(block), _LABELLED_ROWS)
+
+    strategy = strategy_of(plan)
     workers = min(resources.workers or usable_cores(), len(blocks))
-    passes = strategy.passes(plan) * reading * layout.n_rows / blocks[middle].size
-    passes += more * labelling * layout.n_inside
+    pass_seconds = strategy.passes(plan) * read_seconds * source.layout.n_rows / blocks[middle].size
+    pass_seconds += cluster_factor * row_seconds * source.layout.n_inside
+    loading_seconds = max(cold_seconds - fit_seconds, 0)
     # A fit's time is taken to be a power of its points, from their root up to their number.
-    power = min(max(math.log(growth) / math.log(max(len(points) / len(few), 2)), 0.5), 1)
-    loading = max(loading - fit, 0)
-    fit *= more * (min(strategy.core_points(plan), layout.n_inside) / len(points)) ** power
-    return loading + preparing + fit + passes / workers, labeller
+    power = math.log(growth) / math.log(max(len(points) / len(fewer_points), 2))
+    n_points = min(strategy.core_points(plan), source.layout.n_inside)
+    fit_seconds *= cluster_factor * (n_points / len(points)) ** min(max(power, 0.5), 1)
+    return loading_seconds + preparation_seconds + fit_seconds + pass_seconds / workers, labeller
 
 
-def _timed(step: Callable[[], T]) -> tuple[T, float]:
+def _time(step: Callable[[], T]) -> tuple[T, float]:
     began = time.perf_counter()
     return step(), time.perf_counter() - began

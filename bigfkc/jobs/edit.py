@@ -42,35 +42,60 @@ def edit(
 
     Parameters
     ----------
-    result
+    result : Result or path-like
         The result whose numbers the edits use, which is left as it is.
-    output
+    output : str or path-like
         Where to write the new result.
-    merge
+    merge : list of int or list of list of int, optional
         Clusters to make one, under the lowest of their numbers, as in [0, 3]; or several such lists.
-    split
+    split : int, list of int or dict of int to int, optional
         Clusters to divide in two along the tree, or a mapping from each to its number of parts.
-    name
+    name : dict of int to str, optional
         A mapping from clusters to their names.
-    progress
-        A `Progress` that is told of each phase.
+    progress : Progress, optional
+        Is told of each phase.
+
+    Returns
+    -------
+    Result
+        The edited result.
+
+    Raises
+    ------
+    InputError
+        If the input or an option must be changed.
+    TemporaryError
+        If the run was stopped or lost a resource. The same call resumes it.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> edited = bigfkc.edit(result, "edited.zarr", merge=[0, 1], name={2: "water"})
+    >>> edited.report["cluster_sizes"], edited.report["names"]
+    ([400, 0, 200], [None, None, 'water'])
     """
-    edits, earlier = EditOptions.parse(EditOptions.among(locals())), open_result(result)
+    edits = EditOptions.parse(EditOptions.among(locals()))
+    earlier = open_result(result)
     _require_applicable(edits, earlier)
     resources = {option: getattr(edits, option) for option in ResourceOptions.model_fields}
-    asked = {option: value for option, value in edits if option not in resources}
+    changes = as_json({option: value for option, value in edits if option not in resources})
     with explained_faults():
-        before, fitted = earlier.statistics, edited(earlier.model, edits)
-        mean_weights = before.weights / np.maximum(before.sizes, 1)
+        statistics = earlier.statistics
+        fitted = edited(earlier.model, edits)
+        mean_weights = statistics.weights / np.maximum(statistics.sizes, 1)
         source = replace(ResultReader.open(earlier.store.location), weight_by_cluster=mean_weights)
         options = LabelOptions.parse(resources | {"top": earlier.options["top"]})
-        run = Run.editing(source, options, earlier.model, fitted, before)
-        recorded = earlier.options | {"model": earlier.header["model"]} | as_json(asked)
-        spared = tuple(filter(None, [origin_of(earlier)]))
-        job = Job("edit", run, locate(output), recorded, progress, spared)
+        run = Run.editing(source, options, earlier.model, fitted, statistics)
+        recorded = earlier.options | {"model": earlier.header["model"]} | changes
+        # The input is not read, but the output must not overwrite it.
+        origin = origin_of(earlier)
+        job = Job("edit", run, locate(output), recorded, progress, also_reads=(origin,) if origin else ())
         if "fit" in earlier.header:
-            fit = ReferredFit.behind(earlier.store, earlier.header).edited(as_json(asked))
-            job = replace(job, also_reads=(*spared, locate(fit.path)), refers_to=fit)
+            fit = ReferredFit.from_header(earlier.store, earlier.header).add_edits(changes)
+            job = replace(job, also_reads=(*job.also_reads, locate(fit.path)), refers_to=fit)
         return run_job(job)
 
 

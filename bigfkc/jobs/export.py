@@ -14,7 +14,7 @@ from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, default_budget
 from bigfkc.storage.export.files import replacing, write_legend
 from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
-from bigfkc.storage.places.location import locate
+from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.reader import ARRAY_OF_LAYER, ResultReader, shown_names
 from bigfkc.values import Array, stored_bytes
 
@@ -32,7 +32,7 @@ class Subset:
 
     n_rows: int
     working_bytes: int
-    rows: Callable[[], Array]  # their numbers, ascending
+    draw_rows: Callable[[], Array]  # returns their numbers, ascending
 
 
 @takes(ExportOptions)
@@ -51,115 +51,160 @@ def export(
 
     Parameters
     ----------
-    result
-        A Result, or its path.
-    file
+    result : Result or path-like
+        A complete result.
+    file : str or path-like
         Its name ends in .parquet, .csv, .csv.gz or .tif.
 
     Returns
     -------
-    The `status`, the `file` and the number of `rows`.
+    dict
+        The `status`, the `file` and the number of `rows`.
+
+    Raises
+    ------
+    InputError
+        If an option must be changed, or `keep` needs an input that has gone or changed.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> bigfkc.export(result, "labels.csv", layers="label")["rows"]
+    600
     """
-    keep = keep if keep is not None and len(keep) else None
+    if keep is not None and not len(keep):
+        keep = None
     options = ExportOptions.parse(ExportOptions.among(locals()))
     return write_file(open_result(result), file, options)
 
 
 def write_file(
-    finished: Result, file: Path, options: ExportOptions, subset: Subset | None = None
+    result: Result, file: Path, options: ExportOptions, subset: Subset | None = None
 ) -> dict[str, Any]:
-    target, input = locate(file), options.input
-    names = list(options.keep or ())
+    """Write all of a result's rows, or a subset, in the format that the file's name implies."""
+    target = locate(file)
     name = os.fspath(file).lower()
-    if not name.endswith((*PARQUET_SUFFIXES, ".csv", ".csv.gz", *_RASTER_SUFFIXES)):
+    _check_format(file, options, is_sample=subset is not None)
+    _check_target(target, result, options)
+    with explained_faults():
+        reader = _open_layers(result, options)
+        if options.smooth:
+            reader = smoothed(reader, options.smooth)
+        memory = _estimate_memory(result, reader, options, name)
+        columns, column_bytes = _open_kept_columns(result, reader, options) if options.keep else (None, 0)
+        if column_bytes > memory.fit:
+            memory = replace(memory, remedy="--keep fewer or shorter columns")
+        subset_bytes = subset.working_bytes if subset else 0
+        memory = replace(memory, held=memory.held + column_bytes + subset_bytes)
+        memory.workers_within(default_budget() if options.memory is None else options.memory, 1)
+        if name.endswith(_RASTER_SUFFIXES):
+            _write_raster(result, reader, target, options)
+        else:
+            _write_table(reader, columns, subset, target, name)
+    n_rows = subset.n_rows if subset else result.report["rows"]
+    return {"status": "complete", "file": str(target), "rows": n_rows}
+
+
+def _check_format(file: Path, options: ExportOptions, *, is_sample: bool) -> None:
+    name = os.fspath(file).lower()
+    if name.endswith((*PARQUET_SUFFIXES, ".csv", ".csv.gz")):
+        return
+    if not name.endswith(_RASTER_SUFFIXES):
         raise InputError(
             f"Cannot tell a format from the name {file}. End it in .parquet, .csv, .csv.gz or .tif."
         )
-    if names and name.endswith(_RASTER_SUFFIXES):
+    if options.keep:
         raise InputError("A GeoTIFF has no columns to keep. Leave --keep out, or export to Parquet or CSV.")
-    if subset and name.endswith(_RASTER_SUFFIXES):
+    if is_sample:
         raise InputError("A sample is a table. End its name in .parquet, .csv or .csv.gz.")
-    if "name" in options.layers and name.endswith(_RASTER_SUFFIXES):
+    if "name" in options.layers:
         raise InputError("A GeoTIFF holds no text. Export --layers label, whose legend has the names.")
-    origins = [origin for origin in (input and locate(input), origin_of(finished)) if origin]
-    for kind, place in [("result", finished.store.location), *(("input", origin) for origin in origins)]:
+
+
+def _check_target(target: Location, result: Result, options: ExportOptions) -> None:
+    """Refuse to write over the result or its input, or where the input's pattern would match the file."""
+    protected = [("result", result.store.location)]
+    if options.input:
+        protected.append(("input", locate(options.input)))
+    if origin := origin_of(result):
+        protected.append(("input", origin))
+    for kind, place in protected:
         if target.overlaps(place) or fnmatchcase(target.url, place.url):
             raise InputError(f"{target} would overwrite or join the {kind} {place}. Export to another path.")
-    with explained_faults():
-        stored = _layers(finished, options)
-        if options.smooth:
-            stored = smoothed(stored, options.smooth)
-        needed = _memory(finished, stored, options, name)
-        keys, reading = _kept(finished, stored, names, input) if names else (None, 0)
-        if reading > needed.fit:
-            needed = replace(needed, remedy="--keep fewer or shorter columns")
-        needed = replace(needed, held=needed.held + reading + (subset.working_bytes if subset else 0))
-        needed.workers_within(default_budget() if options.memory is None else options.memory, 1)
-        with replacing(target) as path:
-            if name.endswith(_RASTER_SUFFIXES):
-                from bigfkc.storage.export.raster import write_geotiff
-
-                styled = bool(options.level) or options.layers != ("label", "memberships")
-                n_classes = _n_classes(finished, stored, options) if styled else None
-                write_geotiff(stored, path, overviews=styled, n_classes=n_classes)
-            else:
-                from bigfkc.storage.export.tables import result_tables, write_csv, write_parquet
-
-                tables = result_tables(stored, keys, subset.rows() if subset else None)
-                if name.endswith(PARQUET_SUFFIXES):
-                    write_parquet(tables, path)
-                else:
-                    write_csv(tables, path, gzipped=name.endswith(".gz"))
-        if name.endswith(_RASTER_SUFFIXES):
-            band = stored.names.index("label") + 1 if "label" in stored.names else 0
-            write_legend(
-                target, band, shown_names(finished.report) if band and any(finished.report["names"]) else ()
-            )
-    return {
-        "status": "complete",
-        "file": str(target),
-        "rows": subset.n_rows if subset else finished.report["rows"],
-    }
 
 
-def _layers(result: Result, options: ExportOptions) -> ResultReader:
+def _write_raster(result: Result, reader: ResultReader, target: Location, options: ExportOptions) -> None:
+    from bigfkc.storage.export.raster import write_geotiff
+
+    # An export with the default layers keeps the plain form that it has always had.
+    is_styled = bool(options.level) or options.layers != ("label", "memberships")
+    with replacing(target) as path:
+        n_classes = _count_classes(result, reader, options) if is_styled else None
+        write_geotiff(reader, path, overviews=is_styled, n_classes=n_classes)
+    band = reader.names.index("label") + 1 if "label" in reader.names else 0
+    has_legend = band and any(result.report["names"])
+    write_legend(target, band, shown_names(result.report) if has_legend else ())
+
+
+def _write_table(
+    reader: ResultReader, columns: "ColumnReader | None", subset: Subset | None, target: Location, name: str
+) -> None:
+    from bigfkc.storage.export.tables import result_tables, write_csv, write_parquet
+
+    with replacing(target) as path:
+        tables = result_tables(reader, columns, subset.draw_rows() if subset else None)
+        if name.endswith(PARQUET_SUFFIXES):
+            write_parquet(tables, path)
+        else:
+            write_csv(tables, path, gzipped=name.endswith(".gz"))
+
+
+def _open_layers(result: Result, options: ExportOptions) -> ResultReader:
     for layer in options.layers:
         if (name := ARRAY_OF_LAYER.get(layer)) in ("leaves", "outlier_scores"):
-            result.array(name)  # it says why a result has none
+            result.array(name)  # raises an error that says why a result has none
     cuts = {k: result.cut(k).label_of for k in options.level}
     return ResultReader.open_layers(result.store.location, options.layers, cuts)
 
 
-def _memory(result: Result, stored: ResultReader, options: ExportOptions, name: str) -> MemoryEstimate:
-    working = _COPIES * stored.blocks.rows * (stored.row_bytes + 8)
+def _estimate_memory(
+    result: Result, reader: ResultReader, options: ExportOptions, name: str
+) -> MemoryEstimate:
+    working = _COPIES * reader.blocks.rows * (reader.row_bytes + 8)
     if name.endswith(_RASTER_SUFFIXES):
         from bigfkc.storage.export.raster import windows_of
 
-        working += 2 * windows_of(stored).rows * (stored.row_bytes + 4)
+        working += 2 * windows_of(reader).rows * (reader.row_bytes + 4)
     held = WORKING_BYTES if options.smooth else 0
-    held += _FOOTER_BYTES * len(stored.blocks) * len(stored.names) * name.endswith(PARQUET_SUFFIXES)
-    if (options.level or "leaf" in options.layers) and "fit" not in result.header:  # the tree is in the model
+    if name.endswith(PARQUET_SUFFIXES):
+        held += _FOOTER_BYTES * len(reader.blocks) * len(reader.names)
+    needs_tree = options.level or "leaf" in options.layers
+    if needs_tree and "fit" not in result.header:  # a fit's tree is inside its model
         held += 2 * stored_bytes(result.model)
     return MemoryEstimate(LIBRARY_BYTES, held=held, fit=working, task=0, remedy="choose fewer --layers")
 
 
-def _n_classes(result: Result, stored: ResultReader, options: ExportOptions) -> int | None:
-    """The most that a layer has, if all of them are labels."""
-    if any(layer.array not in ("labels", "leaves") for layer in stored.layers):
+def _count_classes(result: Result, reader: ResultReader, options: ExportOptions) -> int | None:
+    """Return the most classes that a layer has, or None unless all the layers are labels."""
+    if any(layer.array not in ("labels", "leaves") for layer in reader.layers):
         return None
     tree = result.tree if "leaf" in options.layers else None
     return int(max(result.report["n_clusters"], tree.n_leaves if tree else 0, *options.level))
 
 
-def _kept(
-    result: Result, stored: ResultReader, names: list[str], input: Path | None
+def _open_kept_columns(
+    result: Result, reader: ResultReader, options: ExportOptions
 ) -> tuple["ColumnReader", int]:
-    """The reader of the kept columns, and the memory that it takes."""
+    """Return the reader of the columns that `--keep` names, and the memory that it takes."""
     from bigfkc.storage.columns import named_columns
     from bigfkc.storage.export.tables import PIECE_BYTES
 
-    data, source = clustered_input(result, input, "--keep")
-    columns = named_columns(data, source.layout.grid, stored.dims)
+    data, source = clustered_input(result, options.input, "--keep")
+    columns = named_columns(data, source.layout.grid, reader.dims)
     if not columns.names:
         raise InputError(f"{data} has no named columns to keep. Join on the export's `row` column.")
+    names = list(options.keep or ())
     return columns.reader(names), columns.read_bytes(names) + 3 * PIECE_BYTES

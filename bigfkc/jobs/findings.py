@@ -1,7 +1,4 @@
-"""The report of a finished run: what was found, what was chosen and why, and what to doubt.
-
-MERGED jobs.end_members: The pure rows that a mixture model finds, in the input's units.
-"""
+"""The report of a finished run: what was found, what was chosen and why, and what to doubt."""
 
 import math
 from dataclasses import asdict, replace
@@ -20,14 +17,18 @@ from bigfkc.numerics.distances import unit_rows
 from bigfkc.storage.source import Layout
 from bigfkc.values import Array
 
-_MOST_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the store's arrays
-_MOST_MEMBERS = 2**18  # values of the end members, which no array of the store holds in the input's units
+_MAX_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the store's arrays
+_MAX_END_MEMBER_VALUES = 2**18  # more, because no array of the store holds them in the input's units
+# The pure rows of a mixture model, among what its core has learned: prepared points, one for each cluster.
+_END_MEMBERS = "end_members"
 
 
-def with_todays_keys(report: dict[str, Any]) -> dict[str, Any]:
-    """A stored report, with the keys that its release did not have."""
-    added: dict[str, Any] = {"structure": None, "stability": None, "names": [None] * report["n_clusters"]}
-    added |= {
+def add_missing_keys(report: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored report with the keys that its release did not have."""
+    defaults: dict[str, Any] = {
+        "structure": None,
+        "stability": None,
+        "names": [None] * report["n_clusters"],
         "passes": None,
         "rows_dropped": 0,
         "freed": [],
@@ -35,24 +36,33 @@ def with_todays_keys(report: dict[str, Any]) -> dict[str, Any]:
         "batch_shares": {},
         "embedding": None,
     }
-    return report | {key: value for key, value in added.items() if key not in report}
+    return report | {key: value for key, value in defaults.items() if key not in report}
 
 
-def findings(
+def build_report(
     command: str, layout: Layout, fitted: Fitted, statistics: Statistics, more_warnings: tuple[str, ...]
 ) -> dict[str, Any]:
     plan, notes, k = fitted.plan, fitted.notes, fitted.n_clusters
-    strategy, tree = strategy_of(plan), fitted.model.tree
+    tree, trust = fitted.model.tree, fitted.model.trust
+    strategy = strategy_of(plan)
     learned = dict(notes.learned)
     sweep = [{"n_clusters": int(n), "score": score} for n, score in learned.pop("sweep", ())]
-    learned.pop(END_MEMBERS, None)
-    members, lengths = end_members(fitted, statistics)
-    updated, trust = fitted.updated if command == "update" else None, fitted.model.trust
-    known = statistics.weights.any() and np.isfinite(statistics.sums).any()  # none is, after an edit of --top
-    indices = validity_indices(fitted.model, fitted.summary, statistics) if known else {}
+    learned.pop(_END_MEMBERS, None)
+    end_members, end_member_notes = _restore_end_members(fitted, statistics)
+    updated = fitted.updated if command == "update" else None
+    has_sums = statistics.weights.any() and np.isfinite(statistics.sums).any()  # an edit of --top has none
+    indices = validity_indices(fitted.model, fitted.summary, statistics) if has_sums else {}
+    has_means = statistics.feature_sums.size > 0
+    lists_means = has_means and k * layout.n_features <= _MAX_LISTED
     encoding = fitted.preparation.encoding
-    embed, correct = fitted.preparation.step(Embed), fitted.preparation.step(Correct)
-    listed = statistics.feature_sums.size and k * layout.n_features <= _MOST_LISTED
+    level_shares = encoding.level_shares(statistics.feature_means) if encoding and has_means else {}
+    embed = fitted.preparation.step(Embed)
+    embedding = embed and {
+        "column": embed.column,
+        "model": embed.model.name,
+        "revision": embed.model.revision,
+    }
+    correct = fitted.preparation.step(Correct)
     report = {
         "status": "complete",
         "command": command,
@@ -62,7 +72,7 @@ def findings(
         "rows_masked": layout.rows_masked,
         "rows_dropped": layout.n_rows - statistics.skipped - statistics.sizes.sum(),
         "n_features": layout.n_features,
-        "feature_names": fitted.feature_names if layout.n_features <= _MOST_LISTED else None,
+        "feature_names": fitted.feature_names if layout.n_features <= _MAX_LISTED else None,
         "n_clusters": k,
         "names": fitted.names,
         "freed": fitted.freed,
@@ -72,35 +82,32 @@ def findings(
         "strategy": plan.strategy,
         "prototypes": plan.prototypes if "prototypes" in strategy.options else None,
         "sampling": plan.sampling if "sampling" in strategy.options else None,
-        "passes": _passes(command, fitted),
+        "passes": _count_passes(command, fitted),
         "m": fitted.m,
         "cluster_sizes": statistics.sizes,
         "fuzzy_sizes": statistics.fuzzy_sizes,
         "feature_kinds": fitted.kinds,
-        "feature_means": _means(fitted, statistics, layout) if listed else None,
-        "level_shares": encoding.level_shares(statistics.feature_means)
-        if encoding and statistics.feature_sums.size
-        else {},
+        "feature_means": _restore_means(fitted, statistics, layout) if lists_means else None,
+        "level_shares": level_shares,
         "batch_shares": statistics.shares if isinstance(statistics, BatchStatistics) else {},
-        "embedding": embed
-        and {"column": embed.column, "model": embed.model.name, "revision": embed.model.revision},
-        "end_members": members if k * layout.n_features <= _MOST_MEMBERS else None,
+        "embedding": embedding,
+        "end_members": end_members if k * layout.n_features <= _MAX_END_MEMBER_VALUES else None,
         "typical_rows": [rows[rows >= 0] for rows in statistics.typical_rows],
         "membership_histogram": statistics.histogram,
         "indices": indices,
         "choices": [asdict(choice) for choice in notes.choices],
-        "notes": (*layout.notes, *lengths),
+        "notes": (*layout.notes, *end_member_notes),
         "warnings": [
             *layout.warnings,
             *notes.warnings,
             *(correct.doubts(layout.batches.levels) if correct and layout.batches else ()),
-            *_doubts(command, layout, statistics),
-            *(_not_learned(updated) if updated else ()),
+            *_warn_of_rows(command, layout, statistics),
+            *(_warn_of_update(updated) if updated else ()),
             *more_warnings,
         ],
         "convergence": notes.history,
         "sweep": sweep or None,
-        "learned": {name: array for name, array in learned.items() if array.size <= _MOST_LISTED},
+        "learned": {name: array for name, array in learned.items() if array.size <= _MAX_LISTED},
         "movement": updated and asdict(updated.movement),
         "new_clusters": updated and updated.new_clusters,
         "drift": None,
@@ -112,56 +119,62 @@ def findings(
     return as_json(report)
 
 
-def without_fitted_values(report: dict[str, Any]) -> dict[str, Any]:
-    """For a prediction. An end member may be a fitted row, and a level that no new row has is the fit's."""
-    shares = report["level_shares"].items()
-    seen = {name: {level: own for level, own in levels.items() if any(own)} for name, levels in shares}
-    return report | {"end_members": None, "level_shares": seen}
+def remove_fitted_values(report: dict[str, Any]) -> dict[str, Any]:
+    """Keep the fit's data out of a prediction's report: end members, and levels that no new row has."""
+    level_shares = {
+        column: {level: shares for level, shares in levels.items() if any(shares)}
+        for column, levels in report["level_shares"].items()
+    }
+    return report | {"end_members": None, "level_shares": level_shares}
 
 
-def _passes(command: str, fitted: Fitted) -> int | None:
-    """How often a fit read the whole input."""
+def _count_passes(command: str, fitted: Fitted) -> int | None:
+    """Return how often a fit read the whole input."""
     if command != "cluster":
         return None
     iterations = sum(int(choice.value) for choice in fitted.notes.choices if choice.name == "passes")
     return strategy_of(fitted.plan).passes(fitted.plan) + fitted.added_passes + iterations
 
 
-def _means(fitted: Fitted, statistics: Statistics, layout: Layout) -> Array:
+def _restore_means(fitted: Fitted, statistics: Statistics, layout: Layout) -> Array:
     means = fitted.feature_means(statistics.feature_means)
     if layout.lacking is not None:
         means[:, layout.lacking] = np.nan
     return means
 
 
-def _doubts(command: str, layout: Layout, statistics: Statistics) -> list[str]:
-    doubts = []
-    if (missing := statistics.skipped - layout.rows_masked) > 0:
+def _warn_of_rows(command: str, layout: Layout, statistics: Statistics) -> list[str]:
+    warnings = []
+    missing = statistics.skipped - layout.rows_masked
+    if missing > 0:
         cause = "an empty text" if layout.texts else "a missing value (NaN, infinite, null or nodata)"
-        doubts.append(f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for {cause}.")
-    if command == "cluster" and len(empty := np.flatnonzero(statistics.sizes == 0)):
-        doubts.append(f"No row is labelled with cluster {listing(map(str, empty))}. Try fewer clusters.")
-    return doubts
+        warnings.append(f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for {cause}.")
+    empty = np.flatnonzero(statistics.sizes == 0)
+    if command == "cluster" and len(empty):
+        warnings.append(f"No row is labelled with cluster {listing(map(str, empty))}. Try fewer clusters.")
+    return warnings
 
 
-def _not_learned(updated: Updated) -> list[str]:
-    doubts, left_out = [], updated.left_out
-    if n := len(left_out):
-        doubts.append(
-            f"{n} new group{'s' * (n > 1)}, with {sum(left_out):.1%} of the rows, got no cluster. Those rows "
+def _warn_of_update(updated: Updated) -> list[str]:
+    warnings = []
+    left_out = updated.left_out
+    if len(left_out):
+        groups = "1 new group" if len(left_out) == 1 else f"{len(left_out)} new groups"
+        warnings.append(
+            f"{groups}, with {sum(left_out):.1%} of the rows, got no cluster. Those rows "
             "carry the nearest cluster's label, and were not folded into the model. Add --grow, or if that "
             "was given, cluster the data again."
         )
     if updated.held_back:
-        doubts.append(
+        warnings.append(
             "The clusters were left as they were, because following the new rows would have passed their "
             "numbers to other rows. Cluster the data again if they no longer fit."
         )
-    return doubts
+    return warnings
 
 
 def as_json(value: Any) -> Any:
-    """Plain lists and numbers, with null for NaN and infinity."""
+    """Convert a value to plain lists and numbers, with null for NaN and infinity."""
     match value:
         case np.ndarray() | np.generic():
             return as_json(value.tolist())
@@ -174,14 +187,13 @@ def as_json(value: Any) -> Any:
     return value
 
 
-END_MEMBERS = "end_members"  # among what a core has learned: (n_clusters, n_coordinates), as prepared points
-
-
-def end_members(fitted: Fitted, statistics: Statistics) -> tuple[Array | None, tuple[str, ...]]:
-    """One for each cluster, NaN where an edit has changed it, and a note on their lengths."""
-    if (points := fitted.notes.learned.get(END_MEMBERS)) is None:
+def _restore_end_members(fitted: Fitted, statistics: Statistics) -> tuple[Array | None, tuple[str, ...]]:
+    """Return each cluster's end member in the input's units, or NaN after an edit, and a note on lengths."""
+    points = fitted.notes.learned.get(_END_MEMBERS)
+    if points is None:
         return None, ()
-    points, preparation = fitted.by_cluster(points), fitted.preparation
+    points = fitted.by_cluster(points)
+    preparation = fitted.preparation
     if not preparation.step(UnitLength):
         return preparation.undone(points), ()
     points = unit_rows(points)

@@ -23,15 +23,17 @@ from bigfkc.storage.row_codes import RowCodes, tiling_of
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
-_PROBED_ROWS, _AGREEING = 512, 0.8
+_PROBED_ROWS = 512
+_MIN_AGREEMENT = 0.8  # the share of the probed rows that the earlier model must label as it did
 
 
-def narrowed(data: Any, source: Source, options: LabelOptions) -> Source:
-    """The same source, with the other rows left out as a mask leaves them out."""
+def narrow_source(data: Any, source: Source, options: LabelOptions) -> Source:
+    """Return the same source, with the other rows left out as a mask leaves them out."""
     if not options.where and not options.within:
         return source
     tests: list[Callable[[Box], Array]] = [source.inside]
-    asked, library_bytes = [f"--where {text!r}" for text in options.where or ()], 0
+    conditions = [f"--where {text!r}" for text in options.where or ()]
+    library_bytes = 0
     if options.where:
         from bigfkc.storage.columns import open_column
         from bigfkc.storage.conditions import Condition
@@ -43,34 +45,41 @@ def narrowed(data: Any, source: Source, options: LabelOptions) -> Source:
     if options.within:
         path, _, clusters = options.within.rpartition(":")
         earlier = open_result(path)
-        source = _checked_against(earlier, data, source)
-        tests.append(_in_clusters(earlier, [int(cluster) for cluster in clusters.split(",")]))
-        asked.append(f"--within {earlier.path}:{clusters}")
-    inside = RowCodes.of(tiling_of(source.layout), lambda box: np.all([t(box) for t in tests], axis=0), bool)
+        source = _check_same_rows(earlier, data, source)
+        tests.append(_test_clusters(earlier, [int(cluster) for cluster in clusters.split(",")]))
+        conditions.append(f"--within {earlier.path}:{clusters}")
+
+    def passes_all(box: Box) -> Array:
+        return np.all([test(box) for test in tests], axis=0)
+
+    inside = RowCodes.of(tiling_of(source.layout), passes_all, bool)
     if not inside.tiles:
         raise InputError(
-            f"No row of {source.layout.name} meets {' and '.join(asked)}. Check the values and their letter "
-            "case, or leave a condition out."
+            f"No row of {source.layout.name} meets {' and '.join(conditions)}. Check the values and their "
+            "letter case, or leave a condition out."
         )
-    source = with_mask(source, inside, f"meet {' and '.join(asked)}", library_bytes)
+    source = with_mask(source, inside, f"meet {' and '.join(conditions)}", library_bytes)
     log.info(source.layout.notes[-1])
     return source
 
 
-def results_read(options: LabelOptions) -> tuple[Location, ...]:
+def within_locations(options: LabelOptions) -> tuple[Location, ...]:
+    """Return the result that `--within` reads, if any."""
     return (locate(options.within.rpartition(":")[0]),) if options.within else ()
 
 
-def _in_clusters(earlier: Result, clusters: list[int]) -> Callable[[Box], Array]:
+def _test_clusters(earlier: Result, clusters: list[int]) -> Callable[[Box], Array]:
     for cluster in clusters:
         require_cluster(earlier, cluster, "--within")
     stored = ResultReader.open(earlier.store.location, ["labels"])
     return lambda box: np.isin(stored.read_array("labels", box), clusters)
 
 
-def _checked_against(earlier: Result, data: Any, source: Source) -> Source:
+def _check_same_rows(earlier: Result, data: Any, source: Source) -> Source:
     """Refuse other rows than the earlier result's. A copy will do, with a warning if it cannot be told."""
-    layout, grid, recorded = source.layout, earlier.labels.shape, earlier.header["input"]["fingerprint"]
+    layout = source.layout
+    grid = earlier.labels.shape
+    recorded = earlier.header["input"]["fingerprint"]
     if layout.grid != grid:
         raise InputError(
             f"--within {earlier.path} has rows of the shape {grid}, but {layout.name} has {layout.grid}. "
@@ -78,10 +87,11 @@ def _checked_against(earlier: Result, data: Any, source: Source) -> Source:
         )
     if layout.locations and unchanged(recorded.get("objects"), layout.fingerprint.get("objects")):
         return source
-    if (agreeing := _share_labelled_alike(earlier, data)) is None:
+    agreement = _measure_agreement(earlier, data)
+    if agreement is None:
         doubt = f"{earlier.path} may be of another input. --within takes its rows to be these, in this order."
         return source.described(warnings=(*layout.warnings, doubt))
-    if agreeing < _AGREEING:
+    if agreement < _MIN_AGREEMENT:
         raise InputError(
             f"--within {earlier.path} was made from other rows than those of {layout.name}, or from another "
             "order of them. Label this input with `bigfkc predict`, and give that result."
@@ -89,15 +99,20 @@ def _checked_against(earlier: Result, data: Any, source: Source) -> Source:
     return source
 
 
-def _share_labelled_alike(earlier: Result, data: Any) -> float | None:
-    """Of the input's first rows, by the earlier model. None if it cannot read them, or labelled none."""
+def _measure_agreement(earlier: Result, data: Any) -> float | None:
+    """Return the share of the input's first rows to which the earlier model gives their stored labels.
+
+    Returns None if the model cannot read them, or labelled none of them.
+    """
     with suppress(InputError):
-        fitted, source = earlier.model, clustered_input(earlier, data, "--within")[1]
+        fitted = earlier.model
+        source = clustered_input(earlier, data, "--within")[1]
         layout = source.layout
         blocks = Blocks.following(layout.grid, layout.chunks, min(_PROBED_ROWS, tiling_of(layout).rows))
         rows = BlockRange(range(1), blocks, (source,), refuse_missing=False).read(0)
         stored = earlier.labels[blocks[0].slices].ravel()[blocks[0].positions(rows.numbers, layout.grid)]
-        if layout.n_features == fitted.n_features and (labelled := stored >= 0).any():
-            found = labels_of(fitted.model, fitted.preparation(rows[labelled].values))
-            return float(np.mean(found == stored[labelled]))
+        labelled = stored >= 0
+        if layout.n_features == fitted.n_features and labelled.any():
+            labels = labels_of(fitted.model, fitted.preparation(rows[labelled].values))
+            return float(np.mean(labels == stored[labelled]))
     return None

@@ -1,7 +1,4 @@
-"""Labelling new rows with a stored model.
-
-MERGED jobs.stored_model: What the jobs that start from a stored model share.
-"""
+"""Labelling new rows with a stored model, and what `update` shares with that."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,10 +11,10 @@ from bigfkc.engine.inputs import matching_source
 from bigfkc.engine.run import Run
 from bigfkc.errors import explained_faults
 from bigfkc.jobs.changes import Baseline, fail_if_drifted, require_scores
-from bigfkc.jobs.narrowing import narrowed, results_read
+from bigfkc.jobs.narrowing import narrow_source, within_locations
 from bigfkc.jobs.origin import ReferredFit
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.jobs.run import Job, as_first_run, recorded_options, run_job
+from bigfkc.jobs.run import Job, recall_first_run, record_options, run_job
 from bigfkc.options import LabelOptions, Path, PredictOptions, takes
 from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
@@ -25,6 +22,8 @@ from bigfkc.storage.source import Conventions, Source
 
 if TYPE_CHECKING:
     from distributed import Client
+
+_CORE_OPTIONS = ("algorithm", "kernel", "metric", "m", "gamma", "landmarks", "params")
 
 
 @takes(PredictOptions)
@@ -59,46 +58,69 @@ def predict(
 
     Parameters
     ----------
-    result
+    result : Result or path-like
         The result whose model to use, which is left as it is.
-    input
+    input : path-like, array-like of shape (n_rows, n_features) or frame
         The new rows, in any form that `cluster` takes.
-    output
+    output : str or path-like
         Where to write the new result.
-    progress
-        A `Progress` that is told of each phase.
+    progress : Progress, optional
+        Is told of each phase.
+
+    Returns
+    -------
+    Result
+        The new rows' labels and memberships. Its report says under "drift" whether they have changed.
+
+    Raises
+    ------
+    InputError
+        If the input or an option must be changed.
+    TemporaryError
+        If the run was stopped or lost a resource. The same call resumes it.
+    DriftError
+        With `fail_on_drift`, if the rows have drifted. The result is written first.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> prediction = bigfkc.predict(result, X[:100], "prediction.zarr")
+    >>> bool((prediction.labels[:] == result.labels[:100]).all())
+    True
     """
-    given, earlier = PredictOptions.among(locals()), open_result(result)
-    options = PredictOptions.parse(inherited(earlier, "top") | given)
-    planned = partial(Run.predicting, fitted=earlier.model)
-    return run_from(earlier, "predict", input, output, options, planned, progress)
+    given = PredictOptions.among(locals())
+    earlier = open_result(result)
+    options = PredictOptions.parse(inherit_options(earlier, "top") | given)
+    plan_run = partial(Run.predicting, fitted=earlier.model)
+    return run_with_model(earlier, "predict", input, output, options, plan_run, progress)
 
 
-_CORE_OPTIONS = ("algorithm", "kernel", "metric", "m", "gamma", "landmarks", "params")
-
-
-def run_from(
+def run_with_model(
     earlier: Result,
     command: str,
     data: Any,
     output: Path,
     options: PredictOptions,
-    planned: Callable[[Source, LabelOptions], Run],
+    plan_run: Callable[[Source, LabelOptions], Run],
     progress: Progress | None,
 ) -> Result:
+    """Run a job that starts from the model of an earlier result, and judge the new rows' drift."""
     if options.fail_on_drift:
         require_scores(earlier, "--fail-on-drift")
     with explained_faults():
-        options, conventions = as_first_run(options, locate(output))
+        location = locate(output)
+        options, conventions = recall_first_run(options, location)
         # Whether chunks are absent on purpose is for the options to say.
         conventions = conventions or replace(Conventions.of(earlier.header), absent_chunks="missing")
-        source, matched = _matching_source(data, options, earlier, conventions)
-        recorded = {"model": earlier.header["model"]} | core_options(earlier) | recorded_options(matched)
-        run = planned(narrowed(data, source, matched), matched)
-        reads = (earlier.store.location, *results_read(options))
-        fit = ReferredFit.behind(earlier.store, earlier.header)
-        reads += (locate(fit.path),)
-        job = Job(command, run, locate(output), recorded, progress, reads, Baseline(earlier))
+        source, matched = _open_as_fitted(data, options, earlier, conventions)
+        recorded = {"model": earlier.header["model"]} | core_options(earlier) | record_options(matched)
+        run = plan_run(narrow_source(data, source, matched), matched)
+        fit = ReferredFit.from_header(earlier.store, earlier.header)
+        also_reads = (earlier.store.location, *within_locations(options), locate(fit.path))
+        job = Job(command, run, location, recorded, progress, also_reads, Baseline(earlier))
         result = run_job(replace(job, refers_to=fit) if command == "predict" else job)
     if options.fail_on_drift:
         fail_if_drifted(result)
@@ -106,24 +128,29 @@ def run_from(
 
 
 def core_options(earlier: Result) -> dict[str, Any]:
+    """Return the stored options from which the result's core is built."""
     return {name: earlier.options[name] for name in _CORE_OPTIONS if name in earlier.options}
 
 
-def inherited(earlier: Result, *names: str) -> dict[str, Any]:
-    """Those of these options that the store could record, and those that say what is missing."""
+def inherit_options(earlier: Result, *names: str) -> dict[str, Any]:
+    """Return these options of a result, and those that say what is missing."""
     stored = {name: earlier.options.get(name) for name in (*names, "nodata", "absent_chunks")}
-    kept = {name: value for name, value in stored.items() if not isinstance(value, dict)}
-    return kept | ({"missing": "impute"} if earlier.options["missing"] == "impute" else {})
+    # A dict stands for a value in memory, which the result could not record.
+    inherited = {name: value for name, value in stored.items() if not isinstance(value, dict)}
+    if earlier.options["missing"] == "impute":
+        inherited["missing"] = "impute"
+    return inherited
 
 
-def _matching_source(
+def _open_as_fitted(
     data: Any, options: LabelOptions, earlier: Result, conventions: Conventions
 ) -> tuple[Source, LabelOptions]:
-    """The new input, read as the first one was unless the options say otherwise."""
-    model, stored = earlier.model, earlier.options
-    columns = tuple(stored["columns"] or model.feature_names or ()) or None
-    if options.columns and set(options.columns) not in (set(columns or ()), set(model.feature_names or ())):
-        columns = options.columns  # renamed, so they go by position
-    as_before = {name: getattr(options, name) or stored[name] for name in ("array", "feature_dim")}
-    alike = options.model_copy(update={**as_before, "columns": columns})
-    return matching_source(data, alike, options, model, conventions)
+    """Open the new input as the fitted one was opened, unless the options say otherwise."""
+    model = earlier.model
+    feature_names = model.feature_names or ()
+    columns = tuple(earlier.options["columns"] or feature_names) or None
+    if options.columns and set(options.columns) not in (set(columns or ()), set(feature_names)):
+        columns = options.columns  # they were renamed, so they are matched by position
+    axes = {name: getattr(options, name) or earlier.options[name] for name in ("array", "feature_dim")}
+    as_fitted = options.model_copy(update={**axes, "columns": columns})
+    return matching_source(data, as_fitted, options, model, conventions)

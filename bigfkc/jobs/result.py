@@ -1,7 +1,4 @@
-"""Reading a result.
-
-MERGED jobs.conversions: A result in the user's own tools: AnnData, pandas, xarray and notebooks.
-"""
+"""Reading a result, and handing it to AnnData, pandas, xarray and notebooks."""
 
 import os
 from collections.abc import Iterator
@@ -13,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-import bigfkc.algorithms.catalogue  # noqa: F401
+import bigfkc.algorithms.catalogue  # noqa: F401  (it registers the stored types of every core)
 from bigfkc.engine.fitted import Fitted
 from bigfkc.errors import InputError, explained_faults, optional, unknown_name
-from bigfkc.jobs.findings import with_todays_keys
-from bigfkc.jobs.origin import OUTLINE, Finished, ReferredFit, clustered_input, origin_of
+from bigfkc.jobs.findings import add_missing_keys
+from bigfkc.jobs.origin import OUTLINE, ReferredFit, clustered_input, origin_of
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import ClusterTree
 from bigfkc.runtime.executor import log
@@ -30,6 +27,8 @@ from bigfkc.storage.source import ROW_NAMES
 from bigfkc.values import Array
 
 _REPAIR = "Run the command that made it again, which mends it."
+_CLUSTERS_LISTED = 10
+_BAR_STYLE = "height:.8em;background:#5b8fc7"
 _LACKING = {
     "leaves": "cluster tree, which only the graph kernel's present models have. Fit again, with that kernel.",
     "outlier_scores": "outlier scores, since its model is from a version without them. Fit again.",
@@ -41,7 +40,7 @@ class Cut:
     """A level of the tree. Like a Zarr array, it reads the part that is indexed, and NumPy converts it."""
 
     leaves: Any
-    label_of: Array  # each leaf, and last the leaf -1
+    label_of: Array  # each leaf's label, and last a -1 for the leaf -1
 
     dtype = np.dtype(np.int32)
     shape = property(lambda self: self.leaves.shape)
@@ -65,7 +64,22 @@ class Cut:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """A complete result. The per-row members are Zarr arrays, so nothing is read until they are indexed."""
+    """A complete result, as `cluster` and `open_result` return it.
+
+    The per-row members are Zarr arrays, so nothing is read until they are indexed. Their first axes are those
+    of the input's rows: (n_rows,) for a table, and (height, width) for an image.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> result.labels.shape, result.memberships[:5].shape
+    ((600,), (5, 3))
+    >>> len(set(result.cut(2)))
+    2
+    """
 
     store: ResultStore
     header: dict[str, Any]
@@ -84,7 +98,7 @@ class Result:
     @property
     def report(self) -> dict[str, Any]:
         """What `--json` prints."""
-        stored = with_todays_keys(self.header["report"])
+        stored = add_missing_keys(self.header["report"])
         return stored | {"output": self.path, "options": self.options} | self._this_run
 
     @property
@@ -98,14 +112,31 @@ class Result:
         return row_array_names(self.header)
 
     def array(self, name: str) -> Any:
-        """A per-row array by name, such as kpcm's "typicalities"."""
+        """Open a per-row array by name.
+
+        Parameters
+        ----------
+        name : str
+            One of `arrays`, such as kpcm's "typicalities".
+
+        Returns
+        -------
+        zarr.Array
+            With an entry for each row.
+
+        Raises
+        ------
+        InputError
+            If the result has no such array.
+        """
         if name not in self.arrays:
             if name in _LACKING:
                 raise InputError(f"{self.path} has no {_LACKING[name]}")
             raise unknown_name(f"array of {self.path}:", name, self.arrays)
         with explained_faults():
-            if (array := self.store.array(name)) is None:
-                raise InputError(f"{self.path} has lost its {name}. {_REPAIR}")
+            array = self.store.array(name)
+        if array is None:
+            raise InputError(f"{self.path} has lost its {name}. {_REPAIR}")
         return array
 
     @cached_property
@@ -115,7 +146,7 @@ class Result:
 
     @cached_property
     def memberships(self) -> Any:
-        """Each row's share in each cluster. None with `top=0`."""
+        """Each row's share in each cluster, or in its `top` clusters. None with `top=0`."""
         return self.array("memberships") if "memberships" in self.arrays else None
 
     @cached_property
@@ -134,7 +165,23 @@ class Result:
         return self.array("leaves")
 
     def cut(self, k: int) -> "Cut":
-        """Labels for any k up to the number of leaves, read as `labels` is. Cuts nest."""
+        """Return the labels at another level of the cluster tree. Cuts nest.
+
+        Parameters
+        ----------
+        k : int
+            The number of clusters, up to the number of leaves.
+
+        Returns
+        -------
+        array-like of shape (n_rows,)
+            Like `labels`, it reads only what is indexed.
+
+        Raises
+        ------
+        InputError
+            If the result has no tree, or k is out of range.
+        """
         leaves, tree = self.leaves, self.tree
         if tree is None:
             raise InputError(f"{self.path} has no {_LACKING['leaves']}")
@@ -149,50 +196,68 @@ class Result:
         A prediction holds none, and opens that of its fit.
         """
         if "fit" in self.header:
-            return ReferredFit.behind(self.store, self.header).model(self.path)
-        return self._loaded("model")
+            return ReferredFit.from_header(self.store, self.header).load_model(self.path)
+        return self._load("model")
 
     @cached_property
     def tree(self) -> ClusterTree | None:
         """The model's nested clusters, if it has any."""
-        return self._loaded(OUTLINE)["tree"] if "fit" in self.header else self.model.model.tree
+        return self._load(OUTLINE)["tree"] if "fit" in self.header else self.model.model.tree
 
     @cached_property
     def statistics(self) -> Statistics:
         """The sums behind the report, such as `feature_means`."""
-        return self._loaded("statistics")
+        return self._load("statistics")
 
     def annotate(self, data: Any, key: str = "bigfkc") -> None:
         """Write the labels, outlier scores and memberships into an AnnData, matching cells by `obs_names`.
 
         Parameters
         ----------
-        data
+        data : anndata.AnnData
             The clustered cells, or some of them, in any order.
-        key
+        key : str, default "bigfkc"
             They go to `obs[key]`, `obs[key + "_outlier_score"]` and `obsm[key + "_memberships"]`.
+
+        Raises
+        ------
+        InputError
+            If the cells cannot be matched with the result's rows.
         """
         _annotate(self, data, key)
 
     def to_dataframe(self) -> Any:
-        """Every per-row array, in memory, as a pandas frame with an export's columns, indexed by `row`."""
+        """Read every per-row array into memory.
+
+        Returns
+        -------
+        pandas.DataFrame
+            With an export's columns, indexed by `row`.
+        """
         return _to_dataframe(self)
 
     def to_xarray(self) -> Any:
-        """The per-row arrays as a lazy xarray Dataset, with a grid's coordinates and CRS."""
+        """Open the per-row arrays lazily in xarray.
+
+        Returns
+        -------
+        xarray.Dataset
+            With a grid's coordinates and CRS.
+        """
         return _to_xarray(self)
 
     def _repr_html_(self) -> str:
         return _summary_html(self)
 
-    def _loaded(self, name: str) -> Any:
-        if (value := self.store.load(name)) is None:
+    def _load(self, name: str) -> Any:
+        value = self.store.load(name)
+        if value is None:
             raise InputError(f"The {name} group of {self.path} is damaged. {_REPAIR}")
         return value
 
 
 def model_at_hand(result: Result) -> Fitted | None:
-    """None for a prediction whose fit cannot be opened."""
+    """Return the result's model, or None for a prediction whose fit cannot be opened."""
     try:
         return result.model
     except InputError:
@@ -202,7 +267,8 @@ def model_at_hand(result: Result) -> Fitted | None:
 
 
 def require_cluster(result: Result, cluster: int, option: str) -> None:
-    if not 0 <= cluster < (k := result.report["n_clusters"]):
+    k = result.report["n_clusters"]
+    if not 0 <= cluster < k:
         raise InputError(
             f"{option} names cluster {cluster}, but those of {result.path} run from 0 to {k - 1}. "
             "`bigfkc describe` lists them."
@@ -217,18 +283,38 @@ def require_cluster(result: Result, cluster: int, option: str) -> None:
 def read_header(path: "str | os.PathLike[str] | Location") -> tuple[ResultStore, dict[str, Any]]:
     store = ResultStore(locate(path))
     with explained_faults():
-        if (header := store.header()) is None:
-            raise InputError(f"There is no bigfkc result at {store.location}. Check the path.")
+        header = store.header()
+    if header is None:
+        raise InputError(f"There is no bigfkc result at {store.location}. Check the path.")
     return store, header
 
 
 def open_result(path: "str | os.PathLike[str] | Location | Result") -> Result:
-    """Open a complete result. An unfinished one is an InputError.
+    """Open a complete result.
 
     Parameters
     ----------
-    path
+    path : str or path-like
         The result store: a path or a URL.
+
+    Returns
+    -------
+    Result
+        Its arrays are read when they are indexed.
+
+    Raises
+    ------
+    InputError
+        If there is no result, or it is unfinished.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> bigfkc.open_result("clusters.zarr").report["n_clusters"]
+    3
     """
     if isinstance(path, Result):
         return path
@@ -241,34 +327,32 @@ def open_result(path: "str | os.PathLike[str] | Location | Result") -> Result:
     return Result(store, header)
 
 
-_CLUSTERS_LISTED, _BAR = 10, "height:.8em;background:#5b8fc7"
-
-
-def _annotate(result: Finished, data: Any, key: str) -> None:
+def _annotate(result: Result, data: Any, key: str) -> None:
     if not hasattr(data, "obs_names"):
         raise InputError(f"annotate writes into an AnnData, not a {type(data).__name__}. Use to_dataframe().")
     k = result.report["n_clusters"]
-    rows = _rows_of_cells(result, data)
+    rows = _match_cells(result, data)
     known = rows >= 0
     if not known.all():
         log.warning(
             f"{(~known).sum():,} of {len(rows):,} cells were not clustered, and are left without labels"
         )
 
-    def of_cells(name: str, fill: float) -> Array:
+    def read_for_cells(name: str, fill: float) -> Array:
         array = result.array(name)
         values = np.full((len(rows), *array.shape[1:]), fill, array.dtype)
         values[known] = array.oindex[rows[known]]
         return values
 
-    obs = {key: _categories(result, of_cells("labels", -1))}
+    obs = {key: _to_categorical(result, read_for_cells("labels", -1))}
     if "outlier_scores" in result.arrays:
-        obs[f"{key}_outlier_score"] = of_cells("outlier_scores", np.nan)
-    u = of_cells("memberships", np.nan) if "memberships" in result.arrays else None
+        obs[f"{key}_outlier_score"] = read_for_cells("outlier_scores", np.nan)
+    u = read_for_cells("memberships", np.nan) if "memberships" in result.arrays else None
     if u is not None and "membership_clusters" in result.arrays:
         from scipy.sparse import csr_matrix
 
-        cells, ranks = np.nonzero((clusters := of_cells("membership_clusters", -1)) >= 0)
+        clusters = read_for_cells("membership_clusters", -1)
+        cells, ranks = np.nonzero(clusters >= 0)
         u = csr_matrix((u[cells, ranks], (cells, clusters[cells, ranks])), shape=(len(rows), k))
     # What another result left under this key would pass for this one's.
     data.obs = data.obs.drop(columns=f"{key}_outlier_score", errors="ignore").assign(**obs)
@@ -277,8 +361,8 @@ def _annotate(result: Finished, data: Any, key: str) -> None:
         data.obsm[f"{key}_memberships"] = u
 
 
-def _categories(result: Finished, labels: Array) -> Any:
-    """The clusters by their names, or by their numbers if they have none. Freed numbers are left out."""
+def _to_categorical(result: Result, labels: Array) -> Any:
+    """Return labels as a Categorical of the clusters' names, or numbers. Freed numbers are left out."""
     import pandas
 
     names = shown_names(result.report)
@@ -289,17 +373,13 @@ def _categories(result: Finished, labels: Array) -> Any:
     )
 
 
-def _rows_of_cells(result: Finished, data: Any) -> Array:
-    """Each cell's row in the result, or -1."""
+def _match_cells(result: Result, data: Any) -> Array:
+    """Return each cell's row in the result, or -1."""
     import pandas
 
-    if (names := _cell_names(result)) is None:
-        same = origin_of(result) is None and len(data) == result.report["rows"]
-        if (
-            not same
-            or clustered_input(result, data, "annotate")[1].fingerprint()
-            != result.header["input"]["fingerprint"]
-        ):
+    names = _read_cell_names(result)
+    if names is None:
+        if not _is_clustered_object(result, data):
             raise InputError(
                 f"{result.path} does not know its cells' names, and these are not the very rows that it "
                 "clustered. Cluster the AnnData again, or join to_dataframe() by position."
@@ -313,7 +393,8 @@ def _rows_of_cells(result: Finished, data: Any) -> Array:
             f"Several clustered cells are called {clustered[clustered.duplicated()][0]!r}. Annotate them "
             "in their original order, or call obs_names_make_unique() and cluster them again."
         )
-    if ((rows := clustered.get_indexer(data.obs_names)) < 0).all():
+    rows = clustered.get_indexer(data.obs_names)
+    if (rows < 0).all():
         raise InputError(
             f"None of these cells was clustered in {result.path}, whose first is {clustered[0]!r}. "
             "Give them the obs_names that they had, or label them with predict."
@@ -321,22 +402,32 @@ def _rows_of_cells(result: Finished, data: Any) -> Array:
     return rows
 
 
-def _cell_names(result: Finished) -> Array | None:
-    """The result's own copy, or if it is from before there was one, those of its input."""
-    if (stored := result.store.array(ROW_NAMES)) is not None:
+def _is_clustered_object(result: Result, data: Any) -> bool:
+    """Tell whether the result was made from an object in memory with these very values."""
+    if origin_of(result) is not None or len(data) != result.report["rows"]:
+        return False
+    source = clustered_input(result, data, "annotate")[1]
+    return source.fingerprint() == result.header["input"]["fingerprint"]
+
+
+def _read_cell_names(result: Result) -> Array | None:
+    """Return the result's own copy of the cells' names or, for an older result, those of its input."""
+    stored = result.store.array(ROW_NAMES)
+    if stored is not None:
         return stored[:].astype(object)
     if origin_of(result) is None:
         return None
     from bigfkc.storage.columns import named_columns
 
     data, source = clustered_input(result, None, "annotate")
-    columns, grid = named_columns(data, source.layout.grid, ()), source.layout.grid
+    grid = source.layout.grid
+    columns = named_columns(data, grid, ())
     if ROW_NAMES not in columns.names:
         return None
     return columns.reader([ROW_NAMES])(Box((0,), grid))[ROW_NAMES].to_numpy(zero_copy_only=False)
 
 
-def _to_dataframe(result: Finished) -> Any:
+def _to_dataframe(result: Result) -> Any:
     from bigfkc.storage.export.tables import result_tables
 
     stored = ResultReader.open_layers(result.store.location)
@@ -344,37 +435,42 @@ def _to_dataframe(result: Finished) -> Any:
     frame = table.to_pandas().set_index("row").sort_index()
     if any(result.report["names"]):
         frame.insert(
-            frame.columns.get_loc("label") + 1, "name", _categories(result, frame["label"].to_numpy())
+            frame.columns.get_loc("label") + 1, "name", _to_categorical(result, frame["label"].to_numpy())
         )
-    if (names := result.store.array(ROW_NAMES)) is not None:
+    names = result.store.array(ROW_NAMES)
+    if names is not None:
         frame.insert(0, ROW_NAMES, names[:].astype(object))
     return frame
 
 
-def _to_xarray(result: Finished) -> Any:
+def _to_xarray(result: Result) -> Any:
     ResultReader.open(result.store.location)  # xarray would read a lost chunk as skipped rows
     store = result.store.location.zarr_store(read_only=True)
     return optional("xarray", "raster").open_zarr(store, decode_coords="all").drop_attrs(deep=False)
 
 
-def _summary_html(result: Finished) -> str:
-    report, sizes = result.report, np.array(result.report["cluster_sizes"])
+def _summary_html(result: Result) -> str:
+    report = result.report
+    sizes = np.array(report["cluster_sizes"])
+    names = shown_names(report)
     live = np.setdiff1d(np.arange(len(sizes)), report["freed"])
-    largest, names = live[np.argsort(-sizes[live], kind="stable")[:_CLUSTERS_LISTED]], shown_names(report)
+    largest = live[np.argsort(-sizes[live], kind="stable")[:_CLUSTERS_LISTED]]
     lines = [
         f"<tr><td>{escape(names[cluster])}</td><td>{sizes[cluster]:,}</td>"
-        f"<td>{sizes[cluster] / (sizes.sum() or 1):.1%}"
-        f'</td><td><div style="{_BAR};width:{120 * sizes[cluster] // (sizes.max() or 1)}px"></div></td></tr>'
+        f"<td>{sizes[cluster] / (sizes.sum() or 1):.1%}</td>"
+        f'<td><div style="{_BAR_STYLE};width:{120 * sizes[cluster] // (sizes.max() or 1)}px"></div></td></tr>'
         for cluster in largest
     ]
-    notes = [
-        *([f"The {len(largest)} largest are listed."] if len(largest) < len(live) else []),
-        *([f"Levels: {', '.join(map(str, report['levels']))}."] if report.get("levels") else []),
-        *(f"Warning: {warning}" for warning in report["warnings"]),
-        "bigfkc.describe(result) says what each cluster is.",
-    ]
+    notes = []
+    if len(largest) < len(live):
+        notes.append(f"The {len(largest)} largest are listed.")
+    if report.get("levels"):
+        notes.append(f"Levels: {', '.join(map(str, report['levels']))}.")
+    notes += [f"Warning: {warning}" for warning in report["warnings"]]
+    notes.append("bigfkc.describe(result) says what each cluster is.")
+    clusters = "1 cluster" if len(live) == 1 else f"{len(live):,} clusters"
     return (
-        f"<div><p><b>{len(live):,} cluster{'s' * (len(live) != 1)}</b> of {report['rows']:,} rows "
+        f"<div><p><b>{clusters}</b> of {report['rows']:,} rows "
         f"({report['rows_skipped']:,} skipped), in <code>{escape(result.path)}</code></p>"
         f"<table><tr><th>cluster</th><th>rows</th><th>share</th><th></th></tr>{''.join(lines)}</table>"
         f"<p>{'<br>'.join(map(escape, notes))}</p></div>"

@@ -16,8 +16,8 @@ from bigfkc.runtime.executor import log
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 
-_BYTES_FOR_A_ROW = 200  # that is drawn: as a candidate, in two or three copies, and while they are sorted
-_CENTRAL = 0.1  # a leaf's central row is a draw among those whose outlier score is within this of the least
+_DRAWN_ROW_BYTES = 200  # as a candidate, in two or three copies, and while they are sorted
+_CENTRAL_JITTER = 0.1  # a leaf's central row is a draw among those whose outlier score is this near the least
 
 
 @takes(SampleOptions)
@@ -37,85 +37,118 @@ def sample(
 
     Parameters
     ----------
-    result
-        A Result, or its path.
-    file
+    result : Result or path-like
+        A complete result.
+    file : str or path-like
         Its name ends in .parquet, .csv or .csv.gz.
+    n : int
+        How many rows, shared equally among the clusters as far as their sizes allow.
 
     Returns
     -------
-    The `status`, the `file` and the number of `rows`.
+    dict
+        The `status`, the `file` and the number of `rows`.
+
+    Raises
+    ------
+    InputError
+        If an option must be changed, or `keep` needs an input that has gone or changed.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> bigfkc.sample(result, "to_label.csv", 30)["rows"]
+    30
     """
-    options, finished = SampleOptions.parse(SampleOptions.among(locals())), open_result(result)
+    options = SampleOptions.parse(SampleOptions.among(locals()))
+    result = open_result(result)
     shared = {name: getattr(options, name) for name in ("level", "layers", "keep", "input", "memory")}
-    n_rows = min(options.n, sum(finished.report["cluster_sizes"]))
+    n_rows = min(options.n, sum(result.report["cluster_sizes"]))
     if not n_rows:
-        raise InputError(f"No row of {finished.path} is in a cluster, so there is none to draw.")
-    subset = Subset(n_rows, _BYTES_FOR_A_ROW * n_rows, partial(_drawn, finished, options))
-    written = write_file(finished, file, ExportOptions.parse(shared), subset)
+        raise InputError(f"No row of {result.path} is in a cluster, so there is none to draw.")
+    subset = Subset(n_rows, _DRAWN_ROW_BYTES * n_rows, partial(_draw_rows, result, options))
+    written = write_file(result, file, ExportOptions.parse(shared), subset)
     if n_rows < options.n:
-        log.warning(f"Only {n_rows:,} rows of {finished.path} are in a cluster, and the sample has them all.")
+        log.warning(f"Only {n_rows:,} rows of {result.path} are in a cluster, and the sample has them all.")
     return written
 
 
-def _drawn(result: Result, options: SampleOptions) -> Array:
-    """The rows' numbers, ascending. In a result without a tree, each cluster is one leaf."""
-    leaf = "leaf" if "leaves" in result.arrays else "label"
-    sizes, clusters = _leaves(ResultReader.open_layers(result.store.location, list({"label", leaf})), leaf)
-    if options.level:
-        clusters = result.cut(options.level).label_of[: len(sizes)]
-    quotas = np.zeros(len(sizes), np.int64)
-    members = np.split(np.argsort(clusters, kind="stable"), np.cumsum(np.bincount(clusters))[:-1])
-    shares = equal_shares(np.bincount(clusters, sizes).astype(np.int64), options.n)
-    for own, share in zip(members, shares, strict=True):
-        quotas[own] = _spread(sizes[own], share)
+def _draw_rows(result: Result, options: SampleOptions) -> Array:
+    """Return the sample's row numbers, ascending: a central row of each leaf, and others at random."""
+    leaf_layer = "leaf" if "leaves" in result.arrays else "label"  # without a tree, a cluster is one leaf
+    quotas = _allot_quotas(result, leaf_layer, options)
 
-    # Each leaf has two groups: one for its central row, and one for rows drawn at random.
+    # Each leaf has two groups: one for rows drawn at random, and one for its central row.
     blocks = (
-        (np.r_[leaves, len(quotas) + leaves], np.r_[draws, scores + _CENTRAL * jitter], np.tile(numbers, 2))
-        for numbers, leaves, scores, (jitter, draws) in _rows(result, leaf, options.seed)
+        (np.r_[leaves, len(quotas) + leaves], np.r_[draws, centralities], np.tile(numbers, 2))
+        for numbers, leaves, draws, centralities in _read_candidates(result, leaf_layer, options.seed)
     )
     drawn = BottomK.from_blocks(np.r_[quotas, np.minimum(quotas, 1)], blocks)
     is_random = drawn.groups < len(quotas)
-    first = drawn.rows[~is_random]
-    numbers, leaves, ranks = drawn.rows[is_random], drawn.groups[is_random], drawn.ranks[is_random]
-    # Each leaf's central row takes the place of its last other one, unless it is among those already.
-    again = np.isin(numbers, first)
-    displaced = (ranks == quotas[leaves] - 1) & ~np.isin(leaves, leaves[again])
-    return np.union1d(first, numbers[~displaced])
+    central_rows = drawn.rows[~is_random]
+    random_rows = drawn.rows[is_random]
+    leaves = drawn.groups[is_random]
+
+    # Each leaf's central row takes the place of its last random one, unless it is among those already.
+    leaves_with_central_row = leaves[np.isin(random_rows, central_rows)]
+    is_last = drawn.ranks[is_random] == quotas[leaves] - 1
+    is_displaced = is_last & ~np.isin(leaves, leaves_with_central_row)
+    return np.union1d(central_rows, random_rows[~is_displaced])
 
 
-def _leaves(stored: ResultReader, leaf: str) -> tuple[Array, Array]:
-    """Each leaf's rows and its cluster. Counting them spares loading the model."""
-    sizes, clusters = np.zeros(0, np.int64), np.zeros(0, np.int64)
-    for box in stored.blocks:
-        values = stored.read_layers(box)
+def _allot_quotas(result: Result, leaf_layer: str, options: SampleOptions) -> Array:
+    """Share the sample equally among the clusters, and each cluster's share among its leaves."""
+    sizes, clusters = _count_leaves(result, leaf_layer)
+    if options.level:
+        clusters = result.cut(options.level).label_of[: len(sizes)]
+    quotas = np.zeros(len(sizes), np.int64)
+    leaves_by_cluster = np.split(np.argsort(clusters, kind="stable"), np.cumsum(np.bincount(clusters))[:-1])
+    shares = equal_shares(np.bincount(clusters, sizes).astype(np.int64), options.n)
+    for leaves, share in zip(leaves_by_cluster, shares, strict=True):
+        quotas[leaves] = _spread_over_leaves(sizes[leaves], share)
+    return quotas
+
+
+def _count_leaves(result: Result, leaf_layer: str) -> tuple[Array, Array]:
+    """Return each leaf's number of rows, and its cluster. Counting them spares loading the model."""
+    reader = ResultReader.open_layers(result.store.location, list({"label", leaf_layer}))
+    sizes = np.zeros(0, np.int64)
+    clusters = np.zeros(0, np.int64)
+    for box in reader.blocks:
+        values = reader.read_layers(box)
         labelled = values["label"] >= 0
-        counts = np.bincount(leaves := values[leaf][labelled], minlength=len(sizes))
-        sizes, clusters = (np.pad(array, (0, len(counts) - len(array))) for array in (sizes, clusters))
-        sizes += counts
+        leaves = values[leaf_layer][labelled]
+        counts = np.bincount(leaves, minlength=len(sizes))
+        sizes = np.pad(sizes, (0, len(counts) - len(sizes))) + counts
+        clusters = np.pad(clusters, (0, len(counts) - len(clusters)))
         clusters[leaves] = values["label"][labelled]
     return sizes, clusters
 
 
-def _spread(sizes: Array, share: int) -> Array:
-    """One row from each of a cluster's largest leaves, and any more in proportion to the rows left."""
+def _spread_over_leaves(sizes: Array, share: int) -> Array:
+    """Take one row from each of a cluster's largest leaves, and any more in proportion to the rows left."""
     quotas = np.zeros(len(sizes), np.int64)
-    quotas[np.argsort(-sizes, kind="stable")[: min(share, np.count_nonzero(sizes))]] = 1
+    largest_first = np.argsort(-sizes, kind="stable")
+    quotas[largest_first[: min(share, np.count_nonzero(sizes))]] = 1
     if more := int(share - quotas.sum()):
         left = np.cumsum(sizes - quotas).tolist()  # as Python's integers, whose products cannot overflow
         quotas += np.diff([rows * more // left[-1] for rows in left], prepend=0)
     return quotas
 
 
-def _rows(result: Result, leaf: str, seed: int) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """Of each block's labelled rows: their numbers, leaves and outlier scores, and two uniform draws."""
-    stored = ResultReader.open_layers(
-        result.store.location, [leaf, *["outlier_score"] * ("outlier_scores" in result.arrays)]
-    )
-    for index, box in enumerate(stored.blocks):
-        values = stored.read_layers(box)
-        labelled = values[leaf] >= 0
-        numbers, scores = box.row_numbers(stored.blocks.grid), values.get("outlier_score", np.zeros(box.size))
-        draws = keyed_rng(seed, "sample", index).random((2, np.count_nonzero(labelled)))
-        yield numbers[labelled], values[leaf][labelled], scores[labelled], draws
+def _read_candidates(
+    result: Result, leaf_layer: str, seed: int
+) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """Yield the numbers and leaves of each block's labelled rows, with a random key and a central one."""
+    layers = [leaf_layer, "outlier_score"] if "outlier_scores" in result.arrays else [leaf_layer]
+    reader = ResultReader.open_layers(result.store.location, layers)
+    for index, box in enumerate(reader.blocks):
+        values = reader.read_layers(box)
+        labelled = values[leaf_layer] >= 0
+        numbers = box.row_numbers(reader.blocks.grid)[labelled]
+        scores = values.get("outlier_score", np.zeros(box.size))[labelled]
+        jitter, draws = keyed_rng(seed, "sample", index).random((2, len(numbers)))
+        yield numbers, values[leaf_layer][labelled], draws, scores + _CENTRAL_JITTER * jitter

@@ -11,7 +11,7 @@ from bigfkc.engine.run import Run
 from bigfkc.engine.update import Folding
 from bigfkc.errors import InputError
 from bigfkc.jobs.changes import require_scores
-from bigfkc.jobs.predict import core_options, inherited, run_from
+from bigfkc.jobs.predict import core_options, inherit_options, run_with_model
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import Options, Path, UpdateOptions, takes
 from bigfkc.protocol import Core
@@ -58,27 +58,52 @@ def update(
 
     Parameters
     ----------
-    result
+    result : Result or path-like
         The result whose model to use, which is left as it is.
-    input
+    input : path-like, array-like of shape (n_rows, n_features) or frame
         The new rows, in any form that `cluster` takes.
-    output
+    output : str or path-like
         Where to write the new result.
-    algorithm
+    algorithm : Core, optional
         Only for a result that was made with a core object, which a store cannot hold.
-    progress
-        A `Progress` that is told of each phase.
+    progress : Progress, optional
+        Is told of each phase.
+
+    Returns
+    -------
+    Result
+        The updated model, with the new rows' labels and memberships.
+
+    Raises
+    ------
+    InputError
+        If the input or an option must be changed.
+    TemporaryError
+        If the run was stopped or lost a resource. The same call resumes it.
+    DriftError
+        With `fail_on_drift`, if the rows have drifted. The result is written first.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X[:300], "clusters.zarr")
+    >>> updated = bigfkc.update(result, X[300:], "updated.zarr")
+    >>> updated.report["n_clusters"], updated.report["rows"]
+    (3, 300)
     """
-    given, earlier = UpdateOptions.among(locals()), open_result(result)
-    options = UpdateOptions.parse(inherited(earlier, "top", "weights") | given)
+    given = UpdateOptions.among(locals())
+    earlier = open_result(result)
+    options = UpdateOptions.parse(inherit_options(earlier, "top", "weights") | given)
     if options.grow:
         require_scores(earlier, "--grow")
-    how = Folding(options.decay, options.grow)
-    planned = partial(Run.updating, old=earlier.model, core=algorithm or _core_of(earlier), how=how)
-    return run_from(earlier, "update", input, output, options, planned, progress)
+    folding = Folding(options.decay, options.grow)
+    plan_run = partial(Run.updating, old=earlier.model, core=algorithm or _rebuild_core(earlier), how=folding)
+    return run_with_model(earlier, "update", input, output, options, plan_run, progress)
 
 
-def _core_of(earlier: Result) -> Core:
+def _rebuild_core(earlier: Result) -> Core:
     stored = core_options(earlier)
     if isinstance(stored["algorithm"], dict):
         raise InputError(

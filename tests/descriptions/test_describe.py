@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose
 
 import bigfkc
 from bigfkc import InputError
-from bigfkc.cli.main import _table, commands
+from bigfkc.cli.main import commands
+from bigfkc.cli.summary import format_description
 from bigfkc.descriptions import columns, survey
 from bigfkc.descriptions.naming import largest_names
 from tests.descriptions.results import paired, with_report
@@ -276,7 +277,7 @@ def test_certainty_stability_and_given_names_belong_to_their_level(tmp_path, top
     assert_allclose(joined, [u[leaves < 4, :2].sum(axis=1).mean(), certainties[2]], atol=1e-4)
     assert stabilities == [None, None] and "mine" not in names
     assert said(4, "certainty") == [[*certainties[:2], None, None]]
-    text = _table(bigfkc.describe(result))
+    text = format_description(bigfkc.describe(result))
     assert text.startswith("The clusters are weak") and "stability" in text and " 0.40 " in text
 
 

@@ -54,7 +54,7 @@ def test_a_range_bounds_the_choice_and_auto_is_no_k(tmp_path, final_fits):
 
 
 def test_the_cap_changes_neither_the_sample_nor_the_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("bigfkc.jobs.dry_run.estimated", lambda run: None)
+    monkeypatch.setattr("bigfkc.jobs.dry_run._estimate_time", lambda run: None)
     x = np.broadcast_to(np.float32(0), (600_000, 2))
     told, untold = (bigfkc.cluster(x, tmp_path / "out", k, dry_run=True) for k in (3, None))
     assert (untold["sample_size"], untold["blocks"]) == (told["sample_size"], told["blocks"])

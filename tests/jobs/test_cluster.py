@@ -210,7 +210,7 @@ def test_a_models_trust_reaches_the_report_and_follows_a_renumbering(tmp_path, s
     monkeypatch.setattr(KernelModel, "trust", Trust(np.array([0.9, np.nan, 0.5, 1]), "weak"))
     result = bigfkc.cluster(source, tmp_path / "out", 4, kernel="linear")
     assert (result.report["stability"], result.report["structure"]) == ([0.9, None, 0.5, 1], "weak")
-    assert "2 of 3 clusters again; least stable: 2 (0.50)" in summary.run(result.report)
+    assert "2 of 3 clusters again; least stable: 2 (0.50)" in summary.format_run(result.report)
     assert Renumbered(result.model.model, np.array([2, 0, 3, 1])).trust.stability[0] == 0.5
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import bigfkc
 from bigfkc import InputError
 from bigfkc.engine.inputs import source_for
-from bigfkc.jobs.narrowing import narrowed
+from bigfkc.jobs.narrowing import narrow_source
 from bigfkc.options import Options
 from bigfkc.storage.blocks import Box
 from tests.support import blobs
@@ -35,7 +35,7 @@ SMALL = pd.DataFrame(
 
 def inside(data, where, **options):
     options = Options.parse({"where": where, **options})
-    source = narrowed(data, source_for(data, options), options)
+    source = narrow_source(data, source_for(data, options), options)
     return np.flatnonzero(source.inside(Box((0,) * len(source.layout.grid), source.layout.grid))).tolist()
 
 

@@ -161,7 +161,7 @@ def test_a_new_option_and_a_new_field_at_their_defaults_change_nothing(
     monkeypatch.setattr(Options, "among", lambda arguments: among(arguments | {"novelty": None}))
     monkeypatch.setitem(Options.model_fields, "novelty", Field(7))
     monkeypatch.setattr(Options, "__iter__", lambda self: iter([*vars(self).items(), ("novelty", 7)]))
-    assert run.recorded_options(Options.parse({}))["novelty"] == 7
+    assert run.record_options(Options.parse({}))["novelty"] == 7
     old = values.registered("kernel-model")
     monkeypatch.delitem(values._REGISTRY, "kernel-model")
 
