@@ -1,6 +1,6 @@
 """The grid of rows, and its division into blocks.
 
-The rows of a table form a 1-D grid; the pixels of a raster an N-D one. A row's number is its position in
+The rows of a table form a 1-D grid, and the pixels of a raster an N-D one. A row's number is its position in
 C order, whatever the blocks are.
 """
 
@@ -25,13 +25,13 @@ class Box:
 
     @classmethod
     def around(cls, numbers: Array, grid: Shape) -> Self:
-        """The smallest box that holds these rows."""
+        """Return the smallest box that holds the rows with these numbers."""
         axes = np.unravel_index(numbers, grid)
-        return cls(tuple(int(a.min()) for a in axes), tuple(int(a.max()) + 1 for a in axes))
+        return cls(tuple(int(axis.min()) for axis in axes), tuple(int(axis.max()) + 1 for axis in axes))
 
     @property
     def shape(self) -> Shape:
-        return tuple(b - a for a, b in zip(self.start, self.stop, strict=True))
+        return tuple(stop - start for start, stop in zip(self.start, self.stop, strict=True))
 
     @property
     def size(self) -> int:
@@ -48,12 +48,12 @@ class Box:
         return numbers
 
     def positions(self, numbers: Array, grid: Shape) -> Array:
-        """Where rows that lie in this box come among its rows."""
+        """Return the positions among the box's rows of the rows with these numbers, which must lie in it."""
         axes = zip(np.unravel_index(numbers, grid), self.start, strict=True)
         return np.asarray(np.ravel_multi_index(tuple(axis - start for axis, start in axes), self.shape))
 
     def __str__(self) -> str:
-        spans = ", ".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))
+        spans = ", ".join(f"{start}:{stop}" for start, stop in zip(self.start, self.stop, strict=True))
         return f"rows [{spans}]"
 
 
@@ -65,23 +65,27 @@ class Blocks:
     shape: Shape
 
     @classmethod
-    def following(cls, grid: Shape, chunks: Shape, most_rows: int) -> Self:
-        """Blocks of at most `most_rows` rows: whole chunks where those fit, else equal parts of one."""
+    def following(cls, grid: Shape, chunks: Shape, max_rows: int) -> Self:
+        """Return blocks of at most `max_rows` rows: whole chunks if those fit, else equal parts of one."""
         shape = [min(chunk, length) for chunk, length in zip(chunks, grid, strict=True)]
+        # Split a chunk that is too large, along the first axes where possible.
         for axis in range(len(shape)):
-            room = max(1, most_rows // math.prod(shape[axis + 1 :]))
-            shape[axis] = math.ceil(shape[axis] / math.ceil(shape[axis] / room))
+            max_length = max(1, max_rows // math.prod(shape[axis + 1 :]))
+            n_parts = math.ceil(shape[axis] / max_length)
+            shape[axis] = math.ceil(shape[axis] / n_parts)
+        # Join chunks that are small, along the last axes where possible.
         for axis in reversed(range(len(shape))):
-            shape[axis] = min(grid[axis], shape[axis] * max(1, most_rows // math.prod(shape)))
+            shape[axis] = min(grid[axis], shape[axis] * max(1, max_rows // math.prod(shape)))
         return cls(grid, tuple(shape))
 
     @property
     def counts(self) -> Shape:
+        """The number of blocks along each axis."""
         return tuple(-(-length // step) for length, step in zip(self.grid, self.shape, strict=True))
 
     @property
     def rows(self) -> int:
-        """Rows in a full block."""
+        """The number of rows in a full block."""
         return math.prod(self.shape)
 
     def __len__(self) -> int:
@@ -95,6 +99,6 @@ class Blocks:
         return (self[index] for index in range(len(self)))
 
     def holding(self, numbers: Array) -> Array:
-        """The index of the block that holds each of these rows."""
+        """Return the index of the block that holds each of these rows."""
         axes = zip(np.unravel_index(numbers, self.grid), self.shape, strict=True)
         return np.asarray(np.ravel_multi_index(tuple(axis // step for axis, step in axes), self.counts))

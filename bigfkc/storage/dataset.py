@@ -22,7 +22,7 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     import zarr
 
-# A plain folder inside the result would make Zarr warn whoever lists its members.
+# Staged rows and weights go in a group. A plain folder would make Zarr warn whoever lists the result.
 _EMPTY_GROUP = b'{"zarr_format": 3, "node_type": "group"}'
 
 
@@ -34,7 +34,7 @@ class _MissingValues:
     absent: tuple[AbsentChunks, ...]  # a row is missing if it lies in an absent chunk of each of these
 
     def apply(self, values: Any, box: Box, dtype: np.dtype[Any]) -> Any:
-        values = values.astype(dtype)  # a copy, since the values may be the caller's own
+        values = values.astype(dtype)  # This copies them, since they may be the caller's array.
         if isinstance(values, np.ndarray):
             cells, marks = values, self.marks
         else:
@@ -42,7 +42,7 @@ class _MissingValues:
         for mark in np.unique(self.marks[~np.isnan(self.marks)]).tolist():
             cells[is_marked(cells, mark) & (marks == mark)] = np.nan
         if self.absent:
-            values[np.all([chunks.hold(box) for chunks in self.absent], axis=0)] = np.nan
+            values[np.all([chunks.flag_rows(box) for chunks in self.absent], axis=0)] = np.nan
         return values
 
     def part(self, box: Box) -> Self:
@@ -66,6 +66,8 @@ class _GeneOrder:
 
 @dataclass(frozen=True, eq=False)
 class Dataset(Source):
+    """A format's source, `rows`, with the optional parts that the `with_...` functions add to it."""
+
     layout: Layout
     rows: Source
     weights: Source | None = None
@@ -73,17 +75,19 @@ class Dataset(Source):
     genes: _GeneOrder | None = None
     mask: RowCodes | None = None  # flags the rows that count
     batches: RowCodes | None = None
-    known: RowCodes | None = None  # a code for each row's known class, or 0
-    label_of_code: Array | None = None
+    known: RowCodes | None = None  # the code of each row's known class, or 0 if it has none
+    label_by_code: Array | None = None
 
     def read(self, box: Box) -> Rows:
         inside = self.inside(box) if self.mask else None
         given = {BATCH: self.batches.read(box)} if self.batches else {}
-        if self.known and self.label_of_code is not None and (codes := self.known.read(box)).any():
-            given["labels"] = self.label_of_code[codes]
-        if inside is not None and not inside.any():
+        if self.known and self.label_by_code is not None:
+            codes = self.known.read(box)
+            if codes.any():
+                given["labels"] = self.label_by_code[codes]
+        if inside is not None and not inside.any():  # A box that is wholly masked need not be read.
             weights = np.zeros(box.size) if self.layout.weighted else None
-            return Rows(self._zeros(box.size), weights, inside, given)
+            return Rows(self._make_zeros(box.size), weights, inside, given)
 
         rows = self.rows.read(box)
         values, weights = rows.values, rows.weights
@@ -115,8 +119,8 @@ class Dataset(Source):
 
     def part(self, box: Box) -> Self:
         names = ("rows", "weights", "missing", "mask", "batches", "known")
-        members = {name: getattr(self, name) for name in names}
-        return replace(self, **{name: member.part(box) for name, member in members.items() if member})
+        parts = {name: getattr(self, name) for name in names}
+        return replace(self, **{name: part.part(box) for name, part in parts.items() if part})
 
     def check_visible(self) -> None:
         for source in self._sources:
@@ -137,11 +141,12 @@ class Dataset(Source):
             return source.staged(where / name, blocks) if source.staging_reason(blocks) else source
 
         where.put("zarr.json", _EMPTY_GROUP)
-        rows, weights = stage_if_slow(self.rows, "rows"), stage_if_slow(self.weights, "weights")
+        rows = stage_if_slow(self.rows, "rows")
+        weights = stage_if_slow(self.weights, "weights")
         return replace(self, rows=rows, weights=weights)
 
     def read_bytes(self, blocks: Blocks) -> int:
-        return sum(source.read_bytes(blocks) for source in self._sources) + self._own_bytes(blocks)
+        return sum(source.read_bytes(blocks) for source in self._sources) + self._extra_read_bytes(blocks)
 
     def staging_bytes(self, blocks: Blocks) -> int:
         slow = [source for source in self._sources if source.staging_reason(blocks)]
@@ -152,14 +157,14 @@ class Dataset(Source):
             source.staged_read_bytes(blocks) if source.staging_reason(blocks) else source.read_bytes(blocks)
             for source in self._sources
         )
-        return sum(reads) + self._own_bytes(blocks)
+        return sum(reads) + self._extra_read_bytes(blocks)
 
     @property
     def _sources(self) -> list[Source]:
         return [self.rows, self.weights] if self.weights else [self.rows]
 
-    def _own_bytes(self, blocks: Blocks) -> int:
-        """The memory that reading one block takes here, beside that of the sources."""
+    def _extra_read_bytes(self, blocks: Blocks) -> int:
+        """Return the memory that `read` takes for one block, on top of what its sources take."""
         weights = 8 * blocks.rows if self.weights else 0
         copy_of_values = 2 * blocks.rows * self.layout.row_bytes
         decoded_codes = 3 * blocks.rows + 2 * MIB
@@ -167,7 +172,7 @@ class Dataset(Source):
         n_codes = sum(part is not None for part in (self.mask, self.batches, self.known))
         return weights + n_copies * copy_of_values + n_codes * decoded_codes
 
-    def _zeros(self, n_rows: int) -> Any:
+    def _make_zeros(self, n_rows: int) -> Any:
         shape = n_rows, self.layout.n_features
         if self.layout.sparse_density is None:
             return np.zeros(shape, self.layout.dtype)
@@ -177,7 +182,7 @@ class Dataset(Source):
 
 
 def extend_source(source: Source, layout: Layout, **parts: Any) -> Dataset:
-    """Return the source as a dataset with these parts. Each replaces any of its kind that it had."""
+    """Return the source as a dataset with these parts. They replace any parts of the same names."""
     if isinstance(source, Dataset):
         return replace(source, layout=layout, **parts)
     return Dataset(layout, source, **parts)
@@ -186,20 +191,22 @@ def extend_source(source: Source, layout: Layout, **parts: Any) -> Dataset:
 def with_weights(source: Source, weights: Source | None) -> Source:
     if weights is None:
         return source
-    ours, theirs = source.layout, weights.layout
-    if theirs.grid != ours.grid or theirs.n_features != 1:
-        shape = theirs.grid if theirs.n_features == 1 else (*theirs.grid, theirs.n_features)
+    layout, weights_layout = source.layout, weights.layout
+    if weights_layout.grid != layout.grid or weights_layout.n_features != 1:
+        shape = weights_layout.grid
+        if weights_layout.n_features != 1:
+            shape = (*shape, weights_layout.n_features)
         raise InputError(
-            f"The weights have the shape {shape}, but the rows of {ours.name} have the shape {ours.grid}. "
-            "Give one weight for each row."
+            f"The weights have the shape {shape}, but the rows of {layout.name} have the shape "
+            f"{layout.grid}. Give one weight for each row."
         )
     layout = replace(
-        ours,
+        layout,
         weighted=True,
-        warnings=tuple(dict.fromkeys(ours.warnings + theirs.warnings)),
-        fingerprint=ours.fingerprint | {"weights": theirs.fingerprint},
-        library_bytes=max(ours.library_bytes, theirs.library_bytes),
-        locations=tuple(dict.fromkeys(ours.locations + theirs.locations)),
+        warnings=tuple(dict.fromkeys(layout.warnings + weights_layout.warnings)),
+        fingerprint=layout.fingerprint | {"weights": weights_layout.fingerprint},
+        library_bytes=max(layout.library_bytes, weights_layout.library_bytes),
+        locations=tuple(dict.fromkeys(layout.locations + weights_layout.locations)),
     )
     return extend_source(source, layout, weights=weights)
 
@@ -234,22 +241,22 @@ def with_mask(source: Source, inside: RowCodes, condition: str, library_bytes: i
 
 
 def with_genes_of_model(source: Source, genes: Sequence[str], clustered: Array) -> Source:
-    """Lay the source's counts out as a model's `genes`, of which it clusters those at `clustered`."""
+    """Arrange the source's counts in the order of a model's `genes`. `clustered` indexes those it uses."""
     layout = source.layout
-    column_of = {key: column for column, key in enumerate(_number_repeats(layout.feature_names or ()))}
-    input_columns = np.array([column_of.get(key, -1) for key in _number_repeats(genes)])
+    column_by_key = {key: column for column, key in enumerate(_number_repeats(layout.feature_names or ()))}
+    input_columns = np.array([column_by_key.get(key, -1) for key in _number_repeats(genes)])
     absent = np.flatnonzero(input_columns < 0)
     present = np.flatnonzero(input_columns >= 0).astype(np.int32)
 
     n_clustered_absent = int(np.isin(clustered, absent).sum())
     examples = listing((genes[column] for column in absent.tolist()), 5)
-    lack = (
+    message = (
         f"{layout.name} lacks {len(absent):,} of the model's {len(genes):,} genes, and "
         f"{n_clustered_absent:,} of the {len(clustered):,} that are clustered ({examples})."
     )
     if 2 * len(absent) > len(genes) or 2 * n_clustered_absent > len(clustered):
-        raise InputError(f"{lack} Name its genes as the fitted ones were, or cluster it by itself.")
-    warnings = (f"{lack} Its rows are placed by the others.",) if len(absent) else ()
+        raise InputError(f"{message} Name its genes as the fitted ones were, or cluster it by itself.")
+    warnings = (f"{message} Its rows are placed by the others.",) if len(absent) else ()
     layout = replace(
         layout,
         n_features=len(genes),
