@@ -1,10 +1,7 @@
 """What a local folder and a prefix in an object store have in common.
 
-MERGED storage.places.fingerprint: Noticing that stored objects have changed, without reading them.
-
-MERGED storage.places.long_listing: Listing a store of very many objects while it is opened, by whatever means the opener has lent.
-
-MERGED storage.retry: Bounded retries of input and output.
+A `Location` is either. The functions here list one, digest the listing so that changes to its objects are
+noticed without reading them, and retry input and output after a transient error.
 """
 
 import errno
@@ -24,30 +21,39 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written, here and in Zarr's local store
-# What file managers, editors and file servers leave in any folder that they touch.
+# Litter is what file managers, editors and file servers leave in any folder that they touch.
 _LITTER = re.compile(
     r"(^|/)(\.DS_Store|\._[^/]*|\.AppleDouble|__MACOSX|Icon\r|\.localized|(eh)?[Tt]humbs\.db|[Dd]esktop\.ini"
     r"|[^/]*:Zone\.Identifier|\.directory|\.ipynb_checkpoints|@eaDir|\.(nfs|fuse_hidden)[0-9a-f]{8,})(/|$)"
 )
-
-
-def is_litter(key: str) -> bool:
-    return _LITTER.search(key) is not None
+# A smaller store is listed locally, which is done before a cluster would have answered.
+_MANY_OBJECTS = 50_000
+_FATAL_ERRNOS = {
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EROFS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.ENOTDIR,
+}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One object in a listing."""
+
     key: str  # relative, with forward slashes
     size: int
     version: str  # a modification time or an e-tag
 
 
-Listing = Callable[[], Iterator[Entry]]  # can be sent to a worker
+Listing = Callable[[], Iterator[Entry]]  # lists some of a location's objects, and can be sent to a worker
 
 
 @dataclass(frozen=True)
 class Location(ABC):
-    """Every method raises OSError for a fault of the medium."""
+    """A file or a folder, on a disk or in a bucket. Each method raises OSError if that medium fails."""
 
     url: str  # absolute, so that a worker finds the same place
 
@@ -58,12 +64,13 @@ class Location(ABC):
         return type(self)(f"{self.url}/{key}") if key else self
 
     def overlaps(self, other: "Location") -> bool:
+        """Return whether either location is, or lies inside, the other."""
         ours, theirs = f"{self.url}/", f"{other.url}/"
         return ours.startswith(theirs) or theirs.startswith(ours)
 
     @abstractmethod
     def get(self, key: str) -> bytes | None:
-        """The object's content, or None if it is absent."""
+        """Return the object's content, or None if it is absent."""
 
     @abstractmethod
     def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
@@ -74,15 +81,15 @@ class Location(ABC):
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]:
-        """Every object at or below here, in no set order. A single file has the key ""."""
+        """Yield every object at or below here, in no set order. A single file has the key ""."""
 
     @abstractmethod
     def listings(self, workers: int) -> list[Listing]:
-        """`entries` in parts, for so many workers to list side by side."""
+        """Split `entries` into parts that this many workers can list in parallel."""
 
     @abstractmethod
     def level(self) -> tuple[list[str], list[str]]:
-        """Names of the folders, and of the objects, directly below here."""
+        """Return the names of the folders, and of the objects, directly below here."""
 
     def children(self) -> list[str]:
         folders, objects = self.level()
@@ -97,10 +104,12 @@ class Location(ABC):
 
     @abstractmethod
     def locked(self) -> AbstractContextManager["Lock"]:
-        """Hold this place for one run. Raises TemporaryError if another run holds it."""
+        """Hold this location for one run. Raise TemporaryError if another run holds it."""
 
 
 class Lock:
+    """One run's hold on a location."""
+
     NAME = ".bigfkc.lock"
 
     def check(self) -> None:
@@ -108,25 +117,42 @@ class Lock:
 
 
 class Digest(str):
-    with_litter: str  # as release 0.1.0 took it
+    """The digest of a listing, which leaves out litter."""
+
+    with_litter: str  # the digest with litter included, which is what release 0.1.0 stored
+
+
+def is_litter(key: str) -> bool:
+    return _LITTER.search(key) is not None
 
 
 def objects_digest(entries: Iterable[Entry]) -> Digest:
-    """A digest of names, sizes and versions. It is a sum, so the order of a listing does not matter."""
-    totals = [0, 0]
+    """Digest the names, sizes and versions. The digest is a sum, so the order of entries does not matter."""
+    total = with_litter = 0
     for entry in entries:
         text = f"{entry.key}\0{entry.size}\0{entry.version}".encode(errors="surrogateescape")
-        totals[is_litter(entry.key)] += int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())
-    return _digest(totals[0], sum(totals))
+        term = int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())
+        with_litter += term
+        if not is_litter(entry.key):
+            total += term
+    return _make_digest(total, with_litter)
 
 
 def joined_digest(parts: Sequence[Digest]) -> Digest:
-    """The digest of a listing, from those of its parts."""
-    return _digest(sum(int(part, 16) for part in parts), sum(int(part.with_litter, 16) for part in parts))
+    """Return the digest of a listing, given the digests of its parts."""
+    return _make_digest(
+        sum(int(part, 16) for part in parts), sum(int(part.with_litter, 16) for part in parts)
+    )
+
+
+def _make_digest(total: int, with_litter: int) -> Digest:
+    digest = Digest(f"{total % 2**128:032x}")
+    digest.with_litter = f"{with_litter % 2**128:032x}"
+    return digest
 
 
 def unchanged(stored: Any, now: Any) -> bool:
-    """Whether a fingerprint that a result keeps is that of the input as it is now."""
+    """Return whether the fingerprint that a result stored matches that of the input as it is now."""
     if isinstance(now, dict) and isinstance(stored, dict):
         return stored.keys() == now.keys() and all(unchanged(stored[key], now[key]) for key in now)
     if isinstance(now, list | tuple) and isinstance(stored, list):
@@ -134,48 +160,42 @@ def unchanged(stored: Any, now: Any) -> bool:
     return stored in (now, getattr(now, "with_litter", now))
 
 
-def _digest(total: int, with_litter: int) -> Digest:
-    digest = Digest(f"{total % 2**128:032x}")
-    digest.with_litter = f"{with_litter % 2**128:032x}"
-    return digest
-
-
 Summary = TypeVar("Summary")
-# Takes a place, what summarises some of its entries, and what fails wherever the place cannot be seen.
+# A lister spreads a long listing over workers. It takes the first three arguments of `summarise_entries`.
 Lister = Callable[[Location, Callable[[Iterator[Entry]], Any], Callable[[], object]], list[Any]]
-
-_MANY_OBJECTS = 50_000  # fewer are listed before a cluster has answered
-_lent: ContextVar[Lister | None] = ContextVar("lister", default=None)
+_current_lister: ContextVar[Lister | None] = ContextVar("lister", default=None)
 
 
 @contextmanager
 def listing_by(lister: Lister | None) -> Iterator[None]:
-    token = _lent.set(lister)
+    """Use this lister for any store of very many objects that is opened inside the block."""
+    token = _current_lister.set(lister)
     try:
         yield
     finally:
-        _lent.reset(token)
+        _current_lister.reset(token)
 
 
 def summaries(
     place: Location, summarise: Callable[[Iterator[Entry]], Summary], probe: Callable[[], object], count: int
 ) -> list[Summary]:
-    """Summaries that together cover the place's objects, of which about `count` are expected."""
-    if count >= _MANY_OBJECTS and (lister := _lent.get()):
+    """Return summaries that together cover the location's objects, of which about `count` are expected.
+
+    `summarise` reduces some of the entries. `probe` raises in any process that cannot see the location.
+    """
+    lister = _current_lister.get()
+    if lister and count >= _MANY_OBJECTS:
         return lister(place, summarise, probe)
     return [summarise(place.entries())]
 
 
-_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR}
+def _is_retryable(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno not in _FATAL_ERRNOS
 
 
-def _may_pass(fault: BaseException) -> bool:
-    return isinstance(fault, OSError) and fault.errno not in _LASTING
-
-
-# Four attempts over about two seconds.
+# This decorator makes up to four attempts, over about two seconds.
 retried = tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass),
+    retry=tenacity.retry_if_exception(_is_retryable),
     stop=tenacity.stop_after_attempt(4) | tenacity.stop_after_delay(60),
     wait=tenacity.wait_exponential(multiplier=0.25),
     before_sleep=tenacity.before_sleep_log(logging.getLogger("bigfkc"), logging.WARNING),

@@ -1,13 +1,7 @@
 """A prefix or an object in an object store, which behaves as a folder or a file does.
 
-MERGED storage.places.bucket_store: A prefix as a Zarr store. Zarr's own would need a client, with its connections, for each prefix.
-
-MERGED storage.places.lease: One run at a time in an object store, by a lease that its holder keeps rewriting.
-
-A lease is taken with a conditional write. Its holder is presumed dead when the object has stayed the same
-for a whole term, as timed by the run that wants it, so no two clocks ever have to agree.
-
-MERGED storage.places.client: One obstore client for each bucket. It takes its endpoint and credentials from the environment.
+`Bucket` is the location. Its requests go through one obstore client for each bucket, which takes its endpoint
+and credentials from the environment. `Lease` is its lock.
 """
 
 import asyncio
@@ -23,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from zarr.abc.store import Store
 from zarr.storage import ObjectStore
@@ -31,23 +25,30 @@ from zarr.storage import ObjectStore
 from bigfkc.errors import InputError, TemporaryError, optional, unknown_name, without_secrets
 from bigfkc.storage.places.base import Entry, Listing, Location, Lock
 
-if TYPE_CHECKING:
-    from zarr.abc.store import Store
-
-__all__ = ["Bucket", "bucket_faults"]
-
-SCHEMES = ("s3", "gs", "az")
-_PAGE = 1000  # keys in one answer
-_PAGES_IN_TURN, _LISTINGS_AT_ONCE = 2, 16
+_SCHEMES = ("s3", "gs", "az")
+_PAGE = 1000  # the number of keys in one page of a listing
+_SERIAL_PAGES = 2  # After this many pages, the rest of a listing is split into ranges of keys.
+_MAX_PARALLEL_LISTINGS = 16
 _HADOOP_MARKER = "_$folder$"
+
+_SETTING_PREFIXES = ("AWS_", "GOOGLE_", "SERVICE_ACCOUNT", "AZURE_")  # of obstore's environment variables
+# If one of these variables is set, the environment alone decides whether requests are signed.
+_CREDENTIAL_VARIABLES = {
+    "s3": r"AWS_(ACCESS_KEY_ID|WEB_IDENTITY|CONTAINER_CREDENTIALS|SKIP_SIGNATURE)",
+    "gs": r"GOOGLE_(SERVICE_ACCOUNT|APPLICATION_CREDENTIALS|SKIP_SIGNATURE)|SERVICE_ACCOUNT",
+}
+_client_lock = threading.Lock()
+
+TERM_SECONDS = 20.0  # A lease that is not renewed for this long may be taken over.
+_RENEWALS_PER_TERM = 10
 
 
 class Bucket(Location):
     @classmethod
     def at(cls, url: str) -> Self:
         scheme, _, rest = url.partition("://")
-        if scheme not in SCHEMES:
-            raise unknown_name("kind of URL", f"{scheme}://", (f"{known}://" for known in SCHEMES))
+        if scheme not in _SCHEMES:
+            raise unknown_name("kind of URL", f"{scheme}://", (f"{known}://" for known in _SCHEMES))
         if re.match(r"[^/]*(@|:.*@)", rest) or re.search(r"\?[\w-]+=", rest):
             raise InputError(
                 f"A {scheme}:// URL must not hold credentials or a query. Set them in the environment, "
@@ -66,7 +67,7 @@ class Bucket(Location):
         """Call a method of obstore's store on this key."""
         client, key = client_and_key(self.url)
         with bucket_faults(self):
-            return client.ask(lambda store: getattr(store, method)(key, *arguments, **keywords))
+            return client.call(lambda store: getattr(store, method)(key, *arguments, **keywords))
 
     def get(self, key: str) -> bytes | None:
         with bucket_faults(self), suppress(FileNotFoundError):
@@ -77,78 +78,76 @@ class Bucket(Location):
         (self / key).ask("put", content)
 
     def entries(self) -> Iterator[Entry]:
-        listing, found = self._between("", None), 0
+        n_listed = 0
         try:
-            for found, entry in enumerate(itertools.islice(listing, _PAGES_IN_TURN * _PAGE), 1):  # noqa: B007
+            for entry in itertools.islice(self._list_range("", None), _SERIAL_PAGES * _PAGE):
+                n_listed += 1
                 yield entry
-        except InputError:  # a policy may allow reading an object, and not listing
-            if found or not (meta := self._own_object()):
+        except InputError:  # A policy may allow reading an object, and yet forbid listing.
+            meta = None if n_listed else self._head()
+            if not meta:
                 raise
-            yield _entry("", meta)
+            yield _make_entry("", meta)
             return
-        if not found and (meta := self._own_object()):
-            yield _entry("", meta)
-        elif found == _PAGES_IN_TURN * _PAGE:
-            rest = self._ranges_after(entry.key)
-            with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
-                for first in range(0, len(rest), _LISTINGS_AT_ONCE):  # so that few entries wait in memory
-                    for part in pool.map(lambda part: list(part()), rest[first : first + _LISTINGS_AT_ONCE]):
-                        yield from part
+        if not n_listed and (meta := self._head()):
+            yield _make_entry("", meta)
+        elif n_listed == _SERIAL_PAGES * _PAGE:
+            yield from _list_in_parallel(self._split_keys_after(entry.key))
 
     def listings(self, workers: int) -> list[Listing]:
-        last = next(itertools.islice(self._between("", None), _PAGES_IN_TURN * _PAGE, None), None)
+        last = next(itertools.islice(self._list_range("", None), _SERIAL_PAGES * _PAGE, None), None)
         if last is None:
             return [self.entries]
-        return [partial(self._between, "", last.key), *self._ranges_after(last.key)]
+        return [partial(self._list_range, "", last.key), *self._split_keys_after(last.key)]
 
     def level(self) -> tuple[list[str], list[str]]:
-        found, skip = self.ask("list_with_delimiter"), len(self.key) + bool(self.key)
-        objects = [meta["path"][skip:] for meta in found["objects"]]
-        folders = [path[skip:] for path in found["common_prefixes"]]
+        listing = self.ask("list_with_delimiter")
+        objects = [meta["path"][self._prefix_length :] for meta in listing["objects"]]
+        folders = [path[self._prefix_length :] for path in listing["common_prefixes"]]
         return folders, [name for name in objects if name and not name.endswith(_HADOOP_MARKER)]
 
     def remove(self) -> None:
         client = client_and_key(self.url)[0]
         with bucket_faults(self):
-            for page in self._pages(""):
+            for page in self._list_pages(""):
                 keys = [meta["path"] for meta in page]
-                client.ask(lambda store: store.delete(keys))  # noqa: B023
-        if self._own_object():
+                client.call(lambda store: store.delete(keys))  # noqa: B023
+        if self._head():
             self.ask("delete")
 
-    def zarr_store(self, *, read_only: bool) -> "Store":
-
-        return BucketStore(self, read_only=read_only)
+    def zarr_store(self, *, read_only: bool) -> Store:
+        return _BucketStore(self, read_only=read_only)
 
     def locked(self) -> AbstractContextManager[Lock]:
-        return lease(self)
+        return _hold_lease(self)
 
-    def _ranges_after(self, key: str) -> list[Listing]:
-        """The later keys, cut by the first two digits of their first number, in which chunks differ."""
+    def _split_keys_after(self, key: str) -> list[Listing]:
+        """Split the later keys by the first two digits of their first number, in which chunks differ."""
         # A colon sorts after the digits and the slash. Some servers skip a folder that an edge names.
         edges = [re.split(r"\d", key)[0] + f"{digits:02}:" for digits in range(100)]
-        if self.url.startswith("az:") or "--x-s3" in self.url:  # neither can start a listing in the middle
-            return [partial(self._between, key, None)]
+        if self.url.startswith("az:") or "--x-s3" in self.url:  # Neither can start a listing in the middle.
+            return [partial(self._list_range, key, None)]
         edges = [key, *(edge for edge in edges if edge > key)]
-        return [partial(self._between, *ends) for ends in zip(edges, [*edges[1:], None], strict=True)]
+        return [partial(self._list_range, *ends) for ends in zip(edges, [*edges[1:], None], strict=True)]
 
-    def _between(self, after: str, last: str | None) -> Iterator[Entry]:
-        """Consoles, Hadoop and mounts mark a folder with an empty object, which is no entry."""
-        skip = len(self.key) + bool(self.key)
-        listed = (_entry(meta["path"][skip:], meta) for page in self._pages(after) for meta in page)
-        for entry, following in itertools.pairwise(itertools.chain(listed, [None])):
+    def _list_range(self, after: str, last: str | None) -> Iterator[Entry]:
+        """Yield the entries whose keys come after `after`, up to and including `last`."""
+        skip = self._prefix_length
+        listed = (_make_entry(meta["path"][skip:], meta) for page in self._list_pages(after) for meta in page)
+        for entry, next_entry in itertools.pairwise(itertools.chain(listed, [None])):
             assert entry is not None
             if last is not None and entry.key > last:
                 return
-            if entry.size or not self._is_marker(entry.key, following.key if following else ""):
+            if entry.size or not self._is_folder_marker(entry.key, next_entry.key if next_entry else ""):
                 yield entry
 
-    def _is_marker(self, key: str, following: str) -> bool:
-        if not key or key.endswith(_HADOOP_MARKER) or following.startswith(f"{key}/"):
+    def _is_folder_marker(self, key: str, next_key: str) -> bool:
+        """Return whether an empty object only marks a folder, as consoles, Hadoop and mounts do."""
+        if not key or key.endswith(_HADOOP_MARKER) or next_key.startswith(f"{key}/"):
             return True
-        return (self / key)._own_object() is None  # obstore lists `name/` as `name`
+        return (self / key)._head() is None  # obstore lists `name/` as `name`.
 
-    def _pages(self, after: str) -> Iterator[list[dict[str, Any]]]:
+    def _list_pages(self, after: str) -> Iterator[list[dict[str, Any]]]:
         client, key = client_and_key(self.url)
 
         def begin(store: Any) -> Iterator[list[dict[str, Any]]]:
@@ -156,69 +155,81 @@ class Bucket(Location):
             return itertools.chain([next(pages, [])], pages)
 
         with bucket_faults(self):
-            yield from client.ask(begin)
+            yield from client.call(begin)
 
-    def _own_object(self) -> dict[str, Any] | None:
+    @property
+    def _prefix_length(self) -> int:
+        """The length of this key and its slash, with which every listed path begins."""
+        return len(self.key) + 1 if self.key else 0
+
+    def _head(self) -> dict[str, Any] | None:
+        """Return the metadata of the object with exactly this key, or None if there is none."""
         with suppress(FileNotFoundError):
             return self.ask("head") if self.key else None
         return None
 
 
-def _entry(key: str, meta: dict[str, Any]) -> Entry:
+def _list_in_parallel(listings: list[Listing]) -> Iterator[Entry]:
+    with ThreadPoolExecutor(_MAX_PARALLEL_LISTINGS) as pool:
+        # Submit them in groups, so that few entries wait in memory.
+        for first in range(0, len(listings), _MAX_PARALLEL_LISTINGS):
+            group = listings[first : first + _MAX_PARALLEL_LISTINGS]
+            for entries in pool.map(lambda listing: list(listing()), group):
+                yield from entries
+
+
+def _make_entry(key: str, meta: dict[str, Any]) -> Entry:
     return Entry(key, meta["size"], meta["e_tag"] or str(meta["last_modified"]))
 
 
-_SETTINGS = ("AWS_", "GOOGLE_", "SERVICE_ACCOUNT", "AZURE_")
-_KEYS = {  # with one of these set, requests are signed or not as the environment says
-    "s3": r"AWS_(ACCESS_KEY_ID|WEB_IDENTITY|CONTAINER_CREDENTIALS|SKIP_SIGNATURE)",
-    "gs": r"GOOGLE_(SERVICE_ACCOUNT|APPLICATION_CREDENTIALS|SKIP_SIGNATURE)|SERVICE_ACCOUNT",
-}
-_opening = threading.Lock()
+class _Client:
+    """The obstore stores of one bucket, unsigned and signed.
 
-
-class Client:
-    """Without keys, requests go unsigned until one is refused. Only then is the machine's identity sought.
-
-    In the other order, a public bucket would wait for a metadata service that a laptop does not have.
+    With no credentials in the environment, requests go unsigned until one is refused. Only then is the
+    machine's identity sought. In the other order, a public bucket would wait for a metadata service that a
+    laptop does not have.
     """
 
     def __init__(self, bucket: str, settings: tuple[tuple[str, str], ...]) -> None:
-        self._bucket, keys = bucket, _KEYS.get(bucket.partition(":")[0])
-        self._anonymous = keys is not None and not any(
-            re.match(keys, name) and set_ for name, set_ in settings
+        self._bucket = bucket
+        pattern = _CREDENTIAL_VARIABLES.get(bucket.partition(":")[0])
+        self._starts_unsigned = pattern is not None and not any(
+            re.match(pattern, name) and value for name, value in settings
         )
         self._may_sign = dict(settings).get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
-        self.store = self._opened(skip_signature=True) if self._anonymous else self._signed
+        self.store = self._open_store(skip_signature=True) if self._starts_unsigned else self._signed_store
 
     @property
     def is_unsigned(self) -> bool:
-        """Whether requests have so far gone without keys, since the environment has none."""
-        return self._anonymous and self.store is not vars(self).get("_signed")
+        """Whether requests have so far gone unsigned, since the environment has no credentials."""
+        return self._is_unsigned_store(self.store)
 
-    def ask(self, request: Callable[[Any], Any]) -> Any:
-        """`request(store)`, for an obstore store of the whole bucket."""
+    def call(self, request: Callable[[Any], Any]) -> Any:
+        """Return `request(store)` for a store of the whole bucket. If it is refused, try again signed."""
         store = self.store
         try:
             return request(store)
         except Exception as refusal:
-            if not (self._anonymous and self._may_sign and store is not vars(self).get("_signed")):
-                raise
-            if not is_refusal(refusal):
+            if not (self._may_sign and self._is_unsigned_store(store) and _is_refusal(refusal)):
                 raise
             try:
-                answer = request(self._signed)
-            except Exception as fault:
-                if type(fault).__name__ == "GenericError":  # the machine has no identity either
+                answer = request(self._signed_store)
+            except Exception as error:
+                if type(error).__name__ == "GenericError":  # The machine has no identity either.
                     raise refusal from None
                 raise
-            self.store = self._signed
+            self.store = self._signed_store
             return answer
 
-    @cached_property
-    def _signed(self) -> Any:
-        return self._opened()
+    def _is_unsigned_store(self, store: Any) -> bool:
+        # Look in `vars`, because reading the cached property would open the signed store.
+        return self._starts_unsigned and store is not vars(self).get("_signed_store")
 
-    def _opened(self, **settings: Any) -> Any:
+    @cached_property
+    def _signed_store(self) -> Any:
+        return self._open_store()
+
+    def _open_store(self, **settings: Any) -> Any:
         from obstore.store import from_url
 
         # obstore's own default is to retry for three minutes, and the engine retries on top of that.
@@ -227,22 +238,22 @@ class Client:
             return from_url(self._bucket, retry_config=retries, **settings)
 
 
-_client = lru_cache(maxsize=32)(Client)
+_client = lru_cache(maxsize=32)(_Client)
 
 
-def client_and_key(url: str) -> tuple[Client, str]:
-    """The key is taken as it stands, like a path: `%20` in a partition's name is three characters."""
+def client_and_key(url: str) -> tuple[_Client, str]:
+    """Return the bucket's client, and the key as it is written: `%20` in a name is three characters."""
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
-    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
-    with _opening:
+    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_SETTING_PREFIXES))
+    with _client_lock:
         return _client(f"{scheme}://{bucket}", settings), key
 
 
-def is_refusal(fault: Exception) -> bool:
-    # A failed listing comes as a generic error, whose text is all that tells a lasting fault apart.
-    named = type(fault).__name__ in ("PermissionDeniedError", "UnauthenticatedError")
-    return named or re.search(r"status code: 40[13]\b", str(fault)) is not None
+def _is_refusal(error: Exception) -> bool:
+    # A failed listing comes as a generic error, so only its text shows that it was refused.
+    has_refusal_type = type(error).__name__ in ("PermissionDeniedError", "UnauthenticatedError")
+    return has_refusal_type or re.search(r"status code: 40[13]\b", str(error)) is not None
 
 
 @contextmanager
@@ -250,27 +261,29 @@ def bucket_faults(where: object) -> Iterator[None]:
     """Turn obstore's errors, also those that come through Zarr, into InputError or OSError."""
     try:
         yield
-    except Exception as fault:
-        if not type(fault).__module__.startswith(("obstore", "pyo3_object_store")):
+    except Exception as error:
+        if not type(error).__module__.startswith(("obstore", "pyo3_object_store")):
             raise
-        cause = without_secrets(str(fault).partition("\n")[0])
-        if is_refusal(fault):
+        cause = without_secrets(str(error).partition("\n")[0])
+        if _is_refusal(error):
             message = f"Access to {where} was refused. Check the credentials in the environment."
         elif re.search(r"status code: 404\b", cause):
             message = f"The bucket of {where} does not exist. Check its name, and the endpoint."
         elif "redirect without LOCATION" in cause:
             message = f"The bucket of {where} is in another region. Set AWS_REGION to it."
-        elif "BadScheme" in str(fault):
+        elif "BadScheme" in str(error):
             allow = "AZURE_ALLOW_HTTP" if str(where).startswith("az:") else "AWS_ALLOW_HTTP"
             message = f"The endpoint of {where} is plain HTTP. Use an https:// one, or set {allow}=true."
-        elif type(fault).__name__ == "InvalidPathError":
+        elif type(error).__name__ == "InvalidPathError":
             message = f"{where} holds a key that cannot be used ({cause}). Rename it."
         else:
             raise OSError(f"{where}: {cause}") from None
         raise InputError(message) from None
 
 
-class BucketStore(Store):
+class _BucketStore(Store):
+    """A prefix as a Zarr store. Zarr's own would need a client, and its connections, for each prefix."""
+
     supports_writes = supports_deletes = supports_listing = True
 
     def __init__(self, place: Location, *, read_only: bool) -> None:
@@ -278,7 +291,7 @@ class BucketStore(Store):
         self.place = place
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, BucketStore) and other.place == self.place
+        return isinstance(other, _BucketStore) and other.place == self.place
 
     def __str__(self) -> str:
         return self.place.url
@@ -287,22 +300,22 @@ class BucketStore(Store):
         return type(self)(self.place, read_only=read_only)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        return await self._ask("get", key, prototype, byte_range)
+        return await self._call("get", key, prototype, byte_range)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Any) -> list[Any]:
         return await asyncio.gather(*(self.get(key, prototype, span) for key, span in key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return await self._ask("exists", key)
+        return await self._call("exists", key)
 
     async def getsize(self, key: str) -> int:
-        return await self._ask("getsize", key)
+        return await self._call("getsize", key)
 
     async def set(self, key: str, value: Any) -> None:
-        await self._ask("set", key, value)
+        await self._call("set", key, value)
 
     async def delete(self, key: str) -> None:
-        await self._ask("delete", key)
+        await self._call("delete", key)
 
     async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
         folder = prefix.rstrip("/")
@@ -316,7 +329,7 @@ class BucketStore(Store):
     def list(self) -> AsyncIterator[str]:
         return self.list_prefix("")
 
-    async def _ask(self, method: str, key: str, *arguments: Any) -> Any:
+    async def _call(self, method: str, key: str, *arguments: Any) -> Any:
         client, key = client_and_key((self.place / key).url)
 
         def request(store: Any) -> Any:
@@ -324,36 +337,43 @@ class BucketStore(Store):
 
         try:
             return await request(client.store)
-        except Exception as fault:
-            if not is_refusal(fault):
+        except Exception as error:
+            if not _is_refusal(error):
                 raise
-        return await asyncio.to_thread(client.ask, lambda store: asyncio.run(request(store)))
-
-
-TERM_SECONDS = 20.0
-_RENEWALS_PER_TERM = 10
+        return await asyncio.to_thread(client.call, lambda store: asyncio.run(request(store)))
 
 
 class Lease(Lock):
+    """A lock in an object store: an object that its holder keeps rewriting.
+
+    A lease is taken with a conditional write. Its holder is presumed dead when the object has stayed the same
+    for a whole term, as timed by the run that wants it, so no two clocks ever have to agree.
+    """
+
     def __init__(self, bucket: Location) -> None:
-        self._bucket, self._holder = bucket, uuid.uuid4().hex
+        self._bucket = bucket
+        self._holder = uuid.uuid4().hex
         self._client, self._key = client_and_key(f"{bucket.url}/{self.NAME}")
-        self._version: dict[str, str] = {}
-        self._renewed, self._lost = time.monotonic(), False
-        self._writing = threading.Lock()
+        self._version: dict[str, str] = {}  # of this holder's last write
+        self._renewed_at = time.monotonic()
+        self._is_lost = False
+        self._write_lock = threading.Lock()
 
     def acquire(self) -> None:
-        seen, since = None, time.monotonic()
+        last_content = None
+        began = time.monotonic()
         while not self._write("create"):
-            found = self._read()
-            if found and seen and found[0] != seen:
-                raise self._in_use()
-            if found and time.monotonic() - since > TERM_SECONDS:
-                if not self._write(found[1]):
-                    raise self._in_use()
-                break
-            seen = found and found[0]
+            content, version = self._read() or (None, {})
+            if content is not None:
+                if last_content and content != last_content:
+                    raise self._make_in_use_error()
+                if time.monotonic() - began > TERM_SECONDS:
+                    if not self._write(version):
+                        raise self._make_in_use_error()
+                    break
+            last_content = content
             time.sleep(TERM_SECONDS / _RENEWALS_PER_TERM / 2)
+        # The object now exists, so a server that honours conditions must refuse to create it again.
         if self._write("create"):
             self.release()
             raise InputError(
@@ -362,68 +382,73 @@ class Lease(Lock):
             )
 
     def renew(self) -> None:
-        with self._writing:
+        with self._write_lock:
             if self._write(self._version):
                 return
             # A write may have gone through although its answer was lost.
-            found = self._read()
-            self._lost = not (found and self._holder.encode() in found[0] and self._write(found[1]))
+            content, version = self._read() or (b"", {})
+            self._is_lost = not (self._holder.encode() in content and self._write(version))
 
     def check(self) -> None:
-        if not self._lost and time.monotonic() - self._renewed > TERM_SECONDS / 2:
+        if not self._is_lost and time.monotonic() - self._renewed_at > TERM_SECONDS / 2:
             self.renew()
-        if self._lost:
+        if self._is_lost:
             raise TemporaryError(f"Another run has taken over {self._bucket}. Run again when it has ended.")
 
     def release(self) -> None:
         self.check()
         with bucket_faults(self._bucket):
-            self._client.ask(lambda store: store.delete(self._key))
+            self._client.call(lambda store: store.delete(self._key))
 
-    def _in_use(self) -> TemporaryError:
+    def _make_in_use_error(self) -> TemporaryError:
         return TemporaryError(f"{self._bucket} is in use by another run. Wait for it to end, then run again.")
 
     def _read(self) -> tuple[bytes, dict[str, str]] | None:
+        """Return the lease's content and version, or None if there is no lease."""
         with bucket_faults(self._bucket), suppress(FileNotFoundError):
-            found = self._client.ask(lambda store: store.get(self._key))
-            version = _version(found.meta)
-            return bytes(found.bytes()), version
+            response = self._client.call(lambda store: store.get(self._key))
+            version = _get_version(response.meta)
+            return bytes(response.bytes()), version
         return None
 
     def _write(self, condition: str | dict[str, str]) -> bool:
+        """Write the lease if the condition holds, and return whether it did. It is "create" or a version."""
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
         content = json.dumps({"holder": self._holder, "beat": uuid.uuid4().hex}).encode()
         began = time.monotonic()
         with bucket_faults(self._bucket):
             try:
-                written = self._client.ask(lambda store: store.put(self._key, content, mode=condition))
+                written = self._client.call(lambda store: store.put(self._key, content, mode=condition))
             except (AlreadyExistsError, PreconditionError):
                 return False
-        self._version, self._renewed = _version(written), began
+        self._version = _get_version(written)
+        self._renewed_at = began
         return True
 
 
-def _version(meta: dict[str, str]) -> dict[str, str]:
+def _get_version(meta: dict[str, str]) -> dict[str, str]:
     return {key: meta[key] for key in ("e_tag", "version") if meta.get(key)}
 
 
 @contextmanager
-def lease(bucket: Location) -> Iterator[Lock]:
-    held, ended = Lease(bucket), threading.Event()
-    held.acquire()
+def _hold_lease(bucket: Location) -> Iterator[Lock]:
+    """Acquire the lease, and renew it on a thread until the block ends."""
+    lease = Lease(bucket)
+    ended = threading.Event()
+    lease.acquire()
 
-    def keep() -> None:
+    def keep_renewing() -> None:
         while not ended.wait(TERM_SECONDS / _RENEWALS_PER_TERM):
-            with suppress(OSError, InputError):  # `check` reports a fault that lasts
-                held.renew()
+            with suppress(OSError, InputError):  # If the error lasts, `check` reports it.
+                lease.renew()
 
-    keeper = threading.Thread(target=keep, daemon=True)
-    keeper.start()
+    renewer = threading.Thread(target=keep_renewing, daemon=True)
+    renewer.start()
     try:
-        yield held
+        yield lease
     finally:
         ended.set()
-        keeper.join(2)
-        with suppress(OSError, TemporaryError):  # a lease that cannot be removed runs out
-            held.release()
+        renewer.join(2)
+        with suppress(OSError, TemporaryError):  # A lease that cannot be removed will expire.
+            lease.release()

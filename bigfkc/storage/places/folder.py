@@ -1,9 +1,4 @@
-"""A local folder or file.
-
-MERGED storage.places.file_lock: One run at a time in a local folder. The system releases the lock when its process dies.
-
-MERGED storage.places.aliases: A file's name may be any bytes, but GDAL's and Arrow's Python faces take only UTF-8.
-"""
+"""A local folder or file: listing it, locking it, and naming it to libraries that take only UTF-8."""
 
 import atexit
 import errno
@@ -28,9 +23,10 @@ from bigfkc.storage.places.base import PARTIAL, Entry, Listing, Location, Lock
 if TYPE_CHECKING:
     from zarr.abc.store import Store
 
-_FAN, _MOST_LISTINGS = 1000, 64
+_FAN = 1000  # Parallel listings divide a tree among them where it has fanned out to this many branches.
+_MAX_LISTINGS = 64
 # A link may dangle or loop, a partial file may have been renamed, and lost+found is closed to users.
-_PASSED_OVER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
+_SKIPPED_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 
 
 class Folder(Location):
@@ -51,53 +47,62 @@ class Folder(Location):
     def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
         target = self.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
-        aside = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL}")
+        temporary = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL}")
         try:
-            with aside.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(content)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            aside.replace(target)
+            temporary.replace(target)
         finally:
-            aside.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def entries(self) -> Iterator[Entry]:
-        return self._share(0, 1)
+        return self._list_share(0, 1)
 
     def listings(self, workers: int) -> list[Listing]:
-        count = min(workers, _MOST_LISTINGS)
-        return [partial(self._share, number, count) for number in range(count)]
+        count = min(workers, _MAX_LISTINGS)
+        return [partial(self._list_share, number, count) for number in range(count)]
 
-    def _share(self, number: int, count: int) -> Iterator[Entry]:
-        """Every share walks the top of the tree. Where that has fanned out, a key's hash says who goes on."""
-        root, pending = self.path.as_posix(), [("", 1)]  # strings, since pathlib would take most of the time
+    def _list_share(self, number: int, count: int) -> Iterator[Entry]:
+        """Yield one of `count` disjoint shares of the entries.
 
-        def ours(key: str) -> bool:
+        Every share walks the top of the tree. Where that has fanned out, a key's hash picks the one to go on.
+        """
+        root = self.path.as_posix()  # Paths are strings here, since pathlib would take most of the time.
+        # Each key comes with the product of its ancestors' sizes, or with 0 once it belongs to this share.
+        pending = [("", 1)]
+
+        def is_assigned(key: str) -> bool:
             return count == 1 or zlib.crc32(key.encode(errors="surrogateescape")) % count == number
 
         while pending:
-            key, fan = pending.pop()  # a fan of 0 is inside this share
+            key, fan_out = pending.pop()
             path = f"{root}/{key}" if key else root
             try:
                 status = os.stat(path)  # noqa: PTH116
                 names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None  # noqa: PTH208
-            except OSError as fault:
-                if fault.errno in _PASSED_OVER:
+            except OSError as error:
+                if error.errno in _SKIPPED_ERRNOS:
                     continue
                 raise
             if names is not None:
-                keys, fan = [f"{key}/{name}" for name in names] if key else names, fan * len(names)
-                pending += [(k, fan) for k in keys] if fan < _FAN else [(k, 0) for k in keys if ours(k)]
-            elif not fan or ours(key):
+                keys = [f"{key}/{name}" for name in names] if key else names
+                fan_out *= len(names)
+                if fan_out < _FAN:
+                    pending += [(child, fan_out) for child in keys]
+                else:
+                    pending += [(child, 0) for child in keys if is_assigned(child)]
+            elif fan_out == 0 or is_assigned(key):
                 yield Entry(key, status.st_size, str(status.st_mtime_ns))
 
     def level(self) -> tuple[list[str], list[str]]:
         folders: list[str] = []
         files: list[str] = []
         if self.path.is_dir():
-            with os.scandir(self.path) as found:
-                for child in found:
+            with os.scandir(self.path) as children:
+                for child in children:
                     (folders if child.is_dir() else files).append(child.name)
         return folders, files
 
@@ -113,11 +118,12 @@ class Folder(Location):
         return LocalStore(self.path, read_only=read_only)
 
     def locked(self) -> AbstractContextManager[Lock]:
-        return file_lock(self.path)
+        return _lock_folder(self.path)
 
 
 @contextmanager
-def file_lock(folder: Path) -> Iterator[Lock]:
+def _lock_folder(folder: Path) -> Iterator[Lock]:
+    """Hold the folder for one run. The system releases the lock if the process dies."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / Lock.NAME
@@ -130,9 +136,10 @@ def file_lock(folder: Path) -> Iterator[Lock]:
                 raise in_use
         except (portalocker.AlreadyLocked, FileNotFoundError):
             raise in_use from None
-        except portalocker.LockException as fault:  # as on Lustre without `flock`, or NFS without its daemon
+        except portalocker.LockException as error:
+            # This happens on Lustre without `flock`, and on NFS without its lock daemon.
             logging.getLogger("bigfkc").warning(
-                f"The file system of {folder} has no locks ({fault.__cause__}), so nothing keeps a second "
+                f"The file system of {folder} has no locks ({error.__cause__}), so nothing keeps a second "
                 "run out. Start only one at a time."
             )
         try:
@@ -141,22 +148,25 @@ def file_lock(folder: Path) -> Iterator[Lock]:
             with suppress(OSError):
                 path.unlink()
                 for made in created:
-                    made.rmdir()  # fails, as it should, unless the run has left nothing
+                    made.rmdir()  # This fails, as it should, if the run has left anything.
 
 
 def printable(name: str) -> str:
-    """The name with each byte that is not UTF-8 spelled out."""
+    """Return the name with each byte that is not UTF-8 spelled out."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def utf8_path(path: "str | os.PathLike[str]") -> str:
-    """The path itself or, if it is not UTF-8, a way to the same file and its sidecars through links."""
+    """Return the path itself or, if it is not UTF-8, one that reaches the file and its sidecars by links.
+
+    A file's name may hold any bytes, but the Python interfaces of GDAL and Arrow take only UTF-8.
+    """
     text = os.fspath(path)
-    return text if printable(text) == text else _linked(Path(text))
+    return text if printable(text) == text else _link_as_utf8(Path(text))
 
 
 @cache
-def _linked(path: Path) -> str:
+def _link_as_utf8(path: Path) -> str:
     links = Path(tempfile.mkdtemp(prefix="bigfkc-"))
     atexit.register(shutil.rmtree, links, ignore_errors=True)
     if printable(path.name) == path.name:

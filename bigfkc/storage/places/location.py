@@ -1,7 +1,4 @@
-"""From a path, a URL or a pattern to the places that it names.
-
-MERGED storage.places.binary: A local file or a bucket's object as a seekable file.
-"""
+"""Finding the locations that a path, a URL or a pattern names, and opening one as a seekable file."""
 
 import io
 import os
@@ -18,6 +15,8 @@ from bigfkc.storage.places.folder import Folder
 
 __all__ = ["PARTIAL", "Entry", "Folder", "Location", "Lock", "is_hidden", "is_litter", "locate", "matches"]
 
+_BUFFER_BYTES = 2**18
+
 
 def locate(where: "str | os.PathLike[str] | Location") -> Location:
     if isinstance(where, Location):
@@ -31,32 +30,50 @@ def locate(where: "str | os.PathLike[str] | Location") -> Location:
 
 
 def is_hidden(key: str) -> bool:
-    """Spark and Hive keep unfinished files and bookkeeping under names that begin with a dot or _."""
+    """Return whether a key is litter, or has a part that begins with a dot or an underscore.
+
+    Spark and Hive keep unfinished files and bookkeeping under such names. A partition, `_a=1`, is not hidden.
+    """
     return is_litter(key) or any(re.match(r"\.|_[^=]*$", name) for name in key.split("/"))
 
 
 def matches(pattern: Location) -> set[Location]:
-    """The objects that a pattern names. Only `**` crosses a slash, and no wildcard starts a hidden name."""
+    """Return the objects that match. Only `**` crosses a slash, and no wildcard starts a hidden name."""
     root = re.split(r"[*?[]", pattern.url)[0].rpartition("/")[0]
-    return set(_matches(type(pattern)(root), pattern.url[len(root) + 1 :].split("/")))
+    return set(_match_parts(type(pattern)(root), pattern.url[len(root) + 1 :].split("/")))
 
 
-def _matches(place: Location, parts: list[str]) -> Iterator[Location]:
+def _match_parts(place: Location, parts: list[str]) -> Iterator[Location]:
     folders, objects = place.level()
     if parts[0] == "**":
         for name in folders:
             if not is_hidden(name):
-                yield from _matches(place / name, parts)
+                yield from _match_parts(place / name, parts)
         parts = parts[1:] or ["*"]
     part, *rest = parts
     for name in folders if rest else objects:
         if name == part or (fnmatchcase(name, part) and (name[0] == part[0] or not is_hidden(name))):
-            yield from _matches(place / name, rest) if rest else [place / name]
+            if rest:
+                yield from _match_parts(place / name, rest)
+            else:
+                yield place / name
+
+
+def open_binary(location: Location) -> BinaryIO:
+    if isinstance(location, Bucket):
+        return io.BufferedReader(_RangeReader(location), _BUFFER_BYTES)
+    try:
+        return open(location.url, "rb")  # noqa: PTH123
+    except PermissionError:
+        raise InputError(f"{location} may not be read. Check its permissions.") from None
 
 
 class _RangeReader(io.RawIOBase):
+    """An object in a bucket, read by range requests."""
+
     def __init__(self, location: Bucket) -> None:
-        self._location, self._position = location, 0
+        self._location = location
+        self._position = 0
         self._size: int = location.ask("head")["size"]
 
     def readable(self) -> bool:
@@ -78,22 +95,16 @@ class _RangeReader(io.RawIOBase):
         return length
 
 
-def open_binary(location: Location) -> BinaryIO:
-    if isinstance(location, Bucket):
-        return io.BufferedReader(_RangeReader(location), 2**18)
-    try:
-        return open(location.url, "rb")  # noqa: PTH123
-    except PermissionError:
-        raise InputError(f"{location} may not be read. Check its permissions.") from None
+def is_passing(error: Exception) -> bool:
+    """Return whether a library's error should be raised as it is, and not be reported as damaged data.
+
+    HDF5, Arrow and gzip raise OSError for bad bytes, but only a failure of the medium comes with an errno.
+    """
+    if isinstance(error, OSError):
+        return bool(error.errno) or str(error).startswith(("s3://", "gs://", "az://"))
+    return isinstance(error, MemoryError | InputError)
 
 
-def is_passing(fault: Exception) -> bool:
-    """Whether the medium failed. HDF5, Arrow and gzip raise OSError for bad bytes too, but with no errno."""
-    if isinstance(fault, OSError):
-        return bool(fault.errno) or str(fault).startswith(("s3://", "gs://", "az://"))
-    return isinstance(fault, MemoryError | InputError)
-
-
-def damaged(what: object, kind: str, fault: object) -> InputError:
-    cause = str(fault).strip().partition("\n")[0]
+def damaged(what: object, kind: str, error: object) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
     return InputError(f"{what} is damaged, or is not {kind} ({cause}). Copy or write it again.")
