@@ -1,6 +1,6 @@
 """The state of each phase of a fit, kept so that a stopped run redoes little.
 
-MERGED storage.results.packed: A value as one object: a zip file of JSON and NPY members, whose checksums show any damage.
+A value is packed as one object: a zip file of JSON and NPY members, whose checksums show any damage.
 """
 
 import io
@@ -17,14 +17,15 @@ from bigfkc.values import flatten, rebuild
 
 # Raise it when any phase's state changes its meaning. A run that an earlier version began then fits again.
 _VERSION = 3
+_DOCUMENT = "document"  # the zip member that holds the JSON
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    location: Location | None = None  # None keeps nothing
+    location: Location | None = None  # With None, nothing is saved.
 
     def within(self, name: str) -> "Checkpoints":
-        """For steps that are repeated under the same names."""
+        """Return the checkpoints in a subfolder, for steps that are repeated under the same names."""
         return Checkpoints(self.location and self.location / name)
 
     @retried
@@ -37,9 +38,6 @@ class Checkpoints:
             self.location.put(f"{name}.{_VERSION}", pack(value))
 
 
-_DOCUMENT = "document"
-
-
 def pack(value: Any) -> bytes:
     document, arrays = flatten(value)
     members: dict[str, Any] = {_DOCUMENT: np.frombuffer(json.dumps(document).encode(), np.uint8), **arrays}
@@ -49,7 +47,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(content: bytes | None) -> Any:
-    """None for an object that is absent or damaged: the work behind it is then done again."""
+    """Return the packed value, or None if it is absent or damaged, so that its work is done again."""
     try:
         with zipfile.ZipFile(io.BytesIO(content or b"")) as archive:
             if archive.testzip():

@@ -29,8 +29,8 @@ ARRAY_OF_LAYER = {
     "outlier_score": "outlier_scores",
     "leaf": "leaves",
 }
-_RANKS = "membership_clusters"
-_COLUMN_STEMS = {"memberships": "membership", _RANKS: "cluster"}
+_TOP_CLUSTERS = "membership_clusters"  # With --top, this array gives the cluster of each stored membership.
+_COLUMN_STEMS = {"memberships": "membership", _TOP_CLUSTERS: "cluster"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,22 +39,25 @@ class Layer:
 
     array: str
     names: list[str]
-    convert: Callable[[Array], Array] = np.asarray  # from the array's values, of shape (n_rows, n_values)
+    convert: Callable[[Array], Array] = np.asarray  # takes the array's values, of shape (n_rows, n_values)
 
 
 @dataclass(frozen=True, eq=False)
 class ResultReader(Source):
-    """As a source, its rows have no values, and come with the stored arrays as given outputs."""
+    """A finished result, which can be read by array, by layer, or as a source.
+
+    As a source, its rows have no values, and come with the stored arrays as their given outputs.
+    """
 
     layout: Layout  # with the name and the fingerprint of the result's own input
     arrays: dict[str, StoredArray]  # the per-row arrays and the coordinates
     row_arrays: Sequence[str]
     layers: Sequence[Layer] = ()
-    weight_by_cluster: Array | None = None  # a row's own weight is not stored
+    weight_by_cluster: Array | None = None  # stands in for the rows' weights, which are not stored
 
     @classmethod
     def open(cls, location: Location, needed: Iterable[str] | None = None) -> Self:
-        """Refuse the result if one of the `needed` arrays has lost chunks. By default, all are needed."""
+        """Open a result, and refuse it if a `needed` array has lost chunks. By default, all are needed."""
         store = ResultStore(location)
         header = store.header() or {}
         row_arrays = row_array_names(header)
@@ -62,15 +65,16 @@ class ResultReader(Source):
             arrays = zarr_tree(open_node(location), location).inside("")
         except InputError:
             if broken := [name for name in row_arrays if store.array(name) is None]:
-                raise _damage_error(location, listing(broken)) from None
+                raise _make_damage_error(location, listing(broken)) from None
             raise
         needed = row_arrays if needed is None else [name for name in needed if name in row_arrays]
         for name in dict.fromkeys(["labels", *needed]):
             # Every chunk of a result is written, so an absent one would be read as skipped rows.
             if name not in arrays or arrays[name].survey().warnings:
-                raise _damage_error(location, name)
+                raise _make_damage_error(location, name)
 
-        labels, report = arrays["labels"], header["report"]
+        labels = arrays["labels"]
+        report = header["report"]
         layout = Layout(
             name=header["input"]["name"],
             fingerprint=header["input"]["fingerprint"],
@@ -92,23 +96,25 @@ class ResultReader(Source):
     ) -> Self:
         """Open a result for `read_layers`. By default, each per-row array is a layer.
 
-        `cuts` adds levels. It gives the label of each leaf at each level, and last that of a skipped row.
+        `cuts` adds a layer for each level of the tree. It gives each leaf's label, and last a skipped row's.
         """
-        header, cuts = ResultStore(location).header() or {}, cuts or {}
-        layers = _checked_layers(layers, row_array_names(header), location)
+        header = ResultStore(location).header() or {}
+        cuts = cuts or {}
+        layers = _check_layers(layers, row_array_names(header), location)
         needed = [ARRAY_OF_LAYER.get(layer, layer) for layer in layers]
-        reader = cls.open(location, [*needed, _RANKS, "leaves"] if cuts else [*needed, _RANKS])
+        reader = cls.open(location, [*needed, _TOP_CLUSTERS, "leaves"] if cuts else [*needed, _TOP_CLUSTERS])
 
         chosen = []
         for layer, array in zip(layers, needed, strict=True):
             if layer == "certainty":
                 chosen.append(Layer(array, [layer], lambda u: u.max(axis=1, keepdims=True)))
             elif layer == "name":
-                chosen.append(Layer(array, [layer], np.array([*shown_names(header["report"]), None]).take))
+                names = np.array([*shown_names(header["report"]), None])  # The label -1 takes the None.
+                chosen.append(Layer(array, [layer], names.take))
             else:
-                chosen.append(Layer(array, reader._column_names(layer, array)))
-        if _RANKS in reader.row_arrays and any(layer.names[0].startswith("top1_") for layer in chosen):
-            chosen.append(Layer(_RANKS, reader._column_names(_RANKS, _RANKS)))
+                chosen.append(Layer(array, reader._name_columns(layer, array)))
+        if _TOP_CLUSTERS in reader.row_arrays and any(layer.names[0].startswith("top1_") for layer in chosen):
+            chosen.append(Layer(_TOP_CLUSTERS, reader._name_columns(_TOP_CLUSTERS, _TOP_CLUSTERS)))
         chosen += [Layer("leaves", [f"label_{k}"], labels.take) for k, labels in cuts.items()]
         return replace(reader, layers=chosen)
 
@@ -125,6 +131,7 @@ class ResultReader(Source):
         return Blocks(self.labels.shape, self.labels.chunks)
 
     def coordinate(self, dim: str) -> StoredArray | None:
+        """Return the coordinate array of a dimension, or None if it has none."""
         array = self.arrays.get(dim)
         return array if array is not None and array.dims == (dim,) and dim not in self.row_arrays else None
 
@@ -151,7 +158,7 @@ class ResultReader(Source):
     @property
     def row_bytes(self) -> int:
         """The size of one row of the arrays behind the layers."""
-        return sum(self._row_bytes_of(layer.array) for layer in self.layers)
+        return sum(self._count_row_bytes(layer.array) for layer in self.layers)
 
     def read_layers(self, box: Box) -> dict[str, Array]:
         """Return each column's values in the box."""
@@ -170,7 +177,7 @@ class ResultReader(Source):
 
     def read_bytes(self, blocks: Blocks) -> int:
         n_copies = 3  # as stored, as decoded, and without the rows that have no label
-        return n_copies * blocks.rows * sum(map(self._row_bytes_of, self.row_arrays))
+        return n_copies * blocks.rows * sum(map(self._count_row_bytes, self.row_arrays))
 
     def check_visible(self) -> None:
         self.labels.check_visible()
@@ -179,19 +186,20 @@ class ResultReader(Source):
         others = {name: a for name, a in self.arrays.items() if name not in (*self.row_arrays, ROW_NAMES)}
         return Coordinates(others, self.labels.attrs.get("grid_mapping")).write(result)
 
-    def _row_bytes_of(self, name: str) -> int:
+    def _count_row_bytes(self, name: str) -> int:
         array = self.arrays[name]
         return array.dtype.itemsize * math.prod(array.shape[len(self.labels.shape) :])
 
-    def _column_names(self, layer: str, name: str) -> list[str]:
+    def _name_columns(self, layer: str, name: str) -> list[str]:
         array = self.arrays[name]
         row_shape = array.shape[len(self.labels.shape) :]
         if not row_shape:
             return [layer]
-        stem, places = _COLUMN_STEMS.get(layer, layer), range(math.prod(row_shape))
+        stem = _COLUMN_STEMS.get(layer, layer)
+        indices = range(math.prod(row_shape))
         if array.dims and array.dims[-1].rstrip("_") == "rank":
-            return [f"top{place + 1}_{stem}" for place in places]
-        return [f"{stem}_{place}" for place in places]
+            return [f"top{i + 1}_{stem}" for i in indices]
+        return [f"{stem}_{i}" for i in indices]
 
 
 def shown_names(report: dict[str, Any]) -> list[str]:
@@ -199,12 +207,12 @@ def shown_names(report: dict[str, Any]) -> list[str]:
     return [name or str(j) for j, name in enumerate(report.get("names") or [None] * report["n_clusters"])]
 
 
-def _checked_layers(layers: Sequence[str] | None, row_arrays: list[str], location: Location) -> list[str]:
+def _check_layers(layers: Sequence[str] | None, row_arrays: list[str], location: Location) -> list[str]:
     """Return those of the layers that the result has, and refuse any that it should have but lacks."""
     if layers is None:
-        layer_of = {"labels": "label", "outlier_scores": "outlier_score", "leaves": "leaf"}
-        return [layer_of.get(name, name) for name in row_arrays if name != _RANKS]
-    model_outputs = [name for name in row_arrays if name not in (*ARRAY_OF_LAYER.values(), _RANKS)]
+        layer_by_array = {"labels": "label", "outlier_scores": "outlier_score", "leaves": "leaf"}
+        return [layer_by_array.get(name, name) for name in row_arrays if name != _TOP_CLUSTERS]
+    model_outputs = [name for name in row_arrays if name not in (*ARRAY_OF_LAYER.values(), _TOP_CLUSTERS)]
     known = [*ARRAY_OF_LAYER, "memberships", *model_outputs]
     for layer in layers:
         if layer not in known:
@@ -218,7 +226,7 @@ def _checked_layers(layers: Sequence[str] | None, row_arrays: list[str], locatio
     return [layer for layer in layers if layer != "memberships"]
 
 
-def _damage_error(location: Location, names: str) -> InputError:
+def _make_damage_error(location: Location, names: str) -> InputError:
     return InputError(
         f"{location} has lost chunks or metadata of its {names}. "
         "Run the command that made it again, which mends it."

@@ -1,4 +1,4 @@
-"""The result store: a Zarr v3 group whose `bigfkc` attribute says whose it is and whether it is whole."""
+"""The result store: a Zarr v3 group whose `bigfkc` attribute, the header, names its run and its status."""
 
 import hashlib
 import json
@@ -24,145 +24,128 @@ from bigfkc.storage.results.row_arrays import MARKERS, RowArrays
 from bigfkc.storage.source import ROW_NAMES, Source
 from bigfkc.values import Array, flatten, rebuild
 
-FORMAT = 1
-_ROOT, _MARK, _WORK = "zarr.json", "bigfkc", "work"
-_CHUNK_BYTES, _NAMES_CHUNK = 2**21, 2**16
-
-
-def digest_of(value: Any) -> str:
-    return _digest(*flatten(value))
-
-
-def digest_of_joined(parts: Iterable[Array]) -> str:
-    """That of one array of them all, which is never formed."""
-    return _digest_in_turn(flatten(np.empty(0))[0], parts)
-
-
-def _digest(document: Any, arrays: dict[str, Array]) -> str:
-    return _digest_in_turn(document, (arrays[name] for name in sorted(arrays)))
-
-
-def _digest_in_turn(document: Any, arrays: Iterable[Array]) -> str:
-    digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode())
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).reshape(-1).data)
-    return digest.hexdigest()[:32]
+_FORMAT = 1
+_ROOT_KEY = "zarr.json"
+_HEADER_ATTRIBUTE = "bigfkc"
+_WORK_FOLDER = "work"
+_MAX_CHUNK_BYTES = 2**21  # of a stored value's arrays
+_NAMES_PER_CHUNK = 2**16
 
 
 @dataclass(frozen=True)
 class ResultStore:
-    """Only the driver calls the methods that write, and only while it holds the lock."""
+    """A result's header and stored values. Only the driver writes them, and only while it holds the lock."""
 
     location: Location
 
     @retried
     def header(self) -> dict[str, Any] | None:
-        """The `bigfkc` attribute, or None if there is no result here."""
+        """Return the `bigfkc` attribute, or None if there is no result here."""
         try:
-            header = json.loads(self.location.get(_ROOT) or b"")["attributes"][_MARK]
+            header = json.loads(self.location.get(_ROOT_KEY) or b"")["attributes"][_HEADER_ATTRIBUTE]
             stored_format = header["format"]
         except (ValueError, KeyError, TypeError):
             return None
-        if stored_format != FORMAT:
+        if stored_format != _FORMAT:
             raise InputError(
                 f"{self.location} is a result in format {stored_format}, and this version of bigfkc reads "
-                f"format {FORMAT}. Upgrade bigfkc."
+                f"format {_FORMAT}. Upgrade bigfkc."
             )
         return header
 
     @retried
     def is_vacant(self) -> bool:
-        """Whether there is nothing here but what a run leaves before its first write."""
+        """Return whether there is nothing here but what a run leaves before its first write."""
         names = self.location.children()
-        ours = [name == Lock.NAME or _is_partial_root(name) or is_litter(name) for name in names]
-        return all(ours) and (bool(ours) or not any(self.location.entries()))
+        if not names:
+            return not any(self.location.entries())  # A single file has an entry, but no children.
+        return all(name == Lock.NAME or _is_partial_root(name) or is_litter(name) for name in names)
 
     def work(self, run: str) -> Location:
-        """Where this run keeps checkpoints and staged input until it is complete."""
-        return self.location / f"{_WORK}/{run}"
+        """Return where this run keeps checkpoints and staged input until it is complete."""
+        return self.location / f"{_WORK_FOLDER}/{run}"
 
     @retried
     def mark(self, header: dict[str, Any]) -> None:
         """Replace the header in one write. Any consolidated metadata, which may now go stale, is dropped."""
         attributes = {}
         if self.header() is not None:
-            attributes = json.loads(self.location.get(_ROOT) or b"")["attributes"]
-        attributes[_MARK] = {"format": FORMAT, **header}
-        root = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-        self.location.put(_ROOT, json.dumps(root, allow_nan=False).encode(), durable=True)
+            attributes = json.loads(self.location.get(_ROOT_KEY) or b"")["attributes"]
+        self._write_root({"zarr_format": 3, "node_type": "group", "attributes": attributes}, header)
 
     @retried
     def lay_out(self, arrays: RowArrays, source: Source, name: str, model: Any) -> None:
         """Clear what an earlier run left, then create empty arrays and store the model under this name."""
-        self._remove_all_but(_ROOT, Lock.NAME, _WORK)
-        with self._creating() as group:
-            for stale in set(group.attrs) - {_MARK}:
+        self._remove_all_but(_ROOT_KEY, Lock.NAME, _WORK_FOLDER)
+        with self._open_for_creating() as group:
+            for stale in set(group.attrs) - {_HEADER_ATTRIBUTE}:
                 del group.attrs[stale]
             self.save(name, model)
             arrays.create(group, source.layout.dims, source.describe_grid(group))
-            if (names := source.layout.row_names) is not None:
-                _copy_names(names, group)
+            if source.layout.row_names is not None:
+                _copy_row_names(source.layout.row_names, group)
 
     @retried
-    def complete(self, header: dict[str, Any], left_by_kills: list[str]) -> None:
-        """Tidy up, and then, in the last write of all, say that the result is whole."""
-        (self.location / _WORK).remove()
-        for key in left_by_kills:
+    def complete(self, header: dict[str, Any], partial_keys: list[str]) -> None:
+        """Remove work and partial files, and then, in the last write of all, store the final header."""
+        (self.location / _WORK_FOLDER).remove()
+        for key in partial_keys:
             (self.location / key).remove()
         with bucket_faults(self.location), warnings.catch_warnings():
             # Zarr warns of the lock and the markers, and that consolidation is an extension.
             warnings.simplefilter("ignore")
             zarr.consolidate_metadata(self.location.zarr_store(read_only=False), zarr_format=3)
-        root = json.loads(self.location.get(_ROOT) or b"")
-        root["attributes"][_MARK] = {"format": FORMAT, **header}
-        self.location.put(_ROOT, json.dumps(root, allow_nan=False).encode(), durable=True)
+        self._write_root(json.loads(self.location.get(_ROOT_KEY) or b""), header)
 
     def discard(self) -> None:
-        """Remove a result, the mark last, so that an interrupted removal is still known as ours."""
-        self._remove_all_but(_ROOT, Lock.NAME)
-        (self.location / _ROOT).remove()
+        """Remove the result. The header goes last, so that a half-removed result is still recognised."""
+        self._remove_all_but(_ROOT_KEY, Lock.NAME)
+        (self.location / _ROOT_KEY).remove()
 
     def discard_work(self, run: str) -> None:
-        others = set((self.location / _WORK).children()) - {run}
-        (self.work(run) if others else self.location / _WORK).remove()
+        others = set((self.location / _WORK_FOLDER).children()) - {run}
+        (self.work(run) if others else self.location / _WORK_FOLDER).remove()
 
     @retried
     def save(self, name: str, value: Any) -> None:
         """Store a value as a subgroup: its arrays as Zarr arrays, and the rest in an attribute."""
         document, arrays = flatten(value)
         (self.location / name).remove()
-        with self._creating() as root:
-            attributes = {"value": document, "arrays": list(arrays), "digest": _digest(document, arrays)}
+        with self._open_for_creating() as root:
+            attributes = {"value": document, "arrays": list(arrays), "digest": _digest_flat(document, arrays)}
             group = root.create_group(name, attributes=attributes)
             for key, array in arrays.items():
-                group.create_array(key, data=array, chunks=_chunks_of(array), compressors=[Crc32cCodec()])
+                group.create_array(key, data=array, chunks=_choose_chunks(array), compressors=[Crc32cCodec()])
 
     @retried
     def load(self, name: str) -> Any:
-        """A stored value, or None if it is absent, unfinished or damaged."""
+        """Return a stored value, or None if it is absent, unfinished or damaged."""
         try:
             with bucket_faults(self.location):
-                group: Any = self._group("r")[name]
+                group: Any = self._open_root("r")[name]
                 document = group.attrs["value"]
                 arrays = {key: np.asarray(group[key][...]) for key in group.attrs["arrays"]}
-                whole = _digest(document, arrays) == group.attrs["digest"]
+                is_intact = _digest_flat(document, arrays) == group.attrs["digest"]
         except InputError:
             raise
         except (FileNotFoundError, KeyError, TypeError, ValueError):
             return None
-        return rebuild(document, arrays) if whole else None
+        return rebuild(document, arrays) if is_intact else None
 
     @retried
     def digest(self, name: str) -> str:
-        """Of a value that `load` has found whole, as it was stored: its type may have gained fields since."""
+        """Return the digest stored with a value that `load` has found intact.
+
+        Digesting the loaded value could give another, since its type may have gained fields.
+        """
         with bucket_faults(self.location):
-            return str(self._group("r")[name].attrs["digest"])
+            return str(self._open_root("r")[name].attrs["digest"])
 
     def array(self, name: str) -> Any:
-        """A member array for reading, or None if it is absent or its metadata is damaged."""
+        """Return a member array for reading, or None if it is absent or its metadata is damaged."""
         try:
             with bucket_faults(self.location):
-                return self._group("r").get(name)
+                return self._open_root("r").get(name)
         except InputError:
             raise
         except (KeyError, TypeError, ValueError):
@@ -174,33 +157,63 @@ class ResultStore:
             raise FileNotFoundError(f"{self.location} is not there")
         self.location.check_writable()
 
-    def _group(self, mode: Any) -> zarr.Group:
+    def _write_root(self, root: dict[str, Any], header: dict[str, Any]) -> None:
+        root["attributes"][_HEADER_ATTRIBUTE] = {"format": _FORMAT, **header}
+        self.location.put(_ROOT_KEY, json.dumps(root, allow_nan=False).encode(), durable=True)
+
+    def _open_root(self, mode: Any) -> zarr.Group:
         store = self.location.zarr_store(read_only=mode == "r")
         return zarr.open_group(store, mode=mode, zarr_format=3, use_consolidated=False)
 
     @contextmanager
-    def _creating(self) -> Iterator[zarr.Group]:
-        """The root, for nodes whose places have just been cleared.
+    def _open_for_creating(self) -> Iterator[zarr.Group]:
+        """Yield the root group, for creating nodes whose places have just been cleared.
 
         Zarr writes several keys at once, and when one write fails the rest go on. One of those may land after
         the next attempt has cleared its place, which calls for another attempt.
         """
         try:
             with bucket_faults(self.location):
-                yield self._group("r+")
-        except (ContainsArrayError, ContainsGroupError) as late:
-            raise OSError(f"A late write reached {self.location}") from late
+                yield self._open_root("r+")
+        except (ContainsArrayError, ContainsGroupError) as error:
+            raise OSError(f"A late write reached {self.location}") from error
 
     def _remove_all_but(self, *kept: str) -> None:
-        (self.location / MARKERS).remove()  # first, so that no marker outlives its data
+        (self.location / MARKERS).remove()  # These go first, so that no marker outlives its data.
         for name in self.location.children():
             if name not in kept:
                 (self.location / name).remove()
 
 
-def _copy_names(names: StoredArray, group: zarr.Group) -> None:
-    """So that labels find their cells again, whatever has become of the input."""
-    pieces = Blocks(names.shape, (_NAMES_CHUNK,))
+def half_written(entries: Iterable[Entry]) -> list[str]:
+    """Return the keys of the files that killed processes left half written."""
+    return [entry.key for entry in entries if entry.key.endswith(PARTIAL)]
+
+
+def digest_of(value: Any) -> str:
+    return _digest_flat(*flatten(value))
+
+
+def digest_of_joined(parts: Iterable[Array]) -> str:
+    """Return the digest of the parts' concatenation, without forming it."""
+    document, _ = flatten(np.empty(0))
+    return _digest_in_order(document, parts)
+
+
+def _digest_flat(document: Any, arrays: dict[str, Array]) -> str:
+    return _digest_in_order(document, (arrays[name] for name in sorted(arrays)))
+
+
+def _digest_in_order(document: Any, arrays: Iterable[Array]) -> str:
+    digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).data)
+    return digest.hexdigest()[:32]
+
+
+def _copy_row_names(names: StoredArray, group: zarr.Group) -> None:
+    """Store the rows' names, so that labels can be matched to cells whatever becomes of the input."""
+    pieces = Blocks(names.shape, (_NAMES_PER_CHUNK,))
     copy = group.create_array(
         ROW_NAMES, shape=names.shape, chunks=pieces.shape, dtype=str, dimension_names=["row"]
     )
@@ -208,14 +221,10 @@ def _copy_names(names: StoredArray, group: zarr.Group) -> None:
         copy[box.slices] = np.array(as_text(names.read(box.slices)), object)
 
 
-def half_written(entries: Iterable[Entry]) -> list[str]:
-    return [entry.key for entry in entries if entry.key.endswith(PARTIAL)]
-
-
-def _chunks_of(array: Array) -> tuple[int, ...]:
-    """Small ones, since Zarr holds several copies of each chunk that it is writing."""
-    parts = (1 + array.nbytes // _CHUNK_BYTES, *[1] * array.ndim)
-    return tuple(max(1, -(-length // count)) for length, count in zip(array.shape, parts, strict=False))
+def _choose_chunks(array: Array) -> tuple[int, ...]:
+    """Return small chunks, since Zarr holds several copies of each chunk that it is writing."""
+    counts = (1 + array.nbytes // _MAX_CHUNK_BYTES, *[1] * array.ndim)  # Only the first axis is split.
+    return tuple(max(1, -(-length // count)) for length, count in zip(array.shape, counts, strict=False))
 
 
 def _is_partial_root(name: str) -> bool:
