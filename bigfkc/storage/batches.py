@@ -1,4 +1,4 @@
-"""Which batch each row belongs to, worked out once on the driver."""
+"""Reading the column of `--batch` once, on the driver, to give each row the code of its batch."""
 
 import hashlib
 from dataclasses import replace
@@ -13,42 +13,44 @@ from bigfkc.storage.row_codes import RowCodes, tiling_of
 from bigfkc.storage.source import Batches, Selection, Source
 from bigfkc.values import Array
 
-MOST_BATCHES, NO_BATCH = 4096, "(missing)"
+_MAX_BATCHES = 4096
+_MISSING_LEVEL = "(missing)"
 
 
 def with_batches(data: Any, source: Source, selection: Selection, name: str) -> Source:
-    """Batches are numbered as they first appear. Rows with an empty value form one."""
+    """Add batches from the named column, numbered as they first appear. Empty cells form one batch."""
     from bigfkc.storage.columns import open_column
     from bigfkc.storage.formats.decoding import level_texts, pc
 
     layout = source.layout
     try:
         column = open_column(data, selection, layout, name, "--batch", as_levels=True)
-    except InputError as fault:
+    except InputError as error:
         raise InputError(
-            f"{fault} Rows that are all of one batch still need a column with its name."
+            f"{error} Rows that are all of one batch still need a column with its name."
         ) from None
-    numbers: dict[str, int] = {}
-    sizes = np.zeros(MOST_BATCHES, np.int64)
+    code_by_level: dict[str, int] = {}
+    sizes = np.zeros(_MAX_BATCHES, np.int64)
 
-    def codes_in(box: Box) -> Array:
+    def read_codes(box: Box) -> Array:
         cells = pc.dictionary_encode(column.cells(box), null_encoding="encode")
-        own = [numbers.setdefault(text or NO_BATCH, len(numbers)) for text in level_texts(cells.dictionary)]
-        if len(numbers) > MOST_BATCHES:
+        levels = [text or _MISSING_LEVEL for text in level_texts(cells.dictionary)]
+        level_codes = [code_by_level.setdefault(level, len(code_by_level)) for level in levels]
+        if len(code_by_level) > _MAX_BATCHES:
             raise InputError(
-                f"The column {name!r} has more than {MOST_BATCHES:,} values, too many for --batch. "
+                f"The column {name!r} has more than {_MAX_BATCHES:,} values, too many for --batch. "
                 "Use a coarser one, such as the date in place of the time."
             )
-        codes = np.array(own)[cells.indices.to_numpy()]
-        sizes[:] += np.bincount(codes, minlength=MOST_BATCHES)
+        codes = np.array(level_codes)[cells.indices.to_numpy()]
+        sizes[:] += np.bincount(codes, minlength=_MAX_BATCHES)
         return codes
 
-    codes = RowCodes.of(tiling_of(layout), codes_in, np.uint16)
-    digest = hashlib.sha256(repr((codes.digest(), list(numbers))).encode()).hexdigest()
-    described = replace(
+    codes = RowCodes.of(tiling_of(layout), read_codes, np.uint16)
+    digest = hashlib.sha256(repr((codes.digest(), list(code_by_level))).encode()).hexdigest()
+    layout = replace(
         layout,
-        batches=Batches(name, tuple(numbers), sizes[: len(numbers)], codes),
+        batches=Batches(name, tuple(code_by_level), sizes[: len(code_by_level)], codes),
         fingerprint=layout.fingerprint | {"batches": digest},
         library_bytes=max(layout.library_bytes, column.library_bytes) + codes.nbytes,
     )
-    return extend_source(source, described, batches=codes)
+    return extend_source(source, layout, batches=codes)

@@ -1,7 +1,7 @@
 """Reading an input's columns by name: for --where, --batch, --text, --keep, --using and known labels.
 
-Cells come as Arrow arrays, from the same readers that give the features. `CellType` says what they hold, by
-the same rules too.
+Cells come as Arrow arrays, from the same readers that give the features. `CellType` infers what they hold by
+the same rules as for features.
 """
 
 import os
@@ -39,13 +39,15 @@ from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Selection, folded, positions
 from bigfkc.values import Array
 
-ColumnReader = Callable[[Box], dict[str, Any]]  # Arrow arrays by name; boxes are asked for in order
+# A column reader returns a box's cells as Arrow arrays, by name. It must be given the boxes in order.
+ColumnReader = Callable[[Box], dict[str, Any]]
 
-BATCH_ROWS, BATCH_BYTES = 8192, 2**22
-FIRST_ROWS = 16
-_JUDGED_ROWS = 4096  # whose cells settle a column's type
-_MOST_CHARACTERS = 1000  # of a single column's cell, so that a column of documents fits in memory
-PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"  # 007 is a code, and stays text
+_MAX_BATCH_ROWS = 8192  # in one record batch from a Parquet file
+_MAX_BATCH_BYTES = 2**22
+_PROBE_ROWS = 16  # the first rows, which are read to learn a column's Arrow type or its size
+_INFERENCE_ROWS = 4096  # the first rows, from which a `CellType` is inferred
+_MAX_CHARACTERS = 1000  # in a cell of a `SingleColumn`, so that a column of documents fits in memory
+_PLAIN_INTEGER = r"^(0|-?[1-9]\d{0,17})$"  # A code such as 007 does not match, and so stays text.
 
 
 @dataclass(frozen=True)
@@ -53,20 +55,20 @@ class NamedColumns:
     """The columns that an input has for each row, of any type, whether or not they were clustered."""
 
     names: list[str]
-    # Takes some of the names, and the number of characters that text is cut to, or None to leave it whole.
+    # `open` takes some of the names, and the number of characters to cut text to, or None to leave it whole.
     open: Callable[[list[str], int | None], ColumnReader]
-    vectors: frozenset[str] = frozenset()  # those that hold a list of numbers in each row
-    categorical: frozenset[str] = frozenset()  # those that the input itself declares to be categories
+    vectors: frozenset[str] = frozenset()  # the columns that hold a list of numbers in each row
+    categorical: frozenset[str] = frozenset()  # the columns that the input itself declares to be categories
     untyped: bool = False  # whether numbers come as the text that they were written in
-    page_bytes: Callable[[str], int] = lambda name: 0  # memory of decoding a column, beside its cells
+    page_bytes: Callable[[str], int] = lambda name: 0  # the memory of decoding a column, beyond its cells
 
-    def reader(self, wanted: Sequence[str], most_characters: int | None = None) -> ColumnReader:
-        return self.open(self._chosen(wanted), most_characters)
+    def reader(self, wanted: Sequence[str], max_characters: int | None = None) -> ColumnReader:
+        return self.open(self._match_names(wanted), max_characters)
 
     def read_bytes(self, wanted: Sequence[str]) -> int:
-        return sum(map(self.page_bytes, self._chosen(wanted)))
+        return sum(map(self.page_bytes, self._match_names(wanted)))
 
-    def _chosen(self, wanted: Sequence[str]) -> list[str]:
+    def _match_names(self, wanted: Sequence[str]) -> list[str]:
         return [self.names[position] for position in positions(wanted, self.names)]
 
 
@@ -80,8 +82,9 @@ class CellType:
 
     @classmethod
     def infer(cls, name: str, first: Any, conventions: Conventions, *, untyped: bool) -> Self:
-        """Judge by the first cells. Where those leave it open, follow how the features were read."""
-        first = first.slice(max(pc.index(first.is_valid(), True).as_py(), 0), _JUDGED_ROWS)
+        """Infer the type from the first cells. Where they leave it open, follow the conventions."""
+        first_valid = max(pc.index(first.is_valid(), True).as_py(), 0)
+        first = first.slice(first_valid, _INFERENCE_ROWS)
         column = column_of(name, first, untyped=untyped)
         if column.day_first is None:
             column = replace(column, day_first=conventions.day_first.get(name))
@@ -91,7 +94,7 @@ class CellType:
         return cls(column, numerals, bool(is_code(first).any()))
 
     def numbers(self, cells: Any, *, lenient: bool = False) -> Array:
-        """Return the cells as numbers, or times as seconds since 1970. See `decoded`."""
+        """Return the cells as numbers, or times as seconds since 1970. `lenient` reads a bad cell as NaN."""
         feature = Feature(self.column.name, self.column, "time" if self.column.kind == "time" else "number")
         return decoded(cells, feature, self.numerals, lenient=lenient)[:, 0]
 
@@ -101,8 +104,8 @@ class SingleColumn:
     """One column that the driver reads, to choose some rows or to label them."""
 
     name: str
-    cells: Callable[[Box], Any]  # as a plain Arrow array; boxes must be asked for in order
-    untyped: bool = False
+    cells: Callable[[Box], Any]  # returns a plain Arrow array, and must be given the boxes in order
+    untyped: bool = False  # as in `NamedColumns`
     conventions: Conventions = field(default_factory=Conventions)
     library_bytes: int = LIBRARY_BYTES
 
@@ -110,11 +113,11 @@ class SingleColumn:
 def open_column(
     data: Any, selection: Selection, layout: Layout, name: str, option: str, *, as_levels: bool = False
 ) -> SingleColumn:
-    """Find a column of a table or of `obs`, or a grid's variable; failing those, a band or a gene."""
+    """Open a column of a table or of `obs`, or a grid's variable. Failing those, open a band or a gene."""
     columns = retried(named_columns)(data, layout.grid, layout.dims or (), [name] if as_levels else [])
     if folded(name) in map(folded, columns.names):
         name = columns.names[positions([name], columns.names)[0]]
-        read = columns.reader([name], _MOST_CHARACTERS)
+        read = columns.reader([name], _MAX_CHARACTERS)
         return SingleColumn(name, lambda box: plain(read(box)[name]), columns.untyped, layout.conventions)
     try:
         feature = open_source(data, Selection(selection.array, (name,), selection.feature_dim))
@@ -135,28 +138,23 @@ def named_columns(data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequenc
     if isinstance(data, str | os.PathLike):
         data = locate(data)
     if not isinstance(data, Location):
-        return _object_columns(data, grid, dims)
-    found = recognise(data)
-    if found.format == "parquet":
-        return _parquet_columns(found, levels)
-    if found.format == "csv":
-        table = TextTable(found.location, sniff(found.location))
-        return NamedColumns(
-            list(table.dialect.names),
-            lambda names, most: _in_order(_text_batches(table, names), most),
-            untyped=True,
-        )
-    tree = open_container(found)
+        return _open_object_columns(data, grid, dims)
+    recognised = recognise(data)
+    if recognised.format == "parquet":
+        return _open_parquet_columns(recognised, levels)
+    if recognised.format == "csv":
+        return _open_csv_columns(recognised.location)
+    tree = open_container(recognised)
     if not isinstance(tree, Tree):
-        return _array_columns({})
+        return _combine_readers({})
     if tree.encoding("") != "anndata":
-        return _array_columns(_grid_columns(tree, grid, dims))
+        return _combine_readers(_make_grid_readers(tree, grid, dims))
     declared = (path.removeprefix("obs/") for path in tree.groups if tree.encoding(path) == "categorical")
-    return replace(_array_columns(_cell_columns(tree)), categorical=frozenset(declared))
+    return replace(_combine_readers(_make_obs_readers(tree)), categorical=frozenset(declared))
 
 
-def arrow_values(array: StoredArray, slices: tuple[slice, ...]) -> Any:
-    """A slice of an array, flat, with the CF conventions decoded."""
+def read_as_arrow(array: StoredArray, slices: tuple[slice, ...]) -> Any:
+    """Return a slice of an array as a flat Arrow array, with the CF conventions decoded."""
     values = array.read(slices).ravel()
     if array.dtype.kind in "bM":
         return pa.array(values)
@@ -164,12 +162,12 @@ def arrow_values(array: StoredArray, slices: tuple[slice, ...]) -> Any:
         return pa.array(as_text(values), pa.string())
     values = Packing.of(array).unpack(values)
     if " since " in str(array.attrs.get("units")):
-        return _dates(values, array.attrs)
+        return _decode_dates(values, array.attrs)
     return pa.array(values, from_pandas=True)
 
 
-def _dates(values: Any, attrs: dict[str, Any]) -> Any:
-    """Timestamps, or the stored numbers where xarray is absent or the calendar is not the usual one."""
+def _decode_dates(values: Any, attrs: dict[str, Any]) -> Any:
+    """Return timestamps, or the stored numbers if xarray is absent or the calendar is not the usual one."""
     try:
         from xarray.coding.times import decode_cf_datetime
 
@@ -178,96 +176,116 @@ def _dates(values: Any, attrs: dict[str, Any]) -> Any:
         return pa.array(values)
 
 
-def _clipped(cells: Any, most_characters: int | None) -> Any:
-    if most_characters is None or cells.type not in (pa.string(), pa.large_string()):
+def _truncate_text(cells: Any, max_characters: int | None) -> Any:
+    """Cut long texts short, at the end of a word where there is one nearby."""
+    if max_characters is None or cells.type not in (pa.string(), pa.large_string()):
         return cells
-    if (pc.max(pc.binary_length(cells)).as_py() or 0) <= most_characters:
+    if (pc.max(pc.binary_length(cells)).as_py() or 0) <= max_characters:
         return cells
-    start = pc.utf8_slice_codeunits(cells, 0, most_characters)
+    start = pc.utf8_slice_codeunits(cells, 0, max_characters)
     whole_words = pc.replace_substring_regex(start, r"\s\S{1,40}$", "")
     return pc.if_else(pc.less(pc.binary_length(start), pc.binary_length(cells)), whole_words, start)
 
 
-def _holds_vectors(kind: Any) -> bool:
-    kind = getattr(kind, "storage_type", kind)
-    inner = kind.value_type if pa.types.is_nested(kind) and hasattr(kind, "value_type") else pa.null()
-    return pa.types.is_floating(inner) or pa.types.is_integer(inner)
+def _is_vector_type(arrow_type: Any) -> bool:
+    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+    if not (pa.types.is_nested(arrow_type) and hasattr(arrow_type, "value_type")):
+        return False
+    return pa.types.is_floating(arrow_type.value_type) or pa.types.is_integer(arrow_type.value_type)
 
 
-def _array_columns(readers: dict[str, Callable[[Box], Any]]) -> NamedColumns:
-    def opened(names: list[str], most: int | None) -> ColumnReader:
-        return lambda box: {name: _clipped(readers[name](box), most) for name in names}
+def _combine_readers(readers: dict[str, Callable[[Box], Any]]) -> NamedColumns:
+    def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
+        return lambda box: {name: _truncate_text(readers[name](box), max_characters) for name in names}
 
-    return NamedColumns(list(readers), opened)
+    return NamedColumns(list(readers), open_reader)
 
 
-def _object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColumns:
+def _open_object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> NamedColumns:
     if hasattr(data, "obs_names"):
-        return _frame_columns(data.obs.assign(**{ROW_NAMES: data.obs_names}))
+        return _open_frame_columns(data.obs.assign(**{ROW_NAMES: data.obs_names}))
     if hasattr(data, "data_vars"):
         from bigfkc.storage.formats.labelled import xarray_tree
 
-        return _array_columns(_grid_columns(xarray_tree(data, "the xarray object"), grid, dims))
-    return _frame_columns(data) if hasattr(data, "columns") else _array_columns({})
+        return _combine_readers(_make_grid_readers(xarray_tree(data, "the xarray object"), grid, dims))
+    return _open_frame_columns(data) if hasattr(data, "columns") else _combine_readers({})
 
 
-def _frame_columns(frame: Any) -> NamedColumns:
-    def arrow(series: Any, rows: slice) -> Any:
+def _open_frame_columns(frame: Any) -> NamedColumns:
+    def read_rows(series: Any, rows: slice) -> Any:
         return arrow_of(series.iloc[rows] if hasattr(series, "iloc") else series[rows])
 
     series = series_by_name(frame)
-    readers = {name: lambda box, s=s: arrow(s, box.slices[0]) for name, s in series.items()}
-    vectors = (name for name, s in series.items() if _holds_vectors(arrow(s, slice(FIRST_ROWS)).type))
-    return replace(_array_columns(dict(readers)), vectors=frozenset(vectors))
+    readers = {name: lambda box, s=s: read_rows(s, box.slices[0]) for name, s in series.items()}
+    vectors = (name for name, s in series.items() if _is_vector_type(read_rows(s, slice(_PROBE_ROWS)).type))
+    return replace(_combine_readers(dict(readers)), vectors=frozenset(vectors))
 
 
-def _in_order(batches: Iterator[Any], most_characters: int | None) -> ColumnReader:
-    held: list[Any] = []
+def _make_sequential_reader(batches: Iterator[Any], max_characters: int | None) -> ColumnReader:
+    """Return a reader that takes each box's rows from a stream of Arrow record batches."""
+    buffered: list[Any] = []
 
-    def take(box: Box) -> dict[str, Any]:
-        while sum(map(len, held)) < box.size:
-            if (batch := next(batches, None)) is None:
+    def read(box: Box) -> dict[str, Any]:
+        while sum(map(len, buffered)) < box.size:
+            batch = next(batches, None)
+            if batch is None:
                 raise InputError("The input has fewer rows than the result. Cluster it again.")
-            held.append(pa.table([_clipped(c, most_characters) for c in batch.columns], batch.schema.names))
-        table = pa.concat_tables(held)
-        held[:] = [table.slice(box.size)]
+            columns = [_truncate_text(cells, max_characters) for cells in batch.columns]
+            buffered.append(pa.table(columns, batch.schema.names))
+        table = pa.concat_tables(buffered)
+        buffered[:] = [table.slice(box.size)]
         return {name: table[name].slice(0, box.size).combine_chunks() for name in table.column_names}
 
-    return take
+    return read
 
 
-def _parquet_columns(found: Found, levels: Sequence[str]) -> NamedColumns:
-    files = parquet_files(found)
+def _open_parquet_columns(recognised: Found, levels: Sequence[str]) -> NamedColumns:
+    files = parquet_files(recognised)
     partitions = {name: pa.array([file.written[name] for file in files]) for name in files[0].written}
-    keys = [name for name, values in partitions.items() if is_code(values).any()]
-    files = [file.with_levels([*levels, *keys]) for file in files]
+    code_partitions = [name for name, values in partitions.items() if is_code(values).any()]
+    files = [file.with_levels([*levels, *code_partitions]) for file in files]
     types = files[0].types()
+
+    def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
+        return _make_sequential_reader(_read_parquet_batches(recognised, files, names), max_characters)
+
     return NamedColumns(
         list(types),
-        lambda names, most: _in_order(_parquet_batches(found, files, names), most),
-        frozenset(name for name, kind in types.items() if _holds_vectors(kind)),
+        open_reader,
+        frozenset(name for name, arrow_type in types.items() if _is_vector_type(arrow_type)),
         page_bytes=lambda name: max(file.page_bytes(name) for file in files),
     )
 
 
-def _parquet_batches(found: Found, files: list[ParquetFile], names: list[str]) -> Iterator[Any]:
-    schemas, row_bytes = [], 1
+def _read_parquet_batches(recognised: Found, files: list[ParquetFile], names: list[str]) -> Iterator[Any]:
+    schemas = []
+    row_bytes = 1
     for file in files:
-        row_bytes, types = max(row_bytes, sum(file.stored_bytes(name)[1] for name in names)), file.types()
+        row_bytes = max(row_bytes, sum(file.stored_bytes(name)[1] for name in names))
+        types = file.types()
         schemas.append(pa.schema({name: types[name] for name in names}))
     try:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
-    except (pa.ArrowTypeError, pa.ArrowInvalid) as fault:
-        raise InputError(f"The files of {found.location} disagree about a column: {fault}") from None
-    if row_bytes < DOCUMENT_BYTES:  # text that repeats is stored once, so the footer understates it
-        first = files[0].first_rows(names, FIRST_ROWS)
+    except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
+        raise InputError(f"The files of {recognised.location} disagree about a column: {error}") from None
+    if row_bytes < DOCUMENT_BYTES:  # Repeated text is stored once, so the footer may understate its size.
+        first = files[0].first_rows(names, _PROBE_ROWS)
         row_bytes = max(row_bytes, first.nbytes // len(first))
-    rows = int(np.clip(BATCH_BYTES // row_bytes, 1, BATCH_ROWS))
+    rows = int(np.clip(_MAX_BATCH_BYTES // row_bytes, 1, _MAX_BATCH_ROWS))
     return (batch.cast(schema) for file in files for _, batch in file.batches(names, rows))
 
 
-def _text_batches(table: TextTable, names: list[str]) -> Iterator[Any]:
-    """Cells exactly as they were written, but a column of plain integers as integers."""
+def _open_csv_columns(location: Location) -> NamedColumns:
+    table = TextTable(location, sniff(location))
+
+    def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
+        return _make_sequential_reader(_read_csv_batches(table, names), max_characters)
+
+    return NamedColumns(list(table.dialect.names), open_reader, untyped=True)
+
+
+def _read_csv_batches(table: TextTable, names: list[str]) -> Iterator[Any]:
+    """Return the cells exactly as they were written, except that a column of plain integers is cast."""
     as_strings = pa.schema(dict.fromkeys(names, pa.string()))
     integers = set(names)
     for batch in table.batches(names):
@@ -275,18 +293,20 @@ def _text_batches(table: TextTable, names: list[str]) -> Iterator[Any]:
             text = batch.cast(as_strings)
         except pa.ArrowInvalid:
             raise InputError(f"A column of {table.location} is not UTF-8. Save it as UTF-8.") from None
-        matches = {name: pc.match_substring_regex(text[name], PLAIN_INTEGER) for name in integers}
+        matches = {name: pc.match_substring_regex(text[name], _PLAIN_INTEGER) for name in integers}
         integers = {name for name in integers if pc.all(matches[name], min_count=0).as_py()}
     schema = pa.schema({name: pa.int64() if name in integers else pa.string() for name in names})
     return (batch.cast(as_strings).cast(schema) for batch in table.batches(names))
 
 
-def _grid_columns(tree: Tree, grid: Shape, dims: tuple[str, ...]) -> dict[str, Callable[[Box], Any]]:
-    def reader(array: StoredArray, axes: list[int]) -> Callable[[Box], Any]:
+def _make_grid_readers(tree: Tree, grid: Shape, dims: tuple[str, ...]) -> dict[str, Callable[[Box], Any]]:
+    """Return a reader for each array that lies along some of the grid's axes. It repeats along the rest."""
+
+    def make_reader(array: StoredArray, axes: list[int]) -> Callable[[Box], Any]:
         def read(box: Box) -> Any:
             shape = [box.shape[axis] for axis in axes]
             cells = np.unravel_index(np.arange(box.size), box.shape)
-            values = arrow_values(array, tuple(box.slices[axis] for axis in axes))
+            values = read_as_arrow(array, tuple(box.slices[axis] for axis in axes))
             return values.take(np.ravel_multi_index([cells[axis] for axis in axes], shape))
 
         return read
@@ -296,10 +316,11 @@ def _grid_columns(tree: Tree, grid: Shape, dims: tuple[str, ...]) -> dict[str, C
         by_name = array.dims is not None and set(array.dims) <= set(dims)
         axes = [dims.index(dim) for dim in array.dims or ()] if by_name else list(range(len(grid)))
         if array.shape and array.shape == tuple(grid[axis] for axis in axes):
-            columns[path] = reader(array, axes)
+            columns[path] = make_reader(array, axes)
     return columns
 
 
-def _cell_columns(tree: Tree) -> dict[str, Callable[[Box], Any]]:
+def _make_obs_readers(tree: Tree) -> dict[str, Callable[[Box], Any]]:
     index = index_of(tree, "obs")
-    return {**({ROW_NAMES: CellColumn(index)} if index else {}), **frame_columns(tree, "obs")}
+    row_names = {ROW_NAMES: CellColumn(index)} if index else {}
+    return {**row_names, **frame_columns(tree, "obs")}

@@ -1,12 +1,12 @@
-"""A flag or a small number for each row of a grid, worked out once and kept as compressed tiles.
+"""A flag or a small number for each row of a grid, computed once and kept as compressed tiles.
 
-So no pass works them out again, no worker needs the file that they came from, and a row's code is the same
-whatever the block that it is read in.
+No pass has to compute them again, no worker needs the file that they came from, and a row's code is the same
+whichever block it is read in.
 """
 
 import hashlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,36 +17,38 @@ from bigfkc.storage.formats.zarr_arrays import chunks_under
 from bigfkc.storage.source import MIB, Layout
 from bigfkc.values import Array
 
-_TILE_ROWS, _SLAB_ROWS = 2**17, 2**20
+_MAX_TILE_ROWS = 2**17
+_MAX_SLAB_ROWS = 2**20
 
 
 @dataclass(frozen=True, eq=False)
 class RowCodes:
-    axes: tuple[int, ...]  # of the grid, which the tiles span; the codes are repeated along the others
-    tile: Shape
-    dtype: np.dtype[Any]  # flags are kept as bits
-    tiles: dict[Shape, bytes]  # by index, and padded to their full shape; one that is all 0 is absent
+    axes: tuple[int, ...]  # the axes of the grid that the tiles span; the codes are repeated along the others
+    tile: Shape  # the shape of one tile
+    dtype: np.dtype[Any]  # if it is bool, the tiles hold packed bits
+    tiles: dict[Shape, bytes]  # by index, each padded to the full shape; a tile of zeros is left out
 
     @classmethod
     def of(
-        cls, tiling: Blocks, codes_in: Callable[[Box], Array], dtype: type, axes: tuple[int, ...] = ()
+        cls, tiling: Blocks, read_codes: Callable[[Box], Array], dtype: type, axes: tuple[int, ...] = ()
     ) -> Self:
-        """`codes_in` is asked for each box in turn. `tiling` is of these `axes`, or of the whole grid."""
+        """Call `read_codes` on each box of `tiling` in turn. It covers these `axes`, or the whole grid."""
         tiles = {}
         for box in tiling:
-            codes: Array = codes_in(box).astype(dtype, copy=False).reshape(box.shape)
+            codes: Array = read_codes(box).astype(dtype, copy=False).reshape(box.shape)
             if codes.any():
-                whole = np.pad(codes, [(0, n) for n in np.subtract(tiling.shape, box.shape)])
-                index = tuple(start // n for start, n in zip(box.start, tiling.shape, strict=True))
-                tiles[index] = zlib.compress((np.packbits(whole) if dtype is bool else whole).tobytes(), 1)
+                padded = np.pad(codes, [(0, margin) for margin in np.subtract(tiling.shape, box.shape)])
+                index = tuple(start // step for start, step in zip(box.start, tiling.shape, strict=True))
+                tiles[index] = zlib.compress((np.packbits(padded) if dtype is bool else padded).tobytes(), 1)
         return cls(axes or tuple(range(len(tiling.grid))), tiling.shape, np.dtype(dtype), tiles)
 
     def __or__(self, other: Self) -> Self:
-        """The flags of either."""
+        """Return the union of two sets of flags."""
         tiles = self.tiles | other.tiles
         for index in self.tiles.keys() & other.tiles.keys():
-            own, others = (np.frombuffer(zlib.decompress(c.tiles[index]), np.uint8) for c in (self, other))
-            tiles[index] = zlib.compress((own | others).tobytes(), 1)
+            left = np.frombuffer(zlib.decompress(self.tiles[index]), np.uint8)
+            right = np.frombuffer(zlib.decompress(other.tiles[index]), np.uint8)
+            tiles[index] = zlib.compress((left | right).tobytes(), 1)
         return replace(self, tiles=tiles)
 
     @property
@@ -60,27 +62,27 @@ class RowCodes:
         return digest.hexdigest()
 
     def read(self, box: Box) -> Array:
-        """The codes of the box's rows, in C order."""
-        area = self._area(box)
+        """Return the codes of the box's rows, in C order."""
+        area = self._project_box(box)
         codes = np.zeros([span.stop - span.start for span in area], self.dtype)
         for index, spans in chunks_under(area, self.tile):
             if index in self.tiles:
-                part = tuple(_from(span, i * n) for span, i, n in zip(spans, index, self.tile, strict=True))
-                place = tuple(_from(span, of.start) for span, of in zip(spans, area, strict=True))
-                codes[place] = self._decoded(self.tiles[index])[part]
-        others = tuple(axis for axis in range(len(box.shape)) if axis not in self.axes)
+                in_tile = _shift_spans(spans, [i * step for i, step in zip(index, self.tile, strict=True)])
+                in_area = _shift_spans(spans, [span.start for span in area])
+                codes[in_area] = self._decode_tile(self.tiles[index])[in_tile]
+        repeated_axes = tuple(axis for axis in range(len(box.shape)) if axis not in self.axes)
         codes = codes.transpose(np.argsort(self.axes))
-        return np.broadcast_to(np.expand_dims(codes, others), box.shape).ravel()
+        return np.broadcast_to(np.expand_dims(codes, repeated_axes), box.shape).ravel()
 
     def part(self, box: Box) -> Self:
-        """Enough to read this box, which is all that a worker need be sent."""
-        under = (index for index, _ in chunks_under(self._area(box), self.tile))
-        return replace(self, tiles={index: self.tiles[index] for index in under if index in self.tiles})
+        """Keep only the tiles that this box needs, which is all that a worker has to be sent."""
+        needed = (index for index, _ in chunks_under(self._project_box(box), self.tile))
+        return replace(self, tiles={index: self.tiles[index] for index in needed if index in self.tiles})
 
-    def _area(self, box: Box) -> tuple[slice, ...]:
+    def _project_box(self, box: Box) -> tuple[slice, ...]:
         return tuple(box.slices[axis] for axis in self.axes)
 
-    def _decoded(self, tile: bytes) -> Array:
+    def _decode_tile(self, tile: bytes) -> Array:
         content = zlib.decompress(tile)
         if self.dtype != bool:
             return np.frombuffer(content, self.dtype).reshape(self.tile)
@@ -88,15 +90,15 @@ class RowCodes:
 
 
 def tiling_of(layout: Layout) -> Blocks:
-    """Boxes in which any of the input's columns, or its rows, are cheap to read."""
-    return Blocks.following(layout.grid, layout.chunks, min(_TILE_ROWS, layout.rows_in(16 * MIB)))
+    """Return boxes in which the input's rows, or any of its columns, are cheap to read."""
+    return Blocks.following(layout.grid, layout.chunks, min(_MAX_TILE_ROWS, layout.rows_in(16 * MIB)))
 
 
 def slabs(grid: Shape) -> Iterator[tuple[int, Box]]:
-    """Boxes of consecutive rows, in order, each with the number of its first row."""
-    for box in Blocks.following(grid, (1,) * len(grid), _SLAB_ROWS):
+    """Yield boxes of consecutive rows, in order, each with the number of its first row."""
+    for box in Blocks.following(grid, (1,) * len(grid), _MAX_SLAB_ROWS):
         yield int(np.ravel_multi_index(box.start, grid)), box
 
 
-def _from(span: slice, origin: int) -> slice:
-    return slice(span.start - origin, span.stop - origin)
+def _shift_spans(spans: Sequence[slice], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(span.start - zero, span.stop - zero) for span, zero in zip(spans, origin, strict=True))

@@ -1,4 +1,8 @@
-"""Copying an input once into Zarr, when its own form makes ranges of rows expensive."""
+"""Staging: copying an input once into Zarr, when its own format makes ranges of rows slow to read.
+
+A format's `Source.stage` usually cuts its data into whatever tiles are cheap to read, and passes them to
+`stage_tiles`. One that needs another arrangement writes it corners_in_tile `copy_once`.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -18,21 +22,24 @@ from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, Layout, Rows, Source
 from bigfkc.values import Array
 
-SEAL = "bigfkc-staged"  # an attribute of the copy's group, written last
+# This attribute of the copy's group is written last. It records what was copied, and the objects written.
+_SEAL = "bigfkc-staged"
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
+    """Some features of the rows in a box."""
+
     box: Box
     columns: slice
-    values: Array  # (box.size, columns)
+    values: Array  # (box.size, n_columns)
 
 
 @dataclass(frozen=True, eq=False)
-class StagedSource(Source):
+class _StagedSource(Source):
     layout: Layout
     values: StoredArray  # grid + (n_features,)
-    original: Source | None = None  # knows the coordinates, which only the driver asks for
+    original: Source | None = None  # for the coordinates and the fingerprint, which only the driver needs
 
     def read(self, box: Box) -> Rows:
         values = self.values.read((*box.slices, slice(0, self.layout.n_features)))
@@ -63,32 +70,32 @@ def stage_tiles(source: Source, tiles: Iterable[Tile], where: Location, blocks: 
         copy = new_array(group, "values", shape, (*blocks.shape, width), layout.dtype)
         for tile in tiles:
             values = tile.values.reshape(*tile.box.shape, -1)
-            # A block at a time: Zarr would hold an encoded copy of many chunks at once.
+            # Write a block at a time, or Zarr would hold encoded copies of many chunks at once.
             for piece in _cut_at_blocks(tile.box, blocks):
-                inside = np.subtract([piece.start, piece.stop], tile.box.start)
-                copy[(*piece.slices, tile.columns)] = values[tuple(map(slice, *inside))]
-            del tile, values  # or two tiles would be held while the next is read
+                corners_in_tile = np.subtract([piece.start, piece.stop], tile.box.start)
+                copy[(*piece.slices, tile.columns)] = values[tuple(map(slice, *corners_in_tile))]
+            del tile, values  # Otherwise this tile would still be held while the next is read.
 
     copy_once(source, where, blocks, write)
-    return StagedSource(layout, staged_array(where, "values"), source)
+    return _StagedSource(layout, staged_array(where, "values"), source)
 
 
 def copy_once(source: Source, where: Location, blocks: Blocks, write: Callable[[zarr.Group], None]) -> None:
     """Have `write` fill a group at `where`, unless a finished and untouched copy of this source is there."""
     layout = source.layout
 
-    def seal() -> dict[str, Any]:
+    def compute_seal() -> dict[str, Any]:
         objects = objects_digest(entry for entry in where.entries() if entry.key != "zarr.json")
-        described = [layout.fingerprint, layout.feature_names, blocks.shape]
-        return {"of": json.dumps(described, sort_keys=True), "objects": objects}
+        identity = [layout.fingerprint, layout.feature_names, blocks.shape]
+        return {"of": json.dumps(identity, sort_keys=True), "objects": objects}
 
-    if _stored_seal(where) == seal():
+    if _read_seal(where) == compute_seal():
         return
     where.remove()
     with bucket_faults(where):
         group = zarr.create_group(where.zarr_store(read_only=False), zarr_format=3)
         write(group)
-        group.attrs[SEAL] = seal()
+        group.attrs[_SEAL] = compute_seal()
 
 
 def new_array(group: zarr.Group, name: str, shape: Shape, chunks: Shape, dtype: Any) -> Any:
@@ -104,30 +111,32 @@ def staged_array(where: Location, name: str) -> StoredArray:
 
 
 def writing_bytes(chunk_bytes: int) -> int:
-    """Memory of writing one chunk: what was there, the merged values, their encoded and checksummed forms."""
-    return 4 * chunk_bytes + 16 * MIB
+    """Return the peak memory of writing one chunk."""
+    n_copies = 4  # the old values, the merged values, and their encoded and checksummed forms
+    return n_copies * chunk_bytes + 16 * MIB
 
 
-def _stored_seal(where: Location) -> Any:
+def write_rows(where: Location, shape: tuple[int, int], step: int, make: Callable[[int, int], Array]) -> None:
+    """Write a new float32 array in chunks of `step` rows. `make(first, stop)` returns those rows."""
+    store = where.zarr_store(read_only=False)
+    array = zarr.create_array(store, shape=shape, chunks=(step, shape[1]), dtype="float32", compressors=None)
+    for first in range(0, shape[0], step):
+        stop = min(first + step, shape[0])
+        array[first:stop] = make(first, stop)
+
+
+def _read_seal(where: Location) -> Any:
     try:
-        return json.loads(where.get("zarr.json") or b"")["attributes"][SEAL]
+        return json.loads(where.get("zarr.json") or b"")["attributes"][_SEAL]
     except (ValueError, KeyError, TypeError):
         return None
 
 
 def _cut_at_blocks(box: Box, blocks: Blocks) -> Iterable[Box]:
+    """Yield the box's intersection with each block that it touches."""
     first = np.floor_divide(box.start, blocks.shape)
     counts = -(-np.array(box.stop) // blocks.shape) - first
     for index in np.ndindex(*counts):
         start = (first + index) * blocks.shape
         stop = np.minimum(start + blocks.shape, box.stop)
         yield Box(tuple(np.maximum(start, box.start).tolist()), tuple(stop.tolist()))
-
-
-def write_rows(where: Location, shape: tuple[int, int], step: int, make: Callable[[int, int], Array]) -> None:
-    """`make(first, stop)` gives those rows."""
-    store = where.zarr_store(read_only=False)
-    array = zarr.create_array(store, shape=shape, chunks=(step, shape[1]), dtype="float32", compressors=None)
-    for first in range(0, shape[0], step):
-        stop = min(first + step, shape[0])
-        array[first:stop] = make(first, stop)

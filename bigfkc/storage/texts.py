@@ -14,16 +14,18 @@ from bigfkc.storage.source import Layout, Rows, Source
 if TYPE_CHECKING:
     import zarr
 
-PIECE_ROWS = 512  # that are embedded and stored together
+PIECE_ROWS = 512  # A piece is this many consecutive texts, which are embedded and stored together.
 
 
 def pieces_in(where: Location) -> Checkpoints:
-    """Each is named by its number, and holds its vectors and how many of its texts were cut."""
+    """Return the stored pieces, named by number. Each holds its vectors, and how many texts were cut."""
     return Checkpoints(where / "vectors")
 
 
 @dataclass(frozen=True, eq=False)
 class TextSource(Source):
+    """A source that can be read only once it has been staged, and its texts have been embedded."""
+
     layout: Layout
     column: Source  # the texts as codes of levels, which stand for them in the fingerprint
     pieces: Checkpoints = field(default_factory=Checkpoints)
@@ -31,11 +33,14 @@ class TextSource(Source):
     def read(self, box: Box) -> Rows:
         if self.pieces.location is None:
             raise InputError(f"The texts of {self.layout.name} have not been embedded.")
-        (start,), (stop,), parts = box.start, box.stop, []
+        (start,), (stop,) = box.start, box.stop
+        parts = []
         for first in range(start - start % PIECE_ROWS, stop, PIECE_ROWS):
-            if (piece := self.pieces.load(str(first // PIECE_ROWS))) is None:
+            piece = self.pieces.load(str(first // PIECE_ROWS))
+            if piece is None:
                 raise TemporaryError(f"Vectors in {self.pieces.location} have been lost. Run again.")
-            parts.append(piece[0][max(start - first, 0) : stop - first])
+            vectors = piece[0]
+            parts.append(vectors[max(start - first, 0) : stop - first])
         return Rows(np.concatenate(parts), self.column.read(box).weights if self.layout.weighted else None)
 
     def fingerprint(self) -> dict[str, Any]:
@@ -51,11 +56,12 @@ class TextSource(Source):
         return self.column.staging_bytes(blocks)
 
     def staged_read_bytes(self, blocks: Blocks) -> int:
-        return super().staged_read_bytes(blocks) + self.layout.weighted * self.column.read_bytes(blocks)
+        weights_bytes = self.column.read_bytes(blocks) if self.layout.weighted else 0
+        return super().staged_read_bytes(blocks) + weights_bytes
 
     def staged(self, where: Location, blocks: Blocks) -> Self:
-        slow = self.layout.weighted and self.column.staging_reason(blocks)
-        column = self.column.staged(where / "weights", blocks) if slow else self.column
+        has_slow_weights = self.layout.weighted and self.column.staging_reason(blocks)
+        column = self.column.staged(where / "weights", blocks) if has_slow_weights else self.column
         return replace(self, column=column, pieces=pieces_in(where))
 
     def describe_grid(self, result: "zarr.Group") -> dict[str, Any]:

@@ -16,70 +16,86 @@ from bigfkc.storage.places.folder import utf8_path
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
 
-TILE = 256
+_TILE_SIDE = 256
 WINDOW_BYTES = 16 * MIB
-LAYOUT = {"tiled": True, "blockxsize": TILE, "blockysize": TILE, "interleave": "band"}
-PACKING = {"compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
+_TILING = {"tiled": True, "blockxsize": _TILE_SIDE, "blockysize": _TILE_SIDE, "interleave": "band"}
+_COMPRESSION = {"compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
 
 log = logging.getLogger("bigfkc")
 
 
 def write_geotiff(result: ResultReader, path: Path, *, overviews: bool, n_classes: int | None) -> None:
-    """`n_classes` is given if every band holds labels below it, which then get an unsigned type."""
-    place, names = _georeference(result), result.names
-    axes, grid = (place.down, place.across), result.blocks.grid
-    dtype = result.dtype if n_classes is None else np.min_scalar_type(n_classes)  # the bands share one type
-    nodata = np.iinfo(dtype).max if dtype.kind == "u" else -1
-    profile = {"height": grid[place.down], "width": grid[place.across], "count": len(names), "dtype": dtype}
-    profile |= {"nodata": nodata, "transform": place.transform, "crs": place.crs}
+    """Write the result's layers. Give `n_classes` if every band holds labels, which are then unsigned."""
+    georeference = _find_georeference(result)
+    grid = result.blocks.grid
+    dtype = result.dtype if n_classes is None else np.min_scalar_type(n_classes)  # All bands share one type.
+    profile = {
+        "height": grid[georeference.down],
+        "width": grid[georeference.across],
+        "count": len(result.names),
+        "dtype": dtype,
+        "nodata": np.iinfo(dtype).max if dtype.kind == "u" else -1,
+        "transform": georeference.transform,
+        "crs": georeference.crs,
+        "photometric": "minisblack",
+    }
     with warnings.catch_warnings(), rasterio.Env(**SETTINGS, GDAL_PAM_ENABLED=False):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(
-            utf8_path(path), "w", "GTiff", photometric="minisblack", **profile, **LAYOUT, **PACKING
-        ) as raster:
-            raster.descriptions = names
-            if n_classes and len(names) == 1 and dtype.itemsize <= 2:
+        with rasterio.open(utf8_path(path), "w", "GTiff", **profile, **_TILING, **_COMPRESSION) as raster:
+            raster.descriptions = result.names
+            if n_classes and len(result.names) == 1 and dtype.itemsize <= 2:
                 colours = ((*bytes.fromhex(colour[1:]), 255) for colour in palette(n_classes))
                 raster.write_colormap(1, dict(enumerate(colours)))
-            for box in windows_of(result):
-                window = tuple((box.start[axis], box.stop[axis]) for axis in axes)
-                for band, values in enumerate(result.read_layers(box).values(), 1):
-                    plane = np.moveaxis(values.reshape(box.shape), axes, (-2, -1))
-                    plane = np.nan_to_num(plane.reshape(plane.shape[-2:]), nan=-1)
-                    # In an unsigned type, -1 is the highest value.
-                    raster.write(plane.astype(dtype), band, window=window)
+            _write_bands(raster, result, (georeference.down, georeference.across), dtype)
             if overviews:
                 _add_overviews(raster, result)
         with rasterio.open(utf8_path(path), driver="GTiff") as written:
-            if place.crs and not written.crs:
+            if georeference.crs and not written.crs:
                 log.warning(
                     "A GeoTIFF cannot hold the input's CRS, so the map has none. The result keeps it."
                 )
 
 
 def windows_of(result: ResultReader) -> Blocks:
-    """Whole tiles only: GDAL appends a compressed tile again each time that a part of it is written."""
-    grid, pixel = result.blocks.grid, max(result.row_bytes, 4 * len(result.names))
-    return Blocks.following(grid, (TILE,) * len(grid), max(TILE**2, WINDOW_BYTES // pixel))
+    """Return windows of whole tiles. GDAL appends a compressed tile anew each time part of it is written."""
+    grid = result.blocks.grid
+    pixel_bytes = max(result.row_bytes, 4 * len(result.names))
+    return Blocks.following(grid, (_TILE_SIDE,) * len(grid), max(_TILE_SIDE**2, WINDOW_BYTES // pixel_bytes))
+
+
+def _write_bands(raster: Any, result: ResultReader, axes: tuple[int, int], dtype: np.dtype[Any]) -> None:
+    for box in windows_of(result):
+        window = tuple((box.start[axis], box.stop[axis]) for axis in axes)
+        for band, values in enumerate(result.read_layers(box).values(), 1):
+            plane = np.moveaxis(values.reshape(box.shape), axes, (-2, -1))
+            plane = np.nan_to_num(plane.reshape(plane.shape[-2:]), nan=-1)
+            # In an unsigned type, -1 becomes the highest value, which is the nodata value.
+            raster.write(plane.astype(dtype), band, window=window)
 
 
 def _add_overviews(raster: Any, result: ResultReader) -> None:
-    """Halved until one tile holds the map. Labels must not be averaged."""
-    halvings = max(1, math.ceil(math.log2(max(raster.shape) / TILE)))
-    whole = {result.arrays[layer.array].dtype.kind != "f" for layer in result.layers}
-    method = "nearest" if len(whole) > 1 else "mode" if True in whole else "average"
+    """Add overviews, each half the size of the last, until one tile holds the map."""
+    halvings = max(1, math.ceil(math.log2(max(raster.shape) / _TILE_SIDE)))
+    is_float = [result.arrays[layer.array].dtype.kind == "f" for layer in result.layers]
+    if all(is_float):
+        method = "average"
+    elif any(is_float):  # Labels must not be averaged, and all bands share one method.
+        method = "nearest"
+    else:
+        method = "mode"
     raster.build_overviews([2**i for i in range(1, halvings + 1)], rasterio.enums.Resampling[method])
 
 
-def _georeference(result: ResultReader) -> Georeference:
-    """Any axis but the map's two must have a length of one."""
+def _find_georeference(result: ResultReader) -> Georeference:
+    """Return the map's axes, transform and CRS. Any other axis of the grid must have a length of one."""
     grid = result.blocks.grid
     if len(grid) >= 2:
-        place = Georeference.of(grid, result.dims, result.arrays, result.labels.attrs.get("grid_mapping"))
-        if grid[place.down] * grid[place.across] == math.prod(grid):
-            if place.doubt:
-                log.warning(f"{place.doubt} The map gets none.")
-            return place
+        grid_mapping = result.labels.attrs.get("grid_mapping")
+        georeference = Georeference.of(grid, result.dims, result.arrays, grid_mapping)
+        if grid[georeference.down] * grid[georeference.across] == math.prod(grid):
+            if georeference.doubt:
+                log.warning(f"{georeference.doubt} The map gets none.")
+            return georeference
     raise InputError(
         f"A GeoTIFF holds a 2-D raster, but these labels have the shape {grid}. Export to Parquet or CSV."
     )
