@@ -1,7 +1,4 @@
-"""Lloyd's iteration, on any index of the centres.
-
-MERGED neighbours.condensing: Many weighted points as few: k-means whose seeds also cover small, distant groups.
-"""
+"""Lloyd's k-means on any index of the centres, and its use to condense weighted points into a coreset."""
 
 from collections.abc import Callable
 
@@ -18,7 +15,10 @@ from bigfkc.numerics.lanes import in_place
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
-_PART = 8192  # rows for one thread at a time
+_ROWS_PER_PART = 8192  # A thread takes this many rows at a time.
+_VALUES_PER_SEARCH = 2**19  # This many values are framed at a time, which keeps them in cache.
+_MIN_ROWS_PER_SEARCH = 4096
+_MAX_BRUTE_FORCE_SEEDS = 256  # Up to this many, a pruned search would not repay its compiling.
 
 
 def k_means(
@@ -29,38 +29,41 @@ def k_means(
     stages: Stages,
     index: Callable[[Array], Search] = Lists,
 ) -> tuple[Array, Array]:
-    """The centres after some rounds, less any that lost all their points, and the centre of each point."""
+    """Return the centres after some rounds, less any that lost all their points, and the points' labels."""
     for _ in range(rounds):
-        group_of = without_gaps(nearest_of(index(centres), points, stages))
-        centres = group_means(points, weights, group_of)
-    return centres, group_of
+        labels = without_gaps(nearest_of(index(centres), points, stages))
+        centres = group_means(points, weights, labels)
+    return centres, labels
 
 
 def nearest_of(search: Search, points: Array, stages: Stages) -> Array:
+    """Return the number of each point's nearest neighbour in the index, searching in parallel."""
     return np.concatenate(stages.map(lambda part: search(part, 1)[0][:, 0], in_parts(points)))
 
 
 def in_parts(rows: Array) -> list[Array]:
-    return np.split(rows, range(_PART, len(rows), _PART))
-
-
-_SEARCH_VALUES = 2**19  # framed at a time, which keeps them in cache
-_FEW_SEEDS = 256  # too few for a pruned search to repay its compiling
+    return np.split(rows, range(_ROWS_PER_PART, len(rows), _ROWS_PER_PART))
 
 
 def coreset_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> Coreset:
-    """At most `size` points with the same total weight, mean and variance, to the points' own precision."""
+    """Condense the data to at most `size` points, by k-means whose seeds also cover small, distant groups.
+
+    The total weight, the mean and the variance stay the same, to the precision of the points' dtype.
+    """
     return cells_of(data, size, rng, rounds)[0]
 
 
 def cells_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> tuple[Coreset, Array]:
-    """The coreset, and the place in it of each point."""
+    """Return the coreset, and each point's cell: the index of the coreset point that stands for it."""
     if len(data) <= size:
         return data, np.arange(len(data))
-    points, frame = as_float(data.points), Centring.of(data.points)
+    points = as_float(data.points)
+    frame = Centring.of(data.points)
     drawn = draw_distinct(data.weights, 2 * size, rng)
-    seeds = drawn[distinct(points[drawn])[: max(1, size - max(1, size // 8))]]
-    cell_of, d2 = _assign(points, points[seeds], frame)
+    n_by_distance = max(1, size // 8)
+    n_by_weight = max(1, size - n_by_distance)
+    seeds = drawn[distinct(points[drawn])[:n_by_weight]]
+    cell_of, d2 = _assign_to_seeds(points, points[seeds], frame)
 
     # Seeds drawn by weight miss a small group however far away it is; seeds taken by distance find it first.
     n_far = min(len(points), max(len(points) // 16, size // 2, 1))
@@ -68,34 +71,41 @@ def cells_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1
     far_cells = cell_of[far]
     added = farthest_first(frame(points[far]), d2[far], far_cells, len(seeds), size - len(seeds))
     cell_of[far] = far_cells
-    condensed = _means(data, points, cell_of, points[np.r_[seeds, far[added]]])
+    condensed = _summarise_cells(data, points, cell_of, points[np.r_[seeds, far[added]]])
     if rounds == 1:
         return condensed, without_gaps(cell_of)
-    cell_of = k_means(frame(points), data.weights, frame(condensed.points), rounds - 1, Stages(), _index)[1]
-    return _means(data, points, cell_of, points[np.unique(cell_of, return_index=True)[1]]), cell_of
+    cell_of = k_means(
+        frame(points), data.weights, frame(condensed.points), rounds - 1, Stages(), _build_index
+    )[1]
+    first_points = np.unique(cell_of, return_index=True)[1]
+    return _summarise_cells(data, points, cell_of, points[first_points]), cell_of
 
 
-def _index(seeds: Array) -> Search:
-    return Lists(seeds) if len(seeds) <= _FEW_SEEDS else Neighbours(seeds)
+def _build_index(seeds: Array) -> Search:
+    return Lists(seeds) if len(seeds) <= _MAX_BRUTE_FORCE_SEEDS else Neighbours(seeds)
 
 
-def _assign(points: Array, seeds: Array, frame: Centring) -> tuple[Array, Array]:
-    search = _index(frame(seeds))
-    step = max(4096, _SEARCH_VALUES // points.shape[1])
-    found = [search(frame(points[first : first + step]), 1) for first in range(0, len(points), step)]
-    cell_of, d2 = zip(*found, strict=True)
+def _assign_to_seeds(points: Array, seeds: Array, frame: Centring) -> tuple[Array, Array]:
+    """Return each point's nearest seed, and their squared distance in the frame."""
+    search = _build_index(frame(seeds))
+    step = max(_MIN_ROWS_PER_SEARCH, _VALUES_PER_SEARCH // points.shape[1])
+    parts = [search(frame(points[first : first + step]), 1) for first in range(0, len(points), step)]
+    cell_of, d2 = zip(*parts, strict=True)
     return np.concatenate(cell_of).ravel(), np.concatenate(d2).ravel()
 
 
-def _means(data: Coreset, points: Array, cell_of: Array, seeds: Array) -> Coreset:
-    """Sums are taken about the seeds, so duplicates keep their exact value and nothing cancels."""
+def _summarise_cells(data: Coreset, points: Array, cell_of: Array, seeds: Array) -> Coreset:
+    """Return the mean, weight and scatter of each cell that is not empty.
+
+    Sums are taken about the seeds, so duplicates keep their exact value and nothing cancels.
+    """
     shift, squares = np.zeros(seeds.shape), np.zeros(seeds.shape)
     _add_offsets(points, data.weights, cell_of, seeds, shift, squares)
     weights = np.bincount(cell_of, data.weights, len(seeds))
-    inner = np.bincount(cell_of, data.weights * data.scatter, len(seeds))
+    inner_scatter = np.bincount(cell_of, data.weights * data.scatter, len(seeds))
     divisors = np.where(weights > 0, weights, 1)
     shift /= divisors[:, None]
-    scatter = np.maximum(squares.sum(axis=1) / divisors - sq_norms(shift), 0) + inner / divisors
+    scatter = np.maximum(squares.sum(axis=1) / divisors - sq_norms(shift), 0) + inner_scatter / divisors
     shift += seeds
     return Coreset(shift.astype(points.dtype), weights, scatter)[weights > 0]
 

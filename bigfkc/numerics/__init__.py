@@ -1,1 +1,1 @@
-"""Arrays in, arrays out."""
+"""Compiled loops and array helpers, which know nothing of sources, options or results."""

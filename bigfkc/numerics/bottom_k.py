@@ -1,4 +1,7 @@
-"""The rows with the lowest keys in each group. With uniform draws for keys, they are a uniform sample."""
+"""Bottom-k sampling: keep the rows with the lowest keys in each group.
+
+If the keys are uniform random draws, each group's rows are a uniform sample of it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,12 +11,12 @@ import numpy as np
 
 from bigfkc.values import Array
 
-_SORTED_OUTRIGHT = 16  # times the number of rows that can stay
+_MAX_SORTED_PER_QUOTA = 16  # With more rows than this for each one kept, filter them before sorting.
 
 
 @dataclass(frozen=True, eq=False)
 class BottomK:
-    """The entries are sorted by group, then key, then row. Samples merge in any order and any grouping."""
+    """A sample sorted by group, then key, then row. Samples merge in any order and any grouping."""
 
     quotas: Array  # (n_groups,): the most rows that each group keeps
     groups: Array = field(default_factory=lambda: np.empty(0, np.int32))
@@ -22,10 +25,10 @@ class BottomK:
 
     @classmethod
     def from_rows(cls, quotas: Array, groups: Array, keys: Array, rows: Array) -> Self:
-        if len(rows) > _SORTED_OUTRIGHT * max(quotas.sum(), 1):
-            # Any part of the rows bounds the keys that can stay, and that spares sorting most of them.
-            part = cls.from_rows(quotas, groups[::8], keys[::8], rows[::8])
-            may_stay = np.flatnonzero(keys <= part.bounds[groups])
+        if len(rows) > _MAX_SORTED_PER_QUOTA * max(quotas.sum(), 1):
+            # A sample of any subset bounds the keys that can stay, so most rows need not be sorted.
+            subset = cls.from_rows(quotas, groups[::8], keys[::8], rows[::8])
+            may_stay = np.flatnonzero(keys <= subset.bounds[groups])
             groups, keys, rows = groups[may_stay], keys[may_stay], rows[may_stay]
         order = np.lexsort((rows, keys, groups))
         kept = order[ranks_in_groups(groups[order]) < quotas[groups[order]]]
@@ -34,16 +37,19 @@ class BottomK:
     @classmethod
     def from_blocks(cls, quotas: Array, blocks: Iterable[tuple[Array, Array, Array]]) -> Self:
         """Sample from blocks of groups, keys and rows, in time that is linear in their total length."""
-        sample, waiting = cls(quotas), list[Self]()
-        bounds, n_waiting = sample.bounds, 0
+        sample = cls(quotas)
+        bounds = sample.bounds
+        pending: list[Self] = []
+        n_pending = 0
         for groups, keys, rows in blocks:
             may_stay = keys <= bounds[groups]
-            waiting.append(cls(quotas, groups[may_stay], keys[may_stay], rows[may_stay]))
-            n_waiting += int(may_stay.sum())
-            if n_waiting > quotas.sum():
-                sample = sample.merge(*waiting)
-                waiting, bounds, n_waiting = [], sample.bounds, 0
-        return sample.merge(*waiting)
+            pending.append(cls(quotas, groups[may_stay], keys[may_stay], rows[may_stay]))
+            n_pending += int(may_stay.sum())
+            if n_pending > quotas.sum():
+                sample = sample.merge(*pending)
+                bounds = sample.bounds
+                pending, n_pending = [], 0
+        return sample.merge(*pending)
 
     def merge(self, *others: Self) -> Self:
         columns = zip(*((part.groups, part.keys, part.rows) for part in (self, *others)), strict=True)
@@ -51,7 +57,7 @@ class BottomK:
 
     @property
     def ranks(self) -> Array:
-        """Each entry's place in its group."""
+        """Each entry's rank within its group, from 0."""
         return ranks_in_groups(self.groups)
 
     @property
@@ -70,14 +76,16 @@ class BottomK:
 
 
 def ranks_in_groups(sorted_groups: Array) -> Array:
-    """Return each entry's place among the entries of its group."""
+    """Return each entry's rank among the entries of its group."""
     return np.arange(len(sorted_groups)) - np.searchsorted(sorted_groups, sorted_groups)
 
 
 def equal_shares(sizes: Array, total: int) -> Array:
     """Return quotas that sum to `total`, or to all the sizes, and are as nearly equal as the sizes allow."""
-    shares, left = np.zeros(len(sizes), np.int64), total
-    for place, group in enumerate(np.argsort(sizes, kind="stable")):  # so any remainder goes to the largest
-        shares[group] = min(sizes[group], left // (len(sizes) - place))
-        left -= shares[group]
-    return shares
+    quotas = np.zeros(len(sizes), np.int64)
+    remaining = total
+    # The smallest groups go first, so that any remainder goes to the largest.
+    for n_served, group in enumerate(np.argsort(sizes, kind="stable")):
+        quotas[group] = min(sizes[group], remaining // (len(sizes) - n_served))
+        remaining -= quotas[group]
+    return quotas

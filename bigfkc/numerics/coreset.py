@@ -1,4 +1,4 @@
-"""Weighted points that stand for rows."""
+"""The coreset, which is how strategies pass data to a core."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ from bigfkc.values import Array, Value
 class Coreset(Value, name="summary"):
     """Weighted points that stand for rows."""
 
-    points: Array  # (n, n_features)
-    weights: Array  # (n,), positive: the weight of the rows that each point stands for
-    scatter: Array  # (n,): their mean squared distance from it; 0 for a point that is itself a row
+    points: Array  # (n_points, n_features)
+    weights: Array  # (n_points,), positive: the weight of the rows that each point stands for
+    scatter: Array  # (n_points,): those rows' mean squared distance from the point; 0 if it is itself a row
 
     @classmethod
     def of_rows(cls, rows: Array, weights: Array | None = None) -> Self:
@@ -23,7 +23,8 @@ class Coreset(Value, name="summary"):
 
     @classmethod
     def joined(cls, parts: Sequence["Coreset"]) -> Self:
-        return cls(*map(np.concatenate, zip(*((p.points, p.weights, p.scatter) for p in parts), strict=True)))
+        columns = zip(*((part.points, part.weights, part.scatter) for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
 
     def __len__(self) -> int:
         return len(self.points)
@@ -32,10 +33,12 @@ class Coreset(Value, name="summary"):
         return type(self)(self.points[index], self.weights[index], self.scatter[index])
 
     def merged(self) -> Self:
-        """Sorted, with equal points as one. Neither the order of rows nor their repeats leave a trace."""
+        """Sort the points and merge equal ones, so that the order and repeats of rows leave no trace."""
+        # Adding zero turns -0.0 into 0.0.
         points, inverse = np.unique(self.points + 0.0, axis=0, return_inverse=True)
         weights = np.bincount(inverse, self.weights)
-        return type(self)(points, weights, np.bincount(inverse, self.weights * self.scatter) / weights)
+        scatter = np.bincount(inverse, self.weights * self.scatter) / weights
+        return type(self)(points, weights, scatter)
 
     def reweighted(self, factor: float | Array) -> Self:
         return replace(self, weights=self.weights * factor)

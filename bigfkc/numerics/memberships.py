@@ -1,7 +1,4 @@
-"""The fuzzy c-means memberships of given squared distances.
-
-MERGED numerics.largest: Each row's few largest values.
-"""
+"""Fuzzy c-means memberships: computing them from squared distances, and what is derived from them."""
 
 import numpy as np
 
@@ -22,7 +19,9 @@ from bigfkc.numerics.lanes import (
 )
 from bigfkc.values import Array
 
-_TINY, _HUGE = 1e-37, 1e37
+_TINY, _HUGE = 1e-37, 1e37  # Values in this range are normal, finite numbers in float32.
+_MIN_PARTITION_COEFFICIENT = 0.01  # rescaled, so that uniform memberships score 0 and crisp ones score 1
+_MIN_RELATIVE_DIFFERENCE = 1e-3  # Two clusters coincide if their memberships differ by less, when squared.
 
 
 def memberships(d2: Array, m: float) -> Array:
@@ -30,19 +29,22 @@ def memberships(d2: Array, m: float) -> Array:
 
         u[i, j] ∝ d2[i, j] ** (-1 / (m - 1)),  d2 >= 0, m > 1
 
-    Each distance is first divided into the row's smallest, so the power cannot overflow as m nears 1.
+    The power is taken of the row's smallest distance over each distance, so it cannot overflow as m nears 1.
     """
     if d2.dtype == np.float32:
-        return _fused(np.ascontiguousarray(d2), 1 / (m - 1))
-    least = d2.min(axis=1, keepdims=True)
+        return _memberships_float32(np.ascontiguousarray(d2), 1 / (m - 1))
+    nearest = d2.min(axis=1, keepdims=True)
     closeness = np.ones_like(d2)
-    np.divide(least, d2, out=closeness, where=d2 != least)
+    np.divide(nearest, d2, out=closeness, where=d2 != nearest)
     closeness **= 1 / (m - 1)
     return closeness / closeness.sum(axis=1, keepdims=True)
 
 
 def masses(u: Array, weights: Array, m: float) -> Array:
-    """a[i, j] = w[i] u[i, j]^m / Σ_h w[h] u[h, j]^m: each centre as a convex combination of the points."""
+    """Return the coefficients (n_points, n_clusters) of each centre as a convex combination of the points.
+
+    mass[i, j] = w[i] u[i, j]^m / Σ_h w[h] u[h, j]^m
+    """
     mass = u**m
     mass *= (weights / weights.max()).astype(u.dtype)[:, None]
     mass /= np.maximum(mass.sum(axis=0, dtype=np.float64), 1e-30).astype(u.dtype)
@@ -50,32 +52,36 @@ def masses(u: Array, weights: Array, m: float) -> Array:
 
 
 def collapse(u: Array, weights: Array) -> str | None:
-    """How the memberships fail to tell clusters apart, if they do."""
+    """Say how the memberships fail to tell the clusters apart, or return None if they do not fail."""
     n_clusters = u.shape[1]
     if n_clusters == 1:
         return None
     overlap = (u.T * (weights / weights.sum())) @ u
-    own = np.diagonal(overlap)
-    if (n_clusters * own.sum() - 1) / (n_clusters - 1) < 0.01:
+    self_overlap = np.diagonal(overlap)
+    partition_coefficient = (n_clusters * self_overlap.sum() - 1) / (n_clusters - 1)
+    if partition_coefficient < _MIN_PARTITION_COEFFICIENT:
         return f"all memberships are close to 1/{n_clusters}"
-    both = own[:, None] + own
-    twins = np.triu(both - 2 * overlap < 1e-3 * both, 1).any(axis=0).sum()
-    return f"{twins} of the {n_clusters} centres coincide with another" if twins else None
+    pair_sums = self_overlap[:, None] + self_overlap
+    coincide = pair_sums - 2 * overlap < _MIN_RELATIVE_DIFFERENCE * pair_sums
+    n_duplicates = np.triu(coincide, 1).any(axis=0).sum()
+    return f"{n_duplicates} of the {n_clusters} centres coincide with another" if n_duplicates else None
 
 
 @compiled
-def _fused(d2: Array, power: float) -> Array:
+def _memberships_float32(d2: Array, power: float) -> Array:
     n_clusters = d2.shape[1]
-    u, tile = np.empty(d2.shape, np.float32), new_tile(n_clusters)
+    u = np.empty(d2.shape, np.float32)
+    tile = new_tile(n_clusters)
     for first in range(0, len(d2), WIDTH):
         into_lanes(d2, first, tile)
-        least, total = splat(_HUGE), splat(0.0)
+        nearest = splat(_HUGE)
+        total = splat(0.0)
         for j in range(n_clusters):
             distance = lesser(greater(load(tile, j), _TINY), _HUGE)
             store(tile, j, distance)
-            least = lesser(least, distance)
+            nearest = lesser(nearest, distance)
         for j in range(n_clusters):
-            closeness = exp2(log2(greater(least / load(tile, j), _TINY)) * power)
+            closeness = exp2(log2(greater(nearest / load(tile, j), _TINY)) * power)
             store(tile, j, closeness)
             total = total + closeness
         share = 1.0 / total
@@ -86,7 +92,7 @@ def _fused(d2: Array, power: float) -> Array:
 
 
 def largest(table: Array, count: int) -> tuple[Array, Array]:
-    """The values, largest first, and their columns. Of equal values the earlier column comes first."""
+    """Return each row's `count` largest values, falling, and their columns. Ties go to the first column."""
     values = np.full((len(table), count), -np.inf, np.float32)
     columns = np.zeros((len(table), count), np.int32)
     _keep_largest(table, values, columns)
@@ -98,9 +104,10 @@ def _keep_largest(table: Array, values: Array, columns: Array) -> None:
     count = values.shape[1]
     for i in range(len(table)):
         for j in range(table.shape[1]):
-            value, at = table[i, j], count - 1
-            if value > values[i, at]:
-                while at and value > values[i, at - 1]:
-                    values[i, at], columns[i, at] = values[i, at - 1], columns[i, at - 1]
-                    at -= 1
-                values[i, at], columns[i, at] = value, j
+            value = table[i, j]
+            rank = count - 1
+            if value > values[i, rank]:
+                while rank and value > values[i, rank - 1]:
+                    values[i, rank], columns[i, rank] = values[i, rank - 1], columns[i, rank - 1]
+                    rank -= 1
+                values[i, rank], columns[i, rank] = value, j
