@@ -1,1 +1,1 @@
-"""Executors, memory and progress: the only package that knows Dask's schedulers."""
+"""Executors, the memory budget and progress. This is the only package that knows Dask's schedulers."""

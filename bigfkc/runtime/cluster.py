@@ -1,10 +1,4 @@
-"""An existing `distributed` cluster. Every wait has a deadline, since Dask's own calls have none.
-
-MERGED runtime.interpreter: A guard against a deadlock in Python 3.11.0 to 3.11.8, which would freeze a Dask worker for good.
-
-Dask's profiler calls `sys._current_frames` a hundred times a second. If that starts a garbage collection
-which frees a `threading.local`, the interpreter waits for a lock that it holds (python/cpython#106883).
-"""
+"""The executor for an existing Dask cluster. Every wait has a deadline, since Dask's own calls have none."""
 
 import gc
 import logging
@@ -26,189 +20,189 @@ from distributed import Client, Future, KilledWorker
 
 import bigfkc
 from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
-from bigfkc.runtime.executor import Executor, Finished, R, S, T, in_groups, unnoticed
+from bigfkc.runtime.executor import Executor, Finished, R, S, T, do_nothing, in_groups
 from bigfkc.runtime.local import one_blas_thread
 from bigfkc.runtime.memory import MemoryEstimate, size
 
+_STALL_FACTOR = 15  # A cluster has stalled if no task finishes in this many times the patience.
+_USABLE_MEMORY_SHARE = 0.75  # Dask pauses a worker at 80% of its memory limit.
+_POLL_SECONDS = 0.2
+
 _current_frames = sys._current_frames
-
-
-def _frames_without_collecting() -> dict[int, FrameType]:
-    if not gc.isenabled():
-        return _current_frames()
-    gc.disable()
-    try:
-        return _current_frames()
-    finally:
-        gc.enable()
-
-
-def guard_against_profiler_deadlock() -> None:
-    """Pause the collector during that call, as later versions do themselves."""
-    if sys.version_info[:3] < (3, 11, 9):
-        sys._current_frames = _frames_without_collecting
-
-
-_STALLED = 15  # times the patience, without any task finishing
-_PAUSING_SHARE = 0.75  # Dask pauses a worker at 80% of its memory limit
-
-guard_against_profiler_deadlock()  # the driver and every worker that gets a task import this module
+_semaphore_lock = threading.Lock()
 
 
 class Cluster(Executor):
+    """Runs tasks on a Dask Client, a cluster object, or the scheduler at an address or in a scheduler file.
+
+    `max_tasks` limits the tasks that are submitted at once. `patience` is in seconds.
+    """
+
     def __init__(
-        self, scheduler: Any, needs: MemoryEstimate, budget: int, most: int | None, patience: float
+        self, scheduler: Any, needs: MemoryEstimate, budget: int, max_tasks: int | None, patience: float
     ) -> None:
-        self._patience, self._most, self._owned = patience, most, not isinstance(scheduler, Client)
-        where = str(
-            getattr(scheduler, "scheduler_address", scheduler) if self._owned else scheduler.scheduler.address
-        )
-        self._name = without_secrets(where)
-        self._client = (
-            self._connect(where, getattr(scheduler, "security", None)) if self._owned else scheduler
-        )
+        self._patience = patience
+        self._max_tasks = max_tasks
+        self._owns_client = not isinstance(scheduler, Client)
+        if self._owns_client:
+            address = str(getattr(scheduler, "scheduler_address", scheduler))
+            self._name = without_secrets(address)
+            self._client = self._connect(address, getattr(scheduler, "security", None))
+        else:
+            self._name = without_secrets(str(scheduler.scheduler.address))
+            self._client = scheduler
         self._last_shared: tuple[Any, Future] | None = None
         self._demand: Future | None = None
         self._last_worker_seen = time.monotonic()
         try:
-            with self._connected():
+            with self._translate_errors():
                 # An adaptive cluster starts a worker only for a task, and keeps one while its result is held.
                 self._demand = self._submit(int, [0])[0]
-                while not (workers := self._workers()):
-                    time.sleep(0.2)
+                while not (workers := self._fetch_workers()):
+                    time.sleep(_POLL_SECONDS)
                 self._check_versions()
-            limits = [_PAUSING_SHARE * w["memory_limit"] for w in workers.values() if w["memory_limit"]]
-            room = int(min([budget, *limits]))
-            self._threads = (room - (own := needs.libraries + needs.copied)) // needs.task
-            if self._threads < 1:
-                raise InputError(
-                    f"Each Dask worker needs {size(own + needs.task)} of memory, but may use "
-                    f"only {size(room)}. Raise --memory, and the workers' own --memory-limit to 4/3 of it."
-                )
-            self._count_slots(workers)
+            self._tasks_per_worker = _count_tasks_per_worker(workers, needs, budget)
+            self._update_slots(workers)
         except BaseException:
             self.close()
             raise
 
     def map(
-        self, function: Callable[[S, T], R], shared: S, items: Sequence[T], finished: Finished = unnoticed
+        self, function: Callable[[S, T], R], shared: S, items: Sequence[T], finished: Finished = do_nothing
     ) -> list[R]:
-        with self._connected(), self._done(function, shared, list(map(_Sealed, items)), finished) as results:
-            return self._gathered(results)
+        wrapped = list(map(_Opaque, items))
+        with self._translate_errors(), self._run_tasks(function, shared, wrapped, finished) as results:
+            return self._gather(results)
 
     def map_merged(
         self,
         function: Callable[[S, T], R],
         merge: Callable[[S, list[R]], R],
-        group: int,
+        group_size: int,
         shared: S,
         items: Sequence[T],
-        finished: Finished = unnoticed,
+        finished: Finished = do_nothing,
     ) -> list[R]:
         with (
-            self._connected(),
-            self._done(function, shared, list(map(_Sealed, items)), finished) as parts,
-            self._done(merge, shared, in_groups(parts, group), unnoticed) as merged,  # worker to worker
+            self._translate_errors(),
+            self._run_tasks(function, shared, list(map(_Opaque, items)), finished) as parts,
+            # The parts are futures, so their values go from worker to worker.
+            self._run_tasks(merge, shared, in_groups(parts, group_size), do_nothing) as merged,
         ):
-            return self._gathered(merged)
+            return self._gather(merged)
 
     def require_visible(self, what: str, probe: Callable[[], object]) -> None:
-        with self._connected():
-            outcomes = self._ask(self._client.run, _complaint, probe, on_error="ignore")
-        if blind := {worker: fault for worker, fault in outcomes.items() if fault}:
+        with self._translate_errors():
+            outcomes = self._call_with_timeout(self._client.run, _run_probe, probe, on_error="ignore")
+        failures = {worker: error for worker, error in outcomes.items() if error}
+        if failures:
+            first_error = next(iter(failures.values()))
             raise InputError(
-                f"Dask workers {listing(blind)} cannot see {what} ({next(iter(blind.values()))}). Put it on "
+                f"Dask workers {listing(failures)} cannot see {what} ({first_error}). Put it on "
                 "storage that every worker reaches by the same path or URL, and give them the credentials."
             )
 
     def close(self) -> None:
         self._last_shared = self._demand = None
-        if self._owned:
+        if self._owns_client:
             with suppress(OSError):
                 self._client.close(timeout=2)
 
-    def _connect(self, where: str, security: Any) -> Client:
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its faults are reported once, by us
-        target = {"address": where}
-        if "://" not in where:
+    def _connect(self, address: str, security: Any) -> Client:
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # We report its errors ourselves, once.
+        target = {"address": address}
+        if "://" not in address:
             deadline = time.monotonic() + self._patience
-            while not Path(where).is_file():  # Dask would wait for it for ever
+            while not Path(address).is_file():  # Dask would wait for it for ever.
                 if time.monotonic() > deadline:
                     raise TemporaryError(
-                        f"The scheduler file {where} did not appear in {self._patience:g} s. Start the "
+                        f"The scheduler file {address} did not appear in {self._patience:g} s. Start the "
                         "scheduler with --scheduler-file, then run again."
                     )
-                time.sleep(0.2)
-            target = {"scheduler_file": where}
+                time.sleep(_POLL_SECONDS)
+            target = {"scheduler_file": address}
         try:
             return Client(**target, security=security, timeout=self._patience, set_as_default=False)
-        except OSError as fault:
+        except OSError as error:
             raise TemporaryError(
-                f"The Dask scheduler at {self._name} cannot be reached ({fault}). Check that it is running, "
+                f"The Dask scheduler at {self._name} cannot be reached ({error}). Check that it is running, "
                 "and for tls:// that the certificates match, then run again."
             ) from None
-        except (TypeError, ValueError, RuntimeError) as fault:
-            raise InputError(f"--scheduler {self._name} cannot be used: {fault}") from None
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"--scheduler {self._name} cannot be used: {error}") from None
 
     @contextmanager
-    def _done(
+    def _run_tasks(
         self, function: Callable[..., Any], shared: Any, items: list[Any], finished: Finished
     ) -> Iterator[list[Future]]:
-        """The finished tasks, whose results stay on the workers until the block ends."""
+        """Run the tasks, and yield their finished futures. The workers hold the results until exit."""
+        self._last_worker_seen = time.monotonic()  # Workers may have retired while the driver was fitting.
+        shared_future = self._share(shared)
+        task = partial(_run_task, bigfkc.__version__, self._tasks_per_worker, function)
+        window = self._max_tasks or len(items)
         futures: list[Future] = []
-        self._last_worker_seen = time.monotonic()  # workers may have retired while the driver was fitting
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()
-        # Scattered data dies with its holder, but the result of a task is computed again.
-        if self._last_shared is None or self._last_shared[0] is not shared:
-            # A graph or a model may be large. It is sent once, so Dask's advice to users does not apply.
-            with dask.config.set({"distributed.admin.large-graph-warning-threshold": "16GB"}):
-                self._last_shared = shared, self._submit(_opened, [_Sealed(shared)])[0]
-        task, context = partial(_run, bigfkc.__version__, self._threads, function), self._last_shared[1]
         try:
             for n_ended in range(len(items)):
-                if due := items[len(futures) : n_ended + (self._most or len(items))]:
-                    for future in self._submit(task, [context] * len(due), due):
-                        future.add_done_callback(partial(_announce, ended, len(futures)))
+                due = items[len(futures) : n_ended + window]
+                if due:
+                    for future in self._submit(task, [shared_future] * len(due), due):
+                        future.add_done_callback(partial(_report_ended, ended, len(futures)))
                         futures.append(future)
-                position = self._next(ended)
+                position = self._wait_for_next(ended)
                 if futures[position].status != "finished":
-                    futures[position].result(timeout=self._patience)
+                    futures[position].result(timeout=self._patience)  # This raises the task's error.
                 finished(position)
             yield futures
         finally:
             for future in futures:
                 future.release()
 
-    def _gathered(self, futures: list[Future]) -> list[Any]:
-        results = self._ask(self._client.gather, futures, wait=_STALLED * self._patience)
-        self._count_slots(self._workers())
+    def _share(self, shared: Any) -> Future:
+        """Send a value to the cluster, unless it was the last one sent, and return its future."""
+        if self._last_shared is None or self._last_shared[0] is not shared:
+            # It goes as a task, because scattered data dies with its holder but a result is computed again.
+            # A graph or a model may be large. It is sent once, so Dask's advice to users does not apply.
+            with dask.config.set({"distributed.admin.large-graph-warning-threshold": "16GB"}):
+                self._last_shared = shared, self._submit(_identity, [_Opaque(shared)])[0]
+        return self._last_shared[1]
+
+    def _gather(self, futures: list[Future]) -> list[Any]:
+        results = self._call_with_timeout(self._client.gather, futures, wait=_STALL_FACTOR * self._patience)
+        self._update_slots(self._fetch_workers())
         return results
 
     def _submit(self, function: Callable[..., Any], *arguments: list[Any]) -> list[Future]:
-        """As one graph, which costs the driver and the scheduler far less than a submission for each task."""
+        """Submit the tasks as one graph, which costs the driver and the scheduler far less than many."""
         name = f"bigfkc-{uuid.uuid4().hex}"
         return self._client.map(function, *arguments, key=[(name, i) for i in range(len(arguments[0]))])
 
-    def _ask(self, method: Callable[..., Any], *arguments: Any, wait: float = 0, **keywords: Any) -> Any:
+    def _call_with_timeout(
+        self, method: Callable[..., Any], *arguments: Any, wait: float = 0, **keywords: Any
+    ) -> Any:
+        """Call one of Dask's methods, and wait for `wait` seconds or else for the patience."""
+
         async def call() -> Any:
             return await method(*arguments, **keywords)
 
         return self._client.sync(call, callback_timeout=wait or self._patience)
 
-    def _next(self, ended: "queue.SimpleQueue[int]") -> int:
-        for _ in range(max(1, round(_STALLED * self._patience))):
+    def _wait_for_next(self, ended: "queue.SimpleQueue[int]") -> int:
+        """Return the position of the next task to end, checking each second that the cluster is alive."""
+        for _ in range(max(1, round(_STALL_FACTOR * self._patience))):
             with suppress(queue.Empty):
                 return ended.get(timeout=1)
-            self._workers()
+            self._fetch_workers()
         raise TemporaryError(
-            f"No task has finished on {self._name} for {_STALLED * self._patience:g} s. Check that its "
+            f"No task has finished on {self._name} for {_STALL_FACTOR * self._patience:g} s. Check that its "
             "workers are not paused or busy, or raise --patience, then run again."
         )
 
-    def _workers(self) -> dict[str, Any]:
+    def _fetch_workers(self) -> dict[str, Any]:
+        """Return the workers' details by address. Raise if there have been none for too long."""
         if self._client.status != "running" or self._client.scheduler is None:
             raise ConnectionError("the connection closed")
-        workers = self._ask(self._client.scheduler.identity, n_workers=-1)["workers"]
+        workers = self._call_with_timeout(self._client.scheduler.identity, n_workers=-1)["workers"]
         if workers:
             self._last_worker_seen = time.monotonic()
         elif time.monotonic() - self._last_worker_seen > self._patience:
@@ -218,92 +212,137 @@ class Cluster(Executor):
             )
         return workers
 
-    def _count_slots(self, workers: dict[str, Any]) -> None:
-        slots = sum(min(worker["nthreads"], self._threads) for worker in workers.values())
-        self.slots = max(1, min(slots, self._most or slots))
+    def _update_slots(self, workers: dict[str, Any]) -> None:
+        slots = sum(min(worker["nthreads"], self._tasks_per_worker) for worker in workers.values())
+        self.slots = max(1, min(slots, self._max_tasks or slots))
 
     def _check_versions(self) -> None:
-        def versions() -> dict[str, str]:  # local, so that it travels by value to workers without bigfkc
+        # This function is local so that it is pickled by value, and so reaches workers without bigfkc.
+        def read_versions() -> dict[str, str]:
             from importlib import import_module, metadata, util
 
-            own = import_module("bigfkc").__version__ if util.find_spec("bigfkc") else None
-            if own is None:
+            version = import_module("bigfkc").__version__ if util.find_spec("bigfkc") else None
+            if version is None:
                 return {"bigfkc": "none"}
-            return {"bigfkc": own} | {
-                name: metadata.version(name) for name in ("numba", "numpy", "scipy", "zarr")
-            }
+            libraries = {name: metadata.version(name) for name in ("numba", "numpy", "scipy", "zarr")}
+            return {"bigfkc": version} | libraries
 
-        ours, theirs = versions(), self._ask(self._client.run, versions, on_error="ignore")
-        if wrong := [
-            f"{w} has {found['bigfkc']}" for w, found in theirs.items() if found["bigfkc"] != ours["bigfkc"]
-        ]:
-            raise _other_version(listing(wrong), ours["bigfkc"])
-        if drifted := [worker for worker, found in theirs.items() if found != ours]:
+        expected = read_versions()
+        by_worker = self._call_with_timeout(self._client.run, read_versions, on_error="ignore")
+        incompatible = [
+            f"{worker} has {versions['bigfkc']}"
+            for worker, versions in by_worker.items()
+            if versions["bigfkc"] != expected["bigfkc"]
+        ]
+        if incompatible:
+            raise _make_version_error(listing(incompatible), expected["bigfkc"])
+        mismatched = [worker for worker, versions in by_worker.items() if versions != expected]
+        if mismatched:
             self.warnings = (
-                f"Dask workers {listing(drifted)} have other versions of numba, NumPy, SciPy or Zarr than "
-                "the driver, so results may differ in the last digits from run to run.",
+                f"Dask workers {listing(mismatched)} have other versions of numba, NumPy, SciPy or Zarr "
+                "than the driver, so results may differ in the last digits from run to run.",
             )
 
     @contextmanager
-    def _connected(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn Dask's failures into TemporaryError, and let a task's own errors through."""
         try:
             yield
-        except KilledWorker as fault:
+        except KilledWorker as error:
             raise TemporaryError(
-                f"One task was on {fault.allowed_failures + 1} Dask workers when they died, most likely for "
+                f"One task was on {error.allowed_failures + 1} Dask workers when they died, most likely for "
                 "lack of memory. Give the workers more, or set --memory below their limit, then run again."
             ) from None
-        except Exception as fault:
-            lost = isinstance(fault, CancelledError | ConnectionError | TimeoutError)
-            if not lost and self._client.status == "running" and "distributed" not in type(fault).__module__:
+        except Exception as error:
+            is_lost = isinstance(error, CancelledError | ConnectionError | TimeoutError)
+            is_from_dask = "distributed" in type(error).__module__
+            if not is_lost and not is_from_dask and self._client.status == "running":
                 raise
             raise TemporaryError(
                 f"Contact with the Dask scheduler at {self._name} was lost. Run again once it is back."
             ) from None
 
 
-class _Sealed:
+class _Opaque:
     """Keeps Dask from searching a value for futures and collections, which would compute a Dask array."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
-def _announce(ended: "queue.SimpleQueue[int]", position: int, future: Future) -> None:
+def _count_tasks_per_worker(workers: dict[str, Any], needs: MemoryEstimate, budget: int) -> int:
+    """Return how many tasks fit at once in the budget and in the smallest worker. Raise if none does."""
+    limits = [_USABLE_MEMORY_SHARE * w["memory_limit"] for w in workers.values() if w["memory_limit"]]
+    usable = int(min([budget, *limits]))
+    overhead = needs.libraries + needs.copied
+    n_tasks = (usable - overhead) // needs.task
+    if n_tasks < 1:
+        raise InputError(
+            f"Each Dask worker needs {size(overhead + needs.task)} of memory, but may use "
+            f"only {size(usable)}. Raise --memory, and the workers' own --memory-limit to 4/3 of it."
+        )
+    return n_tasks
+
+
+def _report_ended(ended: "queue.SimpleQueue[int]", position: int, future: Future) -> None:
     ended.put(position)
 
 
-def _opened(sealed: _Sealed) -> _Sealed:
-    return sealed
+def _identity(value: _Opaque) -> _Opaque:
+    return value
 
 
-def _other_version(which: str, ours: str) -> InputError:
+def _make_version_error(mismatch: str, version: str) -> InputError:
     return InputError(
-        f"Every Dask worker needs bigfkc version {ours}, but {which}. Install that version there."
+        f"Every Dask worker needs bigfkc version {version}, but {mismatch}. Install that version there."
     )
 
 
-def _complaint(probe: Callable[[], object]) -> str | None:
+def _run_probe(probe: Callable[[], object]) -> str | None:
+    """Return the message with which the probe fails, or None if it succeeds."""
     try:
         probe()
-    except (OSError, InputError) as fault:
-        return str(fault)
+    except (OSError, InputError) as error:
+        return str(error)
     return None
 
 
-_gate_lock = threading.Lock()
-
-
 @cache
-def _gate(threads: int) -> threading.Semaphore:
-    """Holds a worker with more threads than its budget allows to that many tasks at once."""
-    return threading.Semaphore(threads)
+def _get_semaphore(max_tasks: int) -> threading.Semaphore:
+    """Return this process's limit on tasks at once. A worker may have more threads than its budget allows."""
+    return threading.Semaphore(max_tasks)
 
 
-def _run(version: str, threads: int, function: Callable[[Any, Any], R], shared: _Sealed, item: Any) -> R:
-    if version != bigfkc.__version__:  # a worker may have joined after the check
-        raise _other_version(f"one that joined late has {bigfkc.__version__}", version)
-    with _gate_lock:
-        gate = _gate(threads)
-    with gate, one_blas_thread():
-        return function(shared.value, item.value if isinstance(item, _Sealed) else item)
+def _run_task(
+    version: str, max_tasks: int, function: Callable[[Any, Any], R], shared: _Opaque, item: Any
+) -> R:
+    if version != bigfkc.__version__:  # A worker may have joined after the versions were checked.
+        raise _make_version_error(f"one that joined late has {bigfkc.__version__}", version)
+    with _semaphore_lock:  # Without the lock, two threads could each make a semaphore.
+        semaphore = _get_semaphore(max_tasks)
+    with semaphore, one_blas_thread():
+        return function(shared.value, item.value if isinstance(item, _Opaque) else item)
+
+
+def _get_frames_without_gc() -> dict[int, FrameType]:
+    if not gc.isenabled():
+        return _current_frames()
+    gc.disable()
+    try:
+        return _current_frames()
+    finally:
+        gc.enable()
+
+
+def _guard_against_profiler_deadlock() -> None:
+    """Avoid a deadlock in Python 3.11.0 to 3.11.8, which would freeze a Dask worker for good.
+
+    Dask's profiler calls `sys._current_frames` a hundred times a second. If that starts a garbage collection
+    which frees a `threading.local`, the interpreter waits for a lock that it holds (python/cpython#106883).
+    So the collector is paused during that call, as later versions of Python do themselves.
+    """
+    if sys.version_info[:3] < (3, 11, 9):
+        sys._current_frames = _get_frames_without_gc
+
+
+_guard_against_profiler_deadlock()  # The driver, and every worker that gets a task, import this module.

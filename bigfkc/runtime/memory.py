@@ -12,7 +12,10 @@ from bigfkc.errors import InputError
 
 MIB = 2**20
 LIBRARY_BYTES = 300 * MIB  # Python with NumPy, SciPy, Zarr, Dask and numba, which may have to compile
-_PROC, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")  # either may be missing, as in a bare chroot
+
+# Either of these may be missing, as in a bare chroot.
+_PROC = Path("/proc/self")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -20,24 +23,28 @@ class MemoryEstimate:
     """Projected bytes, by where and when they are needed."""
 
     libraries: int  # in every process
-    held: int  # on the driver throughout: the sample or summary, and the model
+    held: int  # on the driver throughout: the sample or coreset, and the model
     fit: int  # on the driver while no block is being worked on
     task: int  # for each block being worked on
     remedy: str  # how to lower `held` and `fit`
     copied: int = 0  # in each worker process: its own copy of a large model
 
     def peak(self, workers: int, *, processes: bool = False) -> int:
-        own = self.libraries + self.held
-        if processes:  # an idle process keeps what its allocator holds
-            return own + self.fit + workers * (self.libraries + self.copied + self.task)
-        return own + max(self.fit, workers * self.task)
+        """Return the most bytes that this machine holds at once, with this many workers."""
+        driver = self.libraries + self.held
+        if processes:  # An idle process keeps what its allocator holds, even while the driver fits.
+            return driver + self.fit + workers * (self.libraries + self.copied + self.task)
+        return driver + max(self.fit, workers * self.task)
 
     def workers_within(self, budget: int, wanted: int, *, processes: bool = False) -> int:
-        """A tight budget lowers concurrency or is refused. It never changes a size that shapes the result."""
+        """Return the most workers, up to `wanted`, that fit in the budget. Raise InputError if none does.
+
+        A tight budget only lowers concurrency. It never changes a size that shapes the result.
+        """
         for workers in range(wanted, 0, -1):
             if self.peak(workers, processes=processes) <= budget:
                 return workers
-        least = self.peak(1, processes=processes)
+        min_budget = self.peak(1, processes=processes)
         if processes and self.peak(1) <= budget:
             remedy = ", or use --scheduler threads"
         elif self.libraries + self.task <= budget:
@@ -46,9 +53,10 @@ class MemoryEstimate:
             remedy = ", or store the input in smaller chunks"
         else:
             remedy = ""
+        min_mib = -(-min_budget // MIB)
         raise InputError(
-            f"This run needs {size(least)} of memory, of which {size(self.libraries)} is Python and its "
-            f"libraries, but the budget is {size(budget)}. Raise --memory to {-(-least // MIB)}MiB{remedy}."
+            f"This run needs {size(min_budget)} of memory, of which {size(self.libraries)} is Python and its "
+            f"libraries, but the budget is {size(budget)}. Raise --memory to {min_mib}MiB{remedy}."
         )
 
 
@@ -60,11 +68,13 @@ def total_bytes(**terms: int) -> int:
 def size(n_bytes: float) -> str:
     if n_bytes >= 10 * 2**30:
         return f"{n_bytes / 2**30:,.1f} GiB"
-    return f"{n_bytes / MIB:,.0f} MiB" if n_bytes >= MIB else f"{n_bytes / 1024:,.1f} KiB"
+    if n_bytes >= MIB:
+        return f"{n_bytes / MIB:,.0f} MiB"
+    return f"{n_bytes / 1024:,.1f} KiB"
 
 
 def default_budget() -> int:
-    """Three quarters of the machine's memory, or of the tightest control group above this process."""
+    """Return three quarters of the machine's memory, or of the tightest control group's limit."""
     if sys.platform == "win32":
         import psutil
 
@@ -72,40 +82,45 @@ def default_budget() -> int:
     else:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = [
-        *_limits("", "memory.max"),
-        *_limits("", "memory.high"),
-        *_limits("memory", "memory.limit_in_bytes"),
+        *_read_limits("", "memory.max"),
+        *_read_limits("", "memory.high"),
+        *_read_limits("memory", "memory.limit_in_bytes"),
     ]
     return min([total, *(limit for (limit,) in limits)]) * 3 // 4
 
 
 def usable_cores() -> int:
-    """Dask and joblib know this too, but importing either takes a tenth of a short run."""
+    """Return the number of cores that this process's affinity and control groups allow.
+
+    Dask and joblib know this too, but importing either takes a tenth of a short run.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    quotas = [*_read_limits("", "cpu.max"), *_read_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def peak_resident_bytes() -> int:
-    """The most that this process has held so far."""
+    """Return the most memory that this process has held so far."""
     if sys.platform == "win32":
         import psutil
 
         return int(psutil.Process().memory_info().peak_wset)
-    with suppress(OSError, IndexError):  # getrusage would count the parent's peak from before the exec
-        return 1024 * int((_PROC / "status").read_bytes().partition(b"VmHWM:")[2].split()[0])
+    with suppress(OSError, IndexError):  # getrusage would count the parent's peak from before the exec.
+        status = (_PROC / "status").read_bytes()
+        return 1024 * int(status.partition(b"VmHWM:")[2].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
-def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each control group at or above this process that sets them."""
+def _read_limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """Yield the numbers in these files, for each control group at or above this process that sets them."""
     groups = {Path()}
     with suppress(OSError):
         for line in os.fsdecode((_PROC / "cgroup").read_bytes()).splitlines():
-            own = Path(line.split(":", 2)[2].lstrip("/"))
-            groups |= {own, *own.parents}
+            innermost = Path(line.split(":", 2)[2].lstrip("/"))
+            groups |= {innermost, *innermost.parents}
     for group in groups:
         with suppress(OSError):
             words = " ".join((_CGROUPS / controller / group / file).read_text() for file in files).split()

@@ -1,4 +1,4 @@
-"""From `--scheduler`, `--workers` and `--memory` to an executor."""
+"""Choose and start an executor from `--scheduler`, `--workers` and `--memory`."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from bigfkc.runtime.executor import Executor, log
 from bigfkc.runtime.local import Processes, Threads, one_blas_thread
 from bigfkc.runtime.memory import MemoryEstimate, default_budget, usable_cores
 
-_LOCAL = {"threads": Threads, "processes": Processes}
+_LOCAL_EXECUTORS = {"threads": Threads, "processes": Processes}
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,17 @@ class Resources:
 
     scheduler: Any
     needs: MemoryEstimate
-    budget: int
-    workers: int | None  # None: all that a cluster has
-    patience: float
+    budget: int  # in bytes
+    workers: int | None  # None means all that a Dask cluster has.
+    patience: float  # in seconds
 
     @classmethod
     def of(cls, options: ResourceOptions, needs: MemoryEstimate) -> Self:
-        scheduler = _checked(scheduler_of(options))
+        scheduler = _parse_scheduler(scheduler_of(options))
         budget = default_budget() if options.memory is None else options.memory
         wanted = options.workers or usable_cores()
-        if scheduler not in _LOCAL:
-            needs.workers_within(budget, 1)
+        if scheduler not in _LOCAL_EXECUTORS:
+            needs.workers_within(budget, 1)  # This raises if the driver itself would not fit.
             return cls(scheduler, needs, budget, options.workers, options.patience)
         workers = needs.workers_within(budget, wanted, processes=scheduler == "processes")
         if workers < wanted:
@@ -41,9 +41,9 @@ class Resources:
 
     @property
     def peak(self) -> int:
-        """Projected peak memory on this machine."""
-        local = self.workers if self.scheduler in _LOCAL else None
-        return self.needs.peak(local or 1, processes=self.scheduler == "processes")
+        """The projected peak memory on this machine, in bytes."""
+        local_workers = self.workers if self.scheduler in _LOCAL_EXECUTORS else None
+        return self.needs.peak(local_workers or 1, processes=self.scheduler == "processes")
 
     @contextmanager
     def executor(self) -> Iterator[Executor]:
@@ -51,23 +51,24 @@ class Resources:
             yield executor
 
     def _start(self) -> Executor:
-        if self.scheduler in _LOCAL:
-            return _LOCAL[self.scheduler](self.workers or 1)
+        if self.scheduler in _LOCAL_EXECUTORS:
+            return _LOCAL_EXECUTORS[self.scheduler](self.workers or 1)
         import psutil
 
         try:
             from bigfkc.runtime.cluster import Cluster
-        except psutil.Error:  # Dask asks about its own process as it is imported
+        except psutil.Error:  # Dask asks about its own process as it is imported.
             raise InputError("Dask needs /proc. Mount it, or use --scheduler threads or processes.") from None
 
         return Cluster(self.scheduler, self.needs, self.budget, self.workers, self.patience)
 
 
 def names_a_cluster(options: ResourceOptions) -> bool:
-    return _checked(scheduler_of(options)) not in _LOCAL
+    return _parse_scheduler(scheduler_of(options)) not in _LOCAL_EXECUTORS
 
 
-def _checked(scheduler: Any) -> Any:
+def _parse_scheduler(scheduler: Any) -> Any:
+    """Return a local executor's name, an address, a scheduler file's path, or the Dask object as given."""
     if not isinstance(scheduler, str | os.PathLike):
         if not hasattr(scheduler, "scheduler_info"):
             raise InputError(
@@ -75,11 +76,11 @@ def _checked(scheduler: Any) -> Any:
             )
         return scheduler
     text = os.fspath(scheduler)
-    if text.lower() in _LOCAL:
+    if text.lower() in _LOCAL_EXECUTORS:
         return text.lower()
     if re.fullmatch(r"[\w.-]+:\d+", text):
         return f"tcp://{text}"
     if "://" in text or "/" in text or text.endswith(".json") or os.path.isfile(text):  # noqa: PTH113
         return text
-    known = [*_LOCAL, "tcp://HOST:PORT", "tls://HOST:PORT", "a scheduler file"]
+    known = [*_LOCAL_EXECUTORS, "tcp://HOST:PORT", "tls://HOST:PORT", "a scheduler file"]
     raise unknown_name("--scheduler", without_secrets(text), known)
