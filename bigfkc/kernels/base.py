@@ -13,7 +13,7 @@ from bigfkc.values import Array, Value
 
 @dataclass(frozen=True, eq=False)
 class KernelSettings:
-    """What a kernel is fitted for. None asks for an automatic choice."""
+    """The settings that a kernel is fitted with. None asks for an automatic choice."""
 
     n_clusters: int
     gamma: float | None = None
@@ -31,67 +31,67 @@ class Centres(Value, ABC):
 
     @abstractmethod
     def sq_distances(self, rows: Array) -> Array:
-        """Shape (n_rows, n_clusters), float32, in multiples of `sq_unit`."""
+        """Return float32 squared distances of shape (n_rows, n_clusters), in multiples of `sq_unit`."""
 
     @property
     def sq_unit(self) -> float:
         return 1.0
 
     def features(self, rows: Array) -> Array:
-        """Coordinates in which a centre is the weighted mean of its rows. `approx` needs them."""
+        """Return coordinates in which a centre is the weighted mean of its rows, as `approx` requires."""
         raise NotImplementedError
 
-    def moved_to(self, means: Array) -> "Centres":
-        """The centres at these means of `features`, one row for each cluster."""
+    def move_to(self, means: Array) -> "Centres":
+        """Return centres at these means of `features`, which have one row for each cluster."""
         raise NotImplementedError
 
     def for_labelling(
         self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
     ) -> tuple["Centres", Notes]:
-        """These centres in the form that labels `n_rows` rows fastest, within the cap on landmarks."""
+        """Return these centres in the form that labels `n_rows` rows fastest, within the cap on landmarks."""
         return self, Notes()
 
 
 class Space(ABC):
-    """A fixed set of points in a kernel's feature space. Centres are held in the space's own form."""
+    """A fixed set of points in a kernel's feature space. Each kind of space has its own form of centres."""
 
     sq_unit: float = 1.0
-    portable_centres: ClassVar[bool] = False  # whether centres mean the same in a subset of the points
+    has_portable_centres: ClassVar[bool] = False  # whether centres mean the same in a subset of the points
 
     @abstractmethod
     def centres(self, mass: Array) -> Array:
-        """The centres Σ_i mass[i, j] φ(x_i), for masses (n, n_clusters) whose columns sum to 1."""
+        """Return the centres Σ_i mass[i, j] φ(x_i). `mass` is (n_points, n_clusters); columns sum to 1."""
 
     @abstractmethod
     def sq_distances(self, centres: Array) -> Array:
-        """From each point to each centre: (n, n_clusters)."""
+        """Return the squared distance from each point to each centre, of shape (n_points, n_clusters)."""
 
     @abstractmethod
-    def to_points(self, indices: Array) -> Array:
-        """Squared distances from each point to some of them: (n, len(indices))."""
+    def sq_distances_to(self, indices: Array) -> Array:
+        """Return the squared distances to the points at `indices`, of shape (n_points, len(indices))."""
 
     @abstractmethod
     def subset(self, indices: Array) -> "Space": ...
 
     @abstractmethod
     def extended(self, centres: Array) -> Centres:
-        """The centres, for rows outside this set."""
+        """Return the centres in a form that rows outside this set can be compared with."""
 
 
 class Kernel(Value, ABC):
-    """A kernel whose width, scaling and landmarks are settled."""
+    """A fitted kernel, whose width, scaling and landmarks are fixed."""
 
-    sample_size: ClassVar[int] = 10_000  # the default
-    parameters: ClassVar[tuple[str, ...]] = ()  # fields of KernelSettings, beyond landmarks, that it obeys
-
-    @classmethod
-    @abstractmethod
-    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]: ...
+    sample_size: ClassVar[int] = 10_000  # the default number of points to fit on
+    parameters: ClassVar[tuple[str, ...]] = ()  # the fields of KernelSettings that it uses, landmarks aside
 
     @classmethod
     @abstractmethod
-    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
-        """Peak bytes of `fit` and `space`, the points themselves left out."""
+    def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]: ...
+
+    @classmethod
+    @abstractmethod
+    def memory(cls, n_points: int, n_features: int, settings: KernelSettings) -> int:
+        """Return the peak bytes of fitting the kernel and building its space, excluding the points."""
 
     @abstractmethod
-    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space: ...
+    def space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space: ...

@@ -1,10 +1,6 @@
 """The rbf, laplacian and polynomial kernels, with scikit-learn's parameters.
 
-MERGED kernels.catalogue: The kernels that `--kernel` can name. The graph kernel is learned by a core of its own.
-
-MERGED numerics.gaussian: Weighted sums of Gaussian kernel values: the hot loop of the label pass for rbf models.
-
-sums[i, c] = Σ_g Σ_l exp(-gammas[g] |rows[i] - support[l]|²) coefficients[g, l, c]
+`GaussianSums` is the hot loop of the label pass for rbf models.
 """
 
 import math
@@ -46,20 +42,15 @@ from bigfkc.numerics.lanes import (
 )
 from bigfkc.values import Array
 
-_WIDTH_POINTS = 400
-
-
-def median_distance(data: Coreset, distances: Callable[[Coreset], Array], rng: np.random.Generator) -> float:
-    """The weighted median of the non-zero pairwise distances, so that duplicates cannot make it 0."""
-    few = data
-    if len(data) > _WIDTH_POINTS:
-        drawn = data[draw_distinct(data.weights, _WIDTH_POINTS, rng)]
-        if len(distinct(drawn.points)) == 1:
-            drawn = data[distinct(data.points)[:_WIDTH_POINTS]]
-        few = drawn.reweighted(1 / drawn.weights)  # the draw has applied the weights
-    pairs, weights = distances(few), few.weights / few.weights.max()
-    apart = np.triu(pairs > 0, 1)
-    return weighted_median(pairs[apart], np.outer(weights, weights)[apart]) if apart.any() else 1.0
+_WIDTH_POINTS = 400  # An automatic gamma is estimated from this many points.
+_TILE_ROWS = 256
+# Beyond these limits, BLAS's own blocking is faster than the fused loop.
+_MAX_FUSED_FEATURES = 2**15 // WIDTH
+_MAX_FUSED_CLUSTERS = 64
+# The fused loop computes a group of a product's columns at once, each in its own registers.
+_SUPPORT_GROUP = 6  # Six columns fill the registers of AVX2.
+_CLUSTER_GROUP = 4  # This group is smaller because there are few clusters.
+_STRIP_POINTS = 60  # The kernel values of this many support points stay in the first-level cache.
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,21 +63,24 @@ class Gaussian(PairwiseKernel, name="rbf"):
     parameters = ("gamma",)
 
     @classmethod
-    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         frame = Centring.of(data.points)
-        if request.gamma is not None:
-            return cls(frame, request.gamma), Notes()
+        if settings.gamma is not None:
+            return cls(frame, settings.gamma), Notes()
 
-        def between_rows(few: Coreset) -> Array:
-            framed, scatter = frame(few.points), few.scatter / frame.unit**2
+        def sq_distances_between_rows(sample: Coreset) -> Array:
+            """Add each point's scatter, so as to measure between the rows that the points stand for."""
+            framed = frame(sample.points)
+            scatter = sample.scatter / frame.unit**2
             d2 = sq_differences(framed, framed)
             return np.where(d2 > 0, d2 + scatter[:, None] + scatter, 0)
 
-        gamma = 1 / (median_distance(data, between_rows, rng) * frame.unit**2)
+        gamma = 1 / (_median_distance(data, sq_distances_between_rows, rng) * frame.unit**2)
         return cls(frame, gamma), Notes((Choice("gamma", gamma, "1 / the median squared distance"),))
 
     @property
     def framed_gamma(self) -> float:
+        """The gamma that applies to rows after `frame` has centred and scaled them."""
         return self.gamma * self.frame.unit**2
 
     def matrix(self, a: Array, b: Array) -> Array:
@@ -98,12 +92,13 @@ class Gaussian(PairwiseKernel, name="rbf"):
         return (np.exp(exponent, out=exponent) for exponent in exponents)
 
     @classmethod
-    def summer(
+    def make_sum_function(
         cls, kernels: Sequence[PairwiseKernel], support: Array, coefficients: Array
     ) -> Callable[[Array], Array]:
         gaussians = cast(Sequence[Gaussian], kernels)
         frame = gaussians[0].frame
-        sums = GaussianSums(frame(support), np.array([k.framed_gamma for k in gaussians]), coefficients)
+        gammas = np.array([kernel.framed_gamma for kernel in gaussians])
+        sums = GaussianSums(frame(support), gammas, coefficients)
         return lambda rows: sums(frame(rows))
 
 
@@ -116,20 +111,14 @@ class Laplacian(PairwiseKernel, name="laplacian"):
     parameters = ("gamma",)
 
     @classmethod
-    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
-        if request.gamma is not None:
-            return cls(request.gamma), Notes()
-        gamma = 1 / median_distance(data, lambda few: _manhattan(few.points, few.points), rng)
+    def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+        if settings.gamma is not None:
+            return cls(settings.gamma), Notes()
+        gamma = 1 / _median_distance(data, lambda sample: _manhattan(sample.points, sample.points), rng)
         return cls(gamma), Notes((Choice("gamma", gamma, "1 / the median Manhattan distance"),))
 
     def matrix(self, a: Array, b: Array) -> Array:
         return np.exp(-self.gamma * _manhattan(a, b))
-
-
-def _manhattan(a: Array, b: Array) -> Array:
-    from scipy.spatial.distance import cdist
-
-    return cdist(a.astype(np.float64), b.astype(np.float64), "cityblock")
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,13 +132,13 @@ class Polynomial(PairwiseKernel, name="polynomial"):
     parameters = ("gamma", "degree", "coef0")
 
     @classmethod
-    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
-        if request.gamma is not None:
-            return cls(request.gamma, request.degree, request.coef0), Notes()
-        lengths = np.einsum("ij,ij->i", data.points, data.points, dtype=np.float64) + data.scatter
-        gamma = 1 / (float(np.average(lengths, weights=data.weights)) or 1.0)
+    def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+        if settings.gamma is not None:
+            return cls(settings.gamma, settings.degree, settings.coef0), Notes()
+        sq_lengths = np.einsum("ij,ij->i", data.points, data.points, dtype=np.float64) + data.scatter
+        gamma = 1 / (float(np.average(sq_lengths, weights=data.weights)) or 1.0)
         choice = Choice("gamma", gamma, "1 / the mean squared length of a row")
-        return cls(gamma, request.degree, request.coef0), Notes((choice,))
+        return cls(gamma, settings.degree, settings.coef0), Notes((choice,))
 
     def matrix(self, a: Array, b: Array) -> Array:
         return (self.gamma * (a.astype(np.float64) @ b.T) + self.coef0) ** self.degree
@@ -158,6 +147,7 @@ class Polynomial(PairwiseKernel, name="polynomial"):
         return (self.gamma * sq_norms(rows.astype(np.float64)) + self.coef0) ** self.degree
 
 
+# These are the kernels that `--kernel` can name. The graph kernel is learned by a core of its own.
 KERNELS: dict[str, type[Kernel]] = {
     "rbf": Gaussian,
     "linear": Linear,
@@ -167,63 +157,82 @@ KERNELS: dict[str, type[Kernel]] = {
 }
 
 
-TILE_ROWS = 256
-# Beyond these, BLAS's own blocking wins.
-MOST_FUSED_FEATURES = 2**15 // WIDTH
-MOST_FUSED_CLUSTERS = 64
-# Columns of a product computed at once, each in its own registers. Six fill those of AVX2; clusters are few.
-_SUPPORT_GROUP, _CLUSTER_GROUP = 6, 4
-_STRIP = 60  # support points whose kernel values wait in the first-level cache
+def _median_distance(data: Coreset, distances: Callable[[Coreset], Array], rng: np.random.Generator) -> float:
+    """Return the weighted median of the pairwise distances, without zeros, so duplicates cannot make it 0."""
+    sample = data
+    if len(data) > _WIDTH_POINTS:
+        drawn = data[draw_distinct(data.weights, _WIDTH_POINTS, rng)]
+        if len(distinct(drawn.points)) == 1:
+            drawn = data[distinct(data.points)[:_WIDTH_POINTS]]
+        sample = drawn.reweighted(1 / drawn.weights)  # The draw has already applied the weights.
+    pairwise = distances(sample)
+    weights = sample.weights / sample.weights.max()
+    nonzero = np.triu(pairwise > 0, 1)
+    return weighted_median(pairwise[nonzero], np.outer(weights, weights)[nonzero]) if nonzero.any() else 1.0
+
+
+def _manhattan(a: Array, b: Array) -> Array:
+    from scipy.spatial.distance import cdist
+
+    return cdist(a.astype(np.float64), b.astype(np.float64), "cityblock")
 
 
 class GaussianSums:
-    """The tables for one model. Rows and support points are float32, and centred."""
+    """Weighted sums of Gaussian kernel values for one model. Rows and support points are centred float32.
+
+    sums[i, c] = Σ_g Σ_l exp(-gammas[g] |rows[i] - support[l]|²) coefficients[g, l, c]
+    """
 
     def __init__(self, support: Array, gammas: Array, coefficients: Array) -> None:
-        n_widths, n_support, self.n_clusters = coefficients.shape
+        _, n_support, self.n_clusters = coefficients.shape
         # With rows extended to (x, |x|², 1), one product gives the first width's exponent, to base 2.
         support = support.astype(np.float64)
         factors = np.c_[2 * support, -np.ones(n_support), -sq_norms(support)]
         self._factors = (factors * (gammas[0] / math.log(2))).astype(np.float32)
         self._ratios = (gammas / gammas[0]).astype(np.float32)
         self._coefficients = coefficients.astype(np.float32)
-        self._fuses = support.shape[1] <= MOST_FUSED_FEATURES and self.n_clusters <= MOST_FUSED_CLUSTERS
-        self._grouped_factors = _grouped(self._factors.T, _SUPPORT_GROUP)
-        padded = _padded(self._coefficients, 1, _SUPPORT_GROUP)
-        self._grouped_coefficients = np.stack([_grouped(padded[g], _CLUSTER_GROUP) for g in range(n_widths)])
+        self._is_fused = support.shape[1] <= _MAX_FUSED_FEATURES and self.n_clusters <= _MAX_FUSED_CLUSTERS
+        self._grouped_factors = _group_columns(self._factors.T, _SUPPORT_GROUP)
+        padded = _pad_axis(self._coefficients, 1, _SUPPORT_GROUP)
+        self._grouped_coefficients = np.stack([_group_columns(table, _CLUSTER_GROUP) for table in padded])
 
     def __call__(self, rows: Array) -> Array:
-        return self.fused(rows) if self._fuses else self.tiled(rows)
+        return self.fused(rows) if self._is_fused else self.tiled(rows)
 
     def fused(self, rows: Array) -> Array:
-        return _fused(rows, self._grouped_factors, self._ratios, self._grouped_coefficients, self.n_clusters)
+        """Compute the sums in one compiled loop."""
+        return _fused_sums(
+            rows, self._grouped_factors, self._ratios, self._grouped_coefficients, self.n_clusters
+        )
 
     def tiled(self, rows: Array) -> Array:
-        """The plain path, on BLAS. Every tile has the same shape, so BLAS rounds a row alike in any block."""
+        """Compute the sums with BLAS. All tiles have one shape, so a row is rounded alike in any block."""
         sums = np.zeros((len(rows), self.n_clusters), np.float32)
-        tile = np.ones((TILE_ROWS, rows.shape[1] + 2), np.float32)
-        exponents, values = np.empty((2, TILE_ROWS, len(self._factors)), np.float32)
+        tile = np.ones((_TILE_ROWS, rows.shape[1] + 2), np.float32)
+        exponents, values = np.empty((2, _TILE_ROWS, len(self._factors)), np.float32)
         floor = np.float32(LEAST_EXPONENT)
-        for first in range(0, len(rows), TILE_ROWS):
-            part = rows[first : first + TILE_ROWS]
-            tile[: len(part), :-2], tile[: len(part), -2] = part, sq_norms(part)
+        for first in range(0, len(rows), _TILE_ROWS):
+            part = rows[first : first + _TILE_ROWS]
+            tile[: len(part), :-2] = part
+            tile[: len(part), -2] = sq_norms(part)
             np.matmul(tile, self._factors.T, out=exponents)
             for ratio, coefficients in zip(self._ratios, self._coefficients, strict=True):
                 scaled = exponents if ratio == 1 else np.multiply(exponents, ratio, out=values)
                 np.exp2(np.clip(scaled, floor, 0, out=values), out=values)
-                sums[first : first + TILE_ROWS] += (values @ coefficients)[: len(part)]
+                sums[first : first + _TILE_ROWS] += (values @ coefficients)[: len(part)]
         return sums
 
 
-def _padded(array: Array, axis: int, multiple: int) -> Array:
+def _pad_axis(array: Array, axis: int, multiple: int) -> Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, -array.shape[axis] % multiple)
     return np.pad(array, widths)
 
 
-def _grouped(matrix: Array, group: int) -> Array:
-    """(depth, columns) as (groups, depth, group), the order in which the products read it."""
-    return np.ascontiguousarray(_padded(matrix, 1, group).reshape(len(matrix), -1, group).swapaxes(0, 1))
+def _group_columns(matrix: Array, group_size: int) -> Array:
+    """Rearrange (depth, n_columns) as (n_groups, depth, group_size), the order that the products read."""
+    grouped = _pad_axis(matrix, 1, group_size).reshape(len(matrix), -1, group_size)
+    return np.ascontiguousarray(grouped.swapaxes(0, 1))
 
 
 @inlined
@@ -240,40 +249,44 @@ def _six_products(tile: Array, matrix: Array) -> tuple[Lanes, ...]:
 def _four_products(tile: Array, matrix: Array, first: int, depth: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     a = b = c = d = splat(0.0)
     for k in range(depth):
-        x, row = load(tile, k), np.uintp(first + k)
+        x = load(tile, k)
+        row = np.uintp(first + k)
         a, b = fma(x, matrix[row, 0], a), fma(x, matrix[row, 1], b)
         c, d = fma(x, matrix[row, 2], c), fma(x, matrix[row, 3], d)
     return a, b, c, d
 
 
 @compiled
-def _fused(rows: Array, factors: Array, ratios: Array, coefficients: Array, n_clusters: int) -> Array:
-    n_features, n_support = rows.shape[1], len(factors) * _SUPPORT_GROUP
-    cluster_groups = coefficients.shape[1]
+def _fused_sums(rows: Array, factors: Array, ratios: Array, coefficients: Array, n_clusters: int) -> Array:
+    n_features = rows.shape[1]
+    n_support = len(factors) * _SUPPORT_GROUP
+    n_cluster_groups = coefficients.shape[1]
     sums = np.empty((len(rows), n_clusters), np.float32)
-    tile, totals = new_tile(n_features + 2), new_tile(cluster_groups * _CLUSTER_GROUP)
-    exponents, values = new_tile(_STRIP), new_tile(_STRIP)
+    tile = new_tile(n_features + 2)  # It holds WIDTH rows, each extended to (x, |x|², 1).
+    totals = new_tile(n_cluster_groups * _CLUSTER_GROUP)
+    exponents = new_tile(_STRIP_POINTS)
+    values = new_tile(_STRIP_POINTS)
     store(tile, n_features + 1, splat(1.0))
     for first in range(0, len(rows), WIDTH):
         into_lanes(rows, first, tile)
-        norm = splat(0.0)
+        sq_norm = splat(0.0)
         for k in range(n_features):
-            norm = fma(load(tile, k), load(tile, k), norm)
-        store(tile, n_features, norm)
+            sq_norm = fma(load(tile, k), load(tile, k), sq_norm)
+        store(tile, n_features, sq_norm)
         totals[:] = 0
-        for start in range(0, n_support, _STRIP):
-            length = min(_STRIP, n_support - start)
-            for at in range(0, length, _SUPPORT_GROUP):
-                six = _six_products(tile, factors[(start + at) // _SUPPORT_GROUP])
+        for start in range(0, n_support, _STRIP_POINTS):
+            length = min(_STRIP_POINTS, n_support - start)
+            for offset in range(0, length, _SUPPORT_GROUP):
+                support_products = _six_products(tile, factors[(start + offset) // _SUPPORT_GROUP])
                 for j in range(_SUPPORT_GROUP):
-                    store(exponents, at + j, six[j])
+                    store(exponents, offset + j, support_products[j])
             for width in range(len(ratios)):
-                for at in range(length):
-                    store(values, at, exp2(lesser(load(exponents, at), 0.0) * ratios[width]))
-                for group in range(cluster_groups):
-                    four = _four_products(values, coefficients[width, group], start, length)
+                for offset in range(length):
+                    store(values, offset, exp2(lesser(load(exponents, offset), 0.0) * ratios[width]))
+                for group in range(n_cluster_groups):
+                    cluster_sums = _four_products(values, coefficients[width, group], start, length)
                     for j in range(_CLUSTER_GROUP):
                         cluster = group * _CLUSTER_GROUP + j
-                        store(totals, cluster, load(totals, cluster) + four[j])
+                        store(totals, cluster, load(totals, cluster) + cluster_sums[j])
         out_of_lanes(totals, sums, first)
     return sums

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -15,46 +15,50 @@ from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_differences, sq_norms, unit_rows
 from bigfkc.values import Array
 
-_MOST_DIFFERENCED = 64  # features; above this BLAS is faster, and cancellation matters less
+# Above this many features, BLAS products are faster than differences, and cancellation matters less.
+_MAX_DIFFERENCED_FEATURES = 64
+_TILE_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureSpace(Space):
-    features: Array  # (n, n_dimensions), float32
-    extend: Callable[[Array], Centres]
-    residuals: Array | None = None  # (n,): squared length of each point outside the features' span
+    """Points with explicit coordinates. Its centres are an array of shape (n_clusters, n_dimensions)."""
+
+    features: Array  # (n_points, n_dimensions), float32
+    make_centres: Callable[[Array], Centres]
+    residuals: Array | None = None  # (n_points,): each point's squared length outside the features' span
     sq_unit: float = 1.0
 
-    portable_centres = True
+    has_portable_centres = True
 
     @cached_property
-    def _norms(self) -> Array:
+    def _sq_norms(self) -> Array:
         return sq_norms(self.features)[:, None]
 
     def centres(self, mass: Array) -> Array:
         return mass.astype(np.float32, copy=False).T @ self.features
 
     def sq_distances(self, centres: Array) -> Array:
-        d2 = self._within_span(centres)
+        d2 = self._sq_distances_in_span(centres)
         if self.residuals is not None:
             d2 += self.residuals[:, None]
         return d2
 
-    def to_points(self, indices: Array) -> Array:
-        return self._within_span(self.features[indices])
+    def sq_distances_to(self, indices: Array) -> Array:
+        return self._sq_distances_in_span(self.features[indices])
 
     def subset(self, indices: Array) -> Space:
         residuals = None if self.residuals is None else self.residuals[indices]
         return replace(self, features=self.features[indices], residuals=residuals)
 
     def extended(self, centres: Array) -> Centres:
-        return self.extend(centres)
+        return self.make_centres(centres)
 
-    def _within_span(self, centres: Array) -> Array:
-        if self.features.shape[1] <= _MOST_DIFFERENCED:
+    def _sq_distances_in_span(self, centres: Array) -> Array:
+        if self.features.shape[1] <= _MAX_DIFFERENCED_FEATURES:
             return sq_differences(self.features, np.ascontiguousarray(centres))
         d2 = self.features @ (-2 * centres.T)
-        d2 += self._norms
+        d2 += self._sq_norms
         d2 += sq_norms(centres)
         return np.maximum(d2, 0, out=d2)
 
@@ -64,18 +68,18 @@ class FeatureKernel(Kernel):
 
     @abstractmethod
     def features(self, rows: Array) -> Array:
-        """φ(rows): float32 and C-ordered, in multiples of the square root of `sq_unit`."""
+        """Return φ(rows) as C-ordered float32, in multiples of the square root of `sq_unit`."""
 
     @property
     def sq_unit(self) -> float:
         return 1.0
 
     @classmethod
-    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
+    def memory(cls, n_points: int, n_features: int, settings: KernelSettings) -> int:
         return 4 * n_points * n_features
 
-    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space:
-        return FeatureSpace(self.features(data.points), lambda c: FeatureCentres(self, c), None, self.sq_unit)
+    def space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
+        return FeatureSpace(self.features(data.points), partial(FeatureCentres, self), sq_unit=self.sq_unit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +101,7 @@ class FeatureCentres(Centres, name="feature-centres"):
     def features(self, rows: Array) -> Array:
         return self.kernel.features(rows)
 
-    def moved_to(self, means: Array) -> Centres:
+    def move_to(self, means: Array) -> Centres:
         return replace(self, positions=np.ascontiguousarray(means, np.float32))
 
 
@@ -108,7 +112,7 @@ class Linear(FeatureKernel, name="linear"):
     frame: Centring
 
     @classmethod
-    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         return cls(Centring.of(data.points)), Notes()
 
     @property
@@ -124,11 +128,12 @@ class Cosine(FeatureKernel, name="cosine"):
     """k(x, y) = x·y / (|x| |y|)."""
 
     @classmethod
-    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         return cls(), Notes()
 
     def features(self, rows: Array) -> Array:
         features = np.empty(rows.shape, np.float32)
-        for first in range(0, len(rows), 1024):
-            features[first : first + 1024] = unit_rows(rows[first : first + 1024])
+        for first in range(0, len(rows), _TILE_ROWS):
+            tile = slice(first, first + _TILE_ROWS)
+            features[tile] = unit_rows(rows[tile])
         return features

@@ -16,8 +16,9 @@ from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import by_tiles, draw_distinct, priority_sample, weighted_median
 from bigfkc.values import Array
 
-_ROUNDING = 1e-3  # of the largest dissimilarity: what float32 leaves on a diagonal computed through norms
-_WIDTH_ROWS = 64
+# In float32, a diagonal computed through norms can be off by this share of the largest dissimilarity.
+_ROUNDING_TOLERANCE = 1e-3
+_WIDTH_ROWS = 64  # An automatic gamma is estimated from this many rows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,26 +30,28 @@ class Precomputed(Kernel, name="precomputed"):
     parameters = ("gamma",)
 
     @classmethod
-    def fit(cls, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
+    def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
         _require_dissimilarities(data.points)
-        if request.gamma is not None:
-            return cls(request.gamma), Notes()
-        few = data.points[draw_distinct(data.weights, _WIDTH_ROWS, rng)].astype(np.float64)
-        weights = np.broadcast_to(data.weights, few.shape)[few > 0]
-        gamma = weighted_median(few[few > 0], weights) ** -2 if len(weights) else 1.0
+        if settings.gamma is not None:
+            return cls(settings.gamma), Notes()
+        sample = data.points[draw_distinct(data.weights, _WIDTH_ROWS, rng)].astype(np.float64)
+        weights = np.broadcast_to(data.weights, sample.shape)[sample > 0]
+        gamma = weighted_median(sample[sample > 0], weights) ** -2 if len(weights) else 1.0
         return cls(gamma), Notes((Choice("gamma", gamma, "1 / the median squared dissimilarity"),))
 
     @classmethod
-    def memory(cls, n_points: int, n_features: int, request: KernelSettings) -> int:
-        return 8 * n_points * (n_points + 8 * _WIDTH_ROWS)
+    def memory(cls, n_points: int, n_features: int, settings: KernelSettings) -> int:
+        distances_and_copy = 8 * n_points**2
+        gamma_sample = 64 * _WIDTH_ROWS * n_points
+        return distances_and_copy + gamma_sample
 
-    def space(self, data: Coreset, request: KernelSettings, rng: np.random.Generator) -> Space:
-        distances = by_tiles(self.gaps, data.points)
+    def space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
+        distances = by_tiles(self.sq_distances, data.points)
         np.fill_diagonal(distances, 0)
-        return Relation(self, distances)
+        return RelationalSpace(self, distances)
 
-    def gaps(self, dissimilarities: Array) -> Array:
-        """2 - 2 k, in float32."""
+    def sq_distances(self, dissimilarities: Array) -> Array:
+        """Return the squared distances in kernel space, 2 - 2 k, in float32."""
         if self.gamma == np.inf:
             return np.float32(2) * (dissimilarities > 0)
         with np.errstate(over="ignore"):
@@ -56,33 +59,12 @@ class Precomputed(Kernel, name="precomputed"):
         return -2 * np.expm1(-exponents)
 
 
-def _require_dissimilarities(matrix: Array) -> None:
-    needs = "--kernel precomputed needs"
-    if matrix.shape[0] != matrix.shape[1]:
-        raise InputError(
-            f"{needs} a square matrix of dissimilarities with no missing value and no weight of 0, "
-            f"but the usable rows make a {matrix.shape[0]:,} × {matrix.shape[1]:,} matrix."
-        )
-    slack = _ROUNDING * float(matrix.max())
-    if matrix.min() < -slack:
-        raise InputError(f"{needs} dissimilarities, which are never negative, but one is {matrix.min():g}.")
-    if (own := np.diagonal(matrix)).max() > slack:
-        raise InputError(
-            f"{needs} zeros on the diagonal, but row {own.argmax()} has {own.max():g} there. If these are "
-            "similarities s, give sqrt(s_ii + s_jj - 2 s_ij) instead."
-        )
-    for i, row in enumerate(matrix):
-        if (mismatch := np.abs(row - matrix[:, i])).max() > slack:
-            j = mismatch.argmax()
-            raise InputError(
-                f"{needs} a symmetric matrix, but entry ({i}, {j}) is {row[j]:g} and ({j}, {i}) is "
-                f"{matrix[j, i]:g}. Average the matrix with its transpose."
-            )
-
-
 @dataclass(frozen=True, eq=False)
-class Relation(Space):
-    """d²(x_i, a) = (D a)_i - aᵀ D a / 2, which is negative at times if D is not Euclidean."""
+class RelationalSpace(Space):
+    """Objects known only by their squared distances D. A centre is its column of masses a.
+
+    d²(x_i, a) = (D a)_i - aᵀ D a / 2, which can be negative if D is not Euclidean.
+    """
 
     kernel: Precomputed
     distances: Array
@@ -94,7 +76,7 @@ class Relation(Space):
         means = self.distances @ centres
         return means - np.einsum("ij,ij->j", centres, means) / 2
 
-    def to_points(self, indices: Array) -> Array:
+    def sq_distances_to(self, indices: Array) -> Array:
         return self.distances[indices].T
 
     def subset(self, indices: Array) -> Space:
@@ -102,8 +84,9 @@ class Relation(Space):
 
     def extended(self, centres: Array) -> "RelationalCentres":
         offsets = -np.einsum("ij,ij->j", centres, self.distances @ centres) / 2
-        n, n_clusters = centres.shape
-        return RelationalCentres((self.kernel,), n, np.arange(n), centres, np.ones((1, n_clusters)), offsets)
+        n_objects, n_clusters = centres.shape
+        shares = np.ones((1, n_clusters))
+        return RelationalCentres((self.kernel,), n_objects, np.arange(n_objects), centres, shares, offsets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,17 +95,17 @@ class RelationalCentres(Centres, name="relational-centres"):
 
     kernels: tuple[Precomputed, ...]
     n_objects: int
-    columns: Array  # (n_support,)
+    columns: Array  # (n_support,): the objects that the centres are made of
     mass: Array  # (n_support, n_clusters); columns sum to 1
     shares: Array  # (n_kernels, n_clusters)
     offsets: Array  # (n_clusters,)
 
     @classmethod
-    def mixed(cls, parts: Sequence[Centres], shares: Array) -> "RelationalCentres":
-        singles = [part for part in parts if isinstance(part, RelationalCentres)]
-        kernels = tuple(part.kernels[0] for part in singles)
-        offsets = (shares * [part.offsets for part in singles]).sum(axis=0)
-        return replace(singles[0], kernels=kernels, shares=shares, offsets=offsets)
+    def from_mixture(cls, parts: Sequence[Centres], shares: Array) -> "RelationalCentres":
+        components = [part for part in parts if isinstance(part, RelationalCentres)]
+        kernels = tuple(part.kernels[0] for part in components)
+        offsets = (shares * [part.offsets for part in components]).sum(axis=0)
+        return replace(components[0], kernels=kernels, shares=shares, offsets=offsets)
 
     @property
     def n_clusters(self) -> int:
@@ -134,7 +117,7 @@ class RelationalCentres(Centres, name="relational-centres"):
                 f"Each row must hold its dissimilarities to the {self.n_objects:,} objects that were "
                 f"clustered, but these have {rows.shape[1]:,} values."
             )
-        return np.maximum(by_tiles(self._mean_gaps, rows) + self.offsets, 0).astype(np.float32)
+        return np.maximum(by_tiles(self._mean_sq_distances, rows) + self.offsets, 0).astype(np.float32)
 
     def for_labelling(
         self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
@@ -143,14 +126,49 @@ class RelationalCentres(Centres, name="relational-centres"):
             return self, Notes()
         columns, factors = priority_sample(self.mass.sum(axis=1) + 1e-30, landmarks, rng)
         mass = self.mass[columns] * factors[:, None] + 1e-300
-        fewer = replace(self, columns=columns, mass=mass / mass.sum(axis=0))
-        offsets = self.offsets + self._within(data.points) - fewer._within(data.points)
-        return replace(fewer, offsets=offsets), Notes((Choice("landmarks", landmarks, "the cap"),))
+        reduced = replace(self, columns=columns, mass=mass / mass.sum(axis=0))
+        offsets = (
+            self.offsets + self._cluster_variances(data.points) - reduced._cluster_variances(data.points)
+        )
+        return replace(reduced, offsets=offsets), Notes((Choice("landmarks", landmarks, "the cap"),))
 
-    def _within(self, matrix: Array) -> Array:
-        return np.einsum("ij,ij->j", self.mass, by_tiles(self._mean_gaps, matrix)[self.columns]) / 2
+    def _cluster_variances(self, matrix: Array) -> Array:
+        """Return aᵀ D a / 2 for each centre a, given all the objects' dissimilarities."""
+        means = by_tiles(self._mean_sq_distances, matrix)[self.columns]
+        return np.einsum("ij,ij->j", self.mass, means) / 2
 
-    def _mean_gaps(self, rows: Array) -> Array:
-        near, mass = rows[:, self.columns], self.mass.astype(np.float64)
-        terms = [k.gaps(near) @ mass * share for k, share in zip(self.kernels, self.shares, strict=True)]
+    def _mean_sq_distances(self, rows: Array) -> Array:
+        """Return each row's mean squared distance to the objects of each cluster."""
+        to_support = rows[:, self.columns]
+        mass = self.mass.astype(np.float64)
+        terms = [
+            kernel.sq_distances(to_support) @ mass * share
+            for kernel, share in zip(self.kernels, self.shares, strict=True)
+        ]
         return np.sum(terms, axis=0)
+
+
+def _require_dissimilarities(matrix: Array) -> None:
+    needs = "--kernel precomputed needs"
+    if matrix.shape[0] != matrix.shape[1]:
+        raise InputError(
+            f"{needs} a square matrix of dissimilarities with no missing value and no weight of 0, "
+            f"but the usable rows make a {matrix.shape[0]:,} × {matrix.shape[1]:,} matrix."
+        )
+    tolerance = _ROUNDING_TOLERANCE * float(matrix.max())
+    if matrix.min() < -tolerance:
+        raise InputError(f"{needs} dissimilarities, which are never negative, but one is {matrix.min():g}.")
+    diagonal = np.diagonal(matrix)
+    if diagonal.max() > tolerance:
+        raise InputError(
+            f"{needs} zeros on the diagonal, but row {diagonal.argmax()} has {diagonal.max():g} there. "
+            "If these are similarities s, give sqrt(s_ii + s_jj - 2 s_ij) instead."
+        )
+    for i, row in enumerate(matrix):
+        mismatch = np.abs(row - matrix[:, i])
+        if mismatch.max() > tolerance:
+            j = mismatch.argmax()
+            raise InputError(
+                f"{needs} a symmetric matrix, but entry ({i}, {j}) is {row[j]:g} and ({j}, {i}) is "
+                f"{matrix[j, i]:g}. Average the matrix with its transpose."
+            )
