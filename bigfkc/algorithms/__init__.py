@@ -1,1 +1,1 @@
-"""The cores: in-memory clusterers, one to a file, over one shared loop."""
+"""The cores, which cluster points in memory. Most of them run their equations in one shared loop."""

@@ -1,9 +1,4 @@
-"""How pairs steer an update rule: they weigh in centres, seed starts, bend memberships and rank results.
-
-MERGED algorithms.semisupervised.pinned: Kernel FCM with known labels, which pin their rows and hold each centre near the mean of its known rows.
-
-MERGED algorithms.semisupervised.vagueness: When a guided fit counts as collapsed.
-"""
+"""Update rules that follow hints: `PairRule` for pairs, and `KnownLabelRule` for known labels."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,26 +15,35 @@ from bigfkc.numerics.seeding import crisp, nearest_seeds, with_one_more
 from bigfkc.protocol import Hints, Problem
 from bigfkc.values import Array
 
-_HEAVIEST_ROW = 0.05  # of a mean cluster's weight: a few hints must not become the centres
-_MOST_CELLS_PER_CLUSTER, _MOST_SPARE_CELLS = 16, 200
-_MOST_SWEEPS = 6
-_RAMP = (0.125, 0.25, 0.5, 1.0, 1.0)
+# Emphasis gives a row at most this share of a mean cluster's weight, so a few hints cannot become centres.
+_MAX_ROW_SHARE = 0.05
+# Seeding by pairs cuts the points into more cells than clusters, within both these limits.
+MAX_CELLS_PER_CLUSTER = 16
+MAX_SPARE_CELLS = 200
+_MAX_SWEEPS = 6
+_PENALTY_RAMP = (0.125, 0.25, 0.5, 1.0, 1.0)
+# A guided fit has collapsed if its memberships get less than this share of the way from equal to crisp.
+_MIN_CERTAINTY = 0.4
 
 
 def emphasised(problem: Problem, trust: float) -> Problem:
     """Make the hinted rows together weigh `trust` times all the points, however many rows those stand for."""
-    rows, weights = problem.hints.rows, problem.weights.astype(np.float64)
-    each = weights.sum() * min(trust / len(rows), _HEAVIEST_ROW / problem.n_clusters)
-    weights[rows] = np.maximum(weights[rows], each)
+    rows = problem.hints.rows
+    weights = problem.weights.astype(np.float64)
+    row_weight = weights.sum() * min(trust / len(rows), _MAX_ROW_SHARE / problem.n_clusters)
+    weights[rows] = np.maximum(weights[rows], row_weight)
     return replace(problem, weights=weights)
 
 
 @dataclass(frozen=True, eq=False)
-class Linked(UpdateRule[P]):
-    """u_ij ∝ (d²_ij + γ C_ij)^(-1/(m-1)), with C_ij = Σ_should-not-link u_ih - Σ_should-link u_ih + const."""
+class PairRule(UpdateRule[P]):
+    """Another rule under pairs, which seed its starts, rank them, and add a penalty to its distances.
+
+    u_ij ∝ (d²_ij + γ C_ij)^(-1/(m-1)),   C_ij = Σ_should-not-link u_ih - Σ_should-link u_ih + const
+    """
 
     inner: UpdateRule[P]
-    weights: Array  # without emphasis, so that m is judged on the data and not on the hinted rows
+    weights: Array  # These have no emphasis, so that m is judged on the data and not on the hinted rows.
     hints: Hints
     strength: float  # γ, in units of the hinted rows' mean range of d²
 
@@ -49,17 +53,17 @@ class Linked(UpdateRule[P]):
     def sq_distances(self, prototypes: P) -> Array:
         return self.inner.sq_distances(prototypes)
 
-    def to_points(self, indices: Array) -> Array:
-        return self.inner.to_points(indices)
+    def sq_distances_to(self, indices: Array) -> Array:
+        return self.inner.sq_distances_to(indices)
 
     def objective(self, d2: Array, u: Array, m: float) -> float:
         return self.inner.objective(d2, u, m)
 
     def collapsed(self, step: Step[P]) -> bool:
-        return is_vague(step, self.weights)
+        return _is_vague(step, self.weights)
 
-    def faults(self, step: Step[P]) -> float:
-        """The share of hints that the centres alone would break, were each hinted row left out of them.
+    def violation_rate(self, step: Step[P]) -> float:
+        """Return the share of hints that the centres alone would break, with each hinted row left out.
 
         Taking a point of mass a out of a mean moves the mean 1 / (1 - a) times as far from it.
         """
@@ -70,60 +74,69 @@ class Linked(UpdateRule[P]):
         return 1 - self.hints.satisfied(labels)
 
     def memberships(self, d2: Array, m: float, previous: Array) -> Array:
-        u, rows = memberships(d2, m), self._rows
-        near, local = d2[rows], u[rows]
-        gamma = self.strength * float(np.ptp(near, axis=1).mean())
+        u = memberships(d2, m)
+        hinted_d2 = d2[self._hinted_rows]
+        hinted_u = u[self._hinted_rows]
+        gamma = self.strength * float(np.ptp(hinted_d2, axis=1).mean())
         # The penalty is raised by degrees, so that the less certain row of a pair is the one to give way.
-        for ramp in _RAMP:
-            for members, partners in self._sweeps:
-                cost = -(partners @ local)
+        for ramp in _PENALTY_RAMP:
+            for rows, links in self._sweeps:
+                cost = -(links @ hinted_u)
                 cost -= cost.min(axis=1, keepdims=True)
-                local[members] = memberships(near[members] + np.float32(ramp * gamma) * cost, m)
-        u[rows] = local
+                hinted_u[rows] = memberships(hinted_d2[rows] + np.float32(ramp * gamma) * cost, m)
+        u[self._hinted_rows] = hinted_u
         return u
 
-    def seeded(self, n_clusters: int, rng: np.random.Generator) -> Array:
+    def seed_memberships(self, n_clusters: int, rng: np.random.Generator) -> Array:
         """Cut the points into more cells than clusters, and let the hints vote on which cells to merge."""
-        most = min(_MOST_CELLS_PER_CLUSTER, 1 + _MOST_SPARE_CELLS / n_clusters)
-        cells = nearest_seeds(self.to_points, self.weights, round(n_clusters * most ** rng.random()), rng)
-        _, members, cells = np.unique(cells, return_index=True, return_inverse=True)
-        hinted = crisp(cells[self._rows], len(members))
-        votes = hinted.T @ (self._ties @ hinted)
-        groups = merged(self.to_points(members)[members], np.bincount(cells, self.weights), n_clusters, votes)
-        return crisp(groups[cells], n_clusters)
+        max_ratio = min(MAX_CELLS_PER_CLUSTER, 1 + MAX_SPARE_CELLS / n_clusters)
+        n_cells = round(n_clusters * max_ratio ** rng.random())
+        cells = nearest_seeds(self.sq_distances_to, self.weights, n_cells, rng)
+        _, first_points, cells = np.unique(cells, return_index=True, return_inverse=True)
+        hinted_cells = crisp(cells[self._hinted_rows], len(first_points))
+        votes = hinted_cells.T @ (self._links @ hinted_cells)
+        cell_d2 = self.sq_distances_to(first_points)[first_points]
+        cell_labels = merged(cell_d2, np.bincount(cells, self.weights), n_clusters, votes)
+        return crisp(cell_labels[cells], n_clusters)
 
     @cached_property
-    def _rows(self) -> Array:
+    def _hinted_rows(self) -> Array:
         return self.hints.rows
 
     @cached_property
-    def _ties(self) -> Any:
-        """Between the hinted rows, sparse: 1 for should-link and -1 for should-not-link."""
+    def _links(self) -> Any:
+        """A sparse matrix over the hinted rows, with 1 for should-link and -1 for should-not-link."""
         from scipy.sparse import csr_array
 
-        local = self.hints.compacted()
-        pairs = np.r_[local.should_link, local.should_not_link]
-        signs = np.where(np.arange(len(pairs)) < len(local.should_link), 1, -1) * (pairs[:, 0] != pairs[:, 1])
-        ties = csr_array((signs.astype(np.float32), tuple(pairs.T)), shape=(len(self._rows),) * 2)
-        return ties + ties.T
+        hints = self.hints.compacted()
+        pairs = np.r_[hints.should_link, hints.should_not_link]
+        signs = np.where(np.arange(len(pairs)) < len(hints.should_link), 1, -1)
+        signs[pairs[:, 0] == pairs[:, 1]] = 0
+        n_rows = len(self._hinted_rows)
+        links = csr_array((signs.astype(np.float32), tuple(pairs.T)), shape=(n_rows, n_rows))
+        return links + links.T
 
     @cached_property
     def _sweeps(self) -> list[tuple[Array, Any]]:
-        """Sets of rows that are not tied to each other. Two tied rows updated at once would swap for ever."""
-        ties, sweep = self._ties, np.full(len(self._rows), _MOST_SWEEPS)
-        for row, partners in enumerate(np.split(ties.indices, ties.indptr[1:-1])):
-            sweep[row] = np.bincount(sweep[partners], minlength=_MOST_SWEEPS)[:_MOST_SWEEPS].argmin()
-        return [
-            (members, ties[members]) for s in np.unique(sweep) for members in [np.flatnonzero(sweep == s)]
-        ]
+        """Sets of hinted rows that are not linked to each other, each with its rows of `_links`.
+
+        Two linked rows that were updated at once would swap clusters for ever.
+        """
+        links = self._links
+        colours = np.full(len(self._hinted_rows), _MAX_SWEEPS)  # This value marks a row not yet coloured.
+        for row, partners in enumerate(np.split(links.indices, links.indptr[1:-1])):
+            colours[row] = np.bincount(colours[partners], minlength=_MAX_SWEEPS)[:_MAX_SWEEPS].argmin()
+        sweeps = [np.flatnonzero(colours == colour) for colour in np.unique(colours)]
+        return [(rows, links[rows]) for rows in sweeps]
 
 
 @dataclass(frozen=True, eq=False)
-class Pinned(KernelMeans):
-    """In a centre, each known row weighs `trust` times as much as all the cluster's other rows together.
+class KnownLabelRule(KernelMeans):
+    """Kernel FCM in which known rows keep their labels, and hold each centre near their mean.
 
-    Left to their own weights, the other rows would draw the centres to the data's densest groups, and real
-    classes are seldom just those.
+    In a centre, each known row weighs `trust` times as much as all the cluster's other rows together. With
+    their own weights, the other rows would draw the centres to the data's densest groups, and real classes
+    are seldom just those.
     """
 
     known: Array  # (n_known, 2): point, cluster
@@ -131,73 +144,83 @@ class Pinned(KernelMeans):
     trust: float
 
     @classmethod
-    def of(
-        cls, kernel: Kernel, problem: Problem, request: KernelSettings, trust: float, rng: np.random.Generator
+    def from_kernel(
+        cls,
+        kernel: Kernel,
+        problem: Problem,
+        settings: KernelSettings,
+        trust: float,
+        rng: np.random.Generator,
     ) -> Self:
-        space = kernel.space(problem.data, request, rng)
+        space = kernel.space(problem.data, settings, rng)
         return cls(space, problem.weights, problem.hints.known_labels, problem.n_clusters, trust)
 
     def prototypes(self, u: Array, m: float, previous: Array | None) -> Array:
         rows, labels = self.known.T
         mass = masses(u, self.weights, m)
         mass[rows] = 0
-        others, counts = mass.sum(axis=0, dtype=np.float64), np.bincount(labels, minlength=self.n_clusters)
+        unknown_mass = mass.sum(axis=0, dtype=np.float64)
+        n_known = np.bincount(labels, minlength=self.n_clusters)
         # The other rows never count for more than their own weight, which is nothing if every row is known.
-        share = np.minimum(others, 1 / (1 + self.trust * counts))
-        share[counts == 0] = 1
-        mass *= (share / np.maximum(others, 1e-30)).astype(mass.dtype)
-        mass[rows, labels] = self._class_masses * (1 - share[labels])
-        if (empty := (counts == 0) & (others == 0)).any():
-            least = self.sq_distances(self.space.centres(mass[:, ~empty])).min(axis=1)
-            mass[np.argsort(-least)[: empty.sum()], np.flatnonzero(empty)] = 1
+        unknown_share = np.minimum(unknown_mass, 1 / (1 + self.trust * n_known))
+        unknown_share[n_known == 0] = 1
+        mass *= (unknown_share / np.maximum(unknown_mass, 1e-30)).astype(mass.dtype)
+        mass[rows, labels] = self._known_masses * (1 - unknown_share[labels])
+        is_empty = (n_known == 0) & (unknown_mass == 0)
+        if is_empty.any():  # Empty clusters start again from the points farthest from the other centres.
+            nearest_d2 = self.sq_distances(self.space.centres(mass[:, ~is_empty])).min(axis=1)
+            farthest = np.argsort(-nearest_d2)[: is_empty.sum()]
+            mass[farthest, np.flatnonzero(is_empty)] = 1
         return self.space.centres(mass)
 
     def memberships(self, d2: Array, m: float, previous: Array) -> Array:
-        return self._pinned(memberships(d2, m))
+        return self._apply_known_labels(memberships(d2, m))
 
-    def seeded(self, n_clusters: int, rng: np.random.Generator) -> Array:
-        """Each point joins the nearest mean of known rows. A cluster with none is seeded far from them."""
-        classes, columns = np.unique(self.known[:, 1], return_inverse=True)
+    def seed_memberships(self, n_clusters: int, rng: np.random.Generator) -> Array:
+        """Put each point with the nearest mean of known rows. A cluster with none is seeded far from them."""
+        rows, known_labels = self.known.T
+        classes, columns = np.unique(known_labels, return_inverse=True)
         mass = np.zeros((len(self.weights), len(classes)), np.float32)
-        mass[self.known[:, 0], columns] = self._class_masses
+        mass[rows, columns] = self._known_masses
         d2 = self.sq_distances(self.space.centres(mass))
-        labels, least = classes[d2.argmin(axis=1)], d2.min(axis=1)
-        least[self.known[:, 0]] = 0
+        labels = classes[d2.argmin(axis=1)]
+        nearest_d2 = d2.min(axis=1)
+        nearest_d2[rows] = 0
         for label in np.setdiff1d(np.arange(n_clusters), classes):
-            if least.any():
-                closer = with_one_more(self.to_points, self.weights, least, n_clusters, rng)
-                labels[closer < least], least = label, closer
-        return self._pinned(crisp(labels, n_clusters))
+            if nearest_d2.any():
+                new_d2 = with_one_more(self.sq_distances_to, self.weights, nearest_d2, n_clusters, rng)
+                labels[new_d2 < nearest_d2] = label
+                nearest_d2 = new_d2
+        return self._apply_known_labels(crisp(labels, n_clusters))
 
     @property
-    def seeds_vary(self) -> bool:
+    def has_random_seeds(self) -> bool:
         return len(np.unique(self.known[:, 1])) < self.n_clusters
 
     def collapsed(self, step: Step[Array]) -> bool:
-        return is_vague(step, self.weights)
+        return _is_vague(step, self.weights)
 
     def subset(self, indices: Array, weights: Array) -> None:
-        """A subset would lose known rows."""
+        """Return None, since a subset would lose known rows."""
 
-    def _pinned(self, u: Array) -> Array:
+    def _apply_known_labels(self, u: Array) -> Array:
         u[self.known[:, 0]] = crisp(self.known[:, 1], self.n_clusters)
         return u
 
     @property
-    def _class_masses(self) -> Array:
+    def _known_masses(self) -> Array:
         """Each known row's share of the known weight of its class."""
         rows, labels = self.known.T
         return self.weights[rows] / np.bincount(labels, self.weights[rows])[labels]
 
 
-_LEAST_CERTAINTY = 0.4  # of the way from equal to crisp memberships
+def _is_vague(step: Step[Any], weights: Array) -> bool:
+    """Return whether a guided fit has collapsed.
 
-
-def is_vague(step: Step[Any], weights: Array) -> bool:
-    """Hinted rows hold the centres a little apart, so a collapse stops just short of equal memberships.
-
-    Their own memberships are forced, and would hide it, so those that the centres give are judged instead.
+    Hinted rows hold the centres a little apart, so a collapse stops just short of equal memberships. Their
+    own memberships are forced and would hide it, so the memberships that the centres give are judged instead.
     """
-    u, even = memberships(step.d2, step.m), 1 / step.d2.shape[1]
-    top = float(np.average(u.max(axis=1), weights=weights))
-    return top - even < _LEAST_CERTAINTY * (1 - even) - 1e-6 or collapse(u, weights) is not None
+    u = memberships(step.d2, step.m)
+    uniform = 1 / step.d2.shape[1]
+    mean_top = float(np.average(u.max(axis=1), weights=weights))
+    return mean_top - uniform < _MIN_CERTAINTY * (1 - uniform) - 1e-6 or collapse(u, weights) is not None

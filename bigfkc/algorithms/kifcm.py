@@ -1,4 +1,4 @@
-"""Kernel intuitionistic fuzzy c-means: a row that hesitates about a cluster has more say in its centre.
+"""Kernel intuitionistic fuzzy c-means: a row that hesitates about a cluster weighs more in its centre.
 
 ν_ij = (1 - u_ij^α)^(1/α)   non-membership, by Yager's complement
 π_ij = 1 - u_ij - ν_ij      hesitation
@@ -13,7 +13,7 @@ import numpy as np
 from bigfkc.algorithms.base import Share, Solution
 from bigfkc.algorithms.kfcm import KernelMeans
 from bigfkc.algorithms.loop import Step
-from bigfkc.algorithms.parameter_search import Searching
+from bigfkc.algorithms.parameter_search import SearchingCore
 from bigfkc.kernels.base import Centres, Kernel
 from bigfkc.model import Answer, KernelModel, Output
 from bigfkc.notes import Notes
@@ -22,16 +22,16 @@ from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
 
-def hesitation(u: Array, alpha: float) -> Array:
+def _hesitation(u: Array, alpha: float) -> Array:
     return np.maximum(1 - u - np.maximum(1 - u**alpha, 0) ** (1 / alpha), 0)
 
 
 @dataclass(frozen=True, eq=False)
-class Intuitionistic(KernelMeans):
+class IntuitionisticRule(KernelMeans):
     alpha: float
 
     def prototypes(self, u: Array, m: float, previous: Array | None) -> Array:
-        return super().prototypes(u + hesitation(u, self.alpha), m, previous)
+        return super().prototypes(u + _hesitation(u, self.alpha), m, previous)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +39,8 @@ class IntuitionisticModel(KernelModel, name="intuitionistic-model"):
     alpha: float
 
     def hesitations(self, rows: Array) -> Array:
-        """Shape (n_rows, n_clusters): what is left when membership and non-membership are taken from 1."""
-        return hesitation(self.memberships(rows), self.alpha)
+        """Return 1 - membership - non-membership, of shape (n_rows, n_clusters)."""
+        return _hesitation(self.memberships(rows), self.alpha)
 
     @property
     def outputs(self) -> tuple[Output, ...]:
@@ -48,24 +48,24 @@ class IntuitionisticModel(KernelModel, name="intuitionistic-model"):
 
     def answer(self, rows: Array) -> Answer:
         d2, u = self.evaluate(rows)
-        return Answer(d2, u, {"hesitations": hesitation(u, self.alpha)})
+        return Answer(d2, u, {"hesitations": _hesitation(u, self.alpha)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class KIFCM(Searching[Array]):
+class KIFCM(SearchingCore[Array]):
     algorithm = "kifcm"
     kernels = ("rbf", "laplacian")
     genes: ClassVar = {"alpha": (0.5, 1.0)}
 
-    alpha: Share = 0.85  # at 1 nothing hesitates
+    alpha: Share = 0.85  # At 1 there is no hesitation.
 
-    def rule(self, kernel: Kernel, problem: Problem, rng: np.random.Generator) -> Intuitionistic:
-        space = kernel.space(problem.data, self.request(problem.n_clusters), rng)
-        return Intuitionistic(space, problem.weights, self.alpha)
+    def build_rule(self, kernel: Kernel, problem: Problem, rng: np.random.Generator) -> IntuitionisticRule:
+        space = kernel.space(problem.data, self.kernel_settings(problem.n_clusters), rng)
+        return IntuitionisticRule(space, problem.weights, self.alpha)
 
-    def centres(self, rule: Intuitionistic, step: Step[Array]) -> tuple[Centres, Notes]:
-        mean = np.einsum("ji,ji->i", masses(step.u, rule.weights, 1), hesitation(step.u, self.alpha))
+    def build_centres(self, rule: IntuitionisticRule, step: Step[Array]) -> tuple[Centres, Notes]:
+        mean = np.einsum("ji,ji->i", masses(step.u, rule.weights, 1), _hesitation(step.u, self.alpha))
         return rule.space.extended(step.prototypes), Notes(learned={"mean_hesitations": mean})
 
-    def model(self, solution: Solution[Array], centres: Centres) -> KernelModel:
+    def build_model(self, solution: Solution[Array], centres: Centres) -> KernelModel:
         return IntuitionisticModel(solution.kernel, centres, self.alpha, m=solution.step.m)

@@ -1,9 +1,9 @@
 """Kernel possibilistic c-means: a row's typicality of one cluster does not depend on the others.
 
-    J = Σ_ij w_j [t_ij^m d²_ij + η_i (1 - t_ij)^m],   d²_ij = 2 - 2 K(x_j, a_i)
+    J = Σ_ij w_j [t_ij^m d²_ij + η_i (1 - t_ij)^m],   d²_ij = 2 - 2 K(x_j, c_i)
     t_ij = 1 / (1 + (d²_ij / η_i)^(1/(m-1)))
 
-It starts from `mkfcm`, whose mean d² within cluster i, times `reach`, is η_i.
+It starts from `mkfcm`, and η_i is `reach` times the mean d² within cluster i there.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ import numpy as np
 
 from bigfkc.algorithms.base import Positive, Solution
 from bigfkc.algorithms.loop import Step
-from bigfkc.algorithms.mkfcm import MKFCM, InputMeans, Prototypes
+from bigfkc.algorithms.mkfcm import MKFCM, InputCentres, InputMeansRule
 from bigfkc.kernels.base import Centres
 from bigfkc.model import Answer, KernelModel, Model, Output
 from bigfkc.notes import Notes
@@ -21,24 +21,26 @@ from bigfkc.numerics.memberships import masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
-_LEAST_ETA = 1e-9  # for a cluster of identical rows
-_CONVERGED = 0.25  # two centres have run together when their squared distance shrinks to this share
+_MIN_ETA = 1e-9  # A cluster of identical rows would otherwise have 0.
+_MERGED_RATIO = 0.25  # Two centres have run together when their squared distance shrinks to this share.
+_MIN_TYPICALITY = 0.1  # A row is atypical if all its typicalities are below this.
 
 
-def log_typicalities(d2: Array, eta: Array, m: float) -> Array:
-    odds_against = np.log(np.maximum(d2, 1e-30) / eta.astype(d2.dtype)) / (m - 1)
-    return -np.maximum(odds_against, 0) - np.log1p(np.exp(-np.abs(odds_against)))
+def _log_typicalities(d2: Array, eta: Array, m: float) -> Array:
+    log_odds_against = np.log(np.maximum(d2, 1e-30) / eta.astype(d2.dtype)) / (m - 1)
+    return -np.maximum(log_odds_against, 0) - np.log1p(np.exp(-np.abs(log_odds_against)))
 
 
 @dataclass(frozen=True, eq=False)
-class Possibilistic(InputMeans):
+class PossibilisticRule(InputMeansRule):
     eta: Array
 
     def memberships(self, d2: Array, m: float, previous: Array) -> Array:
-        return np.exp(log_typicalities(d2, self.eta, m))
+        return np.exp(_log_typicalities(d2, self.eta, m))
 
     def objective(self, d2: Array, u: Array, m: float) -> float:
-        return super().objective(d2, u, m) + float(np.average((1 - u) ** m @ self.eta, weights=self.weights))
+        penalty = float(np.average((1 - u) ** m @ self.eta, weights=self.weights))
+        return super().objective(d2, u, m) + penalty
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +48,12 @@ class PossibilisticModel(KernelModel, name="possibilistic-model"):
     eta: Array
 
     def typicalities(self, rows: Array) -> Array:
-        """Shape (n_rows, n_clusters), each from 0 to 1. An outlier's are all low."""
-        return np.exp(log_typicalities(self.sq_distances(rows), self.eta, self.m))
+        """Return typicalities from 0 to 1, of shape (n_rows, n_clusters). An outlier's are all low."""
+        return np.exp(_log_typicalities(self.sq_distances(rows), self.eta, self.m))
 
     def evaluate(self, rows: Array) -> tuple[Array, Array]:
         d2 = self.sq_distances(rows)
-        logs = log_typicalities(d2, self.eta, self.m)
+        logs = _log_typicalities(d2, self.eta, self.m)
         relative = np.exp(logs - logs.max(axis=1, keepdims=True))
         return d2, relative / relative.sum(axis=1, keepdims=True)
 
@@ -61,42 +63,51 @@ class PossibilisticModel(KernelModel, name="possibilistic-model"):
 
     def answer(self, rows: Array) -> Answer:
         d2, u = self.evaluate(rows)
-        return Answer(d2, u, {"typicalities": np.exp(log_typicalities(d2, self.eta, self.m))})
+        return Answer(d2, u, {"typicalities": np.exp(_log_typicalities(d2, self.eta, self.m))})
 
 
 @dataclass(frozen=True, kw_only=True)
 class KPCM(MKFCM):
     algorithm = "kpcm"
 
-    reach: Positive = 2.0  # typicality is 1/2 where d² is this multiple of the cluster's mean
+    reach: Positive = 2.0  # A typicality is 1/2 where d² is this multiple of the cluster's mean.
 
-    def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Prototypes]:
+    def solved(
+        self, problem: Problem, start: Model | None, rng: np.random.Generator
+    ) -> Solution[InputCentres]:
         fuzzy = super().solved(problem, start, rng)
         step = fuzzy.step
-        within = np.einsum("ji,ji->i", masses(step.u, problem.weights, step.m), step.d2, dtype=np.float64)
-        rule = Possibilistic(**vars(fuzzy.rule), eta=np.maximum(self.reach * within, _LEAST_ETA))
-        free = fuzzy.continued(rule, self.max_iterations, self.tolerance)
+        mean_d2 = np.einsum("ji,ji->i", masses(step.u, problem.weights, step.m), step.d2, dtype=np.float64)
+        rule = PossibilisticRule(**vars(fuzzy.rule), eta=np.maximum(self.reach * mean_d2, _MIN_ETA))
+        return _restore_merged_centres(fuzzy.continue_with(rule, self.max_iterations, self.tolerance), step)
 
-        before, after = step.prototypes.positions, free.step.prototypes.positions
-        held = np.sum(sq_differences(after, after) < _CONVERGED * sq_differences(before, before), axis=1) > 0
-        if not held.any():
-            return free
-        centres = replace(step.prototypes, positions=np.where(held[:, None], before, after))
-        t = rule.memberships(rule.sq_distances(centres), step.m, step.u)
-        warning = (
-            f"{held.sum()} of the {len(held)} possibilistic centres ran together, as they do when clusters "
-            "overlap, so they were put back at their fuzzy positions."
-        )
-        notes = free.notes + Notes(warnings=(warning,))
-        return replace(free, step=replace(free.step, prototypes=centres, u=t), notes=notes)
-
-    def centres(self, rule: InputMeans, step: Step[Prototypes]) -> tuple[Centres, Notes]:
-        assert isinstance(rule, Possibilistic)
-        centres, notes = super().centres(rule, step)
-        atypical = np.average(step.u.max(axis=1) < 0.1, weights=rule.weights)
+    def build_centres(self, rule: InputMeansRule, step: Step[InputCentres]) -> tuple[Centres, Notes]:
+        assert isinstance(rule, PossibilisticRule)
+        centres, notes = super().build_centres(rule, step)
+        atypical_share = np.average(step.u.max(axis=1) < _MIN_TYPICALITY, weights=rule.weights)
         mean = np.einsum("ji,ji->i", masses(step.u, rule.weights, 1), step.u)
-        learned = {"eta": rule.eta, "mean_typicalities": mean, "atypical_share": np.array([atypical])}
+        learned = {"eta": rule.eta, "mean_typicalities": mean, "atypical_share": np.array([atypical_share])}
         return centres, notes + Notes(learned=learned)
 
-    def model(self, solution: Solution[Prototypes], centres: Centres) -> KernelModel:
+    def build_model(self, solution: Solution[InputCentres], centres: Centres) -> KernelModel:
         return PossibilisticModel(solution.kernel, centres, solution.rule.eta, m=solution.step.m)
+
+
+def _restore_merged_centres(
+    solution: Solution[InputCentres], fuzzy: Step[InputCentres]
+) -> Solution[InputCentres]:
+    """Put any centres that have run together back at their fuzzy positions, with a warning."""
+    before = fuzzy.prototypes.positions
+    after = solution.step.prototypes.positions
+    merged_pairs = sq_differences(after, after) < _MERGED_RATIO * sq_differences(before, before)
+    is_merged = np.sum(merged_pairs, axis=1) > 0
+    if not is_merged.any():
+        return solution
+    centres = replace(fuzzy.prototypes, positions=np.where(is_merged[:, None], before, after))
+    typicalities = solution.rule.memberships(solution.rule.sq_distances(centres), fuzzy.m, fuzzy.u)
+    warning = (
+        f"{is_merged.sum()} of the {len(is_merged)} possibilistic centres ran together, as they do when "
+        "clusters overlap, so they were put back at their fuzzy positions."
+    )
+    step = replace(solution.step, prototypes=centres, u=typicalities)
+    return replace(solution, step=step, notes=solution.notes + Notes(warnings=(warning,)))

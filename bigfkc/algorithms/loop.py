@@ -1,8 +1,8 @@
-"""The alternating iteration that every core shares, with its starts and its choice of m."""
+"""The alternating iteration that the cores share, with its restarts and its choice of the fuzzifier m."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from operator import itemgetter
+from operator import attrgetter
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -15,30 +15,36 @@ from bigfkc.numerics.seeding import crisp, nearest_seeds, relocated
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
-P = TypeVar("P")
+P = TypeVar("P")  # the type of an update rule's prototypes
 
-TRIAL_POINTS = 3000  # starts and m are tried on about this many points
-_TRIAL_ITERATIONS, _TRIAL_TOLERANCE = 25, 1e-2
-_FIRST_M, _HIGHER_M, _LOWER_M = 1.1, (1.2, 1.35, 1.5, 1.75, 2.0), (1.05, 1.02, 1.01, 1.005, 1.002)
-_LEAST_AGREEMENT, _LEAST_CERTAINTY = 0.95, 0.75
-_LEAST_GAIN = 1e-3
-# Among more clusters some pair is always trading a point, so a level objective also ends the iteration.
+# A trial is a short run that tries one start or one value of m, on about this many points.
+_TRIAL_POINTS = 3000
+_TRIAL_ITERATIONS = 25
+_TRIAL_TOLERANCE = 1e-2
+
+# An automatic m starts at _FIRST_M, and then moves through the higher values or the lower ones.
+_FIRST_M = 1.1
+_HIGHER_M = (1.2, 1.35, 1.5, 1.75, 2.0)
+_LOWER_M = (1.05, 1.02, 1.01, 1.005, 1.002)
+_MIN_AGREEMENT = 0.95  # This share of the points must keep their cluster as m rises.
+_MIN_TOP_MEMBERSHIP = 0.75
+
+_MIN_RELOCATION_GAIN = 1e-3  # Relocating a centre must lower the objective by this share.
+_MAX_FAILED_RELOCATIONS = 2
+# Above this many clusters some pair is always trading a point, so a flat objective also ends the iteration.
 _MANY_CLUSTERS = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Step(Generic[P]):
-    """Where an iteration ended."""
+    """The state in which `iterate` stopped."""
 
     prototypes: P
-    d2: Array
-    u: Array
+    d2: Array  # (n_points, n_clusters)
+    u: Array  # (n_points, n_clusters)
     m: float
-    history: tuple[float, ...]
+    history: tuple[float, ...]  # the objective after each iteration
     converged: bool
-
-
-_Ranked = tuple[tuple[float, float], Step[P]]
 
 
 class UpdateRule(ABC, Generic[P]):
@@ -53,8 +59,8 @@ class UpdateRule(ABC, Generic[P]):
     def sq_distances(self, prototypes: P) -> Array: ...
 
     @abstractmethod
-    def to_points(self, indices: Array) -> Array:
-        """Squared distances from every point to these, for seeding."""
+    def sq_distances_to(self, indices: Array) -> Array:
+        """Return the squared distances from every point to the points at `indices`, for seeding."""
 
     def memberships(self, d2: Array, m: float, previous: Array) -> Array:
         return memberships(d2, m)
@@ -62,37 +68,45 @@ class UpdateRule(ABC, Generic[P]):
     def objective(self, d2: Array, u: Array, m: float) -> float:
         return float(self.weights @ np.einsum("ij,ij->i", u**m, d2) / self.weights.sum())
 
-    def seeded(self, n_clusters: int, rng: np.random.Generator) -> Array:
-        """Memberships to start from."""
-        return crisp(nearest_seeds(self.to_points, self.weights, n_clusters, rng), n_clusters)
+    def seed_memberships(self, n_clusters: int, rng: np.random.Generator) -> Array:
+        """Return memberships to start from."""
+        return crisp(nearest_seeds(self.sq_distances_to, self.weights, n_clusters, rng), n_clusters)
 
     @property
-    def seeds_vary(self) -> bool:
-        """False if `seeded` always gives the same start, and no other should be tried."""
+    def has_random_seeds(self) -> bool:
+        """False if `seed_memberships` always gives the same start, so that no other should be tried."""
         return True
 
     def collapsed(self, step: Step[P]) -> bool:
-        """Whether the memberships fail to tell the clusters apart, so that an automatic m must be lowered."""
+        """Return whether the memberships fail to tell the clusters apart, so an automatic m must fall."""
         return collapse(step.u, self.weights) is not None
 
-    def faults(self, step: Step[P]) -> float:
-        """Starts are ranked by this, then by objective."""
+    def violation_rate(self, step: Step[P]) -> float:
+        """Return the share of the hints that are broken. Starts are ranked by this, then by objective."""
         return 0.0
 
     def subset(self, indices: Array, weights: Array) -> Self | None:
-        """The rule on some of the points, if its prototypes mean the same there. Starts are tried on it."""
+        """Return the rule on some points, for trials, or None if its prototypes would not carry over."""
         return None
 
 
 @dataclass(frozen=True)
-class Restarts:
-    starts: int
+class LoopSettings:
+    n_starts: int
     max_iterations: int
-    tolerance: float  # on the largest change in a membership
+    tolerance: float  # It applies to the largest change in any membership.
 
 
-def iterate(rule: UpdateRule[P], u: Array, m: float, most: int, tolerance: float) -> Step[P]:
-    prototypes, history = None, []
+@dataclass(frozen=True, eq=False)
+class _Candidate(Generic[P]):
+    step: Step[P]
+    cost: tuple[float, float]  # the violation rate, and then the objective
+
+
+def iterate(rule: UpdateRule[P], u: Array, m: float, max_iterations: int, tolerance: float) -> Step[P]:
+    """Update the prototypes and the memberships in turn, starting from the memberships `u`."""
+    prototypes = None
+    history = []
     while True:
         prototypes = rule.prototypes(u, m, prototypes)
         d2 = rule.sq_distances(prototypes)
@@ -101,7 +115,7 @@ def iterate(rule: UpdateRule[P], u: Array, m: float, most: int, tolerance: float
         converged = bool(np.abs(u - previous).max() < tolerance)
         if u.shape[1] > _MANY_CLUSTERS and len(history) > 2:
             converged |= bool(np.ptp(history[-3:]) < tolerance / 100 * abs(history[-1]))
-        if converged or len(history) >= most:
+        if converged or len(history) >= max_iterations:
             return Step(prototypes, d2, u, m, tuple(history), converged)
 
 
@@ -110,115 +124,147 @@ def solve(
     problem: Problem,
     start: Model | None,
     m: float | None,
-    restarts: Restarts,
+    settings: LoopSettings,
     rng: np.random.Generator,
 ) -> tuple[Step[P], Notes]:
     """Try the warm start and fresh ones, choose m if it is None, and iterate the best to convergence."""
-    trial, indices = _trial_rule(rule, problem.n_clusters, rng)
-    warm = None
+    trial_rule, indices = _make_trial_rule(rule, problem.n_clusters, rng)
+    warm_start = None
     if start is not None and start.n_clusters == problem.n_clusters:
-        warm = start.memberships(problem.points[indices])
+        warm_start = start.memberships(problem.points[indices])
     elif problem.initial:
-        warm = problem.initial(problem.points[indices])
-    n_fresh = restarts.starts if problem.final else (0 if warm is not None else min(2, restarts.starts))
+        warm_start = problem.initial(problem.points[indices])
+    if not problem.final:
+        settings = _reduce_effort(settings, has_warm_start=warm_start is not None)
 
-    def best_at(m: float) -> Step[P]:
-        ranked = [] if warm is None else [_ranked(trial, _try(trial, warm, m), problem.loyalty)]
-        if n_fresh:
-            ranked.append(_best_fresh(trial, problem.n_clusters, m, n_fresh, rng))
-        return min(ranked, key=itemgetter(0))[1]
+    def find_best_start(m: float) -> Step[P]:
+        candidates = []
+        if warm_start is not None:
+            candidates.append(_run_trial(trial_rule, warm_start, m, problem.loyalty))
+        if settings.n_starts:
+            candidates.append(_try_fresh_starts(trial_rule, problem.n_clusters, m, settings.n_starts, rng))
+        return min(candidates, key=attrgetter("cost")).step
 
-    def finished(step: Step[P]) -> Step[P]:
-        u = step.u if trial is rule else memberships(rule.sq_distances(step.prototypes), step.m)
-        most, tolerance = restarts.max_iterations, restarts.tolerance
-        if not problem.final:
-            most, tolerance = min(most, 2 * _TRIAL_ITERATIONS), max(tolerance, _TRIAL_TOLERANCE)
-        last = iterate(rule, u, step.m, most, tolerance)
-        return replace(last, history=step.history * (trial is rule) + last.history)
+    def converge(step: Step[P]) -> Step[P]:
+        if trial_rule is rule:
+            last = iterate(rule, step.u, step.m, settings.max_iterations, settings.tolerance)
+            return replace(last, history=step.history + last.history)
+        u = memberships(rule.sq_distances(step.prototypes), step.m)
+        return iterate(rule, u, step.m, settings.max_iterations, settings.tolerance)
 
-    if m is not None and not _inherited(m, problem, start):
-        last = finished(best_at(m))
+    if m is not None and not _is_inherited(m, problem, start):
+        last = converge(find_best_start(m))
         return last, Notes(history=last.history)
 
-    step, reason = best_at(m or _FIRST_M), ""
-    while (lower := _below(step.m)) and trial.collapsed(_settled(trial, step)):
-        step, reason = best_at(lower), f"the memberships collapsed at {step.m}"
+    step = find_best_start(m or _FIRST_M)
+    reason = ""
+    while (lower_m := _next_lower_m(step.m)) and trial_rule.collapsed(_settle(trial_rule, step)):
+        reason = f"the memberships collapsed at {step.m}"
+        step = find_best_start(lower_m)
     if m is None and not reason:
-        step, reason = _fuzziest(trial, step)
-    # A collapse can be too slow for the trials to show, or need all the points.
-    last = finished(step)
-    while (lower := _below(last.m)) and rule.collapsed(last):
-        last, reason = finished(best_at(lower)), f"the memberships collapsed at {last.m}"
-    return last, Notes((Choice("m", last.m, reason),) if reason else (), history=last.history)
+        step, reason = _raise_m(trial_rule, step)
+    # A collapse can be too slow to show in the trials, or can need all the points.
+    last = converge(step)
+    while (lower_m := _next_lower_m(last.m)) and rule.collapsed(last):
+        reason = f"the memberships collapsed at {last.m}"
+        last = converge(find_best_start(lower_m))
+    choices = (Choice("m", last.m, reason),) if reason else ()
+    return last, Notes(choices, history=last.history)
 
 
-def _inherited(m: float, problem: Problem, start: Model | None) -> bool:
-    """Whether a final fit has taken over an m that was chosen for an earlier one, and may still lower it."""
+def count_trial_points(n_clusters: int) -> int:
+    return max(_TRIAL_POINTS, 8 * n_clusters)
+
+
+def _reduce_effort(settings: LoopSettings, has_warm_start: bool) -> LoopSettings:
+    """Return cheaper settings, for a fit that only guides a later one."""
+    return LoopSettings(
+        n_starts=0 if has_warm_start else min(2, settings.n_starts),
+        max_iterations=min(settings.max_iterations, 2 * _TRIAL_ITERATIONS),
+        tolerance=max(settings.tolerance, _TRIAL_TOLERANCE),
+    )
+
+
+def _make_trial_rule(
+    rule: UpdateRule[P], n_clusters: int, rng: np.random.Generator
+) -> tuple[UpdateRule[P], Array]:
+    """Return the rule on a weighted sample of its points, and their indices.
+
+    The sample favours distant points, so that a small remote group still gets a seed.
+    """
+    weights = rule.weights
+    size = count_trial_points(n_clusters)
+    if len(weights) > 1.5 * size:
+        d2 = rule.sq_distances_to(np.array([weights.argmax()]))[:, 0]
+        importance = weights * (1 + d2 / (np.average(d2, weights=weights) or 1))
+        indices, factors = priority_sample(importance, size, rng)
+        subset = rule.subset(indices, weights[indices] * factors)
+        if subset is not None:
+            return subset, indices
+    return rule, np.arange(len(weights))
+
+
+def _try_fresh_starts(
+    rule: UpdateRule[P], n_clusters: int, m: float, n_starts: int, rng: np.random.Generator
+) -> _Candidate[P]:
+    """Take the best of several starts, and then improve it by relocating one centre at a time."""
+    if not rule.has_random_seeds:
+        return _run_trial(rule, rule.seed_memberships(n_clusters, rng), m)
+    candidates = (_run_trial(rule, rule.seed_memberships(n_clusters, rng), m) for _ in range(n_starts))
+    best = min(candidates, key=attrgetter("cost"))
+    if n_clusters <= 2:
+        return best
+    n_failures = 0
+    for _ in range(3 * n_starts):
+        labels = relocated(rule.sq_distances_to, rule.weights, best.step.d2, rng)
+        candidate = _run_trial(rule, crisp(labels, n_clusters), m)
+        if candidate.cost < _cost(rule, best.step, _MIN_RELOCATION_GAIN):
+            best = candidate
+        else:
+            n_failures += 1
+            if n_failures == _MAX_FAILED_RELOCATIONS:
+                break
+    return best
+
+
+def _run_trial(rule: UpdateRule[P], u: Array, m: float, discount: float = 0.0) -> _Candidate[P]:
+    step = iterate(rule, u, m, _TRIAL_ITERATIONS, _TRIAL_TOLERANCE)
+    return _Candidate(step, _cost(rule, step, discount))
+
+
+def _cost(rule: UpdateRule[P], step: Step[P], discount: float) -> tuple[float, float]:
+    """Return what starts are ranked by. To win, a rival must lower the objective by the share `discount`."""
+    objective = step.history[-1]
+    return rule.violation_rate(step), objective - discount * abs(objective)
+
+
+def _settle(rule: UpdateRule[P], step: Step[P]) -> Step[P]:
+    """Continue a trial under a tighter tolerance, since a collapse is too slow to show without it."""
+    return iterate(rule, step.u, step.m, 2 * _TRIAL_ITERATIONS, _TRIAL_TOLERANCE / 10)
+
+
+def _is_inherited(m: float, problem: Problem, start: Model | None) -> bool:
+    """Return whether a final fit took over an m that was chosen for an earlier one, and so may lower it."""
     if start is None or problem.representative or not problem.final:
         return False
     return any(choice.name == "m" and choice.value == m for choice in start.notes.choices)
 
 
-def _below(m: float) -> float | None:
+def _next_lower_m(m: float) -> float | None:
     return max((lower for lower in (*_LOWER_M, _FIRST_M, *_HIGHER_M) if lower < m), default=None)
 
 
-def _trial_rule(
-    rule: UpdateRule[P], n_clusters: int, rng: np.random.Generator
-) -> tuple[UpdateRule[P], Array]:
-    """A weighted subset that favours distant points, so that a small remote group still gets its seed."""
-    weights, size = rule.weights, max(TRIAL_POINTS, 8 * n_clusters)
-    if len(weights) > 1.5 * size:
-        d2 = rule.to_points(np.array([weights.argmax()]))[:, 0]
-        importance = weights * (1 + d2 / (np.average(d2, weights=weights) or 1))
-        indices, factors = priority_sample(importance, size, rng)
-        if (subset := rule.subset(indices, weights[indices] * factors)) is not None:
-            return subset, indices
-    return rule, np.arange(len(weights))
-
-
-def _best_fresh(
-    rule: UpdateRule[P], n_clusters: int, m: float, starts: int, rng: np.random.Generator
-) -> _Ranked[P]:
-    """The best of several starts, then improved by moving one centre at a time."""
-    if not rule.seeds_vary:
-        return _ranked(rule, _try(rule, rule.seeded(n_clusters, rng), m))
-    tried = (_ranked(rule, _try(rule, rule.seeded(n_clusters, rng), m)) for _ in range(starts))
-    best, failures = min(tried, key=itemgetter(0)), 0
-    for _ in range(3 * starts if n_clusters > 2 else 0):
-        labels = relocated(rule.to_points, rule.weights, best[1].d2, rng)
-        moved = _ranked(rule, _try(rule, crisp(labels, n_clusters), m))
-        if _ranked(rule, best[1], _LEAST_GAIN)[0] > moved[0]:
-            best = moved
-        elif (failures := failures + 1) == 2:
-            break
-    return best
-
-
-def _try(rule: UpdateRule[P], u: Array, m: float) -> Step[P]:
-    return iterate(rule, u, m, _TRIAL_ITERATIONS, _TRIAL_TOLERANCE)
-
-
-def _settled(rule: UpdateRule[P], step: Step[P]) -> Step[P]:
-    """A collapse is slow, so it only shows under a tighter tolerance."""
-    return iterate(rule, step.u, step.m, 2 * _TRIAL_ITERATIONS, _TRIAL_TOLERANCE / 10)
-
-
-def _ranked(rule: UpdateRule[P], step: Step[P], bonus: float = 0.0) -> _Ranked[P]:
-    objective = step.history[-1]
-    return (rule.faults(step), objective - bonus * abs(objective)), step
-
-
-def _fuzziest(rule: UpdateRule[P], step: Step[P]) -> tuple[Step[P], str]:
-    """Raise m for as long as the partition stays put and the memberships still say something."""
-    labels, shares = step.u.argmax(axis=1), rule.weights / rule.weights.sum()
+def _raise_m(rule: UpdateRule[P], step: Step[P]) -> tuple[Step[P], str]:
+    """Raise m while the labels hold and the memberships stay informative. Also return why it stopped."""
+    labels = step.u.argmax(axis=1)
+    shares = rule.weights / rule.weights.sum()
     for m in _HIGHER_M:
-        higher = _settled(rule, replace(step, m=m))
-        if rule.collapsed(higher):
+        fuzzier = _settle(rule, replace(step, m=m))
+        if rule.collapsed(fuzzier):
             return step, f"the memberships collapse at {m}"
-        if shares @ higher.u.max(axis=1) < _LEAST_CERTAINTY:
-            return step, f"at {m} the mean top membership falls below {_LEAST_CERTAINTY}"
-        if shares @ (higher.u.argmax(axis=1) == labels) < _LEAST_AGREEMENT:
-            return step, f"at {m} over {1 - _LEAST_AGREEMENT:.0%} of the points change cluster"
-        step = higher
+        if shares @ fuzzier.u.max(axis=1) < _MIN_TOP_MEMBERSHIP:
+            return step, f"at {m} the mean top membership falls below {_MIN_TOP_MEMBERSHIP}"
+        if shares @ (fuzzier.u.argmax(axis=1) == labels) < _MIN_AGREEMENT:
+            return step, f"at {m} over {1 - _MIN_AGREEMENT:.0%} of the points change cluster"
+        step = fuzzier
     return step, "the usual value, which keeps these clusters apart"

@@ -1,7 +1,4 @@
-"""The semi-supervised cores: an unsupervised core's equations under guidance.
-
-MERGED algorithms.semisupervised.held_out: Choosing the width and the trust of `ss-kfcm` by known rows that are held out in turn.
-"""
+"""The semi-supervised cores, each of which runs an unsupervised core's equations under hints."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +8,15 @@ import numpy as np
 
 from bigfkc.algorithms.base import KernelCore, NonNegative, Positive, Solution
 from bigfkc.algorithms.fcmk import FCMK
-from bigfkc.algorithms.guidance import Linked, Pinned, emphasised
-from bigfkc.algorithms.kfcm import MeansCore
-from bigfkc.algorithms.loop import TRIAL_POINTS, UpdateRule, iterate, solve
+from bigfkc.algorithms.guidance import (
+    MAX_CELLS_PER_CLUSTER,
+    MAX_SPARE_CELLS,
+    KnownLabelRule,
+    PairRule,
+    emphasised,
+)
+from bigfkc.algorithms.kfcm import KernelMeansCore
+from bigfkc.algorithms.loop import UpdateRule, count_trial_points, iterate, solve
 from bigfkc.algorithms.relational import LSL, RFCMK, FLeCK
 from bigfkc.kernels.base import Kernel, KernelSettings
 from bigfkc.kernels.classic import KERNELS
@@ -23,17 +26,26 @@ from bigfkc.numerics.distances import priority_sample
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
-_NARROWER = (4, 16, 64)  # multiples of the automatic gamma
-_LEAST_GAIN = 0.03  # in the share of hints kept
+# While pairs are broken, these multiples of the automatic gamma are tried.
+_NARROWER_RATIOS = (4, 16, 64)
+_MIN_GAIN = 0.03  # An alternative must keep this much larger a share of the hints.
 
+# `ss-kfcm` cross-validates these settings. The defaults, which are the widest kernel and a trust of 1, label
+# nearly as the nearest mean of the known rows does.
+_DEFAULT_TRUST = 1.0
+_TRUSTS = (100.0, _DEFAULT_TRUST, 0.2, 0.05)
+_GAMMA_RATIOS = (0.5, 2, 8, 32)
+_STANDARD_ERRORS = 1.5  # Another setting must beat the defaults by this many standard errors.
+_N_FOLDS = 5
+_FOLD_M = 1.005
+_FOLD_ITERATIONS = 3
+_FOLD_TOLERANCE = 0.1
 
-def without_guidance(name: str, start: Model | None) -> Notes:
-    """The warning of a guided core that has no hints. Only the first of a run's fits gives it."""
-    return Notes(warnings=(f"No hints were given, so {name} ran without guidance.",) * (start is None))
+_Setting = tuple[int, float]  # a kernel's position among the candidates, and a trust
 
 
 @dataclass(frozen=True, kw_only=True)
-class SSKFCM(MeansCore):
+class SSKFCM(KernelMeansCore):
     algorithm = "ss-kfcm"
     kernels = ("rbf", *(name for name in KERNELS if name != "rbf"))
 
@@ -44,30 +56,33 @@ class SSKFCM(MeansCore):
         return frozenset({"known_labels"})
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
-        return super().memory(n_points, n_features, n_clusters) + 8 * n_points * (n_features + 2 * n_clusters)
+        validation_points = 8 * n_points * n_features
+        validation_memberships = 16 * n_points * n_clusters
+        return super().memory(n_points, n_features, n_clusters) + validation_points + validation_memberships
 
     def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Array]:
         if not problem.hints.kinds:
             solution = super().solved(problem, start, rng)
-            return replace(solution, notes=solution.notes + without_guidance(self.name, start))
-        request = self.request(problem.n_clusters)
+            return replace(solution, notes=solution.notes + _warn_of_no_hints(self.name, start))
+        settings = self.kernel_settings(problem.n_clusters)
         if start is not None and not (problem.representative and problem.final):
-            kernel, m, notes = self.settings(replace(problem, representative=False), start, rng)
-            earlier = (float(choice.value) for choice in notes.choices if choice.name == "trust")
-            trust = self.trust or next(earlier, USUAL_TRUST)
+            kernel, m, notes = self.fit_kernel(replace(problem, representative=False), start, rng)
+            earlier_trusts = (float(choice.value) for choice in notes.choices if choice.name == "trust")
+            trust = self.trust or next(earlier_trusts, _DEFAULT_TRUST)
         else:
-            kernel, m, notes = self.settings(problem, start, rng)
-            kernel, trust, choices = validated(kernel, self.trust, problem, request, rng)
-            chosen = {choice.name for choice in choices}
-            notes = replace(notes, choices=(*(c for c in notes.choices if c.name not in chosen), *choices))
-        rule = Pinned.of(kernel, problem, request, trust, rng)
-        step, solving = solve(rule, problem, start, m, self.restarts(problem.n_clusters), rng)
-        return Solution(kernel, rule, step, notes + solving)
+            kernel, m, notes = self.fit_kernel(problem, start, rng)
+            kernel, trust, choices = _choose_kernel_and_trust(kernel, self.trust, problem, settings, rng)
+            replaced = {choice.name for choice in choices}
+            kept = tuple(choice for choice in notes.choices if choice.name not in replaced)
+            notes = replace(notes, choices=kept + choices)
+        rule = KnownLabelRule.from_kernel(kernel, problem, settings, trust, rng)
+        step, loop_notes = solve(rule, problem, start, m, self.loop_settings(problem.n_clusters), rng)
+        return Solution(kernel, rule, step, notes + loop_notes)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairGuided(KernelCore[Any]):
-    """Goes before the unsupervised core among a class's bases."""
+class PairGuidedCore(KernelCore[Any]):
+    """A mixin that makes a core follow pairs. List it before the unsupervised core among a class's bases."""
 
     trust: Positive = 0.5  # the weight of all the hinted rows, as a multiple of that of all the points
     strength: NonNegative = 1.0
@@ -77,148 +92,175 @@ class PairGuided(KernelCore[Any]):
         return frozenset({"should_link", "should_not_link"})
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
-        cells = min(16 * n_clusters, n_clusters + 200)
-        return super().memory(n_points, n_features, n_clusters) + 12 * cells * (n_points + 4 * cells)
+        n_cells = min(MAX_CELLS_PER_CLUSTER * n_clusters, n_clusters + MAX_SPARE_CELLS)
+        distances_to_cells = 12 * n_points * n_cells
+        cell_pairs = 48 * n_cells**2
+        return super().memory(n_points, n_features, n_clusters) + distances_to_cells + cell_pairs
 
-    def rule(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> UpdateRule[Any]:
-        unguided = super().rule  # type: ignore[safe-super]
+    def build_rule(self, kernel: Any, problem: Problem, rng: np.random.Generator) -> UpdateRule[Any]:
+        build_unguided_rule = super().build_rule  # type: ignore[safe-super]
         if not problem.hints.kinds:
-            return unguided(kernel, problem, rng)
-        inner = unguided(kernel, emphasised(problem, self.trust), rng)
-        return Linked(inner, problem.weights, problem.hints, self.strength)
+            return build_unguided_rule(kernel, problem, rng)
+        inner = build_unguided_rule(kernel, emphasised(problem, self.trust), rng)
+        return PairRule(inner, problem.weights, problem.hints, self.strength)
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
         if not problem.hints.kinds:
-            return super().fit(problem, start=start, rng=rng).noting(without_guidance(self.name, start))
-        least, best = self._judged(problem, start, rng)
-        settled = self.gamma is not None or (start is not None and not problem.representative)
-        margin = max(_LEAST_GAIN, 2 / len(problem.hints.rows))
-        for core, choices in self.alternatives(None if settled else getattr(best.kernel, "gamma", None)):
-            if least <= margin:
+            return super().fit(problem, start=start, rng=rng).noting(_warn_of_no_hints(self.name, start))
+        best_model, best_rate = self._fit_and_score(problem, start, rng)
+        is_gamma_fixed = self.gamma is not None or (start is not None and not problem.representative)
+        gamma = None if is_gamma_fixed else getattr(best_model.kernel, "gamma", None)
+        margin = max(_MIN_GAIN, 2 / len(problem.hints.rows))
+        for core, choices in self.propose_alternatives(gamma):
+            if best_rate <= margin:
                 break
-            faults, model = core._judged(problem, start, rng)
-            if faults < least - margin:
-                least, best = faults, model.noting(Notes(choices))
-            elif faults > least + 2 * margin:
+            model, rate = core._fit_and_score(problem, start, rng)
+            if rate < best_rate - margin:
+                best_model = model.noting(Notes(choices))
+                best_rate = rate
+            elif rate > best_rate + 2 * margin:
                 break
-        return best
+        return best_model
 
-    def alternatives(self, gamma: float | None) -> Iterator[tuple["PairGuided", tuple[Choice, ...]]]:
-        """What to try while hints are broken. A narrower kernel can follow a more winding border."""
+    def propose_alternatives(
+        self, gamma: float | None
+    ) -> Iterator[tuple["PairGuidedCore", tuple[Choice, ...]]]:
+        """Yield cores to try while hints are broken. A narrower kernel can follow a more winding border."""
         if gamma is not None:
-            for ratio in _NARROWER:
+            for ratio in _NARROWER_RATIOS:
                 reason = f"{ratio} times the usual value, since wider kernels break more of the hints"
                 yield replace(self, gamma=ratio * gamma), (Choice("gamma", ratio * gamma, reason),)
 
-    def _judged(
+    def _fit_and_score(
         self, problem: Problem, start: Model | None, rng: np.random.Generator
-    ) -> tuple[float, KernelModel]:
+    ) -> tuple[KernelModel, float]:
+        """Return a model, and the share of the hints that it breaks."""
         solution = self.solved(problem, start, rng)
-        guided = solution.rule
-        return guided.faults(solution.step), self.finished(replace(solution, rule=guided.inner), problem, rng)
+        rate = solution.rule.violation_rate(solution.step)
+        return self.finish_fit(replace(solution, rule=solution.rule.inner), problem, rng), rate
 
 
 @dataclass(frozen=True, kw_only=True)
-class SSLSL(PairGuided, LSL):
+class SSLSL(PairGuidedCore, LSL):
     algorithm = "ss-lsl"
 
 
 @dataclass(frozen=True, kw_only=True)
-class SSFLeCK(PairGuided, FLeCK):
+class SSFLeCK(PairGuidedCore, FLeCK):
     algorithm = "ss-fleck"
 
 
 @dataclass(frozen=True, kw_only=True)
-class SSFCMK(PairGuided, FCMK):
+class SSRFCMK(PairGuidedCore, RFCMK):
+    algorithm = "ss-rfcmk"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSFCMK(PairGuidedCore, FCMK):
     algorithm = "ss-fcmk"
 
     @property
     def sample_size(self) -> int:
-        return self._in_feature_space.sample_size
+        return self._feature_space_core.sample_size
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
         sizes = n_points, n_features, n_clusters
-        return max(super().memory(*sizes), self._in_feature_space.memory(*sizes))
+        return max(super().memory(*sizes), self._feature_space_core.memory(*sizes))
 
-    def alternatives(self, gamma: float | None) -> Iterator[tuple[PairGuided, tuple[Choice, ...]]]:
-        """One point cannot stand for a cluster that the hints draw around several groups."""
-        moved = Choice("centres", "in feature space", "centres in the input space break more of the hints")
-        yield self._in_feature_space, (moved,)
-        for core, choices in self._in_feature_space.alternatives(gamma):
-            yield core, (moved, *choices)
+    def propose_alternatives(
+        self, gamma: float | None
+    ) -> Iterator[tuple[PairGuidedCore, tuple[Choice, ...]]]:
+        """Try centres in feature space, since one point cannot stand for a cluster of several groups."""
+        choice = Choice("centres", "in feature space", "centres in the input space break more of the hints")
+        yield self._feature_space_core, (choice,)
+        for core, choices in self._feature_space_core.propose_alternatives(gamma):
+            yield core, (choice, *choices)
 
     @property
-    def _in_feature_space(self) -> "SSRFCMK":
+    def _feature_space_core(self) -> SSRFCMK:
         return SSRFCMK(**vars(self))
 
 
-@dataclass(frozen=True, kw_only=True)
-class SSRFCMK(PairGuided, RFCMK):
-    algorithm = "ss-rfcmk"
+def _warn_of_no_hints(name: str, start: Model | None) -> Notes:
+    """Return the warning of a guided core that has no hints. Only the first of a run's fits gives it."""
+    if start is not None:
+        return Notes()
+    return Notes(warnings=(f"No hints were given, so {name} ran without guidance.",))
 
 
-# The defaults, the widest kernel and a trust of 1, label nearly as the nearest mean of the known rows does.
-USUAL_TRUST = 1.0
-_GAMMA_RATIOS, _TRUSTS = (0.5, 2, 8, 32), (100.0, USUAL_TRUST, 0.2, 0.05)
-_FOLDS, _FOLD_ITERATIONS, _FOLD_M = 5, 3, 1.005
-_STANDARD_ERRORS = 1.5  # by which another setting must beat the defaults
-
-
-def validated(
-    usual: Any, trust: float | None, problem: Problem, request: KernelSettings, rng: np.random.Generator
+def _choose_kernel_and_trust(
+    kernel: Any, trust: float | None, problem: Problem, settings: KernelSettings, rng: np.random.Generator
 ) -> tuple[Kernel, float, tuple[Choice, ...]]:
-    """The kernel and the trust to fit with. A gamma or a trust that was given is kept."""
-    tunes_width = request.gamma is None and "gamma" in usual.parameters
-    kernels = [replace(usual, gamma=r * usual.gamma) for r in _GAMMA_RATIOS] if tunes_width else [usual]
-    trusts, default = (trust,) if trust else _TRUSTS, (0, trust or USUAL_TRUST)
-    right = _trials(kernels, trusts, _thinned(problem, rng), request, rng) if tunes_width or not trust else {}
+    """Choose gamma and trust by holding out known rows in turn. A value that the user gave is kept."""
+    tunes_gamma = settings.gamma is None and "gamma" in kernel.parameters
+    if trust and not tunes_gamma:
+        return kernel, trust, ()
+    kernels = [kernel]
+    if tunes_gamma:
+        kernels = [replace(kernel, gamma=ratio * kernel.gamma) for ratio in _GAMMA_RATIOS]
+    trusts = (trust,) if trust else _TRUSTS
+    hits = _try_settings(kernels, trusts, _thin_problem(problem, rng), settings, rng)
+    (position, best_trust), reason = _pick_setting(hits, default=(0, trust or _DEFAULT_TRUST))
+    choices = []
+    if tunes_gamma:
+        gamma_reason = f"{_GAMMA_RATIOS[position]} times the usual value; {reason}"
+        choices.append(Choice("gamma", kernels[position].gamma, gamma_reason))
+    if not trust:
+        choices.append(Choice("trust", best_trust, reason))
+    return kernels[position], best_trust, tuple(choices)
 
-    def lead(setting: tuple[int, float]) -> float:
-        gains = right[setting].astype(int) - right[default]
+
+def _pick_setting(hits: dict[_Setting, Array], default: _Setting) -> tuple[_Setting, str]:
+    """Return the setting that most clearly beats the default, or else the default, and the reason."""
+
+    def lead(setting: _Setting) -> float:
+        gains = hits[setting].astype(int) - hits[default]
         return float(gains.sum() - _STANDARD_ERRORS * np.sqrt(np.abs(gains).sum()))
 
+    better = [setting for setting in hits if lead(setting) > 0]
+    if not better:
+        return default, "no other value labels held-out known rows clearly better"
     # Among equals the least trust wins, since the other rows steady the centres at no cost.
-    better = (setting for setting in right if lead(setting) > 0)
-    width, chosen = best = max(better, key=lambda setting: (lead(setting), -setting[1]), default=default)
-    reason = "no other value labels held-out known rows clearly better"
-    if best != default:
-        reason = (
-            f"{right[best].mean():.0%} of held-out known rows get their label, against "
-            f"{right[default].mean():.0%} with the defaults"
-        )
-    choices = () if trust else (Choice("trust", chosen, reason),)
-    if tunes_width:
-        reason = f"{_GAMMA_RATIOS[width]} times the usual value; {reason}"
-        return kernels[width], chosen, (Choice("gamma", kernels[width].gamma, reason), *choices)
-    return usual, chosen, choices
+    best = max(better, key=lambda setting: (lead(setting), -setting[1]))
+    reason = (
+        f"{hits[best].mean():.0%} of held-out known rows get their label, against "
+        f"{hits[default].mean():.0%} with the defaults"
+    )
+    return best, reason
 
 
-def _trials(
+def _try_settings(
     kernels: Sequence[Kernel],
     trusts: Sequence[float],
     problem: Problem,
-    request: KernelSettings,
+    settings: KernelSettings,
     rng: np.random.Generator,
-) -> dict[tuple[int, float], Array]:
-    """Which held-out rows get their label, by the kernel's position and the trust.
+) -> dict[_Setting, Array]:
+    """Return which held-out rows get their label under each setting.
 
     The kernels grow narrower, and are tried until one does worse than the last or makes no mistake.
     """
-    folds, most = _folds(problem.hints.known_labels[:, 1], rng), 0
-    right: dict[tuple[int, float], Array] = {}
-    for width, kernel in enumerate(kernels):
-        hits = _held_out_hits(Pinned.of(kernel, problem, request, USUAL_TRUST, rng), trusts, folds, rng)
-        right |= {(width, trust): row for trust, row in zip(trusts, hits, strict=True)}
-        earlier, most = most, hits.sum(axis=1).max()
-        if most == hits.shape[1] or most < earlier:
+    folds = _assign_folds(problem.hints.known_labels[:, 1], rng)
+    hits_by_setting: dict[_Setting, Array] = {}
+    previous_score = 0
+    for position, kernel in enumerate(kernels):
+        # The rule has no name here, so that its space is freed before the next one is built.
+        hits = _cross_validate(
+            KnownLabelRule.from_kernel(kernel, problem, settings, _DEFAULT_TRUST, rng), trusts, folds, rng
+        )
+        hits_by_setting |= {(position, trust): row for trust, row in zip(trusts, hits, strict=True)}
+        score = hits.sum(axis=1).max()
+        if score == hits.shape[1] or score < previous_score:
             break
-    return right
+        previous_score = score
+    return hits_by_setting
 
 
-def _thinned(problem: Problem, rng: np.random.Generator) -> Problem:
-    """All the known rows, and a weighted sample of the other points."""
-    rows, size = problem.hints.rows, max(TRIAL_POINTS, 8 * problem.n_clusters)
+def _thin_problem(problem: Problem, rng: np.random.Generator) -> Problem:
+    """Keep all the known rows, and a weighted sample of the other points."""
+    rows = problem.hints.rows
     others = np.setdiff1d(np.arange(len(problem.weights)), rows)
+    size = count_trial_points(problem.n_clusters)
     if len(others) <= size:
         return problem
     drawn, factors = priority_sample(problem.weights[others], size, rng)
@@ -227,21 +269,24 @@ def _thinned(problem: Problem, rng: np.random.Generator) -> Problem:
     return replace(problem, points=data.points, weights=data.weights, scatter=data.scatter, hints=hints)
 
 
-def _folds(labels: Array, rng: np.random.Generator) -> Array:
-    """Each class is dealt evenly among the folds. Its only known row cannot be held out, and gets -1."""
+def _assign_folds(labels: Array, rng: np.random.Generator) -> Array:
+    """Deal each class evenly among the folds. A class's only known row cannot be held out, and gets -1."""
+    order = np.lexsort((rng.random(len(labels)), labels))
     folds = np.empty(len(labels), np.intp)
-    folds[np.lexsort((rng.random(len(labels)), labels))] = np.arange(len(labels)) % _FOLDS
+    folds[order] = np.arange(len(labels)) % _N_FOLDS
     return np.where(np.bincount(labels)[labels] > 1, folds, -1)
 
 
-def _held_out_hits(rule: Pinned, trusts: Sequence[float], folds: Array, rng: np.random.Generator) -> Array:
-    """Shape (n_trusts, n_held_out): whether a short, crisp fit without a row's fold gives its label."""
+def _cross_validate(
+    rule: KnownLabelRule, trusts: Sequence[float], folds: Array, rng: np.random.Generator
+) -> Array:
+    """Return whether a short, crisp fit without a row's fold gives its label, as (n_trusts, n_held_out)."""
     hits = np.zeros((len(trusts), len(folds)), bool)
     for fold in np.unique(folds[folds >= 0]):
         rows, labels = rule.known[folds == fold].T
-        without = replace(rule, known=rule.known[folds != fold])
-        u = without.seeded(rule.n_clusters, rng)
-        for row, trust in zip(hits, trusts, strict=True):
-            u = iterate(replace(without, trust=trust), u, _FOLD_M, _FOLD_ITERATIONS, 0.1).u
-            row[folds == fold] = u[rows].argmax(axis=1) == labels
+        training_rule = replace(rule, known=rule.known[folds != fold])
+        u = training_rule.seed_memberships(rule.n_clusters, rng)
+        for trust_hits, trust in zip(hits, trusts, strict=True):
+            u = iterate(replace(training_rule, trust=trust), u, _FOLD_M, _FOLD_ITERATIONS, _FOLD_TOLERANCE).u
+            trust_hits[folds == fold] = u[rows].argmax(axis=1) == labels
     return hits[:, folds >= 0]
