@@ -1,14 +1,15 @@
-"""The cores that `--algorithm` can name, and building one from the options."""
+"""The cores that `--algorithm` can name, and the functions that build one from the options."""
 
 import dataclasses
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
 from bigfkc.algorithms.additive import Additive
-from bigfkc.algorithms.base import BuiltIn
-from bigfkc.algorithms.compact import Compact
+from bigfkc.algorithms.base import BuiltInCore
+from bigfkc.algorithms.compact import CompactCore
 from bigfkc.algorithms.fcmk import FCMK
 from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.algorithms.it2 import IT2MKFCM
@@ -26,87 +27,117 @@ from bigfkc.kernels.classic import KERNELS
 from bigfkc.options import MOST_CHOSEN_CLUSTERS, MOST_DENSE_CLUSTERS, Options, flag
 from bigfkc.protocol import Core
 
-ENTRY_POINTS = "bigfkc.cores"
-_BUILT_IN: list[type[BuiltIn]] = [
+_ENTRY_POINTS = "bigfkc.cores"
+_BUILT_IN: list[type[BuiltInCore]] = [
     *(KFCM, MKFCM, KNERF, LSL, FLeCK, FCMK, RFCMK, FSC),
     *(SSKFCM, SSLSL, SSFLeCK, SSFCMK, SSRFCMK),
     *(KPCM, WKFCA, Adaptive, KIFCM, IT2MKFCM, MSV, Additive),
 ]
 CORES = {core.algorithm: core for core in _BUILT_IN}
-_SET_BY_OPTIONS = ("kernel", "m", "gamma", "landmarks")
-_NOT_FOR_COMPACT = (
-    *("method", "kernel", "landmarks"),
-    *("known_labels", "label_column", "should_link", "should_not_link"),
-)
-_KERNEL_PARAMETERS = ("degree", "coef0")
+_SET_BY_OPTIONS = ("kernel", "m", "gamma", "landmarks")  # A core's other fields are set with `--param`.
+_POLYNOMIAL_PARAMETERS = ("degree", "coef0")
+_HINT_OPTIONS = ("known_labels", "label_column", "should_link", "should_not_link")
+_NOT_FOR_COMPACT = ("method", "kernel", "landmarks", *_HINT_OPTIONS)
 
 
 def core_for(options: Options) -> Core:
+    """Return the core that the options ask for: a given instance, a built-in core or an installed one."""
     name, params = options.algorithm, options.params
     if isinstance(name, Core):
         if params:
             raise InputError("params only applies to an algorithm given by name. Set them on the core.")
         return name
     if name not in CORES:
-        installed = entry_points(group=ENTRY_POINTS)
-        if name not in installed.names:
-            raise unknown_name("--algorithm", name, [*CORES, *sorted(installed.names)])
-        try:
-            return installed[name].load()(**params)
-        except TypeError as fault:
-            raise InputError(f"The {name} algorithm rejects --param: {fault}.") from None
-    # The graph kernel is learned with its clusters, and takes known labels itself.
-    on_graph = (name, options.kernel) in (("kfcm", None), ("kfcm", "graph"), ("ss-kfcm", "graph"))
-    kind = GraphFCM if on_graph else CORES[name]
-    if options.kernel == "precomputed" and options.kernel not in kind.kernels:
-        relational = listing(key for key, core in CORES.items() if options.kernel in core.kernels)
-        raise InputError(
-            f"The {name} algorithm cannot use a precomputed matrix. Set --algorithm to one of: {relational}."
-        )
-    if options.kernel not in (None, "graph", *KERNELS, *kind.kernels):
-        raise unknown_name("--kernel", str(options.kernel), dict.fromkeys(["graph", *KERNELS, *kind.kernels]))
+        return _load_installed_core(name, params)
+    core_type = _choose_core_type(name, options.kernel)
     settings = {key: getattr(options, key) for key in _SET_BY_OPTIONS}
     settings = {key: value for key, value in settings.items() if value != "auto"}
-    core = kind(**settings, **{key: _parameter(kind, key, value) for key, value in params.items()})
-    for key in ("gamma", *_KERNEL_PARAMETERS):
-        if key in settings | params and (
-            core.kernel_name == "graph" or key not in core.kernel_type.parameters
-        ):
-            option = "--gamma" if key == "gamma" else f"--param {key}"
-            other = "polynomial" if key in _KERNEL_PARAMETERS else "rbf"
-            remedy = f", or add --kernel {other}" if other in CORES[name].kernels else ""
-            raise InputError(f"The {core.kernel_name} kernel has no {key}. Leave out {option}{remedy}.")
+    settings |= {key: _validate_parameter(core_type, key, value) for key, value in params.items()}
+    core = core_type(**settings)
+    for key in ("gamma", *_POLYNOMIAL_PARAMETERS):
+        if key in settings:
+            _require_kernel_parameter(core, key, CORES[name].kernels)
     return core
 
 
 def compact_core_for(options: Options) -> Core | None:
-    """What takes the default core's place for balanced clusters, and for more than a graph can trace."""
-    fewest, most = options.cluster_range
-    needs = {
+    """Return the k-means core if it should replace the default core, and otherwise None.
+
+    It does so for balanced clusters, and for more clusters than a graph can resolve.
+    """
+    min_clusters, max_clusters = options.cluster_range
+    triggers = {
         "--balanced": options.balanced,
         "--strategy lloyd": options.strategy == "lloyd",
-        f"-k above {MOST_DENSE_CLUSTERS:,}": fewest > MOST_DENSE_CLUSTERS,
+        f"-k above {MOST_DENSE_CLUSTERS:,}": min_clusters > MOST_DENSE_CLUSTERS,
     }
-    against = [name for name in _NOT_FOR_COMPACT if getattr(options, name) is not None]
-    against += ["algorithm"] * (options.algorithm != "kfcm") + ["params"] * bool(options.params)
-    against += ["strategy"] * (options.strategy not in ("auto", "lloyd"))
-    if (need := next((name for name in needs if needs[name]), None)) and fewest < most:
-        raise InputError(f"{need} needs one number of clusters. Give it with -k.")
-    if need and against:
+    required_by = next((name for name, applies in triggers.items() if applies), None)
+    conflicts = _find_compact_conflicts(options)
+    if required_by and min_clusters < max_clusters:
+        raise InputError(f"{required_by} needs one number of clusters. Give it with -k.")
+    if required_by and conflicts:
         raise InputError(
-            f"{need} makes compact clusters by k-means, which does not go with {flag(against[0])}. "
+            f"{required_by} makes compact clusters by k-means, which does not go with {flag(conflicts[0])}. "
             "Leave out one of the two."
         )
-    if need or (MOST_CHOSEN_CLUSTERS < fewest == most and not against):
-        return Compact(options.balanced, None if options.m == "auto" else options.m)
+    is_preferred = min_clusters == max_clusters and min_clusters > MOST_CHOSEN_CLUSTERS and not conflicts
+    if required_by or is_preferred:
+        return CompactCore(options.balanced, None if options.m == "auto" else options.m)
     return None
 
 
-def _parameter(kind: type[BuiltIn], name: str, value: Any) -> Any:
-    known = [field.name for field in dataclasses.fields(kind) if field.name not in _SET_BY_OPTIONS]
-    if name not in known:
-        raise unknown_name(f"--param of {kind.algorithm}", name, known)
+def _load_installed_core(name: str, params: Mapping[str, Any]) -> Core:
+    installed = entry_points(group=_ENTRY_POINTS)
+    if name not in installed.names:
+        raise unknown_name("--algorithm", name, [*CORES, *sorted(installed.names)])
     try:
-        return TypeAdapter(get_type_hints(kind, include_extras=True)[name]).validate_python(value)
-    except ValidationError as fault:
-        raise InputError(f"--param {name}={value}: {fault.errors()[0]['msg']}.") from None
+        return installed[name].load()(**params)
+    except TypeError as error:
+        raise InputError(f"The {name} algorithm rejects --param: {error}.") from None
+
+
+def _choose_core_type(name: str, kernel: str | None) -> type[BuiltInCore]:
+    # The graph kernel is learned together with its clusters, and takes known labels itself.
+    uses_graph = (name, kernel) in (("kfcm", None), ("kfcm", "graph"), ("ss-kfcm", "graph"))
+    core_type = GraphFCM if uses_graph else CORES[name]
+    if kernel == "precomputed" and kernel not in core_type.kernels:
+        relational = listing(key for key, core in CORES.items() if kernel in core.kernels)
+        raise InputError(
+            f"The {name} algorithm cannot use a precomputed matrix. Set --algorithm to one of: {relational}."
+        )
+    known_kernels = dict.fromkeys(["graph", *KERNELS, *core_type.kernels])
+    if kernel is not None and kernel not in known_kernels:
+        raise unknown_name("--kernel", kernel, known_kernels)
+    return core_type
+
+
+def _validate_parameter(core_type: type[BuiltInCore], name: str, value: Any) -> Any:
+    """Return the value of a `--param`, converted to the type of the core's field."""
+    known = [field.name for field in dataclasses.fields(core_type) if field.name not in _SET_BY_OPTIONS]
+    if name not in known:
+        raise unknown_name(f"--param of {core_type.algorithm}", name, known)
+    try:
+        return TypeAdapter(get_type_hints(core_type, include_extras=True)[name]).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"--param {name}={value}: {error.errors()[0]['msg']}.") from None
+
+
+def _require_kernel_parameter(core: BuiltInCore, name: str, available_kernels: tuple[str, ...]) -> None:
+    if core.kernel_name != "graph" and name in core.kernel_type.parameters:
+        return
+    option = "--gamma" if name == "gamma" else f"--param {name}"
+    alternative = "polynomial" if name in _POLYNOMIAL_PARAMETERS else "rbf"
+    remedy = f", or add --kernel {alternative}" if alternative in available_kernels else ""
+    raise InputError(f"The {core.kernel_name} kernel has no {name}. Leave out {option}{remedy}.")
+
+
+def _find_compact_conflicts(options: Options) -> list[str]:
+    """Return the names of the options that are set and that the k-means core cannot follow."""
+    conflicts = [name for name in _NOT_FOR_COMPACT if getattr(options, name) is not None]
+    if options.algorithm != "kfcm":
+        conflicts.append("algorithm")
+    if options.params:
+        conflicts.append("params")
+    if options.strategy not in ("auto", "lloyd"):
+        conflicts.append("strategy")
+    return conflicts

@@ -1,12 +1,8 @@
-"""The core for many clusters, and for balanced ones.
+"""The k-means core, for many clusters and for balanced ones. Its clusters are the cells of a codebook.
 
-MERGED algorithms.compact.model: Clusters that are the cells of a codebook.
-
-MERGED algorithms.compact.seeding: First centres, from a sample of distinct points.
-
-MERGED algorithms.compact.ward: Ward's merges among too many points to compare in pairs: they are made inside cells of nearby points.
-
-MERGED numerics.bisection: Cutting weighted points into parts of equal weight.
+The first centres come from a sample of distinct points: by Ward's merges or, for balanced clusters, by
+bisecting the sample into parts of equal weight. There are too many points to compare in pairs, so Ward's
+merges are made inside cells of nearby points.
 """
 
 import math
@@ -29,12 +25,33 @@ from bigfkc.protocol import Core, Problem
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
-_FUZZIFIERS, _FIRM = (2.0, 1.5, 1.25, 1.1, 1.05, 1.02), 0.7
+# An automatic m is the first of these at which the mean top membership reaches the minimum.
+_FUZZIFIERS = (2.0, 1.5, 1.25, 1.1, 1.05, 1.02)
+_MIN_TOP_MEMBERSHIP = 0.7
+_MIN_COST_RATIO = 1 + 2**-16  # Other clusters cost at least this multiple of a row's first, to avoid ties.
+_TREE_LEVELS = (10, 100, 1000)
+
+# These settings are for seeding by Ward's merges.
+_MAX_MERGED_POINTS = 2048  # One cell merges at most this many points.
+_LEAVES_PER_CLUSTER = 4  # With this many, hardly any natural group goes without a leaf.
+_COARSE_POINTS_PER_CELL = 32
+_COARSE_ROUNDS = 4
+_SINGLETON_SHIFT = 0.45
+
+# These settings are for seeding balanced clusters.
+_MIN_POINTS_FOR_OFFSETS = 16  # With fewer points for each cluster, offsets would only follow the noise.
+_MOVING_ROUNDS = 5
+_SETTLING_ROUNDS = 8
+_MAX_IMBALANCE = 0.05  # Centres move only while the sizes miss their targets by less than this share.
+_MEDIAN_ROUNDS = 6
+_TWO_MEANS_POINTS = 2048
+_TWO_MEANS_ROUNDS = 3
+_TILE_ROWS = 8192
 
 
 @dataclass(frozen=True)
-class Compact(Core):
-    """k-means, whose centres the `lloyd` strategy moves to the means of all the rows."""
+class CompactCore(Core):
+    """A k-means core, whose centres the `lloyd` strategy moves to the means of all the rows."""
 
     balanced: bool = False
     m: float | None = None
@@ -48,32 +65,37 @@ class Compact(Core):
         return 100_000
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
-        frame, k = Centring.of(problem.points), problem.n_clusters
+        frame = Centring.of(problem.points)
         sample = replace(problem.data, points=frame(problem.points)).merged()
-        return self.model(frame, self.seeded(sample, k, rng, problem.stages), np.ones(k), sample.points)
+        codebook = self.seeded(sample, problem.n_clusters, rng, problem.stages)
+        return self.model(frame, codebook, np.ones(problem.n_clusters), sample.points)
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
-        """The centres in float64 or as a table in the making, or one cell's points and their pairs."""
-        cell = min(n_points, MOST_MERGED * max(1, n_points // (4 * n_clusters)))
-        copies = 4 + TABLE_COPIES * (self.balanced and n_points >= ENOUGH_POINTS * n_clusters)
-        merging = 8 * min(n_points, MOST_MERGED) ** 2 + 16 * cell * n_features
-        return (600 if self.balanced else 200) * n_points + max(copies * 4 * n_clusters * n_features, merging)
+        point_arrays = (600 if self.balanced else 200) * n_points
+        n_copies = 4  # These cover the centres in float64, or a search table while it is built.
+        if self.balanced and n_points >= _MIN_POINTS_FOR_OFFSETS * n_clusters:
+            n_copies += TABLE_COPIES
+        centres = n_copies * 4 * n_clusters * n_features
+        points_per_leaf = max(1, n_points // (_LEAVES_PER_CLUSTER * n_clusters))
+        cell_points = 16 * min(n_points, _MAX_MERGED_POINTS * points_per_leaf) * n_features
+        cell_pairs = 8 * min(n_points, _MAX_MERGED_POINTS) ** 2
+        return point_arrays + max(centres, cell_points + cell_pairs)
 
     def seeded(self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages) -> Codebook:
-        return (by_halving if self.balanced else by_merging)(sample, n_clusters, rng, stages)
+        if self.balanced:
+            return _seed_by_bisection(sample, n_clusters, rng, stages)
+        return _seed_by_merging(sample, n_clusters, rng, stages)
 
     def model(self, frame: Centring, codebook: Codebook, weights: Array, points: Array) -> Model:
-        model = CompactModel(frame, codebook, tree_of(codebook, weights), m=self.m or _FUZZIFIERS[0])
+        model = CompactModel(frame, codebook, _build_tree(codebook, weights), m=self.m or _FUZZIFIERS[0])
         if self.m:
             return model
         listed, d2 = codebook.nearest(points)
-        costs = costs_of(d2, codebook.offsets[listed])
-        m = next((m for m in _FUZZIFIERS if memberships(costs, m)[:, 0].mean() >= _FIRM), _FUZZIFIERS[-1])
-        reason = f"the softest at which a row's own cluster has a membership of about {_FIRM}"
+        costs = _add_offsets(d2, codebook.offsets[listed])
+        crisp_enough = (m for m in _FUZZIFIERS if memberships(costs, m)[:, 0].mean() >= _MIN_TOP_MEMBERSHIP)
+        m = next(crisp_enough, _FUZZIFIERS[-1])
+        reason = f"the softest at which a row's own cluster has a membership of about {_MIN_TOP_MEMBERSHIP}"
         return replace(model, m=m).noting(Notes((Choice("m", m, reason),)))
-
-
-_JUST_OVER = 1 + 2**-16
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +104,7 @@ class CompactModel(Model, name="compact-model"):
 
     frame: Centring
     codebook: Codebook
-    cluster_tree: ClusterTree  # each cluster is one leaf
+    cluster_tree: ClusterTree  # Each cluster is one leaf.
 
     is_sparse = True
 
@@ -104,10 +126,11 @@ class CompactModel(Model, name="compact-model"):
 
     @property
     def table_bytes(self) -> int:
-        return (TABLE_COPIES + 2 * bool(self.codebook.offsets.any())) * self.codebook.centres.nbytes
+        copies_for_offsets = 2 if self.codebook.offsets.any() else 0
+        return (TABLE_COPIES + copies_for_offsets) * self.codebook.centres.nbytes
 
     def sq_distances(self, rows: Array) -> Array:
-        return self._unframed(sq_differences(self.frame(rows), self.codebook.centres))
+        return self._to_input_units(sq_differences(self.frame(rows), self.codebook.centres))
 
     def memberships(self, rows: Array) -> Array:
         return self.shortlisted(rows, 1).all_memberships(self.n_clusters)
@@ -116,198 +139,216 @@ class CompactModel(Model, name="compact-model"):
         return self.sq_distances(rows), self.memberships(rows)
 
     def answer(self, rows: Array) -> Answer:
-        said = self.shortlisted(rows, 1)
-        return Answer(self.sq_distances(rows), said.all_memberships(self.n_clusters), said.outputs)
+        shortlist = self.shortlisted(rows, 1)
+        return Answer(self.sq_distances(rows), shortlist.all_memberships(self.n_clusters), shortlist.outputs)
 
     def shortlisted(self, rows: Array, count: int) -> Answer:
         framed = self.frame(rows)
         listed, d2 = self.codebook.nearest(framed)
-        u = memberships(costs_of(d2, self.codebook.offsets[listed]), self.m)
-        if count > CANDIDATES:  # the next nearest follow, in a search that does not change the first ones
-            more, to_more = self.codebook.nearest(framed, count)
-            new = np.argsort((more[:, :, None] == listed[:, None]).any(axis=2), axis=1, kind="stable")
-            new = new[:, : more.shape[1] - listed.shape[1]]
-            listed = np.c_[listed, np.take_along_axis(more, new, axis=1)]
-            d2 = np.c_[d2, np.take_along_axis(to_more, new, axis=1)]
+        u = memberships(_add_offsets(d2, self.codebook.offsets[listed]), self.m)
+        if count > CANDIDATES:
+            # The next nearest come from a second search, so that `count` cannot change the first ones.
+            extra, extra_d2 = self.codebook.nearest(framed, count)
+            is_listed = (extra[:, :, None] == listed[:, None]).any(axis=2)
+            n_added = extra.shape[1] - listed.shape[1]
+            added = np.argsort(is_listed, axis=1, kind="stable")[:, :n_added]
+            listed = np.c_[listed, np.take_along_axis(extra, added, axis=1)]
+            d2 = np.c_[d2, np.take_along_axis(extra_d2, added, axis=1)]
+        # The last column of both tables stands for all the clusters that a row does not list.
         u = np.pad(u, ((0, 0), (0, listed.shape[1] + 1 - u.shape[1])))
-        d2 = self._unframed(np.c_[d2, d2.max(axis=1)])
+        d2 = self._to_input_units(np.c_[d2, d2.max(axis=1)])
         return Answer(d2, u, {LEAVES.name: listed[:, 0]}, listed=listed)
 
-    def _unframed(self, d2: Array) -> Array:
+    def _to_input_units(self, d2: Array) -> Array:
         unit = self.frame.unit**2
         return d2 * (np.float32(unit) if 1e-6 < unit < 1e3 else np.float64(unit))
 
 
-def costs_of(d2: Array, offsets: Array) -> Array:
-    """Squared distances plus offsets, less the first's offset. The first is the least, and never tied."""
+def _add_offsets(d2: Array, offsets: Array) -> Array:
+    """Return the costs: d2 plus offsets, less the first column's offset. The first is strictly the least."""
     costs = (d2 + (offsets - offsets[:, :1])).astype(np.float32)
-    np.maximum(costs[:, 1:], costs[:, :1] * _JUST_OVER + 1e-30, out=costs[:, 1:])
+    np.maximum(costs[:, 1:], costs[:, :1] * _MIN_COST_RATIO + 1e-30, out=costs[:, 1:])
     return costs
 
 
-_LEAVES = 4  # for each cluster, so that hardly a natural group goes without one
-_DRAWN_IN = 0.45
-_CELL_ROUNDS, _POINTS_PER_CELL = 4, 32
-_MOVING_ROUNDS, _SETTLING_ROUNDS, ENOUGH_POINTS = 5, 8, 16
-_MEDIAN_ROUNDS, _EVEN = 6, 0.05
+def _build_tree(codebook: Codebook, weights: Array) -> ClusterTree:
+    """Merge the clusters within each of the codebook's lists, and then merge the lists."""
+    centres = codebook.centres
+    k = len(codebook)
+    lists = codebook.lists.list_of if k > _MAX_MERGED_POINTS else np.zeros(k, np.intp)
+    weights = np.maximum(weights / weights.max(), 1e-10)
+    cells = _split_cells(lists, centres, _MAX_MERGED_POINTS, np.random.default_rng(0))
+    cell_labels = np.empty(k, np.intp)
+    pairs, costs = [], []
+    for number, cell in enumerate(cells):
+        cell_labels[cell] = number
+        cell_pairs, cell_costs = _find_ward_merges(centres[cell], weights[cell])
+        pairs.append(cell[cell_pairs])
+        costs.append(cell_costs)
+    within_cells = np.concatenate(pairs)[np.argsort(np.concatenate(costs), kind="stable")]
+    cell_means = group_means(centres, weights, cell_labels)
+    between_cells, _ = _find_ward_merges(cell_means, np.bincount(cell_labels, weights))
+    first_clusters = np.array([cell[0] for cell in cells])
+    merges = np.r_[within_cells, first_clusters[between_cells]].astype(np.int32)
+    levels = [level for level in _TREE_LEVELS if 2 * level <= k]
+    return ClusterTree(merges, np.arange(k, dtype=np.int32), (*levels, k))
 
 
-def by_merging(sample: Coreset, k: int, rng: np.random.Generator, stages: Stages) -> Codebook:
-    """In each of about √k cells, small groups merge by Ward's criterion, the cheapest in any cell first.
+def _seed_by_merging(sample: Coreset, k: int, rng: np.random.Generator, stages: Stages) -> Codebook:
+    """Merge small groups (leaves) by Ward's criterion within about √k cells, the cheapest in any cell first.
 
-    So a cell gets centres by what they save, and no natural group gets two while another has none.
+    So a cell gets centres according to what they save, and no natural group gets two while another has none.
     """
-    points, n_cells = sample.points, math.isqrt(k)
-    few = points[rng.permutation(len(points))[: _POINTS_PER_CELL * n_cells]]
-    coarse = k_means(few, np.ones(len(few)), few[:n_cells], _CELL_ROUNDS, stages)[0]
-    share = min(1.0, _LEAVES * k / len(points))  # of a cell's points, that stay as leaves
-    cells = cells_within(nearest_of(Lists(coarse), points, stages), points, int(MOST_MERGED / share), rng)
+    points = sample.points
+    n_cells = math.isqrt(k)
+    subsample = points[rng.permutation(len(points))[: _COARSE_POINTS_PER_CELL * n_cells]]
+    coarse = k_means(subsample, np.ones(len(subsample)), subsample[:n_cells], _COARSE_ROUNDS, stages)[0]
+    leaves_per_point = min(1.0, _LEAVES_PER_CLUSTER * k / len(points))
+    max_cell_size = int(_MAX_MERGED_POINTS / leaves_per_point)
+    cells = _split_cells(nearest_of(Lists(coarse), points, stages), points, max_cell_size, rng)
 
-    def merged(job: tuple[Array, np.random.Generator]) -> tuple[Array, Array, Array]:
+    def merge_cell(job: tuple[Array, np.random.Generator]) -> tuple[Array, Array, Array]:
         stages.check()
-        leaves, leaf_of = cells_of(sample[job[0]], math.ceil(share * len(job[0])), job[1])
-        return leaf_of, *merges(leaves.points, leaves.weights)
+        cell, cell_rng = job
+        leaves, cell_leaves = cells_of(sample[cell], math.ceil(leaves_per_point * len(cell)), cell_rng)
+        return cell_leaves, *_find_ward_merges(leaves.points, leaves.weights)
 
-    found = stages.map(merged, zip(cells, rng.spawn(len(cells)), strict=True))
-    leaf_of, pairs, n_leaves = np.empty(len(points), np.int64), [], 0
-    for own, (leaves, joined, _) in zip(cells, found, strict=True):
-        leaf_of[own] = n_leaves + leaves
-        pairs.append(n_leaves + joined)
-        n_leaves += len(joined) + 1
-    cheapest = np.argsort(np.concatenate([costs for _, _, costs in found]), kind="stable")[: n_leaves - k]
-    labels = without_gaps(components(np.concatenate(pairs)[cheapest], n_leaves))[leaf_of]
+    merged_cells = stages.map(merge_cell, zip(cells, rng.spawn(len(cells)), strict=True))
+    point_leaves = np.empty(len(points), np.int64)
+    pairs, costs = [], []
+    n_leaves = 0
+    for cell, (cell_leaves, cell_pairs, cell_costs) in zip(cells, merged_cells, strict=True):
+        point_leaves[cell] = n_leaves + cell_leaves
+        pairs.append(n_leaves + cell_pairs)
+        costs.append(cell_costs)
+        n_leaves += len(cell_pairs) + 1
+    cheapest = np.argsort(np.concatenate(costs), kind="stable")[: n_leaves - k]
+    labels = without_gaps(components(np.concatenate(pairs)[cheapest], n_leaves))[point_leaves]
     codebook = Codebook.of(group_means(points, sample.weights, labels), rng, stages)
-    return _drawn_in(codebook, np.flatnonzero(np.bincount(labels) == 1), stages)
+    return _shift_singletons(codebook, np.flatnonzero(np.bincount(labels) == 1), stages)
 
 
-def _drawn_in(codebook: Codebook, lone: Array, stages: Stages) -> Codebook:
-    """Among many features a single row lies farther from the other rows than any mean does, and wins none.
+def _shift_singletons(codebook: Codebook, singletons: Array, stages: Stages) -> Codebook:
+    """Move the centres that are single points towards their nearest neighbours, by less than half way.
 
-    So these centres go towards their nearest neighbours, but by less than half way.
+    With many features, a single row lies farther from the other rows than any mean does, and wins none.
     """
-    centres, others = codebook.centres.copy(), codebook.beside(lone)
-    for part in in_parts(np.arange(len(lone))):
-        centres[lone[part]] += _DRAWN_IN * (codebook.centres[others[part]] - centres[lone[part]])
+    centres = codebook.centres.copy()
+    neighbours = codebook.beside(singletons)
+    for part in in_parts(np.arange(len(singletons))):
+        moved = singletons[part]
+        centres[moved] += _SINGLETON_SHIFT * (codebook.centres[neighbours[part]] - centres[moved])
     return codebook.moved(centres, stages)
 
 
-def by_halving(sample: Coreset, k: int, rng: np.random.Generator, stages: Stages) -> Codebook:
-    """The medians of parts of equal weight, with offsets that keep the parts equal."""
-    points, weights, labels = sample.points, sample.weights, np.empty(len(sample), np.int32)
-    for number, own in enumerate(equal_parts(points, weights, np.arange(len(points)), k, rng)):
-        labels[own] = number
-    centres, choices = _medians(sample, labels)
-    codebook, targets = Codebook.of(centres, rng, stages), np.full(k, weights.sum() / k)
-    if len(points) < ENOUGH_POINTS * k:  # offsets would only follow the sample's noise
+def _split_cells(labels: Array, points: Array, max_size: int, rng: np.random.Generator) -> list[Array]:
+    """Return the indices of each cell's points. A cell of more than `max_size` is cut into equal parts."""
+    ones = np.ones(len(points))
+    cells = []
+    for cell in np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1]):
+        if len(cell):
+            cells += _cut_into_equal_parts(points, ones, cell, math.ceil(len(cell) / max_size), rng)
+    return cells
+
+
+def _find_ward_merges(points: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the merges, as pairs of points that name the groups, and their costs in ascending order.
+
+    A merge's cost is what it adds to the sum of squares.
+    """
+    if len(points) < 2:
+        return np.empty((0, 2), np.int32), np.empty(0)
+    tree = by_ward(points, weights)
+    # The tree has the costs up to a factor. The last merge gives that factor, as rounding affects it least.
+    in_first = tree.groups(len(tree.pairs) - 1) == tree.pairs[-1, 0]
+    sizes = np.array([weights[in_first].sum(), weights[~in_first].sum()])
+    means = np.array([weights * in_first, weights * ~in_first]) @ points / sizes[:, None]
+    last_cost = sq_norms(means[:1] - means[1:])[0] / (1 / sizes).sum()
+    return tree.pairs, last_cost * tree.closeness[-1] / tree.closeness
+
+
+def _seed_by_bisection(sample: Coreset, k: int, rng: np.random.Generator, stages: Stages) -> Codebook:
+    """Return the medians of k parts of equal weight, with offsets that keep the parts equal."""
+    points, weights = sample.points, sample.weights
+    labels = np.empty(len(sample), np.int32)
+    for number, part in enumerate(_cut_into_equal_parts(points, weights, np.arange(len(points)), k, rng)):
+        labels[part] = number
+    centres, choices = _find_medians(sample, labels)
+    codebook = Codebook.of(centres, rng, stages)
+    if len(points) < _MIN_POINTS_FOR_OFFSETS * k:
         return codebook
+    targets = np.full(k, weights.sum() / k)
+    # The centres may move while `turn` is negative. After that, only the offsets change.
     for turn in range(-_MOVING_ROUNDS, _SETTLING_ROUNDS):
-        found = Choices(
-            *map(np.concatenate, zip(*stages.map(codebook.nearest, in_parts(points)), strict=True))
-        )
-        before = codebook.offsets
-        codebook, choices = rebalanced(codebook, found, choices, weights, targets, max(turn, 0))
-        if turn >= 0 and np.array_equal(before, codebook.offsets):
+        candidates = _search_codebook(codebook, points, stages)
+        previous_offsets = codebook.offsets
+        codebook, choices = rebalanced(codebook, candidates, choices, weights, targets, max(turn, 0))
+        if turn >= 0 and np.array_equal(previous_offsets, codebook.offsets):
             break
-        sizes = np.bincount(labels := choices.cheapest(codebook.offsets), weights, k)
-        if turn < 0 and sizes.all() and np.abs(sizes - targets).sum() < _EVEN * sizes.sum():
-            centres, choices = _medians(sample, labels)
+        labels = choices.cheapest(codebook.offsets)
+        sizes = np.bincount(labels, weights, k)
+        if turn < 0 and sizes.all() and np.abs(sizes - targets).sum() < _MAX_IMBALANCE * sizes.sum():
+            centres, choices = _find_medians(sample, labels)
             codebook = codebook.moved(centres, stages)
     return codebook
 
 
-def _medians(sample: Coreset, labels: Array) -> tuple[Array, Choices]:
-    """Each group's geometric median, by Weiszfeld's iteration, and its points' one choice of it.
+def _search_codebook(codebook: Codebook, points: Array, stages: Stages) -> Choices:
+    listed, d2 = zip(*stages.map(codebook.nearest, in_parts(points)), strict=True)
+    return Choices(np.concatenate(listed), np.concatenate(d2))
 
-    An equal part may have to span a gap or take in wild rows. Its mean would then lie where no row is.
+
+def _find_medians(sample: Coreset, labels: Array) -> tuple[Array, Choices]:
+    """Return each group's geometric median, by Weiszfeld's iteration, and that median as its points' choice.
+
+    An equal part may have to span a gap or take in outliers. Its mean would then lie where no row is.
     """
-    d2, parts = np.ones(len(labels), np.float32), in_parts(np.arange(len(labels)))
+    d2 = np.ones(len(labels), np.float32)
+    parts = in_parts(np.arange(len(labels)))
     for _ in range(_MEDIAN_ROUNDS):
         centres = group_means(sample.points, sample.weights / np.sqrt(d2 + NO_DISTANCE), labels)
         d2 = np.concatenate([sq_norms(sample.points[part] - centres[labels[part]]) for part in parts])
     return centres, Choices(labels[:, None], d2[:, None])
 
 
-MOST_MERGED = 2048  # points in one cell
-_LEVELS = 10, 100, 1000
-
-
-def cells_within(cell_of: Array, points: Array, most: int, rng: np.random.Generator) -> list[Array]:
-    """The indices of each cell's points. A cell of more than `most` is cut into equal parts."""
-    cells = np.split(np.argsort(cell_of, kind="stable"), np.cumsum(np.bincount(cell_of))[:-1])
-    ones = np.ones(len(points))
-    return [
-        part
-        for own in cells
-        if len(own)
-        for part in equal_parts(points, ones, own, -(-len(own) // most), rng)
-    ]
-
-
-def merges(points: Array, weights: Array) -> tuple[Array, Array]:
-    """Pairs of points that name the groups joined, and what each step adds to the sum of squares, rising."""
-    if len(points) < 2:
-        return np.empty((0, 2), np.int32), np.empty(0)
-    found = by_ward(points, weights)
-    # `by_ward` gives the costs up to a factor, and the last merge is the one that rounding affects least.
-    last = found.groups(len(found.pairs) - 1) == found.pairs[-1, 0]
-    mass = np.array([weights[last].sum(), weights[~last].sum()])
-    means = np.array([weights * last, weights * ~last]) @ points / mass[:, None]
-    cost = sq_norms(means[:1] - means[1:])[0] / (1 / mass).sum()
-    return found.pairs, cost * found.closeness[-1] / found.closeness
-
-
-def tree_of(codebook: Codebook, weights: Array) -> ClusterTree:
-    """The clusters of each of the codebook's lists merge first, and then the lists."""
-    centres, k = codebook.centres, len(codebook)
-    list_of = codebook.lists.list_of if k > MOST_MERGED else np.zeros(k, np.intp)
-    weights = np.maximum(weights / weights.max(), 1e-10)
-    cells = cells_within(list_of, centres, MOST_MERGED, np.random.default_rng(0))
-    cell_of, pairs, costs = np.empty(k, np.intp), [], []
-    for number, own in enumerate(cells):
-        cell_of[own], (joined, cost) = number, merges(centres[own], weights[own])
-        pairs.append(own[joined])
-        costs.append(cost)
-    inner = np.concatenate(pairs)[np.argsort(np.concatenate(costs), kind="stable")]
-    outer = merges(group_means(centres, weights, cell_of), np.bincount(cell_of, weights))[0]
-    order = np.r_[inner, np.array([own[0] for own in cells])[outer]].astype(np.int32)
-    levels = (*(level for level in _LEVELS if 2 * level <= k), k)
-    return ClusterTree(order, np.arange(k, dtype=np.int32), levels)
-
-
-_FEW, _ROUNDS, _TILE = 2048, 3, 8192
-
-
-def equal_parts(
-    points: Array, weights: Array, members: Array, n_parts: int, rng: np.random.Generator
+def _cut_into_equal_parts(
+    points: Array, weights: Array, indices: Array, n_parts: int, rng: np.random.Generator
 ) -> list[Array]:
-    """The `members`, at least `n_parts` indices of points, in that many compact parts. None is empty.
+    """Cut at least `n_parts` indices of points into that many compact parts of equal weight, none empty.
 
     Each cut runs across the line between two means, as near to their border as whole parts allow.
     """
-    parts, waiting = [], [(members, n_parts)]
-    while waiting:
-        own, count = waiting.pop()
+    parts = []
+    pending = [(indices, n_parts)]
+    while pending:
+        group, count = pending.pop()
         if count == 1:
-            parts.append(own)
+            parts.append(group)
             continue
-        line, share = _two_means(points[own[:: 1 + len(own) // _FEW]], rng)
-        along = [points[own[first : first + _TILE]] @ line for first in range(0, len(own), _TILE)]
-        own = own[np.argsort(np.concatenate(along), kind="stable")]
-        fewest = max(1, count // 8)
-        lower, mass = min(max(round(share * count), fewest), count - fewest), np.cumsum(weights[own])
-        cut = int(np.searchsorted(mass - weights[own] / 2, mass[-1] * lower / count))
-        cut = min(max(cut, lower), len(own) - (count - lower))
-        waiting += [(own[cut:], count - lower), (own[:cut], lower)]
+        direction, lower_share = _fit_two_means(points[group[:: 1 + len(group) // _TWO_MEANS_POINTS]], rng)
+        tile_starts = range(0, len(group), _TILE_ROWS)
+        projections = [points[group[first : first + _TILE_ROWS]] @ direction for first in tile_starts]
+        group = group[np.argsort(np.concatenate(projections), kind="stable")]
+        min_parts = max(1, count // 8)
+        n_lower = min(max(round(lower_share * count), min_parts), count - min_parts)
+        n_upper = count - n_lower
+        cumulative = np.cumsum(weights[group])
+        cut = int(np.searchsorted(cumulative - weights[group] / 2, cumulative[-1] * n_lower / count))
+        cut = min(max(cut, n_lower), len(group) - n_upper)  # Each side needs a point for each of its parts.
+        pending += [(group[cut:], n_upper), (group[:cut], n_lower)]
     return parts
 
 
-def _two_means(points: Array, rng: np.random.Generator) -> tuple[Array, float]:
-    """The direction from one mean to the other, and the first one's share of the points."""
+def _fit_two_means(points: Array, rng: np.random.Generator) -> tuple[Array, float]:
+    """Return the direction from one mean to the other, and the first one's share of the points."""
     points = points - points[rng.integers(len(points))]
-    low, high = points[0] * 0, points[draw(sq_norms(points), 1, rng)[0]]
-    for _ in range(_ROUNDS):
-        upper = (points @ (high - low) > (high + low) @ (high - low) / 2).astype(np.float32)
-        if not 0 < (n_upper := upper.sum()) < len(points):
+    low = points[0] * 0
+    high = points[draw(sq_norms(points), 1, rng)[0]]
+    for _ in range(_TWO_MEANS_ROUNDS):
+        is_upper = (points @ (high - low) > (high + low) @ (high - low) / 2).astype(np.float32)
+        n_upper = is_upper.sum()
+        if not 0 < n_upper < len(points):
             break
-        low, high = (1 - upper) @ points / (len(points) - n_upper), upper @ points / n_upper
+        low = (1 - is_upper) @ points / (len(points) - n_upper)
+        high = is_upper @ points / n_upper
     return high - low, 1 - float(n_upper) / len(points)
