@@ -1,1 +1,1 @@
-"""What sets each cluster apart, and which rows show it: the passes, their sketches, and the scores."""
+"""Descriptions of clusters: the traits that set each one apart, and the rows that show them."""

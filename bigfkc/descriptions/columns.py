@@ -9,7 +9,7 @@ import numpy as np
 
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures
-from bigfkc.descriptions.subjects import COUNTS_BYTES, SHOWN_CHARACTERS, WAITING_BYTES, Subjects
+from bigfkc.descriptions.subjects import COUNTS_BYTES, MAX_SHOWN_CHARACTERS, WAITING_BYTES, Subjects
 from bigfkc.descriptions.terms import TextCounts, pa, pc
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
@@ -20,11 +20,15 @@ from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import Conventions
 from bigfkc.values import Array
 
-READ_CHARACTERS = 10_000  # of one cell
-PIECE_BYTES, PIECE_ROWS = 2**22, 2**17  # of text in one task
-_FIRST_STEP_ROWS = 256
+# A piece is the text that one task counts. It is sent off when it reaches either size.
+PIECE_ROWS, _PIECE_BYTES = 2**17, 2**22
+_MAX_READ_CHARACTERS = 10_000  # of one cell
+_FIRST_CHUNK_ROWS = 256
+_MIN_CHUNK_ROWS = 64
+_MAX_CHUNK_ROWS = 4096  # so that a sudden run of long documents still takes little memory
 
-Piece = tuple[int, Any, Array, bool]  # a column's place, some of its text, their clusters, and `categorical`
+_Chunk = tuple[dict[str, Any], Array, Array]  # cells by column, their row numbers, and their finest clusters
+_Piece = tuple[int, Any, Array, bool]  # a column's index, some of its text, their clusters, and `categorical`
 
 
 @dataclass(eq=False)
@@ -35,34 +39,34 @@ class Column:
     categorical: bool
     untyped: bool
     conventions: Conventions = field(default_factory=Conventions)
-    kind: str | None = None  # number, time or text; None while every cell has been empty
+    kind: str | None = None  # "number", "time" or "text"; None while every cell has been empty
     counts: TextCounts | None = None
     shown_rows: Array = field(default_factory=lambda: np.arange(0))  # ascending
     _cell_type: CellType | None = None
-    _sampled: list[tuple[Array, Array]] = field(default_factory=list)
+    _measured: list[tuple[Array, Array]] = field(default_factory=list)  # row numbers and values, by chunk
 
     def __post_init__(self) -> None:
-        self._shown = np.full(len(self.shown_rows), None)
+        self._shown_cells = np.full(len(self.shown_rows), None)
 
-    def cells(self, rows: Array) -> list[Any]:
-        """Those of some of the shown rows, as JSON."""
-        return self._shown[np.searchsorted(self.shown_rows, rows)].tolist()
+    def take_cells(self, rows: Array) -> list[Any]:
+        """Return the cells at some of the shown rows, ready for JSON."""
+        return self._shown_cells[np.searchsorted(self.shown_rows, rows)].tolist()
 
-    def typed(self, cells: Any) -> Any:
-        """Numbers, timestamps, booleans or strings, whatever the input held them as."""
-        types = pa.types
-        if types.is_dictionary(cells.type):
-            cells, self.categorical = cells.dictionary_decode(), True
+    def convert_cells(self, cells: Any) -> Any:
+        """Convert cells to numbers, timestamps, booleans or strings. The first values set the `kind`."""
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.dictionary_decode()
+            self.categorical = True
         if self.kind is None and cells.null_count < len(cells):
             self.kind = self._infer_kind(cells)
-        if self.kind in ("number", "time") and types.is_string(cells.type):
-            cells = pa.array(self._numbers(cells), from_pandas=True)
+        if self.kind in ("number", "time") and pa.types.is_string(cells.type):
+            cells = pa.array(self._parse_numbers(cells), from_pandas=True)
             if self.kind == "time":
                 cells = pc.floor(cells).cast(pa.int64()).cast(pa.timestamp("s"))
-        if types.is_boolean(cells.type) or self.kind != "text":
+        if pa.types.is_boolean(cells.type) or self.kind != "text":
             return cells
         try:
-            if types.is_nested(cells.type):  # tags
+            if pa.types.is_nested(cells.type):  # A list of tags becomes one text.
                 cells = pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
             return cells.cast(pa.string())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -71,34 +75,36 @@ class Column:
                 "Leave it out of --using."
             ) from None
 
-    def take(self, cells: Any, rows: Array, sampled: Array, shown: Array) -> None:
-        """Keep the cells at these positions."""
-        distinct: dict[Any, Any] = {}  # so that a level is held once
-        plain = [distinct.setdefault(cell, cell) for cell in map(_plain, cells.take(shown).to_pylist())]
-        self._shown[np.searchsorted(self.shown_rows, rows[shown])] = plain
+    def keep_cells(self, cells: Any, rows: Array, measured: Array, shown: Array) -> None:
+        """Keep a chunk's numbers at the `measured` positions, and its cells at the `shown` ones."""
+        distinct: dict[Any, Any] = {}  # Equal cells share one object, so that a category is held once.
+        kept = [distinct.setdefault(cell, cell) for cell in map(_to_json_cell, cells.take(shown).to_pylist())]
+        self._shown_cells[np.searchsorted(self.shown_rows, rows[shown])] = kept
         if self.kind != "text":
-            self._sampled.append((rows[sampled], self._numbers(cells.take(sampled))))
+            self._measured.append((rows[measured], self._parse_numbers(cells.take(measured))))
 
-    def measures(self) -> Measures:
-        rows, values = map(np.concatenate, zip(*self._sampled, strict=True))
+    def make_measures(self) -> Measures:
+        rows, values = map(np.concatenate, zip(*self._measured, strict=True))
         order = np.argsort(rows)
         return Measures([self.name], rows[order], values[order, None], kinds=[self.kind or "number"])
 
     def _infer_kind(self, cells: Any) -> str | None:
-        types = pa.types
-        if self.categorical or types.is_boolean(cells.type):
+        if self.categorical or pa.types.is_boolean(cells.type):
             return "text"
         self._cell_type = CellType.infer(self.name, cells, self.conventions, untyped=self.untyped)
         column = self._cell_type.column
         if column.left_out == "empty":
             return None
         if column.kind == "time":
-            is_readable = not np.isnan(self._numbers(cells)).all()  # the order of day and month may be open
-            return "number" if types.is_time(cells.type) else "time" if is_readable else "text"
+            # Dates cannot be read if the order of day and month is ambiguous.
+            is_readable = not np.isnan(self._parse_numbers(cells)).all()
+            if pa.types.is_time(cells.type):  # a time of day
+                return "number"
+            return "time" if is_readable else "text"
         is_quantity = column.kind == "number" and column.left_out != "numbers as text"
         return "number" if is_quantity and not self._cell_type.has_codes else "text"
 
-    def _numbers(self, cells: Any) -> Array:
+    def _parse_numbers(self, cells: Any) -> Array:
         """Return float64 values, with times as seconds. A stray word counts as missing."""
         if self._cell_type is None or self._cell_type.column.left_out == "empty":
             return np.full(len(cells), np.nan)
@@ -106,102 +112,117 @@ class Column:
 
 
 def read_columns(
-    subjects: Subjects, scan: Scan, levels: Levels, measured: Array, shown: Array
+    subjects: Subjects, scan: Scan, levels: Levels, measured_rows: Array, shown_rows: Array
 ) -> list[Column]:
-    """`scan` is of the result. Numbers are kept at the `measured` rows, and cells at the `shown`."""
-    offered, names = subjects.offered, subjects.columns
-    assert offered is not None
+    """Count the columns' text in every row. Keep numbers at `measured_rows`, and cells at `shown_rows`.
+
+    `scan` is a scan of the result, which gives the rows their clusters.
+    """
+    table = subjects.table
+    assert table is not None
     columns = [
-        Column(name, name in offered.categorical, offered.untyped, subjects.conventions, shown_rows=shown)
-        for name in names
+        Column(name, name in table.categorical, table.untyped, subjects.conventions, shown_rows=shown_rows)
+        for name in subjects.columns
     ]
-    pieces = _pieces(columns, _steps(offered, names, scan, levels), measured, shown)
+    chunks = _read_chunks(table, subjects.columns, scan, levels)
+    pieces = _gather_pieces(columns, chunks, measured_rows, shown_rows)
     totals: dict[int, TextCounts] = {}
-    while wave := list(islice(pieces, scan.wave_tasks(4 * PIECE_BYTES))):
-        for place, counts in scan.map(_count, levels.finest, wave):
-            totals[place] = totals[place].merge(counts) if place in totals else counts
-            while sum(own.nbytes for own in totals.values()) > COUNTS_BYTES:
+    while wave := list(islice(pieces, scan.wave_tasks(4 * _PIECE_BYTES))):
+        for index, counts in scan.map(_count_piece, levels.n_finest, wave):
+            totals[index] = totals[index].merge(counts) if index in totals else counts
+            while sum(total.nbytes for total in totals.values()) > COUNTS_BYTES:
                 largest = max(totals, key=lambda other: totals[other].nbytes)
-                totals[largest] = totals[largest].halved()
+                totals[largest] = totals[largest].prune_by_half()
         pa.default_memory_pool().release_unused()
     trim_heap()
-    for place, counts in totals.items():
-        columns[place].counts = counts
+    for index, counts in totals.items():
+        columns[index].counts = counts
     return columns
 
 
-def _pieces(
-    columns: list[Column], steps: Iterator[tuple[dict[str, Any], Array, Array]], measured: Array, shown: Array
-) -> Iterator[Piece]:
-    """Their sizes follow from the data alone, so the counts are pruned alike on any scheduler."""
-    waiting: list[list[tuple[Any, Array]]] = [[] for _ in columns]
-    n_bytes, n_rows = np.zeros((2, len(columns)), np.int64)
-
-    def piece(place: int) -> Piece:
-        (texts, clusters), waiting[place] = zip(*waiting[place], strict=True), []
-        n_bytes[place] = n_rows[place] = 0
-        return place, pa.concat_arrays(texts), np.concatenate(clusters), columns[place].categorical
-
-    for cells, rows, clusters in steps:
-        positions, labelled = (_positions(rows, measured), _positions(rows, shown)), clusters >= 0
-        clusters, labelled = clusters[labelled], pa.array(labelled)
-        for place, column in enumerate(columns):
-            column.take(typed := column.typed(cells[column.name]), rows, *positions)
-            if column.kind not in ("text", None):
-                continue
-            text = typed.cast(pa.string()) if column.kind else pa.nulls(len(typed), pa.string())
-            waiting[place].append((text := text.filter(labelled), clusters))
-            n_bytes[place] += _weight(text)
-            n_rows[place] += len(text)
-            if n_bytes[place] >= PIECE_BYTES or n_rows[place] >= PIECE_ROWS:
-                yield piece(place)
-            elif n_bytes.sum() > WAITING_BYTES:
-                yield piece(int(n_bytes.argmax()))
-    yield from (piece(place) for place in range(len(columns)) if waiting[place])
-
-
-def _steps(
-    offered: NamedColumns, names: list[str], scan: Scan, levels: Levels
-) -> Iterator[tuple[dict[str, Any], Array, Array]]:
-    """Cells, their row numbers and their clusters: a block of a grid, or as much of a table's as is light."""
+def _read_chunks(table: NamedColumns, names: list[str], scan: Scan, levels: Levels) -> Iterator[_Chunk]:
+    """Yield each block of a grid whole, or each block of a table in chunks of about a piece's bytes."""
     assert isinstance(scan.source, ResultReader)
-    read, step = offered.reader(names, READ_CHARACTERS), _FIRST_STEP_ROWS
+    read = table.reader(names, _MAX_READ_CHARACTERS)
+    chunk_rows = _FIRST_CHUNK_ROWS
     scan.progress.begin("reading columns", len(scan.blocks))
     for block in scan.blocks:
-        clusters, done = levels.clusters(scan.source.read_array(levels.array, block)), 0
-        while done < block.size:
-            start = block.start[0] + done
-            box = block if len(block.shape) > 1 else Box((start,), (min(start + step, block.stop[0]),))
+        clusters = levels.find_finest(scan.source.read_array(levels.array_name, block))
+        n_read = 0
+        while n_read < block.size:
+            start = block.start[0] + n_read
+            stop = min(start + chunk_rows, block.stop[0])
+            box = block if len(block.shape) > 1 else Box((start,), (stop,))
             cells = read(box)
-            yield cells, box.row_numbers(scan.blocks.grid), clusters[done : done + box.size]
+            yield cells, box.row_numbers(scan.blocks.grid), clusters[n_read : n_read + box.size]
+            n_read += box.size
             row_bytes = sum(column.nbytes for column in cells.values()) / box.size
-            # At most 4,096 rows, so that a sudden run of long documents is still light.
-            step, done = int(np.clip(PIECE_BYTES / (1 + row_bytes), 64, 4096)), done + box.size
+            chunk_rows = int(np.clip(_PIECE_BYTES / (1 + row_bytes), _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS))
         scan.progress.advance(1)
 
 
-def _weight(text: Any) -> int:
-    """Its bytes, and more for those of wide characters, each of which may start phrases of its own."""
-    n_bytes, n_characters = (
-        pc.sum(length(text)).as_py() or 0 for length in (pc.binary_length, pc.utf8_length)
-    )
-    return 4 * len(text) + n_bytes + 4 * (n_bytes - n_characters)
+def _gather_pieces(
+    columns: list[Column], chunks: Iterator[_Chunk], measured_rows: Array, shown_rows: Array
+) -> Iterator[_Piece]:
+    """Let each column keep its cells from each chunk, and yield the labelled rows' text in pieces.
+
+    The pieces' sizes depend only on the data, so the counts are pruned alike on any scheduler.
+    """
+    waiting: list[list[tuple[Any, Array]]] = [[] for _ in columns]
+    n_bytes, n_rows = np.zeros((2, len(columns)), np.int64)
+
+    def pop_piece(index: int) -> _Piece:
+        texts, clusters = zip(*waiting[index], strict=True)
+        waiting[index] = []
+        n_bytes[index] = n_rows[index] = 0
+        return index, pa.concat_arrays(texts), np.concatenate(clusters), columns[index].categorical
+
+    for cells, rows, clusters in chunks:
+        measured = _find_positions(rows, measured_rows)
+        shown = _find_positions(rows, shown_rows)
+        is_labelled = pa.array(clusters >= 0)
+        clusters = clusters[clusters >= 0]
+        for index, column in enumerate(columns):
+            converted = column.convert_cells(cells[column.name])
+            column.keep_cells(converted, rows, measured, shown)
+            if column.kind not in ("text", None):
+                continue
+            text = converted.cast(pa.string()) if column.kind else pa.nulls(len(converted), pa.string())
+            text = text.filter(is_labelled)
+            waiting[index].append((text, clusters))
+            n_bytes[index] += _weigh_text(text)
+            n_rows[index] += len(text)
+            if n_bytes[index] >= _PIECE_BYTES or n_rows[index] >= PIECE_ROWS:
+                yield pop_piece(index)
+            elif n_bytes.sum() > WAITING_BYTES:
+                yield pop_piece(int(n_bytes.argmax()))
+    yield from (pop_piece(index) for index in range(len(columns)) if waiting[index])
 
 
-def _positions(rows: Array, wanted: Array) -> Array:
-    near = wanted[slice(*np.searchsorted(wanted, [rows[0], rows[-1] + 1]))]
-    places = np.searchsorted(rows, near)
-    return places[rows[places] == near]
+def _count_piece(n_clusters: int, piece: _Piece) -> tuple[int, TextCounts]:
+    index, cells, clusters, categorical = piece
+    return index, TextCounts.of(cells, clusters, n_clusters, categorical=categorical)
 
 
-def _count(n_clusters: int, piece: Piece) -> tuple[int, TextCounts]:
-    place, cells, clusters, categorical = piece
-    return place, TextCounts.of(cells, clusters, n_clusters, categorical=categorical)
+def _weigh_text(text: Any) -> int:
+    """Return the text's bytes, with extra for multibyte characters, since each of those may start phrases."""
+    n_bytes = pc.sum(pc.binary_length(text)).as_py() or 0
+    n_characters = pc.sum(pc.utf8_length(text)).as_py() or 0
+    offset_bytes = 4 * len(text)
+    return offset_bytes + n_bytes + 4 * (n_bytes - n_characters)
 
 
-def _plain(value: Any) -> Any:
+def _find_positions(rows: Array, wanted: Array) -> Array:
+    """Return the positions in `rows` of those rows that are also in `wanted`. Both are ascending."""
+    start, stop = np.searchsorted(wanted, [rows[0], rows[-1] + 1])
+    in_range = wanted[start:stop]
+    positions = np.searchsorted(rows, in_range)
+    return positions[rows[positions] == in_range]
+
+
+def _to_json_cell(value: Any) -> Any:
     if isinstance(value, str):
-        return value if len(value) <= SHOWN_CHARACTERS else value[:SHOWN_CHARACTERS] + "…"
+        return value if len(value) <= MAX_SHOWN_CHARACTERS else value[:MAX_SHOWN_CHARACTERS] + "…"
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if hasattr(value, "total_seconds"):

@@ -1,7 +1,4 @@
-"""Saying what each cluster of a result is.
-
-MERGED descriptions.areas: The ground that a pixel covers.
-"""
+"""The `describe` function, which says what each cluster of a result is."""
 
 import math
 import operator
@@ -9,10 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from bigfkc.descriptions.levels import Levels, coarse_level_of
+from bigfkc.descriptions.levels import Levels, choose_coarse_level
 from bigfkc.descriptions.naming import names_of
-from bigfkc.descriptions.survey import Survey, survey
-from bigfkc.descriptions.wording import feature_labels
+from bigfkc.descriptions.survey import Survey, run_survey
+from bigfkc.descriptions.wording import make_feature_labels
 from bigfkc.errors import InputError, explained_faults
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ResourceOptions
@@ -61,104 +58,136 @@ def describe(
     opened = open_result(result)
     options = ResourceOptions.parse({"memory": memory, "workers": workers, "scheduler": scheduler})
     with explained_faults():
-        coarse = coarse_level_of(opened) if level is None else None
-        level = coarse or level
-        levels = Levels.of(opened, asked_levels(level))
-        found = survey(opened, names_in(using), levels, input, options, progress or Progress())
-        (described,) = levels.tables
-        freed = set(opened.report.get("freed") or () if level is None else range(described, levels.n_own))
-        caveats = [coarse and coarse_caveat(opened, coarse), certainty_caveat(found, described)]
+        coarse_level = choose_coarse_level(opened) if level is None else None
+        level = coarse_level or level
+        levels = Levels.from_result(opened, parse_level(level))
+        survey = run_survey(opened, parse_using(using), levels, input, options, progress or Progress())
+        (described_level,) = levels.tables
+
+        # Cluster numbers that an edit has freed are left out.
+        if level is None:
+            freed = set(opened.report.get("freed") or ())
+        else:
+            freed = set(range(described_level, levels.n_fitted))
+        warnings = list(survey.warnings)
+        if coarse_level:
+            warnings.append(explain_coarse_level(opened, coarse_level))
+        if caveat := explain_low_certainty(survey, described_level):
+            warnings.append(caveat)
+        entries = describe_clusters(opened, survey, described_level)
         return {
-            "clusters": [c for c in clusters_of(opened, found, described) if c["cluster"] not in freed],
+            "clusters": [entry for entry in entries if entry["cluster"] not in freed],
             "structure": opened.report.get("structure"),
-            "warnings": [*found.warnings, *filter(None, caveats)],
+            "warnings": warnings,
         }
 
 
-def clusters_of(result: Result, found: Survey, level: int) -> list[dict[str, Any]]:
-    evidence, area = found.evidence, pixel_area(found.stored)
-    sizes, traits = evidence.sizes(level), evidence.traits(level)
+def describe_clusters(result: Result, survey: Survey, level: int) -> list[dict[str, Any]]:
+    """Return an entry for each cluster at this level, with the keys that docs/describe.md lists."""
+    evidence = survey.evidence
+    pixel_area = _measure_pixel_area(survey.reader)
+    sizes = evidence.count_rows(level)
     has_certainty = evidence.levels.has_certainty(level)
-    for trait in (trait for own in traits for trait in own):
-        (trait["label"],) = feature_labels([trait["column"]], on_grid=len(found.stored.labels.shape) > 1)
-    # Given names and stabilities are those of the result's own clusters, and of no other level's.
-    own_numbers = evidence.levels.own_numbers(level)
-    given, stabilities = (
-        {cluster: figures[own] for cluster, own in own_numbers.items()} if figures else {}
-        for figures in map(result.report.get, ("names", "stability"))
-    )
-    mixes = result.report.get("batch_shares") or {}
-    made = names_of({c: own for c, own in enumerate(traits) if sizes[c] and given.get(c) is None})
-    return [
-        {
+    traits = evidence.find_traits(level)
+    on_grid = len(survey.reader.labels.shape) > 1
+    for cluster_traits in traits:
+        for trait in cluster_traits:
+            (trait["label"],) = make_feature_labels([trait["column"]], on_grid=on_grid)
+
+    # The report's names, stabilities and batches apply only at the fitted level.
+    fitted_numbers = evidence.levels.map_to_fitted(level)
+    given_names = _renumber(result.report.get("names"), fitted_numbers)
+    stabilities = _renumber(result.report.get("stability"), fitted_numbers)
+    batch_shares = result.report.get("batch_shares")
+    unnamed = [c for c in range(len(traits)) if sizes[c] and given_names.get(c) is None]
+    made_names = names_of({cluster: traits[cluster] for cluster in unnamed})
+
+    entries = []
+    for cluster, size in enumerate(sizes.tolist()):
+        entry = {
             "cluster": cluster,
-            "name": made.get(cluster) or given.get(cluster) or "no rows",
+            "name": made_names.get(cluster) or given_names.get(cluster) or "no rows",
             "size": size,
             "share": size / max(1, int(sizes.sum())),
-            **({} if area is None else {"area_m2": size * area}),
-            **({"batches": _mix(mixes, own_numbers.get(cluster))} if mixes else {}),
-            "stability": stabilities.get(cluster),
-            "certainty": evidence.picks.certainty(level, cluster, size) if has_certainty[cluster] else None,
-            "traits": traits[cluster],
-            **evidence.examples(level, cluster, traits[cluster]),
         }
-        for cluster, size in enumerate(sizes.tolist())
-    ]
+        if pixel_area is not None:
+            entry["area_m2"] = size * pixel_area
+        if batch_shares:
+            entry["batches"] = _rank_batches(batch_shares, fitted_numbers.get(cluster))
+        entry["stability"] = stabilities.get(cluster)
+        entry["certainty"] = (
+            evidence.picks.average_certainty(level, cluster, size) if has_certainty[cluster] else None
+        )
+        entry["traits"] = traits[cluster]
+        entries.append(entry | evidence.choose_examples(level, cluster, traits[cluster]))
+    return entries
 
 
-def _mix(shares: dict[str, list[float | None]], cluster: int | None) -> dict[str, float] | None:
-    """The batches of one of the result's own clusters, the largest share first."""
-    if cluster is None:
-        return None
-    own = {name: share for name, by_cluster in shares.items() if (share := by_cluster[cluster])}
-    return dict(sorted(own.items(), key=lambda item: -item[1])) or None
-
-
-def coarse_caveat(result: Result, level: int) -> str:
+def explain_coarse_level(result: Result, level: int) -> str:
     return (
         f"There are {result.report['n_clusters']:,} clusters, so this is their tree's cut into {level:,}. "
         f"Choose another with --level; export --level {level} gives each row's."
     )
 
 
-def certainty_caveat(found: Survey, level: int) -> str | None:
-    """Why the certainty at this level is too low, if it may be."""
-    levels, kept = found.evidence.levels, found.stored.arrays.get("membership_clusters")
-    if kept is None or kept.shape[-1] >= levels.n_own or level >= levels.own_level:
+def explain_low_certainty(survey: Survey, level: int) -> str | None:
+    """Return a warning if the certainty at this level may be too low, or else None."""
+    levels = survey.evidence.levels
+    listed = survey.reader.arrays.get("membership_clusters")
+    if listed is None or listed.shape[-1] >= levels.n_fitted or level >= levels.fitted_level:
         return None
     return (
-        f"The result keeps only each row's top {kept.shape[-1]} memberships, so the certainty of joined "
+        f"The result keeps only each row's top {listed.shape[-1]} memberships, so the certainty of joined "
         "clusters may be too low. Predict again with a larger --top for the whole sums."
     )
 
 
-def names_in(using: str | Sequence[str] | None) -> list[str]:
+def parse_using(using: str | Sequence[str] | None) -> list[str]:
+    """Return the distinct names in the `using` option, in order."""
     names = [name.strip() for name in using.split(",")] if isinstance(using, str) else using or ()
     return list(dict.fromkeys(filter(None, map(str, names))))
 
 
-def asked_levels(level: Any) -> list[int]:
+def parse_level(level: Any) -> list[int]:
+    """Return the `level` option as a list of cuts, which is empty if the option was not given."""
     try:
         return [] if level is None else [operator.index(level)]
     except TypeError:
         raise InputError(f"--level cannot be {level!r}. Give a whole number of clusters.") from None
 
 
-def pixel_area(result: ResultReader) -> float | None:
-    """In square metres of the projection; None unless the rows are the pixels of an even, projected grid.
+def _renumber(values: list[Any] | None, fitted_numbers: dict[int, int]) -> dict[int, Any]:
+    """Key a list of the report, which has a value for each fitted cluster, by the described clusters."""
+    return {cluster: values[fitted] for cluster, fitted in fitted_numbers.items()} if values else {}
 
-    It is divided by the length of any other axis, so that a cube's areas are their means over time.
+
+def _rank_batches(
+    batch_shares: dict[str, list[float | None]], cluster: int | None
+) -> dict[str, float] | None:
+    """Return each batch's share of a fitted cluster, the largest first."""
+    if cluster is None:
+        return None
+    shares = {batch: share for batch, by_cluster in batch_shares.items() if (share := by_cluster[cluster])}
+    return dict(sorted(shares.items(), key=lambda item: -item[1])) or None
+
+
+def _measure_pixel_area(reader: ResultReader) -> float | None:
+    """Return a pixel's area in square metres of the projection, or None without an even, projected grid.
+
+    The area is divided by the length of any other axis, so that a cube's areas are their means over time.
     """
-    grid, mapping = result.labels.shape, result.labels.attrs.get("grid_mapping")
-    if len(grid) < 2 or mapping is None:
+    grid = reader.labels.shape
+    grid_mapping = reader.labels.attrs.get("grid_mapping")
+    if len(grid) < 2 or grid_mapping is None:
         return None
     try:
         from bigfkc.storage.formats.gdal import Georeference
 
-        place = Georeference.of(grid, result.dims, result.arrays, mapping)
-    except InputError:  # uneven coordinates, or no rasterio to read the CRS with
+        georeference = Georeference.of(grid, reader.dims, reader.arrays, grid_mapping)
+    except InputError:  # The coordinates are uneven, or rasterio is not there to read the CRS.
         return None
-    if not (place.transform and place.crs and place.crs.is_projected):
+    transform, crs = georeference.transform, georeference.crs
+    if not (transform and crs and crs.is_projected):
         return None
-    layers = math.prod(grid) // (grid[place.down] * grid[place.across])
-    return abs(place.transform.determinant) * place.crs.linear_units_factor[1] ** 2 / layers
+    n_layers = math.prod(grid) // (grid[georeference.down] * grid[georeference.across])
+    return abs(transform.determinant) * crs.linear_units_factor[1] ** 2 / n_layers

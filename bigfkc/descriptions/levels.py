@@ -1,4 +1,8 @@
-"""The partitions that are described: a result's own labels, and any other cuts of its tree."""
+"""The partitions that are described: a result's labels, and other cuts of its tree.
+
+A *level* is a partition, named by its number of clusters. The *fitted* clusters are those of the result's
+labels and memberships. The *finest* partition is the one that every level's clusters are unions of.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,19 +20,19 @@ from bigfkc.values import Array
 
 @dataclass(frozen=True, eq=False)
 class Levels:
-    """Partitions, each a table from the values of one stored array to its clusters.
+    """Several partitions, each given as a table from the values of one stored array to clusters.
 
-    Rows are counted once, by the finest partition, of whose clusters every level's are unions.
+    Rows are counted only once, by the finest partition, and the counts are then summed for each level.
     """
 
-    array: str  # "labels" or "leaves"
-    tables: dict[int, Array]  # by number of clusters
-    own: Array  # the table of the stored labels, whose clusters the memberships belong to
-    n_own: int  # their numbers, with any that an edit has freed
+    array_name: str  # "labels" or "leaves"
+    tables: dict[int, Array]  # by level
+    fitted_table: Array  # the table that gives the fitted clusters
+    n_fitted: int  # includes any cluster numbers that an edit has freed
 
     @classmethod
-    def of(cls, result: Result, cuts: list[int], *, with_own: bool = False) -> Self:
-        """These cuts of the tree, or if there are none, the result's own clusters."""
+    def from_result(cls, result: Result, cuts: list[int], *, with_fitted: bool = False) -> Self:
+        """Use these cuts of the result's tree, or the fitted clusters if `cuts` is empty."""
         k = result.report["n_clusters"]
         if not cuts:
             return cls("labels", {k: np.arange(k)}, np.arange(k), k)
@@ -37,87 +41,92 @@ class Levels:
                 f"{result.path} has no cluster tree, so it has no levels. Leave --level out, or fit it again "
                 "with this version of bigfkc and the graph kernel."
             )
-        tables = {level: tree.cut(level) for level in cuts} | (
-            {own_level_of(tree.labels): tree.labels} if with_own else {}
-        )
+        tables = {level: tree.cut(level) for level in cuts}
+        if with_fitted:
+            tables[find_fitted_level(tree.labels)] = tree.labels
         return cls("leaves", dict(sorted(tables.items())), tree.labels, k)
 
     @property
-    def finest(self) -> int:
+    def n_finest(self) -> int:
         """The number of clusters in the finest partition."""
         return len(self._finest[0])
 
     @cached_property
-    def own_level(self) -> int:
-        return own_level_of(self.own)
+    def fitted_level(self) -> int:
+        return find_fitted_level(self.fitted_table)
 
-    def width(self, level: int) -> int:
-        """How many numbers the level's clusters have."""
-        is_stored = np.array_equal(self.tables[level], self.own)
-        return self.n_own if is_stored else level
+    def count_clusters(self, level: int) -> int:
+        """Count the cluster numbers at this level, including any that an edit has freed."""
+        is_fitted = np.array_equal(self.tables[level], self.fitted_table)
+        return self.n_fitted if is_fitted else level
 
-    def own_numbers(self, level: int) -> dict[int, int]:
-        """The result's own number for each cluster, at the one level whose clusters are the result's own."""
-        if level != self.own_level:
+    def map_to_fitted(self, level: int) -> dict[int, int]:
+        """Map each cluster to its number in the result. The map is empty unless `level` is the fitted one."""
+        if level != self.fitted_level:
             return {}
-        return {cluster: own for own, cluster in enumerate(self._joins[level].tolist()) if cluster >= 0}
+        containers = self._containers[level].tolist()
+        return {cluster: fitted for fitted, cluster in enumerate(containers) if cluster >= 0}
 
-    def clusters(self, stored: Array) -> Array:
-        """Each row's cluster in the finest partition, or -1 for a row that has none."""
-        return self._finest[1][stored]
+    def find_finest(self, stored_values: Array) -> Array:
+        """Return each row's cluster in the finest partition, or -1 for a row that has none."""
+        return self._finest[1][stored_values]
 
-    def parents(self, level: int) -> Array:
-        """The cluster at `level` of each cluster of the finest partition."""
+    def find_parents(self, level: int) -> Array:
+        """Return the cluster at `level` that contains each cluster of the finest partition."""
         return self.tables[level][self._finest[0]]
 
     def has_certainty(self, level: int) -> Array:
-        """Which clusters are unions of the result's own. No membership says which part of one a row is in."""
-        parts = self.tables[level][self._joins[level][self.own] < 0]
-        return ~np.isin(np.arange(self.width(level)), parts)
+        """Mark the clusters that are unions of fitted ones. A part of a fitted cluster has no memberships."""
+        is_split = self._containers[level][self.fitted_table] < 0
+        return ~np.isin(np.arange(self.count_clusters(level)), self.tables[level][is_split])
 
-    def certainties(self, level: int, clusters: Array, u: Array, owners: Array | None = None) -> Array:
-        """Each row's membership of its cluster at `level`: the sum over the own clusters that it joins.
+    def compute_certainties(self, level: int, finest: Array, u: Array, listed: Array | None = None) -> Array:
+        """Return each row's membership of its cluster at `level`, summed over the fitted clusters in it.
 
-        `clusters` are of the finest partition, and `owners` are those of `u` if only some were kept. In a
-        cluster that has no certainty, it is the membership of the whole that the cluster is a part of.
+        `finest` holds the rows' finest clusters. If only the top memberships were kept, `listed` holds the
+        cluster of each entry of `u`. A row in a part of a fitted cluster gets its membership of the whole.
         """
-        if level >= self.own_level:
+        if level >= self.fitted_level:
             return largest(np.ascontiguousarray(u, np.float32), 1)[0][:, 0]
-        joins = self._joins[level]
-        inside = (joins if owners is None else joins[owners]) == self.parents(level)[clusters, None]
+        containers = self._containers[level]
+        labels = self.find_parents(level)[finest, None]
+        inside = (containers if listed is None else containers[listed]) == labels
         return np.einsum("ij,ij->i", u, inside.astype(u.dtype)).clip(max=1)
 
     @cached_property
     def _finest(self) -> tuple[Array, Array]:
-        """A stored value of each of its clusters, and its table, which ends with an entry for -1."""
+        """One stored value from each finest cluster, and the finest table, whose last entry is for -1."""
         paths = np.transpose(list(reversed(self.tables.values())))
         _, first, table = np.unique(paths, axis=0, return_index=True, return_inverse=True)
         return first, np.append(table, -1).astype(np.int32)
 
     @cached_property
-    def _joins(self) -> dict[int, Array]:
-        """By level, the cluster that holds each of the result's own, or -1 if the level splits it."""
-        joins = {level: np.full(self.n_own, -1, np.int32) for level in self.tables}
-        for level, holders in joins.items():
-            holders[self.own] = table = self.tables[level]
-            holders[self.own[holders[self.own] != table]] = -1
-        return joins
+    def _containers(self) -> dict[int, Array]:
+        """For each level, the cluster that contains each fitted cluster, or -1 if the level splits it."""
+        by_level = {}
+        for level, table in self.tables.items():
+            containers = np.full(self.n_fitted, -1, np.int32)
+            containers[self.fitted_table] = table
+            is_split = containers[self.fitted_table] != table
+            containers[self.fitted_table[is_split]] = -1
+            by_level[level] = containers
+        return by_level
 
 
-def coarse_level_of(result: Result) -> int | None:
-    """The level that is described in place of more clusters than anybody could read about."""
+def choose_coarse_level(result: Result) -> int | None:
+    """Return the level to describe if the result has too many clusters to read about, or else None."""
     if result.report["n_clusters"] <= MOST_DENSE_CLUSTERS or (tree := result.tree) is None:
         return None
     return min(COARSE_LEVEL, tree.n_leaves)
 
 
-def own_level_of(labels: Array) -> int:
-    """The cut of a tree that gives its leaves these labels. After an edit it is less than `n_clusters`."""
+def find_fitted_level(labels: Array) -> int:
+    """Return the level that gives a tree's leaves these labels. After an edit it is below `n_clusters`."""
     return len(np.unique(labels))
 
 
-def indicator(groups: Array, n_groups: int) -> Any:
-    """The sparse matrix (n_groups, len(groups)) that sums the rows of another by group."""
+def make_indicator(groups: Array, n_groups: int) -> Any:
+    """Return the sparse matrix (n_groups, len(groups)) that sums the rows of another matrix by group."""
     from scipy.sparse import csr_array
 
     ones = np.ones(len(groups), np.int64)

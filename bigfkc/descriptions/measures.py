@@ -1,4 +1,4 @@
-"""Numbers at the picked rows, and the passes that read them from a source."""
+"""Numeric values at the picked rows, and the passes that read them from a source."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.descriptions.wording import as_cell
+from bigfkc.descriptions.wording import to_json_number
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan, Summing
 from bigfkc.runtime.executor import check_stopped
@@ -17,65 +17,73 @@ from bigfkc.values import Array
 
 @dataclass(frozen=True, eq=False)
 class Measures:
-    names: Sequence[str]
-    rows: Array  # ascending
-    values: Any  # (len(rows), len(names)), dense or CSR
-    abundances: bool = False  # as of genes, where what a cluster has says more than what it lacks
-    kinds: Sequence[str] | None = None  # as a Layout has them; None if all are plain numbers
+    """The values of some named numeric columns at some of the input's rows."""
 
-    def kind(self, column: int) -> str:
-        return self.kinds[column] if self.kinds else "number"
+    names: Sequence[str]
+    rows: Array  # ascending row numbers
+    values: Any  # (len(rows), len(names)), dense or CSR
+    # For abundances, such as those of genes, what a cluster has says more than what it lacks.
+    is_abundance: bool = False
+    kinds: Sequence[str] | None = None  # as in `Layout.kinds`; None if all are plain numbers
 
     @property
     def is_dense(self) -> bool:
         return isinstance(self.values, np.ndarray)
 
     @cached_property
-    def places(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.names)}
+    def column_index(self) -> dict[str, int]:
+        return {name: column for column, name in enumerate(self.names)}
 
-    def without_categories(self) -> "Measures":
-        """Here they are only codes. They are described from their own cells."""
+    def get_kind(self, column: int) -> str:
+        return self.kinds[column] if self.kinds else "number"
+
+    def drop_categories(self) -> "Measures":
+        """Drop the categorical columns, which are only codes here and are described from their text."""
         if not self.kinds or "category" not in self.kinds:
             return self
-        kept = [place for place, kind in enumerate(self.kinds) if kind != "category"]
-        names, kinds = ([own[place] for place in kept] for own in (self.names, self.kinds))
+        kept = [column for column, kind in enumerate(self.kinds) if kind != "category"]
+        names = [self.names[column] for column in kept]
+        kinds = [self.kinds[column] for column in kept]
         return replace(self, names=names, values=self.values[:, kept], kinds=kinds)
 
-    def at(self, rows: Array) -> Any:
+    def take_rows(self, rows: Array) -> Any:
         return self.values[np.searchsorted(self.rows, rows)]
 
-    def cells(self, rows: Array, names: Sequence[str]) -> dict[str, list[Any]]:
-        """These columns' values as JSON."""
-        places = [self.places[name] for name in names]
-        columns = zip(names, places, self.dense(rows, places).T.tolist(), strict=True)
-        return {name: [as_cell(x, self.kind(place)) for x in values] for name, place, values in columns}
-
-    def dense(self, rows: Array, columns: Any) -> Array:
-        values = self.at(rows)[:, list(columns)]
+    def take_dense(self, rows: Array, columns: Any) -> Array:
+        values = self.take_rows(rows)[:, list(columns)]
         return values if self.is_dense else values.toarray()
 
+    def take_cells(self, rows: Array, names: Sequence[str]) -> dict[str, list[Any]]:
+        """Return these columns' values at these rows, ready for JSON."""
+        columns = [self.column_index[name] for name in names]
+        table = self.take_dense(rows, columns).T.tolist()
+        return {
+            name: [to_json_number(value, self.get_kind(column)) for value in values]
+            for name, column, values in zip(names, columns, table, strict=True)
+        }
 
-def values_at(scan: Scan, rows: Array) -> Any:
-    """The source's values at these ascending rows, dense or CSR, with NaN for a missing one."""
+
+def read_values(scan: Scan, rows: Array) -> Any:
+    """Read the source's values at these ascending rows, dense or CSR. A missing value is NaN."""
     layout = scan.source.layout
     if not len(rows):
         return np.empty((0, layout.n_features))
-    found = replace(scan, source=scan.source.described(keeps_missing=True)).gather("reading numbers", rows)
-    if len(found) == len(rows):
-        return found.values
-    places = np.searchsorted(rows, found.numbers)
+    scan = replace(scan, source=scan.source.described(keeps_missing=True))
+    gathered = scan.gather("reading numbers", rows)
+    if len(gathered) == len(rows):
+        return gathered.values
+    positions = np.searchsorted(rows, gathered.numbers)
     if layout.sparse_density is not None:
-        from bigfkc.descriptions.levels import indicator
+        from bigfkc.descriptions.levels import make_indicator
 
-        return (indicator(places, len(rows)) @ found.values).tocsr()
+        return (make_indicator(positions, len(rows)) @ gathered.values).tocsr()
     values = np.full((len(rows), layout.n_features), np.nan, np.result_type(layout.dtype, np.float32))
-    values[places] = found.values
+    values[positions] = gathered.values
     return values
 
 
-class CountingMissing(Summing):
-    """Count the rows that lack each feature."""
+class MissingValuesPass(Summing):
+    """The pass that counts the rows that lack each feature."""
 
     phase = "counting missing values"
     resumable = False

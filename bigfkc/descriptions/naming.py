@@ -1,26 +1,28 @@
-"""A few words for each cluster, as in "high CD79A, CD79B, MS4A1" or "exchange rate, currency".
+"""Naming each cluster in a few words, such as "high CD79A, CD79B, MS4A1" or "exchange rate, currency".
 
-MERGED descriptions.brief: Names for a finished run's summary, from its stored means and its model, with no pass over the input.
+Names are made of traits. For the summary of a finished run, the traits are estimated from the result's stored
+means and its model, with no pass over the input.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from bigfkc.descriptions.wording import (
+    MAX_TRAITS,
     Trait,
-    as_cell,
-    character_pairs,
-    direction_of,
-    feature_labels,
-    features_name,
+    choose_feature_prefix,
+    classify_direction,
+    find_character_pairs,
+    format_median,
+    get_trait_label,
     is_stop_word,
     is_unspaced,
-    label,
-    near,
-    numbered,
+    make_feature_labels,
+    make_feature_names,
     phrase,
+    to_json_number,
 )
 from bigfkc.engine.edited import likeliest_in
 from bigfkc.engine.fitted import Fitted
@@ -30,164 +32,174 @@ from bigfkc.metrics.statistics import thinned
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
-_FAINTEST = 0.05  # a score
-_PARTS, _CHARACTERS = 3, 40
-_LEAST_LIFT = 2  # a word that is less than this much commoner than elsewhere is filler, in any language
-_PHRASE_SHARE = 1 / 3
-_STEM = 4  # characters
+_MIN_SCORE = 0.05
+_STRONG_SCORE = 0.3
+_MIN_SCORE_RATIO = 0.6  # to the best trait's score
+_MIN_WORD_SCORE_RATIO = 0.05  # Words' scores fall away fast, and a topic takes several words to name.
+_MAX_NAME_TRAITS = 3
+_MAX_NAME_CHARACTERS = 40  # A longer name has one trait fewer.
+_MIN_LIFT = 2  # A word that is not this many times commoner than elsewhere is filler, in any language.
+_MIN_PHRASE_SHARE = 1 / 3  # of a word's rows, which a phrase must hold to replace the word
+_STEM_CHARACTERS = 4
+_MIN_SPREAD_POINTS, _MAX_SPREAD_POINTS = 16, 1000
+_MAX_SPREAD_VALUES = 2**19
+_NORMAL_QUARTILES = (-0.67, 0, 0.67)
 
 
 def names_of(traits: Mapping[int, list[Trait]]) -> dict[int, str]:
-    """A different name for each cluster. Those that would share one get what tells them apart."""
-    chosen = {cluster: named_traits(own) for cluster, own in traits.items()}
-    names = {cluster: _joined(own) for cluster, own in chosen.items()}
-    twins = defaultdict(list)
-    for cluster, own in chosen.items():
-        twins[frozenset(map(phrase, own))].append(cluster)
-    for group in (group for parts, group in twins.items() if parts and len(group) > 1):
-        offers = {cluster: _more_to_say(traits[cluster], chosen[cluster]) for cluster in group}
-        holders = defaultdict(set)
-        for cluster, texts in offers.items():
-            for text in texts:
-                holders[text].add(cluster)
-        for cluster, texts in offers.items():
-            names[cluster] += next((f", {text}" for text in texts if len(holders[text]) == 1), "")
-    bearers = defaultdict(list)
-    for cluster, name in names.items():
-        bearers[name].append(cluster)
-    return {c: name if len(bearers[name]) == 1 else f"{name} (cluster {c})" for c, name in names.items()}
+    """Give each cluster a different name. Clusters that would share one also get what tells them apart."""
+    chosen = {cluster: named_traits(cluster_traits) for cluster, cluster_traits in traits.items()}
+    names = {cluster: _join_traits(in_name) for cluster, in_name in chosen.items()}
+    namesakes = defaultdict(list)
+    for cluster, in_name in chosen.items():
+        namesakes[frozenset(map(phrase, in_name))].append(cluster)
+    for phrases, clusters in namesakes.items():
+        if not phrases or len(clusters) == 1:
+            continue
+        additions = {cluster: _list_additions(traits[cluster], chosen[cluster]) for cluster in clusters}
+        n_clusters_with = Counter(text for texts in additions.values() for text in set(texts))
+        for cluster, texts in additions.items():
+            names[cluster] += next((f", {text}" for text in texts if n_clusters_with[text] == 1), "")
+    n_uses = Counter(names.values())
+    return {c: name if n_uses[name] == 1 else f"{name} (cluster {c})" for c, name in names.items()}
 
 
 def named_traits(traits: list[Trait]) -> list[Trait]:
-    """The traits that a cluster is named by."""
-    usable = list(filter(_can_name, traits))
-    if not usable or usable[0]["score"] < _FAINTEST:
+    """Return the traits that a cluster is named by. `traits` is in order of falling score."""
+    usable = list(filter(_is_fit_for_name, traits))
+    if not usable or usable[0]["score"] < _MIN_SCORE:
         return []
-    best, by_words = usable[0]["score"], usable[0]["kind"] == "word"
+    best = usable[0]
     chosen: list[Trait] = []
     for trait in usable:
-        # Words' scores fall away fast, and a topic takes several to name.
-        strong = trait["score"] >= best * (0.05 if by_words and trait["kind"] == "word" else 0.6)
-        if strong and not _repeats(trait, chosen):
-            chosen.append(
-                next((t for t in usable if _spells_out(t, trait) and not _repeats(t, chosen)), trait)
-            )
-    return chosen[: _PARTS if len(_joined(chosen[:_PARTS])) <= _CHARACTERS else _PARTS - 1]
+        ratio = _MIN_WORD_SCORE_RATIO if best["kind"] == trait["kind"] == "word" else _MIN_SCORE_RATIO
+        if trait["score"] >= best["score"] * ratio and not _has_shared_stem(trait, chosen):
+            fuller = (t for t in usable if _is_fuller_phrase(t, trait) and not _has_shared_stem(t, chosen))
+            chosen.append(next(fuller, trait))
+    is_short = len(_join_traits(chosen[:_MAX_NAME_TRAITS])) <= _MAX_NAME_CHARACTERS
+    return chosen[: _MAX_NAME_TRAITS if is_short else _MAX_NAME_TRAITS - 1]
 
 
-def _can_name(trait: Trait) -> bool:
+def _is_fit_for_name(trait: Trait) -> bool:
     if trait["kind"] != "word":
         return True
-    return trait["share"] >= _LEAST_LIFT * trait["share_elsewhere"] and not is_stop_word(trait["value"])
+    return trait["share"] >= _MIN_LIFT * trait["share_elsewhere"] and not is_stop_word(trait["value"])
 
 
-def _spells_out(longer: Trait, trait: Trait) -> bool:
-    """Whether it is a phrase that holds the trait's word in a fair share of the rows that have it."""
-    if {longer["kind"], trait["kind"]} != {"word"} or longer["share"] < _PHRASE_SHARE * trait["share"]:
+def _is_fuller_phrase(longer: Trait, trait: Trait) -> bool:
+    """Return whether `longer` is a phrase that holds the trait's word, in a fair share of the word's rows."""
+    if {longer["kind"], trait["kind"]} != {"word"} or longer["share"] < _MIN_PHRASE_SHARE * trait["share"]:
         return False
     return longer["value"] != trait["value"] and trait["value"] in longer["value"].split()
 
 
-def _repeats(trait: Trait, chosen: list[Trait]) -> bool:
-    """Whether a word or phrase shares a word, or most likely another form of one, with those chosen."""
-
-    def stems(other: Trait) -> set[str]:
-        if other["kind"] != "word":
-            return set()
-        term = other["value"]
-        return (
-            character_pairs(term)
-            if is_unspaced(term)
-            else {word.removesuffix("s")[:_STEM] for word in term.split()}
-        )
-
-    return any(stems(trait) & stems(other) for other in chosen)
+def _has_shared_stem(trait: Trait, chosen: list[Trait]) -> bool:
+    """Return whether a word or phrase shares a word, or most likely a form of one, with those chosen."""
+    return any(_find_stems(trait) & _find_stems(other) for other in chosen)
 
 
-def _more_to_say(traits: list[Trait], chosen: list[Trait]) -> list[str]:
-    """A cluster's further traits, and then where it lies on the numbers that it is named by."""
-    further = [t for t in traits if t not in chosen and t["score"] >= _FAINTEST and _can_name(t)]
-    places = [near(trait) for trait in chosen if "quartiles" in trait and trait["value"] is None]
-    strong = [trait for trait in further if trait["kind"] == "word" or trait["score"] >= 0.3]
-    return [*map(phrase, strong), *places, *map(phrase, further)]
+def _find_stems(trait: Trait) -> set[str]:
+    if trait["kind"] != "word":
+        return set()
+    term = trait["value"]
+    if is_unspaced(term):
+        return find_character_pairs(term)
+    return {word.removesuffix("s")[:_STEM_CHARACTERS] for word in term.split()}
 
 
-def _joined(traits: list[Trait]) -> str:
-    """A direction is said once for a run of columns that share it."""
-    parts, previous = [], None
+def _list_additions(traits: list[Trait], chosen: list[Trait]) -> list[str]:
+    """List what a name could add, best first: strong further traits, its numbers' medians, weak traits."""
+    further = [t for t in traits if t not in chosen and t["score"] >= _MIN_SCORE and _is_fit_for_name(t)]
+    strong = [trait for trait in further if trait["kind"] == "word" or trait["score"] >= _STRONG_SCORE]
+    medians = [format_median(trait) for trait in chosen if "quartiles" in trait and trait["value"] is None]
+    return [*map(phrase, strong), *medians, *map(phrase, further)]
+
+
+def _join_traits(traits: list[Trait]) -> str:
+    """Join traits into a name. A direction is said once for a run of columns that share it."""
+    parts = []
+    previous_direction = None
     for trait in traits:
-        text, direction = phrase(trait), trait.get("direction")
-        leads = text == f"{direction} {label(trait)}"
-        parts.append(label(trait) if leads and direction == previous else text)
-        previous = direction if leads else None
+        text = phrase(trait)
+        label = get_trait_label(trait)
+        direction = trait.get("direction")
+        starts_with_direction = text == f"{direction} {label}"
+        parts.append(label if starts_with_direction and direction == previous_direction else text)
+        previous_direction = direction if starts_with_direction else None
     return ", ".join(parts) or "nothing stands out"
 
 
-_SPREAD_ROWS, _SPREAD_VALUES = 1000, 2**19
-_TRAITS = 10
-
-
 def largest_names(result: Result, count: int = 5) -> dict[int, str]:
-    """The names of the largest clusters by their numbers, largest first.
+    """Return the names of the largest clusters by their numbers, largest first.
 
     They come from means, so they may differ from those of `describe`. A cluster is left out if it has no
     given name and the result has too many features to keep their means.
     """
     report, statistics = result.report, result.statistics
-    largest = [
-        c for c in np.argsort(-statistics.sizes, kind="stable")[:count].tolist() if statistics.sizes[c]
-    ]
-    given = dict(enumerate(report.get("names") or ()))
-    unnamed = [cluster for cluster in largest if given.get(cluster) is None]
-    has_means = statistics.feature_sums.size and not report.get("embedding")  # whose dimensions say nothing
-    made = names_of(dict(_traits(result, unnamed))) if unnamed and has_means and model_at_hand(result) else {}
-    return {cluster: name for cluster in largest if (name := made.get(cluster, given.get(cluster)))}
+    by_size = np.argsort(-statistics.sizes, kind="stable")[:count].tolist()
+    largest = [cluster for cluster in by_size if statistics.sizes[cluster]]
+    names = dict(enumerate(report.get("names") or ()))
+    unnamed = [cluster for cluster in largest if names.get(cluster) is None]
+    # An embedding's dimensions would mean nothing to a reader.
+    has_means = statistics.feature_sums.size and not report.get("embedding")
+    if unnamed and has_means and model_at_hand(result):
+        names |= names_of(dict(_estimate_traits(result, unnamed)))
+    return {cluster: names[cluster] for cluster in largest if names.get(cluster)}
 
 
-def _traits(result: Result, clusters: list[int]) -> Iterator[tuple[int, list[Trait]]]:
+def _estimate_traits(result: Result, clusters: list[int]) -> Iterator[tuple[int, list[Trait]]]:
+    """Yield each of these clusters with its traits, as if its features were normal about their means."""
     fitted, statistics = result.model, result.statistics
-    means, spread = fitted.feature_means(statistics.feature_means), _spread_within(fitted)
-    if counts := fitted.preparation.step(Normalise):  # as if every cluster had the same depth
-        means = means * counts.usual_sum / np.maximum(means.sum(axis=1, keepdims=True), 1e-30)
-    names = fitted.feature_names or numbered(features_name(result.options), fitted.n_features)
-    labels = feature_labels(names, on_grid=result.labels.ndim > 1)
+    means = fitted.feature_means(statistics.feature_means)
+    spread = _estimate_spread(fitted)
+    if normalise := fitted.preparation.step(Normalise):  # Give every cluster the same depth of counts.
+        means = means * normalise.usual_sum / np.maximum(means.sum(axis=1, keepdims=True), 1e-30)
+    prefix = choose_feature_prefix(result.options)
+    names = fitted.feature_names or make_feature_names(prefix, fitted.n_features)
+    labels = make_feature_labels(names, on_grid=result.labels.ndim > 1)
     for cluster in clusters:
-        others = statistics.weights * (np.arange(len(means)) != cluster)
-        if not others.any():
+        other_weights = statistics.weights * (np.arange(len(means)) != cluster)
+        if not other_weights.any():
             yield cluster, []
             continue
-        others /= others.sum()
+        other_weights /= other_weights.sum()
         gaps = np.nan_to_num((means[cluster] - means) / spread, posinf=0, neginf=0)
-        # Kuiper's statistic between two normal distributions, which `describe` would measure, is near this.
-        apart = np.tanh(0.43 * gaps)
-        above, under = others @ apart.clip(0), others @ (-apart).clip(0)
-        widest = np.abs(others @ gaps)
+        # This is close to Kuiper's statistic between two normal distributions, which `describe` measures.
+        separation = np.tanh(0.43 * gaps)
+        above = other_weights @ separation.clip(0)
+        below = other_weights @ (-separation).clip(0)
+        mean_gaps = np.abs(other_weights @ gaps)
+
         traits: list[Trait] = []
-        for i in np.lexsort((-widest, -(above + under).round(2)))[:_TRAITS].tolist():
+        for i in np.lexsort((-mean_gaps, -(above + below).round(2)))[:MAX_TRAITS].tolist():
             kind = fitted.kinds.get(names[i], "number")
-            trait = {"column": names[i], "label": labels[i], "value": None, "score": above[i] + under[i]}
+            trait = {"column": names[i], "label": labels[i], "value": None, "score": above[i] + below[i]}
             trait["kind"] = "time" if kind == "time" else "number"
-            trait["direction"] = "middling" if kind in PERIODS else direction_of(above[i], under[i])
-            trait["quartiles"] = [as_cell(means[cluster, i] + z * spread[i], kind) for z in (-0.67, 0, 0.67)]
-            traits += [trait | {"quartiles_elsewhere": []}] * bool(trait["score"])
-        for column, levels in result.report.get("level_shares", {}).items():
-            for level, shares in levels.items():
-                score = (shares[cluster] or 0) - others @ np.nan_to_num(np.array(shares, float))
-                traits.append({"column": column, "value": level, "kind": "category", "score": score})
-        yield cluster, sorted(traits, key=lambda trait: -round(trait["score"], 2))[:_TRAITS]
+            trait["direction"] = "middling" if kind in PERIODS else classify_direction(above[i], below[i])
+            trait["quartiles"] = [
+                to_json_number(means[cluster, i] + z * spread[i], kind) for z in _NORMAL_QUARTILES
+            ]
+            trait["quartiles_elsewhere"] = []
+            if trait["score"]:
+                traits.append(trait)
+        for column, categories in result.report.get("level_shares", {}).items():
+            for category, shares in categories.items():
+                score = (shares[cluster] or 0) - other_weights @ np.nan_to_num(np.array(shares, float))
+                traits.append({"column": column, "value": category, "kind": "category", "score": score})
+        yield cluster, sorted(traits, key=lambda trait: -round(trait["score"], 2))[:MAX_TRAITS]
 
 
-def _spread_within(fitted: Fitted) -> Array:
-    """Each feature's deviation inside a cluster, on a few of the model's points. NaN if it never varies."""
-    points = thinned(
-        fitted.raw_rows, int(np.clip(_SPREAD_VALUES // fitted.n_features, 16, _SPREAD_ROWS))
-    ).points
-    labels = np.unique(likeliest_in(fitted.model.briefly(points)), return_inverse=True)[1]
+def _estimate_spread(fitted: Fitted) -> Array:
+    """Return each feature's deviation within clusters, from a few of the model's points. NaN if constant."""
+    n_points = int(np.clip(_MAX_SPREAD_VALUES // fitted.n_features, _MIN_SPREAD_POINTS, _MAX_SPREAD_POINTS))
+    points = thinned(fitted.raw_rows, n_points).points
+    _, labels = np.unique(likeliest_in(fitted.model.briefly(points)), return_inverse=True)
     rows = np.array(fitted.preparation.undone(points), np.float64)
     rows -= rows[0]
     scale = np.abs(rows).max(axis=0)
     rows /= np.where(scale > 0, scale, np.nan)  # so that no square overflows
     sums = np.zeros((labels.max() + 1, rows.shape[1]))
     np.add.at(sums, labels, rows)
-    within = (rows - (sums / np.bincount(labels)[:, None])[labels]).std(axis=0)
+    means = sums / np.bincount(labels)[:, None]
+    within = (rows - means[labels]).std(axis=0)
     return scale * np.maximum(within, 0.05 * rows.std(axis=0))

@@ -1,4 +1,4 @@
-"""A pass over the result's own arrays that counts the clusters and picks their examples and their sample."""
+"""The pass over a result's arrays that counts each cluster's rows, and picks its examples and its sample."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,42 +21,46 @@ from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
-KINDS = ("typical", "borderline", "outlying")
-EXAMPLES = 5
-ENTRY_BYTES = 20  # of a picked row in a `BottomK`
-_CANDIDATES, _FEWEST_CANDIDATES, _LEVEL_CANDIDATES = 60, 10, 6000  # for typical rows: in a cluster; in all
+EXAMPLE_KINDS = ("typical", "borderline", "outlying")
+N_EXAMPLES = 5  # of each kind, in each cluster
+PICK_BYTES = 20  # of one row in a `BottomK`
+_MIN_CANDIDATES, _MAX_CANDIDATES = 10, 60  # for one cluster's typical rows
+_CANDIDATES_PER_LEVEL = 6000
+_OUTLIER_SCORE = 0.99
 _TILE_VALUES = 2**19
-_STEPS = 2**20  # certainties are summed as whole numbers of these, so that no grouping rounds differently
+_CERTAINTY_SCALE = 2**20  # Certainties are summed as integers, so that every grouping gives the same sum.
 _DRAW_KEY = 1
 _SAMPLE = (0, "sample")
 
-Purpose = tuple[int, str]  # a level and a kind of example
-Evaluate = Callable[[Usable], Answer]
+_Purpose = tuple[int, str]  # a level and a kind of example, or `_SAMPLE`
 
 
 @dataclass(frozen=True, eq=False)
 class Picks:
-    """Merges in any grouping. The rows kept as "typical" are candidates, drawn by their firmness."""
+    """The counts and the picked rows of some blocks. They merge in any grouping.
 
-    sizes: Array  # of the finest partition's clusters
-    kept: dict[Purpose, BottomK] = field(default_factory=dict)
-    # By level, where memberships are known: their sum in each cluster, and their histogram.
-    sums: dict[int, Array] = field(default_factory=dict)
-    histograms: dict[int, Array] = field(default_factory=dict)
+    The rows that are kept as "typical" are only candidates: a sample that is weighted by *firmness*, which is
+    a row's certainty, lowered by its outlier score.
+    """
+
+    sizes: Array  # (n_finest,)
+    kept: dict[_Purpose, BottomK] = field(default_factory=dict)
+    # These two are by level, and are empty if no memberships are known.
+    certainty_sums: dict[int, Array] = field(default_factory=dict)  # (n_clusters,)
+    histograms: dict[int, Array] = field(default_factory=dict)  # of the rows' certainties
 
     def merge(self, others: list[Self]) -> Self:
         parts = [self, *others]
-        counted = [part for part in parts if part.sums]
-        levels = counted[0].sums if counted else ()
-        return type(self)(
-            np.sum([part.sizes for part in parts], axis=0),
-            {
-                purpose: own.merge(*(other.kept[purpose] for other in others if purpose in other.kept))
-                for purpose, own in self.kept.items()
-            },
-            {level: np.sum([part.sums[level] for part in counted], axis=0) for level in levels},
-            {level: np.sum([part.histograms[level] for part in counted], axis=0) for level in levels},
-        )
+        sizes = np.sum([part.sizes for part in parts], axis=0)
+        kept = {
+            purpose: picked.merge(*(other.kept[purpose] for other in others if purpose in other.kept))
+            for purpose, picked in self.kept.items()
+        }
+        counted = [part for part in parts if part.certainty_sums]
+        levels = counted[0].certainty_sums if counted else ()
+        sums = {level: np.sum([part.certainty_sums[level] for part in counted], axis=0) for level in levels}
+        histograms = {level: np.sum([part.histograms[level] for part in counted], axis=0) for level in levels}
+        return type(self)(sizes, kept, sums, histograms)
 
     @property
     def sample(self) -> BottomK:
@@ -64,51 +68,58 @@ class Picks:
 
     @property
     def example_rows(self) -> Array:
-        return np.unique(
-            np.concatenate([own.rows for purpose, own in self.kept.items() if purpose != _SAMPLE])
-        )
+        rows = [picked.rows for purpose, picked in self.kept.items() if purpose != _SAMPLE]
+        return np.unique(np.concatenate(rows))
 
-    def candidates(self, level: int, cluster: int) -> tuple[Array, Array]:
-        """The rows that typical ones are chosen from, and how firmly each belongs, from 0 to 1."""
-        own = self.kept[level, "typical"]
-        rows, keys = own.rows[span := own.span(cluster)], own.keys[span]
-        return rows, (_waits(uniform_draws(rows, _DRAW_KEY)) / keys).round(6)
+    def get_candidates(self, level: int, cluster: int) -> tuple[Array, Array]:
+        """Return the rows that typical ones are chosen from, and the firmness of each, from 0 to 1."""
+        candidates = self.kept[level, "typical"]
+        span = candidates.span(cluster)
+        rows = candidates.rows[span]
+        # A candidate's key is its exponential draw divided by its firmness.
+        firmness = _to_exponential(uniform_draws(rows, _DRAW_KEY)) / candidates.keys[span]
+        return rows, firmness.round(6)
 
-    def certainty(self, level: int, cluster: int, size: int) -> float | None:
-        return round(float(self.sums[level][cluster]) / _STEPS / size, 4) if self.sums and size else None
+    def average_certainty(self, level: int, cluster: int, size: int) -> float | None:
+        if not self.certainty_sums or not size:
+            return None
+        return round(float(self.certainty_sums[level][cluster]) / _CERTAINTY_SCALE / size, 4)
 
 
 @dataclass(frozen=True, eq=False)
 class Picker(Pass[Picks, Picks]):
-    """The pass. `evaluate` stands in for memberships or outlier scores that were not stored."""
+    """The pass that makes `Picks`. For each purpose and cluster, it keeps the rows with the lowest keys."""
 
     phase = "picking rows"
     resumable = False
 
-    result: ResultReader
+    reader: ResultReader
     levels: Levels
-    sampled: int  # rows of each cluster
-    evaluate: Evaluate | None = None  # if given, the scan is of the clustered rows
-    bounds: dict[Purpose, Array] = field(default_factory=dict)  # no row with a higher key can be kept
+    sample_per_cluster: int
+    # This stands in for memberships or outlier scores that were not stored. It needs a scan of the input.
+    evaluate: Callable[[Usable], Answer] | None = None
+    bounds: dict[_Purpose, Array] = field(default_factory=dict)  # No row with a higher key can be kept.
 
     @property
-    def most_examples(self) -> int:
-        return sum(level * self._most((level, kind)) for level in self.levels.tables for kind in KINDS)
+    def max_examples(self) -> int:
+        return sum(level * self._choose_quota((level, kind)) for level, kind in self._example_purposes)
 
     @property
-    def most_rows(self) -> int:
-        return self.sampled * self.levels.finest + self.most_examples
+    def max_rows(self) -> int:
+        return self.sample_per_cluster * self.levels.n_finest + self.max_examples
 
     def start(self) -> Picks:
-        purposes = [_SAMPLE, *((level, kind) for level in self.levels.tables for kind in KINDS)]
-        kept = {purpose: BottomK(self._quotas(purpose)) for purpose in purposes}
-        return Picks(np.zeros(self.levels.finest, np.int64), kept)
+        kept = {
+            purpose: BottomK(self._make_quotas(purpose)) for purpose in [_SAMPLE, *self._example_purposes]
+        }
+        return Picks(np.zeros(self.levels.n_finest, np.int64), kept)
 
     def for_workers(self, state: Picks) -> Self:
-        return replace(self, bounds={purpose: sample.bounds for purpose, sample in state.kept.items()})
+        return replace(self, bounds={purpose: picked.bounds for purpose, picked in state.kept.items()})
 
     def map(self, block_range: BlockRange) -> Picks:
-        picks, bounds = self.start(), self.bounds
+        picks = self.start()
+        bounds = self.bounds
         for index, source in zip(block_range.indices, block_range.sources, strict=True):
             check_stopped()
             picks = picks.merge([self._pick_from_block(block_range.blocks[index], source, bounds)])
@@ -119,82 +130,109 @@ class Picker(Pass[Picks, Picks]):
         return state.merge(parts)
 
     def part_bytes(self, scan: Scan) -> int:
-        return ENTRY_BYTES * self.most_rows
+        return PICK_BYTES * self.max_rows
 
-    def _quotas(self, purpose: Purpose) -> Array:
-        n_clusters = self.levels.finest if purpose == _SAMPLE else self.levels.width(purpose[0])
-        return np.full(n_clusters, self._most(purpose))
+    @property
+    def _example_purposes(self) -> list[_Purpose]:
+        return [(level, kind) for level in self.levels.tables for kind in EXAMPLE_KINDS]
 
-    def _pick_from_block(self, box: Box, source: Source, bounds: dict[Purpose, Array]) -> Picks:
-        levels = self.levels
-        clusters = levels.clusters(self.result.read_array(levels.array, box))
-        usable = np.flatnonzero(clusters >= 0)
-        clusters, rows = clusters[usable], box.row_numbers(self.result.labels.shape)[usable]
-        found, draws = Picks(np.bincount(clusters, minlength=levels.finest)), uniform_draws(rows, _DRAW_KEY)
-        if not len(usable):
-            return found
-
-        def keep(purpose: Purpose, labels: Array, keys: Array) -> None:
-            may = keys <= bounds[purpose][labels]
-            found.kept[purpose] = BottomK.from_rows(self._quotas(purpose), labels[may], keys[may], rows[may])
-
-        keep(_SAMPLE, clusters, draws)
-        certainties, remoteness = self._outputs(box, usable, clusters, source)
-        scores = (
-            remoteness if remoteness is not None and "outlier_scores" in self.result.arrays else np.zeros(1)
-        )
-        ties = 1e-12 * draws  # many rows may be equally sure, and the first of a file are not a fair choice
-        waits = _waits(draws) / (1 - 0.5 * scores**2)
-        for level in levels.tables:
-            labels, certainty = levels.parents(level)[clusters], certainties.get(level)
-            keep((level, "typical"), labels, waits if certainty is None else waits / certainty.clip(1e-9))
-            if remoteness is not None:
-                keep((level, "outlying"), labels, ties - remoteness)
-            if certainty is not None:
-                # A row far from all the data is sure of no cluster either, but it lies on no border.
-                keep((level, "borderline"), labels, certainty + ties + (scores > 0.99))
-                sums = np.bincount(labels, np.rint(_STEPS * certainty), levels.width(level))
-                found.sums[level] = sums.astype(np.int64)
-                bins = np.minimum((certainty * HISTOGRAM_BINS).astype(np.int32), HISTOGRAM_BINS - 1)
-                found.histograms[level] = np.bincount(bins, minlength=HISTOGRAM_BINS)
-        return found
-
-    def _most(self, purpose: Purpose) -> int:
+    def _choose_quota(self, purpose: _Purpose) -> int:
+        """Return how many rows each cluster keeps for this purpose."""
         level, kind = purpose
         if kind == "typical":
-            return int(
-                np.clip(min(_LEVEL_CANDIDATES // level, self.sampled), _FEWEST_CANDIDATES, _CANDIDATES)
-            )
-        return self.sampled if purpose == _SAMPLE else EXAMPLES
+            quota = min(_CANDIDATES_PER_LEVEL // level, self.sample_per_cluster)
+            return int(np.clip(quota, _MIN_CANDIDATES, _MAX_CANDIDATES))
+        return self.sample_per_cluster if purpose == _SAMPLE else N_EXAMPLES
 
-    def _outputs(
-        self, box: Box, usable: Array, clusters: Array, source: Source
+    def _make_quotas(self, purpose: _Purpose) -> Array:
+        n_clusters = self.levels.n_finest if purpose == _SAMPLE else self.levels.count_clusters(purpose[0])
+        return np.full(n_clusters, self._choose_quota(purpose))
+
+    def _pick_from_block(self, box: Box, source: Source, bounds: dict[_Purpose, Array]) -> Picks:
+        levels = self.levels
+        finest = levels.find_finest(self.reader.read_array(levels.array_name, box))
+        labelled = np.flatnonzero(finest >= 0)
+        finest = finest[labelled]
+        rows = box.row_numbers(self.reader.labels.shape)[labelled]
+        draws = uniform_draws(rows, _DRAW_KEY)
+        picks = Picks(np.bincount(finest, minlength=levels.n_finest))
+        if not len(labelled):
+            return picks
+
+        def keep_lowest(purpose: _Purpose, labels: Array, keys: Array) -> None:
+            may_stay = keys <= bounds[purpose][labels]
+            quotas = self._make_quotas(purpose)
+            picks.kept[purpose] = BottomK.from_rows(quotas, labels[may_stay], keys[may_stay], rows[may_stay])
+
+        keep_lowest(_SAMPLE, finest, draws)
+        certainties, remoteness = self._score_rows(box, labelled, finest, source)
+        outlier_scores = np.zeros(1)
+        if remoteness is not None and "outlier_scores" in self.reader.arrays:
+            outlier_scores = remoteness
+        # Ties are common, and are broken at random, since the file's first rows would not be a fair choice.
+        jitter = 1e-12 * draws
+        typical_keys = _to_exponential(draws) / (1 - 0.5 * outlier_scores**2)
+        for level in levels.tables:
+            labels = levels.find_parents(level)[finest]
+            if remoteness is not None:
+                keep_lowest((level, "outlying"), labels, jitter - remoteness)
+            certainty = certainties.get(level)
+            if certainty is None:
+                keep_lowest((level, "typical"), labels, typical_keys)
+                continue
+            keep_lowest((level, "typical"), labels, typical_keys / certainty.clip(1e-9))
+            # An outlier is certain of no cluster either, but it lies on no border.
+            keep_lowest((level, "borderline"), labels, certainty + jitter + (outlier_scores > _OUTLIER_SCORE))
+            sums = np.bincount(labels, np.rint(_CERTAINTY_SCALE * certainty), levels.count_clusters(level))
+            picks.certainty_sums[level] = sums.astype(np.int64)
+            bins = np.minimum((certainty * HISTOGRAM_BINS).astype(np.int32), HISTOGRAM_BINS - 1)
+            picks.histograms[level] = np.bincount(bins, minlength=HISTOGRAM_BINS)
+        return picks
+
+    def _score_rows(
+        self, box: Box, labelled: Array, finest: Array, source: Source
     ) -> tuple[dict[int, Array], Array | None]:
-        """The usable rows' certainties by level, and how far out they lie, as far as either is known."""
-        levels, whole = self.levels, slice(None) if len(usable) == box.size else usable
-        u, owners, scores = (
-            self.result.read_array(name, box)[whole] if name in self.result.arrays else None
+        """Return the labelled rows' certainties by level and their remoteness, as far as either is known.
+
+        Remoteness is the stored outlier score, or else the log of the squared distance to the row's cluster.
+        """
+        levels = self.levels
+        selected = slice(None) if len(labelled) == box.size else labelled
+        u, listed, outlier_scores = (
+            self.reader.read_array(name, box)[selected] if name in self.reader.arrays else None
             for name in ("memberships", "membership_clusters", "outlier_scores")
         )
         if self.evaluate is None:
             if u is None:
-                return {}, scores
-            return {level: levels.certainties(level, clusters, u, owners) for level in levels.tables}, scores
-        read, distances = retried(source.read)(box), np.empty(len(usable))
-        rows = Usable.of(read, source.layout, np.ones(box.size), np.arange(box.size))
-        certainties = {level: np.empty(len(usable), np.float32) for level in levels.tables}
-        columns = levels.n_own if levels.n_own <= MOST_DENSE_CLUSTERS else 1
-        step = max(1, _TILE_VALUES // max(min(source.layout.n_features, 2048), columns))
-        for span in (slice(first, first + step) for first in range(0, len(usable), step)):
+                return {}, outlier_scores
+            certainties = {
+                level: levels.compute_certainties(level, finest, u, listed) for level in levels.tables
+            }
+            return certainties, outlier_scores
+
+        block = retried(source.read)(box)
+        rows = Usable.of(block, source.layout, np.ones(box.size), np.arange(box.size))
+        d2 = np.empty(len(labelled))
+        certainties = {level: np.empty(len(labelled), np.float32) for level in levels.tables}
+        n_memberships = levels.n_fitted if levels.n_fitted <= MOST_DENSE_CLUSTERS else 1
+        values_per_row = max(min(source.layout.n_features, 2048), n_memberships)
+        tile_rows = max(1, _TILE_VALUES // values_per_row)
+        for start in range(0, len(labelled), tile_rows):
             check_stopped()
-            said = self.evaluate(rows[usable[span]])
-            d2, shares = said.sq_distances, said.memberships[:, : None if said.listed is None else -1]
-            distances[span] = np.take_along_axis(d2, shares.argmax(axis=1)[:, None], axis=1)[:, 0]
-            for level, own in certainties.items():
-                own[span] = levels.certainties(level, clusters[span], shares, said.listed)
-        return certainties, np.log(distances + 1e-300) if scores is None else scores
+            tile = slice(start, start + tile_rows)
+            answer = self.evaluate(rows[labelled[tile]])
+            tile_u = get_listed_memberships(answer)
+            d2[tile] = np.take_along_axis(answer.sq_distances, tile_u.argmax(axis=1)[:, None], axis=1)[:, 0]
+            for level, certainty in certainties.items():
+                certainty[tile] = levels.compute_certainties(level, finest[tile], tile_u, answer.listed)
+        return certainties, np.log(d2 + 1e-300) if outlier_scores is None else outlier_scores
 
 
-def _waits(draws: Array) -> Array:
-    """Exponential draws. The rows whose waits over their weights are least are a weighted sample."""
+def get_listed_memberships(answer: Answer) -> Array:
+    """Return an answer's memberships, without the last column if that stands for the unlisted clusters."""
+    return answer.memberships if answer.listed is None else answer.memberships[:, :-1]
+
+
+def _to_exponential(draws: Array) -> Array:
+    """Turn uniform draws into exponential ones. The rows of lowest draw / weight are a weighted sample."""
     return 1e-300 - np.log(draws)

@@ -1,7 +1,4 @@
-"""From the names in `--using` to the columns and the arrays of the input that they mean.
-
-MERGED descriptions.needs: What describing adds to the engine's estimate of a pass's memory.
-"""
+"""The columns and arrays of the input that clusters are described by, and the memory that this needs."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bigfkc.descriptions.measures import Measures
-from bigfkc.descriptions.picking import ENTRY_BYTES, EXAMPLES, KINDS, Picker
-from bigfkc.descriptions.wording import features_name, numbered
+from bigfkc.descriptions.picking import EXAMPLE_KINDS, N_EXAMPLES, PICK_BYTES, Picker
+from bigfkc.descriptions.wording import choose_feature_prefix, make_feature_names
 from bigfkc.engine.memory import labelling_memory
 from bigfkc.engine.plan import blocks_for
 from bigfkc.engine.preparation import scaled_counts
@@ -28,143 +25,159 @@ from bigfkc.values import Array, stored_bytes
 if TYPE_CHECKING:
     from bigfkc.storage.columns import NamedColumns
 
+MAX_MAP_POINTS = 6000
+MAX_SHOWN_CHARACTERS = 2000  # of one cell
+MAX_SHOWN_FEATURES = 20  # Of a wider array, an example shows only the columns of its cluster's traits.
+WAITING_BYTES = 16 * MIB  # the text that waits to be counted, in all columns together
+COUNTS_BYTES = 48 * MIB  # the counts of terms, in all columns together
+_TEXT_LIBRARY_BYTES = 100 * MIB  # Arrow, and scikit-learn for its stop words
+_TEXT_TASK_BYTES = 96 * MIB  # one piece of text with its words and phrases
+_MERGING_COUNTS_BYTES = 96 * MIB  # the sorted copies of two million counts that are being pruned
+_DOCUMENT_COLUMNS = 2  # how many columns are assumed to hold long documents
+_SCORING_BYTES = 64 * MIB
+_PAGE_BYTES = 96 * MIB
+_CARD_BYTES = MIB // 16
+
 
 @dataclass(frozen=True, eq=False)
 class NamedArray:
+    """A numeric array of the input, which has a row for each row of the result."""
+
     source: Source
-    name: str = "feature"
-    genes: bool = False
-    counts: bool = False
-    picks: list[int] | None = None  # of the genes, whose rows are still read whole for their sums
+    prefix: str = "feature"  # for the names of features that have none
+    holds_genes: bool = False
+    scaled_as_counts: bool = False
+    # The positions of the genes to describe. Rows are still read whole, because normalising needs their sums.
+    selected_genes: list[int] | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
         layout = self.source.layout
-        return layout.feature_names or numbered(self.name, layout.n_features)
+        return layout.feature_names or make_feature_names(self.prefix, layout.n_features)
 
     @property
-    def row_values(self) -> int:
-        """The numbers that a row holds, less the zeros that a sparse one leaves out."""
+    def values_per_row(self) -> int:
+        """The numbers that a row holds, less the zeros that a sparse row leaves out."""
         layout = self.source.layout
-        return 1 + round(layout.n_features * (1 if layout.sparse_density is None else layout.sparse_density))
+        density = 1 if layout.sparse_density is None else layout.sparse_density
+        return 1 + round(layout.n_features * density)
 
-    def measures(self, rows: Array, values: Any) -> Measures:
+    def make_measures(self, rows: Array, values: Any) -> Measures:
         layout = self.source.layout
-        return Measures(
-            self.names, rows, values, self.genes or layout.sparse_density is not None, layout.kinds
-        )
+        is_abundance = self.holds_genes or layout.sparse_density is not None
+        return Measures(self.names, rows, values, is_abundance, layout.kinds)
 
-    def described(self, measures: Measures) -> Measures:
-        """Counts are normalised, or a cluster of deeply sequenced cells would have every gene as a marker."""
-        if not (self.counts or self.source.layout.holds_counts):
-            return measures.without_categories()
-        values, picks = scaled_counts(measures.values).log1p(), self.picks or slice(None)
-        names = np.array(measures.names, object)[picks].tolist()
-        return replace(measures, names=names, values=values[:, picks], abundances=True)
+    def prepare_for_traits(self, measures: Measures) -> Measures:
+        """Return the values that traits are computed from.
+
+        Counts are normalised, or a cluster of deeply sequenced cells would have every gene as a marker.
+        """
+        if not (self.scaled_as_counts or self.source.layout.holds_counts):
+            return measures.drop_categories()
+        values = scaled_counts(measures.values).log1p()
+        genes = self.selected_genes or slice(None)
+        names = np.array(measures.names, object)[genes].tolist()
+        return replace(measures, names=names, values=values[:, genes], is_abundance=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Subjects:
-    """What the clusters are described by."""
+    """The arrays and the columns that the clusters are described by."""
 
     arrays: list[NamedArray] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
-    offered: "NamedColumns | None" = None
+    table: "NamedColumns | None" = None  # all of the input's columns
     conventions: Conventions = field(default_factory=Conventions)  # under which the features were read
 
 
-def clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
-    cells = hasattr(data, "obs_names") or source.layout.name.endswith(".h5ad")
-    counts = any(
-        (choice["name"], choice["value"]) == ("scale", "counts") for choice in result.report["choices"]
-    )
-    genes = _holds_genes(result.options["array"] or "X" * cells)
-    return NamedArray(
-        source, features_name(result.options), genes, counts or result.options.get("scale") == "counts"
-    )
-
-
-def named_array(data: Any, name: str, like: Source) -> NamedArray | None:
-    """The array of this name, if the input has one with the rows of `like`."""
-    with suppress(InputError):
-        source = open_source(data, Selection(array=name))
-        if source.layout.grid == like.layout.grid:
-            return NamedArray(source, name, _holds_genes(name))
-    return None
-
-
-def subjects_of(result: Result, data: Any, clustered: NamedArray, using: list[str]) -> Subjects:
-    """A name is looked for among the columns, then the arrays, then the clustered features and the genes."""
-    like = clustered.source
-    kinds = zip(clustered.names, like.layout.kinds or (), strict=False)
+def resolve_subjects(result: Result, data: Any, clustered: NamedArray, using: list[str]) -> Subjects:
+    """Look for each name among the columns, then the arrays, and then the clustered features and genes."""
+    layout = clustered.source.layout
+    kinds = zip(clustered.names, layout.kinds or (), strict=False)
     categories = [name for name, kind in kinds if kind == "category"]
     if not using and not categories:
         return Subjects([clustered])
     from bigfkc.storage.columns import named_columns
 
-    levels = [*categories, *filter(None, [result.options.get("batch")])]
-    offered = named_columns(data, like.layout.grid, result.labels.metadata.dimension_names, levels)
-    offered = replace(offered, categorical=offered.categorical | set(levels))
+    batch = result.options.get("batch")
+    categorical = [*categories, batch] if batch else categories
+    table = named_columns(data, layout.grid, result.labels.metadata.dimension_names, categorical)
+    table = replace(table, categorical=table.categorical | set(categorical))
     if not using:
-        numbers = [clustered] * (len(categories) < len(clustered.names))
-        return Subjects(numbers, [name for name in categories if name in offered.names], offered)
+        numeric = [clustered] if len(categories) < len(clustered.names) else []
+        return Subjects(numeric, [name for name in categories if name in table.names], table)
+
     arrays, columns, features = [], [], []
     for name in using:
-        column = _match(name, offered.names)
-        if column in offered.vectors:
+        column = _match_name(name, table.names)
+        if column in table.vectors:
             arrays.append(NamedArray(open_source(data, Selection(columns=(column,))), column))
         elif column is not None:
             columns.append(column)
-        elif array := named_array(data, name, like) or named_array(data, f"obsm/{name}", like):
+        elif array := find_array(data, name, layout.grid) or find_array(data, f"obsm/{name}", layout.grid):
             arrays.append(array)
         else:
             features.append(name)
     if features:
-        arrays.append(_features(result, data, features, offered.names))
-    return Subjects(arrays, list(dict.fromkeys(columns)), offered, like.layout.conventions)
+        arrays.append(_open_features(result, data, features, table.names))
+    return Subjects(arrays, list(dict.fromkeys(columns)), table, layout.conventions)
 
 
-def _features(result: Result, data: Any, names: list[str], columns: list[str]) -> NamedArray:
-    """Some bands or genes, whether or not they were clustered."""
+def wrap_clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
+    """Wrap the source that was clustered, with what the result says of its values."""
+    options = result.options
+    is_anndata = hasattr(data, "obs_names") or source.layout.name.endswith(".h5ad")
+    holds_genes = _is_gene_array(options["array"]) if options["array"] else is_anndata
+    scaled_as_counts = options.get("scale") == "counts" or any(
+        choice["name"] == "scale" and choice["value"] == "counts" for choice in result.report["choices"]
+    )
+    return NamedArray(source, choose_feature_prefix(options), holds_genes, scaled_as_counts)
+
+
+def find_array(data: Any, name: str, grid: tuple[int, ...]) -> NamedArray | None:
+    """Return the input's array of this name, or None if it has none on this grid of rows."""
+    with suppress(InputError):
+        source = open_source(data, Selection(array=name))
+        if source.layout.grid == grid:
+            return NamedArray(source, name, _is_gene_array(name))
+    return None
+
+
+def _open_features(result: Result, data: Any, names: list[str], columns: list[str]) -> NamedArray:
+    """Open some bands or genes, whether or not they were clustered."""
     known: list[str] = []
-    own = replace(selection_of(result), columns=None, weights=None, all_columns=False, exclude=(), text=None)
-    for selection in (own, Selection(array="X")):
+    widened = replace(
+        selection_of(result), columns=None, weights=None, all_columns=False, exclude=(), text=None
+    )
+    for selection in (widened, Selection(array="X")):
         with suppress(InputError):
-            if (whole := open_source(data, selection)).layout.holds_counts:
-                return NamedArray(whole, picks=positions(names, whole.layout.feature_names or ()))
+            whole = open_source(data, selection)
+            if whole.layout.holds_counts:
+                return NamedArray(whole, selected_genes=positions(names, whole.layout.feature_names or ()))
         with suppress(InputError):
             return NamedArray(open_source(data, replace(selection, columns=tuple(names))))
         with suppress(InputError):
             known += open_source(data, selection).layout.feature_names or ()
-    absent = next((name for name in names if _match(name, known) is None), names[0])
+    absent = next((name for name in names if _match_name(name, known) is None), names[0])
     raise unknown_name("column or array", absent, [*columns, *known])
 
 
-def _match(name: str, known: list[str]) -> str | None:
+def _match_name(name: str, known: list[str]) -> str | None:
     with suppress(InputError):
         return known[positions([name], known)[0]]
     return None
 
 
-def _holds_genes(array: str) -> bool:
-    return array in ("X", "raw/X") or array.startswith("layers/")
+def _is_gene_array(name: str) -> bool:
+    return name in ("X", "raw/X") or name.startswith("layers/")
 
 
-MAP_POINTS = 6000
-SHOWN_CHARACTERS = 2000  # of one cell
-WAITING_BYTES, COUNTS_BYTES = 16 * MIB, 48 * MIB  # of all columns together: text yet to count; its counts
-_TEXT_LIBRARY_BYTES = 100 * MIB  # Arrow, and scikit-learn for its stop words
-_TEXT_TASK_BYTES = 96 * MIB  # one piece of text with its words and phrases
-_MERGING_COUNTS_BYTES = 96 * MIB  # the sorted copies of two million counts that are being pruned
-_LONG_COLUMNS = 2  # how many columns are taken to hold documents
-_SCORING_BYTES, _PAGE_BYTES, _CARD_BYTES = 64 * MIB, 96 * MIB, MIB // 16
-
-
-def reading_blocks(source: Source) -> Blocks:
+def plan_reading_blocks(source: Source) -> Blocks:
+    """Choose the blocks for a pass that only reads."""
     return blocks_for(source.layout, n_clusters=1, top=0)
 
 
-def describing_memory(
+def estimate_survey_memory(
     result: Result,
     picker: Picker,
     clustered: Source | None,
@@ -173,47 +186,52 @@ def describing_memory(
     *,
     for_page: bool,
 ) -> MemoryEstimate:
-    """The passes run one after another, so a task needs what the hungriest of them does."""
-    levels, n_rows, n_columns = picker.levels, result.report["rows"], len(subjects.columns)
-    blocks, n_picked = picker.result.blocks, min(n_rows, picker.most_rows)
+    """Bound a survey's memory. Its passes run in turn, so a task needs as much as the largest one does."""
+    levels = picker.levels
+    blocks = picker.reader.blocks
+    n_rows = result.report["rows"]
+    n_columns = len(subjects.columns)
+    n_picked = min(n_rows, picker.max_rows)
     n_memberships = result.memberships.shape[-1] if "memberships" in result.arrays else 0
-    passes = [labelling_memory(array.source, reading_blocks(array.source), 1, 0) for array in arrays]
+    passes = [labelling_memory(array.source, plan_reading_blocks(array.source), 1, 0) for array in arrays]
     evaluating = None
     if picker.evaluate and clustered:
-        evaluating = labelling_memory(clustered, blocks, levels.n_own, 0)
+        evaluating = labelling_memory(clustered, blocks, levels.n_fitted, 0)
         passes.append(evaluating)
     picking = total_bytes(
         keys_and_row_numbers=120 * blocks.rows,
         memberships=14 * n_memberships * blocks.rows,
         certainties=4 * len(levels.tables) * blocks.rows,
-        picks_being_merged=4 * ENTRY_BYTES * n_picked,
+        picks_being_merged=4 * PICK_BYTES * n_picked,
         evaluating=evaluating.task if evaluating else 0,
     )
 
     fitted = model_at_hand(result) if picker.evaluate or for_page else None
-    n_shown = min(n_rows, picker.most_examples + (MAP_POINTS if for_page else 0))
+    n_shown = min(n_rows, picker.max_examples + (MAX_MAP_POINTS if for_page else 0))
     held = total_bytes(
         picks=64 * n_picked,
         # An array's picked rows are held as parts beside the whole, or as the whole beside its columns.
         picked_rows=2 * n_picked * sum(array.source.layout.row_bytes for array in arrays),
         model=2 * stored_bytes(fitted) + fitted.model.table_bytes if fitted else 0,
-        shown_cells=n_shown * (SHOWN_CHARACTERS * min(n_columns, _LONG_COLUMNS) + 40 * n_columns),
+        shown_documents=n_shown * MAX_SHOWN_CHARACTERS * min(n_columns, _DOCUMENT_COLUMNS),
+        shown_cells=40 * n_shown * n_columns,
         picked_cells=16 * n_picked * n_columns,
         text=WAITING_BYTES + COUNTS_BYTES + _MERGING_COUNTS_BYTES if n_columns else 0,
         wave_of_results=WAVE_BYTES,
     )
 
     n_clusters = sum(levels.tables)
-    n_example_cells = len(KINDS) * EXAMPLES * n_clusters * (n_columns + 20 * len(subjects.arrays))
+    n_examples = len(EXAMPLE_KINDS) * N_EXAMPLES * n_clusters
     writing = total_bytes(
-        examples=60 * n_example_cells,
+        example_cells=60 * n_examples * (n_columns + MAX_SHOWN_FEATURES * len(subjects.arrays)),
         page_or_scores=_PAGE_BYTES + _CARD_BYTES * n_clusters if for_page else _SCORING_BYTES,
     )
-    text_library, text_task = (_TEXT_LIBRARY_BYTES, _TEXT_TASK_BYTES) if n_columns else (0, 0)
+    text_libraries = _TEXT_LIBRARY_BYTES if n_columns else 0
+    text_task = _TEXT_TASK_BYTES if n_columns else 0
     return MemoryEstimate(
-        libraries=max([LIBRARY_BYTES + text_library, *(own.libraries for own in passes)]),
+        libraries=max([LIBRARY_BYTES + text_libraries, *(estimate.libraries for estimate in passes)]),
         held=held,
-        fit=max([writing, *(own.fit for own in passes)]),
-        task=max([picking, text_task, *(own.task for own in passes)]),
+        fit=max([writing, *(estimate.fit for estimate in passes)]),
+        task=max([picking, text_task, *(estimate.task for estimate in passes)]),
         remedy="name fewer columns with --using, or fewer clusters with --level",
     )

@@ -1,6 +1,6 @@
-"""The passes behind a description.
+"""The survey: the passes that gather all that a description or a page needs.
 
-MERGED descriptions.stand_in: The rows that a model keeps, standing in for an input that cannot be read again.
+If the input cannot be read again, the points that the model keeps stand in for it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,19 +14,19 @@ import numpy as np
 
 from bigfkc.descriptions.evidence import Evidence, Sample
 from bigfkc.descriptions.levels import Levels
-from bigfkc.descriptions.measures import CountingMissing, Measures, values_at
+from bigfkc.descriptions.measures import Measures, MissingValuesPass, read_values
 from bigfkc.descriptions.picking import Picker, Picks
 from bigfkc.descriptions.subjects import (
-    MAP_POINTS,
+    MAX_MAP_POINTS,
     NamedArray,
     Subjects,
-    clustered_array,
-    describing_memory,
-    named_array,
-    reading_blocks,
-    subjects_of,
+    estimate_survey_memory,
+    find_array,
+    plan_reading_blocks,
+    resolve_subjects,
+    wrap_clustered_array,
 )
-from bigfkc.descriptions.wording import features_name, numbered
+from bigfkc.descriptions.wording import choose_feature_prefix, make_feature_names
 from bigfkc.engine.edited import labels_in
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import EMBEDDING
@@ -56,195 +56,215 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     from bigfkc.descriptions.columns import Column
 
-SAMPLE_ROWS, SAMPLE_VALUES, FEWEST_SAMPLED = 100_000, 2**22, 30  # the last is for each cluster
-OWN_MAP = "obsm/X_umap"
+SAMPLE_ROWS = 100_000
+_MAX_SAMPLE_VALUES = 2**22
+_MIN_SAMPLE_PER_CLUSTER = 30
+_TILE_ROWS = 1024
+_UMAP_ARRAY = "obsm/X_umap"
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
+    """The evidence for a description, and the further things that a page shows."""
+
     evidence: Evidence
-    stored: ResultReader
-    features: Measures | None = None  # the clustered ones at the sample's rows, where they were needed
-    own_map: Measures | None = None
-    mapped: Array = field(default_factory=lambda: np.arange(0))  # positions in the sample, for a page's map
-    points: Array | None = None  # those rows as the model sees them, if they are the model's own
-    missing: dict[str, int] = field(default_factory=dict)  # rows that lack each clustered feature
+    reader: ResultReader
+    features: Measures | None = None  # the clustered features at the sample's rows, if they were needed
+    umap: Measures | None = None  # the input's UMAP coordinates, if it has any
+    mapped: Array = field(default_factory=lambda: np.arange(0))  # positions in the sample, for the page's map
+    points: Array | None = None  # the mapped rows as points, if `features` cannot simply be prepared
+    missing: dict[str, int] = field(default_factory=dict)  # how many rows lack each clustered feature
     warnings: tuple[str, ...] = ()
 
 
-def survey(
+def run_survey(
     result: Result,
     using: list[str],
     levels: Levels,
-    given: Any,
+    given_input: Any,
     options: ResourceOptions,
     progress: Progress,
     *,
     for_page: bool = False,
 ) -> Survey:
-    stored = ResultReader.open(result.store.location)
-    scanning = partial(_scanning, result, stored, options, progress)
+    """Pick rows from the result, and then read the input's arrays and columns at those rows."""
+    reader = ResultReader.open(result.store.location)
+    scan_result = partial(_scan_result, result, reader, options, progress)
     try:
-        data, source = clustered_input(result, given, "--using" if using else "a description")
-    except InputError as fault:
-        if using or given is not None:
+        data, source = clustered_input(result, given_input, "--using" if using else "a description")
+    except InputError as error:
+        if using or given_input is not None:
             raise
-        picker = Picker(stored, levels, 1)
-        with scanning(describing_memory(result, picker, None, [], Subjects(), for_page=True)) as scan:
-            return _without_input(result, stored, levels, scan.run(picker), fault)
+        picker = Picker(reader, levels, sample_per_cluster=1)
+        with scan_result(estimate_survey_memory(result, picker, None, [], Subjects(), for_page=True)) as scan:
+            return _survey_without_input(result, reader, levels, scan.run(picker), error)
     if embedding := result.report.get("embedding"):
         source = open_source(result.store.location, Selection(array=EMBEDDING.name))
         using = using or [embedding["column"]]
-    clustered = clustered_array(result, data, source)
-    subjects = subjects_of(result, data, clustered, using)
-    own_map = named_array(data, OWN_MAP, source) if for_page else None
-    arrays = list(dict.fromkeys([*subjects.arrays, *[clustered] * for_page, *filter(None, [own_map])]))
-    width = sum(array.row_values for array in arrays) + len(subjects.columns)
-    sampled = max(FEWEST_SAMPLED, min(SAMPLE_ROWS, SAMPLE_VALUES // width) // levels.finest)
-    picker = Picker(stored, levels, sampled)
-    evaluates = not {"memberships", "outlier_scores"} <= set(stored.arrays)
-    if (fitted := model_at_hand(result) if evaluates or for_page else None) and evaluates:
-        picker = replace(picker, evaluate=partial(_evaluate, fitted))
 
-    with scanning(describing_memory(result, picker, source, arrays, subjects, for_page=for_page)) as scan:
-        fitted, modelled = _as_modelled(result, fitted, data, source, scan) if fitted else (None, source)
-        picker = replace(picker, evaluate=partial(_evaluate, fitted) if fitted and evaluates else None)
-        with _scan_of(modelled if picker.evaluate else scan.source, scan.blocks, scan) as over:
-            picks = over.run(picker)
-        sample, mapped = _sample(picks), _mapped(picks) if for_page else np.arange(0)
-        measured = np.union1d(sample.rows, picks.example_rows)
+    clustered = wrap_clustered_array(result, data, source)
+    subjects = resolve_subjects(result, data, clustered, using)
+    umap = find_array(data, _UMAP_ARRAY, source.layout.grid) if for_page else None
+    arrays = list(subjects.arrays)
+    if for_page and clustered not in arrays:
+        arrays.append(clustered)
+    if umap:
+        arrays.append(umap)
+
+    values_per_row = sum(array.values_per_row for array in arrays) + len(subjects.columns)
+    sample_size = min(SAMPLE_ROWS, _MAX_SAMPLE_VALUES // values_per_row)
+    picker = Picker(reader, levels, max(_MIN_SAMPLE_PER_CLUSTER, sample_size // levels.n_finest))
+    lacks_outputs = not {"memberships", "outlier_scores"} <= set(reader.arrays)
+    fitted = model_at_hand(result) if lacks_outputs or for_page else None
+    if fitted and lacks_outputs:
+        picker = replace(picker, evaluate=partial(_evaluate_rows, fitted))
+    memory = estimate_survey_memory(result, picker, source, arrays, subjects, for_page=for_page)
+
+    with scan_result(memory) as scan:
+        model_source = source
+        if fitted:
+            fitted, model_source = _align_with_model(result, fitted, data, source, scan)
+            if lacks_outputs:  # The model may have gained the offsets of new batches.
+                picker = replace(picker, evaluate=partial(_evaluate_rows, fitted))
+        picking_source = model_source if picker.evaluate else scan.source
+        with _scan_source(picking_source, scan.blocks, scan) as picking_scan:
+            picks = picking_scan.run(picker)
+        sample = _weigh_sample(picks)
+        mapped = _choose_map_points(picks) if for_page else np.arange(0)
+        measured_rows = np.union1d(sample.rows, picks.example_rows)
+
         measures: dict[NamedArray | None, Measures] = {}
         missing: dict[str, int] = {}
         for array in arrays:
-            with _scan_of(array.source, reading_blocks(array.source), scan) as over:
-                measures[array] = array.measures(measured, values_at(over, measured))
+            with _scan_source(array.source, plan_reading_blocks(array.source), scan) as array_scan:
+                measures[array] = array.make_measures(measured_rows, read_values(array_scan, measured_rows))
                 if for_page and array is clustered and result.report["rows_skipped"]:
-                    counts = zip(array.names, over.run(CountingMissing()).tolist(), strict=True)
-                    missing = {name: count for name, count in counts if count}
-        columns = _columns(
-            subjects, scan, levels, measured, np.union1d(picks.example_rows, sample.rows[mapped])
-        )
+                    counts = array_scan.run(MissingValuesPass()).tolist()
+                    missing = {name: count for name, count in zip(array.names, counts, strict=True) if count}
+        columns = []
+        if subjects.columns and subjects.table is not None:
+            from bigfkc.descriptions.columns import read_columns
+
+            shown_rows = np.union1d(picks.example_rows, sample.rows[mapped])
+            columns = read_columns(subjects, scan, levels, measured_rows, shown_rows)
         points = None
-        if for_page and fitted and modelled is not source and len(mapped):
-            with _scan_of(modelled, reading_blocks(modelled), scan) as over:
-                rows = over.gather("reading the map's rows", np.sort(sample.rows[mapped]))
-            points = fitted.preparation.of(rows)[np.searchsorted(rows.numbers, sample.rows[mapped])]
-    described = [array.described(measures[array]) for array in subjects.arrays]
+        if for_page and fitted and model_source is not source and len(mapped):
+            points = _read_points(fitted, model_source, sample.rows[mapped], scan)
+
+    described = [array.prepare_for_traits(measures[array]) for array in subjects.arrays]
     evidence = Evidence(levels, picks, sample, described, columns)
-    return Survey(evidence, stored, measures.get(clustered), measures.get(own_map), mapped, points, missing)
-
-
-def _as_modelled(
-    result: Result, fitted: Fitted, data: Any, source: Source, scan: Scan
-) -> tuple[Fitted, Source]:
-    """The rows with the model's genes and their own batches, and the model with those batches' offsets."""
-    counts, names = fitted.preparation.step(Normalise), fitted.feature_names
-    if (
-        counts
-        and names
-        and source.layout.feature_names not in (None, names)
-        and not result.options["columns"]
-    ):
-        source = with_genes_of_model(source, names, counts.genes)
-    if batch := result.options.get("batch"):
-        source = source.described(keeps_missing=fitted.imputes, as_counts=bool(counts))
-        source = with_batches(data, source, selection_of(result), batch)
-        if "fit" in result.header:
-            with _scan_of(source, reading_blocks(source), scan) as over:
-                fitted = knowing_batches(fitted, over)
-    return fitted, source
-
-
-def _without_input(
-    result: Result, stored: ResultReader, levels: Levels, picks: Picks, cause: InputError
-) -> Survey:
-    """Sizes and examples are still the result's, and the traits are those of the points in its model."""
-    if (fitted := model_at_hand(result)) is None:
-        log.warning(
-            warning := f"{cause} Without that or the fit there are no traits, and examples are row numbers."
-        )
-        return Survey(
-            Evidence(levels, picks, _sample(picks), [], of_input=False), stored, warnings=(warning,)
-        )
-    warning = f"{cause} For now the traits are those of the model's own sample, and examples are row numbers."
-    log.warning(warning)
-    sample, points = stored_sample(fitted, levels, min(SAMPLE_ROWS, SAMPLE_VALUES // fitted.n_features))
-    names = fitted.feature_names or numbered(features_name(result.options), fitted.n_features)
-    features, columns = decoded(fitted, names, sample, points, levels.finest)
-    evidence = Evidence(levels, picks, sample, [features.without_categories()], columns, of_input=False)
-    # The page of a prediction must not show the fitted rows.
-    mapped = np.random.default_rng(0).permutation(sample.rows)[: 0 if "fit" in result.header else MAP_POINTS]
-    return Survey(evidence, stored, features, mapped=mapped, points=points[mapped], warnings=(warning,))
+    return Survey(evidence, reader, measures.get(clustered), measures.get(umap), mapped, points, missing)
 
 
 @contextmanager
-def _scanning(
-    result: Result,
-    stored: ResultReader,
-    options: ResourceOptions,
-    progress: Progress,
-    needs: MemoryEstimate,
+def _scan_result(
+    result: Result, reader: ResultReader, options: ResourceOptions, progress: Progress, memory: MemoryEstimate
 ) -> Iterator[Scan]:
-    """A scan of the result's own clusters, on as many workers as the budget admits."""
-    with Resources.of(options, needs).executor() as executor:
-        executor.require_visible(result.path, stored.check_visible)
-        yield Scan(stored, stored.blocks, executor, progress=progress)
+    """Yield a scan of the result's arrays, on as many workers as the budget admits."""
+    with Resources.of(options, memory).executor() as executor:
+        executor.require_visible(result.path, reader.check_visible)
+        yield Scan(reader, reader.blocks, executor, progress=progress)
 
 
 @contextmanager
-def _scan_of(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
-    """A like scan of this source or, if it cannot be read in blocks, of a copy that only the driver sees."""
+def _scan_source(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
+    """Yield a scan like `scan`, but of this source.
+
+    A source that cannot be read in blocks is staged in a copy, which only the driver can see.
+    """
     if reason := source.staging_reason(blocks):
         log.info(f"Copying the numbers to a temporary folder: {reason}")
-        with TemporaryDirectory(prefix="bigfkc-") as folder, closing(Threads(1)) as here:
+        with TemporaryDirectory(prefix="bigfkc-") as folder, closing(Threads(1)) as executor:
             copy = source.staged(locate(folder) / "input", blocks)
-            yield replace(scan, source=copy, blocks=blocks, executor=here)
+            yield replace(scan, source=copy, blocks=blocks, executor=executor)
     else:
         scan.executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
         yield replace(scan, source=source, blocks=blocks)
 
 
-def _evaluate(fitted: Fitted, rows: Usable) -> Answer:
+def _align_with_model(
+    result: Result, fitted: Fitted, data: Any, source: Source, scan: Scan
+) -> tuple[Fitted, Source]:
+    """Give the source the model's genes and its batches, and give the model those batches' offsets."""
+    normalise = fitted.preparation.step(Normalise)
+    names = fitted.feature_names
+    has_other_genes = source.layout.feature_names not in (None, names)
+    if normalise and names and has_other_genes and not result.options["columns"]:
+        source = with_genes_of_model(source, names, normalise.genes)
+    if batch := result.options.get("batch"):
+        source = source.described(keeps_missing=fitted.imputes, as_counts=bool(normalise))
+        source = with_batches(data, source, selection_of(result), batch)
+        if "fit" in result.header:  # The result is a prediction, whose batches may be new to the model.
+            with _scan_source(source, plan_reading_blocks(source), scan) as batch_scan:
+                fitted = knowing_batches(fitted, batch_scan)
+    return fitted, source
+
+
+def _evaluate_rows(fitted: Fitted, rows: Usable) -> Answer:
     return fitted.model.briefly(fitted.preparation.of(rows))
 
 
-def _sample(picks: Picks) -> Sample:
+def _read_points(fitted: Fitted, source: Source, rows: Array, scan: Scan) -> Array:
+    """Read these rows and prepare them for the model, in the order given."""
+    with _scan_source(source, plan_reading_blocks(source), scan) as source_scan:
+        gathered = source_scan.gather("reading the map's rows", np.sort(rows))
+    return fitted.preparation.of(gathered)[np.searchsorted(gathered.numbers, rows)]
+
+
+def _weigh_sample(picks: Picks) -> Sample:
+    """Weigh each sampled row by the number of its cluster's rows that it stands for."""
     clusters = picks.sample.groups
     return Sample(picks.sample.rows, clusters, picks.sizes[clusters] / np.bincount(clusters)[clusters])
 
 
-def _mapped(picks: Picks) -> Array:
-    """The best points for a map first. Clusters get them by the root of their size, so small ones show."""
+def _choose_map_points(picks: Picks) -> Array:
+    """Return positions in the sample, best first. Clusters share them by √size, so that small ones show."""
     sample = picks.sample
-    return np.argsort(sample.ranks / np.sqrt(picks.sizes[sample.groups]), kind="stable")[:MAP_POINTS]
+    return np.argsort(sample.ranks / np.sqrt(picks.sizes[sample.groups]), kind="stable")[:MAX_MAP_POINTS]
 
 
-def _columns(subjects: Subjects, scan: Scan, levels: Levels, measured: Array, shown: Array) -> list["Column"]:
-    if not subjects.columns or subjects.offered is None:
-        return []
-    from bigfkc.descriptions.columns import read_columns
+def _survey_without_input(
+    result: Result, reader: ResultReader, levels: Levels, picks: Picks, cause: InputError
+) -> Survey:
+    """Take the traits from the model's points. The sizes and the examples are still the result's."""
+    if (fitted := model_at_hand(result)) is None:
+        warning = f"{cause} Without that or the fit there are no traits, and examples are row numbers."
+        log.warning(warning)
+        evidence = Evidence(levels, picks, _weigh_sample(picks), [], has_input=False)
+        return Survey(evidence, reader, warnings=(warning,))
+    warning = f"{cause} For now the traits are those of the model's own sample, and examples are row numbers."
+    log.warning(warning)
+    sample, points = _sample_model_points(fitted, levels)
+    prefix = choose_feature_prefix(result.options)
+    names = fitted.feature_names or make_feature_names(prefix, fitted.n_features)
+    features, columns = _decode_points(fitted, names, sample, points, levels.n_finest)
+    evidence = Evidence(levels, picks, sample, [features.drop_categories()], columns, has_input=False)
+    # The page of a prediction must not show the fitted rows.
+    n_mapped = 0 if "fit" in result.header else MAX_MAP_POINTS
+    mapped = np.random.default_rng(0).permutation(sample.rows)[:n_mapped]
+    return Survey(evidence, reader, features, mapped=mapped, points=points[mapped], warnings=(warning,))
 
-    return read_columns(subjects, scan, levels, measured, shown)
+
+def _sample_model_points(fitted: Fitted, levels: Levels) -> tuple[Sample, Array]:
+    """Return a sample of the model's points, with rows numbered from 0, and the points themselves."""
+    coreset = thinned(fitted.raw_rows, min(SAMPLE_ROWS, _MAX_SAMPLE_VALUES // fitted.n_features))
+    stored_values = []
+    for start in range(0, len(coreset), _TILE_ROWS):
+        answer = fitted.model.briefly(coreset.points[start : start + _TILE_ROWS])
+        stored_values.append(answer.outputs["leaves"] if levels.array_name == "leaves" else labels_in(answer))
+    clusters = levels.find_finest(np.concatenate(stored_values))
+    is_labelled = clusters >= 0
+    coreset = coreset[is_labelled]
+    weights = coreset.weights / coreset.weights.min()
+    return Sample(np.arange(len(coreset)), clusters[is_labelled], weights), coreset.points
 
 
-_TILE_ROWS = 1024
-
-
-def stored_sample(fitted: Fitted, levels: Levels, most: int) -> tuple[Sample, Array]:
-    """Some of the model's prepared points, numbered from 0."""
-    few = thinned(fitted.raw_rows, most)
-    answers = (fitted.model.briefly(few.points[i : i + _TILE_ROWS]) for i in range(0, len(few), _TILE_ROWS))
-    units = [a.outputs["leaves"] if levels.array == "leaves" else labels_in(a) for a in answers]
-    clusters = levels.clusters(np.concatenate(units))
-    few, clusters = few[clusters >= 0], clusters[clusters >= 0]
-    return Sample(np.arange(len(few)), clusters, few.weights / few.weights.min()), few.points
-
-
-def decoded(
+def _decode_points(
     fitted: Fitted, names: Sequence[str], sample: Sample, points: Array, n_clusters: int
 ) -> tuple[Measures, list["Column"]]:
-    """The points in the input's units, and the counts of any categories among them."""
-    preparation, encoding = fitted.preparation, fitted.preparation.encoding
+    """Return the points in the input's units, and the counts of any categories among them."""
+    preparation = fitted.preparation
+    encoding = preparation.encoding
     kinds = encoding.kinds if encoding else None
     measures = Measures(names, sample.rows, preparation.undone(points), kinds=kinds)
     if not encoding or not encoding.categories or preparation.components is not None:
@@ -253,8 +273,9 @@ def decoded(
     from bigfkc.descriptions.terms import TextCounts, pa
 
     columns = []
-    for name, axes in encoding.level_shares(points).items():
-        cells = pa.array(list(axes)).take(np.argmax(list(axes.values()), axis=0))
+    for name, shares in encoding.level_shares(points).items():
+        likeliest = np.argmax(list(shares.values()), axis=0)
+        cells = pa.array(list(shares)).take(likeliest)
         counts = TextCounts.of(cells, sample.clusters, n_clusters, categorical=True)
         columns.append(Column(name, categorical=True, untyped=False, kind="text", counts=counts))
     return measures, columns

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.descriptions.wording import number, percent
+from bigfkc.descriptions.wording import count_distinguishing_digits, format_number, percent
 from bigfkc.values import Array
 
-_TICKS = 4  # gaps between them, roughly
-_MOST_DOTS = 40
+_TICK_INTERVALS = 4  # roughly
+_MAX_DOTS = 40
 
 
 @dataclass(frozen=True)
@@ -21,19 +21,23 @@ class Axis:
     labels: dict[float, str]  # by value
 
     @classmethod
-    def around(cls, values: Any, form: Callable[[float], str] | None = None, least_step: float = 0) -> Self:
-        """From a round number below the values to one above them."""
+    def from_values(
+        cls, values: Any, format_tick: Callable[[float], str] | None = None, min_step: float = 0
+    ) -> Self:
+        """Make an axis from a round number below the values to one above them."""
         low, high = float(np.min(values)), float(np.max(values))
-        rough = max((high - low) / _TICKS, least_step, 1e-9 * abs(high)) or 1
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        rough_step = max((high - low) / _TICK_INTERVALS, min_step, 1e-9 * abs(high)) or 1
+        unit = 10.0 ** math.floor(math.log10(rough_step))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough_step)
         first = math.floor(low / step)
-        ticks = [i * step for i in range(first, max(first + 1, math.ceil(high / step)) + 1)]
-        digits = next((n for n in range(3, 12) if len({number(t, n) for t in ticks}) == len(ticks)), 12)
-        return cls(ticks[0], ticks[-1], {t: form(t) if form else number(t, digits) for t in ticks})
+        last = max(first + 1, math.ceil(high / step))
+        ticks = [i * step for i in range(first, last + 1)]
+        digits = count_distinguishing_digits(ticks)
+        labels = {tick: format_tick(tick) if format_tick else format_number(tick, digits) for tick in ticks}
+        return cls(ticks[0], ticks[-1], labels)
 
     def __call__(self, values: Any) -> Array:
-        """Places along it, in per cent."""
+        """Return the values' positions along the axis, in per cent."""
         return np.round(100 * (np.asarray(values, float) - self.low) / (self.high - self.low), 1)
 
     @property
@@ -48,27 +52,29 @@ class Chart:
     x_title: str = ""
     marks: dict[str, Any] = field(default_factory=dict)  # what the template draws inside the axes
 
-    def points(self, x: Any, y: Any) -> str:
-        """As an SVG polyline takes them, in a square of side 100."""
+    def format_points(self, x: Any, y: Any) -> str:
+        """Format points for an SVG polyline, in a square of side 100."""
         return " ".join(f"{a:g},{100 - b:g}" for a, b in zip(self.x(x), self.y(y), strict=True))
 
 
-def histogram(counts: Sequence[int]) -> Chart:
+def plot_histogram(counts: Sequence[int]) -> Chart:
+    """Plot the counts of memberships in equal bins from 0 to 1."""
     shares = np.divide(counts, max(1, sum(counts)))
-    y = Axis.around(np.r_[0, shares], lambda share: percent(share).replace(".0", ""), least_step=0.01)
-    return Chart(Axis.around([0, 1], least_step=0.2), y, "membership", {"bars": y(shares).tolist()})
+    y = Axis.from_values(np.r_[0, shares], lambda share: percent(share).replace(".0", ""), min_step=0.01)
+    return Chart(Axis.from_values([0, 1], min_step=0.2), y, "membership", {"bars": y(shares).tolist()})
 
 
-def curve(
+def plot_curve(
     x: Sequence[float], y: Sequence[float | None], x_title: str, chosen: int | None = None
 ) -> Chart | None:
-    """None if no value is known."""
+    """Plot a line, with a rule where x is `chosen`. Return None if no value of y is known."""
     xs, ys = np.array(x, float), np.array(y, float)
-    xs, ys = xs[np.isfinite(ys)], ys[np.isfinite(ys)]
+    is_known = np.isfinite(ys)
+    xs, ys = xs[is_known], ys[is_known]
     if not len(xs):
         return None
-    chart = Chart(Axis.around(np.r_[xs, chosen or xs[0]], least_step=1), Axis.around(ys), x_title)
-    line = chart.points(xs, ys)
-    dots = line.split() if len(xs) <= _MOST_DOTS else []
+    chart = Chart(Axis.from_values(np.r_[xs, chosen or xs[0]], min_step=1), Axis.from_values(ys), x_title)
+    line = chart.format_points(xs, ys)
+    dots = line.split() if len(xs) <= _MAX_DOTS else []
     chart.marks.update(line=line, dots=dots, chosen=chosen and float(chart.x(chosen)))
     return chart
