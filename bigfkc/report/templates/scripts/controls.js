@@ -1,27 +1,27 @@
-// What clicks, keys and the address do, and the start.
+// Handle clicks, keys and changes of the address, and then start the page.
 function reveal(changes) {
   const section = frameCluster(changes)?.section ?? "#map";
-  one(section)?.scrollIntoView();
-  one(section === "#scene" ? "#labels canvas" : "#points canvas")?.focus({ preventScroll: true });
+  query(section)?.scrollIntoView();
+  query(section === "#scene" ? "#labels canvas" : "#points canvas")?.focus({ preventScroll: true });
 }
 
 document.onclick = (event) => {
   const [link, button, part] = ['a[href^="#"]', "button", "[data-cluster]"].map((kind) => event.target.closest(kind));
   const { act, switch: switched } = button?.dataset ?? {};
   if (link) {
-    event.preventDefault(); // or the section would take the level's place in the address
-    Object.assign(one(link.hash), { tabIndex: -1 }).focus({ preventScroll: true, focusVisible: false });
-    one(link.hash).scrollIntoView();
-  } else if (switched) go({ level: +switched, chosen: null });
-  else if (act === "show") reveal({ chosen: numberOf(part) });
-  else if (act) editActions[act](numberOf(part), button);
-  else if (part?.dataset.in) reveal({ level: +part.dataset.in, chosen: numberOf(part) });
-  else if (part && !part.matches(".card")) frameCluster({ chosen: numberOf(part) === state.chosen ? null : numberOf(part) });
+    event.preventDefault(); // Otherwise the section would replace the level in the address.
+    Object.assign(query(link.hash), { tabIndex: -1 }).focus({ preventScroll: true, focusVisible: false });
+    query(link.hash).scrollIntoView();
+  } else if (switched) navigate({ level: +switched, chosen: null });
+  else if (act === "show") reveal({ chosen: getCluster(part) });
+  else if (act) editActions[act](getCluster(part), button);
+  else if (part?.dataset.in) reveal({ level: +part.dataset.in, chosen: getCluster(part) });
+  else if (part && !part.matches(".card")) frameCluster({ chosen: getCluster(part) === state.chosen ? null : getCluster(part) });
 };
 
 // A long list is one stop for the Tab key, and the arrows move inside it.
-for (const list of all("[data-arrows]")) {
-  const buttons = all("button", list);
+for (const list of queryAll("[data-arrows]")) {
+  const buttons = queryAll("button", list);
   const makeStop = (stop) => buttons.forEach((button) => (button.tabIndex = button === stop ? 0 : -1));
   makeStop(buttons.find((button) => !button.dataset.switch));
   list.addEventListener("focusin", ({ target }) => makeStop(target));
@@ -40,9 +40,9 @@ for (const list of all("[data-arrows]")) {
 }
 
 function followAddress() {
-  const asked = addressed();
-  if (asked.chosen === null) show(asked);
-  else reveal(asked);
+  const requested = readAddress();
+  if (requested.chosen === null) show(requested);
+  else reveal(requested);
 }
 
 onhashchange = () => location.hash.includes("level=") && followAddress();
