@@ -1,10 +1,6 @@
-"""An N-dimensional array that is read in slices, wherever it is kept.
+"""The interface of an array that is read in slices, and of a tree of named arrays.
 
-MERGED storage.formats.arrays.tree: A container of named arrays: a Zarr group, an HDF5 file, or an xarray or AnnData object.
-
-MERGED storage.formats.arrays.memory: NumPy and Dask arrays.
-
-MERGED storage.formats.arrays.npy: NumPy's .npy files. NumPy parses the header; `np.memmap` is not used, as mapped pages count as resident.
+The arrays that need no further library are here too: NumPy and Dask arrays, and .npy files.
 """
 
 import math
@@ -12,7 +8,7 @@ import posixpath
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from tokenize import TokenError
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -23,20 +19,25 @@ from bigfkc.storage.places.base import objects_digest
 from bigfkc.storage.places.location import Location, damaged, open_binary
 from bigfkc.values import Array
 
-Slices = tuple[slice, ...]  # one per axis, each with a start and a stop
+Slices = tuple[slice, ...]  # one for each axis, each with a start and a stop
+
+SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
+_MAX_ALIAS_STEPS = 16  # Links may lead to further links, and can form a circle.
+_SHORT_LINE_BYTES = 2**14  # Reading all of such a line of a .npy file is quicker than seeking within it.
+_NPY_BUFFER_BYTES = 2**22
 
 
 @dataclass(frozen=True)
 class ChunkListing:
-    """What a listing of an array's objects shows."""
+    """What a listing of an array's stored objects shows: their digest, and which chunks are absent."""
 
     digest: str | None = None
     warnings: tuple[str, ...] = ()
-    absent: Array | None = None  # a flag for each chunk, if any is absent
-    chunks: Shape = ()  # the shape of those, which may be shards
+    absent: Array | None = None  # a flag for each chunk, or None if all are present
+    chunks: Shape = ()  # the shape of the flagged chunks, which may be shards
 
     @classmethod
-    def of(cls, digest: str, name: str, fill: Any, absent: Array, chunks: Shape) -> "ChunkListing":
+    def from_flags(cls, digest: str, name: str, fill: Any, absent: Array, chunks: Shape) -> Self:
         if not absent.any():
             return cls(digest)
         warning = (
@@ -49,21 +50,23 @@ class ChunkListing:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StoredArray(ABC):
+    """An N-dimensional array that is read in slices, wherever it is kept."""
+
     name: str  # for messages
     shape: Shape
     dtype: np.dtype[Any]
-    chunks: Shape  # the part that is decoded at once; ones if any range is cheap
+    chunks: Shape  # the part that is decoded at once; all ones if any range is cheap to read
     dims: tuple[str, ...] | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
-    default_fill: Any = None  # what marks a missing cell although no attribute says so
-    feature_dim: str | None = None  # where the format says that the features lie; "" if the array is one
+    default_fill: Any = None  # a value that marks a missing cell, although no attribute declares it
+    feature_dim: str | None = None  # where the format puts the features; "" if the array is one feature
     location: Location | None = None
     library_bytes: int = 0
-    takes_nodata: bool = False  # whether its reader has applied the user's nodata value
+    applies_nodata: bool = False  # whether `read` has already applied the user's --nodata
 
     @abstractmethod
     def read(self, slices: Slices) -> Array:
-        """Raises InputError for damaged data and OSError for a passing fault."""
+        """Return the stored values. Raise InputError for damaged data, and OSError for a transient error."""
 
     @property
     def is_numeric(self) -> bool:
@@ -73,23 +76,90 @@ class StoredArray(ABC):
         return self.read(tuple(slice(0, length) for length in self.shape))
 
     def part(self, slices: Slices) -> "StoredArray":
-        """An array that can read at least these slices, and is cheap to send to a worker."""
+        """Return an array that can read at least these slices, and is cheap to send to a worker."""
         return self
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
-        """Memory, besides the result, of reading `wanted` bytes out of `decoded` bytes of chunks."""
+        """Return the memory that a read needs besides its result.
+
+        The arguments are the bytes of the result, of all the chunks that it touches, and of one chunk.
+        """
         return 2 * chunk
 
     def survey(self) -> ChunkListing:
+        """List the array's stored objects, without reading them."""
         return ChunkListing(objects_digest(self.location.entries()) if self.location else None)
 
     def check_visible(self) -> None:
-        if self.location is not None and next(self.location.entries(), None) is None:
-            raise FileNotFoundError(f"{self.location} does not exist")
+        """Raise an error if this process cannot reach the array."""
+        if self.location is not None:
+            require_exists(self.location)
 
 
-def computing_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The stored type, unless compiled code cannot take it: booleans, foreign byte order, odd widths."""
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """A container of named arrays: a Zarr group, an HDF5 file, or an xarray or AnnData object."""
+
+    name: str
+    arrays: dict[str, StoredArray]  # by path
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # attributes by path; the root's is ""
+    location: Location | None = None
+    unreadable: dict[str, str] = field(default_factory=dict)  # why a member could not be opened, by path
+    images: dict[str, str] = field(default_factory=dict)  # each pyramid's finest level, by its group's path
+    aliases: dict[str, str] = field(default_factory=dict)  # the target of each HDF5 link, by path
+
+    def resolve_links(self, path: str) -> str:
+        for _ in range(_MAX_ALIAS_STEPS):
+            if alias := next((name for name in self.aliases if f"{path}/".startswith(f"{name}/")), None):
+                path = (self.aliases[alias] + path.removeprefix(alias)).strip("/")
+        return path
+
+    def require_readable(self, *paths: str) -> None:
+        """Raise InputError if any path is, holds or lies in a member that could not be opened."""
+        for member, cause in self.unreadable.items():
+            if any(f"{member}/".startswith(f"{path}/") or path.startswith(f"{member}/") for path in paths):
+                raise InputError(
+                    f"{member} in {self.name} cannot be read ({cause}). Restore it or install its codec, or "
+                    "choose other arrays with --array or --columns."
+                )
+
+    def encoding(self, path: str) -> str | None:
+        """Return a group's `encoding-type`, with which AnnData says how it is to be read."""
+        return self.groups.get(path, {}).get("encoding-type")
+
+    def inside(self, group: str) -> dict[str, StoredArray]:
+        """Return the arrays that lie directly in a group, by name."""
+        members = ((*posixpath.split(path), array) for path, array in self.arrays.items())
+        return {name: array for parent, name, array in members if parent == group}
+
+    def list_matrices(self) -> list[str]:
+        """Return the paths of the numeric arrays and the sparse matrices."""
+        sparse = [path for path in self.groups if self.encoding(path) in SPARSE_ENCODINGS]
+        dense = (path for path, array in self.arrays.items() if array.is_numeric and array.shape)
+        return sorted([*sparse, *(path for path in dense if posixpath.dirname(path) not in sparse)])
+
+    def describe(self, path: str) -> str:
+        """Return a member's path and shape, for messages."""
+        shape = self.arrays[path].shape if path in self.arrays else self.groups[path].get("shape", ())
+        return f"{path} ({' x '.join(map(str, shape))})" if len(shape) else path
+
+
+def require_exists(location: Location) -> None:
+    if next(location.entries(), None) is None:
+        raise FileNotFoundError(f"{location} does not exist")
+
+
+def get_origin(slices: Slices) -> Shape:
+    return tuple(span.start for span in slices)
+
+
+def shift_slices(slices: Slices, origin: Shape) -> Slices:
+    """Return the slices as they are counted from `origin`."""
+    return tuple(slice(span.start - at, span.stop - at) for span, at in zip(slices, origin, strict=True))
+
+
+def choose_compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the nearest type that compiled code takes: not boolean, byte-swapped or of an odd width."""
     if dtype.kind == "b":
         return np.dtype(np.uint8)
     if dtype.kind == "f":
@@ -97,103 +167,55 @@ def computing_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype.newbyteorder("=")
 
 
-def netcdf_fill(dtype: np.dtype[Any]) -> Any:
-    """What NetCDF stores in a cell that was never written. Bytes have too few values to spare one."""
+def get_netcdf_fill(dtype: np.dtype[Any]) -> Any:
+    """Return what NetCDF stores in an unwritten cell. Bytes get None: they have no value to spare."""
     if dtype.kind == "f":
         return 9.969209968386869e36
     if dtype.kind not in "iu" or dtype.itemsize == 1:
         return None
-    wide = dtype.itemsize == 8
-    return np.iinfo(dtype).min + 1 + wide if dtype.kind == "i" else np.iinfo(dtype).max - wide
-
-
-SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
-
-
-@dataclass(frozen=True, eq=False)
-class Tree:
-    name: str
-    arrays: dict[str, StoredArray]  # by path
-    groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # attributes by path; the root's is ""
-    location: Location | None = None
-    unreadable: dict[str, str] = field(default_factory=dict)  # why a member could not be opened, by path
-    images: dict[str, str] = field(default_factory=dict)  # each pyramid's finest level, by its group's path
-    aliases: dict[str, str] = field(default_factory=dict)  # what each of HDF5's links stands for
-
-    def resolved(self, path: str) -> str:
-        for _ in range(16):  # links may lead to links, and in a circle
-            if alias := next((name for name in self.aliases if f"{path}/".startswith(f"{name}/")), None):
-                path = (self.aliases[alias] + path.removeprefix(alias)).strip("/")
-        return path
-
-    def require_readable(self, *paths: str) -> None:
-        """Refuse a member that could not be opened, or that holds or lies in one."""
-        for lost, cause in self.unreadable.items():
-            if any(f"{lost}/".startswith(f"{path}/") or path.startswith(f"{lost}/") for path in paths):
-                raise InputError(
-                    f"{lost} in {self.name} cannot be read ({cause}). Restore it or install its codec, or "
-                    "choose other arrays with --array or --columns."
-                )
-
-    def encoding(self, path: str) -> str | None:
-        """How AnnData says that a group is to be read."""
-        return self.groups.get(path, {}).get("encoding-type")
-
-    def inside(self, group: str) -> dict[str, StoredArray]:
-        members = ((*posixpath.split(path), array) for path, array in self.arrays.items())
-        return {name: array for parent, name, array in members if parent == group}
-
-    def matrices(self) -> list[str]:
-        """Paths of the numeric arrays and the sparse matrices."""
-        sparse = [path for path in self.groups if self.encoding(path) in SPARSE_ENCODINGS]
-        dense = (path for path, array in self.arrays.items() if array.is_numeric and array.shape)
-        return sorted([*sparse, *(path for path in dense if posixpath.dirname(path) not in sparse)])
-
-    def describe(self, path: str) -> str:
-        shape = self.arrays[path].shape if path in self.arrays else self.groups[path].get("shape", ())
-        return f"{path} ({' x '.join(map(str, shape))})" if len(shape) else path
+    margin = 1 if dtype.itemsize == 8 else 0
+    return np.iinfo(dtype).min + 1 + margin if dtype.kind == "i" else np.iinfo(dtype).max - margin
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MemoryArray(StoredArray):
-    held: Any
-    origin: Shape  # where `held` begins: a worker is sent only a part
+    data: Any
+    origin: Shape  # where `data` begins in the whole array, since a worker is sent only a part
 
     def read(self, slices: Slices) -> Array:
-        return _unmasked(self._cut(slices), self.dtype)
+        return _fill_masked(self._slice(slices), self.dtype)
 
     def part(self, slices: Slices) -> StoredArray:
-        return replace(self, held=self._cut(slices), origin=_starts(slices))
+        return replace(self, data=self._slice(slices), origin=get_origin(slices))
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
         return 0
 
-    def _cut(self, slices: Slices) -> Any:
-        pairs = zip(slices, self.origin, strict=True)
-        return self.held[tuple(slice(span.start - at, span.stop - at) for span, at in pairs)]
+    def _slice(self, slices: Slices) -> Any:
+        return self.data[shift_slices(slices, self.origin)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DaskArray(MemoryArray):
+class _DaskArray(MemoryArray):
     client: Any = None  # of the cluster that holds the chunks, if the array was persisted on one
 
     def read(self, slices: Slices) -> Array:
         from dask.local import get_sync
 
-        # Blocks are already read in parallel; a second level would multiply the memory.
-        values = self._cut(slices).compute(scheduler=self.client or get_sync)
-        return _unmasked(values.toarray() if hasattr(values, "toarray") else values, self.dtype)
+        # Blocks are already read in parallel, and a second level of parallelism would multiply the memory.
+        values = self._slice(slices).compute(scheduler=self.client or get_sync)
+        return _fill_masked(values.toarray() if hasattr(values, "toarray") else values, self.dtype)
 
     def part(self, slices: Slices) -> StoredArray:
         import dask
         from dask.array import from_array
 
-        if self.client is not None:  # neither a client nor its futures can travel inside a task
+        if self.client is not None:  # Neither a client nor its futures can be sent inside a task.
             values = self.read(slices)
             piece = from_array(values, chunks=values.shape, name=False)
         else:
-            (piece,) = dask.optimize(self._cut(slices))  # drops the chunks that the slice does not need
-        return replace(self, held=piece, origin=_starts(slices), client=None)
+            (piece,) = dask.optimize(self._slice(slices))  # This drops the chunks outside the slices.
+        return replace(self, data=piece, origin=get_origin(slices), client=None)
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
         return wanted + 2 * chunk
@@ -203,119 +225,118 @@ def is_dask(data: Any) -> bool:
     return hasattr(data, "__dask_graph__") and hasattr(data, "numblocks")
 
 
-def memory_array(data: Any, name: str = "the array", **described: Any) -> StoredArray:
-    """Wrap a Dask array, or anything that NumPy can turn into an array."""
+def memory_array(data: Any, name: str = "the array", **fields: Any) -> StoredArray:
+    """Wrap a Dask array, or anything that NumPy can turn into an array. `fields` are `StoredArray`'s."""
     if is_dask(data):
-        return _dask_array(data, name, described)
+        return _wrap_dask_array(data, name, fields)
     try:
         values = data if isinstance(data, np.ma.MaskedArray) else np.asarray(data)
-    except (TypeError, ValueError) as fault:
-        raise InputError(f"Cannot use {name}: {fault} Pass rows of equal length.") from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot use {name}: {error} Pass rows of equal length.") from None
     return MemoryArray(
         name=name,
         shape=values.shape,
-        dtype=_unmasked_dtype(values),
+        dtype=_choose_filled_dtype(values),
         chunks=(1,) * values.ndim,
-        held=values,
+        data=values,
         origin=(0,) * values.ndim,
-        **described,
+        **fields,
     )
 
 
-def _dask_array(data: Any, name: str, described: dict[str, Any]) -> DaskArray:
+def _wrap_dask_array(data: Any, name: str, fields: dict[str, Any]) -> StoredArray:
     if np.isnan(data.shape).any():
         raise InputError(f"The chunk sizes of {name} are unknown. Call its compute_chunk_sizes() first.")
     layers = (layer for layer in data.dask.layers.values() if layer.is_materialized())
     futures = (task for layer in layers for task in layer.values() if hasattr(task, "add_done_callback"))
-    return DaskArray(
+    return _DaskArray(
         name=name,
         shape=data.shape,
-        dtype=_unmasked_dtype(data._meta),
+        dtype=_choose_filled_dtype(data._meta),
         chunks=tuple(max(1, length) for length in data.chunksize),
-        held=data,
+        data=data,
         origin=(0,) * data.ndim,
         client=getattr(next(futures, None), "client", None),
-        **described,
+        **fields,
     )
 
 
-def _starts(slices: Slices) -> Shape:
-    return tuple(span.start for span in slices)
-
-
-def _unmasked_dtype(values: Any) -> np.dtype[Any]:
+def _choose_filled_dtype(values: Any) -> np.dtype[Any]:
+    """Return the array's type, widened to hold NaN if the array is masked."""
     if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf":
-        return np.promote_types(computing_dtype(values.dtype), np.float32)
+        return np.promote_types(choose_compute_dtype(values.dtype), np.float32)
     return values.dtype
 
 
-def _unmasked(values: Any, dtype: np.dtype[Any]) -> Array:
+def _fill_masked(values: Any, dtype: np.dtype[Any]) -> Array:
     if isinstance(values, np.ma.MaskedArray):
         return np.ma.filled(values.astype(np.promote_types(dtype, np.float32)), np.nan)
     return np.asarray(values)
 
 
-SHORT_LINE = 2**14  # bytes; reading all of such a line is quicker than seeking within it
-PIECE_BYTES = 2**22
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class NpyArray(StoredArray):
+class _NpyArray(StoredArray):
+    """A .npy file. `np.memmap` is not used, because mapped pages count as resident memory."""
+
     location: Location
-    offset: int
+    offset: int  # of the first value in the file
     fortran_order: bool
 
     def read(self, slices: Slices) -> Array:
         with open_binary(self.location) as file:
             if self.fortran_order:
-                return self._read(file, self.shape[::-1], slices[::-1]).T
-            return self._read(file, self.shape, slices)
+                return self._read_c_order(file, self.shape[::-1], slices[::-1]).T
+            return self._read_c_order(file, self.shape, slices)
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
-        return PIECE_BYTES
+        return _NPY_BUFFER_BYTES
 
-    def _read(self, file: BinaryIO, shape: Shape, slices: Slices) -> Array:
+    def _read_c_order(self, file: BinaryIO, shape: Shape, slices: Slices) -> Array:
         values = np.empty([span.stop - span.start for span in slices], self.dtype)
-        line = shape[-1] * self.dtype.itemsize
-        if values.ndim == 1 or values.shape[-1] == shape[-1] or line > SHORT_LINE:
-            return self._fill(file, shape, [span.start for span in slices], values)
-        step = max(1, PIECE_BYTES // (line * math.prod(values.shape[1:-1])))
+        line_bytes = shape[-1] * self.dtype.itemsize
+        if values.ndim == 1 or values.shape[-1] == shape[-1] or line_bytes > _SHORT_LINE_BYTES:
+            return self._read_into(file, shape, get_origin(slices), values)
+        # Read whole lines along the last axis, a buffer at a time, and keep the wanted part of each.
+        step = max(1, _NPY_BUFFER_BYTES // (line_bytes * math.prod(values.shape[1:-1])))
         for start in range(0, len(values), step):
             piece = values[start : start + step]
-            corner = [slices[0].start + start, *(span.start for span in slices[1:-1]), 0]
+            origin = (slices[0].start + start, *get_origin(slices[1:-1]), 0)
             lines = np.empty((*piece.shape[:-1], shape[-1]), self.dtype)
-            piece[...] = self._fill(file, shape, corner, lines)[..., slices[-1]]
+            piece[...] = self._read_into(file, shape, origin, lines)[..., slices[-1]]
         return values
 
-    def _fill(self, file: BinaryIO, shape: Shape, corner: list[int], values: Array) -> Array:
-        """One read for each run of values that lie together in the file."""
-        last_cut = max((axis for axis, n in enumerate(shape) if values.shape[axis] != n), default=0)
+    def _read_into(self, file: BinaryIO, shape: Shape, origin: Shape, out: Array) -> Array:
+        """Fill `out` from `origin` on, with one read for each run of values that is contiguous on disk."""
+        last_partial_axis = max((axis for axis, n in enumerate(shape) if out.shape[axis] != n), default=0)
         strides = [math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape))]
-        first = self.offset + sum(map(math.prod, zip(corner, strides, strict=True)))
-        for index in np.ndindex(values.shape[:last_cut]):
-            file.seek(first + sum(map(math.prod, zip(index, strides, strict=False))))
-            run = values[index].reshape(-1).view(np.uint8)
+        first_byte = self.offset + sum(map(math.prod, zip(origin, strides, strict=True)))
+        for index in np.ndindex(out.shape[:last_partial_axis]):
+            file.seek(first_byte + sum(map(math.prod, zip(index, strides, strict=False))))
+            run = out[index].reshape(-1).view(np.uint8)
             if file.readinto(run) != run.size:  # type: ignore[attr-defined]
                 raise damaged(self.name, "a .npy file", "it ends early")
-        return values
+        return out
 
 
-def npy_array(location: Location) -> NpyArray:
+def npy_array(location: Location) -> StoredArray:
+    """Open a .npy file, whose header NumPy parses."""
     with open_binary(location) as file:
         try:
-            old = npy_format.read_magic(file) == (1, 0)
-            header = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-            shape, fortran_order, dtype = header(file)
-        except (ValueError, TokenError) as fault:
-            raise damaged(location, "a .npy file", fault) from None
-        offset, size = file.tell(), file.seek(0, 2)
+            if npy_format.read_magic(file) == (1, 0):
+                shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
+            else:
+                shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
+        except (ValueError, TokenError) as error:
+            raise damaged(location, "a .npy file", error) from None
+        offset = file.tell()
+        size = file.seek(0, 2)
     needed = offset + math.prod(shape) * dtype.itemsize
     if size < needed and not dtype.hasobject:
         raise damaged(location, "a .npy file", f"it has {size:,} bytes of {needed:,}")
     chunks = (1,) * len(shape)
     if fortran_order and len(shape) > 2:
-        chunks = (*shape[:-2], 1, 1)  # blocks that span the first axes lie together in the file
-    return NpyArray(
+        chunks = (*shape[:-2], 1, 1)  # Blocks that span the first axes are contiguous in the file.
+    return _NpyArray(
         name=str(location),
         shape=shape,
         dtype=dtype,

@@ -1,7 +1,4 @@
-"""Rows from one or more arrays on a common grid.
-
-MERGED storage.formats.grids.variable: A stored array seen as rows of features.
-"""
+"""Rows from one or more arrays on a common grid."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,21 +19,26 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     import zarr
 
-PIECE_BYTES = 2**23
+MAX_DECODES = 4  # If a pass would decode a chunk more often than this, staging a copy costs less.
+PIECE_BYTES = 8 * MIB  # read at once, when the chosen features are not consecutive
+TILE_BYTES = 32 * MIB  # copied at once, when staging
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
+    """A stored array, seen as rows of features on a grid."""
+
     array: StoredArray
-    axes: tuple[int | None, ...]  # the array's axis for each axis of the grid; None where it is constant
-    feature_axis: int | None  # None: the array is one feature
-    features: Sequence[int]  # positions along the feature axis, in the order wanted
+    axes: tuple[int | None, ...]  # the array's axis for each axis of the grid; None where it is repeated
+    feature_axis: int | None  # None if the array is one feature
+    features: Sequence[int]  # positions along the feature axis, in order; a `range` if they are consecutive
     packing: Packing
 
     @classmethod
     def of(
         cls, array: StoredArray, feature_axis: int | None, axes: Sequence[int | None] | None = None
     ) -> Self:
+        """Take all of an array's features. By default, its other axes are the grid."""
         if not array.is_numeric:
             raise InputError(
                 f"{array.name} holds {array.dtype} values, which are not numeric. "
@@ -57,118 +59,122 @@ class Variable:
 
     @property
     def grid(self) -> Shape:
-        return self._along_grid(self.array.shape)
+        return self._to_grid_axes(self.array.shape)
 
     @property
     def chunks(self) -> Shape:
-        return self._along_grid(tuple(map(min, self.array.chunks, self.array.shape)))
+        return self._to_grid_axes(tuple(map(min, self.array.chunks, self.array.shape)))
 
     @property
-    def recorded_dtype(self) -> np.dtype[Any]:
-        """The type in stored fingerprints, which neither a default fill nor a valid range widens."""
+    def fingerprint_dtype(self) -> np.dtype[Any]:
+        """The type that stored fingerprints record, which neither a default fill nor a valid range widens."""
         attrs = {key: value for key, value in self.array.attrs.items() if not key.startswith("valid_")}
         return Packing.declared(attrs, self.array.dtype, self.array.name).dtype
 
     @property
-    def chunk_width(self) -> int:
-        """Features in one chunk."""
+    def features_per_chunk(self) -> int:
         return 1 if self.feature_axis is None else self.array.chunks[self.feature_axis]
 
-    def absent_in(self, listing: ChunkListing) -> AbsentChunks | None:
-        if (flags := listing.absent) is None:
-            return None
-        if (axis := self.feature_axis) is not None:
-            own = np.unique(np.floor_divide(self.features, listing.chunks[axis]))
-            flags = np.asarray(flags.take(own, axis).all(axis, keepdims=True))
-        order = [axis for axis in (*self.axes, self.feature_axis) if axis is not None]
-        flags = flags.transpose(order).reshape(self._along_grid(flags.shape))
-        return AbsentChunks(flags, self._along_grid(listing.chunks), (0,) * len(self.axes))
-
-    def unpacked(self, stored: float) -> Array:
-        packing = replace(self.packing, dtype=np.dtype(np.float64), meant=None)
-        values = np.full(self._span.stop - self._span.start, np.nan if self.array.takes_nodata else stored)
-        return packing.unpack(values, self._span)[np.subtract(self.features, self._span.start)]
-
-    def taking(self, features: Sequence[int]) -> Self:
-        run = range(features[0], features[0] + len(features))
-        return replace(self, features=run if list(features) == list(run) else features)
+    def select_features(self, features: Sequence[int]) -> Self:
+        consecutive = range(features[0], features[0] + len(features))
+        return replace(self, features=consecutive if list(features) == list(consecutive) else features)
 
     def part(self, box: Box) -> Self:
-        return replace(self, array=self.array.part(self._slices(box)))
+        return replace(self, array=self.array.part(self._to_array_slices(box)))
+
+    def find_absent_chunks(self, listing: ChunkListing) -> AbsentChunks | None:
+        """Return where on the grid none of the chosen features is stored, or None if no chunk is absent."""
+        flags = listing.absent
+        if flags is None:
+            return None
+        axis = self.feature_axis
+        if axis is not None:
+            used_chunks = np.unique(np.floor_divide(self.features, listing.chunks[axis]))
+            flags = np.asarray(flags.take(used_chunks, axis).all(axis, keepdims=True))
+        flags = flags.transpose(self._axis_order).reshape(self._to_grid_axes(flags.shape))
+        return AbsentChunks(flags, self._to_grid_axes(listing.chunks), (0,) * len(self.axes))
+
+    def unpack_value(self, stored: float) -> Array:
+        """Return what `read` gives for this stored value in each feature, as `Source` requires."""
+        span = self._feature_span
+        packing = replace(self.packing, dtype=np.dtype(np.float64), stored_as=None)
+        values = np.full(span.stop - span.start, np.nan if self.array.applies_nodata else stored)
+        return packing.unpack(values, span)[np.subtract(self.features, span.start)]
 
     def read(self, box: Box) -> Array:
-        """(box.size, n_features). An array that already has this form is not copied."""
-        pieces = self._pieces(box.shape)
+        """Return the rows, (box.size, n_features). An array that already has this form is not copied."""
+        pieces = self._split_into_pieces(box.shape)
         if len(pieces) == 1:
-            return self._read(box)
+            return self._read_piece(box)
         values = np.empty((*box.shape, len(self.features)), self.packing.dtype)
         for piece in pieces:
             start, stop = np.add([piece.start, piece.stop], box.start).tolist()
-            values[piece.slices] = self._read(Box(tuple(start), tuple(stop))).reshape(*piece.shape, -1)
+            values[piece.slices] = self._read_piece(Box(tuple(start), tuple(stop))).reshape(*piece.shape, -1)
         return values.reshape(box.size, -1)
 
-    def _pieces(self, shape: Shape) -> Blocks:
-        """A few features that lie far apart are read with all between them, so a piece at a time."""
+    def estimate_read_bytes(self, shape: Shape) -> int:
+        """Return the peak memory of reading a box of this shape that begins at a multiple of it."""
+        pieces = self._split_into_pieces(shape)
+        if len(pieces) > 1:
+            result_bytes = math.prod(shape) * len(self.features) * self.packing.dtype.itemsize
+            return result_bytes + self.estimate_read_bytes(pieces.shape)
+        array = self.array
+        slices = self._to_array_slices(Box((0,) * len(shape), shape))
+        n_cells = math.prod(span.stop - span.start for span in slices)
+        stored_bytes = n_cells * array.dtype.itemsize
+        n_decoded = math.prod(map(_max_decoded_length, slices, array.chunks, array.shape))
+        chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+        scratch_bytes = array.scratch_bytes(stored_bytes, n_decoded * array.dtype.itemsize, chunk_bytes)
+        in_order = self.feature_axis in (None, len(array.shape) - 1) and self.axes == tuple(range(len(shape)))
+        is_used_as_stored = in_order and self.packing.dtype == array.dtype and self.packing.is_identity
+        copy_bytes = n_cells * (self.packing.dtype.itemsize + 1)  # with a mask of the missing cells
+        unpacked_bytes = 0 if is_used_as_stored else copy_bytes
+        selected_bytes = 0 if isinstance(self.features, range) else copy_bytes
+        return stored_bytes + max(scratch_bytes, unpacked_bytes + selected_bytes)
+
+    def _split_into_pieces(self, shape: Shape) -> Blocks:
+        """Split a box if the features lie apart, because they are read together with all between them."""
         if isinstance(self.features, range):
             return Blocks(shape, shape)
-        row = (self._span.stop - self._span.start) * self.packing.dtype.itemsize
-        return Blocks.following(shape, self.chunks, max(PIECE_BYTES // row, math.prod(self.chunks)))
+        row_bytes = (self._feature_span.stop - self._feature_span.start) * self.packing.dtype.itemsize
+        return Blocks.following(shape, self.chunks, max(PIECE_BYTES // row_bytes, math.prod(self.chunks)))
 
-    def _read(self, box: Box) -> Array:
-        span = self._span
-        stored = self.array.read(self._slices(box))
-        order = [axis for axis in (*self.axes, self.feature_axis) if axis is not None]
-        values = self.packing.unpack(stored.transpose(order), span)
+    def _read_piece(self, box: Box) -> Array:
+        span = self._feature_span
+        stored = self.array.read(self._to_array_slices(box))
+        values = self.packing.unpack(stored.transpose(self._axis_order), span)
         if None in self.axes:
-            present = [1 if axis is None else n for axis, n in zip(self.axes, box.shape, strict=True)]
-            values = np.broadcast_to(values.reshape(*present, -1), (*box.shape, span.stop - span.start))
+            lengths = [1 if axis is None else n for axis, n in zip(self.axes, box.shape, strict=True)]
+            values = np.broadcast_to(values.reshape(*lengths, -1), (*box.shape, span.stop - span.start))
         values = values.reshape(box.size, -1)
         if isinstance(self.features, range):
             return values
         return values.take(np.subtract(self.features, span.start), axis=1)
 
-    def read_bytes(self, shape: Shape) -> int:
-        """Peak memory of reading a box of this shape that begins at a multiple of it."""
-        if len(pieces := self._pieces(shape)) > 1:
-            whole = math.prod(shape) * len(self.features) * self.packing.dtype.itemsize
-            return whole + self.read_bytes(pieces.shape)
-        array, size = self.array, self.array.dtype.itemsize
-        slices = self._slices(Box((0,) * len(shape), shape))
-        cells = math.prod(span.stop - span.start for span in slices)
-        touched = math.prod(map(_decoded_length, slices, array.chunks, array.shape))
-        scratch = array.scratch_bytes(cells * size, touched * size, math.prod(array.chunks) * size)
-        in_order = self.feature_axis in (None, len(array.shape) - 1) and self.axes == tuple(range(len(shape)))
-        as_stored = in_order and self.packing.dtype == array.dtype and self.packing.is_plain
-        copies = (not as_stored) + (not isinstance(self.features, range))
-        return cells * size + max(scratch, copies * cells * (self.packing.dtype.itemsize + 1))
-
     @property
-    def _span(self) -> slice:
+    def _feature_span(self) -> slice:
+        """The shortest slice of the feature axis that covers the chosen features."""
         if isinstance(self.features, range):
             return slice(self.features.start, self.features.stop)
         return slice(min(self.features), max(self.features) + 1)
 
-    def _slices(self, box: Box) -> Slices:
-        by_axis = dict(zip(self.axes, box.slices, strict=True)) | {self.feature_axis: self._span}
+    @property
+    def _axis_order(self) -> list[int]:
+        """The array's axes in the order of the grid, with the features last."""
+        return [axis for axis in (*self.axes, self.feature_axis) if axis is not None]
+
+    def _to_array_slices(self, box: Box) -> Slices:
+        by_axis = dict(zip(self.axes, box.slices, strict=True)) | {self.feature_axis: self._feature_span}
         return tuple(by_axis[axis] for axis in range(len(self.array.shape)))
 
-    def _along_grid(self, lengths: Shape) -> Shape:
+    def _to_grid_axes(self, lengths: Shape) -> Shape:
         return tuple(1 if axis is None else lengths[axis] for axis in self.axes)
-
-
-def _decoded_length(span: slice, chunk: int, length: int) -> int:
-    """The most that whole chunks cover along one axis, over spans like this one."""
-    wanted = span.stop - span.start
-    straddles = wanted % chunk != 0 and chunk % wanted != 0
-    return int(chunk * min(-(-wanted // chunk) + straddles, -(-length // chunk)))
-
-
-MOST_DECODES = 4  # beyond this, one copy costs less than decoding each chunk again for every block
-TILE_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True, eq=False)
 class GriddedSource(Source):
+    """Rows whose features come from several variables, side by side."""
+
     layout: Layout
     variables: tuple[Variable, ...]
     coordinates: Coordinates | None = None
@@ -177,16 +183,16 @@ class GriddedSource(Source):
         if len(self.variables) == 1:
             return Rows(self.variables[0].read(box))
         values = np.empty((box.size, self.layout.n_features), self.layout.dtype)
-        for columns, variable in _side_by_side(self.variables):
+        for columns, variable in _assign_columns(self.variables):
             values[:, columns] = variable.read(box)
         return Rows(values)
 
     def read_bytes(self, blocks: Blocks) -> int:
-        joined = blocks.rows * self.layout.row_bytes if len(self.variables) > 1 else 0
-        return joined + max(variable.read_bytes(blocks.shape) for variable in self.variables)
+        joined_bytes = blocks.rows * self.layout.row_bytes if len(self.variables) > 1 else 0
+        return joined_bytes + max(variable.estimate_read_bytes(blocks.shape) for variable in self.variables)
 
     def unpacked(self, stored: float) -> Array:
-        return np.concatenate([variable.unpacked(stored) for variable in self.variables])
+        return np.concatenate([variable.unpack_value(stored) for variable in self.variables])
 
     def part(self, box: Box) -> Source:
         return GriddedSource(self.layout, tuple(variable.part(box) for variable in self.variables))
@@ -197,85 +203,98 @@ class GriddedSource(Source):
 
     def staging_reason(self, blocks: Blocks) -> str | None:
         for variable in self.variables:
-            decodes = math.prod(-(-c // b) for c, b in zip(variable.chunks, blocks.shape, strict=True))
-            if decodes > MOST_DECODES:
+            axes = zip(variable.chunks, blocks.shape, strict=True)
+            decodes = math.prod(-(-chunk // block) for chunk, block in axes)
+            if decodes > MAX_DECODES:
                 array = variable.array
                 return f"each {array.chunks} chunk of {array.name} would be decoded {decodes:,} times a pass"
         return None
 
     def staging_bytes(self, blocks: Blocks) -> int:
-        width = self._tile_width(blocks)
-        reading = max(strip.read_bytes(self._tiling(strip, blocks).shape) for _, strip in self._strips(width))
-        return reading + writing_bytes(blocks.rows * width * self.layout.dtype.itemsize)
+        width = self._choose_strip_width(blocks)
+        strips = self._split_into_strips(width)
+        read_bytes = max(strip.estimate_read_bytes(_choose_tiles(strip, blocks).shape) for _, strip in strips)
+        return read_bytes + writing_bytes(blocks.rows * width * self.layout.dtype.itemsize)
 
     def staged(self, where: Location, blocks: Blocks) -> Source:
-        width = self._tile_width(blocks)
+        width = self._choose_strip_width(blocks)
         tiles = (
             Tile(box, columns, strip.read(box))
-            for columns, strip in self._strips(width)
-            for box in self._tiling(strip, blocks)
+            for columns, strip in self._split_into_strips(width)
+            for box in _choose_tiles(strip, blocks)
         )
         return stage_tiles(self, tiles, where, blocks, width)
 
     def describe_grid(self, result: "zarr.Group") -> dict[str, Any]:
         return self.coordinates.write(result) if self.coordinates else {}
 
-    def _tile_width(self, blocks: Blocks) -> int:
-        """Features to copy at once: whole chunks, as many as fit a tile."""
+    def _choose_strip_width(self, blocks: Blocks) -> int:
+        """Return how many features to stage at once: as many whole chunks as fit in a tile."""
         if len(self.variables) > 1:
             return min(len(variable.features) for variable in self.variables)
         (variable,) = self.variables
-        step = variable.chunk_width
-        chunk = math.prod(self._tiling(variable, blocks).shape) * step * self.layout.dtype.itemsize
-        return min(self.layout.n_features, step * max(1, TILE_BYTES // chunk))
+        step = variable.features_per_chunk
+        step_bytes = math.prod(_choose_tiles(variable, blocks).shape) * step * self.layout.dtype.itemsize
+        return min(self.layout.n_features, step * max(1, TILE_BYTES // step_bytes))
 
-    def _strips(self, width: int) -> Iterator[tuple[slice, Variable]]:
-        return _side_by_side(
-            [
-                variable.taking(variable.features[start : start + width])
-                for variable in self.variables
-                for start in range(0, len(variable.features), width)
-            ]
-        )
-
-    def _tiling(self, variable: Variable, blocks: Blocks) -> Blocks:
-        """Whole chunks, so that each is decoded once, and enough of them to span a block."""
-        axes = zip(variable.chunks, blocks.shape, blocks.grid, strict=True)
-        return Blocks(blocks.grid, tuple(min(length, c * -(-b // c)) for c, b, length in axes))
+    def _split_into_strips(self, width: int) -> Iterator[tuple[slice, Variable]]:
+        """Return variables of at most `width` features, each with its columns in the rows."""
+        strips = [
+            variable.select_features(variable.features[start : start + width])
+            for variable in self.variables
+            for start in range(0, len(variable.features), width)
+        ]
+        return _assign_columns(strips)
 
 
 def gridded_source(
-    variables: Sequence[Variable], coordinates: Coordinates | None = None, **described: Any
+    variables: Sequence[Variable], coordinates: Coordinates | None = None, **layout_fields: Any
 ) -> GriddedSource:
-    """`described` holds the fields of the layout that the arrays do not settle; `name` at least."""
+    """Join variables in a source. `layout_fields` gives what the arrays do not settle: `name` at least."""
     arrays = list({id(variable.array): variable.array for variable in variables}.values())
-    surveys = [array.survey() for array in arrays]
-    listings = dict(zip(map(id, arrays), surveys, strict=True))
-    absent = [variable.absent_in(listings[id(variable.array)]) for variable in variables]
-    grid = described.pop("grid", None) or tuple(map(max, zip(*(v.grid for v in variables), strict=True)))
-    dtype = np.result_type(*(variable.packing.dtype for variable in variables))
+    listings = {id(array): array.survey() for array in arrays}
+    absent = [variable.find_absent_chunks(listings[id(variable.array)]) for variable in variables]
+    grid = layout_fields.pop("grid", None) or tuple(map(max, zip(*(v.grid for v in variables), strict=True)))
     n_features = sum(len(variable.features) for variable in variables)
     layout = Layout(
         grid=grid,
         n_features=n_features,
-        dtype=dtype,
+        dtype=np.result_type(*(variable.packing.dtype for variable in variables)),
         chunks=max((variable.chunks for variable in variables), key=math.prod),
         locations=tuple(dict.fromkeys(array.location for array in arrays if array.location)),
         library_bytes=max(array.library_bytes for array in arrays),
         fingerprint={
             "shape": [*grid, n_features],
-            "dtype": np.result_type(*(variable.recorded_dtype for variable in variables)).name,
+            "dtype": np.result_type(*(variable.fingerprint_dtype for variable in variables)).name,
             "chunks": [list(array.chunks) for array in arrays],
-            "objects": [survey.digest for survey in surveys],
+            "objects": [listing.digest for listing in listings.values()],
         },
         absent=tuple(filter(None, absent)) if all(absent) else (),
-        **described,
+        **layout_fields,
     )
-    found = (warning for survey in surveys for warning in survey.warnings)
-    return GriddedSource(replace(layout, warnings=(*layout.warnings, *found)), tuple(variables), coordinates)
+    chunk_warnings = (warning for listing in listings.values() for warning in listing.warnings)
+    layout = replace(layout, warnings=(*layout.warnings, *chunk_warnings))
+    return GriddedSource(layout, tuple(variables), coordinates)
 
 
-def _side_by_side(variables: Sequence[Variable]) -> Iterator[tuple[slice, Variable]]:
+def _assign_columns(variables: Sequence[Variable]) -> Iterator[tuple[slice, Variable]]:
+    """Yield each variable with the columns that it fills when they all stand side by side."""
     start = 0
     for variable in variables:
-        yield slice(start, start := start + len(variable.features)), variable
+        stop = start + len(variable.features)
+        yield slice(start, stop), variable
+        start = stop
+
+
+def _choose_tiles(variable: Variable, blocks: Blocks) -> Blocks:
+    """Tile the grid with whole chunks, so that each is decoded once, and with enough to span a block."""
+    axes = zip(variable.chunks, blocks.shape, blocks.grid, strict=True)
+    tile_shape = tuple(min(length, chunk * -(-block // chunk)) for chunk, block, length in axes)
+    return Blocks(blocks.grid, tile_shape)
+
+
+def _max_decoded_length(span: slice, chunk: int, length: int) -> int:
+    """Return the greatest length of whole chunks that a span of this size touches along one axis."""
+    wanted = span.stop - span.start
+    may_straddle = wanted % chunk != 0 and chunk % wanted != 0
+    return int(chunk * min(-(-wanted // chunk) + may_straddle, -(-length // chunk)))

@@ -1,7 +1,4 @@
-"""HDF5 files, which NetCDF-4 and .h5ad files are too.
-
-MERGED storage.formats.arrays.hdf5_sources: The files that hold an HDF5 dataset's values. Where one is lost, HDF5 reads fill and says nothing.
-"""
+"""HDF5 files, including NetCDF-4 and .h5ad."""
 
 import errno
 import posixpath
@@ -15,27 +12,31 @@ from typing import Any
 import numpy as np
 
 from bigfkc.errors import InputError, optional
-from bigfkc.storage.formats.arrays import ChunkListing, Slices, StoredArray, Tree, netcdf_fill
+from bigfkc.storage.formats.arrays import ChunkListing, Slices, StoredArray, Tree, get_netcdf_fill
 from bigfkc.storage.places.base import objects_digest
 from bigfkc.storage.places.location import Folder, Location, damaged, is_passing, locate, open_binary
 from bigfkc.storage.source import MIB
 from bigfkc.values import Array
 
-BOOKKEEPING = ("CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4", "_nc")
-BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
-FAULTS = (OSError, KeyError, RuntimeError, TypeError, ValueError)  # h5py's, for what it cannot decode
-MOST_LINKS = 4  # from file to file; links can form a circle
+_INTERNAL_ATTRS = ("CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4", "_nc")
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_DECODING_ERRORS = (OSError, KeyError, RuntimeError, TypeError, ValueError)  # h5py raises any of these.
+_NO_LOCK_ERRNOS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # 524 is the kernel's own ENOTSUPP.
+_MAX_EXTERNAL_LINKS = 4  # Links from file to file can form a circle.
+_MAX_VIRTUAL_DEPTH = 8
+_CHUNK_CACHE_BYTES = 8 * MIB
+_REMEDY = "Put it back where it was."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Hdf5Array(StoredArray):
+class _Hdf5Array(StoredArray):
     location: Location
-    path: str
+    path: str  # of the dataset in the file
     library_bytes: int = 40 * MIB
 
     def read(self, slices: Slices) -> Array:
         spans = ", ".join(f"{span.start}:{span.stop}" for span in slices)
-        with _opened(self.location, f"A chunk in [{spans}] of {self.name}") as file:
+        with _open_location(self.location, f"A chunk in [{spans}] of {self.name}") as file:
             try:
                 return np.asarray(file[self.path][slices])
             except OSError:
@@ -43,47 +44,52 @@ class Hdf5Array(StoredArray):
                 raise
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
-        return 3 * chunk + 8 * MIB  # the inflating buffer grows by doubling; then there is the chunk cache
+        return 3 * chunk + _CHUNK_CACHE_BYTES  # The buffer for decompression grows by doubling.
 
     def survey(self) -> ChunkListing:
-        with _opened(self.location, self.name) as file:
-            return self._listing(file[self.path])  # this frame must not refer to it; see `_opened`
+        with _open_location(self.location, self.name) as file:
+            # This frame must hold no reference to the dataset. See `_open_location`.
+            return self._list_dataset_chunks(file[self.path])
 
-    def _listing(self, dataset: Any) -> ChunkListing:
+    def _list_dataset_chunks(self, dataset: Any) -> ChunkListing:
         if dataset.is_virtual or dataset.external:
-            return ChunkListing(self._digest(dataset), tuple(self._unmapped(dataset)))
+            return ChunkListing(self._compute_digest(dataset), self._warn_of_unmapped_cells(dataset))
         chunks = dataset.chunks or tuple(max(1, length) for length in self.shape)
         absent = np.zeros([-(-n // step) for n, step in zip(self.shape, chunks, strict=True)], bool)
 
-        def present(chunk: Any) -> None:
+        def mark_present(chunk: Any) -> None:
             absent[tuple(np.floor_divide(chunk.chunk_offset, chunks))] = False
 
         if not dataset.chunks:
             absent[...] = not dataset.id.get_storage_size()
         elif dataset.id.get_num_chunks() < absent.size:
             absent[...] = True
-            dataset.id.chunk_iter(present)
-        return ChunkListing.of(self._digest(dataset), self.name, dataset.fillvalue, absent, chunks)
+            dataset.id.chunk_iter(mark_present)
+        digest = self._compute_digest(dataset)
+        return ChunkListing.from_flags(digest, self.name, dataset.fillvalue, absent, chunks)
 
-    def _digest(self, dataset: Any) -> str:
+    def _compute_digest(self, dataset: Any) -> str:
         entries = list(self.location.entries())
         if dataset.is_virtual or dataset.external:
             if not isinstance(self.location, Folder):
                 raise InputError(f"The values of {self.name} lie in other files. Copy them all to a folder.")
             # Stored fingerprints leave out the sources that were written before the file that joins them.
-            joined = self.location.path.stat().st_mtime_ns
-            later = (file for file in source_files(dataset, self.name) if file.stat().st_mtime_ns > joined)
-            entries += [entry for file in later for entry in locate(file).entries()]
+            joined_at = self.location.path.stat().st_mtime_ns
+            for file in _find_source_files(dataset, self.name):
+                if file.stat().st_mtime_ns > joined_at:
+                    entries += locate(file).entries()
         return objects_digest(entries)
 
-    def _unmapped(self, dataset: Any) -> Iterator[str]:
-        present = dataset.size
+    def _warn_of_unmapped_cells(self, dataset: Any) -> tuple[str, ...]:
+        """Return a warning if a virtual dataset has cells that none of its sources covers."""
+        n_mapped = dataset.size
         if dataset.is_virtual:
-            with suppress(*FAULTS):  # an unlimited selection has no count
-                present = sum(source.vspace.get_select_npoints() for source in dataset.virtual_sources())
-        if 0 <= present < dataset.size:
-            absent = f"{dataset.size - present:,} of {dataset.size:,} cells"
-            yield f"{absent} of {self.name} are absent and read as {dataset.fillvalue}."
+            with suppress(*_DECODING_ERRORS):  # An unlimited selection has no count.
+                n_mapped = sum(source.vspace.get_select_npoints() for source in dataset.virtual_sources())
+        if 0 <= n_mapped < dataset.size:
+            absent = f"{dataset.size - n_mapped:,} of {dataset.size:,} cells"
+            return (f"{absent} of {self.name} are absent and read as {dataset.fillvalue}.",)
+        return ()
 
     def _require_filters(self, dataset: Any) -> None:
         settings = dataset.id.get_create_plist()
@@ -96,142 +102,150 @@ class Hdf5Array(StoredArray):
 
 
 def hdf5_tree(location: Location) -> Tree:
-    h5py, tree = optional("h5py", "hdf5"), Tree(str(location), {}, {}, location)
+    """Return a file's groups and datasets as a tree, following its links."""
+    h5py = optional("h5py", "hdf5")
+    tree = Tree(str(location), {}, {}, location)
+    first_paths: dict[Any, str] = {}  # by object id, since one object may have several paths
 
-    def add(path: str, node: Any, home: Location, links: int) -> None:
-        if (first := paths.setdefault(node.id, path)) != path:
-            tree.aliases[path] = first
-        elif isinstance(node, h5py.Dataset) and BARE_DIMENSION not in str(node.attrs.get("NAME")):
-            tree.arrays[path] = _array(node, f"{path} in {location}", home)
+    # `home` is the file that holds the node, and `n_links` counts the external links that led there.
+    def add_node(path: str, node: Any, home: Location, n_links: int) -> None:
+        first_path = first_paths.setdefault(node.id, path)
+        if first_path != path:
+            tree.aliases[path] = first_path
+        elif isinstance(node, h5py.Dataset) and _BARE_DIMENSION not in str(node.attrs.get("NAME")):
+            tree.arrays[path] = _wrap_dataset(node, f"{path} in {location}", home)
         elif isinstance(node, h5py.Group):
-            tree.groups[path] = _attributes(node)
+            tree.groups[path] = _read_attributes(node)
             for name in sorted(node, key=str):
-                follow(posixpath.join(path, str(name)), node, name, home, links)
+                follow_link(posixpath.join(path, str(name)), node, name, home, n_links)
 
-    def follow(path: str, group: Any, name: str, home: Location, links: int) -> None:
+    def follow_link(path: str, group: Any, name: str, home: Location, n_links: int) -> None:
         link = None
         try:
             link = group.get(name, getlink=True)
             if isinstance(link, h5py.HardLink):
-                add(path, group[name], home, links)
+                add_node(path, group[name], home, n_links)
             elif isinstance(link, h5py.SoftLink):
                 tree.aliases[path] = posixpath.join(posixpath.dirname(path), link.path).strip("/")
-            elif isinstance(link, h5py.ExternalLink) and links < MOST_LINKS:
+            elif isinstance(link, h5py.ExternalLink) and n_links < _MAX_EXTERNAL_LINKS:
                 if not isinstance(home, Folder):
                     raise ValueError("links are followed only in a folder")
-                add(path, group[name], locate(group[name].file.filename), links + 1)
-        except FAULTS as fault:
+                add_node(path, group[name], locate(group[name].file.filename), n_links + 1)
+        except _DECODING_ERRORS as error:
             if isinstance(link, h5py.ExternalLink):
-                tree.unreadable[path] = f"it links to {link.path} in {link.filename}: {fault}"
-            elif is_passing(fault):
+                tree.unreadable[path] = f"it links to {link.path} in {link.filename}: {error}"
+            elif is_passing(error):
                 raise
             else:
-                tree.unreadable[path] = str(fault)
+                tree.unreadable[path] = str(error)
 
-    paths: dict[Any, str] = {}  # the first name of each object, which may have several
-    with _opened(location, str(location)) as file:
+    with _open_location(location, str(location)) as file:
         try:
-            add("", file, location, 0)
+            add_node("", file, location, 0)
         finally:
-            paths.clear()
+            first_paths.clear()
     return tree
 
 
-def _array(dataset: Any, name: str, location: Location) -> Hdf5Array:
-    shape, attrs = dataset.shape or (), _attributes(dataset)
-    dims = _dimensions(dataset) if shape else None
-    is_netcdf = "_NCProperties" in dataset.file.attrs or (
-        dims and dataset.fillvalue == netcdf_fill(dataset.dtype)
-    )
-    return Hdf5Array(
+def _wrap_dataset(dataset: Any, name: str, location: Location) -> _Hdf5Array:
+    shape = dataset.shape or ()
+    attrs = _read_attributes(dataset)
+    dims = _read_dims(dataset) if shape else None
+    netcdf_fill = get_netcdf_fill(dataset.dtype)
+    is_netcdf = "_NCProperties" in dataset.file.attrs or (dims and dataset.fillvalue == netcdf_fill)
+    return _Hdf5Array(
         name=name,
         shape=shape,
         dtype=dataset.dtype,
         chunks=dataset.chunks or (1,) * len(shape),
         dims=dims,
         attrs=attrs,
-        default_fill=netcdf_fill(dataset.dtype) if is_netcdf and "_FillValue" not in attrs else None,
+        default_fill=netcdf_fill if is_netcdf and "_FillValue" not in attrs else None,
         location=location,
         path=dataset.name,
     )
 
 
-@contextmanager
-def _opened(location: Location, what: str) -> Iterator[Any]:
-    """Open for one read only: a file that stayed open could not be rewritten by its owner."""
-    with suppress(ImportError):  # most files need none of its filters, and `read` names one that is missing
-        import hdf5plugin  # noqa: F401
-    try:
-        with ExitStack() as stack:
-            local = isinstance(location, Folder)
-            file = location.url if local else stack.enter_context(open_binary(location))
-            yield stack.enter_context(open_file(file))
-    except FAULTS as fault:
-        # HDF5 crashes at exit if a virtual dataset is still referred to, as it would be by these frames.
-        for raised in filter(None, (fault, fault.__context__)):
-            traceback.clear_frames(raised.__traceback__)
-        if is_passing(fault):
-            raise
-        raise damaged(what, "HDF5 that h5py can decode", fault) from None
-
-
-def _dimensions(dataset: Any) -> tuple[str, ...] | None:
+def _read_dims(dataset: Any) -> tuple[str, ...] | None:
+    """Return the names of the axes, or None unless each has a different one."""
     if dataset.is_scale and dataset.ndim == 1:
         return (posixpath.basename(dataset.name),)
     names = tuple(posixpath.basename(axis[0].name) if len(axis) else axis.label for axis in dataset.dims)
     return names if all(names) and len(set(names)) == len(names) else None
 
 
-def _attributes(node: Any) -> dict[str, Any]:
-    found = {}
+def _read_attributes(node: Any) -> dict[str, Any]:
+    attrs = {}
     for key in node.attrs:
-        with suppress(OSError, TypeError):  # of a type that NumPy lacks, so none that decoding needs
-            if not key.startswith(BOOKKEEPING):
+        with suppress(OSError, TypeError):  # Decoding needs no attribute of a type that NumPy lacks.
+            if not key.startswith(_INTERNAL_ATTRS):
                 value = node.attrs[key]
-                value = (
-                    value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
-                )
-                found[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
-    return found
+                if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                    value = value.item()
+                attrs[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return attrs
 
 
-REMEDY = "Put it back where it was."
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is the kernel's own ENOTSUPP
+@contextmanager
+def _open_location(location: Location, subject: str) -> Iterator[Any]:
+    """Open a file for one read only, since its owner could not rewrite a file that stayed open.
+
+    `subject` is what the error calls damaged if h5py fails.
+    """
+    with suppress(ImportError):  # Most files need none of its filters, and `read` names one that is missing.
+        import hdf5plugin  # noqa: F401
+    try:
+        with ExitStack() as stack:
+            is_local = isinstance(location, Folder)
+            file = location.url if is_local else stack.enter_context(open_binary(location))
+            yield stack.enter_context(_open_file(file))
+    except _DECODING_ERRORS as error:
+        # HDF5 crashes at exit if a virtual dataset is still referred to, as it would be by these frames.
+        for raised in filter(None, (error, error.__context__)):
+            traceback.clear_frames(raised.__traceback__)
+        if is_passing(error):
+            raise
+        raise damaged(subject, "HDF5 that h5py can decode", error) from None
 
 
-def open_file(file: Any) -> Any:
-    """With HDF5's lock, which shows that a writer is at work, unless the file system has none."""
+def _open_file(file: Any) -> Any:
+    """Open a file with HDF5's lock, which reveals an active writer, unless the file system has no locks."""
     h5py = optional("h5py", "hdf5")
     try:
         return h5py.File(file, "r")
-    except OSError as fault:
-        if fault.errno not in _NO_LOCKS:
+    except OSError as error:
+        if error.errno not in _NO_LOCK_ERRNOS:
             raise
     return h5py.File(file, "r", locking=False)
 
 
-def source_files(dataset: Any, name: str, depth: int = 0) -> Iterator[Path]:
-    """Those of a virtual dataset, and of external storage. Raises InputError for one that is lost."""
-    home, needed = Path(dataset.file.filename), dataset.nbytes
+def _find_source_files(dataset: Any, name: str, depth: int = 0) -> Iterator[Path]:
+    """Yield the files that hold the values of a virtual or an externally stored dataset.
+
+    Raise InputError for one that is lost, because HDF5 would silently read fill values in its place.
+    """
+    home = Path(dataset.file.filename)
+    remaining_bytes = dataset.nbytes
     for file, offset, size in dataset.external or ():
-        held = min(size, needed)
-        if not Path(file).is_file() or Path(file).stat().st_size < offset + held:
+        bytes_in_file = min(size, remaining_bytes)
+        if not Path(file).is_file() or Path(file).stat().st_size < offset + bytes_in_file:
             raise InputError(
-                f"{name} is stored in {Path(file).absolute()}, which is lost or cut short. {REMEDY}"
+                f"{name} is stored in {Path(file).absolute()}, which is lost or cut short. {_REMEDY}"
             )
-        needed -= held
+        remaining_bytes -= bytes_in_file
         yield Path(file)
-    sources = dataset.virtual_sources() if dataset.is_virtual and depth < 8 else ()
+    sources = dataset.virtual_sources() if dataset.is_virtual and depth < _MAX_VIRTUAL_DEPTH else ()
     for file, path in dict.fromkeys((source.file_name, source.dset_name) for source in sources):
-        if "%b" in file + path:  # a numbered series, which ends with the last member that is there
+        if "%b" in file + path:  # A numbered series just ends with the last member that exists.
             continue
         places = [home] if file == "." else [home.parent / file, home.parent / Path(file).name, Path(file)]
-        if (found := next((place for place in places if place.is_file()), None)) is None:
-            raise InputError(f"{name} is a virtual dataset, and its source {file} is lost. {REMEDY}")
-        with open_file(found) as opened:
-            if path not in opened:
+        source_path = next((place for place in places if place.is_file()), None)
+        if source_path is None:
+            raise InputError(f"{name} is a virtual dataset, and its source {file} is lost. {_REMEDY}")
+        with _open_file(source_path) as source_file:
+            if path not in source_file:
                 raise InputError(
-                    f"{name} is a virtual dataset, and its source {found} lacks {path}. {REMEDY}"
+                    f"{name} is a virtual dataset, and its source {source_path} lacks {path}. {_REMEDY}"
                 )
-            yield from source_files(opened[path], name, depth + 1)
-        yield found
+            yield from _find_source_files(source_file[path], name, depth + 1)
+        yield source_path
