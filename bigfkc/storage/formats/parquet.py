@@ -1,7 +1,4 @@
-"""A table of Parquet files.
-
-MERGED storage.formats.tables.lakes: Which Parquet files, and which of their rows, make up a table: Hive's partitions and Delta Lake's log.
-"""
+"""A table of Parquet files, whose files and rows may be chosen by Hive's partitions or Delta Lake's log."""
 
 import math
 import re
@@ -16,7 +13,14 @@ import numpy as np
 
 from bigfkc.errors import InputError, optional
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.column_roles import FIRST_ROWS, ID_NAME, Column, Feature, choose, named_stems
+from bigfkc.storage.formats.column_roles import (
+    ID_NAME,
+    INSPECTED_ROWS,
+    Column,
+    Feature,
+    choose_features,
+    list_requested_names,
+)
 from bigfkc.storage.formats.decoding import (
     POINT,
     column_of,
@@ -28,10 +32,10 @@ from bigfkc.storage.formats.decoding import (
     plain,
     tidied,
 )
-from bigfkc.storage.formats.gridded import MOST_DECODES
+from bigfkc.storage.formats.gridded import MAX_DECODES
 from bigfkc.storage.formats.parquet_file import BUFFER_BYTES, DOCUMENT_BYTES, ParquetFile
 from bigfkc.storage.formats.recognise import Found
-from bigfkc.storage.formats.table import BATCH_CELLS, Table, column_names, table_source
+from bigfkc.storage.formats.table import BATCH_CELLS, Table, list_column_names, make_table_source
 from bigfkc.storage.places.base import objects_digest
 from bigfkc.storage.places.bucket import Bucket, client_and_key
 from bigfkc.storage.places.folder import printable
@@ -39,160 +43,208 @@ from bigfkc.storage.places.location import Location, damaged, locate
 from bigfkc.storage.source import MIB, Layout, Selection, Source, folded, positions
 from bigfkc.values import Array
 
-LIBRARY_BYTES, DELTA_BYTES = 120 * MIB, 60 * MIB
-STRIP_COLUMNS, STRIP_BYTES = 8, 32 * MIB  # each open column holds a page and a dictionary
-PAGE_BYTES, DUCKDB_PAGE_BYTES = 4 * MIB, 200 * MIB  # a compressed and a decoded page, by common writers
-FOOTER_SWELLING = 12  # of a parsed footer, against its stored size
+_ARROW_BYTES = 120 * MIB
+_DELTALAKE_BYTES = 60 * MIB
+_MIN_STRIP_COLUMNS = 8
+_STRIP_BYTES = 32 * MIB  # Each open column holds a page and a dictionary.
+_PAGE_BYTES = 4 * MIB  # a page of most writers, compressed and decoded
+_DUCKDB_PAGE_BYTES = 200 * MIB
+_PARSED_FOOTER_RATIO = 12  # a parsed footer's size over its stored size
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+# The subfolders that mark each kind of table whose deleted and outdated rows only its own log tells apart.
+_REFUSED_TABLES = {
+    "Apache Hudi": {".hoodie"},
+    "Apache Paimon": {"manifest", "schema", "snapshot"},
+    "Apache Iceberg": {"metadata"},
+    "Spark Structured Streaming": {"_spark_metadata"},
+}
 
 
 @dataclass(frozen=True, eq=False)
-class ParquetTable(Table):
+class _ParquetTable(Table):
     files: tuple[ParquetFile, ...]
     strip_columns: int
     scan_bytes: int
+
+    @classmethod
+    def from_files(cls, files: list[ParquetFile], features: Sequence[Feature]) -> Self:
+        """Scan many short columns together, since the cost of opening a file grows with all its columns."""
+        cell_bytes = max(
+            16 * f.width if f.kind in ("number", "list") else 2 * DOCUMENT_BYTES for f in features
+        )
+        page_bytes = min(_PAGE_BYTES, BUFFER_BYTES + 2 * cell_bytes * _max_group_rows(files))
+        if _has_large_pages(files[0]):
+            group_bytes = max(files[0].stored_bytes(name)[0] for name in list_column_names(features))
+            page_bytes = max(page_bytes, min(_DUCKDB_PAGE_BYTES, 2 * group_bytes))
+        strip_columns = min(len(features), max(_MIN_STRIP_COLUMNS, _STRIP_BYTES // page_bytes))
+        batch_bytes = 96 * BATCH_CELLS
+        return cls(tuple(files), strip_columns, strip_columns * page_bytes + batch_bytes)
 
     @property
     def locations(self) -> tuple[Location, ...]:  # type: ignore[override]
         return tuple(file.location for file in self.files)
 
-    def scan(self, names: Sequence[str], rows: int, box: Box) -> Generator[tuple[int, Any], None, None]:
+    def scan(self, names: Sequence[str], batch_rows: int, box: Box) -> Generator[tuple[int, Any], None, None]:
         for file in self.files:
-            yield from file.batches(names, rows, box)
+            yield from file.batches(names, batch_rows, box)
 
-    def place(self, row: int) -> tuple[object, int]:
+    def locate_row(self, row: int) -> tuple[object, int]:
         file = next(file for file in self.files if row < file.bounds[-1])
         return file.location, row - int(file.bounds[0])
 
-    def spans(self, rows: Array) -> list[Box]:
-        groups = np.split(rows, np.searchsorted(rows, np.concatenate([file.bounds for file in self.files])))
-        return [box for group in groups if len(group) for box in Table.spans(self, group)]
+    def cover_rows(self, rows: Array) -> list[Box]:
+        bounds = np.concatenate([file.bounds for file in self.files])
+        rows_by_group = np.split(rows, np.searchsorted(rows, bounds))
+        return [box for group in rows_by_group if len(group) for box in Table.cover_rows(self, group)]
 
     def part(self, box: Box) -> Self:
         files = (f for f in self.files if f.bounds[0] < box.stop[0] and f.bounds[-1] > box.start[0])
         return replace(self, files=tuple(files))
 
-    def staging_reason(self, blocks: Blocks) -> str | None:
-        if (longest := _longest_group(self.files)) > MOST_DECODES * blocks.rows:
-            return f"a row group of {longest:,} rows can be read only from its start"
+    def find_staging_reason(self, blocks: Blocks) -> str | None:
+        group_rows = _max_group_rows(self.files)
+        if group_rows > MAX_DECODES * blocks.rows:
+            return f"a row group of {group_rows:,} rows can be read only from its start"
         return None
 
 
-def parquet_source(found: Found, selection: Selection) -> Source:
-    files = parquet_files(found)
-    choice = choose(_columns(files, selection), selection, str(found.location))
-    widened = (
-        replace(f, width=_list_width(files, f.name)) if f.kind == "list" else f for f in choice.features
+def parquet_source(stored: Found, selection: Selection) -> Source:
+    files = parquet_files(stored)
+    choice = choose_features(_infer_roles(files, selection), selection, str(stored.location))
+    features = tuple(
+        replace(feature, width=_read_list_width(files, feature.name)) if feature.kind == "list" else feature
+        for feature in choice.features
     )
-    choice = replace(choice, features=tuple(widened))
-    levels = {f.name for f in choice.features if f.kind == "category" and not f.literal}
-    files = [file.with_levels(levels) for file in files]
-    lengths = np.concatenate([np.diff(file.bounds) for file in files])
-    digest = objects_digest(
-        replace(e, key=f.location.url.rpartition("/")[2]) for f in files for e in f.location.entries()
-    )
-    deleted = [
-        hash(tuple(pc.indices_nonzero(pc.invert(f.kept)).to_pylist())) for f in files if f.kept is not None
-    ]
+    categories = {feature.name for feature in features if feature.kind == "category" and not feature.literal}
+    files = [file.with_levels(categories) for file in files]
+    n_rows = int(files[-1].bounds[-1])
+    group_rows = np.concatenate([np.diff(file.bounds) for file in files])
+    digests = _digest_files(files)
 
-    def layout(features: Sequence[Feature]) -> Layout:
-        dtype, footer_bytes = np.dtype(np.float32), 0
+    def make_layout(features: Sequence[Feature]) -> Layout:
+        dtype = np.dtype(np.float32)
+        footer_bytes = 0
         for file in files:
             types = file.types()
-            positions(column_names(features), list(types), f"column of {file.location}")
-            dtype = np.result_type(dtype, *{_dtype(types.get(f.column.name), f) for f in features})
+            # This raises an error if the file lacks a column.
+            positions(list_column_names(features), list(types), f"column of {file.location}")
+            dtype = np.result_type(dtype, *{_choose_dtype(types.get(f.column.name), f) for f in features})
             footer_bytes = max(footer_bytes, file.footer.metadata.serialized_size)
-        shape = [int(files[-1].bounds[-1]), sum(feature.width for feature in features)]
+        cached_footer_bytes = _PARSED_FOOTER_RATIO * footer_bytes * min(2, len(files))
+        deltalake_bytes = 0 if files[0].stored_names is None else _DELTALAKE_BYTES
+        n_features = sum(feature.width for feature in features)
         return Layout(
-            name=str(found.location),
-            grid=(shape[0],),
-            n_features=shape[1],
+            name=str(stored.location),
+            grid=(n_rows,),
+            n_features=n_features,
             dtype=dtype,
-            chunks=(math.gcd(*lengths[:-1].tolist()) or shape[0],),
+            chunks=(math.gcd(*group_rows[:-1].tolist()) or n_rows,),
             fingerprint={
-                "shape": shape,
+                "shape": [n_rows, n_features],
                 "dtype": dtype.name,
-                "chunks": len(lengths),
-                "objects": [digest, *deleted],
+                "chunks": len(group_rows),
+                "objects": list(digests),
             },
-            library_bytes=LIBRARY_BYTES
-            + DELTA_BYTES * (files[0].stored_names is not None)
-            + FOOTER_SWELLING * footer_bytes * min(2, len(files)),
-            locations=tuple(dict.fromkeys([*found.files, *(file.location for file in files)])),
+            library_bytes=_ARROW_BYTES + deltalake_bytes + cached_footer_bytes,
+            locations=tuple(dict.fromkeys([*stored.files, *(file.location for file in files)])),
         )
 
-    return table_source(_table(files, choice.features), choice, layout)
+    table = _ParquetTable.from_files(files, features)
+    return make_table_source(table, replace(choice, features=features), make_layout)
 
 
-def _table(files: list[ParquetFile], features: Sequence[Feature]) -> ParquetTable:
-    """Short columns are read many at a time, since each opening of a file costs as much as it has columns."""
-    cell_bytes = max(16 * f.width if f.kind in ("number", "list") else 2 * DOCUMENT_BYTES for f in features)
-    page_bytes = min(PAGE_BYTES, BUFFER_BYTES + 2 * cell_bytes * _longest_group(files))
-    if _has_large_pages(files[0]):
-        largest = max(files[0].stored_bytes(name)[0] for name in column_names(features))
-        page_bytes = max(page_bytes, min(DUCKDB_PAGE_BYTES, 2 * largest))
-    columns = min(len(features), max(STRIP_COLUMNS, STRIP_BYTES // page_bytes))
-    return ParquetTable(tuple(files), columns, columns * page_bytes + 96 * BATCH_CELLS)
+def _digest_files(files: list[ParquetFile]) -> list[Any]:
+    """Return a digest of the files' listings, and then a hash of the deleted rows of each that has any."""
+    entries = (replace(e, key=f.location.url.rpartition("/")[2]) for f in files for e in f.location.entries())
+    deleted_rows = (pc.indices_nonzero(pc.invert(file.kept)) for file in files if file.kept is not None)
+    return [objects_digest(entries), *(hash(tuple(rows.to_pylist())) for rows in deleted_rows)]
 
 
-def _columns(files: list[ParquetFile], selection: Selection) -> list[Column]:
-    """Only columns that may be ids or text are read for this."""
-    file, types = files[0], files[0].types()
+def _infer_roles(files: list[ParquetFile], selection: Selection) -> list[Column]:
+    """Infer what each column holds from the first file. Only possible ids and short texts are read."""
+    file = files[0]
+    types = file.types()
+    requested = list_requested_names(selection)
+    columns = {}
+    to_inspect = []
+    for name, dtype in types.items():
+        if is_text(dtype) or pa.types.is_dictionary(dtype):
+            columns[name] = Column(name, "category", "free text")
+            may_be_used = selection.columns is None or folded(name) in requested
+            if may_be_used and file.stored_bytes(name)[1] < DOCUMENT_BYTES:
+                to_inspect.append(name)
+        else:
+            columns[name] = (
+                Column(name, "number") if is_number(dtype) else column_of(name, pa.nulls(0, dtype))
+            )
+            may_be_id = pa.types.is_integer(dtype) or (is_number(dtype) and ID_NAME.fullmatch(name))
+            if may_be_id and selection.columns is None:
+                to_inspect.append(name)
+    columns |= _inspect_columns(file, to_inspect)
+
     pandas = file.footer.schema.pandas_metadata or {}
     categorical = {c["field_name"] for c in pandas.get("columns", ()) if c["pandas_type"] == "categorical"}
-    declared_counts = selection.all_columns or not selection.conventions.literal
-    columns, telling, named = {}, [], named_stems(selection)
-    for name, kind in types.items():
-        if is_text(kind) or pa.types.is_dictionary(kind):
-            columns[name] = Column(name, "category", "free text")
-            if selection.columns is None or folded(name) in named:
-                telling += [name] * (file.stored_bytes(name)[1] < DOCUMENT_BYTES)
-        else:
-            columns[name] = Column(name, "number") if is_number(kind) else column_of(name, pa.nulls(0, kind))
-            may_be_id = pa.types.is_integer(kind) or (is_number(kind) and ID_NAME.fullmatch(name))
-            telling += [name] * bool(may_be_id and selection.columns is None)
-    longest = _longest_group([file])
-    page_bytes = 2 * DOCUMENT_BYTES * longest if _has_large_pages(file) else min(PAGE_BYTES, 32 * longest)
-    step = max(1, STRIP_BYTES // (BUFFER_BYTES + page_bytes))
-    for names in (telling[first : first + step] for first in range(0, len(telling), step)):
-        few = file.first_rows(names, 16)  # text that repeats is stored once, so the footer understates it
-        rows = min(
-            FIRST_ROWS, max(16, 8 * MIB * len(few) // (few.nbytes + 1)), max(256, 2**22 // len(telling))
-        )
-        first = file.first_rows(names, rows)
-        columns |= {name: column_of(name, first.column(name)) for name in names}
+    honours_categoricals = selection.all_columns or not selection.conventions.literal
     for name, column in columns.items():
         if name in pandas.get("index_columns", ()):
-            columns[name] = replace(column, left_out="the row labels", doubt=None)
+            columns[name] = replace(column, left_out="the row labels", warning=None)
         elif name in file.constants and name not in (file.stored_names or file.footer.columns):
             values = pa.array([other.constants[name] for other in files], types[name]).unique()
-            kind = column_of(name, values.drop_null()[:1] or values).kind
-            mixed = is_text(values.type) and not POINT.readable(tidied(values).drop_null()).all()
-            column = Column(name, "category" if mixed and kind != "time" else kind, on_request=True)
-            columns[name] = column if len(values) > 1 else replace(column, left_out="one partition")
-        elif name in categorical and column.kind == "number" and declared_counts:
+            columns[name] = _infer_partition_role(name, values)
+        elif name in categorical and column.kind == "number" and honours_categoricals:
             columns[name] = Column(name, "category")
     return list(columns.values())
+
+
+def _inspect_columns(file: ParquetFile, names: list[str]) -> dict[str, Column]:
+    """Infer what these columns hold from their first rows, reading a strip of them at a time."""
+    group_rows = _max_group_rows([file])
+    page_bytes = (
+        2 * DOCUMENT_BYTES * group_rows if _has_large_pages(file) else min(_PAGE_BYTES, 32 * group_rows)
+    )
+    strip_columns = max(1, _STRIP_BYTES // (BUFFER_BYTES + page_bytes))
+    columns: dict[str, Column] = {}
+    for start in range(0, len(names), strip_columns):
+        strip = names[start : start + strip_columns]
+        # Text that repeats is stored once, so the footer understates its size. Measure a few rows instead.
+        probe = file.first_rows(strip, 16)
+        rows_by_memory = max(16, 8 * MIB * len(probe) // (probe.nbytes + 1))
+        rows_by_cells = max(256, 2**22 // len(names))
+        first = file.first_rows(strip, min(INSPECTED_ROWS, rows_by_memory, rows_by_cells))
+        columns |= {name: column_of(name, first.column(name)) for name in strip}
+    return columns
+
+
+def _infer_partition_role(name: str, values: Any) -> Column:
+    """Infer what a partition column holds from its distinct values."""
+    kind = column_of(name, values.drop_null()[:1] or values).kind
+    has_words = is_text(values.type) and not POINT.match(tidied(values).drop_null()).all()
+    if has_words and kind != "time":
+        kind = "category"
+    return Column(name, kind, left_out=None if len(values) > 1 else "one partition", opt_in=True)
 
 
 def _has_large_pages(file: ParquetFile) -> bool:
     return "duckdb" in (file.footer.metadata.created_by or "").lower()
 
 
-def _longest_group(files: Sequence[ParquetFile]) -> int:
+def _max_group_rows(files: Sequence[ParquetFile]) -> int:
     return max(int(np.diff(file.bounds).max()) for file in files)
 
 
-def _dtype(kind: Any, feature: Feature) -> Any:
-    """A floating type that holds the column's values, and NaN for a null."""
-    if kind is None or feature.kind not in ("number", "list"):
+def _choose_dtype(stored: Any, feature: Feature) -> Any:
+    """Return a floating type that holds the values of this Arrow type, and NaN for a null."""
+    if stored is None or feature.kind not in ("number", "list"):
         return np.float64
-    kind = getattr(kind, "storage_type", kind).value_type if is_list(kind) else kind
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return np.promote_types(kind.to_pandas_dtype(), np.float32)
-    return np.float32 if pa.types.is_boolean(kind) or pa.types.is_null(kind) else np.float64
+    if is_list(stored):
+        stored = getattr(stored, "storage_type", stored).value_type
+    if pa.types.is_integer(stored) or pa.types.is_floating(stored):
+        return np.promote_types(stored.to_pandas_dtype(), np.float32)
+    return np.float32 if pa.types.is_boolean(stored) or pa.types.is_null(stored) else np.float64
 
 
-def _list_width(files: list[ParquetFile], name: str) -> int:
+def _read_list_width(files: list[ParquetFile], name: str) -> int:
+    """Return the length of a column's first list that is not empty."""
     for file in files:
         with closing(file.batches([name], 64)) as batches:
             for _, batch in batches:
@@ -202,152 +254,157 @@ def _list_width(files: list[ParquetFile], name: str) -> int:
     raise InputError(f"The column {name!r} of {files[0].location} holds no values. Choose other columns.")
 
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
-# Their folders keep deleted and outdated rows, which only their own logs tell apart.
-_REFUSED = {
-    "Apache Hudi": {".hoodie"},
-    "Apache Paimon": {"manifest", "schema", "snapshot"},
-    "Apache Iceberg": {"metadata"},
-    "Spark Structured Streaming": {"_spark_metadata"},
-}
-
-
-def parquet_files(found: Found) -> list[ParquetFile]:
-    """The files that hold rows, in order."""
-    root = None if found.files == (found.location,) else _delta_root(found)
-    files, start = [], 0
-    for file in _hive_files(found.files) if root is None else _delta_files(root, found):
+def parquet_files(stored: Found) -> list[ParquetFile]:
+    """Return the files that hold rows, in order, with their rows numbered through the whole table."""
+    is_single_file = stored.files == (stored.location,)
+    root = None if is_single_file else _find_delta_root(stored)
+    all_files = _open_hive_files(stored.files) if root is None else _open_delta_files(root, stored)
+    files = []
+    start = 0
+    for file in all_files:
         if file.bounds[-1]:
             files.append(replace(file, bounds=file.bounds + start))
             start += int(file.bounds[-1])
     if not files:
-        raise InputError(f"{found.location} is empty: it has no rows. Give it rows of numbers.")
+        raise InputError(f"{stored.location} is empty: it has no rows. Give it rows of numbers.")
     return files
 
 
-def _hive_files(locations: Sequence[Location]) -> list[ParquetFile]:
-    """A folder named `year=2024` gives its files a column."""
-    pairs = [re.findall(r"(?<=/)([^/=]+)=([^/]*)(?=/)", location.url) for location in locations]
-    paths = [{unquote(key): unquote(value) for key, value in found} for found in pairs]
+def _open_hive_files(locations: Sequence[Location]) -> list[ParquetFile]:
+    """Open the files, each with a constant column for every folder like `year=2024` in its path."""
+    partitions = []
+    for location in locations:
+        pairs = re.findall(r"(?<=/)([^/=]+)=([^/]*)(?=/)", location.url)
+        partitions.append({unquote(key): unquote(value) for key, value in pairs})
     texts = {
-        key: pa.array([None if path.get(key) == _NULL else path.get(key) for path in paths], pa.string())
-        for key in dict.fromkeys(key for path in paths for key in path)
+        key: pa.array([None if p.get(key) == _HIVE_NULL else p.get(key) for p in partitions], pa.string())
+        for key in dict.fromkeys(key for partition in partitions for key in partition)
     }
-    typed = {key: _typed(text) for key, text in texts.items()}
+    typed = {key: _parse_partition_values(values) for key, values in texts.items()}
     return [
-        ParquetFile.at(
+        ParquetFile.open(
             location,
             constants={key: values[i] for key, values in typed.items()},
-            written={key: values[i] for key, values in texts.items()},
+            texts={key: values[i] for key, values in texts.items()},
         )
         for i, location in enumerate(locations)
     ]
 
 
-def _typed(text: Any) -> Any:
-    for kind in (pa.int64(), pa.float64(), pa.date32()):
+def _parse_partition_values(texts: Any) -> Any:
+    for dtype in (pa.int64(), pa.float64(), pa.date32()):
         with suppress(pa.ArrowInvalid):
-            return text.cast(kind)
-    return text
+            return texts.cast(dtype)
+    return texts
 
 
-def _delta_root(found: Found) -> Location | None:
-    """The Delta table that the files belong to, also if a pattern or a partition was named."""
+def _find_delta_root(stored: Found) -> Location | None:
+    """Return the Delta table that the files belong to, even if a pattern or a partition was named."""
 
     @cache
-    def root_of(folder: Location) -> Location | None:
-        if _holds_a_log(folder):
+    def find_root(folder: Location) -> Location | None:
+        if _is_delta_root(folder):
             return folder
-        above = folder.url.rpartition("/")[0]
-        return root_of(type(folder)(above)) if above and not above.endswith(":/") else None
+        parent = folder.url.rpartition("/")[0]
+        return find_root(type(folder)(parent)) if parent and not parent.endswith(":/") else None
 
-    roots = {root_of(type(file)(file.url.rpartition("/")[0])) for file in found.files} | set(found.tables)
+    folders = (type(file)(file.url.rpartition("/")[0]) for file in stored.files)
+    roots = {*map(find_root, folders), *stored.delta_tables}
     if len(roots) > 1:
         raise InputError(
-            f"{found.location} holds the Delta table {min(filter(None, roots), key=str)} beside other tables "
-            "or files. Name one table, or write their rows into one."
+            f"{stored.location} holds the Delta table {min(filter(None, roots), key=str)} beside other "
+            "tables or files. Name one table, or write their rows into one."
         )
     return roots.pop()
 
 
-def _holds_a_log(folder: Location) -> bool:
-    """Whether it is the root of a Delta table. That of any other kind of table is refused."""
+def _is_delta_root(folder: Location) -> bool:
+    """Return whether a folder is the root of a Delta table. Raise InputError for another kind's root."""
     children: set[str] = set()
-    with suppress(InputError, PermissionError):  # a parent may be closed to us
-        children = set(folder.children()) if folder.url else children
-    for name, marks in _REFUSED.items():
-        if (
-            marks <= children
-            and "_delta_log" not in children
-            and (
-                "Iceberg" not in name or any(".metadata.json" in c for c in (folder / "metadata").children())
-            )
-        ):
+    if folder.url:
+        with suppress(InputError, PermissionError):  # We may not be allowed to list a parent folder.
+            children = set(folder.children())
+    if "_delta_log" in children:
+        return True
+    for name, subfolders in _REFUSED_TABLES.items():
+        if not subfolders <= children:
+            continue
+        # Any table may have a folder called `metadata`, so Iceberg's is recognised by its contents.
+        if "Iceberg" not in name or any(".metadata.json" in c for c in (folder / "metadata").children()):
             raise InputError(
                 f"{folder} is a table of {name}, whose files also hold deleted and outdated rows. "
                 "Export its current rows to plain Parquet or Delta Lake."
             )
-    return "_delta_log" in children
+    return False
 
 
-def _storage_options(root: Location) -> dict[str, str] | None:
-    """deltalake has a client of its own, which would look for keys that a public bucket does not need."""
-    if isinstance(root, Bucket) and client_and_key(root.url)[0].is_unsigned:
-        return {f"{'aws' if root.url.startswith('s3:') else 'google'}_skip_signature": "true"}
-    return None
-
-
-def _delta_files(root: Location, found: Found) -> list[ParquetFile]:
+def _open_delta_files(root: Location, stored: Found) -> list[ParquetFile]:
+    """Open those of the input's files that the table's current version holds."""
     delta = optional("deltalake", "tables")
-    if unquote(root.url) != root.url or printable(root.url) != root.url:  # it would look in another place
+    if unquote(root.url) != root.url or printable(root.url) != root.url:  # deltalake would look elsewhere.
         raise InputError(
             f"deltalake cannot open {printable(root.url)}, whose path holds a % escape or is not UTF-8. "
             "Rename the table's folder."
         )
     try:
-        table = delta.DeltaTable(root.url, storage_options=_storage_options(root))
-        schema, partitions = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
-        added = pa.table(table.get_add_actions())
-        masks: dict[str, Any] = {}
-        if "deletion_vector" in added.schema.names and added["deletion_vector"].null_count < len(added):
-            for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
-                paths = (locate(unquote(path)).url for path in batch["filepath"].to_pylist())
-                masks |= dict(zip(paths, (mask.values for mask in batch["selection_vector"]), strict=True))
-    except delta.exceptions.DeltaError as fault:
-        raise damaged(root / "_delta_log", "a Delta Lake log that deltalake can read", fault) from None
-    physical = {
+        table = delta.DeltaTable(root.url, storage_options=_make_storage_options(root))
+        schema = pa.schema(table.schema().to_arrow())
+        partitions = table.metadata().partition_columns
+        actions = pa.table(table.get_add_actions())  # one row for each current file
+        deletions = actions["deletion_vector"] if "deletion_vector" in actions.schema.names else None
+        has_deletions = deletions is not None and deletions.null_count < len(actions)
+        kept_by_url = _read_deletion_vectors(table) if has_deletions else {}
+    except delta.exceptions.DeltaError as error:
+        raise damaged(root / "_delta_log", "a Delta Lake log that deltalake can read", error) from None
+    physical_names = {
         f.name: (f.metadata or {}).get(b"delta.columnMapping.physicalName", b"").decode() for f in schema
     }
-    stored = {name: physical[name] or name for name in schema.names if name not in partitions}
-    absent = {field.name: pa.scalar(None, field.type) for field in schema}  # from files older than the column
-    by_id = table.metadata().configuration.get("delta.columnMapping.mode") == "id"
-    paths = (re.sub(r"^file:/+", "/", unquote(path)) for path in added["path"].to_pylist())
-    live = {locate(path) if re.match(r"\w+://|/", path) else root / path: i for i, path in enumerate(paths)}
+    stored_names = {name: physical_names[name] or name for name in schema.names if name not in partitions}
+    nulls = {field.name: pa.scalar(None, field.type) for field in schema}  # for files older than a column
+    maps_by_id = table.metadata().configuration.get("delta.columnMapping.mode") == "id"
+
+    paths = (re.sub(r"^file:/+", "/", unquote(path)) for path in actions["path"].to_pylist())
+    action_rows = {locate(p) if re.match(r"\w+://|/", p) else root / p: i for i, p in enumerate(paths)}
+    locations = [file for file in stored.files if file in action_rows]
+    if root in stored.delta_tables:  # The whole table was named, so all its files count, wherever they are.
+        locations += sorted(action_rows.keys() - set(locations), key=str)
     files = []
-    listed = [file for file in found.files if file in live]
-    for location in listed + sorted(live.keys() - set(listed), key=str) * (root in found.tables):
+    for location in locations:
         if next(location.entries(), None) is None:
             raise InputError(f"{location} is part of the Delta table {root}, but is gone. Restore it.")
-        values = dict(added["partition"][live[location]].items()) if partitions else {}
-        constants = absent | {name: values.get(name, values.get(physical[name])) for name in partitions}
-        kept = masks.pop(locate(location.url).url, None)
-        if (
-            kept is None
-            and "deletion_vector" in added.schema.names
-            and added["deletion_vector"][live[location]].is_valid
-        ):
+        row = action_rows[location]
+        values = dict(actions["partition"][row].items()) if partitions else {}
+        constants = nulls | {name: values.get(name, values.get(physical_names[name])) for name in partitions}
+        kept = kept_by_url.pop(locate(location.url).url, None)
+        if kept is None and deletions is not None and deletions[row].is_valid:
             raise InputError(
                 f"The deleted rows of {location} cannot be found. Rewrite the table with OPTIMIZE."
             )
-        file = ParquetFile.at(location, kept, constants=constants, stored_names=stored)
-        files.append(replace(file, stored_names=_names_by_id(file, schema)) if by_id else file)
+        file = ParquetFile.open(location, constants, texts={}, stored_names=stored_names, kept=kept)
+        files.append(replace(file, stored_names=_map_names_by_id(file, schema)) if maps_by_id else file)
     return files
 
 
-def _names_by_id(file: ParquetFile, schema: Any) -> dict[str, str]:
-    """What the file calls each column of a table that knows its columns by their ids."""
-    names = {(f.metadata or {}).get(b"PARQUET:field_id"): f.name for f in file.footer.schema}
-    if set(names) == {None}:
+def _make_storage_options(root: Location) -> dict[str, str] | None:
+    """Stop deltalake's own client from looking for credentials that a public bucket does not need."""
+    if isinstance(root, Bucket) and client_and_key(root.url)[0].is_unsigned:
+        return {f"{'aws' if root.url.startswith('s3:') else 'google'}_skip_signature": "true"}
+    return None
+
+
+def _read_deletion_vectors(table: Any) -> dict[str, Any]:
+    """Return an Arrow mask of the rows that are kept, by the URL of each file that has deletions."""
+    masks: dict[str, Any] = {}
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+        for path, mask in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
+            masks[locate(unquote(path)).url] = mask.values
+    return masks
+
+
+def _map_names_by_id(file: ParquetFile, schema: Any) -> dict[str, str]:
+    """Return what the file calls each column, for a table that identifies its columns by their ids."""
+    names_by_id = {(f.metadata or {}).get(b"PARQUET:field_id"): f.name for f in file.footer.schema}
+    if set(names_by_id) == {None}:
         raise InputError(f"{file.location} has no field ids, which its Delta table needs. Write it again.")
     ids = {name: schema.field(name).metadata[b"delta.columnMapping.id"] for name in file.stored_names or ()}
-    return {name: names.get(own, "") for name, own in ids.items()}
+    return {name: names_by_id.get(field_id, "") for name, field_id in ids.items()}
