@@ -1,10 +1,10 @@
-"""AnnData's layout, in Zarr, in HDF5 or in memory: cells are rows, and `var` names the columns.
+"""AnnData in Zarr, in HDF5 or in memory: cells are the rows, and `var` names the columns.
 
-The anndata package is not used: importing it adds 170 MiB to every worker, and its `read_elem` loads whole.
+The rows come from a matrix, or from a data frame such as `obs`. Arrow is needed only for a frame's columns
+that are not plain numbers. Files from before anndata 0.8 are first described in the present layout.
 
-MERGED storage.formats.cells.frames: AnnData's data frames, such as `obs`, as tables. Arrow is needed only for what is not plain numbers.
-
-MERGED storage.formats.cells.older_layouts: Files of anndata before 0.8, seen in today's layout.
+The anndata package is not used. Importing it adds 170 MiB to every worker, and its `read_elem` loads a whole
+array at once.
 """
 
 import math
@@ -27,192 +27,166 @@ from bigfkc.storage.formats.arrays import (
 )
 from bigfkc.storage.formats.cf_conventions import as_text
 from bigfkc.storage.formats.column_roles import (
-    FIRST_ROWS,
+    INSPECTED_ROWS,
     Column,
     Feature,
-    choose,
-    named_stems,
-    number_column,
-    text_column,
+    choose_features,
+    infer_number_column,
+    infer_text_column,
+    list_requested_names,
 )
 from bigfkc.storage.formats.gridded import Variable, gridded_source
-from bigfkc.storage.formats.labelled import array_source, weighted_by
+from bigfkc.storage.formats.labelled import array_source, attach_weights
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.source import Selection, Source, folded
+from bigfkc.storage.source import MIB, Selection, Source, folded
 from bigfkc.values import Array
 
-FEWEST_GENES = 100  # for integers to be taken as counts
+_MIN_GENES_FOR_COUNTS = 100  # With fewer columns, integers are not taken for raw counts.
 _PROBED_VALUES = 2**14
+_ARROW_BYTES = 120 * MIB
+_FRAME_PATHS = ("obs", "var", "raw/var")
+_MAPPING_PATHS = ("obsm", "varm")
 
 
 def annotated_source(tree: Tree, selection: Selection) -> Source:
-    source, names = _cells_source(tree, selection), index_of(tree, "obs")
+    """Return the rows of the matrix or the frame that the selection names, or else of X."""
+    requested = selection.array and selection.array.strip("/")
+    path = requested or "X"
+    frames = [group for group in tree.groups if tree.encoding(group) == "dataframe"]
+    members = (*tree.list_matrices(), *frames)
+    choices = [m for m in members if m in ("X", "raw/X", "obs") or posixpath.dirname(m) in ("layers", "obsm")]
+    if path != "obs" or not selection.columns:
+        tree.require_readable(path)
+    if path not in members:
+        if requested is None:
+            raise InputError(f"{tree.name} has no X. Choose with --array from: {listing(choices)}.")
+        raise unknown_name("array", requested, choices)
+    weights = _find_weights(tree, selection.weights)
+    if path in frames:
+        source = _open_frame(tree, path, selection)
+    else:
+        source = _open_matrix(tree, path, replace(selection, weights=None))
+        if requested is None and (others := [name for name in choices if name not in ("X", "obs")]):
+            note = f"Using X; --array chooses from {listing(map(tree.describe, others))}."
+            source = source.described(notes=(note, *source.layout.notes))
+        has_many_genes = _find_var_path(path) and source.layout.n_features >= _MIN_GENES_FOR_COUNTS
+        if has_many_genes and _holds_counts(tree, path):
+            source = source.described(holds_counts=True)
+    source = attach_weights(source, weights)
+    names = index_of(tree, "obs")
     return source.described(row_names=names if names and names.shape == source.layout.grid else None)
 
 
-def _cells_source(tree: Tree, selection: Selection) -> Source:
-    path = selection.array and selection.array.strip("/")
-    matrices = tree.matrices()
-    frames = [group for group in tree.groups if tree.encoding(group) == "dataframe"]
-    offered = [
-        name
-        for name in (*matrices, *frames)
-        if name in ("X", "raw/X", "obs") or posixpath.dirname(name) in ("layers", "obsm")
-    ]
-    chosen = path or "X"
-    if chosen != "obs" or not selection.columns:
-        tree.require_readable(chosen)
-    if chosen not in (*matrices, *frames):
-        if path is None:
-            raise InputError(f"{tree.name} has no X. Choose with --array from: {listing(offered)}.")
-        raise unknown_name("array", path, offered)
-    weights = _weights(tree, selection.weights)
-    if chosen in frames:
-        return weighted_by(frame_source(tree, chosen, selection), weights and Variable.of(weights, None))
-    source = _matrix_source(tree, chosen, replace(selection, weights=None))
-    if path is None and (others := [tree.describe(name) for name in offered if name not in ("X", "obs")]):
-        notes = (f"Using X; --array chooses from {listing(others)}.", *source.layout.notes)
-        source = source.described(notes=notes)
-    of_genes = chosen in ("X", "raw/X") or chosen.startswith("layers/")
-    if of_genes and source.layout.n_features >= FEWEST_GENES and _holds_counts(tree, chosen):
-        source = source.described(holds_counts=True)
-    return weighted_by(source, weights and Variable.of(weights, None))
-
-
 def index_of(tree: Tree, frame: str) -> StoredArray | None:
+    """Return the array that holds a frame's index, or None."""
     path = f"{frame}/{tree.groups.get(frame, {}).get('_index', '_index')}"
     return tree.arrays.get(path) or tree.arrays.get(f"{path}/values")
 
 
-def anndata_tree(data: Any, wanted: str | None = None) -> Tree:
-    """The tree that the object would be written as, without a copy of its matrices."""
-    tree = Tree("the AnnData object", {}, {"": {"encoding-type": "anndata"}})
-    members = {"obs": data.obs} | {f"obsm/{name}": value for name, value in data.obsm.items()}
-    members |= {f"layers/{name}": value for name, value in data.layers.items() if name is not None}
-    members |= {"obs/_index": data.obs_names.to_numpy(), "var/_index": data.var_names.to_numpy()}
-    holders = {"X": data}
-    if data.raw is not None:
-        holders["raw/X"], members["raw/var/_index"] = data.raw, data.raw.var_names.to_numpy()
-    if data.isbacked and not data.is_view:
-        _add_backed(tree, locate(data.filename))
-    else:  # a backed view loads its matrix when that is touched
-        members |= {path: of.X for path, of in holders.items() if not data.isbacked or wanted in (path, None)}
-    for path, value in members.items():
-        if hasattr(value, "tocsr"):
-            add_sparse(tree, path, value)
-        elif hasattr(value, "columns"):
-            add_frame(tree, path, value)
-        elif hasattr(value, "dtype"):
-            tree.arrays[path] = memory_array(value, f"{path} in {tree.name}")
-    return tree
+def _find_var_path(matrix: str) -> str | None:
+    """Return the frame that names a matrix's genes, or None if its columns are not genes."""
+    if matrix == "raw/X":
+        return "raw/var"
+    return "var" if matrix == "X" or matrix.startswith("layers/") else None
 
 
-def _add_backed(tree: Tree, file: Location) -> None:
-    """Only X and raw's X are kept in the file. The rest is in memory, where it may have been changed."""
-    from bigfkc.storage.formats.hdf5 import hdf5_tree
-
-    modernise(stored := hdf5_tree(file))
-    backed = re.compile(r"(raw/)?X(/|$)").match
-    tree.arrays.update({path: array for path, array in stored.arrays.items() if backed(path)})
-    tree.groups.update({path: attrs for path, attrs in stored.groups.items() if backed(path)})
-
-
-def add_sparse(tree: Tree, path: str, matrix: Any) -> Tree:
-    """Put a SciPy matrix into the tree as CSR."""
-    rows = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
-    tree.groups[path] = {"encoding-type": "csr_matrix", "shape": rows.shape}
-    for part in ("data", "indices", "indptr"):
-        tree.arrays[posixpath.join(path, part)] = memory_array(getattr(rows, part), tree.name)
-    return tree
-
-
-def _matrix_source(tree: Tree, path: str, selection: Selection) -> Source:
-    var = "raw/var" if path == "raw/X" else "var" if path == "X" or path.startswith("layers/") else None
-    index = var and index_of(tree, var)
-    if var and not index and selection.columns:
-        tree.require_readable(var)
+def _open_matrix(tree: Tree, path: str, selection: Selection) -> Source:
+    var_path = _find_var_path(path)
+    index = index_of(tree, var_path) if var_path else None
+    if var_path and not index and selection.columns:
+        tree.require_readable(var_path)
     labels = as_text(index.whole()) if index else None
     if tree.encoding(path) not in SPARSE_ENCODINGS:
         return array_source(replace(tree.arrays[path], dims=None), selection, labels=labels)
-    from bigfkc.storage.formats.sparse import sparse_source
+    from bigfkc.storage.formats.sparse import open_sparse
 
-    return sparse_source(tree, path, selection, labels)
+    return open_sparse(tree, path, selection, labels)
 
 
 def _holds_counts(tree: Tree, path: str) -> bool:
-    """Judged at both ends, since a file may join raw cells with normalised ones."""
+    """Return whether a matrix holds counts at both ends, since a file may join raw and normalised cells."""
     array = tree.arrays.get(path) or tree.arrays[f"{path}/data"]
-    (length, *rest), others = array.shape, [slice(0, n) for n in array.shape[1:]]
-    step = min(length, max(1, _PROBED_VALUES // math.prod(rest)))
-    values = np.concatenate([array.read((slice(at, at + step), *others)) for at in (0, length - step)])
+    length = array.shape[0]
+    n_probed = min(length, max(1, _PROBED_VALUES // math.prod(array.shape[1:])))
+    other_axes = [slice(0, n) for n in array.shape[1:]]
+    ends = slice(0, n_probed), slice(length - n_probed, length)
+    values = np.concatenate([array.read((end, *other_axes)) for end in ends])
     values = values[np.isfinite(values)]
     return bool(values.any() and (values >= 0).all() and (values % 1 == 0).all())
 
 
-def _weights(tree: Tree, name: str | None) -> StoredArray | None:
+def _find_weights(tree: Tree, name: str | None) -> StoredArray | None:
+    """Return the column of `obs`, or else the array, that has this name."""
     if name is None:
         return None
-    array = tree.arrays.get(f"obs/{name}") or tree.arrays.get(name.strip("/"))
-    if array is None and (column := frame_columns(tree, "obs").get(name)) and column.mask:
-        array = memory_array(np.where(column.mask.whole(), np.nan, column.values.whole()), f"obs/{name}")
-    if array is None:
-        tree.require_readable(f"obs/{name}")
-        raise unknown_name("weights column", name, (k for k, a in tree.inside("obs").items() if a.is_numeric))
-    return array
+    if array := tree.arrays.get(f"obs/{name}") or tree.arrays.get(name.strip("/")):
+        return array
+    column = frame_columns(tree, "obs").get(name)
+    if column and column.mask:
+        return memory_array(np.where(column.mask.whole(), np.nan, column.values.whole()), f"obs/{name}")
+    tree.require_readable(f"obs/{name}")
+    numeric_names = (key for key, array in tree.inside("obs").items() if array.is_numeric)
+    raise unknown_name("weights column", name, numeric_names)
 
 
 @dataclass(frozen=True, eq=False)
 class CellColumn:
+    """The arrays that store one column of a frame: plain, categorical or nullable."""
+
     values: StoredArray  # or a categorical's codes
     categories: StoredArray | None = None
-    mask: StoredArray | None = None
+    mask: StoredArray | None = None  # true where a value is missing
 
     def __call__(self, box: Box) -> Any:
-        """The cells, as an Arrow array."""
+        """Return the box's values as an Arrow array."""
         values = self.values.read(box.slices)
         if self.categories is not None:
-            return _arrow(self.categories.whole()).take(_arrow(values, values < 0))
-        return _arrow(values, self.mask.read(box.slices) if self.mask else None)
+            return _to_arrow(self.categories.whole()).take(_to_arrow(values, values < 0))
+        return _to_arrow(values, self.mask.read(box.slices) if self.mask else None)
 
-    def column(self, name: str, *, takes_text: bool) -> Column:
+    def infer_role(self, name: str, *, inspect_text: bool) -> Column:
+        """Infer what the column holds from its first rows."""
         is_text = self.values.dtype.kind not in "biufM"
-        if not takes_text and (is_text or self.categories is not None):
-            return Column(name, "category")  # it may hold documents, so it is not read for nothing
-        first = (slice(0, min(FIRST_ROWS // (32 if is_text else 1), self.values.shape[0])),)
-        values = self.values.read(first)
+        is_categorical = self.categories is not None
+        if not inspect_text and (is_text or is_categorical):
+            return Column(name, "category")  # It may hold whole documents, so it is read only if needed.
+        n_inspected = INSPECTED_ROWS // 32 if is_text else INSPECTED_ROWS
+        values = self.values.read((slice(0, min(n_inspected, self.values.shape[0])),))
         if self.categories is not None:
             values = self.categories.whole()[values[values >= 0]]
         elif values.dtype.kind in "biuf":
-            return number_column(name, values)
+            return infer_number_column(name, values)
         if values.dtype.kind == "M":
             return Column(name, "time")
-        return text_column(
-            name, [text for text in as_text(values) if text], 0, declared=self.categories is not None
-        )
+        texts = [text for text in as_text(values) if text]
+        return infer_text_column(name, texts, 0, is_categorical=is_categorical)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DecodedArray(StoredArray):
-    """A column as the numbers that stand for its cells."""
+class _DecodedColumn(StoredArray):
+    """A frame's column, read as the numbers that stand for its values."""
 
-    cells: CellColumn
+    column: CellColumn
     feature: Feature
 
-    def read(self, slices: tuple[slice, ...]) -> Array:
+    def read(self, slices: Slices) -> Array:
         from bigfkc.storage.formats.decoding import StrayCellError, decoded
 
+        (rows,) = slices
         try:
-            values = decoded(self.cells(Box((slices[0].start,), (slices[0].stop,))), self.feature)
-        except StrayCellError as fault:
-            raise fault.located(self.name, slices[0].start) from None
+            values = decoded(self.column(Box((rows.start,), (rows.stop,))), self.feature)
+        except StrayCellError as error:
+            raise error.to_input_error(self.name, rows.start) from None
         return values[:, 0].astype(np.float64)
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
-        return 16 * (wanted + chunk)  # as Python's strings, and as Arrow's
+        return 16 * (wanted + chunk)  # The values are held as Python's strings, and as Arrow's.
 
 
 def frame_columns(tree: Tree, frame: str) -> dict[str, CellColumn]:
-    columns = {name: CellColumn(array) for name, array in tree.inside(frame).items() if len(array.shape) == 1}
+    """Return the columns of the frame at this path, by name."""
+    arrays = tree.inside(frame)
+    columns = {name: CellColumn(array) for name, array in arrays.items() if len(array.shape) == 1}
     for path in tree.groups:
         parent, _, name = path.rpartition("/")
         parts = tree.inside(path) if parent == frame else {}
@@ -224,7 +198,107 @@ def frame_columns(tree: Tree, frame: str) -> dict[str, CellColumn]:
     return columns
 
 
-def add_frame(tree: Tree, path: str, frame: Any) -> None:
+def _open_frame(tree: Tree, path: str, selection: Selection) -> Source:
+    table_name = f"{path} in {tree.name}"
+    stored = frame_columns(tree, path)
+    order = as_text(np.asarray(tree.groups[path].get("column-order", ())))
+    columns = {name: stored[name] for name in order if name in stored}
+    requested = list_requested_names(selection)
+    roles = [
+        column.infer_role(name, inspect_text=selection.all_columns or folded(name) in requested)
+        for name, column in columns.items()
+    ]
+    exclude = tuple(selection.exclude)
+    if selection.weights in columns and selection.columns is None:
+        exclude += (selection.weights,)
+    choice = choose_features(roles, replace(selection, array=None, weights=None, exclude=exclude), table_name)
+
+    def levels_at(rows: Array) -> dict[str, list[str | None]]:
+        from bigfkc.storage.formats.decoding import level_texts
+
+        boxes = [Box((row,), (row + 1,)) for row in rows.tolist()]
+        categories = (feature.name for feature in choice.features if feature.kind == "category")
+        return {name: [level_texts(columns[name](box))[0] for box in boxes] for name in categories}
+
+    variables = [
+        Variable.of(_make_numeric_array(columns[feature.column.name], feature, table_name), None)
+        for feature in choice.features
+    ]
+    source = gridded_source(variables, name=table_name, levels_at=levels_at, **choice.layout_fields)
+    return source.described(fingerprint=source.layout.fingerprint | choice.fingerprint_fields)
+
+
+def _make_numeric_array(column: CellColumn, feature: Feature, table_name: str) -> StoredArray:
+    stored = column.values
+    if feature.kind == "number" and stored.is_numeric and not (column.categories or column.mask):
+        return stored
+    return _DecodedColumn(
+        name=table_name,
+        shape=stored.shape,
+        dtype=np.dtype(np.float64),
+        chunks=stored.chunks,
+        location=stored.location,
+        library_bytes=stored.library_bytes + _ARROW_BYTES,
+        column=column,
+        feature=feature,
+    )
+
+
+def _to_arrow(values: Array, mask: Array | None = None) -> Any:
+    arrow = optional("pyarrow", "tables")
+    if values.dtype.kind in "biufM":
+        return arrow.array(values, mask=mask, from_pandas=True)
+    return arrow.array(np.array(as_text(values), object), arrow.string(), mask=mask)
+
+
+def anndata_tree(data: Any, wanted: str | None = None) -> Tree:
+    """Return the tree that an AnnData object would be written as, without copying its matrices."""
+    tree = Tree("the AnnData object", {}, {"": {"encoding-type": "anndata"}})
+    members = {"obs": data.obs} | {f"obsm/{name}": value for name, value in data.obsm.items()}
+    members |= {f"layers/{name}": value for name, value in data.layers.items() if name is not None}
+    members |= {"obs/_index": data.obs_names.to_numpy(), "var/_index": data.var_names.to_numpy()}
+    matrix_owners = {"X": data}
+    if data.raw is not None:
+        matrix_owners["raw/X"] = data.raw
+        members["raw/var/_index"] = data.raw.var_names.to_numpy()
+    if data.isbacked and not data.is_view:
+        _add_backed_matrices(tree, locate(data.filename))
+    else:
+        for path, owner in matrix_owners.items():
+            # A backed view loads a matrix as soon as it is touched, so only the `wanted` one is.
+            if not data.isbacked or wanted in (path, None):
+                members[path] = owner.X
+    for path, value in members.items():
+        if hasattr(value, "tocsr"):
+            add_sparse(tree, path, value)
+        elif hasattr(value, "columns"):
+            _add_frame(tree, path, value)
+        elif hasattr(value, "dtype"):
+            tree.arrays[path] = memory_array(value, f"{path} in {tree.name}")
+    return tree
+
+
+def _add_backed_matrices(tree: Tree, file: Location) -> None:
+    """Take only X and raw's X from the file. The rest is in memory, where it may have been changed."""
+    from bigfkc.storage.formats.hdf5 import hdf5_tree
+
+    stored = hdf5_tree(file)
+    modernise(stored)
+    is_backed = re.compile(r"(raw/)?X(/|$)").match
+    tree.arrays.update({path: array for path, array in stored.arrays.items() if is_backed(path)})
+    tree.groups.update({path: attrs for path, attrs in stored.groups.items() if is_backed(path)})
+
+
+def add_sparse(tree: Tree, path: str, matrix: Any) -> Tree:
+    """Put a SciPy matrix into the tree as CSR, and return the tree."""
+    csr = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
+    tree.groups[path] = {"encoding-type": "csr_matrix", "shape": csr.shape}
+    for part in ("data", "indices", "indptr"):
+        tree.arrays[posixpath.join(path, part)] = memory_array(getattr(csr, part), tree.name)
+    return tree
+
+
+def _add_frame(tree: Tree, path: str, frame: Any) -> None:
     """Put a pandas frame into the tree, as AnnData would write it."""
     tree.groups[path] = {"encoding-type": "dataframe", "column-order": list(map(str, frame.columns))}
     for name, column in frame.items():
@@ -236,53 +310,14 @@ def add_frame(tree: Tree, path: str, frame: Any) -> None:
             parts = {"/codes": column.cat.codes.to_numpy(), "/categories": column.cat.categories.to_numpy()}
         else:
             parts = {"/values": column.to_numpy(object, na_value=""), "/mask": column.isna().to_numpy()}
-        tree.groups.update({} if "" in parts else {f"{path}/{name}": {}})
-        tree.arrays.update({f"{path}/{name}{part}": memory_array(parts[part], name) for part in parts})
-
-
-def frame_source(tree: Tree, frame: str, selection: Selection) -> Source:
-    found, name = frame_columns(tree, frame), f"{frame} in {tree.name}"
-    order = as_text(np.asarray(tree.groups[frame].get("column-order", ())))
-    cells = {column: found[column] for column in order if column in found}
-    named = named_stems(selection)
-    columns = [c.column(n, takes_text=selection.all_columns or folded(n) in named) for n, c in cells.items()]
-    weights = (selection.weights,) if selection.weights in cells and selection.columns is None else ()
-    rest = replace(selection, array=None, weights=None, exclude=(*selection.exclude, *weights))
-    choice = choose(columns, rest, name)
-
-    def array(feature: Feature) -> StoredArray:
-        column = cells[feature.column.name]
-        stored = column.values
-        if feature.kind == "number" and stored.is_numeric and not (column.categories or column.mask):
-            return stored
-        like = {field: getattr(stored, field) for field in ("shape", "chunks", "location", "library_bytes")}
-        like["library_bytes"] += 120 * 2**20  # Arrow's
-        return DecodedArray(name=name, dtype=np.dtype(np.float64), cells=column, feature=feature, **like)
-
-    def levels_at(rows: Array) -> dict[str, list[str | None]]:
-        from bigfkc.storage.formats.decoding import level_texts
-
-        boxes = [Box((row,), (row + 1,)) for row in rows.tolist()]
-        categories = (feature.name for feature in choice.features if feature.kind == "category")
-        return {column: [level_texts(cells[column](box))[0] for box in boxes] for column in categories}
-
-    variables = [Variable.of(array(feature), None) for feature in choice.features]
-    source = gridded_source(variables, name=name, levels_at=levels_at, **choice.described())
-    return source.described(fingerprint=source.layout.fingerprint | choice.fingerprint())
-
-
-def _arrow(values: Array, mask: Array | None = None) -> Any:
-    arrow = optional("pyarrow", "tables")
-    if values.dtype.kind in "biufM":
-        return arrow.array(values, mask=mask, from_pandas=True)
-    return arrow.array(np.array(as_text(values), object), arrow.string(), mask=mask)
-
-
-FRAMES, MAPPINGS = ("obs", "var", "raw/var"), ("obsm", "varm")
+        if "" not in parts:  # A column of several arrays is a group.
+            tree.groups[f"{path}/{name}"] = {}
+        for suffix, values in parts.items():
+            tree.arrays[f"{path}/{name}{suffix}"] = memory_array(values, name)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Field(StoredArray):
+class _RecordField(StoredArray):
     """One field of an array of records."""
 
     records: StoredArray
@@ -292,6 +327,7 @@ class Field(StoredArray):
         return self.records.read(slices[:1])[self.key][:, *slices[1:]].copy()
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
+        # Whole records are read, and they are this many times larger than the field.
         ratio = -(-self.records.dtype.itemsize // self.records.dtype[self.key].itemsize)
         return ratio * wanted + self.records.scratch_bytes(ratio * wanted, ratio * decoded, ratio * chunk)
 
@@ -300,20 +336,18 @@ class Field(StoredArray):
 
 
 def modernise(tree: Tree) -> None:
-    """Leaves alone a tree that is not AnnData, or is in today's layout."""
+    """Change a tree from before anndata 0.8 to the present layout. Leave any other tree as it is."""
     for attrs in tree.groups.values():
         if "h5sparse_format" in attrs:
-            attrs |= {
-                "encoding-type": f"{attrs['h5sparse_format']}_matrix",
-                "shape": attrs.get("h5sparse_shape"),
-            }
-    if tree.encoding("") or not all(_is_frame(tree, path) for path in ("obs", "var")):
+            attrs["encoding-type"] = f"{attrs['h5sparse_format']}_matrix"
+            attrs["shape"] = attrs.get("h5sparse_shape")
+    if tree.encoding("") or not all(_is_old_frame(tree, path) for path in ("obs", "var")):
         return
     tree.groups[""]["encoding-type"] = "anndata"
     for members in (tree.arrays, tree.groups):
         for path in [path for path in members if path.startswith("raw.")]:
             members[path.replace(".", "/", 1)] = members.pop(path)  # type: ignore[assignment]
-    for path in (*FRAMES, *MAPPINGS):
+    for path in (*_FRAME_PATHS, *_MAPPING_PATHS):
         if path in tree.arrays and tree.arrays[path].dtype.names:
             _split_records(tree, path)
     for path in list(tree.arrays):
@@ -321,29 +355,30 @@ def modernise(tree: Tree) -> None:
         levels = tree.arrays.get(f"{frame}/__categories/{name}") or tree.arrays.get(f"uns/{name}_categories")
         if levels and tree.encoding(frame) == "dataframe":
             tree.groups[path] = {"encoding-type": "categorical"}
-            tree.arrays.update({f"{path}/codes": tree.arrays.pop(path), f"{path}/categories": levels})
+            tree.arrays[f"{path}/codes"] = tree.arrays.pop(path)
+            tree.arrays[f"{path}/categories"] = levels
 
 
-def _is_frame(tree: Tree, path: str) -> bool:
+def _is_old_frame(tree: Tree, path: str) -> bool:
     if path in tree.arrays:
-        return bool(tree.arrays[path].dtype.names) and not {"X", "obsm"}.isdisjoint(
-            [*tree.arrays, *tree.groups]
-        )
+        has_matrix = any(name in tree.arrays or name in tree.groups for name in ("X", "obsm"))
+        return bool(tree.arrays[path].dtype.names) and has_matrix
     return "_index" in tree.groups.get(path, {})
 
 
 def _split_records(tree: Tree, path: str) -> None:
+    """Replace an array of records with a group that has an array for each field."""
     records = tree.arrays.pop(path)
     keys = records.dtype.names or ()
-    frame = {"encoding-type": "dataframe", "_index": keys[0], "column-order": keys[1:]}
-    tree.groups[path] = frame if path in FRAMES else {}
+    frame_attrs = {"encoding-type": "dataframe", "_index": keys[0], "column-order": keys[1:]}
+    tree.groups[path] = frame_attrs if path in _FRAME_PATHS else {}
     for key in keys:
-        kind = records.dtype[key]
-        tree.arrays[f"{path}/{key}"] = Field(
+        dtype = records.dtype[key]
+        tree.arrays[f"{path}/{key}"] = _RecordField(
             name=f"{key} of {records.name}",
-            shape=(*records.shape, *kind.shape),
-            dtype=kind.base,
-            chunks=(*records.chunks, *kind.shape),
+            shape=(*records.shape, *dtype.shape),
+            dtype=dtype.base,
+            chunks=(*records.chunks, *dtype.shape),
             location=records.location,
             library_bytes=records.library_bytes,
             records=replace(records, attrs={}),
