@@ -1,7 +1,4 @@
-"""Masks and training polygons, drawn once on the grid of an input.
-
-MERGED storage.formats.rasters.stencils: Drawing a raster's mask, or GeoJSON polygons, on the pixels of a grid.
-"""
+"""Draw masks and training polygons, once, on the grid of an input. They come from rasters or GeoJSON."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -18,268 +15,144 @@ from bigfkc.errors import InputError, listing, optional, unknown_name
 from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.dataset import with_mask
 from bigfkc.storage.formats.cf_conventions import Packing
-from bigfkc.storage.formats.gdal import LIBRARY_BYTES, SETTINGS, Georeference, opened, rasterio
-from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES, RASTER_SUFFIXES, recognise
+from bigfkc.storage.formats.gdal import LIBRARY_BYTES, SETTINGS, Georeference, open_raster, rasterio
+from bigfkc.storage.formats.raster_file import to_window
+from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES, RASTER_SUFFIXES, has_suffix, recognise
 from bigfkc.storage.places.location import Location, damaged, open_binary
 from bigfkc.storage.row_codes import RowCodes
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
-Stencil = Callable[[Box], Array]  # which pixels of a box are inside
+_Stencil = Callable[[Box], Array]  # returns which pixels of a box are inside
+_Polygon = list[Array]  # its rings, the outer one first, each of shape (n_vertices, 2)
 
-ANY_CRS = "EPSG:3857"  # for two grids that name none, and so share one
-
-
-def turns(affine: Any, shape: Shape, crs: Any) -> list[Any]:
-    """A grid's transform, and another that brings back any part beyond the 180th meridian."""
-    if not (crs and crs.is_geographic and affine):
-        return [affine]
-    ends = [affine.c, (affine @ shape[::-1])[0]]
-    shifts = [0] + [-360] * (max(ends) > 180) + [360] * (min(ends) < -180)
-    return [rasterio.Affine.translation(shift, 0) @ affine for shift in shifts]
+TILE = (1024, 1024)  # A result's fingerprint depends on this shape.
+_PLACEHOLDER_CRS = "EPSG:3857"  # for two grids that name no CRS, and so share one
 
 
-def raster_stencils(mask: Location, shape: Shape, affine: Any, crs: Any) -> Iterator[Stencil]:
-    """On another grid, a pixel takes the mask's value under its centre. Each is open until the next."""
-    with opened(mask, f"The mask {mask}") as raster:
-        if (n_bands := sum(role.name != "alpha" for role in raster.colorinterp)) > 1:
-            raise InputError(f"The mask {mask} has {n_bands} bands. Give it one, in which 0 is outside.")
-        unplaced = affine is None or any(t.is_identity for t in (affine, raster.transform))
-        if unplaced and raster.shape != shape:
-            raise InputError(
-                f"The mask {mask} has the shape {raster.shape} and the input {shape}, and one of them has no "
-                "georeference to align them by. Give the mask the input's shape."
-            )
-        packing = Packing.declared({"nodata": raster.nodata}, np.dtype(raster.dtypes[0]), str(mask))
-        if unplaced or (raster.shape, raster.transform, raster.crs or crs) == (shape, affine, crs):
-            yield partial(_shown, raster, packing)
-            return
-        theirs, ours = raster.crs or crs, crs or raster.crs
-        ends = {"src_crs": theirs or ANY_CRS, "crs": ours or ANY_CRS, "height": shape[0], "width": shape[1]}
-        for source, target in product(
-            turns(raster.transform, raster.shape, theirs), turns(affine, shape, ours)
-        ):
-            with vrt.WarpedVRT(raster, src_transform=source, transform=target, **ends) as view:
-                yield partial(_shown, view, packing)
-
-
-def _shown(raster: Any, packing: Packing, box: Box) -> Array:
-    window = tuple(zip(box.start, box.stop, strict=True))
-    values = packing.unpack(raster.read(1, window=window))
-    return (values != 0) & ~np.isnan(values) & (raster.read_masks(1, window=window) > 0)
-
-
-@dataclass(frozen=True, eq=False)
-class Polygons:
-    what: str  # their file, for messages
-    rings: list[list[Array]]  # of each
-    properties: list[dict[str, Any]]
-    crs: Any
-
-    @classmethod
-    def read(cls, file: Location, what: str, grid_crs: Any) -> Self:
-        if not next(file.entries(), None):
-            raise InputError(f"{what} does not exist. Check the path.")
-        try:
-            with open_binary(file) as opened:
-                document = json.load(opened)
-            found = [
-                ([np.array([at[:2] for at in ring], float) for ring in rings], dict(properties))
-                for rings, properties in _polygons(document, {})
-            ]
-            named = (document.get("crs") or {}).get("properties", {}).get("name")
-            crs = rasterio.CRS.from_user_input(named or "EPSG:4326")
-        except (ValueError, KeyError, TypeError, AttributeError) as fault:
-            raise damaged(what, "GeoJSON", fault) from None
-        if not (
-            found := [(rings, properties) for rings, properties in found if rings and len(rings[0]) >= 3]
-        ):
-            raise InputError(f"{what} holds no polygon. Points and lines have no inside; buffer them.")
-        reach = np.max([np.abs(rings[0]).max(axis=0) for rings, _ in found], axis=0)
-        if grid_crs and crs.is_geographic and (reach > (360, 90.001)).any():
-            raise InputError(
-                f"{what} names no projected CRS, but its coordinates are not longitude and latitude, in "
-                "that order. Save it again in EPSG:4326, or with its CRS."
-            )
-        closed = [[np.vstack([ring, ring[:1]]) for ring in rings if len(ring) >= 3] for rings, _ in found]
-        return cls(what, closed, [properties for _, properties in found], crs)
-
-    def those(self, chosen: Array) -> Self:
-        rings, properties = (list(compress(each, chosen)) for each in (self.rings, self.properties))
-        return replace(self, rings=rings, properties=properties)  # type: ignore[arg-type]
-
-
-def polygon_stencil(given: Polygons, shape: Shape, affine: Any, crs: Any) -> Stencil:
-    """A pixel is inside if its centre is."""
-    if affine is None or affine.is_identity:
-        raise InputError(
-            f"{given.what} cannot be placed, since the input has no coordinates. Give --mask a raster of the "
-            "input's shape, or --known-labels the rows' numbers."
-        )
-    polygons = given.rings
-    if crs and given.crs.is_geographic:  # as with grids, what lies beyond the 180th meridian is brought back
-        beyond = [
-            (rings, side) for rings in polygons for side in (-1, 1) if (side * rings[0][:, 0] > 180).any()
-        ]
-        polygons = polygons + [[ring - (360 * side, 0) for ring in rings] for rings, side in beyond]
-    if crs and given.crs != crs:
-        to_theirs = (
-            optional("pyproj", "raster").Transformer.from_crs(crs, given.crs, always_xy=True).transform
-        )
-        lattice = np.meshgrid(np.linspace(0, shape[1], 33), np.linspace(0, shape[0], 33))
-        x = to_theirs(*affine @ lattice)[0]
-        if not np.isfinite(x).all() or (
-            given.crs.is_geographic and (np.ptp(x) > 180 or np.abs(x).max() > 180)
-        ):
-            return partial(_centres_inside, polygons, affine, to_theirs)
-        polygons = list(_reprojected(polygons, given.crs, crs, transform.array_bounds(*shape, affine)))
-    polygons = [[np.column_stack(~affine @ tuple(ring.T)) for ring in rings] for rings in polygons]
-    corners = np.reshape([[rings[0].min(0), rings[0].max(0)] for rings in polygons], (-1, 2, 2))[..., ::-1]
-
-    def inside(box: Box) -> Array:
-        near = np.flatnonzero(((corners[:, 0] <= box.stop) & (corners[:, 1] >= box.start)).all(axis=1))
-        shapes = [{"type": "Polygon", "coordinates": [ring.tolist() for ring in polygons[i]]} for i in near]
-        if not shapes:
-            return np.zeros(box.shape, bool)
-        at = rasterio.Affine.translation(*box.start[::-1])
-        return features.geometry_mask(shapes, box.shape, at, invert=True)
-
-    return inside
-
-
-def _centres_inside(polygons: list[list[Array]], affine: Any, to_theirs: Any, box: Box) -> Array:
-    """For a grid that holds the 180th meridian, a pole or the Earth's limb, where polygons would be torn.
-
-    Each centre is taken to the polygons' CRS instead, and is inside if an odd number of edges lie east of it.
-    """
-    down, across = np.mgrid[box.slices].reshape(2, -1) + 0.5
-    x, y = to_theirs(*affine @ (across, down))
-    order = np.argsort(y)  # a centre off the Earth is infinite, and so beside no edge
-    x, y, inside = x[order], y[order], np.zeros(box.size, bool)
-    for rings in polygons:
-        edges = np.vstack([np.c_[ring[:-1], ring[1:]] for ring in rings])
-        spans = y.searchsorted(np.sort(edges[:, 1::2]))
-        first, crossing = spans.min(), spans[:, 0] < spans[:, 1]
-        odd = np.zeros(spans.max() - first, bool)
-        for (x0, y0, x1, y1), (a, b) in zip(edges[crossing], spans[crossing], strict=True):
-            odd[a - first : b - first] ^= x[a:b] < x0 + (y[a:b] - y0) * ((x1 - x0) / (y1 - y0))
-        inside[order[first : first + len(odd)]] |= odd
-    return inside.reshape(box.shape)
-
-
-def _polygons(node: Any, properties: Any) -> Iterator[tuple[Any, Any]]:
-    match node and node["type"]:
-        case "Polygon":
-            yield node["coordinates"], properties
-        case "MultiPolygon":
-            yield from ((rings, properties) for rings in node["coordinates"])
-        case "Feature":
-            yield from _polygons(node["geometry"], node.get("properties") or {})
-        case "FeatureCollection" | "GeometryCollection":
-            for member in node.get("features") or node.get("geometries", ()):
-                yield from _polygons(member, properties)
-
-
-def _reprojected(polygons: list[list[Array]], theirs: Any, ours: Any, bounds: Any) -> Iterator[list[Array]]:
-    """Edges are straight in their own CRS, so they are cut into short ones that can bend.
-
-    Vertices far from the grid are drawn in to a box around it, since a projection may not reach them.
-    """
-    step = 0.01 if theirs.is_geographic else 1000
-    west, south, east, north = warp.transform_bounds(ours, theirs, *bounds)
-    low, high = np.array([west, min(south, north)]) - 2 * step, np.array([east, max(south, north)]) + 2 * step
-    for rings in polygons:
-        if (rings[0].min(axis=0) < high).all() and (rings[0].max(axis=0) > low).all():
-            near = (_densified(ring, step).clip(low, high) for ring in rings)
-            moved = (np.column_stack(warp.transform(theirs, ours, *ring.T)) for ring in near)
-            yield [ring[np.isfinite(ring).all(axis=1)] for ring in moved]
-
-
-def _densified(ring: Array, step: float) -> Array:
-    parts = np.ceil(np.abs(np.diff(ring, axis=0)).max(axis=1) / step).clip(1, 10**5)
-    vertices = np.r_[0, np.cumsum(parts)]
-    return np.column_stack([np.interp(np.arange(vertices[-1] + 1), vertices, axis) for axis in ring.T])
-
-
-TILE = (1024, 1024)  # a result's fingerprint depends on it
-
-
-@dataclass(frozen=True)
-class _Plane:
-    """The two axes of a grid that lie on the ground."""
-
-    shape: Shape
-    place: Georeference
-
-    @classmethod
-    def of(cls, rows: Source, what: str) -> Self:
-        layout = rows.layout
-        if len(layout.grid) < 2:
-            raise InputError(
-                f"{what} is for rasters and cubes, but the rows of {layout.name} lie on no grid. "
-                "Leave it out."
-            )
-        while hasattr(rows, "rows"):  # under any weights or mask
-            rows = rows.rows
-        coordinates = getattr(rows, "coordinates", None)
-        arrays, mapping = (coordinates.arrays, coordinates.grid_mapping) if coordinates else ({}, None)
-        place = Georeference.of(layout.grid, layout.dims or (), arrays, mapping)
-        if place.doubt:
-            raise InputError(f"{place.doubt} {what} needs it; correct it.")
-        return cls((layout.grid[place.down], layout.grid[place.across]), place)
-
-    def stencils(self, polygons: Polygons) -> list[Stencil]:
-        return [
-            polygon_stencil(polygons, self.shape, t, self.place.crs)
-            for t in turns(self.place.transform, self.shape, self.place.crs)
-        ]
-
-    def drawn(self, codes_in: Callable[[Box], Array], dtype: type) -> RowCodes:
-        return RowCodes.of(Blocks(self.shape, TILE), codes_in, dtype, (self.place.down, self.place.across))
-
-
-def with_mask_from_file(rows: Source, mask: Location) -> Source:
-    """Only the rows inside any of the mask's files count."""
-    plane = _Plane.of(rows, "--mask")
+def with_mask_from_file(source: Source, mask: Location) -> Source:
+    """Return the source with only those rows in use that lie inside any of the mask's files."""
+    grid = _MapGrid.from_source(source, "--mask")
     with rasterio.Env(**SETTINGS):
-        inside = reduce(or_, (plane.drawn(stencil, bool) for stencil in _mask_stencils(plane, mask)))
+        inside = reduce(or_, (grid.draw(stencil, bool) for stencil in _open_mask_stencils(grid, mask)))
     if not inside.tiles:
         raise InputError(
-            f"No pixel of {rows.layout.name} lies inside the mask {mask}. Check its place and its CRS, and "
+            f"No pixel of {source.layout.name} lies inside the mask {mask}. Check its place and its CRS, and "
             "that 0 marks the outside."
         )
-    return with_mask(rows, inside, "lie inside the mask", LIBRARY_BYTES)
+    return with_mask(source, inside, "lie inside the mask", LIBRARY_BYTES)
 
 
 def polygon_codes(
-    rows: Source, file: Location, name: str | None, codes_of: Callable[[list[Any]], Array]
+    source: Source, file: Location, name: str | None, encode_classes: Callable[[list[Any]], Array]
 ) -> RowCodes:
-    """Each pixel's code by its polygon's property `name`. Where two classes overlap, a pixel has none."""
-    plane = _Plane.of(rows, "--known-labels with polygons")
+    """Return each pixel's code, from its polygon's property `name`. It is 0 where two classes overlap."""
+    grid = _MapGrid.from_source(source, "--known-labels with polygons")
     with rasterio.Env(**SETTINGS):
-        polygons = Polygons.read(file, f"The file {file}", plane.place.crs)
-        name = _class_property(polygons, file, name)
-        codes = codes_of([properties.get(name) for properties in polygons.properties])
-        classes = {code: plane.stencils(polygons.those(codes == code)) for code in np.unique(codes) if code}
+        polygons = _Polygons.from_geojson(file, f"The file {file}", grid.georeference.crs)
+        name = _choose_class_property(polygons, file, name)
+        codes = encode_classes([properties.get(name) for properties in polygons.properties])
+        by_code = {
+            code: grid.make_stencils(polygons.select(codes == code)) for code in np.unique(codes) if code
+        }
 
-        def codes_in(box: Box) -> Array:
-            found, clashes = np.zeros(box.shape, np.uint16), np.zeros(box.shape, bool)
-            for code, stencils in classes.items():
-                if (inside := _inside_any(stencils, box)).any():
-                    clashes |= inside & (found > 0)
-                    found[inside] = code
-            return found * ~clashes
+        def draw_codes(box: Box) -> Array:
+            pixel_codes = np.zeros(box.shape, np.uint16)
+            overlaps = np.zeros(box.shape, bool)
+            for code, stencils in by_code.items():
+                inside = np.zeros(box.shape, bool)
+                for stencil in stencils:
+                    inside |= stencil(box)
+                if inside.any():
+                    overlaps |= inside & (pixel_codes > 0)
+                    pixel_codes[inside] = code
+            return pixel_codes * ~overlaps
 
-        drawn = plane.drawn(codes_in, np.uint16)
-    if not drawn.tiles:
+        row_codes = grid.draw(draw_codes, np.uint16)
+    if not row_codes.tiles:
         raise InputError(
-            f"No pixel of {rows.layout.name} has its centre inside a labelled polygon of {file}. "
+            f"No pixel of {source.layout.name} has its centre inside a labelled polygon of {file}. "
             "Check their place and their CRS."
         )
-    return drawn
+    return row_codes
 
 
-def _class_property(polygons: Polygons, file: Location, name: str | None) -> str:
+@dataclass(frozen=True, eq=False)
+class _Polygons:
+    subject: str  # their file, for messages
+    polygons: list[_Polygon]
+    properties: list[dict[str, Any]]  # of each polygon
+    crs: Any
+
+    @classmethod
+    def from_geojson(cls, file: Location, subject: str, grid_crs: Any) -> Self:
+        if not next(file.entries(), None):
+            raise InputError(f"{subject} does not exist. Check the path.")
+        try:
+            with open_binary(file) as stream:
+                document = json.load(stream)
+            pairs = [
+                ([np.array([vertex[:2] for vertex in ring], float) for ring in rings], dict(properties))
+                for rings, properties in _walk_geojson(document, {})
+            ]
+            crs_name = (document.get("crs") or {}).get("properties", {}).get("name")
+            crs = rasterio.CRS.from_user_input(crs_name or "EPSG:4326")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise damaged(subject, "GeoJSON", error) from None
+        pairs = [(rings, properties) for rings, properties in pairs if rings and len(rings[0]) >= 3]
+        if not pairs:
+            raise InputError(f"{subject} holds no polygon. Points and lines have no inside; buffer them.")
+        max_abs_xy = np.max([np.abs(rings[0]).max(axis=0) for rings, _ in pairs], axis=0)
+        if grid_crs and crs.is_geographic and (max_abs_xy > (360, 90.001)).any():
+            raise InputError(
+                f"{subject} names no projected CRS, but its coordinates are not longitude and latitude, in "
+                "that order. Save it again in EPSG:4326, or with its CRS."
+            )
+        closed = [[np.vstack([ring, ring[:1]]) for ring in rings if len(ring) >= 3] for rings, _ in pairs]
+        return cls(subject, closed, [properties for _, properties in pairs], crs)
+
+    def select(self, flags: Array) -> Self:
+        polygons = list(compress(self.polygons, flags))
+        return replace(self, polygons=polygons, properties=list(compress(self.properties, flags)))
+
+
+@dataclass(frozen=True)
+class _MapGrid:
+    """The two axes of an input's grid that lie on the ground."""
+
+    shape: Shape
+    georeference: Georeference
+
+    @classmethod
+    def from_source(cls, source: Source, option: str) -> Self:
+        """Find the axes, or raise an InputError that names the `option` that needs them."""
+        layout = source.layout
+        if len(layout.grid) < 2:
+            raise InputError(
+                f"{option} is for rasters and cubes, but the rows of {layout.name} lie on no grid. "
+                "Leave it out."
+            )
+        while hasattr(source, "rows"):  # Unwrap the reader from any weights or mask.
+            source = source.rows
+        coordinates = getattr(source, "coordinates", None)
+        arrays, mapping = (coordinates.arrays, coordinates.grid_mapping) if coordinates else ({}, None)
+        georeference = Georeference.of(layout.grid, layout.dims or (), arrays, mapping)
+        if georeference.doubt:
+            raise InputError(f"{georeference.doubt} {option} needs it; correct it.")
+        return cls((layout.grid[georeference.down], layout.grid[georeference.across]), georeference)
+
+    def make_stencils(self, polygons: _Polygons) -> list[_Stencil]:
+        """Return stencils whose union is the inside of the polygons."""
+        crs = self.georeference.crs
+        affines = _wrap_longitudes(self.georeference.transform, self.shape, crs)
+        return [_make_polygon_stencil(polygons, self.shape, affine, crs) for affine in affines]
+
+    def draw(self, draw_box: Callable[[Box], Array], dtype: type) -> RowCodes:
+        axes = (self.georeference.down, self.georeference.across)
+        return RowCodes.of(Blocks(self.shape, TILE), draw_box, dtype, axes)
+
+
+def _choose_class_property(polygons: _Polygons, file: Location, name: str | None) -> str:
     known = list(dict.fromkeys(key for properties in polygons.properties for key in properties))
     if name is None and len(known) != 1:
         raise InputError(
@@ -291,29 +164,166 @@ def _class_property(polygons: Polygons, file: Location, name: str | None) -> str
     return name or known[0]
 
 
-def _inside_any(stencils: list[Stencil], box: Box) -> Array:
-    inside = np.zeros(box.shape, bool)
-    for stencil in stencils:
-        inside |= stencil(box)
-    return inside
-
-
-def _mask_stencils(plane: _Plane, mask: Location) -> Iterator[Stencil]:
-    """A mask may be thousands of files, so each is open only until the next is asked for."""
-    if mask.url.lower().endswith(GEOJSON_SUFFIXES):
-        yield from plane.stencils(Polygons.read(mask, f"The mask {mask}", plane.place.crs))
+def _open_mask_stencils(grid: _MapGrid, mask: Location) -> Iterator[_Stencil]:
+    """Yield a mask's stencils. It may be thousands of files, so each is open only until the next is drawn."""
+    if has_suffix(mask, GEOJSON_SUFFIXES):
+        yield from grid.make_stencils(_Polygons.from_geojson(mask, f"The mask {mask}", grid.georeference.crs))
         return
-    for file in _rasters(mask):
-        yield from raster_stencils(file, plane.shape, plane.place.transform, plane.place.crs)
-
-
-def _rasters(mask: Location) -> tuple[Location, ...]:
-    if not mask.url.lower().endswith(RASTER_SUFFIXES):
+    if not has_suffix(mask, RASTER_SUFFIXES):
         raise InputError(
             f"The mask {mask} must be a .tif, .jp2, .vrt or .geojson file. Convert a shapefile or a "
             "GeoPackage with `ogr2ogr mask.geojson`."
         )
     try:
-        return recognise(mask).files
-    except InputError as fault:
-        raise InputError(str(fault).replace("The input", "The mask")) from None
+        files = recognise(mask).files
+    except InputError as error:
+        raise InputError(str(error).replace("The input", "The mask")) from None
+    for file in files:
+        yield from _open_raster_stencils(file, grid.shape, grid.georeference.transform, grid.georeference.crs)
+
+
+def _open_raster_stencils(mask: Location, shape: Shape, affine: Any, crs: Any) -> Iterator[_Stencil]:
+    """Yield one file's stencils. On another grid, a pixel takes the mask's value under its centre."""
+    with open_raster(mask, f"The mask {mask}") as raster:
+        n_bands = sum(role.name != "alpha" for role in raster.colorinterp)
+        if n_bands > 1:
+            raise InputError(f"The mask {mask} has {n_bands} bands. Give it one, in which 0 is outside.")
+        lacks_georeference = affine is None or affine.is_identity or raster.transform.is_identity
+        if lacks_georeference and raster.shape != shape:
+            raise InputError(
+                f"The mask {mask} has the shape {raster.shape} and the input {shape}, and one of them has no "
+                "georeference to align them by. Give the mask the input's shape."
+            )
+        packing = Packing.declared({"nodata": raster.nodata}, np.dtype(raster.dtypes[0]), str(mask))
+        mask_crs = raster.crs or crs
+        if lacks_georeference or (raster.shape, raster.transform, mask_crs) == (shape, affine, crs):
+            yield partial(_read_inside, raster, packing)
+            return
+        grid_crs = crs or raster.crs
+        mask_affines = _wrap_longitudes(raster.transform, raster.shape, mask_crs)
+        for mask_affine, grid_affine in product(mask_affines, _wrap_longitudes(affine, shape, grid_crs)):
+            with vrt.WarpedVRT(
+                raster,
+                src_crs=mask_crs or _PLACEHOLDER_CRS,
+                src_transform=mask_affine,
+                crs=grid_crs or _PLACEHOLDER_CRS,
+                transform=grid_affine,
+                height=shape[0],
+                width=shape[1],
+            ) as warped:
+                yield partial(_read_inside, warped, packing)
+
+
+def _read_inside(raster: Any, packing: Packing, box: Box) -> Array:
+    window = to_window(box)
+    values = packing.unpack(raster.read(1, window=window))
+    return (values != 0) & ~np.isnan(values) & (raster.read_masks(1, window=window) > 0)
+
+
+def _wrap_longitudes(affine: Any, shape: Shape, crs: Any) -> list[Any]:
+    """Return a grid's transform, and shifted ones that bring back any part beyond the 180th meridian."""
+    if not (crs and crs.is_geographic and affine):
+        return [affine]
+    longitudes = [affine.c, (affine @ shape[::-1])[0]]
+    shifts = [0]
+    if max(longitudes) > 180:
+        shifts.append(-360)
+    if min(longitudes) < -180:
+        shifts.append(360)
+    return [rasterio.Affine.translation(shift, 0) @ affine for shift in shifts]
+
+
+def _make_polygon_stencil(given: _Polygons, shape: Shape, affine: Any, crs: Any) -> _Stencil:
+    """Return the stencil of the pixels whose centres lie inside any of the polygons."""
+    if affine is None or affine.is_identity:
+        raise InputError(
+            f"{given.subject} cannot be placed, since the input has no coordinates. Give --mask a raster of "
+            "the input's shape, or --known-labels the rows' numbers."
+        )
+    polygons = list(given.polygons)
+    if crs and given.crs.is_geographic:  # As with grids, bring back what lies beyond the 180th meridian.
+        for rings, side in product(given.polygons, (-1, 1)):
+            if (side * rings[0][:, 0] > 180).any():
+                polygons.append([ring - (360 * side, 0) for ring in rings])
+    if crs and given.crs != crs:
+        transformer = optional("pyproj", "raster").Transformer.from_crs(crs, given.crs, always_xy=True)
+        lattice = np.meshgrid(np.linspace(0, shape[1], 33), np.linspace(0, shape[0], 33))
+        x = transformer.transform(*affine @ lattice)[0]
+        leaves_earth = not np.isfinite(x).all()
+        if leaves_earth or (given.crs.is_geographic and (np.ptp(x) > 180 or np.abs(x).max() > 180)):
+            return partial(_test_pixel_centres, polygons, affine, transformer.transform)
+        polygons = list(_reproject(polygons, given.crs, crs, transform.array_bounds(*shape, affine)))
+    polygons = [[np.column_stack(~affine @ tuple(ring.T)) for ring in rings] for rings in polygons]  # pixels
+    # Each polygon's bounding box is [[top, left], [bottom, right]].
+    bounds = np.reshape([[rings[0].min(0), rings[0].max(0)] for rings in polygons], (-1, 2, 2))[..., ::-1]
+
+    def rasterise(box: Box) -> Array:
+        near = np.flatnonzero(((bounds[:, 0] <= box.stop) & (bounds[:, 1] >= box.start)).all(axis=1))
+        shapes = [{"type": "Polygon", "coordinates": [ring.tolist() for ring in polygons[i]]} for i in near]
+        if not shapes:
+            return np.zeros(box.shape, bool)
+        box_affine = rasterio.Affine.translation(*box.start[::-1])
+        return features.geometry_mask(shapes, box.shape, box_affine, invert=True)
+
+    return rasterise
+
+
+def _test_pixel_centres(polygons: list[_Polygon], affine: Any, to_polygon_crs: Any, box: Box) -> Array:
+    """Return which centres are inside, by whether an odd number of edges lie east of each.
+
+    This serves a grid that holds the 180th meridian, a pole or the Earth's limb. Reprojecting would tear the
+    polygons there, so the centres are taken to the polygons' CRS instead.
+    """
+    down, across = np.mgrid[box.slices].reshape(2, -1) + 0.5
+    x, y = to_polygon_crs(*affine @ (across, down))
+    order = np.argsort(y)  # A centre off the Earth is infinite, and so lies beside no edge.
+    x, y = x[order], y[order]
+    inside = np.zeros(box.size, bool)
+    for rings in polygons:
+        edges = np.vstack([np.c_[ring[:-1], ring[1:]] for ring in rings])
+        spans = y.searchsorted(np.sort(edges[:, 1::2]))  # the range of centres that lie beside each edge
+        has_centres = spans[:, 0] < spans[:, 1]
+        first = spans.min()
+        is_odd = np.zeros(spans.max() - first, bool)
+        for (x0, y0, x1, y1), (a, b) in zip(edges[has_centres], spans[has_centres], strict=True):
+            is_odd[a - first : b - first] ^= x[a:b] < x0 + (y[a:b] - y0) * ((x1 - x0) / (y1 - y0))
+        inside[order[first : first + len(is_odd)]] |= is_odd
+    return inside.reshape(box.shape)
+
+
+def _walk_geojson(node: Any, properties: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield the rings and the properties of each polygon at or below a node."""
+    match node and node["type"]:
+        case "Polygon":
+            yield node["coordinates"], properties
+        case "MultiPolygon":
+            yield from ((rings, properties) for rings in node["coordinates"])
+        case "Feature":
+            yield from _walk_geojson(node["geometry"], node.get("properties") or {})
+        case "FeatureCollection" | "GeometryCollection":
+            for member in node.get("features") or node.get("geometries", ()):
+                yield from _walk_geojson(member, properties)
+
+
+def _reproject(polygons: list[_Polygon], crs: Any, grid_crs: Any, grid_bounds: Any) -> Iterator[_Polygon]:
+    """Yield the polygons that are near the grid, in its CRS.
+
+    Edges are straight in their own CRS, so they are cut into short ones that can bend. Vertices far from the
+    grid are clipped to a box around it, since its projection may not reach them.
+    """
+    step = 0.01 if crs.is_geographic else 1000
+    west, south, east, north = warp.transform_bounds(grid_crs, crs, *grid_bounds)
+    low = np.array([west, min(south, north)]) - 2 * step
+    high = np.array([east, max(south, north)]) + 2 * step
+    for rings in polygons:
+        if (rings[0].min(axis=0) < high).all() and (rings[0].max(axis=0) > low).all():
+            clipped = (_densify(ring, step).clip(low, high) for ring in rings)
+            projected = (np.column_stack(warp.transform(crs, grid_crs, *ring.T)) for ring in clipped)
+            yield [ring[np.isfinite(ring).all(axis=1)] for ring in projected]
+
+
+def _densify(ring: Array, step: float) -> Array:
+    """Return the ring with each edge cut into parts of about `step`."""
+    n_parts = np.ceil(np.abs(np.diff(ring, axis=0)).max(axis=1) / step).clip(1, 10**5)
+    vertices = np.r_[0, np.cumsum(n_parts)]
+    return np.column_stack([np.interp(np.arange(vertices[-1] + 1), vertices, axis) for axis in ring.T])

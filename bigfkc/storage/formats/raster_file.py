@@ -1,7 +1,4 @@
-"""One raster file as bands of numbers, with NaN where its nodata, mask or alpha band says so.
-
-MERGED storage.formats.rasters.sentinel: Sentinel-2's band files, whose nodata value and offset are in the product's metadata and not in them.
-"""
+"""One raster file as bands of numbers, with NaN where its nodata value, mask or alpha band says so."""
 
 import itertools
 import json
@@ -14,37 +11,42 @@ from xml.etree import ElementTree
 import numpy as np
 
 from bigfkc.errors import InputError
-from bigfkc.storage.blocks import Blocks, Shape
+from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.formats.cf_conventions import Packing
-from bigfkc.storage.formats.gdal import location_of, opened
+from bigfkc.storage.formats.gdal import locate_gdal_path, open_raster
+from bigfkc.storage.formats.recognise import has_suffix
 from bigfkc.storage.places.base import objects_digest
 from bigfkc.storage.places.location import Location, damaged
 from bigfkc.values import Array
 
-Window = tuple[tuple[int, int], ...]  # the start and stop of the rows, then of the columns
+Window = tuple[tuple[int, int], ...]  # the start and stop of the rows, and then of the columns
 
-COLOURS = ("red", "green", "blue")
+_COLOURS = ("red", "green", "blue")
+_MAX_VRT_DEPTH = 8
+# Sentinel-2's bands, in the order of the `band_id` in a product's metadata.
+_S2_BANDS = ("01", "02", "03", "04", "05", "06", "07", "08", "8A", "09", "10", "11", "12")
+_S2_BAND_FILE = re.compile(rf"T\d\d[A-Z]{{3}}_\d{{8}}T\d{{6}}_B({'|'.join(_S2_BANDS)})(_\d\dm)?\.jp2$")
 
 
 @dataclass(frozen=True, eq=False)
 class Band:
     page: int  # of a TIFF, from 0
-    index: int  # GDAL's, from 1
+    index: int  # GDAL's, from 1 on each page
     number: str  # its place in the file, counting through the pages
     description: str | None
-    stored: str  # GDAL's type
+    stored_type: str  # as GDAL names it
     packing: Packing
-    masked: bool  # by a mask that is neither a nodata value nor an alpha band
+    has_mask: bool  # whether it has a mask that is neither a nodata value nor an alpha band
     tagged_alpha: bool
-    alpha: int | None = None  # the index of the band that masks this one
+    alpha_index: int | None = None  # of the band that masks this one
     palette: Array | None = None  # one colour's value for each stored code
 
     @property
     def dtype(self) -> np.dtype[Any]:
         if self.palette is not None:
             return self.palette.dtype
-        hides = self.masked or self.alpha
-        return np.promote_types(self.packing.dtype, np.float32) if hides else self.packing.dtype
+        needs_nan = self.has_mask or self.alpha_index
+        return np.promote_types(self.packing.dtype, np.float32) if needs_nan else self.packing.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,187 +56,220 @@ class RasterFile:
     transform: Any
     crs: Any
     bands: tuple[Band, ...]
-    block: Shape  # the bands, rows and columns that are decoded at once
-    block_bytes: int
-    sources: tuple[Location, ...]  # of a VRT
-    sidecars: bool  # whether other files matter to it
+    chunks: Shape  # the bands, rows and columns that are decoded at once
+    chunk_bytes: int
+    vrt_sources: tuple[Location, ...]
+    needs_sidecars: bool  # whether reading it involves other files
     mask_files: tuple[Location, ...]
-    control: tuple[Any, ...]  # the points or the polynomials that place it, if it has no transform
+    control: tuple[Any, ...]  # the ground control points or the RPCs that place it, if it has no transform
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
     @classmethod
-    def at(cls, location: Location, nodata: float | None = None) -> Self:
-        with opened(location) as raster:
-            bands = list(_bands(raster, 0, 0, nodata))
-            n_pages = len(raster.subdatasets) * (raster.driver == "GTiff")
+    def open(cls, location: Location, nodata: float | None = None) -> Self:
+        """Read a file's metadata. `nodata` is the user's value, which counts beside the file's own."""
+        with open_raster(location) as raster:
+            bands = list(_read_bands(raster, 0, 0, nodata))
+            n_pages = len(raster.subdatasets) if raster.driver == "GTiff" else 0
             shape, transform, crs = raster.shape, raster.transform, raster.crs
-            sources = tuple(dict.fromkeys(_sources(raster)))
-            block, block_bytes = _block(raster)
-            sidecars = len(raster.files) > 1 or raster.driver == "VRT"
-            masks = tuple(filter(None, (location_of(path) for path in raster.files if path.endswith(".msk"))))
-            points = tuple((p.row, p.col, p.x, p.y) for p in raster.gcps[0])
+            vrt_sources = tuple(dict.fromkeys(_find_vrt_sources(raster)))
+            chunks, chunk_bytes = _measure_chunk(raster)
+            needs_sidecars = len(raster.files) > 1 or raster.driver == "VRT"
+            mask_files = [locate_gdal_path(path) for path in raster.files if path.endswith(".msk")]
+            points = tuple((point.row, point.col, point.x, point.y) for point in raster.gcps[0])
             control = (points or tuple(raster.tags(ns="RPC").values())) if transform.is_identity else ()
-        for source in sources[:1]:  # a VRT's own blocks say nothing of what is decoded
-            if source.url.lower().endswith((".tif", ".tiff", ".jp2")):
-                with opened(source) as raster:
-                    block, block_bytes = _block(raster)
-        notes, others = [], 0
+        # A VRT's own block size says nothing of what is decoded at once.
+        if vrt_sources and has_suffix(vrt_sources[0], (".tif", ".tiff", ".jp2")):
+            with open_raster(vrt_sources[0]) as raster:
+                chunks, chunk_bytes = _measure_chunk(raster)
+        n_left_out = 0
         for page in range(1, n_pages):
-            with opened(location, page=page) as raster:
-                bands += _bands(raster, page, len(bands), nodata) if raster.shape == shape else ()
-                others += raster.shape != shape
-        if n_pages - others > 1:
-            notes.append(f"The {n_pages - others} pages of {location} are read as bands.")
+            with open_raster(location, page=page) as raster:
+                if raster.shape == shape:
+                    bands += _read_bands(raster, page, len(bands), nodata)
+                else:
+                    n_left_out += 1
+        notes = []
+        if n_pages - n_left_out > 1:
+            notes.append(f"The {n_pages - n_left_out} pages of {location} are read as bands.")
         if any(band.palette is not None for band in bands):
             notes.append(f"{location} has a palette, so its pixels are read as their colours.")
-        left_out = f"Left out: {others} of the pages of {location}, which differ in size from the first."
-        said = tuple(notes), (left_out,) if others else ()
+        warning = f"Left out: {n_left_out} of the pages of {location}, which differ in size from the first."
         return cls(
-            location,
-            shape,
-            transform,
-            crs,
-            tuple(bands),
-            block,
-            block_bytes,
-            sources,
-            sidecars,
-            masks,
-            control,
-            *said,
+            location=location,
+            shape=shape,
+            transform=transform,
+            crs=crs,
+            bands=tuple(bands),
+            chunks=chunks,
+            chunk_bytes=chunk_bytes,
+            vrt_sources=vrt_sources,
+            needs_sidecars=needs_sidecars,
+            mask_files=tuple(filter(None, mask_files)),
+            control=control,
+            notes=tuple(notes),
+            warnings=(warning,) if n_left_out else (),
         )
 
-    def meaning(self) -> str:
-        """All that another file may say of its pixels. Statistics and overviews are no part of that."""
-        bands = [(b.description, b.packing.nodata, b.masked, b.tagged_alpha) for b in self.bands]
+    def read(self, window: Window, dtype: np.dtype[Any]) -> Array:
+        """Return the window's pixels, (n_bands, n_rows, n_columns)."""
+        values = np.empty((len(self.bands), *(stop - start for start, stop in window)), dtype)
+        planes = iter(values)
+        subject = f"A tile in the window {window} of {self.location}"
+        for (page, _), run in itertools.groupby(self.bands, lambda band: (band.page, band.stored_type)):
+            bands = list(run)
+            alpha_index = bands[0].alpha_index
+            with open_raster(self.location, subject, page=page, sidecars=self.needs_sidecars) as raster:
+                stored = raster.read([band.index for band in bands], window=window)
+                transparent = raster.read(alpha_index, window=window) == 0 if alpha_index else None
+                for band, codes, plane in zip(bands, stored, planes, strict=False):
+                    plane[...] = band.packing.unpack(codes) if band.palette is None else band.palette[codes]
+                    if band.has_mask:
+                        plane[raster.read_masks(band.index, window=window) == 0] = np.nan
+                    if transparent is not None:
+                        plane[transparent] = np.nan
+        return values
+
+    def select_bands(self, positions: Sequence[int]) -> Self:
+        return replace(self, bands=tuple(self.bands[position] for position in positions))
+
+    def dump_metadata(self) -> str:
+        """Return, as JSON, all that a sidecar may say of the pixels, but not statistics or overviews."""
+        bands = [(b.description, b.packing.nodata, b.has_mask, b.tagged_alpha) for b in self.bands]
         tables = [
-            np.asarray(table, float).tobytes()
+            np.asarray(table, float).tobytes().hex()
             for band in self.bands
             for table in (band.packing.scale, band.packing.offset, band.palette)
         ]
         masks = [objects_digest(file.entries()) for file in self.mask_files]
-        place = self.transform[:6], self.crs and sorted(self.crs.to_dict().items())
-        return json.dumps([place, bands, masks, [table.hex() for table in tables]])
+        georeference = self.transform[:6], self.crs and sorted(self.crs.to_dict().items())
+        return json.dumps([georeference, bands, masks, tables])
 
-    def alpha_is_data(self) -> bool:
-        """GDAL tags the last of any four bands of bytes as alpha, though it is often near infrared.
+    def is_alpha_a_measurement(self) -> bool:
+        """Return whether the band that is tagged as alpha holds data, judging by a few random windows.
 
-        Most pixels that a true alpha band shows at all, it shows at its one highest value.
+        GDAL tags the last of any four bands of bytes as alpha, though it is often near infrared. Most of a
+        true alpha band's nonzero pixels have its highest value.
         """
         band = next(band for band in self.bands if band.tagged_alpha)
         windows = Blocks(self.shape, (256, 256))
         order = np.random.default_rng(0).permutation(len(windows))[:1024]
-        with opened(self.location, page=band.page) as raster:
-            boxes = (windows[index] for index in order)
-            parts = (raster.read(band.index, window=tuple(zip(b.start, b.stop, strict=True))) for b in boxes)
-            shown = list(itertools.islice((part[part > 0] for part in parts if (part > 0).any()), 8))
-        return bool(shown) and 2 * np.sum((values := np.concatenate(shown)) == values.max()) < len(values)
+        with open_raster(self.location, page=band.page) as raster:
+            parts = (raster.read(band.index, window=to_window(windows[index])) for index in order)
+            nonzero = list(itertools.islice((part[part > 0] for part in parts if (part > 0).any()), 8))
+        if not nonzero:
+            return False
+        values = np.concatenate(nonzero)
+        return bool(2 * np.sum(values == values.max()) < len(values))
 
-    def masked_by_alpha(self) -> Self:
+    def use_alpha_as_mask(self) -> Self:
+        """Return the file without its alpha bands, each of which masks the other bands of its page."""
         alphas = {band.page: band.index for band in self.bands if band.tagged_alpha}
-        kept = (replace(band, alpha=alphas.get(band.page)) for band in self.bands if not band.tagged_alpha)
-        return replace(self, bands=tuple(kept))
-
-    def read(self, window: Window, dtype: np.dtype[Any]) -> Array:
-        """(n_bands, rows, columns)."""
-        values = np.empty((len(self.bands), *(stop - start for start, stop in window)), dtype)
-        planes, what = iter(values), f"A tile in the window {window} of {self.location}"
-        for (page, _), run in itertools.groupby(self.bands, lambda band: (band.page, band.stored)):
-            bands = list(run)
-            with opened(self.location, what, page=page, sidecars=self.sidecars) as raster:
-                stored = raster.read([band.index for band in bands], window=window)
-                clear = raster.read(bands[0].alpha, window=window) == 0 if bands[0].alpha else None
-                for band, codes, plane in zip(bands, stored, planes, strict=False):
-                    plane[...] = band.packing.unpack(codes) if band.palette is None else band.palette[codes]
-                    if band.masked:
-                        plane[raster.read_masks(band.index, window=window) == 0] = np.nan
-                    if clear is not None:
-                        plane[clear] = np.nan
-        return values
-
-    def taking(self, positions: Sequence[int]) -> Self:
-        return replace(self, bands=tuple(self.bands[position] for position in positions))
+        others = (band for band in self.bands if not band.tagged_alpha)
+        return replace(self, bands=tuple(replace(band, alpha_index=alphas.get(band.page)) for band in others))
 
 
-def _bands(raster: Any, page: int, before: int, given: float | None) -> Iterator[Band]:
-    roles, masks, descriptions = raster.colorinterp, raster.mask_flag_enums, raster.descriptions
-    marks = zip(raster.nodatavals, raster.scales, raster.offsets, strict=True)
-    for i, (stored, (nodata, scale, offset)) in enumerate(zip(raster.dtypes, marks, strict=True)):
-        attrs = {"nodata": nodata, "missing_value": given, "scale_factor": scale, "add_offset": offset}
-        packing = Packing.declared(attrs, np.dtype(stored.replace("complex_int16", "complex64")), raster.name)
-        flags = {flag.name for flag in masks[i]}
-        masked = flags != {"nodata"} and flags.isdisjoint({"all_valid", "alpha"})
-        alpha = roles[i].name == "alpha" and raster.count > 1
-        band = Band(page, i + 1, str(before + i + 1), descriptions[i], stored, packing, masked, alpha)
-        if roles[i].name != "palette" or stored not in ("uint8", "uint16"):
+def to_window(box: Box) -> Window:
+    return tuple(zip(box.start, box.stop, strict=True))
+
+
+def _read_bands(raster: Any, page: int, n_before: int, user_nodata: float | None) -> Iterator[Band]:
+    """Yield the bands of one page. A band with a palette becomes three, one for each colour."""
+    roles, mask_flags, descriptions = raster.colorinterp, raster.mask_flag_enums, raster.descriptions
+    packings = zip(raster.dtypes, raster.nodatavals, raster.scales, raster.offsets, strict=True)
+    for i, (stored_type, nodata, scale, offset) in enumerate(packings):
+        attrs = {"nodata": nodata, "missing_value": user_nodata, "scale_factor": scale, "add_offset": offset}
+        flags = {flag.name for flag in mask_flags[i]}
+        band = Band(
+            page=page,
+            index=i + 1,
+            number=str(n_before + i + 1),
+            description=descriptions[i],
+            stored_type=stored_type,
+            packing=Packing.declared(attrs, _to_numpy_dtype(stored_type), raster.name),
+            has_mask=flags != {"nodata"} and flags.isdisjoint({"all_valid", "alpha"}),
+            tagged_alpha=roles[i].name == "alpha" and raster.count > 1,
+        )
+        if roles[i].name != "palette" or stored_type not in ("uint8", "uint16"):
             yield band
             continue
-        table = np.full((np.iinfo(stored).max + 1, 3), np.nan, np.float32)
+        palette = np.full((np.iinfo(stored_type).max + 1, 3), np.nan, np.float32)
         for code, (*colour, opacity) in raster.colormap(i + 1).items():
-            table[code] = colour if opacity and code not in (nodata, given) else np.nan
-        for name, values in zip(COLOURS, table.T, strict=True):
+            palette[code] = colour if opacity and code not in (nodata, user_nodata) else np.nan
+        for name, values in zip(_COLOURS, palette.T, strict=True):
             yield replace(band, number=f"{band.number}_{name}", description=name, palette=values.copy())
 
 
-def _block(raster: Any) -> tuple[Shape, int]:
-    together = raster.profile.get("interleave") == "pixel" or raster.driver == "JP2OpenJPEG"
-    block = (raster.count if together else 1, *raster.block_shapes[0])
-    size = np.dtype(raster.dtypes[0].replace("complex_int16", "complex64")).itemsize
-    return block, int(np.prod(block)) * (8 if raster.driver == "JP2OpenJPEG" else size)  # decoded as int32
+def _to_numpy_dtype(stored_type: str) -> np.dtype[Any]:
+    return np.dtype(stored_type.replace("complex_int16", "complex64"))
 
 
-def _sources(raster: Any, depth: int = 0) -> Iterator[Location]:
-    for path in raster.files[1:] if raster.driver == "VRT" and depth < 8 else ():
-        if (source := location_of(path)) and not path.endswith((".ovr", ".aux.xml")):
-            if next(source.entries(), None) is None:
-                raise InputError(
-                    f"{raster.name} is made of {source}, which is lost. Put it back where it was."
-                )
-            if path.lower().endswith(".vrt"):
-                with opened(source) as inner:
-                    yield from _sources(inner, depth + 1)
-            yield source
+def _measure_chunk(raster: Any) -> tuple[Shape, int]:
+    """Return the bands, rows and columns that GDAL decodes at once, and the bytes that they take."""
+    is_jpeg2000 = raster.driver == "JP2OpenJPEG"
+    decodes_all_bands = raster.profile.get("interleave") == "pixel" or is_jpeg2000
+    chunks = (raster.count if decodes_all_bands else 1, *raster.block_shapes[0])
+    # JPEG 2000 is decoded as int32, whatever its own type.
+    cell_bytes = 8 if is_jpeg2000 else _to_numpy_dtype(raster.dtypes[0]).itemsize
+    return chunks, int(np.prod(chunks)) * cell_bytes
 
 
-_BANDS = ("01", "02", "03", "04", "05", "06", "07", "08", "8A", "09", "10", "11", "12")  # by band_id
-_BAND_FILE = re.compile(rf"T\d\d[A-Z]{{3}}_\d{{8}}T\d{{6}}_B({'|'.join(_BANDS)})(_\d\dm)?\.jp2$")
+def _find_vrt_sources(raster: Any, depth: int = 0) -> Iterator[Location]:
+    """Yield the files that a VRT is made of, also through other VRTs. Raise InputError for a lost one."""
+    if raster.driver != "VRT" or depth >= _MAX_VRT_DEPTH:
+        return
+    for path in raster.files[1:]:
+        source = locate_gdal_path(path)
+        if not source or path.endswith((".ovr", ".aux.xml")):
+            continue
+        if next(source.entries(), None) is None:
+            raise InputError(f"{raster.name} is made of {source}, which is lost. Put it back where it was.")
+        if path.lower().endswith(".vrt"):
+            with open_raster(source) as inner:
+                yield from _find_vrt_sources(inner, depth + 1)
+        yield source
 
 
-def calibrated(file: RasterFile) -> RasterFile:
-    """A band of a Sentinel-2 product with 0 as nodata, less the 1,000 that products have added since 2022."""
-    wraps_bands = any(_BAND_FILE.search(source.url) for source in file.sources)
-    if wraps_bands and all(band.packing.scale is None for band in file.bands):
-        doubt = (
+def calibrate_sentinel2(file: RasterFile) -> RasterFile:
+    """Give a Sentinel-2 band file 0 as nodata, and remove the 1,000 that products have added since 2022.
+
+    The band files declare neither: both are in the product's metadata. Other files are left as they are.
+    """
+    is_vrt_of_bands = any(_S2_BAND_FILE.search(source.url) for source in file.vrt_sources)
+    if is_vrt_of_bands and all(band.packing.scale is None for band in file.bands):
+        warning = (
             f"{file.location} holds Sentinel-2 bands, but does not declare their offset. Scenes processed "
             "since 2022 are 1,000 higher than earlier ones, and 0 means no data. Give the band files "
             "themselves, or add --nodata 0 and set the offset in the VRT."
         )
-        return replace(file, warnings=(*file.warnings, doubt))
-    name = _BAND_FILE.search(file.location.url)
-    if not name or len(file.bands) > 1 or file.bands[0].packing.scale is not None:
+        return replace(file, warnings=(*file.warnings, warning))
+    match = _S2_BAND_FILE.search(file.location.url)
+    if not match or len(file.bands) > 1 or file.bands[0].packing.scale is not None:
         return file
-    (band,), product = file.bands, file.location.url.rpartition("/GRANULE/")[0]
-    offsets = _offsets(type(file.location)(product)) if product else None
-    offset = np.array([(offsets or {}).get(str(_BANDS.index(name[1])), 0)], np.float32)
-    packing = replace(band.packing, dtype=offset.dtype, nodata=(*band.packing.nodata, 0))
-    file = replace(file, bands=(replace(band, packing=replace(packing, scale=np.ones(1), offset=offset)),))
+    (band,) = file.bands
+    product_url = file.location.url.rpartition("/GRANULE/")[0]
+    offsets = _read_sentinel2_offsets(type(file.location)(product_url)) if product_url else None
+    band_id = str(_S2_BANDS.index(match[1]))
+    offset = np.array([(offsets or {}).get(band_id, 0)], np.float32)
+    nodata = (*band.packing.nodata, 0)
+    packing = replace(band.packing, dtype=offset.dtype, nodata=nodata, scale=np.ones(1), offset=offset)
+    file = replace(file, bands=(replace(band, packing=packing),))
     if offsets is not None:
         return replace(file, notes=(f"Sentinel-2: 0 is nodata, and the offset is {offset[0]:g}.",))
-    doubt = (
+    warning = (
         "These Sentinel-2 bands are not in their SAFE folder, so their offset is not known. Scenes processed "
         "since 2022 are 1,000 higher than earlier ones; keep the folder whole to compare the two."
     )
-    return replace(file, warnings=(doubt,))
+    return replace(file, warnings=(warning,))
 
 
-def _offsets(product: Location) -> dict[str | None, float] | None:
-    """By band_id. None if the metadata is not there."""
-    text = next(filter(None, map(product.get, ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml"))), None)
-    if text is None:
+def _read_sentinel2_offsets(product: Location) -> dict[str | None, float] | None:
+    """Return the offsets by `band_id`, or None if the product's metadata is not there."""
+    text = product.get("MTD_MSIL2A.xml") or product.get("MTD_MSIL1C.xml")
+    if not text:
         return None
     try:
         tags = (tag for tag in ElementTree.fromstring(text).iter() if tag.tag.endswith("_ADD_OFFSET"))
         return {tag.get("band_id"): float(tag.text or "") for tag in tags}
-    except (ElementTree.ParseError, ValueError) as fault:
-        raise damaged(f"The metadata in {product}", "Sentinel-2's XML", fault) from None
+    except (ElementTree.ParseError, ValueError) as error:
+        raise damaged(f"The metadata in {product}", "Sentinel-2's XML", error) from None
