@@ -1,4 +1,4 @@
-"""The pass that embeds texts. The driver reads them in order, and the workers store their vectors."""
+"""Staging an input, and embedding its texts: the driver reads them in order, and workers store vectors."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,51 +16,55 @@ from bigfkc.storage.texts import PIECE_ROWS, pieces_in
 
 
 def staged(scan: Scan, where: Location) -> Scan:
-    """A scan of a copy at `where` that is quick to read. Finished parts of one are kept."""
-    source, layout = scan.source, scan.source.layout
-    n_cut = _embed(scan, pieces_in(where)) if layout.texts else 0
-    source = retried(source.staged)(where, scan.blocks)
-    if layout.texts and n_cut:
+    """Make a copy of the input that is quick to read, and return a scan of it. Finished parts are reused."""
+    layout = scan.source.layout
+    n_truncated = _embed_texts(scan, pieces_in(where)) if layout.texts else 0
+    source = retried(scan.source.staged)(where, scan.blocks)
+    if layout.texts and n_truncated:
         warning = (
-            f"{n_cut:,} of the texts reached the model's limit of {layout.texts.model.most_tokens:,} tokens. "
-            "Only the start of such a text counts."
+            f"{n_truncated:,} of the texts reached the model's limit of {layout.texts.model.most_tokens:,} "
+            "tokens. Only the start of such a text counts."
         )
         source = source.described(warnings=(*layout.warnings, warning))
     return replace(scan, source=source)
 
 
-def _embed(scan: Scan, pieces: Checkpoints) -> int:
-    """Returns the number of texts that were cut."""
-    source, texts = scan.source, scan.source.layout.texts
+def _embed_texts(scan: Scan, pieces: Checkpoints) -> int:
+    """Embed every piece that is not yet stored, and return the number of texts that were truncated."""
+    source = scan.source
+    texts = source.layout.texts
     assert texts is not None
-    boxes, read, n_cut = Blocks(source.layout.grid, (PIECE_ROWS,)), texts.reader(), 0
+    boxes = Blocks(source.layout.grid, (PIECE_ROWS,))
+    read = texts.reader()
+    n_truncated = 0
     scan.progress.begin("embedding", len(boxes))
 
-    def wanted() -> Iterator[tuple[int, list[str]]]:
-        nonlocal n_cut
+    def read_missing_pieces() -> Iterator[tuple[int, list[str]]]:
+        nonlocal n_truncated
         for index, box in enumerate(boxes):
-            cells = read(box)  # a column can only be read in order
+            cells = read(box)  # Stored pieces are read too, because a column can only be read in order.
             if stored := pieces.load(str(index)):
-                n_cut += stored[1]
+                n_truncated += stored[1]
                 scan.progress.advance(1)
             else:
-                yield (
-                    index,
-                    [cell if inside else "" for cell, inside in zip(cells, source.inside(box), strict=True)],
-                )
+                rows = zip(cells, source.inside(box), strict=True)
+                yield index, [cell if is_inside else "" for cell, is_inside in rows]
 
-    waiting, width = wanted(), scan.wave_tasks(PIECE_ROWS * texts.model.most_characters // 4)
-    while wave := list(islice(waiting, width)):
+    missing = read_missing_pieces()
+    n_tasks = scan.wave_tasks(PIECE_ROWS * texts.model.most_characters // 4)
+    while wave := list(islice(missing, n_tasks)):
         counts = scan.map(_store, (texts.model, pieces), wave, lambda _: 1)
-        n_cut += sum(counts)
-    return n_cut
+        n_truncated += sum(counts)
+    return n_truncated
 
 
-def _store(context: tuple[TextModel, Checkpoints], piece: tuple[int, list[str]]) -> int:
-    """An empty text is a missing value."""
-    (model, pieces), (index, texts) = context, piece
-    vectors, n_cut = np.full((len(texts), model.width), np.nan, np.float32), 0
+def _store(shared: tuple[TextModel, Checkpoints], piece: tuple[int, list[str]]) -> int:
+    """Save a piece's vectors, with NaN for an empty text, and return the number of truncated texts."""
+    model, pieces = shared
+    index, texts = piece
+    vectors = np.full((len(texts), model.width), np.nan, np.float32)
+    n_truncated = 0
     if present := [row for row, text in enumerate(texts) if text.strip()]:
-        vectors[present], n_cut = model([texts[row] for row in present])
-    pieces.save(str(index), (vectors, n_cut))
-    return n_cut
+        vectors[present], n_truncated = model([texts[row] for row in present])
+    pieces.save(str(index), (vectors, n_truncated))
+    return n_truncated

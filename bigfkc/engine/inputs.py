@@ -12,7 +12,7 @@ from bigfkc.encodings.text_model import DEFAULT_MODEL, TextModel
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Correct, Embed, Normalise
-from bigfkc.engine.scan import cluster_lister
+from bigfkc.engine.scan import make_cluster_lister
 from bigfkc.errors import InputError, listing
 from bigfkc.options import LabelOptions
 from bigfkc.runtime.executor import log
@@ -25,9 +25,62 @@ from bigfkc.storage.source import Conventions, Selection, Source, Texts
 from bigfkc.storage.texts import TextSource
 
 
+def source_for(
+    data: Any,
+    options: LabelOptions,
+    kinds: dict[str, str] | None = None,
+    conventions: Conventions | None = None,
+) -> Source:
+    """Open an input for a new fit."""
+    source = _open_features(data, options, kinds, conventions)
+    source = source.described(as_counts=_is_taken_as_counts(source, options))
+    return _attach_batches(data, source, options)
+
+
+def matching_source(
+    data: Any,
+    alike: LabelOptions,
+    given: LabelOptions,
+    fitted: Fitted,
+    conventions: Conventions | None = None,
+) -> tuple[Source, LabelOptions]:
+    """Open new rows for a model. Return the source, and the options that opened it.
+
+    `given` holds the user's options, and `alike` those that name the model's columns, in its order.
+    """
+    embed = fitted.preparation.step(Embed)
+    columns = {}
+    for name, step in (("batch", fitted.preparation.step(Correct)), ("text", embed)):
+        if getattr(given, name) and not step:
+            raise InputError(
+                f"The model was fitted without --{name}. Leave it out, or cluster again with it."
+            )
+        columns[name] = step and (getattr(given, name) or step.column)
+    alike, given = alike.model_copy(update=columns), given.model_copy(update=columns)
+
+    normalise = fitted.preparation.step(Normalise)
+    open_with = partial(_open_features, data, conventions=conventions, embed=embed)
+    try:
+        source, options = _open_fitted_features(open_with, alike, given, fitted)
+    except InputError:
+        # A model of counts also takes other genes than its own, and matches them by name.
+        has_other_columns = given.columns and given.columns != alike.columns
+        if not (normalise and fitted.feature_names) or has_other_columns:
+            raise
+        options = alike.model_copy(update={"columns": None})
+        source = open_with(options, None)
+        if not source.layout.feature_names:
+            raise
+        source = with_genes_of_model(source, fitted.feature_names, normalise.genes)
+    if normalise:
+        source = _mark_as_counts(source, fitted.plan)
+    return _attach_batches(data, source, options), options
+
+
 def selection_for(
     options: LabelOptions, kinds: dict[str, str] | None = None, conventions: Conventions | None = None
 ) -> Selection:
+    """Return the options that choose rows and features, in the form that the storage layer takes."""
     conventions = conventions or Conventions()
     return Selection(
         options.array,
@@ -46,17 +99,7 @@ def selection_for(
     )
 
 
-def source_for(
-    data: Any,
-    options: LabelOptions,
-    kinds: dict[str, str] | None = None,
-    conventions: Conventions | None = None,
-) -> Source:
-    source = _features(data, options, kinds, conventions)
-    return _batched(data, source.described(as_counts=takes_counts(source, options)), options)
-
-
-def _features(
+def _open_features(
     data: Any,
     options: LabelOptions,
     kinds: dict[str, str] | None,
@@ -68,105 +111,80 @@ def _features(
     if options.text and options.missing == "impute":
         raise InputError("An empty text cannot be imputed. Use --missing skip.")
     weights = None if isinstance(options.weights, str) else options.weights
-    with listing_by(cluster_lister(options)):
+    with listing_by(make_cluster_lister(options)):
         source = retried(open_source)(data, selection_for(options, kinds, conventions), weights=weights)
     if options.text:
-        source = text_source(data, source, text_model(options.embed, embed))
+        source = _open_texts(data, source, _find_text_model(options.embed, embed))
     for note in source.layout.notes:
         log.info(note)
     return source.described(keeps_missing=True) if options.missing == "impute" else source
 
 
-def _batched(data: Any, source: Source, options: LabelOptions) -> Source:
+def _attach_batches(data: Any, source: Source, options: LabelOptions) -> Source:
     return with_batches(data, source, selection_for(options), options.batch) if options.batch else source
 
 
-def matching_source(
-    data: Any,
-    alike: LabelOptions,
-    given: LabelOptions,
-    fitted: Fitted,
-    conventions: Conventions | None = None,
+def _open_fitted_features(
+    open_with: Callable[..., Source], alike: LabelOptions, given: LabelOptions, fitted: Fitted
 ) -> tuple[Source, LabelOptions]:
-    """New rows for a model, and the options that found them. `alike` names the columns, in its order."""
-    columns = {}
-    for name, step in (("batch", fitted.preparation.step(Correct)), ("text", fitted.preparation.step(Embed))):
-        if getattr(given, name) and not step:
-            raise InputError(
-                f"The model was fitted without --{name}. Leave it out, or cluster again with it."
-            )
-        columns[name] = step and (getattr(given, name) or step.column)
-    alike, given = (options.model_copy(update=columns) for options in (alike, given))
-    counts = fitted.preparation.step(Normalise)
-    opened = partial(_features, data, conventions=conventions, embed=fitted.preparation.step(Embed))
-    try:
-        source, options = _same_features(opened, alike, given, fitted)
-    except InputError:
-        if not (counts and fitted.feature_names) or alike.columns != (given.columns or alike.columns):
-            raise
-        options = alike.model_copy(update={"columns": None})
-        if not (source := opened(options, None)).layout.feature_names:
-            raise
-        source = with_genes_of_model(source, fitted.feature_names, counts.genes)
-    return _batched(data, as_new_counts(source, fitted.plan) if counts else source, options), options
-
-
-def _same_features(
-    opened: Callable[..., Source], alike: LabelOptions, given: LabelOptions, fitted: Fitted
-) -> tuple[Source, LabelOptions]:
-    names, kinds = fitted.feature_names, fitted.kinds
+    """Open the features that the model was fitted on, or refuse an input that lacks them."""
     if given.missing == "impute" and not fitted.imputes:
         raise InputError(
             "The model was fitted without --missing impute. Fit it again, or use --missing skip."
         )
+    names = fitted.feature_names
+    kinds = fitted.kinds
     if names and alike.columns and len(names) == len(alike.columns):
         kinds = {new: kinds[old] for new, old in zip(alike.columns, names, strict=True) if old in kinds}
     try:
-        source, options = opened(alike, kinds), alike
-    except InputError as fault:
+        source, options = open_with(alike, kinds), alike
+    except InputError as error:
         if alike.text:
             raise
-        source, options = _of_another_kind(opened, alike, given, names, kinds, fault)
+        source, options = _open_other_format(open_with, alike, given, names, kinds, error)
+
     layout = source.layout
-    same_kinds = [kind for kind in layout.kinds or () if kind != "number"] == list(fitted.kinds.values())
-    same_kinds |= layout.kinds is None and not fitted.needs_table
-    if layout.n_features != fitted.n_features or not same_kinds:
-        known = (
-            f" ({listing(f'{n}, a {fitted.kinds[n]}' if n in fitted.kinds else n for n in names)})"
-            if names
-            else ""
-        )
+    has_same_kinds = [kind for kind in layout.kinds or () if kind != "number"] == list(fitted.kinds.values())
+    has_same_kinds |= layout.kinds is None and not fitted.needs_table
+    if layout.n_features != fitted.n_features or not has_same_kinds:
+        described = (f"{n}, a {fitted.kinds[n]}" if n in fitted.kinds else n for n in names or ())
+        features = f" ({listing(described)})" if names else ""
         raise InputError(
-            f"The model was fitted on {fitted.n_features} features{known}, but {layout.name} has "
-            f"{layout.n_features}{'' if same_kinds else ' of other kinds'}. "
+            f"The model was fitted on {fitted.n_features} features{features}, but {layout.name} has "
+            f"{layout.n_features}{'' if has_same_kinds else ' of other kinds'}. "
             "Choose the same ones with --columns, --array or --feature-dim."
         )
     return source, options
 
 
-def _of_another_kind(
-    opened: Callable[..., Source],
+def _open_other_format(
+    open_with: Callable[..., Source],
     alike: LabelOptions,
     given: LabelOptions,
     names: tuple[str, ...] | None,
     kinds: dict[str, str],
-    fault: InputError,
+    error: InputError,
 ) -> tuple[Source, LabelOptions]:
-    """A table with the columns that were inside a store, such as `obs`; or an array that has no names."""
+    """Open an input of another form than the fitted one, or else raise `error`.
+
+    It may be a table of the columns that were inside a store, such as `obs`, or an array without names.
+    """
     if alike.columns and alike.array != given.array:
         options = alike.model_copy(update={"array": given.array, "feature_dim": given.feature_dim})
         with suppress(InputError):
-            if (source := opened(options, kinds)).layout.kinds is not None:
+            source = open_with(options, kinds)
+            if source.layout.kinds is not None:
                 return source, options
     with suppress(InputError):
-        source = opened(given, None if kinds else {})
+        source = open_with(given, None if kinds else {})
         if not names or source.layout.feature_names in (None, names):
             return source, given
-    raise fault from None
+    raise error from None
 
 
-def takes_counts(source: Source, options: LabelOptions) -> bool:
-    layout, scale = source.layout, getattr(options, "scale", None)
+def _is_taken_as_counts(source: Source, options: LabelOptions) -> bool:
+    layout = source.layout
+    scale = getattr(options, "scale", None)
     if scale == "counts" and (layout.is_mixed or options.missing == "impute" or options.text):
         raise InputError(
             "--scale counts takes columns of counts alone. Leave out categories, times, places, --text and "
@@ -176,19 +194,21 @@ def takes_counts(source: Source, options: LabelOptions) -> bool:
     return scale == "counts" or (scale is None and layout.holds_counts and not as_given)
 
 
-def as_new_counts(source: Source, plan: Plan) -> Source:
-    """For a model of counts. Values that are normalised already would be labelled without any sign of it."""
-    layout, by_default = source.layout, any(choice.name == "scale" for choice in plan.choices)
-    doubt = (
-        f"The model was fitted on raw counts, but {layout.name} does not hold integers. If it is normalised "
-        "already, give its counts with --array."
-    )
-    unlike = by_default and layout.row_names is not None and not layout.holds_counts
-    return source.described(as_counts=True, warnings=(*layout.warnings, *[doubt] * unlike))
+def _mark_as_counts(source: Source, plan: Plan) -> Source:
+    """Take new rows as counts. Warn if they seem normalised already, since nothing else would show it."""
+    layout = source.layout
+    warnings = layout.warnings
+    was_automatic = any(choice.name == "scale" for choice in plan.choices)
+    if was_automatic and layout.row_names is not None and not layout.holds_counts:
+        warnings += (
+            f"The model was fitted on raw counts, but {layout.name} does not hold integers. If it is "
+            "normalised already, give its counts with --array.",
+        )
+    return source.described(as_counts=True, warnings=warnings)
 
 
-def text_model(name: str | None, step: Embed | None) -> TextModel:
-    """The one that is named. A fitted step's own may have moved, but must not have changed."""
+def _find_text_model(name: str | None, step: Embed | None) -> TextModel:
+    """Return the named model. That of a fitted step may have moved, but must not have changed."""
     if step is None:
         return TextModel.named(name or DEFAULT_MODEL)
     model = TextModel.named(name or step.model.name, step.model.revision)
@@ -200,8 +220,8 @@ def text_model(name: str | None, step: Embed | None) -> TextModel:
     return model
 
 
-def text_source(data: Any, column: Source, model: TextModel) -> Source:
-    """`column` is the input with the texts as its only feature."""
+def _open_texts(data: Any, column: Source, model: TextModel) -> Source:
+    """Return a source of embeddings. `column` is the input with the texts as its only feature."""
     from bigfkc.storage.columns import named_columns
     from bigfkc.storage.formats.decoding import pa, plain
 
@@ -209,12 +229,14 @@ def text_source(data: Any, column: Source, model: TextModel) -> Source:
     (name,) = layout.feature_names or ()
     columns = named_columns(data, layout.grid, ())
 
-    def reader() -> Callable[[Box], list[str]]:
+    def open_reader() -> Callable[[Box], list[str]]:
         read = columns.reader([name], model.most_characters)
         return lambda box: plain(read(box)[name]).cast(pa.string()).fill_null("").to_pylist()
 
-    unstated = f"{model.name} does not say how its tokens are pooled, so their mean is taken."
-    described = replace(
+    notes = [f"Embedding the column {name} with {model.name}."]
+    if not model.poolings:
+        notes.append(f"{model.name} does not say how its tokens are pooled, so their mean is taken.")
+    embedded_layout = replace(
         layout,
         n_features=model.width,
         dtype=np.dtype(np.float32),
@@ -222,10 +244,10 @@ def text_source(data: Any, column: Source, model: TextModel) -> Source:
         feature_names=None,
         kinds=None,
         default_scale="none",
-        notes=(f"Embedding the column {name} with {model.name}.", *[unstated] * (not model.poolings)),
+        notes=tuple(notes),
         warnings=(),
         fingerprint=layout.fingerprint | {"embed": model.revision},
         library_bytes=layout.library_bytes + model.library_bytes + columns.read_bytes([name]),
-        texts=Texts(name, model, reader),
+        texts=Texts(name, model, open_reader),
     )
-    return TextSource(described, column)
+    return TextSource(embedded_layout, column)

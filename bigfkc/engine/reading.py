@@ -1,4 +1,4 @@
-"""Reading the usable rows of a block. Runs on the workers."""
+"""Reading the usable rows of a block. This runs on the workers."""
 
 import math
 from collections.abc import Iterator
@@ -17,20 +17,29 @@ from bigfkc.values import Array
 
 @dataclass(frozen=True, eq=False)
 class Usable:
-    """The rows of a box that hold no missing value."""
+    """The rows of a box that are inside any mask, and are not skipped for a missing value."""
 
     values: Any  # as the source gave them: dense or CSR
     weights: Array  # float64; zero for a row that is labelled but not learned from
     numbers: Array  # ascending row numbers
     mask: Array | None = None  # which of the box's rows these are; None for all
-    given: dict[str, Array] = field(default_factory=dict)  # as in `Rows`
-    levels: tuple[str, ...] = ()  # of the batches that are given
-    lacking: Array | None = None  # as in `Layout`
+    given: dict[str, Array] = field(default_factory=dict)  # arrays that come with the rows, as in `Rows`
+    levels: tuple[str, ...] = ()  # the names of the batches in `given`
+    lacking: Array | None = None  # the model's genes that the source lacks, as in `Layout`
 
     @classmethod
     def of(cls, rows: Rows, layout: Layout, weights: Array, numbers: Array) -> Self:
         levels = layout.batches.levels if layout.batches else ()
         return cls(rows.values, weights, numbers, None, rows.given, levels, layout.lacking)
+
+    @classmethod
+    def from_parts(cls, parts: list[Self]) -> Self:
+        values = stacked([part.values for part in parts])
+        weights = np.concatenate([part.weights for part in parts])
+        numbers = np.concatenate([part.numbers for part in parts])
+        common_names = [name for name in parts[0].given if all(name in part.given for part in parts)]
+        given = {name: np.concatenate([part.given[name] for part in parts]) for name in common_names}
+        return cls(values, weights, numbers, None, given, parts[0].levels, parts[0].lacking)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -38,33 +47,20 @@ class Usable:
     def __getitem__(self, index: Array | slice) -> Self:
         if not isinstance(index, slice) and index.dtype == bool:
             index = np.flatnonzero(index)
-        given = {name: _rows_at(array, index) for name, array in self.given.items()}
-        values, weights, numbers = _rows_at(self.values, index), self.weights[index], self.numbers[index]
+        given = {name: _take_rows(array, index) for name, array in self.given.items()}
+        values = _take_rows(self.values, index)
+        weights, numbers = self.weights[index], self.numbers[index]
         return replace(self, values=values, weights=weights, numbers=numbers, mask=None, given=given)
-
-    @classmethod
-    def joined(cls, parts: list[Self]) -> Self:
-        values, weights, numbers = zip(*((p.values, p.weights, p.numbers) for p in parts), strict=True)
-        shared = [name for name in parts[0].given if all(name in part.given for part in parts)]
-        given = {name: np.concatenate([part.given[name] for part in parts]) for name in shared}
-        whole = stacked(list(values)), np.concatenate(weights), np.concatenate(numbers)
-        return cls(*whole, None, given, parts[0].levels, parts[0].lacking)
 
     def weighty(self) -> Self:
         return self if self.weights.all() else self[self.weights > 0]
 
     def tiles(self, rows: int) -> Iterator[tuple[slice, Self]]:
+        """Yield the slice and the contents of each tile of so many rows."""
         for first in range(0, len(self), rows):
             check_stopped()
             span = slice(first, min(first + rows, len(self)))
             yield span, self[span]
-
-
-def _rows_at(table: Any, index: Array | slice) -> Any:
-    """`take` copies narrow rows several times faster than indexing does."""
-    if isinstance(index, slice) or not (isinstance(table, np.ndarray) and table.flags.c_contiguous):
-        return table[index]
-    return table.take(index, axis=0)
 
 
 @dataclass(frozen=True)
@@ -80,27 +76,21 @@ class BlockRange:
         return ((index, self.read(index)) for index in self.indices)
 
     def read(self, index: int, box: Box | None = None) -> Usable:
-        """A block, or a box inside it."""
+        """Return the usable rows of a block, or of a box inside it."""
         check_stopped()
-        source, box = self.sources[index - self.indices.start], box or self.blocks[index]
-        rows, numbers = retried(source.read)(box), box.row_numbers(self.blocks.grid)
-        weights = np.ones(box.size) if rows.weights is None else np.asarray(rows.weights, np.float64)
-        if rows.inside is not None and rows.weights is not None:
-            weights = np.where(rows.inside, weights, 0)
-        mask = _finite_rows(rows.values)
-        if mask is not None and source.layout.keeps_missing:  # a missing category is a level, and 0 a value
-            always = source.layout.has_categories or source.layout.sparse_density is not None
-            mask = None if always else np.asarray(np.isfinite(rows.values).any(axis=1))
+        source = self.sources[index - self.indices.start]
+        box = box or self.blocks[index]
+        rows = retried(source.read)(box)
+        numbers = box.row_numbers(self.blocks.grid)
+        weights = np.ones(box.size) if rows.weights is None else _check_weights(rows, numbers)
+
+        mask = _find_complete_rows(rows.values, source.layout)  # None stands for all the rows.
         if rows.weights is not None:
-            if (negative := np.flatnonzero(weights < 0)).size:
-                raise InputError(
-                    f"Row {numbers[negative[0]]} has the weight {weights[negative[0]]:g}. "
-                    "Weights must be zero or positive."
-                )
-            if not (finite := np.isfinite(weights)).all():
-                mask = finite if mask is None else mask & finite
+            has_weight = np.isfinite(weights)
+            if not has_weight.all():
+                mask = has_weight if mask is None else mask & has_weight
         if mask is not None and rows.inside is not None:
-            mask |= ~rows.inside  # a value that is missing outside the mask is no fault
+            mask |= ~rows.inside  # A missing value outside the user's mask is no error.
         if mask is not None and self.refuse_missing and not mask.all():
             raise InputError(
                 f"Row {numbers[mask.argmin()]} of {source.layout.name} has a missing value (NaN, infinite, "
@@ -108,24 +98,8 @@ class BlockRange:
             )
         if rows.inside is not None:
             mask = rows.inside if mask is None else mask & rows.inside
-        every = Usable.of(rows, source.layout, weights, numbers)
-        return every if mask is None or mask.all() else replace(every[mask], mask=mask)
-
-
-def _finite_rows(values: Any) -> Array | None:
-    """None if every row is finite, which is the usual case and the cheap one."""
-    dense = isinstance(values, np.ndarray)
-    cells = values if dense else values.data
-    if cells.dtype.kind != "f":
-        return None
-    with np.errstate(all="ignore"):  # a sum of squares is the quickest look, and an overflow only costs time
-        if math.isfinite(np.vdot(cells, cells)):
-            return None
-    if dense:
-        return np.asarray(np.isfinite(cells).all(axis=1))
-    mask = np.ones(values.shape[0], bool)
-    mask[np.searchsorted(values.indptr, np.flatnonzero(~np.isfinite(cells)), side="right") - 1] = False
-    return mask
+        all_rows = Usable.of(rows, source.layout, weights, numbers)
+        return all_rows if mask is None or mask.all() else replace(all_rows[mask], mask=mask)
 
 
 def no_usable_rows(source: Source) -> TooFewRowsError:
@@ -138,9 +112,55 @@ def no_usable_rows(source: Source) -> TooFewRowsError:
 
 
 def stacked(parts: list[Any]) -> Any:
-    """Dense or CSR rows, one part below another."""
+    """Stack dense or CSR rows, one part below another."""
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     from scipy.sparse import vstack
 
     return vstack(parts, format="csr")
+
+
+def _check_weights(rows: Rows, numbers: Array) -> Array:
+    """Return the rows' weights as float64, with zero outside the user's mask. Refuse a negative one."""
+    weights = np.asarray(rows.weights, np.float64)
+    if rows.inside is not None:
+        weights = np.where(rows.inside, weights, 0)
+    negative = np.flatnonzero(weights < 0)
+    if negative.size:
+        raise InputError(
+            f"Row {numbers[negative[0]]} has the weight {weights[negative[0]]:g}. "
+            "Weights must be zero or positive."
+        )
+    return weights
+
+
+def _find_complete_rows(values: Any, layout: Layout) -> Array | None:
+    """Flag the rows that have no missing value, or that can be imputed. None stands for all of them."""
+    mask = _find_finite_rows(values)
+    if mask is None or not layout.keeps_missing:
+        return mask
+    if layout.has_categories or layout.sparse_density is not None:
+        return None  # No row is wholly missing: a missing category is a level, and a sparse 0 is a value.
+    return np.asarray(np.isfinite(values).any(axis=1))
+
+
+def _find_finite_rows(values: Any) -> Array | None:
+    """Flag the finite rows. Return None if all of them are, which is the usual case and the cheap one."""
+    is_dense = isinstance(values, np.ndarray)
+    cells = values if is_dense else values.data
+    if cells.dtype.kind != "f":
+        return None
+    with np.errstate(all="ignore"):  # A sum of squares is the quickest test, and an overflow only costs time.
+        if math.isfinite(np.vdot(cells, cells)):
+            return None
+    if is_dense:
+        return np.asarray(np.isfinite(cells).all(axis=1))
+    mask = np.ones(values.shape[0], bool)
+    mask[np.searchsorted(values.indptr, np.flatnonzero(~np.isfinite(cells)), side="right") - 1] = False
+    return mask
+
+
+def _take_rows(table: Any, index: Array | slice) -> Any:
+    if isinstance(index, slice) or not (isinstance(table, np.ndarray) and table.flags.c_contiguous):
+        return table[index]
+    return table.take(index, axis=0)  # This copies narrow rows several times faster than indexing does.
