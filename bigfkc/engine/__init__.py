@@ -1,1 +1,1 @@
-"""One plan, one run, one scan and one label pass, for the jobs and the estimators alike."""
+"""Planning, passes over the data, fitting and labelling, for jobs and estimators alike. Start at `run`."""

@@ -1,7 +1,6 @@
-"""The pass that samples each batch for its offsets, and the count of each batch's rows in each cluster."""
+"""Batches of `--batch`: the pass that samples each for its offsets, and its count in each cluster."""
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
@@ -16,37 +15,44 @@ from bigfkc.numerics.coreset import Coreset
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array
 
-_REFERENCE_ROWS, _MOST_COUNTS = 4096, 2**18
+_REFERENCE_ROWS = 4096
+_MAX_COUNTS = 2**18  # clusters × batches; a larger table is not kept
 
 
 def with_offsets(scan: Scan, chain: Preparation, reference: Coreset | None, seed: int) -> Preparation:
-    """The chain with offsets for each batch that it has not seen. `reference` is corrected rows."""
-    step, batches = chain.step(Correct), scan.source.layout.batches
-    if step is None or batches is None or not (new := ~np.isin(batches.levels, step.levels)).any():
+    """Return the chain with offsets for each batch that it has not seen. `reference` holds corrected rows."""
+    step = chain.step(Correct)
+    batches = scan.source.layout.batches
+    if step is None or batches is None:
         return chain
-    at, size = chain.steps.index(step), batch_sample_rows(scan.source.layout)
+    is_new = ~np.isin(batches.levels, step.levels)
+    if not is_new.any():
+        return chain
+    position = chain.steps.index(step)
+    steps_before, steps_after = chain.steps[:position], chain.steps[position + 1 :]
 
-    def estimated() -> Correct:
-        evenly = _Evenly(new / batches.sizes)
-        draw = Draw(size, Draw.key_for(seed, "batches"), Preparation(chain.steps[:at]), evenly)
+    def estimate_offsets() -> Correct:
+        size = batch_sample_rows(scan.source.layout)
+        importance = _BatchImportance(is_new / batches.sizes)
+        draw = Draw(size, Draw.key_for(seed, "batches"), Preparation(steps_before), importance)
         try:
-            found = draw_candidates(scan, draw, "sampling batches")
+            candidates = draw_candidates(scan, draw, "sampling batches")
         except TooFewRowsError:
             return step
-        if not len(found.numbers):  # the new batches' rows are all left out
+        if not len(candidates.numbers):  # All the rows of the new batches are left out.
             return step
-        rows, numbers = found.sample(size)
-        known = reference and thinned(reference, _REFERENCE_ROWS)
-        return step.including(batches.levels, rows, batches.at(numbers, scan.blocks.grid), known, seed)
+        rows, numbers = candidates.sample(size)
+        corrected = reference and thinned(reference, _REFERENCE_ROWS)
+        return step.add_batches(batches.levels, rows, batches.at(numbers, scan.blocks.grid), corrected, seed)
 
-    return Preparation((*chain.steps[:at], scan.once("batches", estimated), *chain.steps[at + 1 :]))
+    return Preparation((*steps_before, scan.once("batches", estimate_offsets), *steps_after))
 
 
 @dataclass(frozen=True, eq=False)
-class _Evenly:
-    """Gives each batch an equal part of the sample, so that a small one is drawn whole."""
+class _BatchImportance:
+    """Factors that give each batch an equal part of the sample, so that a small one is drawn whole."""
 
-    factors: Array
+    factors: Array  # (n_batches,)
 
     def __call__(self, rows: Usable) -> Array:
         return self.factors[rows.given[BATCH]]
@@ -54,13 +60,10 @@ class _Evenly:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchStatistics(Statistics, name="batch-tally"):
+    """Statistics that also count each batch's rows in each cluster."""
+
     batch_rows: Array  # (n_clusters, n_batches)
     levels: tuple[str, ...] = ()  # filled in for the whole result, so that no block's marker repeats them
-
-    @classmethod
-    def beside(cls, plain: Statistics, n_batches: int) -> Self | Statistics:
-        shape = len(plain.sizes), n_batches
-        return cls(**vars(plain), batch_rows=np.zeros(shape)) if 0 < np.prod(shape) <= _MOST_COUNTS else plain
 
     def merge(self, other: Statistics) -> Statistics:
         merged = super().merge(other)
@@ -72,8 +75,13 @@ class BatchStatistics(Statistics, name="batch-tally"):
         """For each batch that has rows, its share of each cluster."""
         with np.errstate(invalid="ignore"):
             shares = self.batch_rows / self.batch_rows.sum(axis=1, keepdims=True)
-        return {
-            name: own
-            for name, own, rows in zip(self.levels, shares.T, self.batch_rows.T, strict=True)
-            if rows.any()
-        }
+        batches = zip(self.levels, shares.T, self.batch_rows.T, strict=True)
+        return {name: batch_shares for name, batch_shares, counts in batches if counts.any()}
+
+
+def add_batch_counts(statistics: Statistics, n_batches: int) -> Statistics:
+    """Add an empty table of counts to the statistics, unless there are no batches or far too many."""
+    shape = (len(statistics.sizes), n_batches)
+    if not 0 < np.prod(shape) <= _MAX_COUNTS:
+        return statistics
+    return BatchStatistics(**vars(statistics), batch_rows=np.zeros(shape))

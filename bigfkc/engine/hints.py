@@ -1,4 +1,4 @@
-"""The hints that the options name: read, and checked against the input and each other."""
+"""Reading the hints that the options name, and checking them against the input and each other."""
 
 import os
 from collections.abc import Mapping
@@ -18,69 +18,77 @@ from bigfkc.storage.known_labels import KnownLabels, checked_rows, known_labels_
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
-# How many known rows a core is shown: as many as its sample within these bounds, and some of every class.
-_FEWEST_SHOWN, _MOST_SHOWN, _MOST_SHOWN_VALUES, _SHOWN_OF_A_CLASS = 2000, 10_000, 2**24, 10
+# A core is shown as many known rows as its sample has, within these bounds, and some of every class.
+_FEWEST_SHOWN = 2000
+_MOST_SHOWN = 10_000
+_MAX_SHOWN_VALUES = 2**24
+_MIN_SHOWN_PER_CLASS = 10
 
 
 @dataclass(frozen=True, eq=False)
 class Guidance:
-    hints: Hints = field(default_factory=Hints)  # that the core is shown
-    known: KnownLabels | None = None  # all of them, which the label pass obeys
+    """What the user knows of the rows beforehand."""
+
+    hints: Hints = field(default_factory=Hints)  # what the core is shown
+    known: KnownLabels | None = None  # all the known labels, which the label pass obeys
 
     @property
-    def fewest_clusters(self) -> int:
-        """That can hold the known labels, and a pair that belongs apart."""
-        return max(len(self.known.counts) if self.known else 1, 2 if len(self.hints.should_not_link) else 1)
+    def min_clusters(self) -> int:
+        """The fewest clusters that can hold the known labels, and a pair that belongs apart."""
+        n_classes = len(self.known.counts) if self.known else 1
+        return max(n_classes, 2 if len(self.hints.should_not_link) else 1)
 
 
-def hints_given(options: Options) -> dict[str, str]:
-    """The flag that gives each kind of hint, of those that are given."""
-    given = {kind: flag(kind) for kind in vars(Hints()) if getattr(options, kind) is not None}
-    return ({} if options.label_column is None else {"known_labels": "--label-column"}) | given
-
-
-def guidance_for(options: Options, plan: Plan, data: Any, selection: Selection, source: Source) -> Guidance:
-    given = hints_given(options)
-    if not given:
+def read_guidance(options: Options, plan: Plan, data: Any, selection: Selection, source: Source) -> Guidance:
+    flags = find_hint_flags(options)
+    if not flags:
         return Guidance()
-    layout, most, known = source.layout, options.cluster_range[1], None
-    found = {
-        kind: _pairs(kind, getattr(options, kind), layout.n_rows) for kind in given.keys() - {"known_labels"}
-    }
-    if "known_labels" in given:
+    max_clusters = options.cluster_range[1]
+    link_kinds = flags.keys() - {"known_labels"}
+    arrays = {kind: _read_links(kind, getattr(options, kind), source.layout.n_rows) for kind in link_kinds}
+    known = None
+    if "known_labels" in flags:
         known = known_labels_of(options.known_labels, options.label_column, data, selection, source)
-        _require_room(known, most, given["known_labels"])
-        found["known_labels"] = _shown(known, plan, layout.n_features)
-    if not (hints := Hints(**found)).kinds:
-        names = " and ".join(given.values())
+        _require_enough_clusters(known, max_clusters, flags["known_labels"])
+        arrays["known_labels"] = _sample_known_labels(known, plan, source.layout.n_features)
+    hints = Hints(**arrays)
+    if not hints.kinds:
+        names = " and ".join(flags.values())
         raise InputError(f"There are no hints in {names}. Give some, or use an algorithm that needs none.")
-    _require_consistent(hints, most)
+    _require_consistent_hints(hints, max_clusters)
     return Guidance(hints, known)
 
 
-def _shown(known: KnownLabels, plan: Plan, n_features: int) -> Array:
-    """Pairs of a row and its label, equally many of each class. A row's draw depends on its number alone."""
-    room = min(int(np.clip(plan.sample_size, _FEWEST_SHOWN, _MOST_SHOWN)), _MOST_SHOWN_VALUES // n_features)
-    room = max(room, _SHOWN_OF_A_CLASS * int(np.count_nonzero(known.counts)))
+def find_hint_flags(options: Options) -> dict[str, str]:
+    """Return the flag of each kind of hint that the options give."""
+    flags = {} if options.label_column is None else {"known_labels": "--label-column"}
+    return flags | {kind: flag(kind) for kind in vars(Hints()) if getattr(options, kind) is not None}
+
+
+def _sample_known_labels(known: KnownLabels, plan: Plan, n_features: int) -> Array:
+    """Return (row, label) pairs, equally many of each class. A row's draw depends on its number alone."""
+    size = min(int(np.clip(plan.sample_size, _FEWEST_SHOWN, _MOST_SHOWN)), _MAX_SHOWN_VALUES // n_features)
+    size = max(size, _MIN_SHOWN_PER_CLASS * int(np.count_nonzero(known.counts)))
     key = Draw.key_for(plan.seed, "known labels")
     blocks = ((labels, uniform_draws(rows, key), rows) for rows, labels in known.rows())
-    drawn = BottomK.from_blocks(equal_shares(known.counts, room), blocks)
+    drawn = BottomK.from_blocks(equal_shares(known.counts, size), blocks)
     return np.c_[drawn.rows, drawn.groups][np.argsort(drawn.rows)]
 
 
-def _require_room(known: KnownLabels, n_clusters: int, option: str) -> None:
-    if (needed := len(known.counts)) <= n_clusters:
+def _require_enough_clusters(known: KnownLabels, n_clusters: int, option: str) -> None:
+    n_classes = len(known.counts)
+    if n_classes <= n_clusters:
         return
     if known.names:
-        raise InputError(f"{option} names {needed:,} classes. Raise --clusters to {needed} or more.")
+        raise InputError(f"{option} names {n_classes:,} classes. Raise --clusters to {n_classes} or more.")
     raise InputError(
-        f"{option} gives the label {needed - 1}, which is out of range. Number the labels from 0 to "
+        f"{option} gives the label {n_classes - 1}, which is out of range. Number the labels from 0 to "
         f"{n_clusters - 1}, or raise --clusters."
     )
 
 
-def _pairs(kind: str, given: Any, n_rows: int) -> Array:
-    """Distinct, sorted pairs of rows."""
+def _read_links(kind: str, given: Any, n_rows: int) -> Array:
+    """Return distinct, sorted pairs of rows, from a file or from a collection in memory."""
     if isinstance(given, str | os.PathLike):
         given = read_pairs(given, flag(kind))
     elif isinstance(given, Mapping | set | frozenset):
@@ -91,31 +99,36 @@ def _pairs(kind: str, given: Any, n_rows: int) -> Array:
     return np.unique(np.sort(pairs.reshape(-1, 2), axis=1), axis=0)
 
 
-def _require_consistent(hints: Hints, n_clusters: int) -> None:
-    """Refuse hints that no labels can keep. Above two clusters, a web of should-not-links is let through."""
-    rows, local = hints.rows, hints.compacted()
-    known = local.known_labels
+def _require_consistent_hints(hints: Hints, n_clusters: int) -> None:
+    """Refuse hints that no labels can satisfy. Above two clusters, should-not-links are checked singly."""
+    rows = hints.rows
+    local = hints.compacted()
+    known_rows, known_labels = local.known_labels.T
     # Each label is one more node, linked to the rows that bear it.
-    links = np.r_[local.should_link, known + np.array([0, len(rows)])]
-    group = components(links, len(rows) + n_clusters)
+    links = np.r_[local.should_link, local.known_labels + np.array([0, len(rows)])]
+    groups = components(links, len(rows) + n_clusters)
 
-    label_of_group = np.full(len(group), -1)
-    label_of_group[group[known[:, 0]]] = known[:, 1]
-    for row, label in known[label_of_group[group[known[:, 0]]] != known[:, 1]][:1]:
+    group_labels = np.full(len(groups), -1)
+    group_labels[groups[known_rows]] = known_labels
+    conflicts = local.known_labels[group_labels[groups[known_rows]] != known_labels]
+    if len(conflicts):
+        row, label = conflicts[0]
         raise InputError(
             f"The hints contradict each other: they put row {rows[row]} in cluster {label} and in cluster "
-            f"{label_of_group[group[row]]}. Correct --known-labels."
+            f"{group_labels[groups[row]]}. Correct --known-labels."
         )
 
-    apart = group[local.should_not_link]
-    clashes, cause = apart[:, 0] == apart[:, 1], "other hints join them, directly or through other rows"
+    apart = groups[local.should_not_link]
+    clashes = apart[:, 0] == apart[:, 1]
+    cause = "other hints join them, directly or through other rows"
     if n_clusters <= 2 and not clashes.any():
         # Two clusters will do unless a chain of should-not-links leads from a group to its own opposite.
-        opposite = np.array([0, len(group) * (n_clusters - 1)])
-        side = components(np.r_[apart + opposite, apart + opposite[::-1]], 2 * len(group))
-        clashes = side[apart[:, 0]] == side[apart[:, 1]]
+        opposite = np.array([0, len(groups) * (n_clusters - 1)])
+        sides = components(np.r_[apart + opposite, apart + opposite[::-1]], 2 * len(groups))
+        clashes = sides[apart[:, 0]] == sides[apart[:, 1]]
         cause = f"with --clusters {n_clusters} there are too few clusters to keep every such pair apart"
-    for a, b in hints.should_not_link[clashes][:1]:
+    if clashes.any():
+        a, b = hints.should_not_link[clashes][0]
         raise InputError(
             f"The hints contradict each other: --should-not-link parts rows {a} and {b}, but "
             f"{'they are one row' if a == b else cause}. Remove or correct one of those hints."

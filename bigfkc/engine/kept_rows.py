@@ -2,8 +2,8 @@
 
 Rows fall into strata by their cluster and by their level, which rises each time that their outlier score
 becomes four times rarer. A part of the sample is uniform, and the rest is shared equally among the strata. So
-a loose cluster's rim cannot crowd out a stranger beside a tight one. Each stratum's rows are a uniform sample
-of it, and carry its weight. Which rows are kept depends on their numbers, and never on the chunking.
+a loose cluster's rim cannot crowd out a new group beside a tight one. Each stratum's rows are a uniform
+sample of it, and carry its weight. Which rows are kept depends on their numbers, and never on the chunking.
 """
 
 from dataclasses import dataclass
@@ -19,28 +19,20 @@ from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
-_N_LEVELS = 9  # the last begins at one row in 65,000
+_N_LEVELS = 9  # The last level begins at one row in 65,000.
+_LEVEL_SCORES = (1 - 0.25 ** np.arange(1, _N_LEVELS)).astype(np.float32)  # where levels 1 and up begin
 _UNIFORM_SHARE = 0.4  # of the sample
-_SLACK = 1.2  # so that a stratum which is a little lighter than expected still fills its quota
-HELD_SHARE = 1.2  # of the sample, that a pass holds before it trims it
-_LEVEL_SCORES = (1 - 0.25 ** np.arange(1, _N_LEVELS)).astype(np.float32)
-
-
-def _strata_of(labels: Array, scores: Array) -> Array:
-    """Negative for a row without a cluster."""
-    levels = np.zeros(len(scores), np.int8)
-    for least in _LEVEL_SCORES:
-        levels += (scores > least).view(np.int8)
-    return labels.astype(np.intp) * _N_LEVELS + levels
+_QUOTA_SLACK = 1.2  # so that a stratum which is a little lighter than expected still fills its quota
+_MAX_HELD_SHARE = 1.2  # A pass trims its rows once it holds this many times the sample's size.
 
 
 @dataclass(frozen=True, eq=False)
 class KeptRows(Value, name="kept-rows"):
     values: Array
     numbers: Array
-    weights: Array  # their own
+    weights: Array  # as in the input
     strata: Array
-    keys: Array  # a uniform draw over the weight. A stratum keeps its lowest
+    keys: Array  # A uniform draw divided by the weight. A stratum keeps the rows with the lowest keys.
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -55,8 +47,10 @@ class Kept(Value, name="kept"):
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
-    rows: Coreset  # in their order, each with the weight of the rows that it stands for
+class KeptSample:
+    """What a whole pass has kept, ready to be fitted."""
+
+    rows: Coreset  # in file order, each with the weight of the rows that it stands for
     numbers: Array
     labels: Array
     levels: Array
@@ -64,17 +58,17 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class Keeper:
-    """Small, and sent to the workers."""
+    """The rule that chooses the rows to keep. It is small, because it is sent to the workers."""
 
-    preparation: Preparation  # of the values that are kept
+    preparation: Preparation  # applied to the rows that are kept
     size: int
-    key: int
-    quota: float  # of a stratum
-    uniform_limit: float  # a key below this belongs to the uniform part
+    key: int  # of the random draws
+    quota: float  # the number of rows for each stratum
+    uniform_limit: float  # A row with a lower key belongs to the uniform part.
     limits: Array  # (n_strata,): no higher key is needed, if the stratum weighs what was expected
 
     @classmethod
-    def expecting(
+    def fit(
         cls,
         weights: Array,
         labels: Array,
@@ -84,85 +78,102 @@ class Keeper:
         size: int,
         key: int,
     ) -> Self:
-        """For data like the rows that have these weights, labels and outlier scores."""
-        expected = np.bincount(_strata_of(labels, scores), weights, n_clusters * _N_LEVELS)
+        """Return a keeper of `size` rows, for data with such weights, labels and outlier scores."""
+        expected = np.bincount(_assign_strata(labels, scores), weights, n_clusters * _N_LEVELS)
         uniform_limit = _UNIFORM_SHARE * size / weights.sum()
+        # Try many quotas, and take the largest that would keep fewer than `size` rows.
         quotas = np.geomspace(1, size, 128)
-        counts = np.maximum(np.minimum(quotas[:, None], expected), uniform_limit * expected).sum(axis=1)
-        quota = float(quotas[np.searchsorted(counts[1:], size)])
-        limits = np.maximum(_SLACK * quota / (expected + weights.mean()), uniform_limit)
+        n_kept = np.maximum(np.minimum(quotas[:, None], expected), uniform_limit * expected).sum(axis=1)
+        quota = float(quotas[np.searchsorted(n_kept[1:], size)])
+        limits = np.maximum(_QUOTA_SLACK * quota / (expected + weights.mean()), uniform_limit)
         return cls(preparation, size, key, quota, uniform_limit, limits)
 
     def nothing(self) -> Kept:
         return Kept((), np.zeros((2, len(self.limits))))
 
     def take(self, rows: Usable, labels: Array, scores: Array) -> Kept:
-        """From one block."""
-        strata, keys = _strata_of(labels, scores), uniform_draws(rows.numbers, self.key)
-        totals, near = np.zeros((2, len(self.limits))), np.empty(len(rows), np.intp)
-        near = near[: _tally(strata, rows.weights, self.limits, keys, totals, near)]
-        near = near[self._staying(strata[near], keys[near])]
-        if not len(near):
+        """Return the rows to keep from one block."""
+        strata = _assign_strata(labels, scores)
+        keys = uniform_draws(rows.numbers, self.key)
+        totals = np.zeros((2, len(self.limits)))
+        chosen = np.empty(len(rows), np.intp)
+        n_chosen = _tally_rows(strata, rows.weights, self.limits, keys, totals, chosen)
+        chosen = chosen[:n_chosen]
+        chosen = chosen[self._select_rows(strata[chosen], keys[chosen])]
+        if not len(chosen):
             return Kept((), totals)
-        few = rows[near]
-        return Kept(
-            (KeptRows(self.preparation.of(few), few.numbers, few.weights, strata[near], keys[near]),), totals
-        )
+        rows = rows[chosen]
+        piece = KeptRows(self.preparation.of(rows), rows.numbers, rows.weights, strata[chosen], keys[chosen])
+        return Kept((piece,), totals)
 
     def merge(self, parts: list[Kept]) -> Kept:
         pieces = tuple(piece for part in parts for piece in part.pieces)
-        if sum(map(len, pieces)) > HELD_SHARE * self.size:
-            pieces = (self._trimmed(pieces),)
+        if sum(map(len, pieces)) > _MAX_HELD_SHARE * self.size:
+            pieces = (self._trim_pieces(pieces),)
         return Kept(pieces, sum((part.totals for part in parts[1:]), parts[0].totals))
 
-    def sample(self, kept: Kept) -> Sample:
-        rows, (n_seen, weight_seen) = self._trimmed(kept.pieces), kept.totals
+    def sample(self, kept: Kept) -> KeptSample:
+        """Return the final sample, in which each stratum weighs as much as it does in the data."""
+        rows = self._trim_pieces(kept.pieces)
+        n_seen, weight_seen = kept.totals
         # As in priority sampling, a light row stands for as much as the lightest that was sure to be kept.
-        highest = np.zeros(len(n_seen))
-        np.maximum.at(highest, rows.strata, rows.keys)
+        max_keys = np.zeros(len(n_seen))
+        np.maximum.at(max_keys, rows.strata, rows.keys)
+        raised_weights = np.maximum(rows.weights, 1 / max_keys[rows.strata])
         is_whole = np.bincount(rows.strata, minlength=len(n_seen)) == n_seen
-        weights = np.where(
-            is_whole[rows.strata], rows.weights, np.maximum(rows.weights, 1 / highest[rows.strata])
-        )
+        weights = np.where(is_whole[rows.strata], rows.weights, raised_weights)
         weights *= weight_seen[rows.strata] / np.bincount(rows.strata, weights)[rows.strata]
-        return Sample(Coreset.of_rows(rows.values, weights), rows.numbers, *np.divmod(rows.strata, _N_LEVELS))
+        labels, levels = np.divmod(rows.strata, _N_LEVELS)
+        return KeptSample(Coreset.of_rows(rows.values, weights), rows.numbers, labels, levels)
 
-    def _staying(self, strata: Array, keys: Array) -> Array:
-        """The positions of the rows that have the best claims, in order.
+    def _select_rows(self, strata: Array, keys: Array) -> Array:
+        """Return the sorted positions of the rows that are furthest within their quota or the uniform part.
 
         More rows only raise the bar, so a row that a part of a pass drops could not stay in the whole.
         """
         order = np.lexsort((keys, strata))
         ranks = np.empty(len(keys))
         ranks[order] = ranks_in_groups(strata[order])
-        ranks += strata / len(self.limits)  # no two claims are equal
-        claims = np.minimum(ranks / self.quota, keys / self.uniform_limit)
-        return np.sort(np.argsort(claims)[: min(self.size, np.sum(claims < 1))])
+        ranks += strata / len(self.limits)  # This breaks ties between strata.
+        share_used = np.minimum(ranks / self.quota, keys / self.uniform_limit)
+        n_selected = min(self.size, np.sum(share_used < 1))
+        return np.sort(np.argsort(share_used)[:n_selected])
 
-    def _trimmed(self, pieces: tuple[KeptRows, ...]) -> KeptRows:
-        """The rows that stay, in their order."""
+    def _trim_pieces(self, pieces: tuple[KeptRows, ...]) -> KeptRows:
+        """Join the pieces into one that holds only the selected rows, in file order."""
         columns = zip(*((p.numbers, p.weights, p.strata, p.keys) for p in pieces), strict=True)
         numbers, weights, strata, keys = map(np.concatenate, columns)
-        staying = self._staying(strata, keys)
-        staying = staying[np.argsort(numbers[staying])]
-        places = np.full(len(numbers), -1)
-        places[staying] = np.arange(len(staying))
-        values = np.empty((len(staying), pieces[0].values.shape[1]), pieces[0].values.dtype)
-        for piece, own in zip(pieces, np.split(places, np.cumsum([len(p) for p in pieces])), strict=False):
-            values[own[own >= 0]] = piece.values[own >= 0]
-        return KeptRows(values, numbers[staying], weights[staying], strata[staying], keys[staying])
+        selected = self._select_rows(strata, keys)
+        selected = selected[np.argsort(numbers[selected])]
+        all_places = np.full(len(numbers), -1)
+        all_places[selected] = np.arange(len(selected))
+        piece_ends = np.cumsum([len(piece) for piece in pieces])
+        values = np.empty((len(selected), pieces[0].values.shape[1]), pieces[0].values.dtype)
+        for piece, places in zip(pieces, np.split(all_places, piece_ends), strict=False):
+            values[places[places >= 0]] = piece.values[places >= 0]
+        return KeptRows(values, numbers[selected], weights[selected], strata[selected], keys[selected])
+
+
+def _assign_strata(labels: Array, scores: Array) -> Array:
+    """Return each row's stratum, which is negative for a row without a cluster."""
+    levels = np.zeros(len(scores), np.int8)
+    for min_score in _LEVEL_SCORES:
+        levels += (scores > min_score).view(np.int8)
+    return labels.astype(np.intp) * _N_LEVELS + levels
 
 
 @in_place
-def _tally(strata: Array, weights: Array, limits: Array, keys: Array, totals: Array, near: Array) -> int:
-    """Count the rows, divide their keys by their weights, and list in `near` those below their limit."""
-    n_near = 0
+def _tally_rows(
+    strata: Array, weights: Array, limits: Array, keys: Array, totals: Array, chosen: Array
+) -> int:
+    """Count the rows, divide their keys by their weights, and list in `chosen` those below their limit."""
+    n_chosen = 0
     for i in range(len(strata)):
         if weights[i] > 0 and strata[i] >= 0:
             stratum = np.uintp(strata[i])
             totals[0, stratum] += 1
             totals[1, stratum] += weights[i]
             keys[i] /= weights[i]
-            near[np.uintp(n_near)] = i
-            n_near += keys[i] < limits[stratum]
-    return n_near
+            chosen[np.uintp(n_chosen)] = i
+            n_chosen += keys[i] < limits[stratum]
+    return n_chosen

@@ -1,7 +1,4 @@
-"""The one place where strategies call the core.
-
-MERGED engine.stages: Progress, checkpoints, threads and stop checks, as a core sees them.
-"""
+"""The one place where strategies call the core, and the `Stages` that give it threads and checkpoints."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,71 +20,35 @@ from bigfkc.runtime.executor import check_stopped
 from bigfkc.stages import R, S, Stages, T
 from bigfkc.values import Array
 
-MOST_MEMBERSHIPS = 2**22  # points × clusters in a default sample, for a core that holds them all
-POINTS_PER_CLUSTER = 10
-_WORKING_CLUSTERS, _MOST_EXPLORED = 16, 1000
-_INSPECTED_POINTS = 4096
-_MOST_MERGED_VALUES = 2**16
-_EMBEDDED_AXES, _EMBEDDING_ANCHORS = 32, 500
+MIN_POINTS_PER_CLUSTER = 10
+_MAX_MEMBERSHIPS = 2**22  # points × clusters in a default sample, for a core that holds them all
+_WORKING_CLUSTERS = 16
+_MAX_EXPLORED_CLUSTERS = 1000
+_INSPECTED_POINTS = 4096  # that are checked for collapse and duplicates
+_MAX_MERGED_VALUES = 2**16  # Equal points are merged only in data this small.
+_MDS_AXES = 32  # of the classical scaling that turns dissimilarities into coordinates
+_MDS_ANCHORS = 500
 
 
 @dataclass(frozen=True, eq=False)
 class Learner:
-    """Small, and sent to the workers."""
+    """A core, and the settings that all its fits share. It is small, because it is sent to the workers."""
 
     core: Core
     n_clusters: tuple[int, int]  # the fewest and the most
     seed: int
     n_rows: int  # that the model will label
-    hints: Hints = field(default_factory=Hints)  # they index `pinned`
-    pinned: Coreset | None = None  # the hinted rows, which lead every problem
+    hints: Hints = field(default_factory=Hints)  # Their row numbers index `pinned`.
+    pinned: Coreset | None = None  # the hinted rows, which come first in every problem
     min_cluster_size: float | None = None
-    chooser: Core | None = None  # it counts the clusters in a range, for a core that cannot
-    has_categories: bool = False  # so that rows are expected to repeat
+    chooser: Core | None = None  # chooses k from a range, for a core that cannot
+    has_categories: bool = False  # If so, rows are expected to repeat.
 
     @property
     def working_clusters(self) -> int:
-        """For the fits on the way, which only guide how points are condensed."""
-        fewest, most = self.n_clusters
-        return min(most, max(fewest, _WORKING_CLUSTERS))
-
-    def up_to(self, most: int) -> "Learner":
-        return replace(self, n_clusters=(self.n_clusters[0], most))
-
-    def memory(self, n_points: int, n_features: int) -> int:
-        """Peak bytes of the final fit, whatever number of clusters is chosen."""
-        fewest, most = self.n_clusters[0], min(self.n_clusters[1], n_points)
-        if fewest >= most or self.chooser is None:
-            return self.core.memory(n_points, n_features, most)
-        if self.core.takes_dissimilarities:
-            counting = (
-                self.chooser.memory(n_points, _EMBEDDED_AXES, most) + 24 * _EMBEDDING_ANCHORS * n_points
-            )
-            return max(counting, self.core.memory(n_points, n_features, most))
-        # The worst is at the most clusters that all the points afford, or at the most of all.
-        counts = int(np.clip(MOST_MEMBERSHIPS // n_points, fewest, most)), most
-        fits = [self.core.memory(min(n_points, affordable_points(k)), n_features, k) for k in counts]
-        return max(*fits, self.chooser.memory(n_points, n_features, most))
-
-    def task_memory(self, n_points: int, n_features: int) -> int:
-        return max(core.task_memory(n_points, n_features) for core in (self.core, self.chooser) if core)
-
-    def step(
-        self,
-        data: Coreset,
-        start: Model | None,
-        *position: int,
-        representative: bool = True,
-        stages: Stages | None = None,
-    ) -> Model | None:
-        """A quick fit on the way; None if the points are too few for it."""
-        data, k = self._with_pinned(data), self.working_clusters
-        if _distinct_up_to(data, k) < k:
-            return None
-        problem = self._problem(
-            data, k, final=False, representative=representative, stages=stages or InTask()
-        )
-        return self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "step", *position))
+        """The number of clusters in the interim fits, which only guide how points are condensed."""
+        min_k, max_k = self.n_clusters
+        return min(max_k, max(min_k, _WORKING_CLUSTERS))
 
     def final(
         self,
@@ -100,18 +61,20 @@ class Learner:
         initial: Callable[[Array], Array] | None = None,
         name: str = "fit",
     ) -> Model:
-        """The model that will label the rows, with its warnings. `name` is that of its checkpoints."""
-        given, notes = data, Notes()
-        if len(data) * data.points.shape[1] <= _MOST_MERGED_VALUES and not self.core.takes_dissimilarities:
-            data = data.merged()  # so that on small data a weight equals repeats to the last digit
-        fewest, most = self._range(self._with_pinned(data))
-        if fewest < most and self.chooser:
-            fewest, notes = self.counted(scan, data)
-            most, data = fewest, self._affordable(data, fewest)
-        problem = self._problem(
-            self._with_pinned(data),
-            fewest,
-            cluster_range=(fewest, most) if fewest < most else None,
+        """Fit the model that will label the rows, and note any warnings. `name` names its checkpoints."""
+        given = data
+        if len(data) * data.points.shape[1] <= _MAX_MERGED_VALUES and not self.core.takes_dissimilarities:
+            data = data.merged()  # On small data, a weight then equals repeated rows to the last digit.
+        min_k, max_k = self._limit_cluster_range(self._prepend_pinned(data))
+        notes = Notes()
+        if min_k < max_k and self.chooser:
+            min_k, notes = self.counted(scan, data)
+            max_k = min_k
+            data = self._thin_to_affordable(data, min_k)
+        problem = self._build_problem(
+            self._prepend_pinned(data),
+            min_k,
+            cluster_range=(min_k, max_k) if min_k < max_k else None,
             min_cluster_size=self.min_cluster_size,
             representative=representative,
             loyalty=loyalty,
@@ -121,127 +84,122 @@ class Learner:
         scan.progress.begin("fitting", 1)
         model = self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "final"))
         scan.progress.advance(1)
-        return model.noting(
-            notes + Notes(warnings=_doubts(model, self._with_pinned(given), self.has_categories))
-        )
+        warnings = _find_fit_warnings(model, self._prepend_pinned(given), self.has_categories)
+        return model.noting(notes + Notes(warnings=warnings))
+
+    def step(
+        self,
+        data: Coreset,
+        start: Model | None,
+        *position: int,
+        representative: bool = True,
+        stages: Stages | None = None,
+    ) -> Model | None:
+        """Fit a quick interim model, or return None if there are too few points for one."""
+        data = self._prepend_pinned(data)
+        k = self.working_clusters
+        if _count_distinct(data, k) < k:
+            return None
+        stages = stages or _WorkerStages()
+        problem = self._build_problem(data, k, final=False, representative=representative, stages=stages)
+        return self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "step", *position))
 
     def explore(self, scan: Scan, data: Coreset) -> Model:
-        """Whatever clusters these points show, without the hints. The core must be one that chooses."""
-        problem = self._problem(
+        """Fit whatever clusters these points show, without the hints. The core must be one that chooses k."""
+        problem = self._build_problem(
             data,
             1,
             hints=Hints(),
-            cluster_range=(1, _distinct_up_to(data, _MOST_EXPLORED)),
+            cluster_range=(1, _count_distinct(data, _MAX_EXPLORED_CLUSTERS)),
             min_cluster_size=self.min_cluster_size,
             stages=OnDriver(scan),
         )
         return self.core.fit(problem, start=None, rng=keyed_rng(self.seed, "explore"))
 
     def counted(self, scan: Scan, data: Coreset) -> tuple[int, Notes]:
-        """How many clusters these points hold, and what the core that chose has to say of it."""
+        """Return the number of clusters in these points, with the notes of the core that chose it."""
 
         def count() -> tuple[int, Notes]:
-            points = self._with_pinned(data)
+            points = self._prepend_pinned(data)
             if self.core.takes_dissimilarities:
-                points = replace(points, points=_embedded(points.points))
-            fewest, most = self._range(points)
-            if fewest == most:
-                return fewest, Notes()
-            problem = self._problem(
+                points = replace(points, points=_embed_dissimilarities(points.points))
+            min_k, max_k = self._limit_cluster_range(points)
+            if min_k == max_k:
+                return min_k, Notes()
+            problem = self._build_problem(
                 points,
-                fewest,
+                min_k,
                 hints=Hints(),
                 n_rows=0,
-                cluster_range=(fewest, most),
+                cluster_range=(min_k, max_k),
                 min_cluster_size=self.min_cluster_size,
                 stages=OnDriver(scan, "count"),
             )
             model = (self.chooser or self.core).fit(problem, start=None, rng=keyed_rng(self.seed, "final"))
             notes = model.notes
             choices = tuple(c for c in notes.choices if c.name in ("n_clusters", "min_cluster_size"))
-            sweep = {name: notes.learned[name] for name in notes.learned.keys() & {"sweep"}}
+            sweep = {name: array for name, array in notes.learned.items() if name == "sweep"}
             return model.n_clusters, Notes(choices, notes.warnings, learned=sweep)
 
         scan.progress.begin("counting clusters", 1)
         return scan.once("number of clusters", count)
 
-    def _range(self, data: Coreset) -> tuple[int, int]:
-        fewest, most = self.n_clusters
-        if (found := _distinct_up_to(data, most)) < fewest:
-            raise TooFewRowsError(
-                f"Only {found} distinct usable rows were found, too few for {fewest} clusters. Lower -k; if "
-                "the other values are rare, use --strategy sp, which sees every row."
-            )
-        return fewest, found
+    def memory(self, n_points: int, n_features: int) -> int:
+        """Return the peak bytes of the final fit, whatever number of clusters is chosen."""
+        min_k = self.n_clusters[0]
+        max_k = min(self.n_clusters[1], n_points)
+        if min_k >= max_k or self.chooser is None:
+            return self.core.memory(n_points, n_features, max_k)
+        if self.core.takes_dissimilarities:
+            anchor_products = 24 * _MDS_ANCHORS * n_points
+            counting = self.chooser.memory(n_points, _MDS_AXES, max_k) + anchor_products
+            return max(counting, self.core.memory(n_points, n_features, max_k))
+        # The peak is at the largest k that can afford all the points, or at the largest k of all.
+        unthinned_k = int(np.clip(_MAX_MEMBERSHIPS // n_points, min_k, max_k))
+        fits = [
+            self.core.memory(min(n_points, count_affordable_points(k)), n_features, k)
+            for k in (unthinned_k, max_k)
+        ]
+        return max(*fits, self.chooser.memory(n_points, n_features, max_k))
 
-    def _affordable(self, data: Coreset, k: int) -> Coreset:
-        """The sample was sized before k was known, so many clusters must make do with a part of it."""
-        size = affordable_points(k)
+    def task_memory(self, n_points: int, n_features: int) -> int:
+        return max(core.task_memory(n_points, n_features) for core in (self.core, self.chooser) if core)
+
+    def _limit_cluster_range(self, data: Coreset) -> tuple[int, int]:
+        """Return the range of k, cut off at the number of distinct points."""
+        min_k, max_k = self.n_clusters
+        n_distinct = _count_distinct(data, max_k)
+        if n_distinct < min_k:
+            raise TooFewRowsError(
+                f"Only {n_distinct} distinct usable rows were found, too few for {min_k} clusters. Lower -k; "
+                "if the other values are rare, use --strategy sp, which sees every row."
+            )
+        return min_k, n_distinct
+
+    def _thin_to_affordable(self, data: Coreset, k: int) -> Coreset:
+        """Return a part of the sample if k is large, since the sample was sized before k was known."""
+        size = count_affordable_points(k)
         if len(data) <= size or self.core.takes_dissimilarities:
             return data
         indices, factors = priority_sample(data.weights, size, keyed_rng(self.seed, "affordable"))
         return data[indices].reweighted(factors)
 
-    def _with_pinned(self, data: Coreset) -> Coreset:
+    def _prepend_pinned(self, data: Coreset) -> Coreset:
         return data if self.pinned is None else Coreset.joined([self.pinned, data])
 
-    def _problem(self, data: Coreset, n_clusters: int, **more: Any) -> Problem:
+    def _build_problem(self, data: Coreset, n_clusters: int, **overrides: Any) -> Problem:
         scatter = data.scatter if data.scatter.any() else None
-        fields = {"hints": self.hints, "n_rows": self.n_rows, "scatter": scatter, **more}
+        fields = {"hints": self.hints, "n_rows": self.n_rows, "scatter": scatter, **overrides}
         return Problem(points=data.points, weights=data.weights, n_clusters=n_clusters, **fields)
 
 
-def affordable_points(n_clusters: int) -> int:
-    return max(MOST_MEMBERSHIPS // n_clusters, POINTS_PER_CLUSTER * n_clusters)
-
-
-def _embedded(dissimilarities: Array) -> Array:
-    """Coordinates with about these distances, by classical scaling on some of the points."""
-    anchors = np.arange(0, len(dissimilarities), 1 + len(dissimilarities) // _EMBEDDING_ANCHORS)
-    d2 = (dissimilarities[:, anchors] / np.float64(dissimilarities.max() or 1)) ** 2
-    d2 -= d2[anchors].mean(axis=0)
-    products = -0.5 * (d2 - d2.mean(axis=1, keepdims=True))
-    values, vectors = np.linalg.eigh(products[anchors])
-    kept = np.flatnonzero(values > 1e-9 * values[-1])[-_EMBEDDED_AXES:]
-    points = products @ (vectors[:, kept] / np.sqrt(values[kept])) if len(kept) else products[:, :1]
-    return Centring.of(points)(points)
-
-
-def _distinct_up_to(data: Coreset, most: int) -> int:
-    """The first few points nearly always settle it, which spares sorting them all."""
-    if not len(data):
-        return 0
-    found = len(distinct(data.points[: 4 * most]))
-    return min(most, found if found >= most else len(distinct(data.points)))
-
-
-def _doubts(model: Model, data: Coreset, has_categories: bool) -> tuple[str, ...]:
-    few, doubts = data[:: 1 + len(data) // max(_INSPECTED_POINTS, 4 * model.n_clusters)], []
-    if fault := collapse(model.memberships(few.points), few.weights):
-        doubts.append(
-            f"The clusters have collapsed at m = {model.m:g}: {fault}. Ask for fewer clusters, or, "
-            "if you set --m, lower it."
-        )
-    if not has_categories and 2 * (n_distinct := len(distinct(few.points))) < len(few):
-        doubts.append(
-            f"The sample is mostly duplicates: {n_distinct:,} of {len(few):,} inspected points are distinct. "
-            "If one value means 'no data', mark it as missing."
-        )
-    return tuple(doubts)
-
-
-class InTask(Stages):
-    """On a worker, whose neighbours have the other cores."""
-
-    def check(self) -> None:
-        check_stopped()
-
-
 class OnDriver(Stages):
-    """For a fit that runs between passes. Only one with a `name` shows and saves its stages."""
+    """The stages of a fit that runs between passes. They are shown and saved only if it has a `name`."""
 
     def __init__(self, scan: Scan, name: str | None = None) -> None:
-        self._scan, self._name, self.workers = scan, name, scan.threads
+        self._scan = scan
+        self._name = name
+        self.workers = scan.threads
 
     def once(self, name: str, compute: Callable[[], T]) -> T:
         if self._name is None:
@@ -263,3 +221,55 @@ class OnDriver(Stages):
 
     def check(self) -> None:
         self._scan.lock.check()
+
+
+class _WorkerStages(Stages):
+    """The stages of a fit inside a task. It has one thread, because other workers use the other CPUs."""
+
+    def check(self) -> None:
+        check_stopped()
+
+
+def count_affordable_points(n_clusters: int) -> int:
+    """Return the size of the largest default sample for so many clusters."""
+    return max(_MAX_MEMBERSHIPS // n_clusters, MIN_POINTS_PER_CLUSTER * n_clusters)
+
+
+def _embed_dissimilarities(dissimilarities: Array) -> Array:
+    """Return coordinates with about these distances, by classical scaling on some of the points."""
+    anchors = np.arange(0, len(dissimilarities), 1 + len(dissimilarities) // _MDS_ANCHORS)
+    d2 = (dissimilarities[:, anchors] / np.float64(dissimilarities.max() or 1)) ** 2
+    d2 -= d2[anchors].mean(axis=0)
+    products = -0.5 * (d2 - d2.mean(axis=1, keepdims=True))
+    values, vectors = np.linalg.eigh(products[anchors])
+    axes = np.flatnonzero(values > 1e-9 * values[-1])[-_MDS_AXES:]
+    points = products @ (vectors[:, axes] / np.sqrt(values[axes])) if len(axes) else products[:, :1]
+    return Centring.of(points)(points)
+
+
+def _count_distinct(data: Coreset, limit: int) -> int:
+    """Return the number of distinct points, or `limit` if there are more."""
+    if not len(data):
+        return 0
+    # The first few points nearly always settle it, which spares sorting them all.
+    if len(distinct(data.points[: 4 * limit])) >= limit:
+        return limit
+    return min(limit, len(distinct(data.points)))
+
+
+def _find_fit_warnings(model: Model, data: Coreset, has_categories: bool) -> tuple[str, ...]:
+    sample = data[:: 1 + len(data) // max(_INSPECTED_POINTS, 4 * model.n_clusters)]
+    warnings = []
+    if symptom := collapse(model.memberships(sample.points), sample.weights):
+        warnings.append(
+            f"The clusters have collapsed at m = {model.m:g}: {symptom}. Ask for fewer clusters, or, "
+            "if you set --m, lower it."
+        )
+    if not has_categories:
+        n_distinct = len(distinct(sample.points))
+        if 2 * n_distinct < len(sample):
+            warnings.append(
+                f"The sample is mostly duplicates: {n_distinct:,} of {len(sample):,} inspected points are "
+                "distinct. If one value means 'no data', mark it as missing."
+            )
+    return tuple(warnings)

@@ -3,6 +3,8 @@
 first sample ─▶ fit ─▶ label every row, and keep some ─▶ a new or misplaced rare cluster? ─ no ─▶ done
                  ▲                                                    │
                  └──────────────────────────────────────────────── yes
+
+A kept row's *level* says how outlying it is. See `kept_rows`.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +13,7 @@ import numpy as np
 
 from bigfkc.engine.drift.reference import Seen, labels_of
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.kept_rows import Keeper, Sample
+from bigfkc.engine.kept_rows import Keeper, KeptSample
 from bigfkc.engine.label import LABELS, OUTLIER_SCORES, Labeller, label_into
 from bigfkc.engine.learner import Learner, OnDriver
 from bigfkc.engine.preparation import Preparation
@@ -31,177 +33,208 @@ from bigfkc.numerics.products import Products, axes_of
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
-_MOST_REFITS = 4
-_RARE_SHARE = 1e-3  # the first sample has enough rows of a larger group to judge it
-_SAME, _WELL_PLACED = 0.5, 0.8  # Jaccard indices between the clusters of two fits
-_LEAST_GAIN = 0.03  # in the number of clusters, that is worth a pass
-_LARGE_GAIN = 0.25  # after such a gain, the next pass will probably not be the last
-_SCREENED_ROWS, _ORDINARY_SHARE = 12_000, 0.25
-_OUTLYING, _FAR_OUT = 2, 4  # levels
-_NEIGHBOURS, _PROBES = 6, 6
-_WALK_STEPS, _STAYING = 60, 0.4  # an island keeps this share of the walks of so many steps
-_AXES, _AXES_ROWS = 48, 2048
+_MAX_REFITS = 4
+_RARE_SHARE = 1e-3  # The first sample has enough rows of any larger group to judge it.
+_SAME_JACCARD = 0.5  # Below this overlap, the clusters of two fits are different clusters.
+_WELL_PLACED_JACCARD = 0.8  # Below this overlap, the earlier fit had misplaced the cluster.
+_MIN_GAIN = 0.03  # A smaller relative gain in the number of clusters is not worth a pass.
+_LARGE_GAIN = 0.25  # After such a gain, the next pass will probably not be the last.
+_OUTLYING_LEVEL = 2
+_FAR_OUT_LEVEL = 4
+
+_N_NEIGHBOURS = 6
+_N_PROBES = 6
+_WALK_STEPS = 60
+_ISLAND_SHARE = 0.4  # From a row of an island, more than this share of the walks stay among outlying rows.
+_N_AXES = 48
+_AXES_SAMPLE_ROWS = 2048
+
+_EXPLORED_ROWS = 12_000
+_ORDINARY_SHARE = 0.25  # of the explored rows; the others are outlying
 
 
 @dataclass(frozen=True, eq=False)
 class Rounds:
+    """The rounds of labelling and fitting that follow a first fit."""
+
     fitting: Fitting
 
+    def settled(self, fitted: Fitted) -> Fitted:
+        """Label, keep rows and fit again while they show more, and return the last model.
+
+        These passes write nothing. `jobs.run` takes the same steps with passes that write the result.
+        """
+        while keeper := self.keeper(fitted):
+            better = self.improved(fitted, label_and_keep_rows(self.fitting.scan, fitted, keeper))
+            if better is None:
+                break
+            fitted = better
+        return fitted
+
     def keeper(self, fitted: Fitted) -> Keeper | None:
-        """What this model's label pass should keep. None if it is the last whatever it shows."""
-        if not fitted.plan.kept_size or fitted.is_last or fitted.refits == _MOST_REFITS:
+        """Return what this model's label pass should keep, or None if the model is the last in any case."""
+        if not fitted.plan.kept_size or fitted.is_last or fitted.refits == _MAX_REFITS:
             return None
         # Rows are kept as they were read, so that the next fit can set its own scaling.
         preparation = fitted.preparation if fitted.plan.prepares_first else Preparation()
         return keeper_for(fitted, preparation, fitted.plan.kept_size, fitted.raw_rows.weights.sum())
 
-    def settled(self, fitted: Fitted) -> Fitted:
-        """The last model, after passes that write nothing."""
-        while keeper := self.keeper(fitted):
-            if not (better := self.improved(fitted, keep_rows(self.fitting.scan, fitted, keeper))):
+    def improved(self, fitted: Fitted, kept: KeptSample) -> Fitted | None:
+        """Fit on the rows that the pass of `fitted` kept. Return the model if it is worth another pass."""
+        better = self._refit(fitted, kept)
+        del kept
+        # A pass that is likely to be repeated need not write its answers, so it is run here.
+        while better and better.n_clusters > (1 + _LARGE_GAIN) * fitted.n_clusters + 2:
+            keeper = self.keeper(better)
+            if keeper is None:
                 break
             fitted = better
-        return fitted
-
-    def improved(self, fitted: Fitted, kept: Sample) -> Fitted | None:
-        """A model that is worth another pass, or None. `kept` is what the pass of `fitted` kept."""
-        better = self._refitted(fitted, kept)
-        del kept
-        while better and better.n_clusters > (1 + _LARGE_GAIN) * fitted.n_clusters + 2:
-            if not (keeper := self.keeper(better)):
-                break
-            fitted, better = better, self._refitted(better, keep_rows(self.fitting.scan, better, keeper))
+            better = self._refit(fitted, label_and_keep_rows(self.fitting.scan, fitted, keeper))
             if better is None:
                 return replace(fitted, is_last=True, added_passes=fitted.added_passes + 1)
         return better
 
-    def _may_show_more(self, scan: Scan, kept: Sample, late: Preparation) -> bool:
-        """A cheap look, which spares most data a second fit."""
-        learner, weights = self.fitting.learner, np.bincount(kept.labels, kept.rows.weights)
-        if not learner.core.chooses_n_clusters or weights[weights > 0].min() < _RARE_SHARE * weights.sum():
-            return True
-        return _has_outlying_island(kept, late, keyed_rng(learner.seed, "screening"), OnDriver(scan))
-
-    def _refitted(self, old: Fitted, kept: Sample) -> Fitted | None:
+    def _refit(self, old: Fitted, kept: KeptSample) -> Fitted | None:
+        """Return a model of the kept rows, or None if they show no more than `old` has."""
         scan = self.fitting.scan.in_round(old.refits + 1)
         is_first = old.refits == 0
-        late = Preparation() if old.plan.prepares_first else old.preparation
-        if is_first and not scan.once("screening", lambda: self._may_show_more(scan, kept, late)):
+        if is_first and not scan.once("screening", lambda: self._may_show_more(scan, old, kept)):
             return None
 
         strategy = strategy_of(old.plan)
-        strategy = strategy if isinstance(strategy, SampleAndExtend) else SampleAndExtend()
+        if not isinstance(strategy, SampleAndExtend):
+            strategy = SampleAndExtend()
         fitting = replace(self.fitting, scan=scan, plan=old.plan)
         new = strategy.fit_sample(fitting, old.preparation, kept.rows, kept.numbers)
-        late = Preparation() if old.plan.prepares_first else new.preparation
-        labels = labels_of(new.model, narrowest(late(kept.rows.points)))
+        prepare = _get_remaining_steps(new)
+        labels = labels_of(new.model, narrowest(prepare(kept.rows.points)))
         if not _shows_more(kept, labels, is_first):
             return None
         reason = "a pass kept an even share of each cluster and its outliers, and they showed rare clusters"
-        model = new.model.noting(Notes((Choice("kept rows", len(kept.numbers), reason),)))
         return replace(
             new,
-            model=model,
+            model=new.model.noting(Notes((Choice("kept rows", len(kept.numbers), reason),))),
             given_names=old.given_names,
             refits=old.refits + 1,
             added_passes=old.added_passes + 1,
         )
 
+    def _may_show_more(self, scan: Scan, fitted: Fitted, kept: KeptSample) -> bool:
+        """Screen the kept rows cheaply, which spares most data a second fit."""
+        learner = self.fitting.learner
+        sizes = np.bincount(kept.labels, kept.rows.weights)
+        if not learner.core.chooses_n_clusters or sizes[sizes > 0].min() < _RARE_SHARE * sizes.sum():
+            return True
+        rng = keyed_rng(learner.seed, "screening")
+        return _has_outlying_island(kept, _get_remaining_steps(fitted), rng, OnDriver(scan))
+
 
 def keeper_for(fitted: Fitted, preparation: Preparation, size: int, total_weight: float) -> Keeper:
-    """For rows like the fitted ones, of this weight in all."""
+    """Return a keeper for rows that resemble the fitted ones, and that weigh `total_weight` in all."""
     seen = Seen.by(fitted, fitted.raw_rows)
     weights = seen.rows.weights * (total_weight / seen.rows.weights.sum())
     key = Draw.key_for(fitted.plan.seed, "kept rows")
-    return Keeper.expecting(weights, seen.labels, seen.scores, fitted.n_clusters, preparation, size, key)
+    return Keeper.fit(weights, seen.labels, seen.scores, fitted.n_clusters, preparation, size, key)
 
 
-def keep_rows(scan: Scan, fitted: Fitted, keeper: Keeper) -> Sample:
-    """A label pass that writes nothing."""
-    labeller = Labeller.of(fitted, 1, (LABELS, OUTLIER_SCORES))
-    batches = scan.source.layout.batches
-    labeller = replace(labeller, levels=batches.levels if batches else ())
+def label_and_keep_rows(scan: Scan, fitted: Fitted, keeper: Keeper) -> KeptSample:
+    """Run a label pass that writes nothing, and return the rows that it keeps."""
+    labeller = Labeller.of(fitted, 1, (LABELS, OUTLIER_SCORES)).with_batch_levels(scan.source.layout)
     kept = label_into(scan.in_round(fitted.refits), labeller, None, keeper).kept
     assert kept is not None
     return keeper.sample(kept)
 
 
-def _has_outlying_island(kept: Sample, late: Preparation, rng: np.random.Generator, stages: Stages) -> bool:
-    """Whether some outlying rows keep to themselves. `late` makes points of the kept rows.
+def _get_remaining_steps(fitted: Fitted) -> Preparation:
+    """Return the steps that turn kept rows into points. There are none if they were kept as points."""
+    return Preparation() if fitted.plan.prepares_first else fitted.preparation
+
+
+def _shows_more(kept: KeptSample, labels: Array, is_first: bool) -> bool:
+    """Return whether the kept rows' new labels are worth another pass.
+
+    Any two fits differ a little, so after the first refit only a gain in the number of clusters counts.
+    """
+    weights = kept.rows.weights
+    overlaps = best_jaccard(labels, kept.labels, weights)[_is_undersampled(labels, kept.levels, weights)]
+    if is_first:
+        return bool((overlaps < _WELL_PLACED_JACCARD).any())
+    n_gained = np.sum(overlaps < _SAME_JACCARD)
+    n_lost = np.sum(best_jaccard(kept.labels, labels, weights)[np.unique(kept.labels)] < _SAME_JACCARD)
+    return bool(n_gained - n_lost > _MIN_GAIN * len(np.unique(labels)))
+
+
+def _is_undersampled(labels: Array, levels: Array, weights: Array) -> Array:
+    """Flag each cluster of which the first sample would have had few rows, or seems to have had none."""
+    shares = np.bincount(labels, weights) / weights.sum()
+    is_far_out = _is_mostly_at_level(_FAR_OUT_LEVEL, labels, levels, weights)
+    return (shares > 0) & ((shares < _RARE_SHARE) | is_far_out)
+
+
+def _is_mostly_at_level(level: int, labels: Array, levels: Array, weights: Array) -> Array:
+    """Flag each cluster that has over half of its weight at this level or above."""
+    totals = np.maximum(np.bincount(labels, weights), 1e-300)
+    return np.bincount(labels, weights * (levels >= level)) / totals > 0.5
+
+
+def _has_outlying_island(
+    kept: KeptSample, preparation: Preparation, rng: np.random.Generator, stages: Stages
+) -> bool:
+    """Return whether some outlying rows form a group apart. `preparation` makes points of the kept rows.
 
     A random walk steps to a near neighbour in proportion to its weight. From the rim of a cluster it soon
     reaches an ordinary row, but it cannot leave a rare group.
     """
-    outlying = np.flatnonzero(kept.levels >= _OUTLYING)
-    if len(outlying) <= _NEIGHBOURS:
+    outlying = np.flatnonzero(kept.levels >= _OUTLYING_LEVEL)
+    if len(outlying) <= _N_NEIGHBOURS:
         return False
-    points = _narrow_points(kept.rows.points, late, rng, stages)
-    search = InvertedFile.of(points, _PROBES, rng, stages).over(points)
-    found = stages.map(lambda part: search(points[part], _NEIGHBOURS + 1)[0][:, 1:], in_parts(outlying))
-    neighbours = np.concatenate(found)
-    chances = kept.rows.weights[neighbours]
-    chances /= chances.sum(axis=1, keepdims=True)
+    points = _make_narrow_points(kept.rows.points, preparation, rng, stages)
+    search = InvertedFile.of(points, _N_PROBES, rng, stages).over(points)
+    parts = stages.map(lambda part: search(points[part], _N_NEIGHBOURS + 1)[0][:, 1:], in_parts(outlying))
+    neighbours = np.concatenate(parts)
+    step_chances = kept.rows.weights[neighbours]
+    step_chances /= step_chances.sum(axis=1, keepdims=True)
 
-    staying = (kept.levels >= _OUTLYING).astype(float)
+    stay_chances = (kept.levels >= _OUTLYING_LEVEL).astype(float)
     for _ in range(_WALK_STEPS):
-        staying[outlying] = np.einsum("ij,ij->i", chances, staying[neighbours])
-    return int(np.sum(staying > _STAYING)) > _NEIGHBOURS
+        stay_chances[outlying] = np.einsum("ij,ij->i", step_chances, stay_chances[neighbours])
+    return int(np.sum(stay_chances > _ISLAND_SHARE)) > _N_NEIGHBOURS
 
 
-def _narrow_points(rows: Array, late: Preparation, rng: np.random.Generator, stages: Stages) -> Array:
-    """The rows as float32 points, on their leading principal axes if they are wide."""
-    few = late(rows[:: 1 + len(rows) // _AXES_ROWS])
-    frame = Centring.of(few)
-    if few.shape[1] <= 2 * _AXES:
-        return np.concatenate(stages.map(lambda part: frame(late(part)), in_parts(rows)))
-    project = Products(frame, axes_of(frame(few), _AXES, rng).T)
-    return np.concatenate(stages.map(lambda part: project(late(part))[0], in_parts(rows)))
+def _make_narrow_points(rows: Array, prepare: Preparation, rng: np.random.Generator, stages: Stages) -> Array:
+    """Return the rows as float32 points, on their leading principal axes if they are wide."""
+    sample = prepare(rows[:: 1 + len(rows) // _AXES_SAMPLE_ROWS])
+    frame = Centring.of(sample)
+    if sample.shape[1] <= 2 * _N_AXES:
+        return np.concatenate(stages.map(lambda part: frame(prepare(part)), in_parts(rows)))
+    project = Products(frame, axes_of(frame(sample), _N_AXES, rng).T)
+    return np.concatenate(stages.map(lambda part: project(prepare(part))[0], in_parts(rows)))
 
 
-def hidden_groups(learner: Learner, scan: Scan, kept: Sample) -> tuple[Coreset, Array]:
-    """The clusters among the outlying rows that the model has no cluster for: their points, and their groups.
+def find_hidden_groups(learner: Learner, scan: Scan, kept: KeptSample) -> tuple[Coreset, Array]:
+    """Find groups of outlying rows that the model has no cluster for. Return their points and groups.
 
-    A few ordinary rows are clustered too, so that rims stay with them.
+    A few ordinary rows are clustered too, so that the rims of known clusters stay with those.
     """
     rng = keyed_rng(learner.seed, "hidden groups")
-    chosen, factors = priority_sample(_screening_importance(kept), _SCREENED_ROWS, rng)
-    rows, levels = kept.rows[chosen].reweighted(factors), kept.levels[chosen]
+    chosen, factors = priority_sample(_compute_exploring_importance(kept), _EXPLORED_ROWS, rng)
+    rows = kept.rows[chosen].reweighted(factors)
+    levels = kept.levels[chosen]
     labels = labels_of(learner.explore(scan, rows), rows.points)
 
-    is_new = best_jaccard(labels, kept.labels[chosen], rows.weights) < _SAME
-    is_new &= _is_unjudged(labels, levels, rows.weights)
-    is_new &= _share_above(_OUTLYING, labels, levels, rows.weights) > 0.5
+    is_new = best_jaccard(labels, kept.labels[chosen], rows.weights) < _SAME_JACCARD
+    is_new &= _is_undersampled(labels, levels, rows.weights)
+    is_new &= _is_mostly_at_level(_OUTLYING_LEVEL, labels, levels, rows.weights)
     in_group = is_new[labels]
-    return rows[in_group], (np.cumsum(is_new) - 1)[labels[in_group]]
+    group_numbers = np.cumsum(is_new) - 1
+    return rows[in_group], group_numbers[labels[in_group]]
 
 
-def _screening_importance(kept: Sample) -> Array:
-    weights, is_outlying = kept.rows.weights, kept.levels >= _OUTLYING
+def _compute_exploring_importance(kept: KeptSample) -> Array:
+    weights = kept.rows.weights
+    is_outlying = kept.levels >= _OUTLYING_LEVEL
     if is_outlying.all() or not is_outlying.any():
         return np.ones(len(weights))
     ordinary = _ORDINARY_SHARE * weights / weights[~is_outlying].sum()
     outlying = (1 - _ORDINARY_SHARE) * kept.levels / kept.levels[is_outlying].sum()
     return np.where(is_outlying, outlying, ordinary)
-
-
-def _shows_more(kept: Sample, labels: Array, is_first: bool) -> bool:
-    """Whether the kept rows' new labels are worth another pass.
-
-    Any two fits differ a little, so after the first refit only a gain in the number of clusters counts.
-    """
-    weights = kept.rows.weights
-    overlap = best_jaccard(labels, kept.labels, weights)[_is_unjudged(labels, kept.levels, weights)]
-    if is_first:
-        return bool((overlap < _WELL_PLACED).any())
-    n_lost = np.sum(best_jaccard(kept.labels, labels, weights)[np.unique(kept.labels)] < _SAME)
-    return bool(np.sum(overlap < _SAME) - n_lost > _LEAST_GAIN * len(np.unique(labels)))
-
-
-def _is_unjudged(labels: Array, levels: Array, weights: Array) -> Array:
-    """For each cluster, whether a first sample would have had few of its rows, or seems to have missed it."""
-    shares = np.bincount(labels, weights) / weights.sum()
-    return (shares > 0) & ((shares < _RARE_SHARE) | (_share_above(_FAR_OUT, labels, levels, weights) > 0.5))
-
-
-def _share_above(level: int, labels: Array, levels: Array, weights: Array) -> Array:
-    return np.bincount(labels, weights * (levels >= level)) / np.maximum(np.bincount(labels, weights), 1e-300)
