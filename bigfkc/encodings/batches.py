@@ -1,4 +1,4 @@
-"""Estimating how each batch differs from the others, cluster by cluster.
+"""Estimate how each batch differs from the others, cluster by cluster.
 
 Each batch is first shifted as a whole onto those before it. The rest follows Harmony (Korsunsky et al.,
 2019): soft k-means that favours clusters of mixed batches, in turn with a shrunken offset for each batch in
@@ -19,17 +19,23 @@ from bigfkc.numerics.distances import sq_distances, sq_norms
 from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
-_CLUSTERS, _CLUSTER_ROWS, _ROUNDS = 64, 50, 20
-# Harmony's own θ of 2 can join two kinds that no batch has both of.
-_SOFTNESS, _DIVERSITY = 0.1, 1.0  # Harmony's σ, as a share of the variance, and its θ
-_RIDGE = 2.0  # in rows
-_REFERENCE_WEIGHT = 100  # of a fitted row beside a new one, so that only the new ones move
-_LEAST_ROWS = 0.1  # of a batch in a cluster, for that cluster's offset to be kept
-_RIVAL = 1.5  # a better match counts only if its squared distance is this many times shorter
-_OWN_CENTRES, _CENTRE_ROWS, _TRIED_CENTRES = 24, 10, 8  # of the sketch of one batch
+_MAX_CLUSTERS = 64
+_ROWS_PER_CLUSTER = 50
+_HARMONY_ROUNDS = 20
+_SOFTNESS = 0.1  # This is Harmony's σ, as a share of the variance.
+_DIVERSITY = 1.0  # This is Harmony's θ. Its default of 2 can join two kinds that no batch has both of.
+_RIDGE_ROWS = 2.0
+_REFERENCE_WEIGHT = 100  # A fitted row outweighs a new one by this factor, so that only the new ones move.
+_MIN_ANCHOR_ROWS = 0.1  # A batch keeps its offset in a cluster only if it has this many rows there.
+_RIVAL_RATIO = 1.5  # A better match counts only if its squared distance is this many times shorter.
+_NEGLIGIBLE_LOG_RATIO = 18.0  # A weight that is so much smaller than the largest has no effect in float32.
+
+# A whole batch's shift is found from its sketch, which is a few k-means centres.
+_SKETCH_CENTRES = 24
+_ROWS_PER_CENTRE = 10
+_TRIED_CENTRES = 8
 _SHIFT_ROUNDS = 10
-_NEGLIGIBLE = 18.0  # a log ratio of weights, beyond which float32 shows no effect
-_GUIDING_BATCHES = 16  # the first so many add their own groups to what later ones are matched with
+_GUIDING_BATCHES = 16  # The first so many batches add their groups to those that later ones are matched with.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +43,10 @@ class Offsets(Value, name="batch-offset-table"):
     """The offsets of several batches. A row's offset is a blend of those of its batch's anchors near it."""
 
     n_anchors: Array  # (n_batches,): the next three arrays hold each batch's anchors in turn
-    anchors: Array  # (n_anchors, width): a batch's own mean in a cluster, uncorrected
+    anchors: Array  # (n_anchors, width): a batch's uncorrected mean in a cluster
     offsets: Array  # (n_anchors, width)
-    log_rows: Array  # (n_anchors,)
-    softness: Array  # (n_batches,): a squared distance
+    log_rows: Array  # (n_anchors,): the logarithm of the batch's number of rows in that cluster
+    softness: Array  # (n_batches,): the squared distance over which the offsets blend
     apart: Array  # (n_batches,): whether the batch matched no other
 
     @classmethod
@@ -50,9 +56,9 @@ class Offsets(Value, name="batch-offset-table"):
 
     def subtract_from(self, points: Array, batches: Array) -> None:
         """Correct float64 points in place. A point of the batch -1 stays as it is."""
-        order = np.argsort(batches, kind="stable")  # so that a batch's anchors stay in the cache
+        order = np.argsort(batches, kind="stable")  # This keeps a batch's anchors in the cache.
         tables = self._starts, self._anchor_columns, self.offsets, self.log_rows, self.softness
-        _subtract(points, batches, order, *tables, np.empty(self.n_anchors.max()))
+        _subtract_offsets(points, batches, order, *tables, np.empty(self.n_anchors.max()))
 
     @cached_property
     def _starts(self) -> Array:
@@ -63,8 +69,184 @@ class Offsets(Value, name="batch-offset-table"):
         return np.ascontiguousarray(self.anchors.T)
 
 
+def batch_offsets(
+    rows: Coreset, batches: Array, reference: Coreset | None, rng: np.random.Generator
+) -> Offsets:
+    """Estimate the offsets of batches that are numbered from 0 without gaps.
+
+    If there is a `reference`, it stays where it is, and the batches move to it.
+    """
+    origin = (reference or rows).points.mean(axis=0, dtype=np.float64)
+    n_batches = int(batches.max()) + 1
+    by_batch = np.split(np.argsort(batches, kind="stable"), np.cumsum(np.bincount(batches))[:-1])
+    groups = [*(rows[indices] for indices in by_batch), reference]
+    # From here on a weight counts rows, which is the unit of the ridge.
+    parts = [Coreset.of_rows(g.points - origin, g.weights / g.weights.mean()) for g in groups if g]
+    shifts, is_unmatched = _shift_batches(parts, rng, last_is_fixed=reference is not None)
+    parts = [replace(part, points=part.points - shift) for part, shift in zip(parts, shifts, strict=True)]
+    mass, means, offsets, softness = _run_harmony(parts, rng, last_is_fixed=reference is not None)
+
+    mass, shifts = mass[:n_batches], shifts[:n_batches, None]
+    kept = mass >= np.minimum(_MIN_ANCHOR_ROWS, mass.max(axis=1, keepdims=True))
+    return Offsets(
+        n_anchors=kept.sum(axis=1),
+        anchors=(means[:n_batches] + shifts + origin)[kept],
+        offsets=(offsets[:n_batches] + shifts)[kept],
+        log_rows=np.log(mass[kept]),
+        softness=np.full(n_batches, softness),
+        apart=np.array(is_unmatched[:n_batches]),
+    )
+
+
+def _shift_batches(
+    parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
+) -> tuple[Array, list[bool]]:
+    """Return what to subtract from each whole batch, and whether it matched nothing.
+
+    The most varied batch stays where it is, unless the last is fixed, and the others are laid on it in turn.
+    """
+    sketches = [_sketch_batch(part, _SKETCH_CENTRES, rng) for part in parts]
+    variety = np.array([_sum_variances(sketch) * np.sqrt(sketch.weights.sum()) for sketch in sketches])
+    if last_is_fixed:
+        variety[-1] += np.inf
+    first, *others = np.argsort(-variety, kind="stable")
+    known = _sketch_batch(parts[first], _MAX_CLUSTERS, rng)
+    shifts = np.zeros((len(parts), known.points.shape[1]))
+    is_unmatched = [False] * len(parts)
+    for rank, batch in enumerate(others):
+        shifts[batch], is_unmatched[batch] = _find_shift(sketches[batch], known)
+        if rank < _GUIDING_BATCHES:
+            moved = replace(sketches[batch], points=sketches[batch].points - shifts[batch])
+            known = coreset_of(Coreset.joined([known, moved]), 2 * _MAX_CLUSTERS, rng, rounds=3)
+    return shifts, is_unmatched
+
+
+def _sketch_batch(part: Coreset, max_centres: int, rng: np.random.Generator) -> Coreset:
+    n_centres = int(np.clip(len(part) // _ROWS_PER_CENTRE, _TRIED_CENTRES, max_centres))
+    return coreset_of(part, n_centres, rng, rounds=3)
+
+
+def _find_shift(sketch: Coreset, known: Coreset) -> tuple[Array, bool]:
+    """Return the shortest shift that lays most of a batch's groups on known ones, and whether none does.
+
+    The difference of the means would do only if every batch held the same kinds in the same shares.
+    """
+    centres = sketch.points
+    shares = sketch.weights / sketch.weights.sum()
+    spread = _sum_variances(known)
+    noise = max(float(np.average(side.scatter, weights=side.weights)) for side in (sketch, known))
+    reach = max(noise, 1e-3 * spread, 1e-30)  # the squared distance within which two centres match
+    unshifted_d2 = sq_distances(centres, known.points)
+    # The centres of one group share one vote, however many rows it has. A few stray rows get less.
+    crowding = np.exp(-sq_distances(centres, centres) / max(4 * reach, spread / 4)).sum(axis=1)
+    votes = np.minimum(1, sketch.weights / min(_ROWS_PER_CENTRE / 2, np.median(sketch.weights))) / crowding
+
+    def measure_d2(shifts: Array) -> Array:
+        """Return the squared distances after each shift, of the shape (n_shifts, n_centres, n_known)."""
+        d2 = unshifted_d2 + 2 * (shifts @ known.points.T)[:, None]
+        d2 += (sq_norms(shifts)[:, None] - 2 * shifts @ centres.T)[:, :, None]
+        return d2
+
+    def match_centres(d2: Array) -> Array:
+        return np.exp(-((d2.min(axis=2) / (3 * reach)) ** 2))
+
+    def score_shifts(shifts: Array) -> Array:
+        length_penalty = 0.9 * sq_norms(shifts) / (sq_norms(shifts) + spread + reach)
+        return match_centres(measure_d2(shifts)) @ votes - length_penalty
+
+    # Start from no shift, from that between the means, and from the best that put a centre on a known one.
+    tried = np.union1d(*(np.argsort(-key, kind="stable")[: _TRIED_CENTRES // 2] for key in (shares, votes)))
+    pair_shifts = (centres[tried, None] - known.points).reshape(-1, centres.shape[1])
+    pair_shifts = pair_shifts[np.argsort(-score_shifts(pair_shifts), kind="stable")[:_TRIED_CENTRES]]
+    mean_shift = shares @ centres - np.average(known.points, axis=0, weights=known.weights)
+    shifts = np.vstack([0 * mean_shift, mean_shift, pair_shifts])
+    for _ in range(_SHIFT_ROUNDS):
+        d2 = measure_d2(shifts)
+        weights = shares * match_centres(d2) + 1e-300
+        residuals = centres - _softmax(np.log(known.weights) - d2 / reach) @ known.points
+        shifts = np.einsum("sj,sjd->sd", weights / weights.sum(axis=1, keepdims=True), residuals)
+
+    best = shifts[score_shifts(shifts).argmax()]
+    n_matched_groups = (match_centres(measure_d2(best[None])) @ votes)[0]
+    # One group fits any known group, so a long shift that matches no more than one would only be a guess.
+    if n_matched_groups < 1.4 and best @ best > spread > 2 * reach:
+        return 0 * best, True
+    chance_d2 = noise / sketch.weights.sum()  # The mean of a few rows strays so far without any batch effect.
+    return best * max(0.0, 1 - chance_d2 / max(best @ best, 1e-300)), False
+
+
+def _run_harmony(
+    parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
+) -> tuple[Array, Array, Array, float]:
+    """Return each batch's number of rows, mean and offset in each cluster, and the clusters' softness."""
+    joined = Coreset.joined(parts)
+    sizes = np.array([len(part) for part in parts])
+    n_clusters = int(np.clip(len(joined) // _ROWS_PER_CLUSTER, 2, _MAX_CLUSTERS))
+    clusters = coreset_of(joined, n_clusters, rng, rounds=5)
+    # In a few dimensions a tenth of the variance may span several groups, so the clusters' size caps it.
+    variance = _sum_variances(joined)
+    within_variance = float(np.average(clusters.scatter, weights=clusters.weights))
+    softness = max(min(_SOFTNESS * variance, 4 * within_variance), 1e-6 * variance, 1e-30)
+
+    centres = clusters.points
+    corrected = [part.points for part in parts]
+    log_priors = np.zeros((len(parts), len(centres)))  # They carry the penalty on clusters of one batch.
+    batch_weights = np.ones((len(parts), 1))
+    batch_weights[-1] = _REFERENCE_WEIGHT if last_is_fixed else 1
+    for _ in range(_HARMONY_ROUNDS):
+        memberships = [
+            _softmax(log_prior - sq_distances(points, centres) / softness)
+            for log_prior, points in zip(log_priors, corrected, strict=True)
+        ]
+        mass = np.array([part.weights @ u for part, u in zip(parts, memberships, strict=True)]) + 1e-12
+        means = np.array([(u.T * p.weights) @ p.points for p, u in zip(parts, memberships, strict=True)])
+        means /= mass[..., None]
+        matched_mass = _score_mutual_matches(means, mass, softness) * mass
+        weighted_mass = batch_weights * mass
+        centres = np.einsum("bk,bkd->kd", weighted_mass, means) / weighted_mass.sum(axis=0)[:, None]
+        shrinkage = matched_mass / (mass + _RIDGE_ROWS)
+        offsets = shrinkage[..., None] * (means - centres)
+        if last_is_fixed:
+            offsets[-1] = 0
+        corrected = [p.points - u @ offset for p, u, offset in zip(parts, memberships, offsets, strict=True)]
+        expected_mass = np.outer(sizes / sizes.sum(), matched_mass.sum(axis=0))
+        penalty = _DIVERSITY * np.log((expected_mass + 1) / (matched_mass + 1))
+        # All rows are assigned at once, so a full step towards the penalty would overshoot.
+        log_priors += (penalty - log_priors) / (1 + _DIVERSITY)
+    return mass, means, offsets, softness
+
+
+def _score_mutual_matches(means: Array, mass: Array, softness: float) -> Array:
+    """Score each batch in each cluster: 1, unless the other batches' rows there match it better elsewhere.
+
+    A kind that only one batch has would otherwise be laid on its neighbour, which that batch also holds.
+    """
+    total_mass = mass.sum(axis=0)
+    sums = np.einsum("bk,bkd->kd", mass, means)
+    excess = np.empty(mass.shape)
+    for batch, (batch_means, batch_mass) in enumerate(zip(means, mass, strict=True)):
+        other_mass = np.maximum(total_mass - batch_mass, 1e-12)
+        other_means = (sums - batch_mass[:, None] * batch_means) / other_mass[:, None]
+        d2 = sq_distances(other_means, batch_means)
+        # A rival must also fit its own cluster, unlike the near edge of a group that is shifted as a whole.
+        rival_d2 = np.maximum(d2, d2.diagonal()).min(axis=1, where=batch_mass >= 1, initial=np.inf)
+        excess[batch] = d2.diagonal() - _RIVAL_RATIO * rival_d2
+    return np.exp(-np.maximum(excess, 0) / softness)
+
+
+def _sum_variances(data: Coreset) -> float:
+    """Return the variance summed over the coordinates, without the scatter inside the points."""
+    centred = data.points - np.average(data.points, axis=0, weights=data.weights)
+    return float(np.average(sq_norms(centred), weights=data.weights))
+
+
+def _softmax(scores: Array) -> Array:
+    shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return shares / shares.sum(axis=-1, keepdims=True)
+
+
 @in_place
-def _subtract(
+def _subtract_offsets(
     points: Array,
     batches: Array,
     order: Array,
@@ -75,6 +257,7 @@ def _subtract(
     softness: Array,
     scores: Array,
 ) -> None:
+    """Subtract from each point its batch's offsets, blended by a softmax over the anchors."""
     for i in order:
         if batches[i] < 0:
             continue
@@ -86,160 +269,18 @@ def _subtract(
             for anchor in range(count):
                 scores[anchor] += (value - anchor_columns[j, first + anchor]) ** 2
 
-        best, total, precision = -np.inf, 0.0, 1 / softness[batches[i]]
+        precision = 1 / softness[batches[i]]
+        best = -np.inf
         for anchor in range(count):
             scores[anchor] = log_rows[first + anchor] - precision * scores[anchor]
             best = max(best, scores[anchor])
+        total = 0.0
         for anchor in range(count):
-            scores[anchor] = np.exp(scores[anchor] - best) if scores[anchor] > best - _NEGLIGIBLE else 0
+            matters = scores[anchor] > best - _NEGLIGIBLE_LOG_RATIO
+            scores[anchor] = np.exp(scores[anchor] - best) if matters else 0
             total += scores[anchor]
         for anchor in range(count):
             if scores[anchor] > 0:
                 share = scores[anchor] / total
                 for j in range(points.shape[1]):
                     points[i, j] -= share * offsets[first + anchor, j]
-
-
-def batch_offsets(
-    rows: Coreset, batches: Array, reference: Coreset | None, rng: np.random.Generator
-) -> Offsets:
-    """For batches numbered from 0 without gaps. A `reference` stays where it is, and they move to it."""
-    origin, n_batches = (reference or rows).points.mean(axis=0, dtype=np.float64), int(batches.max()) + 1
-    by_batch = np.split(np.argsort(batches, kind="stable"), np.cumsum(np.bincount(batches))[:-1])
-    groups = [*(rows[own] for own in by_batch), reference]
-    # A weight counts rows from here on, and the ridge is measured in them.
-    parts = [Coreset.of_rows(g.points - origin, g.weights / g.weights.mean()) for g in groups if g]
-    shifts, apart = _shifts(parts, rng, last_is_fixed=reference is not None)
-    parts = [replace(part, points=part.points - shift) for part, shift in zip(parts, shifts, strict=True)]
-    mass, means, offsets, softness = _harmonised(parts, rng, last_is_fixed=reference is not None)
-    mass, shifts = mass[:n_batches], shifts[:n_batches, None]
-    kept = mass >= np.minimum(_LEAST_ROWS, mass.max(axis=1, keepdims=True))
-    return Offsets(
-        n_anchors=kept.sum(axis=1),
-        anchors=(means[:n_batches] + shifts + origin)[kept],
-        offsets=(offsets[:n_batches] + shifts)[kept],
-        log_rows=np.log(mass[kept]),
-        softness=np.full(n_batches, softness),
-        apart=np.array(apart[:n_batches]),
-    )
-
-
-def _harmonised(
-    parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
-) -> tuple[Array, Array, Array, float]:
-    """Each batch's rows, mean and offset in each cluster, and the softness of the clusters."""
-    every, sizes = Coreset.joined(parts), np.array([len(part) for part in parts])
-    clusters = coreset_of(every, int(np.clip(len(every) // _CLUSTER_ROWS, 2, _CLUSTERS)), rng, rounds=5)
-    # In a few dimensions a tenth of the variance may span several groups, so the clusters' size caps it.
-    within = float(np.average(clusters.scatter, weights=clusters.weights))
-    softness = max(min(_SOFTNESS * _variance(every), 4 * within), 1e-6 * _variance(every), 1e-30)
-    centres, corrected = clusters.points, [part.points for part in parts]
-    favour, say = np.zeros((len(parts), len(centres))), np.ones((len(parts), 1))
-    say[-1] = _REFERENCE_WEIGHT if last_is_fixed else 1
-    for _ in range(_ROUNDS):
-        shares = [
-            _softmax(f - sq_distances(x, centres) / softness) for f, x in zip(favour, corrected, strict=True)
-        ]
-        mass = np.array([part.weights @ r for part, r in zip(parts, shares, strict=True)]) + 1e-12
-        means = np.array([(r.T * part.weights) @ part.points for part, r in zip(parts, shares, strict=True)])
-        means /= mass[..., None]
-        mutual = _mutual(means, mass, softness)
-        trust, matched = mutual * mass / (mass + _RIDGE), mutual * mass
-        centres = np.einsum("bk,bkd->kd", say * mass, means) / (say * mass).sum(axis=0)[:, None]
-        offsets = trust[..., None] * (means - centres)
-        if last_is_fixed:
-            offsets[-1] = 0
-        corrected = [part.points - r @ own for part, r, own in zip(parts, shares, offsets, strict=True)]
-        expected = np.outer(sizes / sizes.sum(), matched.sum(axis=0))
-        # All rows are assigned at once, so a full step towards the penalty would overshoot.
-        favour += (_DIVERSITY * np.log((expected + 1) / (matched + 1)) - favour) / (1 + _DIVERSITY)
-    return mass, means, offsets, softness
-
-
-def _mutual(means: Array, mass: Array, softness: float) -> Array:
-    """For each batch and cluster, 1 unless the other batches' rows there match other rows of it better.
-
-    A kind that only one batch has would otherwise be laid on its neighbour, which that batch also holds.
-    """
-    totals, sums = mass.sum(axis=0), np.einsum("bk,bkd->kd", mass, means)
-    excess = np.empty(mass.shape)
-    for batch, (own, rows) in enumerate(zip(means, mass, strict=True)):
-        others = (sums - rows[:, None] * own) / np.maximum(totals - rows, 1e-12)[:, None]
-        d2 = sq_distances(others, own)
-        # A rival must also fit its own cluster, unlike the near edge of a group that is shifted as a whole.
-        rivals = np.maximum(d2, d2.diagonal()).min(axis=1, where=rows >= 1, initial=np.inf)
-        excess[batch] = d2.diagonal() - _RIVAL * rivals
-    return np.exp(-np.maximum(excess, 0) / softness)
-
-
-def _shifts(
-    parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
-) -> tuple[Array, list[bool]]:
-    """What to take from each whole batch, and whether it matched nothing. The most varied one leads."""
-    sketches = [_sketch(part, _OWN_CENTRES, rng) for part in parts]
-    ranks = np.array([_variance(sketch) * np.sqrt(sketch.weights.sum()) for sketch in sketches])
-    ranks[-1] += np.inf if last_is_fixed else 0
-    first, *others = np.argsort(-ranks, kind="stable")
-    known = _sketch(parts[first], _CLUSTERS, rng)
-    shifts, apart = np.zeros((len(parts), known.points.shape[1])), [False] * len(parts)
-    for place, batch in enumerate(others):
-        shifts[batch], apart[batch] = _shift(sketches[batch], known)
-        if place < _GUIDING_BATCHES:
-            moved = replace(sketches[batch], points=sketches[batch].points - shifts[batch])
-            known = coreset_of(Coreset.joined([known, moved]), 2 * _CLUSTERS, rng, 3)
-    return shifts, apart
-
-
-def _sketch(part: Coreset, most: int, rng: np.random.Generator) -> Coreset:
-    return coreset_of(part, int(np.clip(len(part) // _CENTRE_ROWS, _TRIED_CENTRES, most)), rng, 3)
-
-
-def _shift(own: Coreset, known: Coreset) -> tuple[Array, bool]:
-    """The shift that lays most of a batch's groups on known ones, and among equals the shortest.
-
-    The difference of the means would do only if every batch held the same kinds in the same shares.
-    """
-    shares, spread = own.weights / own.weights.sum(), _variance(known)
-    noise = max(float(np.average(side.scatter, weights=side.weights)) for side in (own, known))
-    reach, between = max(noise, 1e-3 * spread, 1e-30), sq_distances(own.points, known.points)
-    # The centres of one group share one vote, however many rows it has. A few stray rows get less.
-    crowding = np.exp(-sq_distances(own.points, own.points) / max(4 * reach, spread / 4)).sum(axis=1)
-    votes = np.minimum(1, own.weights / min(_CENTRE_ROWS / 2, np.median(own.weights))) / crowding
-
-    def gaps(shifts: Array) -> Array:
-        """Squared distances of the shape (shifts, own centres, known centres)."""
-        d2 = between + 2 * (shifts @ known.points.T)[:, None]
-        d2 += (sq_norms(shifts)[:, None] - 2 * shifts @ own.points.T)[:, :, None]
-        return d2
-
-    def matches(d2: Array) -> Array:
-        return np.exp(-((d2.min(axis=2) / (3 * reach)) ** 2))
-
-    def scores(shifts: Array) -> Array:
-        return matches(gaps(shifts)) @ votes - 0.9 * sq_norms(shifts) / (sq_norms(shifts) + spread + reach)
-
-    tried = np.union1d(*(np.argsort(-rank, kind="stable")[: _TRIED_CENTRES // 2] for rank in (shares, votes)))
-    pairs = (own.points[tried, None] - known.points).reshape(-1, own.points.shape[1])
-    means = shares @ own.points - np.average(known.points, axis=0, weights=known.weights)
-    shifts = np.vstack([0 * means, means, pairs[np.argsort(-scores(pairs), kind="stable")[:_TRIED_CENTRES]]])
-    for _ in range(_SHIFT_ROUNDS):
-        weights = shares * matches(d2 := gaps(shifts)) + 1e-300
-        misses = own.points - _softmax(np.log(known.weights) - d2 / reach) @ known.points
-        shifts = np.einsum("sj,sjd->sd", weights / weights.sum(axis=1, keepdims=True), misses)
-    best = shifts[scores(shifts).argmax()]
-    # One group fits any known group, so a long shift that matches no more would only be a guess.
-    if (matches(gaps(best[None])) @ votes)[0] < 1.4 and best @ best > spread > 2 * reach:
-        return 0 * best, True
-    # The mean of a few rows strays by this much without any batch effect.
-    return best * max(0.0, 1 - noise / own.weights.sum() / max(best @ best, 1e-300)), False
-
-
-def _variance(data: Coreset) -> float:
-    """Summed over the coordinates, and without the scatter inside the points."""
-    gaps = data.points - np.average(data.points, axis=0, weights=data.weights)
-    return float(np.average(sq_norms(gaps), weights=data.weights))
-
-
-def _softmax(scores: Array) -> Array:
-    shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return shares / shares.sum(axis=-1, keepdims=True)

@@ -1,74 +1,85 @@
-"""The encoding of a whole row, and the way back to the input's own names and units.
+"""Encode whole rows, impute their missing cells, and decode points into the input's names and units."""
 
-MERGED encodings.donors: Missing cells: a row borrows them from the fitted rows that are nearest in the cells that it has.
-
-A column's mean would put the row between the clusters, where such rows form clusters of their own.
-"""
-
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.encodings.columns import MISSING_NAME, OTHER_NAME, Category, Circle, Numbers, Place, most_width
+from bigfkc.encodings.columns import (
+    MISSING_NAME,
+    OTHER_NAME,
+    Category,
+    Circle,
+    Numbers,
+    Place,
+    limit_category_width,
+)
 from bigfkc.errors import listing
 from bigfkc.notes import Choice
 from bigfkc.storage.source import DEGREES, PERIODS, Layout
 from bigfkc.values import Array, Value
 
-MOST_DONORS, MOST_VALUES, NEAREST = 1024, 2**19, 4
+_MAX_FITTED_ROWS = 2**16
+_MAX_COORDINATE = 1e15  # Its square is still a float32.
+_DONOR_CANDIDATES = 4096
+_MAX_DONORS = 1024
+_MAX_DONOR_VALUES = 2**19
+_DONORS_PER_ROW = 4
 _TILE_ROWS = 512
 
 
 @dataclass(frozen=True, eq=False)
 class Donors(Value, name="donors"):
-    points: Array  # less the mean; NaN where missing
+    """Fitted rows from which a row borrows its missing cells. It uses those nearest in the cells that it has.
+
+    A column's mean would put the row between the clusters, where such rows form clusters of their own.
+    """
+
+    points: Array  # with the mean subtracted, and NaN where a cell is missing
     mean: Array
 
     @classmethod
-    def among(cls, points: Array) -> Self:
-        count = min(len(points), MOST_DONORS, max(64, MOST_VALUES // points.shape[1]))
-        few = points[np.sort(np.random.default_rng(0).choice(len(points), count, replace=False))]
-        mean = np.nansum(few, axis=0, dtype=np.float64) / np.maximum(np.isfinite(few).sum(axis=0), 1)
-        return cls((few - mean).astype(np.float32), mean.astype(np.float32))
+    def from_points(cls, points: Array) -> Self:
+        count = min(len(points), _MAX_DONORS, max(64, _MAX_DONOR_VALUES // points.shape[1]))
+        donors = points[np.sort(np.random.default_rng(0).choice(len(points), count, replace=False))]
+        mean = np.nansum(donors, axis=0, dtype=np.float64) / np.maximum(np.isfinite(donors).sum(axis=0), 1)
+        return cls((donors - mean).astype(np.float32), mean.astype(np.float32))
 
-    def fill(self, points: Array) -> None:
-        known, has, products, penalties = self._tables
-        holed = np.flatnonzero(np.isnan(points).any(axis=1))
-        for rows in np.array_split(holed, 1 + len(holed) // _TILE_ROWS):
-            absent = np.isnan(tile := points[rows])
-            d2 = np.c_[np.where(absent, 0, -2 * (tile - self.mean)), ~absent] @ products
+    def impute(self, points: Array) -> None:
+        """Replace each NaN in place with the mean of the nearest donors' cells."""
+        values, is_present, distance_terms, penalties = self._tables
+        incomplete = np.flatnonzero(np.isnan(points).any(axis=1))
+        for rows in np.array_split(incomplete, 1 + len(incomplete) // _TILE_ROWS):
+            tile = points[rows]
+            is_missing = np.isnan(tile)
+            # This is Σ y² - 2 x y over the cells that the row has. Σ x² would not change the ranking.
+            d2 = np.c_[np.where(is_missing, 0, -2 * (tile - self.mean)), ~is_missing] @ distance_terms
             d2 += penalties
             sums, counts = np.zeros_like(tile), np.zeros_like(tile)
-            for _ in range(min(NEAREST, len(known))):
+            for _ in range(min(_DONORS_PER_ROW, len(values))):
                 nearest = d2.argmin(axis=1)
                 d2[np.arange(len(rows)), nearest] = np.inf
-                sums += known[nearest]
-                counts += has[nearest]
-            points[rows] = np.where(absent, self.mean + sums / np.maximum(counts, 1), tile)
+                sums += values[nearest]
+                counts += is_present[nearest]
+            points[rows] = np.where(is_missing, self.mean + sums / np.maximum(counts, 1), tile)
 
     @cached_property
     def _tables(self) -> tuple[Array, Array, Array, Array]:
-        """A cell that a donor lacks costs it that column's variance, so whole donors are preferred."""
-        has, known = np.isfinite(self.points), np.nan_to_num(self.points)
-        variance = (known**2).sum(axis=0) / np.maximum(has.sum(axis=0), 1)
-        return known, has, np.r_[known.T, known.T**2], (~has @ variance).astype(np.float32)
-
-
-FITTED_ROWS, DONOR_CANDIDATES = 2**16, 4096
-_LARGEST = 1e15  # its square is still a float32
-
-
-def most_encoded_width(layout: Layout) -> int:
-    kinds = layout.kinds or ()
-    categories, circles = kinds.count("category"), sum(map(kinds.count, PERIODS))
-    return layout.n_features + circles + kinds.count("latitude") + categories * (most_width(categories) - 1)
+        values, is_present = np.nan_to_num(self.points), np.isfinite(self.points)
+        # A cell that a donor lacks costs it that column's variance, so that complete donors are preferred.
+        variance = (values**2).sum(axis=0) / np.maximum(is_present.sum(axis=0), 1)
+        penalties = (~is_present @ variance).astype(np.float32)
+        return values, is_present, np.r_[values.T, values.T**2], penalties
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding(Value, name="encoding"):
-    """Points hold the numbers, two coordinates for each circle, three for each place, and categories."""
+    """Turns the rows of a table into points.
+
+    A point holds the numbers, then two coordinates for each circle, three for each place, and the categories.
+    """
 
     names: tuple[str, ...]  # of the features
     kinds: tuple[str, ...]
@@ -80,26 +91,30 @@ class Encoding(Value, name="encoding"):
 
     @classmethod
     def fitted(cls, layout: Layout, rows: Array, weights: Array, row_numbers: Array, scale: str) -> Self:
-        step = 1 + len(rows) // FITTED_ROWS
-        picked = np.sort(np.random.default_rng(0).permutation(len(rows))[::step]) if step > 1 else slice(None)
-        rows, weights, row_numbers = rows[picked], weights[picked], row_numbers[picked]
+        step = 1 + len(rows) // _MAX_FITTED_ROWS
+        if step > 1:
+            picked = np.sort(np.random.default_rng(0).permutation(len(rows))[::step])
+            rows, weights, row_numbers = rows[picked], weights[picked], row_numbers[picked]
         kinds = layout.kinds or ("number",) * layout.n_features
         linear = np.flatnonzero(np.isin(kinds, ("number", "time")))
         scales = [scale if kinds[i] == "number" or scale == "robust" else "standard" for i in linear]
-        width = most_width(kinds.count("category"))
-        pairs = np.transpose([np.flatnonzero(np.isin(kinds, kind)) for kind in DEGREES])
+        periods = {i: PERIODS[kind] for i, kind in enumerate(kinds) if kind in PERIODS}
+        categorical = [i for i, kind in enumerate(kinds) if kind == "category"]
+        max_width = limit_category_width(len(categorical))
+        place_pairs = np.transpose([np.flatnonzero(np.isin(kinds, kind)) for kind in DEGREES])
         encoding = cls(
-            layout.feature_names or tuple(map(str, range(layout.n_features))),
-            kinds,
-            Numbers.fitted(linear, rows, weights, scales),
-            tuple(Circle.fitted(i, PERIODS[k], rows, weights) for i, k in enumerate(kinds) if k in PERIODS),
-            tuple(Category.fitted(i, rows, weights, width) for i, k in enumerate(kinds) if k == "category"),
-            places=tuple(Place.fitted(pair, rows, weights, scale) for pair in pairs),
-        )._with_level_names(layout, rows, row_numbers)
+            names=layout.feature_names or tuple(map(str, range(layout.n_features))),
+            kinds=kinds,
+            numbers=Numbers.fit(linear, rows, weights, scales),
+            circles=tuple(Circle.fit(i, period, rows, weights) for i, period in periods.items()),
+            categories=tuple(Category.fit(i, rows, weights, max_width) for i in categorical),
+            places=tuple(Place.fitted(pair, rows, weights, scale) for pair in place_pairs),
+        )
+        encoding = encoding._add_level_names(layout, rows, row_numbers)
         if not layout.keeps_missing:
             return encoding
-        few = np.random.default_rng(0).permutation(len(rows))[:DONOR_CANDIDATES]
-        return replace(encoding, donors=Donors.among(encoding(rows[few])))
+        candidates = np.random.default_rng(0).permutation(len(rows))[:_DONOR_CANDIDATES]
+        return replace(encoding, donors=Donors.from_points(encoding(rows[candidates])))
 
     @property
     def width(self) -> int:
@@ -107,11 +122,10 @@ class Encoding(Value, name="encoding"):
 
     @property
     def feature_of_coordinates(self) -> Array:
-        """The feature behind each coordinate."""
-        circles, categories = (
-            [[p.feature] * p.width for p in parts] for parts in (self.circles, self.categories)
-        )
+        """The index of the feature behind each coordinate."""
+        circles = [[circle.feature] * circle.width for circle in self.circles]
         places = [place.features[[0, 1, 0]] for place in self.places]
+        categories = [[category.feature] * category.width for category in self.categories]
         return np.concatenate([self.numbers.features, *circles, *places, *categories]).astype(int)
 
     @property
@@ -124,21 +138,22 @@ class Encoding(Value, name="encoding"):
         points = np.empty((len(rows), self.width), np.float32)
         if self.donors is not None or not np.isfinite(rows).all():
             rows = np.where(np.isfinite(rows), rows, np.nan)
-        for part, columns in self._spans():
+        for part, columns in self._locate_parts():
             encoded = part.encode(rows)
-            points[:, columns] = encoded.clip(-_LARGEST, _LARGEST) if part is self.numbers else encoded
+            points[:, columns] = (
+                encoded.clip(-_MAX_COORDINATE, _MAX_COORDINATE) if part is self.numbers else encoded
+            )
         if self.donors is not None:
-            self.donors.fill(points)
+            self.donors.impute(points)
         return points
 
     def decode(self, points: Array) -> Array:
-        """Rows in the input's units. A mean of levels is no level, so a category's cell is NaN."""
+        """Return rows in the input's units. A mean of levels is no level, so a category's cell is NaN."""
         rows = np.full((len(points), len(self.names)), np.nan)
-        for part, columns in self._spans():
+        for part, columns in self._locate_parts():
             if not isinstance(part, Category):
-                rows[:, part.feature if isinstance(part, Circle) else part.features] = part.decode(
-                    points[:, columns]
-                )
+                features = part.feature if isinstance(part, Circle) else part.features
+                rows[:, features] = part.decode(points[:, columns])
         return rows
 
     @property
@@ -146,21 +161,25 @@ class Encoding(Value, name="encoding"):
         return self.width + self.numbers.width
 
     def summands(self, rows: Array) -> Array:
-        """What is averaged for `means` and `level_shares`: laid out as points, then numbers' presence."""
-        out, at = np.zeros((len(rows), self.n_summands)), np.arange(len(rows))
-        for part, columns in self._spans():
+        """Return the values whose averages give the clusters' means and level shares.
+
+        They are laid out like points, and are followed by a flag for each number that says if it is present.
+        """
+        summands = np.zeros((len(rows), self.n_summands))
+        for part, columns in self._locate_parts():
             if isinstance(part, Category):
-                out[at, columns.start + np.minimum(part.levels(rows), part.width - 1)] = 1
+                axes = columns.start + np.minimum(part.find_levels(rows), part.width - 1)
+                summands[np.arange(len(rows)), axes] = 1
             else:
                 cells = rows[:, part.features] if isinstance(part, Numbers) else part.encode(rows)
-                out[:, columns] = np.where(np.isfinite(cells), cells, 0)
-        out[:, self.width :] = np.isfinite(rows[:, self.numbers.features])
-        return out
+                summands[:, columns] = np.where(np.isfinite(cells), cells, 0)
+        summands[:, self.width :] = np.isfinite(rows[:, self.numbers.features])
+        return summands
 
     def means(self, averages: Array) -> Array:
-        """Each cluster's mean of the cells that are there; on a circle, the circular mean."""
+        """Return each cluster's mean of the cells that are present. On a circle it is the circular mean."""
         rows = np.full((len(averages), len(self.names)), np.nan)
-        for part, columns in self._spans():
+        for part, columns in self._locate_parts():
             if isinstance(part, Circle):
                 rows[:, part.feature] = part.decode(averages[:, columns])
             elif isinstance(part, Place):
@@ -171,14 +190,14 @@ class Encoding(Value, name="encoding"):
         return rows
 
     def level_shares(self, averages: Array) -> dict[str, dict[str, Array]]:
-        """For each category and each of its common levels, the share of each cluster that has that level."""
+        """Return, for each category and each of its common levels, that level's share of each cluster."""
         return {
             self.names[part.feature]: {
                 name: shares
                 for name, shares in zip((*part.names, OTHER_NAME), averages[:, columns].T, strict=True)
                 if name != OTHER_NAME or (shares > 0).any()
             }
-            for part, columns in self._spans()
+            for part, columns in self._locate_parts()
             if isinstance(part, Category)
         }
 
@@ -186,22 +205,36 @@ class Encoding(Value, name="encoding"):
     def _parts(self) -> tuple[Any, ...]:
         return self.numbers, *self.circles, *self.places, *self.categories
 
-    def _spans(self) -> list[tuple[Any, slice]]:
+    def _locate_parts(self) -> Iterator[tuple[Any, slice]]:
+        """Yield each part with the slice of a point's coordinates that it fills."""
         start = 0
-        return [(part, slice(start, start := start + part.width)) for part in self._parts]
+        for part in self._parts:
+            yield part, slice(start, start + part.width)
+            start += part.width
 
-    def _with_level_names(self, layout: Layout, rows: Array, row_numbers: Array) -> Self:
-        """Only codes travel with the rows, so the first sampled row of each level is read again."""
+    def _add_level_names(self, layout: Layout, rows: Array, row_numbers: Array) -> Self:
+        """Name the levels. Rows carry only codes, so the first sampled row of each level is read again."""
         if not self.categories:
             return self
         assert layout.levels_at is not None
-        firsts = [
-            row_numbers[np.unique(c.levels(rows), return_index=True)[1][: c.width - 1]]
-            for c in self.categories
-        ]
-        wanted = np.unique(np.concatenate(firsts))
-        texts, named = layout.levels_at(wanted) if len(wanted) else {}, []
-        for category, numbers in zip(self.categories, firsts, strict=True):
-            found = (texts[self.names[category.feature]][at] for at in np.searchsorted(wanted, numbers))
-            named.append(replace(category, names=tuple(text or MISSING_NAME for text in found)))
+        first_rows = []
+        for category in self.categories:
+            _, firsts = np.unique(category.find_levels(rows), return_index=True)
+            first_rows.append(row_numbers[firsts[: category.width - 1]])
+        wanted = np.unique(np.concatenate(first_rows))
+        texts = layout.levels_at(wanted) if len(wanted) else {}
+        named = []
+        for category, numbers in zip(self.categories, first_rows, strict=True):
+            column = self.names[category.feature]
+            names = tuple(texts[column][i] or MISSING_NAME for i in np.searchsorted(wanted, numbers))
+            named.append(replace(category, names=names))
         return replace(self, categories=tuple(named))
+
+
+def most_encoded_width(layout: Layout) -> int:
+    """Return an upper bound on the width of the points, which is known before any row is read."""
+    kinds = layout.kinds or ()
+    n_circles = sum(map(kinds.count, PERIODS))
+    n_places = kinds.count("latitude")
+    n_categories = kinds.count("category")
+    return layout.n_features + n_circles + n_places + n_categories * (limit_category_width(n_categories) - 1)
