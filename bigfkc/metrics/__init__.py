@@ -1,1 +1,1 @@
-"""Validity indices."""
+"""Statistics of labelled rows, validity indices, and comparisons of partitions and of shares."""

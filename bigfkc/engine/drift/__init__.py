@@ -1,1 +1,1 @@
-"""Whether new rows differ from the fitted ones: the two samples, their comparison, and any new groups."""
+"""Judge whether new rows differ from the fitted ones. Start at `Drift` in `verdict`."""

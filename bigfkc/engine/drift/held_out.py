@@ -1,117 +1,154 @@
-"""How far new rows lie from the fitted ones, against how far fitted rows would, had they been new.
+"""Two checks that keep drift from raising false alarms.
 
-A model's outlier scores flatter the rows that it has seen, the more so the wider they are, and the more they
-resemble their neighbours in time. Here both sides are measured against the same other rows.
-
-MERGED engine.drift.dependence: Rows that follow one another in time or space say less than as many independent ones.
+A model's outlier scores flatter the rows that it has seen, the more so the wider the rows are, and the more
+they resemble their neighbours in time. `HeldOut` therefore measures new and fitted rows against the same
+other rows. `Dependence` allows for rows that follow one another in time or space, which are weaker evidence
+than as many independent rows.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.drift.reference import OUTLYING, Seen
+from bigfkc.engine.drift.reference import OUTLIER_THRESHOLD, Seen
 from bigfkc.engine.outliers import quantiles
-from bigfkc.metrics.comparisons import SMALL, effect, effective_count, evidence
+from bigfkc.metrics.comparisons import (
+    SMALL,
+    compute_cohens_h,
+    compute_log_likelihood_ratio,
+    count_effective_rows,
+)
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.values import Array
 
-_LEAST_CORRELATION = 0.15  # one contiguous group of newcomers causes about its share of the rows
-_FEWEST_INDEPENDENT = 25  # so that a change of most rows is always beyond chance
+_MIN_CORRELATION = 0.15  # One contiguous new group alone causes a correlation of about its share of the rows.
+_MIN_INDEPENDENT_ROWS = 25  # With this many, a change in most of the rows is always significant.
 _COLUMNS_AT_ONCE = 16
+_N_FOLDS = 8
+_N_NEIGHBOURS = 3
+_MAX_FITTED_ROWS = 8192
+_SIGNIFICANCE = 1e-3  # It is looser than the level of the first test, which this one only confirms.
+_REMOTE_RATIO = 2.0  # A remote group's squared distance is this many times the held-out rows' 99% quantile.
 
 
 @dataclass(frozen=True, eq=False)
 class Dependence:
-    """For each coordinate, how many consecutive rows of either sample count as one."""
+    """For each coordinate, how many consecutive rows count as one, among the fitted and the new rows."""
 
     before: Array
     now: Array
 
     @classmethod
-    def of(cls, fitted: Coreset, labels: Array, new: Seen) -> Self:
-        """Drift itself can make new rows follow one another, so the fitted rows set their limit."""
-        before = _correlation_times(fitted.points, labels)
-        sparser = max(1.0, float(fitted.weights.mean() / new.rows.weights.mean()))
-        return cls(before, np.minimum(_correlation_times(new.rows.points, new.labels), before * sparser))
+    def from_rows(cls, fitted: Coreset, labels: Array, new: Seen) -> Self:
+        before = _estimate_correlation_times(fitted.points, labels)
+        now = _estimate_correlation_times(new.rows.points, new.labels)
+        # Drift itself can make new rows follow one another, so the fitted rows set their limit. It is
+        # higher if the new rows were sampled more densely.
+        density_ratio = max(1.0, float(fitted.weights.mean() / new.rows.weights.mean()))
+        return cls(before, np.minimum(now, before * density_ratio))
 
     @property
-    def usual(self) -> tuple[float, float]:
-        """Of whole rows, before and now."""
+    def medians(self) -> tuple[float, float]:
+        """The same numbers for whole rows, before and now."""
         return float(np.median(self.before)), float(np.median(self.now))
-
-
-def _correlation_times(points: Array, labels: Array) -> Array:
-    """1 + 2 Σ ρ(lag), of whether a row is above its cluster's mean. Rows sorted by cluster do not count."""
-    order, n = np.argsort(labels, kind="stable"), len(labels)
-    _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-
-    def centred(values: Array) -> Array:
-        return values - (np.add.reduceat(values, starts) / sizes[:, None]).repeat(sizes, axis=0)
-
-    times, least = np.ones(points.shape[1]), max(_LEAST_CORRELATION, 4 / np.sqrt(n))
-    for first in range(0, len(times), _COLUMNS_AT_ONCE):
-        span = slice(first, first + _COLUMNS_AT_ONCE)
-        sides = centred((centred(points[order, span].astype(np.float64)) > 0).astype(np.float64))
-        total, going, lag = (sides * sides).sum(axis=0) + 1e-9, np.ones(sides.shape[1], bool), 1
-        while going.any() and lag < n:  # each lag stands for those up to its double
-            correlation = (sides[lag:] * sides[:-lag]).sum(axis=0) / total
-            going &= correlation > least
-            times[span] += 2 * lag * correlation * going
-            lag *= 2
-    return times.clip(max=max(1, n / _FEWEST_INDEPENDENT))
-
-
-_FOLDS, _NEAREST, _MOST_FITTED = 8, 3, 8192
-_CHANCE = 1e-3  # looser than a sign's own test, which this one only confirms
-_REMOTE = 2.0  # a group's squared distance, over that which 99% of the held-out rows stay within
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """Squared distances, (2, n): as they are, and over the usual one in the row's cluster."""
+    """The squared distances of fitted and of new rows to their nearest fitted rows in other folds.
+
+    `before` and `now` have the shape (2, n_rows). They hold the distances as they are, and divided by the
+    median in the row's cluster.
+    """
 
     before: Array
     now: Array
-    weights: Array  # of `before`
+    fitted_weights: Array
     new: Seen
     dependence: Dependence
 
     @classmethod
-    def of(cls, fitted: Coreset, labels: Array, new: Seen, dependence: Dependence) -> Self | None:
-        """None for too few fitted rows. A fold is kept apart from the runs on either side of its own."""
-        if len(fitted) < 2 * _FOLDS:
+    def from_rows(cls, fitted: Coreset, labels: Array, new: Seen, dependence: Dependence) -> Self | None:
+        """Measure the distances, or return None if there are too few fitted rows."""
+        if len(fitted) < 2 * _N_FOLDS:
             return None
-        every = slice(None, None, -(-len(fitted) // _MOST_FITTED))
-        folds = np.arange(len(fitted))[every] // max(int(dependence.usual[0]), every.step) % _FOLDS
-        frame, fitted, labels = Centring.of(fitted.points), fitted[every], labels[every]
-        before, now = np.zeros(len(fitted)), np.zeros(len(new.rows))
-        for fold in range(_FOLDS):
-            search = Neighbours(frame(fitted.points[(folds - fold + 1) % _FOLDS > 2]))
-            before[folds == fold] = search(frame(fitted.points[folds == fold]), _NEAREST)[1].mean(axis=1)
-            if len(rows := new.rows.points[fold::_FOLDS]):
-                now[fold::_FOLDS] = search(frame(rows), _NEAREST)[1].mean(axis=1)
-        usual = np.full(max(labels.max(), new.labels.max()) + 1, np.median(before))
-        for cluster in np.flatnonzero(np.bincount(labels) >= 2 * _FOLDS):
-            usual[cluster] = np.median(before[labels == cluster])
-        usual += 1e-3 * before.mean() + 1e-30
-        sides = np.array([before, before / usual[labels]]), np.array([now, now / usual[new.labels]])
-        return cls(*sides, fitted.weights, new, dependence)
+        frame = Centring.of(fitted.points)
+        step = math.ceil(len(fitted) / _MAX_FITTED_ROWS)
+        run_length = max(int(dependence.medians[0]), step)
+        folds = np.arange(0, len(fitted), step) // run_length % _N_FOLDS
+        fitted, labels = fitted[::step], labels[::step]
 
-    @property
-    def _edges(self) -> Array:
-        return np.array([quantiles(side, self.weights, np.array([OUTLYING])) for side in self.before]) + 1e-6
+        before, now = np.zeros(len(fitted)), np.zeros(len(new.rows))
+        for fold in range(_N_FOLDS):
+            # The folds on either side are left out too, since their runs adjoin this fold's.
+            is_distant = (folds - fold + 1) % _N_FOLDS > 2
+            search = Neighbours(frame(fitted.points[is_distant]))
+            before[folds == fold] = search(frame(fitted.points[folds == fold]), _N_NEIGHBOURS)[1].mean(axis=1)
+            new_points = new.rows.points[fold::_N_FOLDS]
+            if len(new_points):
+                now[fold::_N_FOLDS] = search(frame(new_points), _N_NEIGHBOURS)[1].mean(axis=1)
+
+        medians = np.full(max(labels.max(), new.labels.max()) + 1, np.median(before))
+        for cluster in np.flatnonzero(np.bincount(labels) >= 2 * _N_FOLDS):
+            medians[cluster] = np.median(before[labels == cluster])
+        medians += 1e-3 * before.mean() + 1e-30
+        before = np.array([before, before / medians[labels]])
+        now = np.array([now, now / medians[new.labels]])
+        return cls(before, now, fitted.weights, new, dependence)
 
     def has_more_outliers(self) -> bool:
-        edges, (run_before, run_now) = self._edges, self.dependence.usual
-        before = np.average(self.before > edges, axis=1, weights=self.weights)
-        now = np.average(self.now > edges, axis=1, weights=self.new.rows.weights)
-        found = evidence(before, effective_count(self.weights) / run_before, now, self.new.count / run_now)
-        return bool(((effect(before, now) >= SMALL / 2) & (found > -np.log(_CHANCE))).any())
+        """Return whether significantly more new rows than held-out ones lie far out, by either measure."""
+        thresholds = self._thresholds
+        before = np.average(self.before > thresholds, axis=1, weights=self.fitted_weights)
+        now = np.average(self.now > thresholds, axis=1, weights=self.new.rows.weights)
+        run_before, run_now = self.dependence.medians
+        n_before = count_effective_rows(self.fitted_weights) / run_before
+        n_now = self.new.effective_size / run_now
+        is_large = compute_cohens_h(before, now) >= SMALL / 2
+        is_significant = compute_log_likelihood_ratio(before, n_before, now, n_now) > -np.log(_SIGNIFICANCE)
+        return bool((is_large & is_significant).any())
 
     def is_remote(self, group: Array) -> bool:
-        """Whether these new rows lie farther out than the fitted ones ever wander."""
-        return bool((np.median(self.now[:, group], axis=1) > _REMOTE * self._edges[:, 0]).any())
+        """Return whether the new rows in this mask lie farther out than the fitted ones ever wander."""
+        return bool((np.median(self.now[:, group], axis=1) > _REMOTE_RATIO * self._thresholds[:, 0]).any())
+
+    @property
+    def _thresholds(self) -> Array:
+        """The distance beyond which a row is an outlier, for each measure. The shape is (2, 1)."""
+        level = np.array([OUTLIER_THRESHOLD])
+        return (
+            np.array([quantiles(distances, self.fitted_weights, level) for distances in self.before]) + 1e-6
+        )
+
+
+def _estimate_correlation_times(points: Array, labels: Array) -> Array:
+    """Return 1 + 2 Σ ρ(lag) for each coordinate, where ρ is the autocorrelation of being above the mean.
+
+    The mean is that of the row's cluster, so rows that are merely sorted by cluster count as independent.
+    """
+    n_rows = len(labels)
+    order = np.argsort(labels, kind="stable")
+    _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
+
+    def centre(values: Array) -> Array:
+        return values - (np.add.reduceat(values, starts) / sizes[:, None]).repeat(sizes, axis=0)
+
+    times = np.ones(points.shape[1])
+    min_correlation = max(_MIN_CORRELATION, 4 / np.sqrt(n_rows))
+    for first in range(0, len(times), _COLUMNS_AT_ONCE):
+        span = slice(first, first + _COLUMNS_AT_ONCE)
+        is_above = centre(points[order, span].astype(np.float64)) > 0
+        signal = centre(is_above.astype(np.float64))
+        sum_of_squares = (signal * signal).sum(axis=0) + 1e-9
+        is_correlated = np.ones(signal.shape[1], bool)
+        lag = 1
+        while is_correlated.any() and lag < n_rows:  # Each lag stands for all those up to its double.
+            correlation = (signal[lag:] * signal[:-lag]).sum(axis=0) / sum_of_squares
+            is_correlated &= correlation > min_correlation
+            times[span] += 2 * lag * correlation * is_correlated
+            lag *= 2
+    return times.clip(max=max(1, n_rows / _MIN_INDEPENDENT_ROWS))

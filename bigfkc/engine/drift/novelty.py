@@ -1,7 +1,7 @@
-"""Dense groups of new rows, in places where the fitted rows are not. It needs nothing of a model's kernel.
+"""Find dense groups of new rows in places where there are no fitted rows. It does not use a model's kernel.
 
 If both come from one distribution, a new row's neighbours among all the rows are new or fitted at random.
-So a row that meets many new rows before its second fitted one is a seed. Seeds that are each other's
+So a row that meets many new rows before its second fitted one is a *seed*. Seeds that are each other's
 neighbours make a group, which then gains the rows around it.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from bigfkc.engine.drift.held_out import Dependence, HeldOut
 from bigfkc.engine.drift.reference import Seen
-from bigfkc.metrics.comparisons import beyond_chance, has_valley, overlap
+from bigfkc.metrics.comparisons import has_valley, is_overlapping, is_significant
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
@@ -20,29 +20,41 @@ from bigfkc.numerics.distances import distinct, sq_norms
 from bigfkc.numerics.groups import components
 from bigfkc.values import Array
 
-_AXES = 64
-_LINKS, _FITTED_LINKS = 10, 5  # neighbours among the new rows, and among the fitted ones
-_FEWEST_MET, _MOST_MET, _CHANCE = 6, 32, 2e-3  # a seed meets so many new rows that this is the chance of it
-_FEWEST_SEEDS, _FEWEST_ROWS = 4, 8
-_JOINED = 0.1  # of a group's links that lead to another, if the two are one
-_CENTRAL, _UNCOVERED, _FAR_OUT = 0.25, 0.95, 0.999  # outlier scores
-_APART, _REMOTE = 1.15, 25.0  # a group's squared distance from fitted rows, over theirs from each other
-_COPIES = 1e-3  # a group's squared spacing, over its squared distance from fitted rows
-_CLEAR = 4.0  # the same ratio, for a group that is no part of a cluster whatever their shapes
-_CLOSED = 0.002  # of a group's links
-_LEFT_BEHIND = 0.05  # of a group's rows: no more stay in a cluster that has moved as a whole
-_STEP = 0.5  # of the distance to the next cluster
-_LOST = 0.3  # of what a move would cost
-_DENSER = 5.0  # a group's share of the new rows, over that of the fitted rows among them
-_WANDERING = 2.0  # consecutive rows that count as one
-_ROUNDS = 8
+_MAX_AXES = 64
+_N_LINKS = 10  # Each new row is linked to this many of the nearest new rows.
+_N_FITTED_NEIGHBOURS = 5
+_SEED_RUN_RANGE = (6, 32)  # A seed meets a run of so many new rows before its second fitted one.
+_SEED_CHANCE = 2e-3  # The run is just long enough that chance alone gives it with this probability.
+_MIN_SEEDS = 4
+_MIN_GROUP_ROWS = 8
+_MAX_GROWTH_ROUNDS = 8
+_MERGING_LINK_SHARE = 0.1  # Two groups are one if this share of one's links lead to the other.
+_CLOSED_LINK_SHARE = 0.002  # A group is closed if fewer of its links lead out of it.
+
+_CENTRAL_SCORE = 0.25  # These three are outlier scores.
+_UNCOVERED_SCORE = 0.95
+_EXTREME_SCORE = 0.999
+
+# A group's gap is its squared distance from the fitted rows, divided by theirs from each other.
+_MIN_GAP = 1.15
+_CLEAR_GAP = 4.0  # A closed group with a wider gap is no part of a cluster, whatever their shapes.
+_REMOTE_GAP = 25.0
+
+_COPY_SPACING = 1e-3  # Rows are copies if their squared spacing is below this share of that from fitted rows.
+_MIN_DENSITY_RATIO = 5.0  # It bounds a group's share of the new rows over that of the fitted rows among them.
+_MAX_LEFT_BEHIND = 0.05  # A cluster that moves as a whole leaves behind less than this share of the group.
+_MAX_STEP = 0.5  # It moves by less than this share of the distance to the next cluster.
+_MIN_LOSS = 0.3  # A cluster that moves in part loses at least this share of the rows that the move predicts.
+_WANDERING_RUN = 2.0  # Rows can wander if more than this many consecutive ones count as one.
 
 
 @dataclass(frozen=True, eq=False)
 class Novelty:
-    group_of: Array  # (n_new,): -1 outside the groups, which are numbered from the heaviest
-    uncovered: Array  # (n_new,): far from the fitted rows, but not alone. The groups' rows are among them
-    apart: Array  # as `group_of`, for those groups alone that are not a cluster which has moved or spread
+    """The dense groups among the new rows. Each array has one entry for each new row."""
+
+    group_of: Array  # The groups are numbered from the heaviest. A row in none has -1.
+    uncovered: Array  # Whether the row is far from the fitted rows, but not alone, as all in a group are.
+    apart: Array  # Like `group_of`, but without the groups that are only a cluster that moved or spread.
 
     @classmethod
     def none(cls, n_new: int) -> Self:
@@ -54,167 +66,208 @@ class Novelty:
 
     @classmethod
     def of(cls, fitted: Coreset, labels: Array, new: Seen) -> Self:
-        """`labels` are those of the fitted rows."""
-        if len(new.rows) < _FEWEST_ROWS or len(fitted) <= _FITTED_LINKS:
+        """Find the groups among the new rows. `labels` are those of the fitted rows."""
+        if len(new.rows) < _MIN_GROUP_ROWS or len(fitted) <= _N_FITTED_NEIGHBOURS:
             return cls.none(len(new.rows))
-        before, now = _coordinates(fitted.points, new.rows.points)
-        around = _Around.of(before, now)
-        group_of = around.merged(around.spread(around.joined(around.seeds())))
-        sizes = np.bincount(group_of + 1)[1:]
-        large = np.flatnonzero(sizes >= _FEWEST_ROWS).tolist()
-        found = [j for j in large if around.is_new(group_of == j, new.scores)]
-        # Rows that follow one another wander off together by chance, and their excursions are dense too.
-        if found and (dependence := Dependence.of(fitted, labels, new)).usual[1] > _WANDERING:
-            held_out = HeldOut.of(fitted, labels, new, dependence)
-            found = [j for j in found if not held_out or held_out.is_remote(group_of == j)]
-        found.sort(key=lambda j: -new.share(group_of == j))
-        outside = ~np.isin(group_of, found)
+        before, now = _project_together(fitted.points, new.rows.points)
+        graph = _Neighbourhoods.from_points(before, now)
+        group_ids = graph.find_groups()
+        sizes = np.bincount(group_ids + 1)[1:]
+        large = np.flatnonzero(sizes >= _MIN_GROUP_ROWS).tolist()
+        novel = [j for j in large if graph.is_novel(group_ids == j, new.scores)]
+        if novel:
+            # Rows that follow one another wander off together by chance, and their excursions are dense too.
+            dependence = Dependence.from_rows(fitted, labels, new)
+            if dependence.medians[1] > _WANDERING_RUN:
+                held_out = HeldOut.from_rows(fitted, labels, new, dependence)
+                novel = [j for j in novel if held_out is None or held_out.is_remote(group_ids == j)]
+        novel.sort(key=lambda j: -new.measure_share(group_ids == j))
+        is_grouped = np.isin(group_ids, novel)
 
-        def stands_apart(group: Array) -> bool:
+        def is_apart(group: Array) -> bool:
+            """Return False if the group is only its host, the cluster that labels it, moved or spread."""
             host = int(np.bincount(new.labels[group]).argmax())
-            stayed = outside & (new.labels == host)
-            closed, was = around.is_closed(group), fitted.weights[labels == host].sum() / fitted.weights.sum()
-            if overlap(now[group], before[labels == host]) and not (closed and around.gap(group) > _CLEAR):
+            stayed = ~is_grouped & (new.labels == host)
+            is_closed = graph.is_closed(group)
+            is_clear = is_closed and graph.measure_gap(group) > _CLEAR_GAP
+            if is_overlapping(now[group], before[labels == host]) and not is_clear:
                 return False
-            if stayed.sum() < _LEFT_BEHIND * group.sum() and _is_a_step(before, labels, host, now[group]):
+            is_vacated = stayed.sum() < _MAX_LEFT_BEHIND * group.sum()
+            if is_vacated and _is_short_move(before, labels, host, now[group]):
                 return False
-            # A cluster that moves loses the rows that the group holds. A newcomer costs it none.
+            # A cluster that moves loses the rows that the group holds, whereas a new one costs it none.
             # The other groups count among the rest, since every cluster may have moved at once.
-            lost, cost = was * new.share(~group) - new.share(stayed), (1 - was) * new.share(group)
-            noise = np.sqrt(was * (1 - was) * (1 / len(fitted) + 1 / new.count))
-            return closed or cost > max(lost / _LOST, 3 * noise) or has_valley(now[group], now[stayed])
+            host_share = fitted.weights[labels == host].sum() / fitted.weights.sum()
+            loss = host_share * new.measure_share(~group) - new.measure_share(stayed)
+            loss_if_moved = (1 - host_share) * new.measure_share(group)
+            noise = np.sqrt(host_share * (1 - host_share) * (1 / len(fitted) + 1 / new.effective_size))
+            kept_its_rows = loss_if_moved > max(loss / _MIN_LOSS, 3 * noise)
+            return is_closed or kept_its_rows or has_valley(now[group], now[stayed])
 
-        apart = [j for j in found if stands_apart(group_of == j)]
-        uncovered = ~outside | ((new.scores > _UNCOVERED) & around.in_company())
-        return cls(_numbered(group_of, found), uncovered, _numbered(group_of, apart))
-
-
-def _is_a_step(fitted: Array, labels: Array, host: int, group: Array) -> bool:
-    """Whether the group lies far nearer to this cluster than any other cluster does."""
-    clusters = np.unique(labels)
-    if host not in clusters or len(clusters) == 1:
-        return False
-    place = fitted[labels == host].mean(axis=0)
-    others = np.array([fitted[labels == other].mean(axis=0) for other in clusters[clusters != host]])
-    return bool(((group.mean(axis=0) - place) ** 2).sum() < _STEP**2 * sq_norms(others - place).min())
-
-
-def _numbered(group_of: Array, kept: list[int]) -> Array:
-    numbers = np.full(group_of.max() + 2, -1)
-    numbers[kept] = np.arange(len(kept))
-    return numbers[group_of]
+        apart = [j for j in novel if is_apart(group_ids == j)]
+        uncovered = is_grouped | ((new.scores > _UNCOVERED_SCORE) & graph.has_company())
+        return cls(_renumber_groups(group_ids, novel), uncovered, _renumber_groups(group_ids, apart))
 
 
 @dataclass(frozen=True, eq=False)
-class _Around:
-    """Each new row's neighbours, nearest first, with their squared distances."""
+class _Neighbourhoods:
+    """Each new row's neighbours, nearest first. A `group` is a mask of the new rows."""
 
     n_fitted: int
-    n_met: int
-    new: Array
-    to_new: Array
-    fitted: Array
-    to_fitted: Array
-    spacing: Array  # (n_new,): of its fitted neighbours, from theirs
-    beside_fitted: Array  # (n_distinct_fitted, _FITTED_LINKS): the new rows nearest to each fitted one
+    seed_run: int  # the number of new rows that a seed meets before its second fitted one
+    new_neighbours: Array
+    new_d2: Array
+    fitted_neighbours: Array
+    fitted_d2: Array
+    fitted_spacing: Array  # (n_new,): the mean squared distance of its fitted neighbours from theirs
+    new_near_fitted: Array  # (n_distinct_fitted, _N_FITTED_NEIGHBOURS): each fitted row's nearest new rows
 
     @classmethod
-    def of(cls, fitted: Array, new: Array) -> Self:
-        p, counts = len(new) / (len(new) + len(fitted)), np.arange(_FEWEST_MET, _MOST_MET + 1)
-        rare = p**counts * (1 + counts * (1 - p)) <= _CHANCE
-        n_met = min(int(counts[rare.argmax()]) if rare.any() else _MOST_MET, len(new) - 1)
-        among_new = Neighbours(new)
-        near, to_new = among_new(new, min(max(n_met, _LINKS) + 1, len(new)))
+    def from_points(cls, fitted: Array, new: Array) -> Self:
+        seed_run = _choose_seed_run(len(fitted), len(new))
+        search_new = Neighbours(new)
+        neighbours, d2 = search_new(new, min(max(seed_run, _N_LINKS) + 1, len(new)))
         # Copies would be each other's only neighbours, and make every gap seem wide.
-        single = fitted[distinct(fitted)]
-        single = single if len(single) > _FITTED_LINKS else fitted
-        search = Neighbours(single)
-        nearest, to_fitted = search(new, _FITTED_LINKS)
-        own = search(single, _FITTED_LINKS + 1)[1][:, 1:].mean(axis=1)
-        spacing, beside = own[nearest].mean(axis=1), among_new(single, _FITTED_LINKS)[0]
-        return cls(len(fitted), n_met, near[:, 1:], to_new[:, 1:], nearest, to_fitted, spacing, beside)
+        unique = fitted[distinct(fitted)]
+        if len(unique) <= _N_FITTED_NEIGHBOURS:
+            unique = fitted
+        search_fitted = Neighbours(unique)
+        fitted_neighbours, fitted_d2 = search_fitted(new, _N_FITTED_NEIGHBOURS)
+        spacing = search_fitted(unique, _N_FITTED_NEIGHBOURS + 1)[1][:, 1:].mean(axis=1)
+        return cls(
+            n_fitted=len(fitted),
+            seed_run=seed_run,
+            new_neighbours=neighbours[:, 1:],
+            new_d2=d2[:, 1:],
+            fitted_neighbours=fitted_neighbours,
+            fitted_d2=fitted_d2,
+            fitted_spacing=spacing[fitted_neighbours].mean(axis=1),
+            new_near_fitted=search_new(unique, _N_FITTED_NEIGHBOURS)[0],
+        )
 
     @property
     def links(self) -> Array:
-        return self.new[:, :_LINKS]
+        return self.new_neighbours[:, :_N_LINKS]
 
-    def seeds(self) -> Array:
-        return (self.to_new[:, self.n_met - 1] < self.to_fitted[:, 1]) & (self.to_fitted[:, 0] > 1e-12)
+    def find_groups(self) -> Array:
+        """Return the group of each new row, or -1."""
+        is_seed = (self.new_d2[:, self.seed_run - 1] < self.fitted_d2[:, 1]) & (self.fitted_d2[:, 0] > 1e-12)
+        group_ids = self._link_seeds(is_seed)
+        group_ids = self._grow_groups(group_ids)
+        return self._merge_groups(group_ids)
 
-    def in_company(self) -> Array:
-        near = self.to_new[:, _FITTED_LINKS - 1]
-        return (near < self.to_fitted[:, 1]) & (near <= 4 * np.quantile(near, 0.95))
+    def has_company(self) -> Array:
+        """Return which new rows have several new rows close by, and closer than their second fitted one."""
+        d2 = self.new_d2[:, _N_FITTED_NEIGHBOURS - 1]
+        return (d2 < self.fitted_d2[:, 1]) & (d2 <= 4 * np.quantile(d2, 0.95))
 
-    def joined(self, seeds: Array) -> Array:
-        """Groups of seeds, by their mutual links. Other rows get -1."""
-        n, links = len(seeds), self.links
-        if seeds.sum() < _FEWEST_SEEDS:
-            return np.full(n, -1)
-        source, target = np.arange(n).repeat(links.shape[1]), links.ravel()
-        mutual = self.to_new[:, :_LINKS].ravel() <= 1.01 * self.to_new[target, links.shape[1] - 1]
-        part = components(np.c_[source, target][seeds[source] & seeds[target] & mutual], n)
-        return self.merged(np.where(seeds & (np.bincount(part)[part] >= _FEWEST_SEEDS), part, -1))
-
-    def merged(self, group_of: Array) -> Array:
-        """A group that sends many of its links to another is a part of that one."""
-        if not (inside := group_of >= 0).any():
-            return group_of
-        group_of = np.unique(np.r_[-1, group_of], return_inverse=True)[1][1:] - 1
-        sizes, targets = np.bincount(group_of[inside]), group_of[self.links[inside]]
-        n, sources = len(sizes), np.broadcast_to(group_of[inside, None], targets.shape)
-        pairs, counts = np.unique((sources * n + targets)[targets >= 0], return_counts=True)
-        strong = pairs[counts >= _JOINED * targets.shape[1] * sizes[pairs // n]]
-        return np.r_[components(np.c_[strong // n, strong % n], n), -1][group_of]
-
-    def spread(self, group_of: Array) -> Array:
-        """A row joins a group that has two rows nearer to it than its second fitted one."""
-        nearer = self.to_new < self.to_fitted[:, 1:2]
-        for _ in range(_ROUNDS):
-            votes = np.where(nearer, group_of[self.new], -1)
-            first = votes[np.arange(len(votes)), (votes >= 0).argmax(axis=1)]
-            joining = (group_of < 0) & (first >= 0) & ((votes == first[:, None]).sum(axis=1) >= 2)
-            if not joining.any():
-                break
-            group_of = np.where(joining, first, group_of)
-        return group_of
-
-    def gap(self, group: Array) -> float:
-        """Its squared distance from the fitted rows, over theirs from each other."""
-        gaps = self.to_fitted[group].mean(axis=1)
-        return float(np.median(gaps / (self.spacing[group].astype(np.float64) + 1e-30)))
+    def measure_gap(self, group: Array) -> float:
+        """Return the group's squared distance from the fitted rows, divided by theirs from each other."""
+        d2 = self.fitted_d2[group].mean(axis=1)
+        return float(np.median(d2 / (self.fitted_spacing[group].astype(np.float64) + 1e-30)))
 
     def is_closed(self, group: Array) -> bool:
-        """Whether it has hardly a link to the other new rows."""
-        return bool((~group[self.links[group]]).mean() < _CLOSED)
+        """Return whether the group has hardly any links to the other new rows."""
+        return bool((~group[self.links[group]]).mean() < _CLOSED_LINK_SHARE)
 
-    def is_new(self, group: Array, scores: Array) -> bool:
-        """Not a surge among the fitted rows, a gap that chance left in them, or copies of an ordinary row."""
-        gaps, score = self.to_fitted[group].mean(axis=1), np.median(scores[group])
-        apart = self.gap(group)
-        if np.median(self.to_new[group, _FITTED_LINKS - 1]) < _COPIES * np.median(gaps):
-            return bool(score > _FAR_OUT and apart > _REMOTE)
-        within = self.to_fitted[group] < self.to_new[group, _FITTED_LINKS - 1, None]
+    def is_novel(self, group: Array, scores: Array) -> bool:
+        """Rule out a surge among the fitted rows, a chance gap in them, and copies of an ordinary row."""
+        score = np.median(scores[group])
+        gap = self.measure_gap(group)
+        spacing = self.new_d2[group, _N_FITTED_NEIGHBOURS - 1]
+        if np.median(spacing) < _COPY_SPACING * np.median(self.fitted_d2[group].mean(axis=1)):
+            return bool(score > _EXTREME_SCORE and gap > _REMOTE_GAP)
+
+        fitted_inside = np.unique(self.fitted_neighbours[group][self.fitted_d2[group] < spacing[:, None]])
         # In many dimensions a few fitted rows are near to everything, so each counts only in part.
-        among = group[self.beside_fitted[np.unique(self.fitted[group][within])]].sum() / _FITTED_LINKS
-        among /= self.n_fitted
-        if _DENSER * among > group.mean():
+        fitted_share = group[self.new_near_fitted[fitted_inside]].sum() / _N_FITTED_NEIGHBOURS / self.n_fitted
+        if _MIN_DENSITY_RATIO * fitted_share > group.mean():
             return False
-        sure = beyond_chance(among, self.n_fitted, group.mean(), len(group), len(group) / _LINKS)
-        return bool(score > _CENTRAL and apart > _APART if sure else score > _UNCOVERED and apart > _REMOTE)
+        if is_significant(fitted_share, self.n_fitted, group.mean(), len(group), len(group) / _N_LINKS):
+            return bool(score > _CENTRAL_SCORE and gap > _MIN_GAP)
+        return bool(score > _UNCOVERED_SCORE and gap > _REMOTE_GAP)
+
+    def _link_seeds(self, is_seed: Array) -> Array:
+        """Group the seeds by their mutual links. Other rows get -1."""
+        n_new, n_links = self.links.shape
+        if is_seed.sum() < _MIN_SEEDS:
+            return np.full(n_new, -1)
+        sources, targets = np.arange(n_new).repeat(n_links), self.links.ravel()
+        is_mutual = self.new_d2[:, :_N_LINKS].ravel() <= 1.01 * self.new_d2[targets, n_links - 1]
+        parts = components(np.c_[sources, targets][is_seed[sources] & is_seed[targets] & is_mutual], n_new)
+        is_large = np.bincount(parts)[parts] >= _MIN_SEEDS
+        return self._merge_groups(np.where(is_seed & is_large, parts, -1))
+
+    def _merge_groups(self, group_ids: Array) -> Array:
+        """Make a group that sends many of its links to another a part of that one."""
+        is_grouped = group_ids >= 0
+        if not is_grouped.any():
+            return group_ids
+        group_ids = np.unique(np.r_[-1, group_ids], return_inverse=True)[1][1:] - 1  # This closes any gaps.
+        sizes = np.bincount(group_ids[is_grouped])
+        n_groups = len(sizes)
+        targets = group_ids[self.links[is_grouped]]
+        sources = group_ids[is_grouped, None]
+        pairs, counts = np.unique((sources * n_groups + targets)[targets >= 0], return_counts=True)
+        strong = pairs[counts >= _MERGING_LINK_SHARE * targets.shape[1] * sizes[pairs // n_groups]]
+        merged = components(np.c_[strong // n_groups, strong % n_groups], n_groups)
+        return np.r_[merged, -1][group_ids]
+
+    def _grow_groups(self, group_ids: Array) -> Array:
+        """Let each row join a group that has two rows nearer to it than its second fitted one."""
+        is_nearer = self.new_d2 < self.fitted_d2[:, 1:2]
+        for _ in range(_MAX_GROWTH_ROUNDS):
+            votes = np.where(is_nearer, group_ids[self.new_neighbours], -1)
+            nearest_group = votes[np.arange(len(votes)), (votes >= 0).argmax(axis=1)]
+            n_votes = (votes == nearest_group[:, None]).sum(axis=1)
+            is_joining = (group_ids < 0) & (nearest_group >= 0) & (n_votes >= 2)
+            if not is_joining.any():
+                break
+            group_ids = np.where(is_joining, nearest_group, group_ids)
+        return group_ids
 
 
-def _coordinates(fitted: Array, new: Array) -> tuple[Array, Array]:
-    """Wide rows go on the principal axes of both sides together, which favours neither."""
+def _choose_seed_run(n_fitted: int, n_new: int) -> int:
+    """Return the shortest run of new rows, before a second fitted one, that is rare by chance."""
+    shortest, longest = _SEED_RUN_RANGE
+    lengths = np.arange(shortest, longest + 1)
+    new_share = n_new / (n_new + n_fitted)
+    is_rare = new_share**lengths * (1 + lengths * (1 - new_share)) <= _SEED_CHANCE
+    length = int(lengths[is_rare.argmax()]) if is_rare.any() else longest
+    return min(length, n_new - 1)
+
+
+def _is_short_move(fitted: Array, labels: Array, host: int, group_points: Array) -> bool:
+    """Return whether the group lies far nearer to its host cluster than any other cluster does."""
+    clusters = np.unique(labels)
+    if host not in clusters or len(clusters) == 1:
+        return False
+    centre = fitted[labels == host].mean(axis=0)
+    other_centres = np.array([fitted[labels == other].mean(axis=0) for other in clusters[clusters != host]])
+    move_d2 = ((group_points.mean(axis=0) - centre) ** 2).sum()
+    return bool(move_d2 < _MAX_STEP**2 * sq_norms(other_centres - centre).min())
+
+
+def _renumber_groups(group_ids: Array, kept: list[int]) -> Array:
+    """Number the kept groups in the order given. All other rows get -1."""
+    numbers = np.full(group_ids.max() + 2, -1)
+    numbers[kept] = np.arange(len(kept))
+    return numbers[group_ids]
+
+
+def _project_together(fitted: Array, new: Array) -> tuple[Array, Array]:
+    """Centre both sides. Wide rows are put on the principal axes of both together, which favours neither."""
     frame = Centring.of(fitted)
     both = np.empty((len(fitted) + len(new), fitted.shape[1]), np.float32)
     both[: len(fitted)], both[len(fitted) :] = frame(fitted), frame(new)
-    if both.shape[1] > _AXES:
-        few = both[:: 1 + len(both) // 4096]
-        few = few / np.maximum(1, np.sqrt(sq_norms(few) / (4 * np.median(sq_norms(few)) + 1e-30)))[:, None]
-        few -= few.mean(axis=0)
-        few /= np.abs(few).max() or 1
-        axes = np.random.default_rng(0).standard_normal((both.shape[1], _AXES), np.float32)
+    if both.shape[1] > _MAX_AXES:
+        sample = both[:: 1 + len(both) // 4096]
+        lengths = np.sqrt(sq_norms(sample) / (4 * np.median(sq_norms(sample)) + 1e-30))
+        sample = sample / np.maximum(1, lengths)[:, None]  # Outliers are pulled in to twice the median norm.
+        sample -= sample.mean(axis=0)
+        sample /= np.abs(sample).max() or 1
+        axes = np.random.default_rng(0).standard_normal((both.shape[1], _MAX_AXES), np.float32)
         for _ in range(3):
-            axes = np.linalg.qr(few.T @ (few @ axes)).Q
+            axes = np.linalg.qr(sample.T @ (sample @ axes)).Q
         both = both @ axes
     return both[: len(fitted)], both[len(fitted) :]

@@ -1,7 +1,4 @@
-"""Rows as a fitted model sees them, and those that stand for the data it was fitted on.
-
-MERGED engine.drift.watch: What the label pass keeps of new rows, so that they can be compared with the fitted ones afterwards.
-"""
+"""The two samples that drift compares: rows that stand for the fitted data, and a sample of the new rows."""
 
 import math
 from dataclasses import dataclass
@@ -17,8 +14,8 @@ from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import Usable
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan
-from bigfkc.metrics.comparisons import effective_count
-from bigfkc.metrics.statistics import RowSample, highest_left_out
+from bigfkc.metrics.comparisons import count_effective_rows
+from bigfkc.metrics.statistics import RowSample, find_threshold
 from bigfkc.model import Model
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring, as_float
@@ -27,18 +24,26 @@ from bigfkc.numerics.distances import priority_sample
 from bigfkc.storage.source import Layout
 from bigfkc.values import Array
 
-_ROWS_PER_CLUSTER = 32  # that thinning leaves to a rare cluster
+OUTLIER_THRESHOLD = 0.99  # A row with a higher outlier score counts as an outlier.
+_MIN_ROWS_PER_CLUSTER = 32  # Thinning leaves about this many rows to a rare cluster.
+_MAX_COMPARED_VALUES = 2**23
+# A block may hold far more than its share of the usable rows, so its quota in the sample is generous.
+_QUOTA_FACTOR = 8
+_MIN_QUOTA = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Seen:
+    """Prepared rows, with the labels and the outlier scores that a fitted model gives them."""
+
     rows: Coreset
     labels: Array
-    scores: Array  # outlier scores; 1 under a model that has none, since it cannot vouch for any row
+    scores: Array  # All are 1 if the model has no outlier scores, since no row is then known to be ordinary.
 
     @classmethod
     def by(cls, fitted: Fitted, rows: Coreset) -> Self:
-        labels, scores = np.empty(len(rows), np.int32), np.ones(len(rows), np.float32)
+        labels = np.empty(len(rows), np.int32)
+        scores = np.ones(len(rows), np.float32)
         for span in tiles_of(rows.points, fitted.n_clusters):
             answer = fitted.model.briefly(rows.points[span])
             labels[span] = likeliest_in(answer)
@@ -47,81 +52,24 @@ class Seen:
         return cls(rows, labels, scores)
 
     @cached_property
-    def count(self) -> float:
-        return effective_count(self.rows.weights)
+    def effective_size(self) -> float:
+        return count_effective_rows(self.rows.weights)
 
-    def share(self, which: Array) -> float:
-        return float(self.rows.weights[which].sum() / self.rows.weights.sum())
+    def measure_share(self, mask: Array) -> float:
+        """Return the share of the total weight that the masked rows hold."""
+        return float(self.rows.weights[mask].sum() / self.rows.weights.sum())
 
-    def shares(self, which: Array, n_clusters: int) -> Array:
-        """Of all the rows, that these hold in each cluster."""
-        return np.bincount(self.labels, self.rows.weights * which, n_clusters) / self.rows.weights.sum()
-
-
-def labels_of(model: Model, points: Array) -> Array:
-    """-1 for a point in a dropped cluster."""
-    labels, answers = np.empty(len(points), np.int32), isinstance(model, Edited) or model.is_sparse
-    for span in tiles_of(points, model.n_clusters):
-        tile = points[span]
-        labels[span] = labels_in(model.briefly(tile)) if answers else model.memberships(tile).argmax(axis=1)
-    return labels
-
-
-def nearest_among(points: Array, queries: Array) -> Array:
-    """For each query, the index of the nearest point."""
-    frame = Centring.of(points)
-    return Neighbours(frame(points))(frame(queries), 1)[0][:, 0]
-
-
-def reference_rows(fitted: Fitted) -> tuple[Coreset, Array]:
-    """Rows that stand for the fitted ones, and the cluster that each was first given. None is dropped."""
-    if isinstance(fitted.model, Edited):
-        return kept_by(fitted.model, reference_rows(fitted.unedited)[0])
-    rows, size, rng = fitted.raw_rows, compared_rows(fitted.summary.points.shape[1]), np.random.default_rng(0)
-    if fitted.first_labels is not None:
-        return rows, fitted.first_labels
-    if len(rows) > 2 * size:
-        # Light rows were drawn for being rare, and get the chance of an ordinary one.
-        importance = np.maximum(rows.weights, np.median(rows.weights))
-        indices, factors = priority_sample(importance, 2 * size, rng)
-        rows = rows[indices].reweighted(factors)
-    return rows, labels_of(fitted.model, rows.points)
-
-
-def kept_by(model: Model, rows: Coreset) -> tuple[Coreset, Array]:
-    """The rows that are in no dropped cluster, and their labels."""
-    labels = labels_of(model, rows.points)
-    return (rows, labels) if labels.min(initial=0) >= 0 else (rows[labels >= 0], labels[labels >= 0])
-
-
-def thinned_by_cluster(
-    rows: Coreset, labels: Array, size: int, rng: np.random.Generator
-) -> tuple[Coreset, Array]:
-    """A sample by weight, in which even a rare or a fading cluster keeps some rows."""
-    shares = np.bincount(labels, rows.weights) / rows.weights.sum()
-    least = min(_ROWS_PER_CLUSTER / size, 0.25 / len(shares))
-    indices, factors = priority_sample(rows.weights * np.maximum(1, least / shares[labels]), size, rng)
-    return rows[indices].reweighted(factors), labels[indices]
-
-
-def tiles_of(points: Array, n_clusters: int) -> list[slice]:
-    step = tile_rows(points.shape[1], n_clusters)
-    return [slice(first, first + step) for first in range(0, len(points), step)]
-
-
-OUTLYING = 0.99  # an outlier score
-_MOST_VALUES = 2**23
-_SLACK, _LEAST_QUOTA = 8, 32  # a block may hold far more than its share of the usable rows
-
-
-def compared_rows(width: int) -> int:
-    """How many rows of each side are compared."""
-    return max(256, min(calibration_rows(width), _MOST_VALUES // width))
+    def measure_cluster_shares(self, mask: Array, n_clusters: int) -> Array:
+        """Return the share of the total weight that the masked rows hold in each cluster."""
+        return np.bincount(self.labels, self.rows.weights * mask, n_clusters) / self.rows.weights.sum()
 
 
 @dataclass(frozen=True, eq=False)
 class Watch:
-    """A block's part of the sample goes into its marker, so it is held near the block's share."""
+    """Samples new rows during the label pass, so that they can be compared with the fitted ones afterwards.
+
+    A block's part of the sample is stored in its marker, so a quota keeps it near the block's share.
+    """
 
     preparation: Preparation
     size: int
@@ -130,34 +78,106 @@ class Watch:
 
     @classmethod
     def of(cls, fitted: Fitted, layout: Layout) -> Self:
-        size, key = compared_rows(fitted.summary.points.shape[1]), Draw.key_for(fitted.plan.seed, "new rows")
+        size = compared_rows(fitted.summary.points.shape[1])
+        key = Draw.key_for(fitted.plan.seed, "new rows")
         return cls(fitted.preparation, size, key, max(layout.n_inside, 1))
 
-    def part_bytes(self, scan: Scan) -> int:
-        """Of what one task returns."""
-        return min(self.size, scan.span * self._quota(scan.blocks.rows)) * point_bytes(scan.source.layout)
-
-    def _quota(self, n_rows: int) -> int:
-        return min(self.size, _LEAST_QUOTA + math.ceil(_SLACK * self.size * n_rows / self.n_rows))
-
     def __call__(self, rows: Usable, scores: Array | None) -> RowSample | None:
-        if not (n_weighty := np.count_nonzero(weights := rows.weights)):
+        """Return the sample of one block, or None if none of its rows has any weight."""
+        weights = rows.weights
+        n_weighted = np.count_nonzero(weights)
+        if not n_weighted:
             return None
-        quota = self._quota(len(rows if rows.mask is None else rows.mask))
+        quota = self._compute_quota(len(rows if rows.mask is None else rows.mask))
         priorities = Draw(self.size, self.key, None).priorities(rows)
-        # Twice the quota is expected above this, which spares ranking the whole block.
-        floor = float(weights.sum()) / (2 * quota) if n_weighty > 8 * quota else 0.0
-        if len(high := np.flatnonzero(priorities > floor)) <= quota:
-            high = np.flatnonzero(priorities)
-        threshold = highest_left_out(priorities[high], quota)
-        chosen = high[priorities[high] > threshold]
+        # Twice the quota is expected above this floor, which spares ranking the whole block.
+        floor = float(weights.sum()) / (2 * quota) if n_weighted > 8 * quota else 0.0
+        candidates = np.flatnonzero(priorities > floor)
+        if len(candidates) <= quota:
+            candidates = np.flatnonzero(priorities)
+        threshold = find_threshold(priorities[candidates], quota)
+        chosen = candidates[priorities[candidates] > threshold]
         return RowSample(
-            self.size,
-            as_float(self.preparation.of(rows[chosen])),
-            weights[chosen],
-            priorities[chosen],
-            threshold,
-            int(n_weighty),
-            float(weights @ weights),
-            0.0 if scores is None else float(weights[scores > OUTLYING].sum()),
+            size=self.size,
+            points=as_float(self.preparation.of(rows[chosen])),
+            weights=weights[chosen],
+            priorities=priorities[chosen],
+            threshold=threshold,
+            n_rows=int(n_weighted),
+            sq_weight=float(weights @ weights),
+            outlying_weight=0.0 if scores is None else float(weights[scores > OUTLIER_THRESHOLD].sum()),
         )
+
+    def part_bytes(self, scan: Scan) -> int:
+        """Return the size of the sample that one task sends back."""
+        n_rows = min(self.size, scan.span * self._compute_quota(scan.blocks.rows))
+        return n_rows * point_bytes(scan.source.layout)
+
+    def _compute_quota(self, block_rows: int) -> int:
+        return min(self.size, _MIN_QUOTA + math.ceil(_QUOTA_FACTOR * self.size * block_rows / self.n_rows))
+
+
+def compared_rows(width: int) -> int:
+    """Return how many rows of each side are compared, for points of this width."""
+    return max(256, min(calibration_rows(width), _MAX_COMPARED_VALUES // width))
+
+
+def reference_rows(fitted: Fitted) -> tuple[Coreset, Array]:
+    """Return rows that stand for the fitted data, and the cluster that each was first given.
+
+    The rows of dropped clusters are left out.
+    """
+    if isinstance(fitted.model, Edited):
+        return kept_by(fitted.model, reference_rows(fitted.unedited)[0])
+    rows = fitted.raw_rows
+    if fitted.first_labels is not None:
+        return rows, fitted.first_labels
+    max_rows = 2 * compared_rows(fitted.summary.points.shape[1])
+    if len(rows) > max_rows:
+        # Light rows were drawn because they are rare, so they get the same chance as an ordinary row.
+        importance = np.maximum(rows.weights, np.median(rows.weights))
+        indices, factors = priority_sample(importance, max_rows, np.random.default_rng(0))
+        rows = rows[indices].reweighted(factors)
+    return rows, labels_of(fitted.model, rows.points)
+
+
+def kept_by(model: Model, rows: Coreset) -> tuple[Coreset, Array]:
+    """Return the rows that are not in a dropped cluster, and their labels."""
+    labels = labels_of(model, rows.points)
+    is_kept = labels >= 0
+    return (rows, labels) if is_kept.all() else (rows[is_kept], labels[is_kept])
+
+
+def thinned_by_cluster(
+    rows: Coreset, labels: Array, size: int, rng: np.random.Generator
+) -> tuple[Coreset, Array]:
+    """Return a sample by weight and its labels. Even a rare or a fading cluster keeps some rows."""
+    shares = np.bincount(labels, rows.weights) / rows.weights.sum()
+    min_share = min(_MIN_ROWS_PER_CLUSTER / size, 0.25 / len(shares))
+    indices, factors = priority_sample(rows.weights * np.maximum(1, min_share / shares[labels]), size, rng)
+    return rows[indices].reweighted(factors), labels[indices]
+
+
+def labels_of(model: Model, points: Array) -> Array:
+    """Return each point's cluster, or -1 if that cluster was dropped."""
+    labels = np.empty(len(points), np.int32)
+    needs_answer = isinstance(model, Edited) or model.is_sparse
+    for span in tiles_of(points, model.n_clusters):
+        if needs_answer:
+            labels[span] = labels_in(model.briefly(points[span]))
+        else:
+            labels[span] = model.memberships(points[span]).argmax(axis=1)
+    return labels
+
+
+def nearest_among(points: Array, queries: Array) -> Array:
+    """Return the index of the nearest point to each query."""
+    frame = Centring.of(points)
+    indices, _ = Neighbours(frame(points))(frame(queries), 1)
+    return indices[:, 0]
+
+
+def tiles_of(points: Array, n_clusters: int) -> list[slice]:
+    """Return slices that cut the points into tiles, each small enough to label in one call."""
+    step = tile_rows(points.shape[1], n_clusters)
+    return [slice(first, first + step) for first in range(0, len(points), step)]

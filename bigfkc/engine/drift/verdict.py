@@ -1,7 +1,4 @@
-"""New rows judged against those that a model was fitted on.
-
-MERGED engine.drift.changed_features: Which of the input's features have changed, the most changed first.
-"""
+"""Judge new rows against those that a model was fitted on, and name the features that have changed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,194 +8,257 @@ import numpy as np
 
 from bigfkc.engine.drift.held_out import Dependence, HeldOut
 from bigfkc.engine.drift.novelty import Novelty
-from bigfkc.engine.drift.reference import OUTLYING, Seen, reference_rows
+from bigfkc.engine.drift.reference import OUTLIER_THRESHOLD, Seen, reference_rows
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.outliers import NearestOthers, quantiles
 from bigfkc.engine.preparation import Project
 from bigfkc.errors import InputError, listing
-from bigfkc.metrics.comparisons import SMALL, beyond_chance, effect, effective_count, has_risen, reshuffled
+from bigfkc.metrics.comparisons import (
+    SMALL,
+    compute_cohens_h,
+    count_effective_rows,
+    has_risen,
+    is_significant,
+    measure_reshuffling,
+)
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import COARSE_LEVEL
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.options import MOST_CHOSEN_CLUSTERS
 from bigfkc.values import Array
 
-_FADED = 0.2  # of its earlier share
-_RESHUFFLED = 0.1  # of the rows
-_NOVEL = 0.005  # of the rows
-_NAMED = 5  # in a sentence
+_FADING_RATIO = 0.2  # A cluster is fading if it is left with less than this part of its earlier share.
+_MIN_RESHUFFLED_SHARE = 0.1  # It is drift if this share of all the rows have changed cluster.
+_MIN_NOVEL_SHARE = 0.005  # It is drift if new groups hold this share of the rows.
+_MAX_FEATURES_IN_REASON = 5
+_MAX_REPORTED_FEATURES = 50
+_TAIL_SHARES = np.array([0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95])
+_PERCENTILES = np.linspace(0.005, 0.995, 100)
+# A margin of this share of a feature's spread keeps rounding from carrying equal values over a threshold.
+_THRESHOLD_MARGIN = 0.05
+_MIN_RELATIVE_SHIFT = 0.5  # A named feature's mean moved at least this share of the most, in spreads.
 
 
 @dataclass(frozen=True, eq=False)
 class Drift:
+    """How the new rows differ from the fitted ones. `docs/drift.md` explains each field."""
+
     shares_before: Array
     shares_now: Array | None = None  # None, as are the next two, when no row is usable
     outlier_share: float | None = None
     novel_share: float | None = None
     features: list[str] = field(default_factory=list)
     fading: list[int] = field(default_factory=list)
-    reasons: list[str] = field(default_factory=list)  # none, unless the data has drifted
+    reasons: list[str] = field(default_factory=list)  # empty unless the data has drifted
 
     @classmethod
     def of(cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool, any_dropped: bool) -> Self:
-        """`statistics` are those of the new rows. Without `own_scores`, an updated model labelled them."""
-        (rows, labels), k, sample = reference_rows(fitted), len(statistics.weights), statistics.sample
+        """Compare the `statistics` of the new rows with the fitted rows.
+
+        `own_scores` is False if an updated model labelled the new rows, so that they must be scored again.
+        """
+        rows, labels = reference_rows(fitted)
         if not len(rows):
             raise InputError(
                 "The edits have dropped every row that the model was fitted on. Drop fewer clusters."
             )
-        before, n_before = np.bincount(labels, rows.weights, k), effective_count(rows.weights)
-        before = before / before.sum()
+        n_clusters = len(statistics.weights)
+        shares_before = np.bincount(labels, rows.weights, n_clusters)
+        shares_before = shares_before / shares_before.sum()
+        sample = statistics.sample
         if sample is None:
-            return cls(before, reasons=[] if any_dropped else ["no row is usable"])
-        new, total = Seen.by(fitted, sample.rows), float(statistics.weights.sum())
-        now, n_now = statistics.weights / total, total**2 / sample.sq_weight
-        outlying, n_scored = sample.outlying_weight / total, n_now
-        if not own_scores:
-            outlying, n_scored = new.share(new.scores > OUTLYING), new.count
-        group_of, called = _groups(fitted, k)
-        labels, new = group_of[labels], replace(new, labels=group_of[new.labels])
-        has_places = not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers))
-        novelty = Novelty.of(rows, labels, new) if has_places else Novelty.none(len(new.rows))
-        dependence = Dependence.of(rows, labels, new)
-        (run_before, run_now), n_sampled = dependence.usual, new.count
-        if run_now > 1:  # the sample already holds all the independent rows that there are
-            n_now = n_scored = n_sampled = new.count / run_now
-        n_before /= run_before
+            return cls(shares_before, reasons=[] if any_dropped else ["no row is usable"])
+        total_weight = float(statistics.weights.sum())
+        shares_now = statistics.weights / total_weight
 
-        was, is_now = np.bincount(group_of, before), np.bincount(group_of, now)
-        fading = _fading(was, n_before, is_now, n_now)
-        if (novelty.apart >= 0).any():  # a group of strangers can fill the place of a cluster that has gone
-            fading |= _fading(was, n_before, new.shares(novelty.apart < 0, len(was)), n_sampled)
-        reasons, features = _shifts(called, was, n_before, is_now, n_now, fading), []
-        # The scale was calibrated on about half as many rows, and errs as a share of so many does.
-        # Dropped rows are part of that scale, so all of its outliers may be among the rest.
-        usual = (1 - OUTLYING) * (fitted.raw_rows.weights.sum() / rows.weights.sum() if fitted.freed else 1)
-        if has_risen(usual, n_before / 2, outlying, n_scored):
-            held_out = HeldOut.of(rows, labels, new, dependence) if has_places else None
-            if not held_out or held_out.has_more_outliers():
-                reasons.insert(0, f"{outlying:.1%} of the rows are outliers, where {usual:.0%} is usual")
-        if (novel := new.share(novelty.group_of >= 0)) >= _NOVEL:
-            groups = f"{novelty.n_groups} dense group{'s' * (novelty.n_groups > 1)}"
-            reasons.append(f"{novel:.1%} of the rows form {groups} where the fitted rows have none")
-        if has_places and fitted.preparation.components is None:
-            features = changed_features(fitted, rows, new.rows, dependence)
-        elif has_places and reasons:
-            features = moved_means(fitted, rows, new.rows, statistics)
-        emptied = emptied_features(fitted, statistics, n_now)
-        if emptied:
-            reasons.append(f"more cells are missing in {listing(_names(fitted, emptied), _NAMED)}")
-        if features:
-            reasons.append(f"the most changed: {listing(_names(fitted, features), _NAMED)}")
-        names = _names(fitted, list(dict.fromkeys(emptied + features))[:MOST_NAMED])
-        return cls(before, now, outlying, novel, names, np.flatnonzero(fading[group_of]).tolist(), reasons)
+        coarse_ids, name_cluster = _coarsen_clusters(fitted, n_clusters)
+        labels = coarse_ids[labels]
+        new = Seen.by(fitted, sample.rows)
+        new = replace(new, labels=coarse_ids[new.labels])
+        has_coordinates = not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers))
+        novelty = Novelty.of(rows, labels, new) if has_coordinates else Novelty.none(len(new.rows))
+
+        # Each test needs the number of independent rows behind the shares that it compares.
+        dependence = Dependence.from_rows(rows, labels, new)
+        run_before, run_now = dependence.medians
+        n_before = count_effective_rows(rows.weights) / run_before
+        if run_now > 1:  # The sample already holds all the independent rows that there are.
+            n_now = n_sampled = new.effective_size / run_now
+        else:
+            n_now = total_weight**2 / sample.sq_weight
+            n_sampled = new.effective_size
+
+        reasons = []
+        if own_scores:
+            outlier_share, n_scored = sample.outlying_weight / total_weight, n_now
+        else:
+            outlier_share, n_scored = new.measure_share(new.scores > OUTLIER_THRESHOLD), n_sampled
+        usual = 1 - OUTLIER_THRESHOLD
+        if fitted.freed:  # The outlier scale includes dropped rows, and all its outliers may be in the rest.
+            usual *= fitted.raw_rows.weights.sum() / rows.weights.sum()
+        # The scale was calibrated on about half as many rows, and is as uncertain as a share of so many.
+        if has_risen(usual, n_before / 2, outlier_share, n_scored):
+            held_out = HeldOut.from_rows(rows, labels, new, dependence) if has_coordinates else None
+            if held_out is None or held_out.has_more_outliers():
+                reasons.append(f"{outlier_share:.1%} of the rows are outliers, where {usual:.0%} is usual")
+
+        before, now = np.bincount(coarse_ids, shares_before), np.bincount(coarse_ids, shares_now)
+        is_fading = _is_fading(before, n_before, now, n_now)
+        if (novelty.apart >= 0).any():  # A new group can fill the place of a cluster that has gone.
+            without_groups = new.measure_cluster_shares(novelty.apart < 0, len(before))
+            is_fading |= _is_fading(before, n_before, without_groups, n_sampled)
+        reasons += _describe_share_changes(name_cluster, before, n_before, now, n_now, is_fading)
+
+        novel_share = new.measure_share(novelty.group_of >= 0)
+        if novel_share >= _MIN_NOVEL_SHARE:
+            groups = f"{novelty.n_groups} dense {'groups' if novelty.n_groups > 1 else 'group'}"
+            reasons.append(f"{novel_share:.1%} of the rows form {groups} where the fitted rows have none")
+
+        changed = []
+        if has_coordinates and fitted.preparation.components is None:
+            changed = _find_changed_features(fitted, rows, new.rows, dependence)
+        elif has_coordinates and reasons:
+            changed = _find_moved_means(fitted, rows, new.rows, statistics)
+        emptied = _find_emptied_features(fitted, statistics, n_now)
+        for opening, features in (("more cells are missing in", emptied), ("the most changed:", changed)):
+            if features:
+                reasons.append(
+                    f"{opening} {listing(_name_features(fitted, features), _MAX_FEATURES_IN_REASON)}"
+                )
+        names = _name_features(fitted, list(dict.fromkeys(emptied + changed))[:_MAX_REPORTED_FEATURES])
+        fading = np.flatnonzero(is_fading[coarse_ids]).tolist()
+        return cls(shares_before, shares_now, outlier_share, novel_share, names, fading, reasons)
 
 
-def _groups(fitted: Fitted, k: int) -> tuple[Array, Callable[[int], str]]:
-    """Each cluster's group, and its name. A sample shows too little of each of very many clusters."""
-    if k <= MOST_CHOSEN_CLUSTERS or not (tree := fitted.model.tree):
-        return np.arange(k), lambda j: f"cluster {fitted.called(j)}"
-    group_of, level = np.zeros(k, np.intp), min(COARSE_LEVEL, tree.n_leaves)
-    group_of[tree.labels] = tree.cut(level)
-    return group_of, lambda j: f"cluster {j} of level {level}"
+def _coarsen_clusters(fitted: Fitted, n_clusters: int) -> tuple[Array, Callable[[int], str]]:
+    """Return the coarse cluster that each cluster is judged in, and a function that names a coarse one.
+
+    They differ from the clusters only if those are so many that a sample shows too little of each.
+    """
+    tree = fitted.model.tree if n_clusters > MOST_CHOSEN_CLUSTERS else None
+    if not tree:
+        return np.arange(n_clusters), lambda j: f"cluster {fitted.called(j)}"
+    level = min(COARSE_LEVEL, tree.n_leaves)
+    coarse_ids = np.zeros(n_clusters, np.intp)
+    coarse_ids[tree.labels] = tree.cut(level)
+    return coarse_ids, lambda j: f"cluster {j} of level {level}"
 
 
-def _fading(before: Array, n_before: float, now: Array, n_now: float) -> Array:
-    return (now < _FADED * before) & beyond_chance(before, n_before, now, n_now, len(before))
+def _is_fading(before: Array, n_before: float, now: Array, n_now: float) -> Array:
+    return (now < _FADING_RATIO * before) & is_significant(before, n_before, now, n_now, len(before))
 
 
-def _shifts(
-    called: Callable[[int], str], before: Array, n_before: float, now: Array, n_now: float, fading: Array
+def _describe_share_changes(
+    name: Callable[[int], str], before: Array, n_before: float, now: Array, n_now: float, is_fading: Array
 ) -> list[str]:
-    k, sizes = len(before), np.abs(effect(before, now))
-    moved = (sizes >= SMALL) & beyond_chance(before, n_before, now, n_now, k)
-    moved[fading] |= before[fading] >= 0.25 / k  # among many clusters, a whole one is a small share
-    if not moved.any() and reshuffled(before, n_before, now, n_now) < _RESHUFFLED:
+    """Return one reason that names up to three clusters whose shares have changed, or no reason."""
+    n_clusters = len(before)
+    effects = np.abs(compute_cohens_h(before, now))
+    has_changed = (effects >= SMALL) & is_significant(before, n_before, now, n_now, n_clusters)
+    # Among many clusters, even the loss of a whole one is a small effect.
+    has_changed[is_fading] |= before[is_fading] >= 0.25 / n_clusters
+    if not has_changed.any() and measure_reshuffling(before, n_before, now, n_now) < _MIN_RESHUFFLED_SHARE:
         return []
-    named = np.argsort(-sizes - 4 * moved, kind="stable")[: np.clip(moved.sum(), 1, 3)]
-    return [
-        ", ".join(f"{called(j)} went from {before[j]:.1%} to {now[j]:.1%}" for j in named) + " of the rows"
-    ]
+    ranked = np.argsort(
+        -effects - 4 * has_changed, kind="stable"
+    )  # No effect reaches 4, so changed ones lead.
+    named = ranked[: np.clip(has_changed.sum(), 1, 3)]
+    changes = ", ".join(f"{name(j)} went from {before[j]:.1%} to {now[j]:.1%}" for j in named)
+    return [f"{changes} of the rows"]
 
 
-def _names(fitted: Fitted, features: list[int]) -> list[str]:
-    return [fitted.feature_names[i] if fitted.feature_names else f"feature {i}" for i in features]
+def _find_changed_features(
+    fitted: Fitted, before: Coreset, now: Coreset, dependence: Dependence
+) -> list[int]:
+    """Return the features with more rows, or fewer, beyond one of their quantiles, the most changed first.
 
-
-MOST_NAMED = 50
-_TAILS = np.array([0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95])
-_EVEN = np.linspace(0.005, 0.995, 100)
-_SLACK = 0.05  # of a feature's spread, so that rounding cannot carry a heap of equal values over a threshold
-_MOVED_MEAN = 0.5  # in spreads
-
-
-def changed_features(fitted: Fitted, before: Coreset, now: Coreset, dependence: Dependence) -> list[int]:
-    """Those with more rows, or fewer, beyond one of their quantiles. Either side is prepared rows."""
-    n_before = effective_count(before.weights) / dependence.before
-    n_now = effective_count(now.weights) / dependence.now
-    width, found = before.points.shape[1], []
+    `before` and `now` are prepared rows.
+    """
+    n_before = count_effective_rows(before.weights) / dependence.before
+    n_now = count_effective_rows(now.weights) / dependence.now
+    width = before.points.shape[1]
+    n_tests = 2 * len(_TAIL_SHARES) * width
+    has_changed, distances, spreads = np.zeros(width, bool), np.zeros(width), np.zeros(width)
     for column in range(width):
-        sides = [(side.points[:, column].astype(np.float64), side.weights) for side in (before, now)]
-        counts = n_before[column], n_now[column]
-        was, is_now = (quantiles(*side, _EVEN) for side in sides)
-        spread = (was[-5] - was[4]) / 3.3 or float(sides[0][0].std())
-        slack = max(_SLACK * spread, 1e-6 * np.abs(was).max(), 1e-30)
-        changed = any(
-            _spills(sign * a, wa, n_a, sign * b, wb, n_b, slack, width)
+        old = _Column(before.points[:, column].astype(np.float64), before.weights, n_before[column])
+        new = _Column(now.points[:, column].astype(np.float64), now.weights, n_now[column])
+        old_quantiles = quantiles(old.values, old.weights, _PERCENTILES)
+        new_quantiles = quantiles(new.values, new.weights, _PERCENTILES)
+        distances[column] = np.abs(new_quantiles - old_quantiles).mean()  # the earth mover's distance
+        # The middle 90% of a Gaussian spans 3.3 standard deviations.
+        spreads[column] = (old_quantiles[-5] - old_quantiles[4]) / 3.3 or old.values.std()
+        margin = max(_THRESHOLD_MARGIN * spreads[column], 1e-6 * np.abs(old_quantiles).max(), 1e-30)
+        has_changed[column] = any(
+            _has_heavier_tail(one, other, sign, margin, n_tests)
             for sign in (1, -1)
-            for ((a, wa), (b, wb)), (n_a, n_b) in ((sides, counts), (sides[::-1], counts[::-1]))
+            for one, other in ((new, old), (old, new))
         )
-        found.append((changed, np.abs(is_now - was).mean(), spread))
-    changes, distances, spreads = np.array(found).T
-    # By the earth mover's distance. A rare level's axis has hardly any spread, and must not win by that.
-    spreads = np.maximum(spreads, 0.5 if fitted.preparation.encoding else 1e-3 * spreads.max() + 1e-30)
-    ranked = [column for column in np.argsort(-distances / spreads, kind="stable") if changes[column]]
-    return list(dict.fromkeys(_feature_of(fitted, width)[ranked].tolist()))
+    # A rare level's axis has hardly any spread, and must not rank first because of that.
+    min_spread = 0.5 if fitted.preparation.encoding else 1e-3 * spreads.max() + 1e-30
+    ranked = np.argsort(-distances / np.maximum(spreads, min_spread), kind="stable")
+    return _trace_features(fitted, ranked[has_changed[ranked]])
 
 
-def _spills(
-    a: Array, a_weights: Array, n_a: float, b: Array, b_weights: Array, n_b: float, slack: float, width: int
-) -> bool:
-    """Whether more of b than of a lies above one of a's quantiles."""
-    (a, a_below), (b, b_below) = _cumulative(a, a_weights), _cumulative(b, b_weights)
-    edges = a[np.minimum(np.searchsorted(a_below[1:], 1 - _TAILS), len(a) - 1)]
-    a_above = 1 - a_below[np.searchsorted(a, edges, side="right")]
-    b_above = 1 - b_below[np.searchsorted(b, edges + slack, side="right")]
-    return bool(has_risen(a_above, n_a, b_above, n_b, 2 * len(_TAILS) * width).any())
+@dataclass(frozen=True, eq=False)
+class _Column:
+    """One coordinate of the fitted rows, or of the new ones."""
+
+    values: Array
+    weights: Array
+    n_independent: float
+
+    def accumulate_shares(self, sign: int) -> tuple[Array, Array]:
+        """Return the values times `sign` in order, and the share of the weight before each position."""
+        values = sign * self.values
+        order = np.argsort(values)
+        return values[order], np.r_[0, np.cumsum(self.weights[order]) / self.weights.sum()]
 
 
-def _cumulative(values: Array, weights: Array) -> tuple[Array, Array]:
-    order = np.argsort(values)
-    return values[order], np.r_[0, np.cumsum(weights[order]) / weights.sum()]
+def _has_heavier_tail(column: _Column, base: _Column, sign: int, margin: float, n_tests: int) -> bool:
+    """Return whether more of `column` than of `base` lies beyond a quantile of `base`, on the side `sign`."""
+    values, below = column.accumulate_shares(sign)
+    base_values, base_below = base.accumulate_shares(sign)
+    edges = base_values[np.minimum(np.searchsorted(base_below[1:], 1 - _TAIL_SHARES), len(base_values) - 1)]
+    base_above = 1 - base_below[np.searchsorted(base_values, edges, side="right")]
+    above = 1 - below[np.searchsorted(values, edges + margin, side="right")]
+    return bool(has_risen(base_above, base.n_independent, above, column.n_independent, n_tests).any())
 
 
-def _feature_of(fitted: Fitted, width: int) -> Array:
-    """The input's feature behind each of so many coordinates."""
-    origins = fitted.preparation.origins
-    return np.arange(width) if origins is None else origins
-
-
-def moved_means(fitted: Fitted, before: Coreset, now: Coreset, statistics: Statistics) -> list[int]:
-    """For rows so wide that only their projections are kept: the features whose means have moved most."""
-    projection, total = fitted.preparation.step(Project), statistics.weights.sum()
+def _find_moved_means(fitted: Fitted, before: Coreset, now: Coreset, statistics: Statistics) -> list[int]:
+    """Return the features whose means moved most, for rows so wide that only their projections are kept."""
+    projection = fitted.preparation.step(Project)
     assert projection is not None
     if statistics.feature_sums.size and fitted.preparation.steps == (projection,):
-        shift = projection.scale(statistics.feature_sums.sum(axis=0) / total)
+        shift = projection.scale(statistics.feature_sums.sum(axis=0) / statistics.weights.sum())
     else:
-        was, is_now = (np.average(side.points, axis=0, weights=side.weights) for side in (before, now))
-        shift = projection.components @ (is_now - was)
-    ranked = np.argsort(-np.abs(shift), kind="stable")[:MOST_NAMED]
-    ranked = ranked[np.abs(shift[ranked]) >= _MOVED_MEAN * np.abs(shift).max()]
-    return list(dict.fromkeys(_feature_of(fitted, len(shift))[ranked].tolist()))
+        mean_before, mean_now = (
+            np.average(side.points, axis=0, weights=side.weights) for side in (before, now)
+        )
+        shift = projection.components @ (mean_now - mean_before)
+    moves = np.abs(shift)
+    ranked = np.argsort(-moves, kind="stable")[:_MAX_REPORTED_FEATURES]
+    return _trace_features(fitted, ranked[moves[ranked] >= _MIN_RELATIVE_SHIFT * moves.max()])
 
 
-def emptied_features(fitted: Fitted, statistics: Statistics, n_now: float) -> list[int]:
-    """Numbers that are missing more often. Imputing hides that from every other test."""
+def _find_emptied_features(fitted: Fitted, statistics: Statistics, n_now: float) -> list[int]:
+    """Return the numeric features that are missing more often. Imputing hides that from every other test."""
     encoding = fitted.preparation.encoding
     if encoding is None or encoding.donors is None or not statistics.feature_sums.size:
         return []
-    donors, width = encoding.donors.points, encoding.numbers.width
-    before = np.isnan(donors[:, :width]).mean(axis=0)
+    donors = encoding.donors.points
+    n_numbers = encoding.numbers.width
+    before = np.isnan(donors[:, :n_numbers]).mean(axis=0)
     now = 1 - statistics.feature_sums[:, encoding.width :].sum(axis=0) / statistics.weights.sum()
-    risen = has_risen(before, len(donors), now, n_now, max(width, 1), 2 * SMALL)
+    risen = has_risen(before, len(donors), now, n_now, max(n_numbers, 1), 2 * SMALL)
     return [int(encoding.numbers.features[i]) for i in np.argsort(before - now, kind="stable") if risen[i]]
+
+
+def _trace_features(fitted: Fitted, coordinates: Array) -> list[int]:
+    """Return the input's features behind these coordinates, in their order and each once."""
+    origins = fitted.preparation.origins
+    features = coordinates if origins is None else origins[coordinates]
+    return list(dict.fromkeys(features.tolist()))
+
+
+def _name_features(fitted: Fitted, features: list[int]) -> list[str]:
+    return [fitted.feature_names[i] if fitted.feature_names else f"feature {i}" for i in features]

@@ -18,7 +18,7 @@ from bigfkc.engine.sampling import Draw, Remoteness, are_alike, draw_candidates,
 from bigfkc.engine.scan import WAVE_BYTES, Scan
 from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
 from bigfkc.errors import InputError
-from bigfkc.metrics.comparisons import agreement
+from bigfkc.metrics.comparisons import measure_agreement
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import narrowest
@@ -168,7 +168,7 @@ def _progressive(
         sample = nested(size)
         if (model := learner.step(sample, None, size, stages=OnDriver(scan))) is not None:
             before, labels = labels, model.memberships(probe.points).argmax(axis=1)
-            if before is not None and (kept := agreement(before, labels, probe.weights)) >= _SETTLED:
+            if before is not None and (kept := measure_agreement(before, labels, probe.weights)) >= _SETTLED:
                 reason = (
                     f"progressive sampling: {kept:.1%} of the points kept their cluster from half that size"
                 )
