@@ -1,1 +1,4 @@
-"""How the rows reach the core: one strategy a file, and what several of them share."""
+"""Strategies decide which points the core sees. See `docs/strategies.md`.
+
+Start with `sample_and_extend`, `single_pass` and `online`, which are the strategies of the papers.
+"""

@@ -1,4 +1,4 @@
-"""`approx`: iterate on all the rows through a low-rank kernel, one pass for each iteration."""
+"""`approx` refines a sample's solution on all the rows, through a low-rank kernel, one pass an iteration."""
 
 from dataclasses import dataclass, replace
 
@@ -18,32 +18,15 @@ from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Core, Refinable
 from bigfkc.values import Array
 
-MOST_PASSES = 20
-TOLERANCE = 1e-3  # on the mean change in a sample point's most changed membership
-
-
-@dataclass(frozen=True, eq=False)
-class _Iteration(Summing):
-    """Sum, over every row, what the core needs to move its centres."""
-
-    phase: str
-    core: Refinable
-    model: Model
-    preparation: Preparation
-    tile_rows: int
-
-    def map(self, block_range: BlockRange) -> Array:
-        total = np.zeros(())
-        for _, block in block_range:
-            for _, tile in block.weighty().tiles(self.tile_rows):
-                total = total + self.core.sums(self.model, self.preparation.of(tile), tile.weights)
-        return total
-
-    def part_bytes(self, scan: Scan) -> int:
-        return 16_000 * self.model.n_clusters
+_MAX_PASSES = 20
+_TOLERANCE = 1e-3  # It bounds the mean, over the probe points, of each one's largest change in membership.
+_MAX_PROBE_POINTS = 4096
+_SUMS_BYTES_PER_CLUSTER = 16_000
 
 
 class Approx(SampleAndExtend):
+    """Fit a sample, and then move its centres with sums over every row until the memberships settle."""
+
     name = "approx"
     iterates = True
 
@@ -54,7 +37,7 @@ class Approx(SampleAndExtend):
                 "Use --algorithm kfcm, or --strategy rse, sp or online."
             )
 
-    def model(
+    def fit_model(
         self,
         fitting: Fitting,
         learner: Learner,
@@ -65,25 +48,50 @@ class Approx(SampleAndExtend):
         scan, core = fitting.scan, learner.core
         assert isinstance(core, Refinable)
         model = scan.once("sample model", lambda: learner.final(scan, sample, start))
-        probed = sample or learner.pinned  # every row may be hinted
-        assert probed is not None
-        return _refined(scan, core, preparation, model, probed)
+        points = sample or learner.pinned  # The sample is empty if every row is hinted.
+        assert points is not None
+        return _refine_model(scan, core, preparation, model, points)
 
 
-def _refined(scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Coreset) -> Model:
-    """Start from the sample's solution, which already has the landmarks and is close to the fixed point."""
-    probe = sample.points[:: 1 + len(sample) // 4096]
-    rows = tile_rows(point_width(scan.source.layout), model.n_clusters)
-    done, model, change = scan.checkpoints.load("refined") or (0, model, np.inf)
-    while change >= TOLERANCE and done < MOST_PASSES:
-        done += 1
-        sums = scan.run(_Iteration(f"iteration {done}", core, model, preparation, rows))
+def _refine_model(
+    scan: Scan, core: Refinable, preparation: Preparation, model: Model, sample: Coreset
+) -> Model:
+    """Iterate from the sample's solution, which already has the landmarks and is near the fixed point."""
+    probe = sample.points[:: 1 + len(sample) // _MAX_PROBE_POINTS]
+    rows_per_tile = tile_rows(point_width(scan.source.layout), model.n_clusters)
+    n_passes, model, change = scan.checkpoints.load("refined") or (0, model, np.inf)
+    while change >= _TOLERANCE and n_passes < _MAX_PASSES:
+        n_passes += 1
+        sums = scan.run(_SummingPass(f"iteration {n_passes}", core, model, preparation, rows_per_tile))
         refined = core.refined(model, sums)
-        change = float(np.abs(refined.memberships(probe) - model.memberships(probe)).max(axis=1).mean())
+        changes = np.abs(refined.memberships(probe) - model.memberships(probe)).max(axis=1)
+        change = float(changes.mean())
         model = refined
-        scan.checkpoints.save("refined", (done, model, change))
-    notes = Notes((Choice("passes", done, f"the last moved memberships by {change:.1g} on average"),))
-    if change >= TOLERANCE:
-        doubt = f"approx had not converged after {done} passes. Raise --sample-size."
-        notes = replace(notes, warnings=(doubt,))
+        scan.checkpoints.save("refined", (n_passes, model, change))
+
+    notes = Notes((Choice("passes", n_passes, f"the last moved memberships by {change:.1g} on average"),))
+    if change >= _TOLERANCE:
+        warning = f"approx had not converged after {n_passes} passes. Raise --sample-size."
+        notes = replace(notes, warnings=(warning,))
     return model.noting(notes)
+
+
+@dataclass(frozen=True, eq=False)
+class _SummingPass(Summing):
+    """A pass that sums, over every row, what the core needs to move its centres."""
+
+    phase: str
+    core: Refinable
+    model: Model
+    preparation: Preparation
+    rows_per_tile: int
+
+    def map(self, block_range: BlockRange) -> Array:
+        total = np.zeros(())
+        for _, block in block_range:
+            for _, tile in block.weighty().tiles(self.rows_per_tile):
+                total = total + self.core.sums(self.model, self.preparation.of(tile), tile.weights)
+        return total
+
+    def part_bytes(self, scan: Scan) -> int:
+        return _SUMS_BYTES_PER_CLUSTER * self.model.n_clusters

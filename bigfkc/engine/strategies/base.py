@@ -1,7 +1,4 @@
-"""What a strategy is, and what it is given.
-
-MERGED engine.preparing: Which steps a plan asks for, each fitted to the outcome of those before it.
-"""
+"""The interface of a strategy, what it is given, and the steps that all strategies share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -46,13 +43,13 @@ from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
 
-_MANY_BROKEN = 0.05  # of the hints
-KEPT_VALUES = 2**22  # of a sample, which would otherwise be most of a stored model
+KEPT_VALUES = 2**22  # A larger sample is thinned, or it would be most of a stored model.
+_MAX_BROKEN_HINTS = 0.05  # A fit that breaks a larger share of the hints gets a warning.
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """The defaults for this core and this input."""
+    """The default numbers of points for one core and one input."""
 
     sample: int
     coreset: int
@@ -61,16 +58,16 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Load:
-    """What a strategy reckons its memory from."""
+    """The inputs of a strategy's memory estimate. The numbers are bytes."""
 
     layout: Layout
     blocks: Blocks
     learner: Learner
-    point: int  # bytes of one point
-    problem: int  # of the most points that the core sees at once
-    fit: int  # of the core's final fit on those
-    step: int  # of a fit on the way
-    task: int  # of reading and labelling a block
+    point: int  # one point
+    problem: int  # the most points that the core sees at once
+    fit: int  # the core's final fit on those points
+    step: int  # an intermediate fit
+    task: int  # reading and labelling a block
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,18 +76,19 @@ class Fitting:
 
     scan: Scan
     plan: Plan
-    learner: Learner  # still without the hinted rows
+    learner: Learner  # without the hinted rows, which `make_hinted_learner` adds
     hints: Hints
 
     @property
-    def unit(self) -> bool:
+    def needs_unit_rows(self) -> bool:
         return self.plan.cosine or self.learner.core.wants_unit_rows
 
     def preparation(self, rows: Usable) -> Preparation:
-        return fitted_preparation(self.plan, self.scan.source.layout, rows, unit=self.unit)
+        """Fit the plan's preparation to rows that stand for the data."""
+        return _fit_steps(self.plan, self.scan.source.layout, rows, unit_length=self.needs_unit_rows)
 
-    def pilot(self) -> tuple[Preparation, Coreset]:
-        """A preparation that is fitted to the pilot, and the pilot's points."""
+    def prepare_pilot(self) -> tuple[Preparation, Coreset]:
+        """Read the pilot, and return a preparation that is fitted to it and the pilot's points."""
 
         def read() -> tuple[Preparation, Coreset]:
             rows = read_pilot(self.scan, self.plan.seed)
@@ -99,46 +97,57 @@ class Fitting:
 
         return self.scan.once("pilot", read)
 
-    def hinted_learner(self, preparation: Preparation) -> Learner:
-        """A known row that cannot be learned from is left out. One of a pair is refused."""
+    def make_hinted_learner(self, preparation: Preparation) -> Learner:
+        """Return a learner that adds the hinted rows to every problem.
+
+        An unusable row with a known label is left out, unless that leaves no hints. One in a pair is refused.
+        """
         hints = self.hints
+        if not hints.kinds:
+            return self.learner
 
         def read() -> tuple[Hints, Coreset]:
             rows = self.scan.gather("reading hinted rows", hints.rows).weighty()
-            usable = replace(
-                hints, known_labels=hints.known_labels[np.isin(hints.known_labels[:, 0], rows.numbers)]
-            )
-            if len(unusable := np.setdiff1d((usable if usable.kinds else hints).rows, rows.numbers)):
+            is_usable = np.isin(hints.known_labels[:, 0], rows.numbers)
+            usable = replace(hints, known_labels=hints.known_labels[is_usable])
+            required = usable if usable.kinds else hints
+            unusable = np.setdiff1d(required.rows, rows.numbers)
+            if len(unusable):
                 raise InputError(
                     f"A hint names row {unusable[0]}, which has a missing value or no weight, or is left "
                     "out. Give hints for other rows, or use --missing impute."
                 )
             return usable.compacted(), Coreset.of_rows(narrowest(preparation.of(rows)), rows.weights)
 
-        if not hints.kinds:
-            return self.learner
         usable, pinned = self.scan.once("hinted rows", read)
         return replace(self.learner, hints=usable, pinned=pinned)
 
     def fitted(
         self, preparation: Preparation, learner: Learner, model: Model, points: Coreset, rows: Coreset | None
     ) -> Fitted:
-        """The model was fitted on `points`. `rows` are raw ones, perhaps the same, for the outlier scores."""
-        layout, whole_rows = self.scan.source.layout, learner.core.takes_dissimilarities
+        """Add the warnings and the outlier scale to a model, and return the fit that will be stored.
+
+        The model was fitted on `points`. `rows` are single prepared rows, on which the outlier scores are
+        calibrated. If the points are such rows, both arguments are the same object.
+        """
+        layout = self.scan.source.layout
+        precomputed = learner.core.takes_dissimilarities
         if learner.pinned is not None:
-            doubts = self._doubts_of_hints(model, learner.hints, learner.pinned)
-            model = model.noting(Notes(warnings=tuple(doubts)))
-        elif rows and not whole_rows:
+            warnings = self._list_hint_warnings(model, learner.hints, learner.pinned)
+            model = model.noting(Notes(warnings=tuple(warnings)))
+        elif rows and not precomputed:
             model = model.noting(Notes(warnings=tuple(restating_doubts(model, rows, preparation, layout))))
-        kept, size = points, max(KEPT_VALUES // points.points.shape[1], 4 * model.n_clusters)
-        if rows is points and len(points) > size and not whole_rows:
+
+        stored_points = points
+        max_stored = max(KEPT_VALUES // points.points.shape[1], 4 * model.n_clusters)
+        if rows is points and len(points) > max_stored and not precomputed:
             rng = keyed_rng(self.plan.seed, "kept rows")
-            kept = thinned_by_cluster(points, labels_of(model, points.points), size, rng)[0]
-        outliers = OutlierScale.of(model, rows, self.plan.seed, dissimilarities=whole_rows) if rows else None
+            stored_points = thinned_by_cluster(points, labels_of(model, points.points), max_stored, rng)[0]
+        outliers = OutlierScale.of(model, rows, self.plan.seed, dissimilarities=precomputed) if rows else None
         return Fitted(
             preparation,
             model,
-            kept,
+            stored_points,
             self.plan,
             layout.n_features,
             layout.feature_names,
@@ -148,26 +157,35 @@ class Fitting:
             drawn_rows=None if rows is points else rows,
         )
 
-    def _doubts_of_hints(self, model: Model, used: Hints, pinned: Coreset) -> Iterator[str]:
-        if lost := len(self.hints.known_labels) - len(used.known_labels):
+    def _list_hint_warnings(self, model: Model, used: Hints, pinned: Coreset) -> Iterator[str]:
+        n_known = len(self.hints.known_labels)
+        n_unused = n_known - len(used.known_labels)
+        if n_unused:
             yield (
-                f"{lost:,} of {len(self.hints.known_labels):,} known rows have a missing value or no weight, "
+                f"{n_unused:,} of {n_known:,} known rows have a missing value or no weight, "
                 "and did not steer the fit."
             )
-        if (broken := 1 - used.satisfied(labels_of(model, pinned.points))) > _MANY_BROKEN:
-            kept = " Known rows keep their classes here, but predict would label them otherwise."
+        broken_share = 1 - used.satisfied(labels_of(model, pinned.points))
+        if broken_share > _MAX_BROKEN_HINTS:
+            remark = ""
+            if len(used.known_labels):
+                remark = " Known rows keep their classes here, but predict would label them otherwise."
             yield (
-                f"The fitted clusters break {broken:.0%} of the hints.{kept * bool(len(used.known_labels))} "
+                f"The fitted clusters break {broken_share:.0%} of the hints.{remark} "
                 "Check the hints, or use features that tell those rows apart."
             )
 
 
 class Strategy(ABC):
-    """It holds no state. Its passes and its `scan.once` steps are its checkpoints, under names that stay."""
+    """A way to reduce the rows to points that a core can cluster in memory.
+
+    A strategy holds no state. Its passes and its `scan.once` steps are its checkpoints, so their names
+    must not change.
+    """
 
     name: ClassVar[str]  # as --strategy and stored plans spell it
     prototypes: ClassVar[str] = "summary"  # tells two strategies of one name apart
-    options: ClassVar[tuple[str, ...]] = ()  # those that only some strategies obey
+    options: ClassVar[tuple[str, ...]] = ()  # which of the strategy-specific options it uses
     sees_all_rows: ClassVar[bool] = False  # whether the core gets every row at once
     representative: ClassVar[bool] = True  # whether the points that it carries show the data's spread
     iterates: ClassVar[bool] = False  # whether it adds a pass for each iteration
@@ -175,71 +193,79 @@ class Strategy(ABC):
 
     @abstractmethod
     def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
-        """Points in the sample or coreset, in a batch, and in the coreset that updates keep."""
+        """Return the number of points in the sample or coreset, in a batch, and in an update's coreset."""
 
     @abstractmethod
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
-        """What it holds itself. The engine adds the libraries, the pilot and the model."""
+        """Estimate what the strategy itself holds. The engine adds the libraries, the pilot and the model."""
 
     @abstractmethod
     def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
-        """The model, and the rows themselves if all of them are still in memory."""
+        """Return the fit, and a source of the rows if all of them are still in memory."""
 
     def check(self, core: Core) -> None:  # noqa: B027
-        """Refuse a core that it cannot work with."""
+        """Raise an `InputError` if the strategy cannot work with this core."""
 
     def passes(self, plan: Plan) -> int:
-        """Whole reads of the data, the label pass included, if the first fit stands."""
-        return 2 + plan.batches - plan.starts_from_runs
+        """Return the number of passes over the data, with the label pass, if there is no second fit."""
+        return 2 + int(plan.batches) - int(plan.starts_from_runs)
 
     def needs_pilot(self, plan: Plan) -> bool:
         return plan.prepares_first
 
     def core_points(self, plan: Plan) -> int:
-        """The most points that the core sees at once, hinted rows left out."""
+        """Return the most points that the core sees at once, not counting hinted rows."""
         return plan.sample_size
 
     def most_clusters(self, plan: Plan) -> int:
-        """That a range may reach."""
+        """Return the largest number of clusters that a range of k may reach."""
         return plan.sample_size
 
-    # For an update
-
     def reduced(self, scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
-        """What it makes of batches of new points before it joins them."""
+        """Condense an update's batches of new points before they are joined. By default they are kept."""
         return batches
 
     def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
-        """The points that stand for the earlier rows."""
+        """Return the points that stand for the earlier rows in an update."""
         return within_clusters(old.summary, old.model, old.plan.summary_size, rng)
 
 
-def unfitted_preparation(layout: Layout) -> Preparation:
-    """The steps that need no rows."""
+def start_preparation(layout: Layout) -> Preparation:
+    """Return a preparation with only those first steps that need no rows to be fitted."""
     return Preparation((Embed(layout.texts.column, layout.texts.model),) if layout.texts else ())
 
 
-def fitted_preparation(plan: Plan, layout: Layout, rows: Usable, *, unit: bool) -> Preparation:
-    """`rows` stand for the data."""
-    chain, values, shares = unfitted_preparation(layout), rows.values, rows.weights / rows.weights.sum()
+def _fit_steps(plan: Plan, layout: Layout, rows: Usable, *, unit_length: bool) -> Preparation:
+    """Fit each step that the plan asks for to the output of the steps before it."""
+    chain = start_preparation(layout)
+    values = rows.values
+    shares = rows.weights / rows.weights.sum()
     if plan.counts:
-        chain = chain.then(normalise := Normalise.fitted(values, shares))
+        normalise = Normalise.fitted(values, shares)
         values = stacked([normalise(values[span]) for span in spans(values)])
         project = Project.fitted(values, shares, Scale.standard(values, shares), COUNT_COMPONENTS)
-        chain = chain.then(project.above_noise(values, shares))
+        chain = chain.then(normalise).then(project.above_noise(values, shares))
     elif plan.encoded_scale:
         encoding = Encoding.fitted(layout, dense(values), rows.weights, rows.numbers, plan.encoded_scale)
         chain = chain.then(Encode(encoding))
-    standard = plan.standard and not plan.encoded_scale  # an encoding scales its own numbers
+
+    standardise = plan.standard and not plan.encoded_scale  # An encoding scales its numbers itself.
     if plan.project and not plan.counts:
-        values = chain(values) if chain.steps else values
-        if standard:
+        if chain.steps:
+            values = chain(values)
+        if standardise:
             scale = Scale.standard(values, shares)
-        else:  # a direction is measured from the origin, so centring would change it
-            scale = Scale.unchanged(values.shape[1]) if unit else Scale.centring(values, shares)
+        elif unit_length:  # A direction is measured from the origin, so centring would change it.
+            scale = Scale.unchanged(values.shape[1])
+        else:
+            scale = Scale.centring(values, shares)
         chain = chain.then(Project.fitted(values, shares, scale))
-    elif standard and not plan.counts:
+    elif standardise and not plan.counts:
         chain = chain.then(Scale.standard(values, shares))
-    if layout.batches:  # it has no offsets yet: they take a sample of their own
-        chain = (chain.then(UnitLength()) if unit else chain).then(Correct(layout.batches.column))
-    return chain.then(UnitLength()) if unit else chain
+
+    if layout.batches:
+        if unit_length:
+            chain = chain.then(UnitLength())
+        # The offsets are added later, because they are estimated from a sample of their own.
+        chain = chain.then(Correct(layout.batches.column))
+    return chain.then(UnitLength()) if unit_length else chain

@@ -24,7 +24,9 @@ STRATEGY_OPTIONS = tuple(dict.fromkeys(name for strategy in STRATEGIES for name 
 
 
 def strategy_named(name: str, prototypes: str) -> Strategy:
-    if not (named := [strategy for strategy in STRATEGIES if strategy.name == name]):
+    """Return the strategy of this name. `prototypes` only matters where two strategies share the name."""
+    named = [strategy for strategy in STRATEGIES if strategy.name == name]
+    if not named:
         raise unknown_name("--strategy", name, ["auto", *(strategy.name for strategy in STRATEGIES)])
     return next((strategy for strategy in named if strategy.prototypes == prototypes), named[0])
 
@@ -34,7 +36,7 @@ def strategy_of(plan: Plan) -> Strategy:
 
 
 def automatic(n_rows: int, sample_size: int, core: Core) -> tuple[Strategy, str]:
-    """What `auto` stands for, and why."""
+    """Return the strategy that `--strategy auto` stands for, and the reason for it."""
     if core.takes_dissimilarities:
         return Exact(), "a precomputed matrix cannot be sampled"
     if isinstance(core, Quantising):

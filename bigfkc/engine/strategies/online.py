@@ -1,6 +1,7 @@
-"""`online`: cluster the batches independently, on the workers, then cluster their coresets.
+"""`online` clusters each batch on its own, on the workers, and then clusters what remains of them all.
 
-MERGED engine.strategies.online_medoids: `online` as published: each batch is clustered on its own, and then all their medoids are.
+`Online` keeps a coreset of each batch. `OnlineMedoids` is the published method, which keeps one weighted
+medoid for each cluster of each batch.
 """
 
 import math
@@ -13,58 +14,97 @@ from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan, keyed_rng
 from bigfkc.engine.strategies.base import Fitting
-from bigfkc.engine.strategies.coresets import carried_forward, condensed_batches, reduce_as_tree
-from bigfkc.engine.strategies.streaming import Batching, Medoids, Passed, Streamed, Streaming
+from bigfkc.engine.strategies.coresets import (
+    WITHIN_TASK,
+    NodeUnion,
+    cluster_and_condense,
+    condensed_batches,
+    reduce_as_tree,
+)
+from bigfkc.engine.strategies.streaming import (
+    BatchClusterer,
+    MedoidPassResult,
+    MedoidStreaming,
+    StreamedFit,
+    Streaming,
+)
 from bigfkc.neighbours.k_means import coreset_of
 from bigfkc.numerics.coreset import Coreset
 
+_AFTER_TREE = -2  # The level of the driver's last merges. Like any level, it keys their randomness.
+
 
 class Online(Streaming):
+    """Condense the rows to a few batches, cluster and condense each of these, and cluster their union."""
+
     name = "online"
     refits = True
     clusters_in_tasks = True
 
-    def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed:
+    def fit_stream(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> StreamedFit:
         scan, plan = fitting.scan, fitting.plan
         batches, rows = condensed_batches(scan, plan, preparation, learner.working_clusters)
         parts = self.reduced(scan, learner, batches, plan.sample_size)
-        data = coreset_of(Coreset.joined(parts), plan.sample_size, keyed_rng(plan.seed, "summary"), rounds=2)
-        return learner.final(scan, data), data, rows
+        rng = keyed_rng(plan.seed, "summary")
+        coreset = coreset_of(Coreset.joined(parts), plan.sample_size, rng, rounds=2)
+        return learner.final(scan, coreset), coreset, rows
 
     def reduced(self, scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
-        """Each batch clustered on its own, and condensed to its share of `size`."""
-        total = sum(map(len, batches))
-        items = [(number, batch, size * len(batch) // total) for number, batch in enumerate(batches)]
+        """Cluster each batch on its own, and condense it to its share of `size` points."""
+        n_points = sum(map(len, batches))
+        items = [(number, batch, size * len(batch) // n_points) for number, batch in enumerate(batches)]
         scan.progress.begin("clustering batches", len(items))
-        return list(scan.once("partials", lambda: scan.map(_reduced, learner, items, lambda item: 1)))
+        return list(scan.once("partials", lambda: scan.map(_reduce_batch, learner, items, lambda item: 1)))
 
 
-def _reduced(learner: Learner, item: tuple[int, Coreset, int]) -> Coreset:
-    number, batch, size = item
-    return carried_forward(learner, batch, None, max(size, 2 * learner.working_clusters), number)[0]
+class OnlineMedoids(MedoidStreaming, Online):
+    """Reduce each batch of rows to its medoids, and then cluster all the medoids."""
 
-
-class OnlineMedoids(Medoids, Online):
-    def carried_through(self, scan: Scan, how: Batching, draw: Draw) -> Passed:
-        nodes, rows = reduce_as_tree(scan, "clustering batches", how, _leaf, _merge, how.batch_size, draw)
-        data = nodes[0]
+    def run_pass(self, scan: Scan, clusterer: BatchClusterer, draw: Draw) -> MedoidPassResult:
+        nodes, rows = reduce_as_tree(
+            scan,
+            "clustering batches",
+            clusterer,
+            _collect_medoids,
+            _merge_medoids,
+            clusterer.batch_size,
+            draw,
+        )
+        medoids = nodes[0]
         for number, node in enumerate(nodes[1:]):
-            data = Coreset.joined([_merge(how, (-2, number, data)), node])
-        return data, how.pilot, rows
+            medoids = _merge_medoids(clusterer, (_AFTER_TREE, number, medoids))
+            medoids = Coreset.joined([medoids, node])
+        return medoids, clusterer.pilot_model, rows
 
 
-def _leaf(how: Batching, block_range: BlockRange) -> Coreset | None:
-    data = None
-    for position, batch in how.batches(block_range):
-        found = how.reduced(batch, how.pilot, *position)[0]
-        data = found if data is None else _merge(how, (-1, position[0], Coreset.joined([data, found])))
-    return data
+def _reduce_batch(learner: Learner, item: tuple[int, Coreset, int]) -> Coreset:
+    number, batch, size = item
+    size = max(size, 2 * learner.working_clusters)
+    coreset, _ = cluster_and_condense(learner, batch, None, size, number)
+    return coreset
 
 
-def _merge(how: Batching, item: tuple[int, int, Coreset]) -> Coreset:
-    """Prototypes are only clustered again once there are more than a batch of them."""
-    level, first, union = item
-    if len(union) <= how.batch_size:
-        return union
-    parts = np.array_split(np.arange(len(union)), math.ceil(len(union) / (2 * how.batch_size)))
-    return Coreset.joined([how.reduced(union[p], how.pilot, first, int(p[0]), level + 3)[0] for p in parts])
+def _collect_medoids(clusterer: BatchClusterer, block_range: BlockRange) -> Coreset | None:
+    """Return the medoids of all the batches of one task, or None if it has no usable row."""
+    collected = None
+    for (block_index, first_row), batch in clusterer.read_batches(block_range):
+        medoids = clusterer.reduce_to_medoids(batch, clusterer.pilot_model, block_index, first_row)[0]
+        if collected is None:
+            collected = medoids
+        else:
+            collected = Coreset.joined([collected, medoids])
+            collected = _merge_medoids(clusterer, (WITHIN_TASK, block_index, collected))
+    return collected
+
+
+def _merge_medoids(clusterer: BatchClusterer, union: NodeUnion) -> Coreset:
+    """Cluster the medoids again, but only once there are more of them than a batch holds."""
+    level, first_block, medoids = union
+    if len(medoids) <= clusterer.batch_size:
+        return medoids
+    n_parts = math.ceil(len(medoids) / (2 * clusterer.batch_size))
+    reduced = []
+    for part in np.array_split(np.arange(len(medoids)), n_parts):
+        position = first_block, int(part[0]), level + 3  # A random key cannot be negative, as a level can.
+        reduced.append(clusterer.reduce_to_medoids(medoids[part], clusterer.pilot_model, *position)[0])
+    return Coreset.joined(reduced)

@@ -1,6 +1,6 @@
-"""`rse`: cluster one sample, and extend its model to every row.
+"""`rse` clusters one random sample, and the label pass extends its model to every row.
 
-MERGED engine.strategies.exact: `exact`: the sample is every row.
+`exact` is the special case in which the sample is every row.
 """
 
 from collections.abc import Callable
@@ -24,62 +24,46 @@ from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import narrowest
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.options import Options
-from bigfkc.runtime.memory import MemoryEstimate
+from bigfkc.runtime.memory import MemoryEstimate, total_bytes
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.source import Layout, Rows, Source
 from bigfkc.values import Array
 
-_SMALLEST_STAGE, _SETTLED = 500, 0.98
-_COMPARED_ROWS = 16_000
-_Sample = tuple[Coreset, Array]  # rows in their order, and their numbers
+_FIRST_PROGRESSIVE_SIZE = 500
+_MIN_AGREEMENT = 0.98  # Progressive sampling stops once this share of the points keep their cluster.
+_MAX_PROBE_POINTS = 8192  # The agreement is measured on this many points.
+_MAX_SHUFFLE_TEST_ROWS = 16_000
+
+_Sample = tuple[Coreset, Array]  # The rows in file order, and their row numbers.
+_Subsampler = Callable[[int], _Sample]  # It returns the sample of a given size inside a larger one.
 
 
 class SampleAndExtend(Strategy):
+    """Draw a weighted sample in one pass, and fit the core on it."""
+
     name: ClassVar[str] = "rse"
     options: ClassVar[tuple[str, ...]] = ("sample_size", "sampling")
     refits = True
 
-    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
-        sample = options.sample_size or defaults.sample
-        return sample, defaults.coreset, min(defaults.coreset, sample)
-
-    def needs_pilot(self, plan: Plan) -> bool:
-        return plan.prepares_first or plan.sampling == "importance"
-
-    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
-        """A pass holds the candidates, a wave's and their union. By the fit, the last two are free."""
-        sample, kept_twice = load.problem, self.keeps_rows_twice(plan, load)
-        wave = min(sample, WAVE_BYTES)
-        return MemoryEstimate(
-            libraries=0,
-            held=sample * (2 + kept_twice) + wave,
-            fit=max(load.fit - sample * (not kept_twice) - wave, 0),
-            task=load.task + 2 * min(sample, load.blocks.rows * load.point),
-            remedy="lower --sample-size",
-        )
-
-    def keeps_rows_twice(self, plan: Plan, load: Load) -> bool:
-        return (
-            plan.sampling == "progressive"
-            or plan.standard
-            or plan.cosine
-            or load.learner.core.wants_unit_rows
-        )
-
     def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
         scan, plan = fitting.scan, fitting.plan
-        preparation, pilot = fitting.pilot() if self.needs_pilot(plan) else (Preparation(), None)
-        # Rows are kept as they are, so that the whole sample can set the scaling, unless they are too wide
-        # or must be corrected for their batch.
-        early = preparation if plan.prepares_first else Preparation()
-        if plan.starts_from_runs and (runs := _first_runs(fitting, early)):
-            return self.fit_sample(fitting, preparation, *runs), None
-        draw = Draw(plan.sample_size, Draw.key_for(plan.seed, "sampling"), early)
+        preparation, pilot = fitting.prepare_pilot() if self.needs_pilot(plan) else (Preparation(), None)
+        # Rows are sampled as they are, so that the whole sample can set the scaling. They are prepared
+        # first only if they are too wide, or must be corrected for their batch.
+        before_sampling = preparation if plan.prepares_first else Preparation()
+        if plan.starts_from_runs:
+            runs = _sample_runs(fitting, before_sampling)
+            if runs is not None:
+                return self.fit_sample(fitting, preparation, *runs), None
+
+        draw = Draw(plan.sample_size, Draw.key_for(plan.seed, "sampling"), before_sampling)
         if pilot and plan.sampling == "importance":
             draw = replace(draw, favour=Remoteness.from_pilot(pilot, preparation, plan.seed))
-        (rows, numbers), nested = _drawn(scan, draw, progressive=plan.sampling == "progressive")
-        fitted = self.fit_sample(fitting, preparation, rows, numbers, nested)
-        return replace(fitted, added_passes=int(plan.starts_from_runs)), self.retained(fitting, rows, numbers)
+        (rows, numbers), subsample = _draw_sample(scan, draw, progressive=plan.sampling == "progressive")
+        fitted = self.fit_sample(fitting, preparation, rows, numbers, subsample)
+        # A plan that starts from runs did not count the sampling pass.
+        fitted = replace(fitted, added_passes=int(plan.starts_from_runs))
+        return fitted, self._retain_rows(fitting, rows, numbers)
 
     def fit_sample(
         self,
@@ -87,41 +71,47 @@ class SampleAndExtend(Strategy):
         preparation: Preparation,
         rows: Coreset,
         numbers: Array,
-        nested: Callable[[int], _Sample] | None = None,
+        subsample: _Subsampler | None = None,
     ) -> Fitted:
-        """`nested` gives the smaller samples inside this one, for progressive sampling.
+        """Prepare the sampled rows, fit the core on them, and return the fit.
 
-        If the plan prepares rows first, these are points under `preparation`. Otherwise it is fitted anew.
+        If the plan prepares rows first, `rows` are already points under `preparation`. Otherwise a new
+        preparation is fitted to them. With `subsample`, the sampling is progressive.
         """
-        scan, plan, whole_rows = fitting.scan, fitting.plan, fitting.learner.core.takes_dissimilarities
-        if whole_rows and len(rows) < scan.source.layout.n_rows:
+        scan, plan = fitting.scan, fitting.plan
+        precomputed = fitting.learner.core.takes_dissimilarities
+        if precomputed and len(rows) < scan.source.layout.n_rows:
             raise InputError("A precomputed matrix must hold no missing value, and no row may weigh zero.")
-        if not plan.prepares_first:
+        if plan.prepares_first:
+            after_sampling = Preparation()
+        else:
             preparation = fitting.preparation(Usable(rows.points, rows.weights, numbers))
-        late = Preparation() if plan.prepares_first else preparation
-        hinted = fitting.hinted_learner(preparation)
-        # The rows of a square matrix must keep the columns' order, so hinted ones cannot lead.
-        learner = replace(hinted, hints=fitting.hints, pinned=None) if whole_rows else hinted
+            after_sampling = preparation
+        hinted_learner = fitting.make_hinted_learner(preparation)
+        learner = hinted_learner
+        if precomputed:
+            # The rows of a square matrix must keep the columns' order, so hinted rows cannot come first.
+            learner = replace(learner, hints=fitting.hints, pinned=None)
 
-        def points_of(rows: Coreset, numbers: Array, *, pinned: bool = False) -> Coreset:
-            """Those that are not hinted rows, which join every problem anyway; or those that are."""
+        def prepare(rows: Coreset, numbers: Array, *, hinted: bool = False) -> Coreset:
+            """Prepare the hinted rows, or else the others: the learner adds hinted rows to every problem."""
             if learner.pinned is not None:
-                rows = rows[np.isin(numbers, fitting.hints.rows) == pinned]
-            return replace(rows, points=narrowest(late(rows.points)))
+                rows = rows[np.isin(numbers, fitting.hints.rows) == hinted]
+            return replace(rows, points=narrowest(after_sampling(rows.points)))
 
-        sample = points_of(rows, numbers)
-        set_aside = points_of(rows, numbers, pinned=True) if learner.pinned is not None else None
+        sample = prepare(rows, numbers)
+        hinted_points = prepare(rows, numbers, hinted=True) if learner.pinned is not None else None
         model = None
-        if nested:
-            model, sample, choice = _progressive(scan, learner, sample, lambda size: points_of(*nested(size)))
-        model = self.model(fitting, learner, preparation, sample, model)
-        if nested:
+        if subsample:
+            model, sample, choice = _grow_sample(scan, learner, sample, lambda n: prepare(*subsample(n)))
+        model = self.fit_model(fitting, learner, preparation, sample, model)
+        if subsample:
             model = model.noting(Notes((choice,)))
-        if set_aside:  # what is kept must stand for every row, and every row may be hinted
-            sample = Coreset.joined([set_aside, sample])
-        return fitting.fitted(preparation, hinted, model, sample, sample)
+        if hinted_points:  # The stored points must stand for every row, and every row may be hinted.
+            sample = Coreset.joined([hinted_points, sample])
+        return fitting.fitted(preparation, hinted_learner, model, sample, sample)
 
-    def model(
+    def fit_model(
         self,
         fitting: Fitting,
         learner: Learner,
@@ -129,78 +119,62 @@ class SampleAndExtend(Strategy):
         sample: Coreset,
         start: Model | None,
     ) -> Model:
+        """Fit the final model on the prepared sample. `approx` overrides this to refine it on every row."""
         return learner.final(fitting.scan, sample, start)
 
-    def retained(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
+    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+        sample_size = options.sample_size or defaults.sample
+        return sample_size, defaults.coreset, min(defaults.coreset, sample_size)
+
+    def needs_pilot(self, plan: Plan) -> bool:
+        return plan.prepares_first or plan.sampling == "importance"
+
+    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+        sample = load.problem
+        wave = min(sample, WAVE_BYTES)
+        rescales_rows = plan.standard or plan.cosine or load.learner.core.wants_unit_rows
+        second_copy = sample if rescales_rows or plan.sampling == "progressive" else 0
+        # The wave and the union are free again by the time of the fit, which can use their room.
+        reusable = wave if second_copy else wave + sample
+        return MemoryEstimate(
+            libraries=0,
+            held=total_bytes(candidates=sample, wave=wave, their_union=sample, second_copy=second_copy),
+            fit=max(load.fit - reusable, 0),
+            task=load.task + 2 * min(sample, load.blocks.rows * load.point),
+            remedy="lower --sample-size",
+        )
+
+    def _retain_rows(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
+        """Return a source that the label pass can read in place of the input, if there is one."""
         return None
-
-
-def _drawn(scan: Scan, draw: Draw, *, progressive: bool) -> tuple[_Sample, Callable[[int], _Sample] | None]:
-    """The sample and, under progressive sampling, the way to the smaller ones inside it."""
-    candidates = draw_candidates(scan, draw)
-    return candidates.sample(draw.size), candidates.sample if progressive else None
-
-
-def _first_runs(fitting: Fitting, early: Preparation) -> _Sample | None:
-    """None unless the file seems to be shuffled, so that a few runs of rows stand for it."""
-    plan = fitting.plan
-    if not (found := read_first_runs(fitting.scan, plan.sample_size, early, plan.seed)):
-        return None
-    rows, run_of = found
-    step = 1 + len(rows) // _COMPARED_ROWS
-    few = rows[::step]
-    points = few.values if plan.prepares_first else fitting.preparation(few)(few.values)
-    return (
-        (Coreset.of_rows(rows.values, rows.weights), rows.numbers)
-        if are_alike(points, run_of[::step])
-        else None
-    )
-
-
-def _progressive(
-    scan: Scan, learner: Learner, whole: Coreset, nested: Callable[[int], Coreset]
-) -> tuple[Model | None, Coreset, Choice]:
-    """Double the sample until its partition agrees with the one before on the whole sample's points."""
-    size, model = max(_SMALLEST_STAGE, 10 * learner.working_clusters), None
-    labels: Array | None = None
-    probe = whole[:: 1 + len(whole) // 8192]
-    while size < len(whole):
-        sample = nested(size)
-        if (model := learner.step(sample, None, size, stages=OnDriver(scan))) is not None:
-            before, labels = labels, model.memberships(probe.points).argmax(axis=1)
-            if before is not None and (kept := measure_agreement(before, labels, probe.weights)) >= _SETTLED:
-                reason = (
-                    f"progressive sampling: {kept:.1%} of the points kept their cluster from half that size"
-                )
-                return model, sample, Choice("sample_size", size, reason)
-        size *= 2
-    reason = "progressive sampling reached its limit before it settled"
-    return model, whole, Choice("sample_size", len(whole), reason)
 
 
 class Exact(SampleAndExtend):
+    """Fit the core on every row."""
+
     name = "exact"
     options = ()
     sees_all_rows = True
 
     def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
-        return defaults.n_rows, *super().sizes(options, defaults)[1:]
+        _, batch_size, coreset_size = super().sizes(options, defaults)
+        return defaults.n_rows, batch_size, coreset_size
 
     def passes(self, plan: Plan) -> int:
-        return 1 + plan.prepares_first + plan.batches
+        return 1 + int(plan.prepares_first) + int(plan.batches)
 
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
         return replace(super().memory(plan, load), remedy="use --strategy rse")
 
-    def retained(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
+    def _retain_rows(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
         layout = fitting.scan.source.layout
-        return (
-            None if fitting.plan.prepares_first or layout.weighted else Retained(layout, rows.points, numbers)
-        )
+        if fitting.plan.prepares_first or layout.weighted:
+            return None
+        return _RetainedRows(layout, rows.points, numbers)
 
 
 @dataclass(frozen=True, eq=False)
-class Retained(Source):
+class _RetainedRows(Source):
     """The rows that `exact` has already read, so that labelling them does not read the input again."""
 
     layout: Layout
@@ -209,6 +183,57 @@ class Retained(Source):
 
     def read(self, box: Box) -> Rows:
         wanted = box.row_numbers(self.layout.grid)
-        at = np.minimum(np.searchsorted(self.numbers, wanted), len(self.numbers) - 1)
-        values = self.values[at]
-        return Rows(values, inside=self.numbers[at] == wanted)
+        positions = np.minimum(np.searchsorted(self.numbers, wanted), len(self.numbers) - 1)
+        return Rows(self.values[positions], inside=self.numbers[positions] == wanted)
+
+
+def _draw_sample(scan: Scan, draw: Draw, *, progressive: bool) -> tuple[_Sample, _Subsampler | None]:
+    """Run the sampling pass. Only progressive sampling keeps the candidates, for its smaller samples."""
+    candidates = draw_candidates(scan, draw)
+    subsample = candidates.sample if progressive else None
+    return candidates.sample(draw.size), subsample
+
+
+def _sample_runs(fitting: Fitting, before_sampling: Preparation) -> _Sample | None:
+    """Return a few runs of consecutive rows, which cost no pass, or None unless the file seems shuffled."""
+    plan = fitting.plan
+    runs = read_first_runs(fitting.scan, plan.sample_size, before_sampling, plan.seed)
+    if runs is None:
+        return None
+    rows, run_numbers = runs
+    step = 1 + len(rows) // _MAX_SHUFFLE_TEST_ROWS
+    tested = rows[::step]
+    points = tested.values
+    if not plan.prepares_first:
+        preparation = fitting.preparation(tested)
+        points = preparation(points)
+    if not are_alike(points, run_numbers[::step]):
+        return None
+    return Coreset.of_rows(rows.values, rows.weights), rows.numbers
+
+
+def _grow_sample(
+    scan: Scan, learner: Learner, full_sample: Coreset, subsample: Callable[[int], Coreset]
+) -> tuple[Model | None, Coreset, Choice]:
+    """Double the sample until two successive models agree on the points of the full sample.
+
+    Return the last model, the sample that the final fit should use, and the reason for its size.
+    """
+    size = max(_FIRST_PROGRESSIVE_SIZE, 10 * learner.working_clusters)
+    probe = full_sample[:: 1 + len(full_sample) // _MAX_PROBE_POINTS]
+    model = None
+    previous_labels: Array | None = None
+    while size < len(full_sample):
+        sample = subsample(size)
+        model = learner.step(sample, None, size, stages=OnDriver(scan))
+        if model is not None:
+            labels = model.memberships(probe.points).argmax(axis=1)
+            if previous_labels is not None:
+                agreement = measure_agreement(previous_labels, labels, probe.weights)
+                if agreement >= _MIN_AGREEMENT:
+                    reason = f"{agreement:.1%} of the points kept their cluster from half that size"
+                    return model, sample, Choice("sample_size", size, f"progressive sampling: {reason}")
+            previous_labels = labels
+        size *= 2
+    reason = "progressive sampling reached its limit before it settled"
+    return model, full_sample, Choice("sample_size", len(full_sample), reason)

@@ -1,6 +1,7 @@
-"""`sp`: fold over the batches in order. The core runs on the carried coreset plus the next, warm-started.
+"""`sp` clusters the batches in file order, and carries what it has seen so far into each next fit.
 
-MERGED engine.strategies.single_pass_medoids: `sp` as published: each batch is clustered with the medoids of the one before.
+Every fit starts from the solution before it. `SinglePass` carries a coreset. `SinglePassMedoids` is the
+published method, which carries one weighted medoid for each cluster.
 """
 
 from dataclasses import dataclass, replace
@@ -12,50 +13,69 @@ from bigfkc.engine.reading import BlockRange, no_usable_rows
 from bigfkc.engine.sampling import Draw, run_and_sample
 from bigfkc.engine.scan import Pass, Scan, keyed_rng
 from bigfkc.engine.strategies.base import Fitting
-from bigfkc.engine.strategies.coresets import carried_forward, condensed_batches, within_clusters
-from bigfkc.engine.strategies.streaming import Batching, Medoids, Passed, Streamed, Streaming
+from bigfkc.engine.strategies.coresets import cluster_and_condense, condensed_batches, within_clusters
+from bigfkc.engine.strategies.streaming import (
+    BatchClusterer,
+    MedoidPassResult,
+    MedoidStreaming,
+    StreamedFit,
+    Streaming,
+)
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset
 
+# The carried medoids joined with the batch that is clustered next, and the latest solution.
+_Carried = tuple[Coreset | None, Model | None]
+
 
 class SinglePass(Streaming):
+    """Condense the rows to a few batches on the workers, and then cluster these in turn on the driver."""
+
     name = "sp"
     refits = True
 
-    def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed:
+    def fit_stream(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> StreamedFit:
         scan, plan = fitting.scan, fitting.plan
         batches, rows = condensed_batches(scan, plan, preparation, learner.working_clusters)
-        done, data, model = scan.checkpoints.load("fold") or (1, batches[0], None)
-        scan.progress.begin("folding", len(batches), done)
-        for number in range(done, len(batches)):
-            data, model = carried_forward(learner, data, model, plan.sample_size, number, OnDriver(scan))
-            data = Coreset.joined([data, batches[number]])
-            scan.checkpoints.save("fold", (number + 1, data, model))
+
+        n_done, points, model = scan.checkpoints.load("fold") or (1, batches[0], None)
+        scan.progress.begin("folding", len(batches), n_done)
+        for number in range(n_done, len(batches)):
+            points, model = cluster_and_condense(
+                learner, points, model, plan.sample_size, number, OnDriver(scan)
+            )
+            points = Coreset.joined([points, batches[number]])
+            scan.checkpoints.save("fold", (number + 1, points, model))
             scan.progress.advance(1)
-        model = learner.final(scan, data, model)
-        return model, within_clusters(data, model, plan.sample_size, keyed_rng(plan.seed, "summary")), rows
+
+        model = learner.final(scan, points, model)
+        coreset = within_clusters(points, model, plan.sample_size, keyed_rng(plan.seed, "summary"))
+        return model, coreset, rows
 
 
-_Carried = tuple[Coreset | None, Model | None]  # the medoids plus the batch that is next; the last solution
+class SinglePassMedoids(MedoidStreaming):
+    """Cluster each batch of rows together with the medoids of the batch before it."""
 
-
-class SinglePassMedoids(Medoids):
     name = "sp"
 
-    def carried_through(self, scan: Scan, how: Batching, draw: Draw) -> Passed:
-        (data, model), rows = run_and_sample(scan, _SinglePass(how, (None, how.pilot)), draw)
-        if data is None:
+    def run_pass(self, scan: Scan, clusterer: BatchClusterer, draw: Draw) -> MedoidPassResult:
+        folding = _FoldingPass(clusterer, carried=(None, clusterer.pilot_model))
+        (points, model), rows = run_and_sample(scan, folding, draw)
+        if points is None:
             raise no_usable_rows(scan.source)
-        return data, model, rows
+        return points, model, rows
 
 
 @dataclass(frozen=True, eq=False)
-class _SinglePass(Pass[_Carried, _Carried]):
-    """Each batch needs the one before, so one task runs at a time. It still runs where the data is read."""
+class _FoldingPass(Pass[_Carried, _Carried]):
+    """A pass that carries the medoids from batch to batch.
+
+    Each batch needs the one before, so only one task runs at a time. It still runs where the data is read.
+    """
 
     phase = "folding"
 
-    how: Batching
+    clusterer: BatchClusterer
     carried: _Carried
 
     def start(self) -> _Carried:
@@ -65,12 +85,14 @@ class _SinglePass(Pass[_Carried, _Carried]):
         return replace(self, carried=state)
 
     def map(self, block_range: BlockRange) -> _Carried:
-        data, model = self.carried
-        for position, batch in self.how.batches(block_range):
-            if data is not None:
-                data, model = self.how.reduced(data, model, *position)
-            data = batch if data is None else Coreset.joined([data, batch])
-        return data, model
+        points, model = self.carried
+        for position, batch in self.clusterer.read_batches(block_range):
+            if points is None:
+                points = batch
+            else:
+                points, model = self.clusterer.reduce_to_medoids(points, model, *position)
+                points = Coreset.joined([points, batch])
+        return points, model
 
     def combine(self, state: _Carried, parts: list[_Carried]) -> _Carried:
         return parts[0]

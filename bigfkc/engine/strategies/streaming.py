@@ -1,6 +1,7 @@
-"""What `sp` and `online` share: every row is read in one pass, and the core sees bounded batches.
+"""What `sp` and `online` share: every row is read in one pass, and the core sees batches of bounded size.
 
-MERGED engine.strategies.medoids: What `sp` and `online` share as published: raw batches, and one weighted medoid for each cluster.
+By default a batch holds condensed points (see `coresets`). In the published methods it holds single rows,
+and is reduced to one weighted medoid for each cluster.
 """
 
 import math
@@ -18,38 +19,50 @@ from bigfkc.engine.preparation import Preparation, UnitLength
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import WAVE_BYTES, WAVE_TASKS, Scan
-from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy, unfitted_preparation
-from bigfkc.engine.strategies.coresets import FAN_IN, TreeSizes, raw_rows_draw
+from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy, start_preparation
+from bigfkc.engine.strategies.coresets import FAN_IN, TreeSizes, make_calibration_draw
 from bigfkc.model import Model
 from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.options import Options
 from bigfkc.runtime.executor import check_stopped
-from bigfkc.runtime.memory import MemoryEstimate
+from bigfkc.runtime.memory import MemoryEstimate, total_bytes
 
-_CONDENSING_BYTES = 28  # for each value of the outcome: the seeds, their index, and two float64 sums
+_CONDENSING_BYTES = 28  # Each value of a new coreset needs its seed, the seeds' index and two float64 sums.
+_MEDOID_BATCH_ROWS = 1000
+_MIN_ROWS_PER_MEDOID = 5
 
-Streamed = tuple[Model, Coreset, Coreset | None]  # the model, its points, and raw rows drawn on the way
+# The model, the points that are stored with it, and rows on which to calibrate the outlier scores.
+StreamedFit = tuple[Model, Coreset, Coreset | None]
+# The points for the final fit, a model for it to start from, and the same calibration rows.
+MedoidPassResult = tuple[Coreset, Model | None, Coreset | None]
 
 
 class Streaming(Strategy):
+    """A strategy that summarises every row in one pass."""
+
     options = ("sample_size", "batch_size", "prototypes")
     clusters_in_tasks: ClassVar[bool] = False  # whether workers run the core
-    clusters_while_reading: ClassVar[bool] = False  # and do so with a block in hand
+    clusters_while_reading: ClassVar[bool] = False  # whether they hold a block while they run it
 
     @abstractmethod
-    def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed: ...
+    def fit_stream(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> StreamedFit:
+        """Read every row once, and fit the final model on their summary."""
 
     def fit(self, fitting: Fitting) -> tuple[Fitted, None]:
-        plain = unfitted_preparation(fitting.scan.source.layout)
-        plain = plain.then(UnitLength()) if fitting.unit else plain
-        preparation = fitting.pilot()[0] if self.needs_pilot(fitting.plan) else plain
-        learner = fitting.hinted_learner(preparation)
-        return fitting.fitted(preparation, learner, *self.streamed(fitting, learner, preparation)), None
+        if self.needs_pilot(fitting.plan):
+            preparation = fitting.prepare_pilot()[0]
+        else:
+            preparation = start_preparation(fitting.scan.source.layout)
+            if fitting.needs_unit_rows:
+                preparation = preparation.then(UnitLength())
+        learner = fitting.make_hinted_learner(preparation)
+        model, points, rows = self.fit_stream(fitting, learner, preparation)
+        return fitting.fitted(preparation, learner, model, points, rows), None
 
     def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
-        coreset = options.sample_size or defaults.coreset
-        return coreset, options.batch_size or defaults.coreset, coreset
+        coreset_size = options.sample_size or defaults.coreset
+        return coreset_size, options.batch_size or defaults.coreset, coreset_size
 
     def needs_pilot(self, plan: Plan) -> bool:
         return plan.prepares_first or plan.standard
@@ -58,94 +71,124 @@ class Streaming(Strategy):
         return plan.sample_size + plan.batch_size
 
     def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
-        """A pass holds the tree and a copy of it. The fold holds the batches and copies of its points."""
-        layout, blocks, each, problem = load.layout, load.blocks, load.point, load.problem
-        sizes = TreeSizes.of(plan, layout, blocks, load.learner.working_clusters)
-        nodes = min(len(blocks), FAN_IN * (1 + int(math.log(len(blocks), FAN_IN))))
-        tree = each * min(layout.n_rows, sizes.wanted + nodes * sizes.node(1))
-        drawn = each * min(layout.n_rows, calibration_rows(point_width(layout)))
-        condensing = _CONDENSING_BYTES * point_width(layout)
-        leaf = blocks.rows * each + condensing * min(blocks.rows, sizes.leaf(blocks.rows)) + 2 * drawn
-        merge = condensing * plan.sample_size + problem
-        step = load.fit if self.clusters_while_reading else load.step  # medoids come with their final k
-        clustering = (max(step, merge) + problem) * self.clusters_in_tasks
-        wave = min(tree + drawn * min(len(blocks), 2 * WAVE_TASKS), WAVE_BYTES)
+        """The pass holds the tree and a copy of it. The fits hold the batches and copies of their points."""
+        layout, blocks = load.layout, load.blocks
+        sizes = TreeSizes.from_plan(plan, layout, blocks, load.learner.working_clusters)
+        n_levels = 1 + int(math.log(len(blocks), FAN_IN))
+        n_nodes = min(len(blocks), FAN_IN * n_levels)
+        tree = load.point * min(layout.n_rows, sizes.total_points + n_nodes * sizes.node(1))
+        calibration = load.point * min(layout.n_rows, calibration_rows(point_width(layout)))
+        wave = min(tree + calibration * min(len(blocks), 2 * WAVE_TASKS), WAVE_BYTES)
+
+        condensing_per_point = _CONDENSING_BYTES * point_width(layout)
+        merging = condensing_per_point * plan.sample_size + load.problem
+        core_fit = load.fit if self.clusters_while_reading else load.step  # Medoids use the final k at once.
+        clustering = max(core_fit, merging) + load.problem if self.clusters_in_tasks else 0
+        making_leaf = total_bytes(
+            reading=load.task,
+            prepared_block=blocks.rows * load.point,
+            condensing=condensing_per_point * min(blocks.rows, sizes.leaf(blocks.rows)),
+            calibration_rows_and_copy=2 * calibration,
+            clustering=clustering if self.clusters_while_reading else 0,
+        )
+        held = total_bytes(
+            tree_and_copy=2 * tree, calibration_rows=calibration, problems_or_wave=max(2 * load.problem, wave)
+        )
         return MemoryEstimate(
             libraries=0,
-            held=2 * tree + drawn + max(2 * problem, wave),
-            fit=max(load.fit, merge),
-            task=max(load.task + leaf + clustering * self.clusters_while_reading, merge, clustering),
+            held=held,
+            fit=max(load.fit, merging),
+            task=max(making_leaf, merging, clustering),
             remedy="lower --sample-size and --batch-size",
         )
 
 
-_BATCH_ROWS, _ROWS_PER_MEDOID = 1000, 5
-
-Passed = tuple[Coreset, Model | None, Coreset | None]  # the last points, a model to start from, raw rows
-
-
 @dataclass(frozen=True, eq=False)
-class Batching:
+class BatchClusterer:
+    """Cuts blocks into batches of points, and reduces points to medoids. It is sent to the workers."""
+
     preparation: Preparation
     learner: Learner
     batch_size: int
-    pilot: Model | None  # its width and m hold for every batch, since a batch may be one corner of the data
+    # Its kernel width and m hold for every batch, since a batch may be just one corner of the data.
+    pilot_model: Model | None
 
-    def batches(self, block_range: BlockRange) -> Iterator[tuple[tuple[int, int], Coreset]]:
+    def read_batches(self, block_range: BlockRange) -> Iterator[tuple[tuple[int, int], Coreset]]:
+        """Yield each batch after its position, which is its block's index and its first row in the block."""
         for index, block in block_range:
             rows = block.weighty()
-            size = math.ceil(len(rows) / math.ceil(len(rows) / self.batch_size)) if len(rows) else 1
-            for span, batch in rows.tiles(size):
+            if not len(rows):
+                continue
+            n_batches = math.ceil(len(rows) / self.batch_size)
+            for span, batch in rows.tiles(math.ceil(len(rows) / n_batches)):
                 yield (index, span.start), Coreset.of_rows(self.preparation.of(batch), batch.weights)
 
-    def reduced(self, data: Coreset, start: Model | None, *position: int) -> tuple[Coreset, Model | None]:
+    def reduce_to_medoids(
+        self, points: Coreset, start: Model | None, *position: int
+    ) -> tuple[Coreset, Model | None]:
+        """Cluster the points, and return their medoids and the model. `position` keys the randomness."""
         check_stopped()
-        model = self.learner.step(data, start, *position, representative=False)
-        return (data.merged(), start) if model is None else (medoids(data, model), model)
+        model = self.learner.step(points, start, *position, representative=False)
+        if model is None:  # There are fewer distinct points than clusters.
+            return points.merged(), start
+        return _find_medoids(points, model), model
 
 
-def medoids(data: Coreset, model: Model) -> Coreset:
-    """For each cluster its nearest point, with the weight Σ w u. No point serves two clusters."""
-    d2, u = model.evaluate(data.points)
-    free, chosen = np.ones(len(data), bool), []
-    for column in d2.T[: len(data)]:
-        chosen.append(np.where(free, column, np.inf).argmin() if free.any() else column.argmin())
-        free &= (data.points != data.points[chosen[-1]]).any(axis=1)
-    weights = (data.weights @ u)[: len(chosen)]
-    weights = np.maximum(weights * (data.weights.sum() / weights.sum()), 1e-9 * data.weights.min())
-    return Coreset.of_rows(data.points[chosen], weights)
+class MedoidStreaming(Streaming):
+    """The published form of a streaming strategy, which `--prototypes medoids` selects."""
 
-
-class Medoids(Streaming):
     prototypes = "medoids"
     representative = False
-    clusters_in_tasks = clusters_while_reading = True
+    clusters_in_tasks = True
+    clusters_while_reading = True
 
     @abstractmethod
-    def carried_through(self, scan: Scan, how: Batching, draw: Draw) -> Passed:
-        """The pass over the data."""
+    def run_pass(self, scan: Scan, clusterer: BatchClusterer, draw: Draw) -> MedoidPassResult:
+        """Reduce all the rows to medoids, and draw the calibration rows on the way."""
 
-    def streamed(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> Streamed:
-        scan, plan, pilot, counting = fitting.scan, fitting.plan, fitting.pilot()[1], Notes()
-        few = pilot[:: -(-len(pilot) // self.core_points(plan))]
-        if learner.n_clusters[0] < learner.n_clusters[1]:  # k medoids cannot tell whether k is right
-            k, counting = learner.counted(scan, few.reweighted(scan.source.layout.n_rows / len(few)))
+    def fit_stream(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> StreamedFit:
+        scan, plan = fitting.scan, fitting.plan
+        pilot = fitting.prepare_pilot()[1]
+        pilot = pilot[:: math.ceil(len(pilot) / self.core_points(plan))]
+
+        notes = Notes()
+        min_clusters, max_clusters = learner.n_clusters
+        if min_clusters < max_clusters:  # k medoids cannot tell whether k is right, so the pilot decides.
+            k, notes = learner.counted(scan, pilot.reweighted(scan.source.layout.n_rows / len(pilot)))
             learner = replace(learner, n_clusters=(k, k))
-        first = scan.once("pilot model", lambda: learner.step(few, None, stages=OnDriver(scan)))
-        how = Batching(preparation, learner, plan.batch_size, first)
-        data, start, rows = self.carried_through(scan, how, raw_rows_draw(scan, plan.seed, preparation))
-        return learner.final(scan, data, start, representative=False).noting(counting), data, rows
+        pilot_model = scan.once("pilot model", lambda: learner.step(pilot, None, stages=OnDriver(scan)))
+
+        clusterer = BatchClusterer(preparation, learner, plan.batch_size, pilot_model)
+        draw = make_calibration_draw(scan, plan.seed, preparation)
+        points, start, rows = self.run_pass(scan, clusterer, draw)
+        model = learner.final(scan, points, start, representative=False)
+        return model.noting(notes), points, rows
 
     def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
-        coreset = options.sample_size or defaults.coreset
-        batch = min(defaults.coreset, max(_BATCH_ROWS, _ROWS_PER_MEDOID * options.cluster_range[0]))
-        return coreset, options.batch_size or batch, coreset
+        coreset_size = options.sample_size or defaults.coreset
+        wanted_rows = max(_MEDOID_BATCH_ROWS, _MIN_ROWS_PER_MEDOID * options.cluster_range[0])
+        batch_size = options.batch_size or min(defaults.coreset, wanted_rows)
+        return coreset_size, batch_size, coreset_size
 
     def needs_pilot(self, plan: Plan) -> bool:
         return True
 
     def most_clusters(self, plan: Plan) -> int:
-        return plan.batch_size // _ROWS_PER_MEDOID
+        return plan.batch_size // _MIN_ROWS_PER_MEDOID
 
     def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
-        return medoids(old.summary, old.model)
+        return _find_medoids(old.summary, old.model)
+
+
+def _find_medoids(data: Coreset, model: Model) -> Coreset:
+    """Return each cluster's nearest point, weighted by Σ w u. No point serves two while others are free."""
+    d2, u = model.evaluate(data.points)
+    is_free = np.ones(len(data), bool)
+    medoids = []
+    for cluster_d2 in d2.T[: len(data)]:
+        nearest = np.where(is_free, cluster_d2, np.inf).argmin() if is_free.any() else cluster_d2.argmin()
+        medoids.append(nearest)
+        is_free &= (data.points != data.points[nearest]).any(axis=1)
+    weights = (data.weights @ u)[: len(medoids)]
+    weights = weights * (data.weights.sum() / weights.sum())
+    return Coreset.of_rows(data.points[medoids], np.maximum(weights, 1e-9 * data.weights.min()))
