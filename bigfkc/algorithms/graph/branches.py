@@ -1,7 +1,7 @@
-"""The members' common tree, and the evidence that each of its branches is a cluster.
+"""The members' consensus tree, and the evidence that each of its branches (nodes) is a cluster.
 
-A branch is strong if every member has a group like it that lasts long, if few edges leave it, and if the data
-is sparser at its border than inside. docs/graph-kernel.md explains each term, and how it was calibrated.
+A branch has strong evidence if every member has a long-lived group like it, if few edges leave it, and if the
+data is sparser at its border than inside. docs/graph-kernel.md explains each term, and how it was calibrated.
 """
 
 from collections.abc import Sequence
@@ -14,124 +14,148 @@ from scipy import sparse
 
 from bigfkc.algorithms.graph.linkage import Merges, by_average
 from bigfkc.algorithms.graph.members import Member, MicroClusters
-from bigfkc.algorithms.graph.neighbour_graph import CLOSE_NEIGHBOURS, NeighbourGraph, between_groups
+from bigfkc.algorithms.graph.neighbour_graph import N_CLOSE_NEIGHBOURS, NeighbourGraph, contract_edges
 from bigfkc.numerics.groups import group_means, indicator, without_gaps
 from bigfkc.numerics.lanes import in_place
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 
-class Calibration(NamedTuple):
-    """How evidence is weighed. Lives have another scale in members that work by density than by layout."""
+class _Calibration(NamedTuple):
+    """How evidence is weighed. Lifetimes have one scale in members by layout, and another by density."""
 
     closure_power: float
     gap_power: float
-    widest_gap: float  # beyond which a gap counts no more
-    dimension_power: float  # the fewer dimensions the data fills, the more lasting groups chance makes
-    least_dimension: float
-    chance_size: float  # a branch of so many neighbourhoods loses half of its evidence
-    leaky_size: float  # a branch of so many neighbourhoods cannot keep half of its edges inside
-    least_evidence: float  # chance does not give this much
-    undivided: float  # the strength of leaving the data, or a giant, whole
-    rest_power: float  # a branch that holds most of the data has little to stand apart from
+    max_gap: float  # a wider gap counts no more than this
+    dimension_power: float  # the fewer dimensions the data fills, the more lasting groups arise by chance
+    min_dimension: float
+    chance_size: float  # a branch of this many neighbourhoods loses half of its evidence
+    leaky_size: float  # a branch of this many neighbourhoods cannot keep half of its edges inside
+    min_evidence: float  # chance does not give this much
+    undivided_strength: float  # the strength of leaving the data, or a very large cluster, whole
+    remainder_power: float  # a branch that holds most of the data has little to stand apart from
     size_power: float  # how worth grows with size, where the data has no sharp groups
 
 
-_LAYOUT = Calibration(7.0, 4.0, 1.0, 2.0, 4.5, 0.1, 2.5, 0.005, 0.68, 3.0, 1.25)
-_DENSITY = Calibration(4.0, 3.0, 0.8, 0.85, 1.0, 11.0, 0.25, 1.05, 1.17, 0.9, 0.85)
-_LEAST_MATCH = 0.05  # a Jaccard index whose fourth power is negligible
+_LAYOUT_CALIBRATION = _Calibration(
+    closure_power=7.0,
+    gap_power=4.0,
+    max_gap=1.0,
+    dimension_power=2.0,
+    min_dimension=4.5,
+    chance_size=0.1,
+    leaky_size=2.5,
+    min_evidence=0.005,
+    undivided_strength=0.68,
+    remainder_power=3.0,
+    size_power=1.25,
+)
+_DENSITY_CALIBRATION = _Calibration(
+    closure_power=4.0,
+    gap_power=3.0,
+    max_gap=0.8,
+    dimension_power=0.85,
+    min_dimension=1.0,
+    chance_size=11.0,
+    leaky_size=0.25,
+    min_evidence=1.05,
+    undivided_strength=1.17,
+    remainder_power=0.9,
+    size_power=0.85,
+)
+_MIN_JACCARD = 0.05  # the fourth power of a smaller index is negligible
 _TILE_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Branches:
-    """Arrays have an entry for each node of the tree."""
+    """The consensus tree and its measurements. Every array has an entry for each branch."""
 
+    graph: NeighbourGraph
     leaves: MicroClusters
     tree: Merges
-    sizes: Array  # in points
-    shares: Array  # of the weight
-    lives: Array  # (n_members, n_nodes): those of each member's groups, as far as they match
+    sizes: Array  # the number of points
+    weight_shares: Array
+    lifetimes: Array  # (n_members, n_nodes): the lifetimes of each member's groups, as far as they match
     closure: Array  # the share of the edges that stay inside
-    gap: Array  # the log of the spacing at the border, over that inside
-    width: Array  # the log of the branch's radius, over that of one ball which has the volume of all the data
-    graph: NeighbourGraph
+    gap: Array  # the log of the spacing at the border over the spacing inside
+    width: Array  # the log of the branch's radius over that of one ball with the volume of all the data
 
     @classmethod
-    def of(cls, graph: NeighbourGraph, members: Sequence[Member], stages: Stages) -> Self:
-        leaves = _common_leaves(graph, members)
+    def from_members(cls, graph: NeighbourGraph, members: Sequence[Member], stages: Stages) -> Self:
+        leaves = _choose_leaves(graph, members)
         leaf_of = leaves.of_points
-        tree = _common_tree(leaf_of, members, stages)
-        places = tree.places[leaf_of]
-        lives = np.array(
-            [found.persistence for found in stages.map(partial(match, places, tree.spans), members)]
-        )
+        tree = _build_consensus_tree(leaf_of, members, stages)
+        positions = tree.places[leaf_of]
+        matches = stages.map(partial(match, positions, tree.spans), members)
+        lifetimes = np.array([matched.persistence for matched in matches])
         sizes = tree.sums(np.bincount(leaf_of, graph.counts))
-        shares = tree.sums(np.bincount(leaf_of, graph.data.weights))
-        shares /= shares[-1]
-        closure, gap, spacing = _borders(graph, tree, places)
-        width = spacing - spacing[-1] + np.log(shares) / graph.dimension
-        return cls(leaves, tree, sizes, shares, lives, closure, gap, width, graph)
+        weight_shares = tree.sums(np.bincount(leaf_of, graph.data.weights))
+        weight_shares /= weight_shares[-1]
+        closure, gap, log_spacing = _measure_borders(graph, tree, positions)
+        width = log_spacing - log_spacing[-1] + np.log(weight_shares) / graph.dimension
+        return cls(graph, leaves, tree, sizes, weight_shares, lifetimes, closure, gap, width)
 
-    def seen_by(self, members: slice) -> Self:
-        """The same branches, with the evidence of these members alone."""
-        return replace(self, lives=self.lives[members])
-
-    @property
-    def calibration(self) -> Calibration:
-        return _DENSITY if self.graph.thin else _LAYOUT
+    def with_members(self, members: slice) -> Self:
+        """Return the same branches, with the evidence of these members alone."""
+        return replace(self, lifetimes=self.lifetimes[members])
 
     @property
-    def fractions(self) -> Array:
-        """Of the points."""
+    def calibration(self) -> _Calibration:
+        return _DENSITY_CALIBRATION if self.graph.is_low_dimensional else _LAYOUT_CALIBRATION
+
+    @property
+    def point_shares(self) -> Array:
         return self.sizes / self.sizes[-1]
 
     @property
     def extents(self) -> Array:
-        """Of the points or of the weight, whichever is more. A giant is one even if it was sampled thinly."""
-        return np.maximum(self.fractions, self.shares)
+        """The larger of the two shares, so that a large cluster counts as large even if sampled thinly."""
+        return np.maximum(self.point_shares, self.weight_shares)
 
     @property
-    def tilt(self) -> float:
-        """0 for a uniform sample, and towards 1 the more it favours some rows over others."""
-        return float(np.abs(self.fractions - self.shares)[: self.tree.n_leaves].sum() / 2)
+    def sampling_bias(self) -> float:
+        """0 for a uniform sample, and nearer to 1 the more the sample favours some rows over others."""
+        return float(np.abs(self.point_shares - self.weight_shares)[: self.tree.n_leaves].sum() / 2)
 
     @property
-    def neighbourhoods(self) -> Array:
-        """The sizes, in units of a point's neighbours."""
+    def n_neighbourhoods(self) -> Array:
+        """The sizes, divided by the number of neighbours that a point has."""
         return self.sizes / self.graph.nearest.shape[1]
 
     @cached_property
     def persistence(self) -> Array:
-        """The mean is geometric, so a group that only some of the members find has little."""
+        """The mean lifetime. It is geometric, so a group that only some members find has little."""
         offset = 0.05
-        return np.maximum(np.exp(np.log(self.lives + offset).mean(axis=0)) - offset, 0)
+        return np.maximum(np.exp(np.log(self.lifetimes + offset).mean(axis=0)) - offset, 0)
 
     @cached_property
     def evidence(self) -> Array:
-        weighing, dimension = self.calibration, self.graph.dimension
+        """The product of terms for persistence, closure, gap, dimension and size."""
+        calibration = self.calibration
+        dimension = self.graph.dimension
         # Along a line, chance alone leaves wide gaps, and each of them cuts it.
-        breadth = min(dimension / 2, 1)
-        gap = np.clip(self.gap * breadth**2, -1, weighing.widest_gap)
-        evidence = self.persistence * self.closure**weighing.closure_power * np.exp(weighing.gap_power * gap)
-        evidence *= (
-            np.sqrt(breadth) * (max(dimension, weighing.least_dimension) / 8) ** weighing.dimension_power
-        )
+        line_discount = min(dimension / 2, 1)
+        gap = np.clip(self.gap * line_discount**2, -1, calibration.max_gap)
+        evidence = self.persistence * self.closure**calibration.closure_power
+        evidence *= np.exp(calibration.gap_power * gap)
+        dimension_term = (max(dimension, calibration.min_dimension) / 8) ** calibration.dimension_power
+        evidence *= np.sqrt(line_discount) * dimension_term
         # A few points keep their edges to themselves more easily, since every member shares the graph.
-        return evidence * self.neighbourhoods / (self.neighbourhoods + weighing.chance_size)
+        return evidence * self.n_neighbourhoods / (self.n_neighbourhoods + calibration.chance_size)
 
 
-def _common_leaves(graph: NeighbourGraph, members: Sequence[Member]) -> MicroClusters:
-    """The finest member's micro-clusters, with the edges of the whole graph."""
+def _choose_leaves(graph: NeighbourGraph, members: Sequence[Member]) -> MicroClusters:
+    """Return the finest member's micro-clusters, with the edges of the whole graph."""
     parts = max((member.parts for member in members), key=len)
     leaf_of = without_gaps(parts.of_points)
     means = group_means(graph.data.points, np.ones(len(leaf_of)), leaf_of)
     layout = None if parts.layout is None else parts.layout[np.unique(parts.of_points)]
-    return MicroClusters.of(leaf_of, means, between_groups(graph.edges, leaf_of), layout)
+    return MicroClusters.of(leaf_of, means, contract_edges(graph.edges, leaf_of), layout)
 
 
-def _common_tree(leaf_of: Array, members: Sequence[Member], stages: Stages) -> Merges:
-    """Average linkage on the kernel K(x, y) = the mean height at which the members put x and y together."""
+def _build_consensus_tree(leaf_of: Array, members: Sequence[Member], stages: Stages) -> Merges:
+    """Run average linkage on the kernel K(x, y): the mean height at which the members join x and y."""
     sizes = np.bincount(leaf_of)
     averaging = indicator(leaf_of, 1 / sizes[leaf_of]).T.tocsr()
     kernel = np.zeros((len(sizes), len(sizes)), np.float32)
@@ -148,116 +172,126 @@ def _common_tree(leaf_of: Array, members: Sequence[Member], stages: Stages) -> M
     return by_average(kernel, sizes)
 
 
-def _borders(graph: NeighbourGraph, tree: Merges, places: Array) -> tuple[Array, Array, Array]:
-    """For each branch, the share of its edges that stay inside, and the logs of its gap and inner spacing.
+def _measure_borders(graph: NeighbourGraph, tree: Merges, positions: Array) -> tuple[Array, Array, Array]:
+    """Return each branch's closure, its gap, and the log of its inner spacing.
 
-    All are measured by weight. Otherwise a piece of a giant that was sampled densely would look like a
-    cluster, and be sampled densely again.
+    All are measured by weight. Otherwise a densely sampled piece of a large cluster would look like a
+    cluster itself, and be sampled densely again.
     """
     ancestors = tree.at_common_ancestors(np.arange(tree.root + 1, dtype=np.int16))
-    leaf_of, weights = np.argsort(tree.places)[places], graph.data.weights
+    leaf_of = np.argsort(tree.places)[positions]
+    weights = graph.data.weights
 
-    def total_and_leaving(starts: Array, ends: Array, values: Array) -> tuple[Array, Array]:
-        """The sums over the edges that start in each branch, and over those of them that end outside it."""
+    def sum_edges(starts: Array, ends: Array, values: Array) -> tuple[Array, Array]:
+        """Return the sums over all the edges that start in each branch, and over those that leave it."""
         total = tree.sums(np.bincount(leaf_of[starts], values, tree.n_leaves))
-        inside = np.bincount(ancestors[places[starts], places[ends]], values, len(total)).tolist()
+        inside = np.bincount(ancestors[positions[starts], positions[ends]], values, len(total)).tolist()
         for node, (left, right) in enumerate(tree.children.tolist(), tree.n_leaves):
             inside[node] += inside[left] + inside[right]
         return total, total - inside
 
     edges = graph.edges.tocoo()
     flows = edges.data * np.sqrt(weights[edges.row] * weights[edges.col])
-    total, leaving = total_and_leaving(edges.row, edges.col, flows)
+    total, leaving = sum_edges(edges.row, edges.col, flows)
     closure = np.clip(1 - leaving / total, 0, 1)
 
-    # As in HDBSCAN, an edge is as long as the larger of its ends' core distances, if that is longer.
-    close = graph.nearest[:, : CLOSE_NEIGHBOURS - 1]
+    # Every length from here on is a logarithm, and is corrected for the weight that lies around it.
+    close = graph.nearest[:, : N_CLOSE_NEIGHBOURS - 1]
     lengths = np.log(graph.distances + np.float32(1e-12))
-    cores = lengths[:, close.shape[1] - 1]
+    core_distances = lengths[:, close.shape[1] - 1]
     crowding = np.log(weights + weights[close].sum(axis=1)) / graph.dimension
-    inner = tree.sums(np.bincount(leaf_of, cores - crowding)) / tree.sums(np.bincount(leaf_of))
-    starts, ranks = np.nonzero(places[graph.nearest] != places[:, None])
+    inner = tree.sums(np.bincount(leaf_of, core_distances - crowding)) / tree.sums(np.bincount(leaf_of))
+
+    starts, ranks = np.nonzero(positions[graph.nearest] != positions[:, None])
     ends = graph.nearest[starts, ranks]
-    lengths = np.maximum(lengths[starts, ranks], np.maximum(cores[starts], cores[ends]))
+    # As in HDBSCAN, an edge is at least as long as the core distance of each of its ends.
+    lengths = np.maximum(lengths[starts, ranks], np.maximum(core_distances[starts], core_distances[ends]))
     lengths = np.tile(lengths - np.maximum(crowding[starts], crowding[ends]), 2)
     starts, ends = np.r_[starts, ends], np.r_[ends, starts]
-    n_leaving = total_and_leaving(starts, ends, np.ones(len(starts)))[1]
-    border = total_and_leaving(starts, ends, lengths)[1] / np.maximum(n_leaving, 1)
+    n_leaving = sum_edges(starts, ends, np.ones(len(starts)))[1]
+    border = sum_edges(starts, ends, lengths)[1] / np.maximum(n_leaving, 1)
     return closure, np.where(n_leaving > 0, border - inner, np.inf), inner
 
 
-class Match(NamedTuple):
+class _Matches(NamedTuple):
     """How some groups of points appear in a member's tree. Each array has an entry for each group."""
 
-    node: Array  # with the highest Jaccard index
+    node: Array  # the node with the highest Jaccard index
     jaccard: Array
-    persistence: Array  # Σ life · Jaccard⁴ over all the nodes, so stray leaves do not cut a life short
+    persistence: Array  # Σ lifetime · Jaccard⁴ over all the nodes, so stray leaves do not shorten a lifetime
 
 
-def match(places: Array, spans: Array, member: Member) -> Match:
-    """Each group is the points whose place lies in its span."""
-    order = np.argsort(places, kind="stable")
-    firsts = np.r_[0, np.cumsum(np.bincount(places, minlength=spans.max()))]
-    n_places = len(member.parts)
-    table = np.zeros((len(firsts), n_places + 1), np.float32)
-    _running_counts(firsts, member.point_places[order], np.zeros(n_places, np.float32), table)
+def match(positions: Array, spans: Array, member: Member) -> _Matches:
+    """Match groups of points with the nodes of a member's tree.
 
-    found = Match(np.zeros(spans.shape[1], np.intp), np.zeros(spans.shape[1]), np.zeros(spans.shape[1]))
+    Group g holds the points whose entry in `positions` lies in `range(spans[0, g], spans[1, g])`.
+    """
+    order = np.argsort(positions, kind="stable")
+    indptr = np.r_[0, np.cumsum(np.bincount(positions, minlength=spans.max()))]
+    n_leaves = len(member.parts)
+    table = np.zeros((len(indptr), n_leaves + 1), np.float32)
+    _fill_summed_area_table(indptr, member.point_places[order], np.zeros(n_leaves, np.float32), table)
+
+    n_groups = spans.shape[1]
+    matches = _Matches(np.zeros(n_groups, np.intp), np.zeros(n_groups), np.zeros(n_groups))
     starts, stops = member.tree.spans
-    nodes = starts, stops, table[-1, stops] - table[-1, starts], member.tree.children, member.lives
-    _match(table, *spans, *nodes, np.empty(len(starts), np.intp), *found)
-    return found
+    sizes = table[-1, stops] - table[-1, starts]
+    stack = np.empty(len(starts), np.intp)
+    _descend_tree(table, *spans, starts, stops, sizes, member.tree.children, member.lives, stack, *matches)
+    return matches
 
 
 @in_place
-def _running_counts(firsts: Array, in_member: Array, counts: Array, table: Array) -> None:
-    """`table[a, b]` counts the points whose place is below a in the groups, and below b in the member."""
-    for place in range(1, len(table)):
-        low = len(counts)
-        for point in range(firsts[place - 1], firsts[place]):
-            counts[in_member[point]] += 1
-            low = min(low, in_member[point])
-        for column in range(low + 1):
-            table[place, column] = table[place - 1, column]
+def _fill_summed_area_table(indptr: Array, member_positions: Array, counts: Array, table: Array) -> None:
+    """Count in `table[a, b]` the points whose position is below a in the groups and below b in the member."""
+    for row in range(1, len(table)):
+        lowest = len(counts)
+        for point in range(indptr[row - 1], indptr[row]):
+            counts[member_positions[point]] += 1
+            lowest = min(lowest, member_positions[point])
+        for column in range(lowest + 1):
+            table[row, column] = table[row - 1, column]
         total = np.float32(0)
-        for column in range(low, len(counts)):
+        for column in range(lowest, len(counts)):
             total += counts[column]
-            table[place, column + 1], counts[column] = table[place - 1, column + 1] + total, 0
+            table[row, column + 1] = table[row - 1, column + 1] + total
+            counts[column] = 0
 
 
 @in_place
-def _match(
+def _descend_tree(
     table: Array,
-    tops: Array,
-    bottoms: Array,
-    starts: Array,
-    stops: Array,
-    sizes: Array,
+    group_starts: Array,
+    group_stops: Array,
+    node_starts: Array,
+    node_stops: Array,
+    node_sizes: Array,
     children: Array,
-    lives: Array,
-    pending: Array,
-    best: Array,
-    jaccard: Array,
+    lifetimes: Array,
+    stack: Array,
+    best_node: Array,
+    best_jaccard: Array,
     persistence: Array,
 ) -> None:
-    """Each group descends the member's tree, for as long as a node holds enough of it to matter."""
+    """Fill in the last three arrays. Each group descends while a node holds enough of it to matter."""
     n_leaves = len(children) + 1
-    for group in range(len(tops)):
-        top, bottom = table[tops[group]], table[bottoms[group]]
-        size = bottom[-1] - top[-1]
-        pending[0], n_pending = len(starts) - 1, 1
-        while n_pending:
-            n_pending -= 1
-            node = pending[n_pending]
-            start, stop = np.uintp(starts[node]), np.uintp(stops[node])
-            both = (bottom[stop] - top[stop]) - (bottom[start] - top[start])
-            if both <= size * min(jaccard[group], _LEAST_MATCH):
+    for group in range(len(group_starts)):
+        top, bottom = table[group_starts[group]], table[group_stops[group]]
+        group_size = bottom[-1] - top[-1]
+        stack[0] = len(node_starts) - 1
+        depth = 1
+        while depth:
+            depth -= 1
+            node = stack[depth]
+            start, stop = np.uintp(node_starts[node]), np.uintp(node_stops[node])
+            overlap = (bottom[stop] - top[stop]) - (bottom[start] - top[start])
+            if overlap <= group_size * min(best_jaccard[group], _MIN_JACCARD):
                 continue
-            index = both / (size + sizes[node] - both)
-            persistence[group] += lives[node] * index**4
-            if index >= jaccard[group]:
-                best[group], jaccard[group] = node, index
+            jaccard = overlap / (group_size + node_sizes[node] - overlap)
+            persistence[group] += lifetimes[node] * jaccard**4
+            if jaccard >= best_jaccard[group]:
+                best_node[group], best_jaccard[group] = node, jaccard
             if node >= n_leaves:
-                pending[n_pending] = children[node - n_leaves, 0]
-                pending[n_pending + 1] = children[node - n_leaves, 1]
-                n_pending += 2
+                stack[depth] = children[node - n_leaves, 0]
+                stack[depth + 1] = children[node - n_leaves, 1]
+                depth += 2

@@ -1,4 +1,7 @@
-"""Known labels steer the clusters: they spread along the graph, and a linear classifier has its say too."""
+"""Applying known labels: they spread along the graph, and a linear classifier refines the result.
+
+Throughout, `known` gives each point's known class, or -1. An *extra* cluster holds no known point.
+"""
 
 from dataclasses import replace
 
@@ -6,9 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from bigfkc.algorithms.graph.members import MicroClusters
-from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
-from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, between_groups
-from bigfkc.algorithms.graph.selection import Request, Votes, strongest
+from bigfkc.algorithms.graph.model_building import Clustering, ModelSpec, build_model
+from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, contract_edges
+from bigfkc.algorithms.graph.selection import Request, Votes, keep_top_shares
 from bigfkc.errors import InputError
 from bigfkc.model import ClusterTree, Trust
 from bigfkc.notes import Choice, Notes
@@ -16,167 +19,185 @@ from bigfkc.numerics.distances import sq_differences
 from bigfkc.numerics.groups import group_means, indicator, without_gaps
 from bigfkc.values import Array
 
-_SPREADING, _SPREADING_STEPS = 0.98, 30  # the share of a label that passes on at each step
-_FAR_SPREADING = 0.2  # the say of the labels' spread among the leaves, beside that among the points
+_SPREADING_RATE = 0.98  # the share of a label that passes on at each step
+_SPREADING_STEPS = 30
+_LEAF_SPREADING_WEIGHT = 0.2  # where the spreading among the points has a weight of 1
+_N_KEPT_CLASSES = 5  # for each point, from each tile of classes
+_MIN_PROBABILITY = 1e-3  # so that neither the spreading nor the classifier has a veto
 _TILE_VALUES = 2**21
-_FAINTEST = 1e-3  # so that neither opinion is a veto
 
 
-def classes_of_points(places: Array, classes: Array, n_points: int) -> Array:
-    """The commonest class among each point's known rows, or -1.
+def assign_known_classes(known_labels: Array, point_of_row: Array, n_points: int) -> Array:
+    """Return the commonest class among each point's known rows, or -1. `known_labels` holds (row, class).
 
-    A class that is outvoted everywhere gets the point that holds most of its rows, if the owner has another.
+    A class that is outvoted everywhere takes the point with most of its rows, if that point's class has more.
     """
-    pairs, counts = np.unique(np.c_[places, classes], axis=0, return_counts=True)
-    pairs, found = pairs[np.argsort(-counts, kind="stable")], np.full(n_points, -1)
-    known, first = np.unique(pairs[:, 0], return_index=True)
-    found[known] = pairs[first, 1]
-    for point, label in pairs[~np.isin(pairs[:, 1], found)].tolist():
-        if label not in found and np.sum(found == found[point]) > 1:
-            found[point] = label
-    return found
+    pairs = np.c_[point_of_row[known_labels[:, 0]], known_labels[:, 1]]
+    pairs, counts = np.unique(pairs, axis=0, return_counts=True)
+    pairs = pairs[np.argsort(-counts, kind="stable")]
+    known_points, commonest = np.unique(pairs[:, 0], return_index=True)
+    known = np.full(n_points, -1)
+    known[known_points] = pairs[commonest, 1]
+    for point, label in pairs[~np.isin(pairs[:, 1], known)].tolist():
+        if label not in known and np.sum(known == known[point]) > 1:
+            known[point] = label
+    return known
 
 
-def steer_clusters(
-    unsteered: Clustering,
+def apply_known_labels(
+    unsupervised: Clustering,
     points: Points,
     known: Array,
     request: Request,
-    labelling: Labelling,
+    spec: ModelSpec,
     rng: np.random.Generator,
 ) -> Clustering:
-    """The known classes, and those of the unsteered clusters that hold no known point."""
-    data, model = points.data, build_model(unsteered, replace(labelling, most_landmarks=None), rng)
-    placement = model.landmarks.place(data.points, data.scatter.astype(np.float32))
+    """Return a clustering into the known classes and the extra clusters."""
+    # The unsupervised clustering may be of a thinned sample, so its model assigns all the points to leaves.
+    data = points.data
+    model = build_model(unsupervised, replace(spec, max_landmarks=None), rng)
+    placement = model.landmarks.locate_points(data.points, data.scatter.astype(np.float32))
     leaf_of = model.landmarks.leaves[placement.nearest[:, 0], 0]
-    further = _further_clusters(model.tree, leaf_of, data.weights, known, request)
-    graph = unsteered.graph
-    if unsteered.points is not points:
-        graph = NeighbourGraph.of(points.seen, "steered ", rng, labelling.stages)
-    votes = Votes(_steered_votes(graph, known, further, leaf_of))
+    extra = _find_extra_clusters(model.tree, leaf_of, data.weights, known, request)
+    graph = unsupervised.graph
+    if unsupervised.points is not points:
+        graph = NeighbourGraph.from_points(points.dithered_data, "steered ", rng, spec.stages)
+    votes = Votes(_compute_votes(graph, known, extra, leaf_of))
 
-    # Another sample would hold the same known points, so the members cannot speak for the classes.
-    trust, k, is_further = unsteered.trust, votes.n_clusters, further >= 0
+    k = votes.n_clusters
+    is_extra = extra >= 0
+    trust = unsupervised.trust
     if trust:
+        # Another sample would hold the same known points, so the members cannot judge a class's stability.
         stability = np.full(k, np.nan)
-        stability[further[is_further]] = trust.stability[model.tree.labels[leaf_of[is_further]]]
+        stability[extra[is_extra]] = trust.stability[model.tree.labels[leaf_of[is_extra]]]
         trust = Trust(stability, trust.structure)
-    choices = [choice for choice in unsteered.notes.choices if choice.name in ("graph", "graph points")]
-    if request.fewest < request.most:
-        n_further = len(np.unique(further[is_further]))
-        choices.append(
-            Choice("n_clusters", k, f"{k - n_further} known, and {n_further} that hold no known row")
-        )
-    n_finer = max(unsteered.n_finer, k)
+    choices = [choice for choice in unsupervised.notes.choices if choice.name in ("graph", "graph points")]
+    if not request.is_exact:
+        n_extra = len(np.unique(extra[is_extra]))
+        choices.append(Choice("n_clusters", k, f"{k - n_extra} known, and {n_extra} that hold no known row"))
+    n_finer = max(unsupervised.n_finer, k)
     return Clustering(points, graph, votes, leaf_of, model.leaf_layout, trust, n_finer, Notes(tuple(choices)))
 
 
-def _further_clusters(
+def _find_extra_clusters(
     tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request
 ) -> Array:
-    """Each point's cluster if its group holds no known point, or else -1. `known` gives classes, or -1.
+    """Return each point's extra cluster, or -1.
 
-    They take the numbers that no class has, the heaviest first. If too few are free, the tree is cut finer.
+    They take the numbers that no class has, the heaviest first. If there are too few, the tree is cut finer.
     """
-    classes, level = np.unique(known[known >= 0]), int(tree.labels.max()) + 1
-    needed = max(request.fewest, classes[-1] + 1) - len(classes)
+    classes = np.unique(known[known >= 0])
+    n_needed = max(request.min_clusters, classes[-1] + 1) - len(classes)
+    level = int(tree.labels.max()) + 1
     while True:
         group_of = tree.cut(level)[leaf_of]
         mass = np.bincount(group_of, weights, level)
         mass[group_of[known >= 0]] = 0
-        if np.count_nonzero(mass) >= needed or level == tree.n_leaves:
+        if np.count_nonzero(mass) >= n_needed or level == tree.n_leaves:
             break
         level = min(level + 1 + level // 8, tree.n_leaves)
-    if np.count_nonzero(mass) < needed:
+    if np.count_nonzero(mass) < n_needed:
         raise InputError(
-            f"The known labels name {len(classes)} classes and leave no room for {needed} more clusters. "
+            f"The known labels name {len(classes)} classes and leave no room for {n_needed} more clusters. "
             "Lower -k, and number the classes from 0 without gaps."
         )
-    count = int(np.clip(np.sum(mass > request.least_share), needed, request.most - len(classes)))
+    n_extra = int(np.clip(np.sum(mass > request.min_share), n_needed, request.max_clusters - len(classes)))
+    heaviest = np.argsort(-mass, kind="stable")[:n_extra]
     numbers = np.full(level, -1)
-    numbers[np.argsort(-mass, kind="stable")[:count]] = np.setdiff1d(np.arange(len(classes) + count), classes)
+    numbers[heaviest] = np.setdiff1d(np.arange(len(classes) + n_extra), classes)
     return numbers[group_of]
 
 
-def _steered_votes(graph: NeighbourGraph, known: Array, further: Array, leaf_of: Array) -> sparse.csr_array:
-    """Known points keep their class. The others are shared among the classes and the further clusters."""
-    is_known, k = known >= 0, int(max(known.max(), further.max())) + 1
-    classes, dense = np.unique(known[is_known], return_inverse=True)
-    seeds = indicator(dense, 1 / np.bincount(dense)[dense])
+def _compute_votes(graph: NeighbourGraph, known: Array, extra: Array, leaf_of: Array) -> sparse.csr_array:
+    """Keep each known point in its class, and share the others among the classes and the extra clusters."""
+    k = int(max(known.max(), extra.max())) + 1
+    is_known = known >= 0
+    classes, codes = np.unique(known[is_known], return_inverse=True)
+    seeds = indicator(codes, 1 / np.bincount(codes)[codes])
     seeds = indicator(np.flatnonzero(is_known), n_groups=len(known)).T @ seeds
-    spread = _spread(graph, sparse.csc_array(seeds), without_gaps(leaf_of))
-    guess = np.asarray(spread.argmax(axis=1))
-    guess[is_known] = dense
-    sureness = np.where(is_known, 1, spread.max(axis=1).toarray() ** 2) * (further < 0)
-    votes = _with_classifier(graph.data.points, spread, guess, sureness) @ indicator(classes, n_groups=k)
+    spread = _spread_labels(graph, sparse.csc_array(seeds), without_gaps(leaf_of))
+    guesses = np.asarray(spread.argmax(axis=1))
+    guesses[is_known] = codes
+    confidence = np.where(is_known, 1, spread.max(axis=1).toarray() ** 2) * (extra < 0)
+    votes = _apply_classifier(graph.data.points, spread, guesses, confidence) @ indicator(classes, n_groups=k)
 
-    def pinned(votes: sparse.csr_array, labels: Array) -> sparse.csr_array:
-        free = sparse.diags_array((labels < 0).astype(np.float32))
-        return sparse.csr_array(free @ votes + indicator(np.maximum(labels, 0), labels >= 0, k))
+    def pin(votes: sparse.csr_array, labels: Array) -> sparse.csr_array:
+        """Give each point wholly to its label, unless that is -1."""
+        unpinned = sparse.diags_array((labels < 0).astype(np.float32))
+        return sparse.csr_array(unpinned @ votes + indicator(np.maximum(labels, 0), labels >= 0, k))
 
-    votes = pinned(graph.smoothed(pinned(pinned(votes, further), known)), known)
-    lost = np.setdiff1d(further[further >= 0], np.asarray(votes.argmax(axis=1)))
-    return pinned(votes, np.where(np.isin(further, lost), further, -1))
+    votes = pin(pin(votes, extra), known)
+    votes = pin(graph.smooth_values(votes), known)
+    smoothed_away = np.setdiff1d(extra[extra >= 0], np.asarray(votes.argmax(axis=1)))
+    return pin(votes, np.where(np.isin(extra, smoothed_away), extra, -1))
 
 
-def _spread(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> sparse.csr_array:
-    """Zhou's label spreading, among the points and, to reach farther, among the leaves."""
-    data, (n, k) = graph.data, seeds.shape
+def _spread_labels(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> sparse.csr_array:
+    """Run Zhou's label spreading from `seeds` (n_points, n_classes). The leaves carry labels farther."""
+    among_leaves = _spread_among_leaves(graph, seeds, leaf_of)
+    among_points = _spread_among_points(graph, seeds)
+    return sparse.csr_array(among_points + _LEAF_SPREADING_WEIGHT * among_leaves[leaf_of])
+
+
+def _spread_among_leaves(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> sparse.csr_array:
+    means = group_means(graph.data.points, graph.data.weights, leaf_of)
+    leaves = MicroClusters.of(leaf_of, means, contract_edges(graph.edges, leaf_of), None)
+    links = leaves.compute_links().astype(np.float64)
+    links[tuple(leaves.ends)] += 100 * leaves.strengths  # Proximity only matters where no edge leads.
+    degrees = links.sum(axis=1)
+    laplacian = np.negative(links, out=links)
+    laplacian[np.diag_indices(len(links))] += degrees * (1 + 1e-4)
+    scores = np.linalg.solve(laplacian, (indicator(leaf_of).T @ seeds).toarray())
+    scores = np.maximum(scores - scores.min(axis=1, keepdims=True), 1e-200)
+    return keep_top_shares(scores / scores.max(axis=1, keepdims=True))
+
+
+def _spread_among_points(graph: NeighbourGraph, seeds: sparse.csc_array) -> sparse.csr_array:
+    n_points, n_classes = seeds.shape
     scaling = sparse.diags_array(graph.edges.sum(axis=1) ** -0.5)
-    step = sparse.csr_array(_SPREADING * scaling @ graph.edges @ scaling, dtype=np.float32)
-    member, means = indicator(leaf_of), group_means(data.points, data.weights, leaf_of)
-    between = between_groups(graph.edges, leaf_of)
-    leaves = MicroClusters.of(leaf_of, means, between, None)
-    links = leaves.links().astype(np.float64)
-    links[tuple(leaves.ends)] += 100 * leaves.strengths  # the faint links only serve where no edge leads
-    degree = links.sum(axis=1)
-    links *= -1
-    links[np.diag_indices(len(links))] += degree * (1 + 1e-4)
-    of_leaves = np.linalg.solve(links, (member.T @ seeds).toarray())
-    of_leaves = np.maximum(of_leaves - of_leaves.min(axis=1, keepdims=True), 1e-200)
-
-    parts = []
-    for first in range(0, k, width := max(8, 2 * _TILE_VALUES // n)):
-        found = start = seeds[:, first : first + width].toarray()
+    step = sparse.csr_array(_SPREADING_RATE * scaling @ graph.edges @ scaling, dtype=np.float32)
+    tile_width = max(8, 2 * _TILE_VALUES // n_points)
+    tiles = []
+    for first in range(0, n_classes, tile_width):
+        scores = start = seeds[:, first : first + tile_width].toarray()
         for _ in range(_SPREADING_STEPS):
-            found = step @ found + start
-        found[seeds.sum(axis=1) > 0] = 0
-        # A class whose labels lie in a dense spot would crowd others out.
-        found /= np.sqrt(found.sum(axis=0)) + 1e-20
-        parts.append(_largest(found))
-    near = sparse.hstack(parts, "csr")
-    # Where next to nothing has arrived, it says little of which class is nearest.
-    near = sparse.diags_array(1 / (near.sum(axis=1) + 0.1 * near.sum() / n + 1e-30)) @ near
-    far = strongest(of_leaves / of_leaves.max(axis=1, keepdims=True))[leaf_of]
-    return sparse.csr_array(near + _FAR_SPREADING * far)
+            scores = step @ scores + start
+        scores[seeds.sum(axis=1) > 0] = 0
+        # A class whose labels lie in a dense spot would otherwise crowd the others out.
+        scores /= np.sqrt(scores.sum(axis=0)) + 1e-20
+        if scores.shape[1] > _N_KEPT_CLASSES:
+            scores *= scores >= np.partition(scores, -_N_KEPT_CLASSES, axis=1)[:, -_N_KEPT_CLASSES, None]
+        tiles.append(sparse.csr_array(scores))
+    spread = sparse.hstack(tiles, "csr")
+    # Where next to nothing has arrived, it says little about which class is nearest.
+    return sparse.diags_array(1 / (spread.sum(axis=1) + 0.1 * spread.sum() / n_points + 1e-30)) @ spread
 
 
-def _largest(values: Array) -> sparse.csr_array:
-    if values.shape[1] > 5:
-        values *= values >= np.partition(values, -5, axis=1)[:, -5:-4]
-    return sparse.csr_array(values)
-
-
-def _with_classifier(
-    points: Array, spread: sparse.csr_array, guess: Array, sureness: Array
+def _apply_classifier(
+    points: Array, spread: sparse.csr_array, guesses: Array, confidence: Array
 ) -> sparse.csr_array:
-    """The product with a linear discriminant of the guesses, which counts as far as it learns them."""
-    weights = sureness / (np.bincount(guess, sureness)[guess] + 1e-9) + 1e-12
-    means = group_means(points, weights, guess)
-    within = (points - means[guess]) * np.sqrt(weights / weights.sum()).astype(np.float32)[:, None]
+    """Multiply `spread` by a linear discriminant of the guesses, which counts as far as it can learn them."""
+    weights = confidence / (np.bincount(guesses, confidence)[guesses] + 1e-9) + 1e-12
+    means = group_means(points, weights, guesses)
+    within = (points - means[guesses]) * np.sqrt(weights / weights.sum()).astype(np.float32)[:, None]
     variances, axes = np.linalg.eigh((within.T @ within).astype(np.float64))
     whitening = (axes / np.sqrt(np.abs(variances) + 0.1 * variances.mean() + 1e-20)).astype(np.float32)
     means = means @ whitening
 
-    few = slice(_TILE_VALUES // max(len(means), 512))
-    d2 = sq_differences(points[few] @ whitening, means)
-    errors = np.average(d2.argmin(axis=1) != guess[few], weights=weights[few])
-    say = float(max(1 - errors / max(1 - 1 / len(means), 0.5), 0) ** 2)  # 0 at chance, as on rings
+    sample = slice(_TILE_VALUES // max(len(means), 512))
+    d2 = sq_differences(points[sample] @ whitening, means)
+    error_rate = np.average(d2.argmin(axis=1) != guesses[sample], weights=weights[sample])
+    chance_error_rate = max(1 - 1 / len(means), 0.5)
+    power = float(max(1 - error_rate / chance_error_rate, 0) ** 2)  # It is 0 at chance, as on rings.
     margin = np.median(np.diff(np.sort(d2)[:, :2])) + 1e-20 if len(means) > 1 else 1
-    parts = []
-    for first in range(0, len(points), step := max(1, _TILE_VALUES // len(means))):
-        d2 = sq_differences(points[first : first + step] @ whitening, means)
-        linear = np.exp((d2.min(axis=1, keepdims=True) - d2) * (2 / margin))
-        linear = linear / linear.sum(axis=1, keepdims=True) + _FAINTEST
-        parts.append(strongest((spread[first : first + step].toarray() + _FAINTEST) * linear**say))
-    return sparse.vstack(parts, "csr")
+
+    tile_rows = max(1, _TILE_VALUES // len(means))
+    tiles = []
+    for first in range(0, len(points), tile_rows):
+        tile = slice(first, first + tile_rows)
+        d2 = sq_differences(points[tile] @ whitening, means)
+        posterior = np.exp((d2.min(axis=1, keepdims=True) - d2) * (2 / margin))
+        posterior = posterior / posterior.sum(axis=1, keepdims=True) + _MIN_PROBABILITY
+        tiles.append(keep_top_shares((spread[tile].toarray() + _MIN_PROBABILITY) * posterior**power))
+    return sparse.vstack(tiles, "csr")

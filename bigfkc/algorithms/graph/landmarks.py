@@ -1,4 +1,4 @@
-"""Where a row lies: its coordinates under the projection, and its place among the landmarks."""
+"""Locating a row: its projected coordinates, and the nearest of the landmarks that stand for the data."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,52 +17,58 @@ from bigfkc.numerics.lanes import in_place
 from bigfkc.numerics.products import Products, axes_of
 from bigfkc.values import Array, Value
 
-WIDEST, AXES = 100, 48  # rows of more features are projected onto this many principal axes
-N_BLENDED = 4  # landmarks that a row is a blend of
-N_VOTES = 3  # clusters that a landmark may belong to
-_FINE_GRID = 0.01  # the squared diagonal of a grid's cell, over the squared spacing of the data
-_AXES_VALUES = 2**22  # of the points from which the axes are estimated
+MAX_UNPROJECTED_FEATURES = 100
+AXES = 48  # rows with more features are projected onto this many principal axes
+N_BLENDED = 4  # a row is a blend of this many landmarks
+N_VOTES = 3  # a landmark may belong to this many clusters
+_MAX_GRID_ERROR = 0.01  # the squared diagonal of a grid's cell, over the squared spacing of the data
+_AXES_SAMPLE_VALUES = 2**22  # the size of the sample from which the axes are estimated
 
 
 @dataclass(frozen=True, eq=False)
 class Projection(Value, name="graph-projection"):
-    """The coordinates in which neighbours are sought: framed rows, on principal axes if they are wide."""
+    """The coordinates in which neighbours are sought: centred rows, on principal axes if they are wide."""
 
     frame: Centring
     axes: Array | None  # (n_features, n_axes), orthogonal and at most 1 long; None keeps every feature
-    columns: Array | None = None  # the features that count; None for all
+    columns: Array | None = None  # the features that are used; None uses all
 
     @classmethod
     def of(
-        cls, points: Array, order: Array, weights: Array, columns: Array | None, rng: np.random.Generator
+        cls, rows: Array, order: Array, weights: Array, columns: Array | None, rng: np.random.Generator
     ) -> Self:
-        """Of `points[order]`, which is shuffled and has these weights."""
-        kept = slice(None) if columns is None else columns
-        frame = Centring.of(points[order[:: 1 + len(order) // 255]][:, kept])
-        if len(frame.origin) <= WIDEST:
+        """Fit the projection to `rows[order]`, which is shuffled and has these weights."""
+        used = slice(None) if columns is None else columns
+        stride = 1 + len(order) // 255
+        frame = Centring.of(rows[order[::stride]][:, used])
+        if len(frame.origin) <= MAX_UNPROJECTED_FEATURES:
             return cls(frame, None, columns)
-        count, drawn = max(_AXES_VALUES // points.shape[1], 8 * AXES), np.arange(len(order))
-        if len(order) > count:
-            drawn, weights = np.unique(draw(weights, count, rng), return_counts=True)
-        share, rows = (weights / weights.sum()).astype(np.float32), frame(points[order[drawn]][:, kept])
-        mean = share @ rows
-        rows -= mean
-        rows *= np.sqrt(share)[:, None]
+
+        sample_size = max(_AXES_SAMPLE_VALUES // rows.shape[1], 8 * AXES)
+        if len(order) > sample_size:
+            drawn, weights = np.unique(draw(weights, sample_size, rng), return_counts=True)
+            order = order[drawn]
+        shares = (weights / weights.sum()).astype(np.float32)
+        sample = frame(rows[order][:, used])
+        mean = shares @ sample
+        sample -= mean
+        sample *= np.sqrt(shares)[:, None]
         frame = Centring(frame.origin + frame.unit * mean.astype(np.float64), frame.unit)
-        return cls(frame, _denoising_axes(rows, rng), columns)
+        return cls(frame, _fit_denoising_axes(sample, rng), columns)
 
     def __call__(self, rows: Array) -> tuple[Array, Array]:
-        """The rows' coordinates, and the squared length of what the projection leaves out; both float32."""
-        rows = self.counted(rows)
+        """Return the rows' coordinates and their *residuals*, the squared lengths left out, as float32."""
+        rows = self.select_columns(rows)
         if self.axes is None:
             return self.frame(rows), np.zeros(len(rows), np.float32)
-        placed, lengths = self._products(rows)
-        return placed, np.maximum(lengths - sq_lengths(placed), 0)
+        points, full_sq_lengths = self._products(rows)
+        return points, np.maximum(full_sq_lengths - sq_lengths(points), 0)
 
-    def framed(self, rows: Array) -> Array:
-        return self.frame(self.counted(rows))
+    def centre_rows(self, rows: Array) -> Array:
+        """Return the rows centred and scaled, but not projected onto the axes."""
+        return self.frame(self.select_columns(rows))
 
-    def counted(self, rows: Array) -> Array:
+    def select_columns(self, rows: Array) -> Array:
         return rows if self.columns is None else rows[:, self.columns]
 
     @cached_property
@@ -71,14 +77,14 @@ class Projection(Value, name="graph-projection"):
         return Products(self.frame, self.axes.T)
 
 
-def _denoising_axes(centred: Array, rng: np.random.Generator) -> Array:
-    """Each axis is shortened so that it loses the variance of a much later one, which holds only noise."""
-    count = min(2 * AXES, max(len(centred) - 1, 2))
-    axes = axes_of(centred, count, rng)
+def _fit_denoising_axes(centred: Array, rng: np.random.Generator) -> Array:
+    """Return principal axes, each shortened to lose the variance of a much later one, which is only noise."""
+    n_fitted = min(2 * AXES, max(len(centred) - 1, 2))
+    axes = axes_of(centred, n_fitted, rng)
     variances = sq_norms((centred @ axes).T.astype(np.float64)) + 1e-300
-    kept = min(AXES, count - 1)
-    lengths = np.sqrt(np.clip(1 - variances[-1] / variances[:kept], 1e-2, 1))
-    return np.ascontiguousarray(axes[:, :kept] * lengths, np.float32)
+    n_kept = min(AXES, n_fitted - 1)
+    lengths = np.sqrt(np.clip(1 - variances[-1] / variances[:n_kept], 1e-2, 1))
+    return np.ascontiguousarray(axes[:, :n_kept] * lengths, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,24 +94,32 @@ class Placement:
     points: Array  # the rows, projected
     nearest: Array  # (n_rows, n_blended) int32
     shares: Array  # (n_rows, n_blended) float32, summing to 1
-    # (n_rows,) squared distances, with what the projection left out: to the nearest landmark, and to the
-    # farthest of them. For the second, a fitted point does not count itself, so it gets what a new row would.
-    closest: Array
-    farthest: Array
+    # (n_rows,) squared distances, with the residuals, to the nearest and the farthest of those landmarks. For
+    # the farthest, a fitted point does not count itself, so it gets the distance that a new row would.
+    nearest_d2: Array
+    farthest_d2: Array
     reach: Array  # (n_rows,): the blend of the landmarks' reaches
+
+    @property
+    def relative_distances(self) -> Array:
+        """Each row's squared distance from the data, over that of ordinary rows near it."""
+        with np.errstate(over="ignore"):
+            return np.minimum(self.farthest_d2 / self.reach, np.float32(1e30))
 
 
 @dataclass(frozen=True, eq=False)
 class Landmarks(Value, name="landmarks"):
+    """The points that a row is compared with, and the votes that each has for the clusters."""
+
     projection: Projection
     points: Array  # (n_landmarks, n_coordinates) float32, projected
     reach: Array  # (n_landmarks,) float32: the squared distance of ordinary rows from the data there
     # Each landmark's votes, the strongest first: a leaf of each cluster that it belongs to, and its share.
     leaves: Array  # (n_landmarks, n_votes) int32
     votes: Array  # (n_landmarks, n_votes) float32
-    lists: InvertedFile | None = None  # None: the search is exact
+    lists: InvertedFile | None = None  # the index of the points; without one, the search is exact
     are_points: bool = False  # whether each fitted point is a landmark
-    isolation: Array | None = None  # (n_landmarks,), in models of earlier releases: see `released`
+    isolation: Array | None = None  # (n_landmarks,), only in models of earlier releases; see `released`
     is_quick: bool = False  # whether rows may take shortcuts, which pays if there are many to label
 
     def __len__(self) -> int:
@@ -113,12 +127,12 @@ class Landmarks(Value, name="landmarks"):
 
     @cached_property
     def grid(self) -> Grid | None:
-        """The rounding under which rows are searched in integers. None if it would blur the finest parts."""
+        """The rounding for a search in integers, or None if there is none or it would blur fine parts."""
         if not (self.is_quick and self.lists) or len(self) > MOST_POINTS:
             return None
         grid = Grid(self.points)
         sq_diagonal = grid.n_coordinates * grid.step**2
-        return grid if sq_diagonal < _FINE_GRID * np.quantile(self.reach, 0.01) else None
+        return grid if sq_diagonal < _MAX_GRID_ERROR * np.quantile(self.reach, 0.01) else None
 
     @cached_property
     def _search(self) -> Search:
@@ -128,62 +142,63 @@ class Landmarks(Value, name="landmarks"):
             return self.lists.over(self.points, quick=not self.are_points)
         return Neighbours(self.points)
 
-    def locate(self, rows: Array) -> Placement:
-        return self.place(*self.projection(rows))
+    def locate_rows(self, rows: Array) -> Placement:
+        return self.locate_points(*self.projection(rows))
 
-    def place(self, points: Array, left_out: Array) -> Placement:
-        """Of projected rows."""
-        nearest, d2 = self._search(points, min(N_BLENDED + self.are_points, len(self)))
+    def locate_points(self, points: Array, residuals: Array) -> Placement:
+        """Locate rows that are already projected."""
+        n_searched = N_BLENDED + 1 if self.are_points else N_BLENDED  # A fitted point finds itself too.
+        nearest, d2 = self._search(points, min(n_searched, len(self)))
         farthest = d2[:, -1]
         if d2.shape[1] > N_BLENDED:
             farthest = np.where(d2[:, 0] > 0, d2[:, -2], farthest)
             nearest, d2 = nearest[:, :N_BLENDED].copy(), d2[:, :N_BLENDED].copy()
-        shares, reach = np.empty_like(d2), np.empty_like(left_out)
-        _shares(nearest, d2, self.reach, shares, reach)
-        return Placement(points, nearest, shares, d2[:, 0] + left_out, farthest + left_out, reach)
+        shares, reach = np.empty_like(d2), np.empty_like(residuals)
+        _weigh_landmarks(nearest, d2, self.reach, shares, reach)
+        return Placement(points, nearest, shares, d2[:, 0] + residuals, farthest + residuals, reach)
 
-    def blend(self, placement: Placement, of_leaves: Array) -> Array:
-        """Values at the leaves (n_leaves, n_columns), interpolated to the rows."""
+    def interpolate(self, placement: Placement, leaf_values: Array) -> Array:
+        """Interpolate values at the leaves, of shape (n_leaves, n_columns), to the rows."""
         shares = self.votes[placement.nearest] * placement.shares[..., None]
-        return np.einsum("ijk,ijkl->il", shares, of_leaves[self.leaves[placement.nearest]])
+        return np.einsum("ijk,ijkl->il", shares, leaf_values[self.leaves[placement.nearest]])
 
-    def with_more(self, points: Array, reach: Array, leaves: Array) -> Self:
-        """These points as further landmarks, each wholly of one leaf."""
-        width, points = self.leaves.shape[1], points.astype(np.float32)
+    def with_points(self, points: Array, reach: Array, leaves: Array) -> Self:
+        """Return a copy with these points as further landmarks, each of which votes for one leaf only."""
+        n_votes = self.leaves.shape[1]
+        points = points.astype(np.float32)
         return replace(
             self,
             points=np.r_[self.points, points],
             reach=np.r_[self.reach, reach].astype(np.float32),
-            leaves=np.r_[self.leaves, leaves[:, None].repeat(width, axis=1)].astype(np.int32),
-            votes=np.r_[self.votes, np.eye(1, width, dtype=np.float32).repeat(len(points), axis=0)],
+            leaves=np.r_[self.leaves, leaves[:, None].repeat(n_votes, axis=1)].astype(np.int32),
+            votes=np.r_[self.votes, np.eye(1, n_votes, dtype=np.float32).repeat(len(points), axis=0)],
             lists=self.lists and self.lists.with_more(points),
             isolation=None if self.isolation is None else np.pad(self.isolation, (0, len(points))),
         )
 
-    def only(self, kept: Array) -> Self:
-        """Those that the mask keeps."""
+    def take_subset(self, mask: Array) -> Self:
         return replace(
             self,
-            points=self.points[kept],
-            reach=self.reach[kept],
-            leaves=self.leaves[kept],
-            votes=self.votes[kept],
-            lists=self.lists and self.lists.only(kept, self.points),
-            isolation=None if self.isolation is None else self.isolation[kept],
+            points=self.points[mask],
+            reach=self.reach[mask],
+            leaves=self.leaves[mask],
+            votes=self.votes[mask],
+            lists=self.lists and self.lists.only(mask, self.points),
+            isolation=None if self.isolation is None else self.isolation[mask],
         )
 
 
 @in_place
-def _shares(nearest: Array, d2: Array, of_landmarks: Array, shares: Array, reach: Array) -> None:
-    """Shares go with 1 / d², so a row that is itself a landmark takes that landmark's values exactly."""
+def _weigh_landmarks(nearest: Array, d2: Array, landmark_reach: Array, shares: Array, reach: Array) -> None:
+    """Fill in `shares` and `reach`. Shares go as 1 / d², so a row on a landmark takes exactly its values."""
     for i in range(len(d2)):
-        total = local = np.float32(0)
+        total = total_reach = np.float32(0)
         for rank in range(d2.shape[1]):
             share = d2[i, 0] / d2[i, rank] if d2[i, rank] > d2[i, 0] else np.float32(1)
             shares[i, rank] = share
             total += share
-            local += share * of_landmarks[np.uintp(nearest[i, rank])]
+            total_reach += share * landmark_reach[np.uintp(nearest[i, rank])]
         scale = np.float32(1) / total
         for rank in range(d2.shape[1]):
             shares[i, rank] *= scale
-        reach[i] = local * scale
+        reach[i] = total_reach * scale

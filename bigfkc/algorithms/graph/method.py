@@ -1,24 +1,25 @@
-"""The default method, from weighted points to a model. `fit_model` and `_cluster_points` are its outline."""
+"""The default method, from weighted points to a model. Read `fit_model`, and then `_cluster_by_consensus`."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bigfkc.algorithms.graph.branches import Branches
-from bigfkc.algorithms.graph.known_labels import classes_of_points, steer_clusters
+from bigfkc.algorithms.graph.known_labels import apply_known_labels, assign_known_classes
 from bigfkc.algorithms.graph.members import fit_members
-from bigfkc.algorithms.graph.model import MOST_TRACED, ConsensusModel
-from bigfkc.algorithms.graph.model_building import Clustering, Labelling, build_model
+from bigfkc.algorithms.graph.model import MAX_GRAPH_CLUSTERS, ConsensusModel
+from bigfkc.algorithms.graph.model_building import Clustering, ModelSpec, build_model
 from bigfkc.algorithms.graph.neighbour_graph import (
-    POINTS_PER_CLUSTER,
+    MIN_POINTS_PER_CLUSTER,
     NeighbourGraph,
     Points,
-    distinct_points,
-    projected,
-    thin_out,
+    find_distinct_points,
+    prepare_points,
+    thin_points,
 )
-from bigfkc.algorithms.graph.selection import Request, Selection, Votes, choose_clusters, recurrence, vote
-from bigfkc.model import Trust, Verdict
+from bigfkc.algorithms.graph.selection import Request, Selection, Votes, choose_clusters, collect_votes
+from bigfkc.metrics.comparisons import best_jaccard
+from bigfkc.model import Trust
 from bigfkc.neighbours.k_means import cells_of
 from bigfkc.neighbours.lists import Lists
 from bigfkc.notes import Choice, Notes
@@ -29,177 +30,251 @@ from bigfkc.stages import Stages
 from bigfkc.values import Array
 
 MEMBERS = 8
-_SMALLEST_SHARE, _SMALLEST_ROWS = 1e-5, 8  # of a cluster, by default
-_APART = 5e-3  # the share of the neighbours that may lie across the clusters of a thinned sample
-_CLEAR_FOR_ROWS, _CLEAR_FOR_CLUSTERS = 0.85, 0.75  # mean stabilities
-_ALL_POINTS = "all the distinct points"
+_N_DRAFT_MEMBERS = 2  # for a model that only guides a later fit
+# By default, a cluster must hold this share of the rows, and this many rows.
+_MIN_CLUSTER_SHARE = 1e-5
+_MIN_CLUSTER_ROWS = 8
+_MAX_CROSSING_SHARE = 5e-3  # of the neighbour links, between clusters that count as well separated
+# The structure is "clear" if the mean stability reaches these values, over the rows and over the clusters.
+_CLEAR_ROW_STABILITY = 0.85
+_CLEAR_CLUSTER_STABILITY = 0.75
 
 
 @dataclass(frozen=True, eq=False)
-class _Fit:
-    """What every step of one fit needs."""
+class _FitContext:
+    """The settings and services that every step of one fit needs."""
 
     request: Request
     n_members: int
     stages: Stages
     rng: np.random.Generator
-    name: str = ""  # leads the names of its stages
+    prefix: str = ""  # of the stages' names, so that each attempt has separate checkpoints
 
-    def named(self, name: str) -> "_Fit":
-        return replace(self, name=f"{self.name}{name} ")
-
-
-def fit_model(problem: Problem, most_landmarks: int | None, rng: np.random.Generator) -> ConsensusModel:
-    data, known, stages = problem.data, problem.hints.known_labels, problem.stages
-    projection, points, place_of = projected(data, known, False, rng, stages)
-    request, default_size = _request_for(problem, len(points))
-    fit = _Fit(request, MEMBERS if problem.final else 2, stages, rng)
-    labelling = Labelling(data.points, projection, problem.n_rows, most_landmarks, stages)
-
-    if len(known):
-        # The clusters that the data shows give the leaves, and any groups that hold no known point.
-        classes = classes_of_points(place_of[known[:, 0]], known[:, 1], len(points))
-        unsteered = _find_clusters(points, replace(fit, request=replace(request, fewest=1, most=MOST_TRACED)))
-        steered = steer_clusters(unsteered, points, classes, request, labelling, rng)
-        return build_model(steered, labelling, rng, pinned=classes >= 0)
-
-    clustering = _find_clusters(points, fit) if len(points) >= request.fewest else None
-    has_steps = projection.columns is not None or points.spread is not points.data.points
-    if clustering is None or (has_steps and request.fewest > 1 and not clustering.has_structure):
-        # Clusters were asked for, and the steps of flags and counts are the only gaps there are.
-        projection, points, _ = projected(data, known, True, rng, stages)
-        labelling = replace(labelling, projection=projection)
-        clustering = _find_clusters(points, fit.named("stepped"))
-    model = build_model(clustering, labelling, rng)
-    return model.noting(default_size + _shortfall(model.n_clusters, request.fewest))
+    def with_prefix(self, word: str) -> "_FitContext":
+        return replace(self, prefix=f"{self.prefix}{word} ")
 
 
-def _find_clusters(points: Points, fit: _Fit) -> Clustering:
-    """Cluster a thinner sample if the points lie in clumps or threads, and otherwise all of them."""
-    request = fit.request
-    if request.fewest > MOST_TRACED or request.fewest >= len(points):
-        return _compact_clusters(points, fit)
-    thinned = thin_out(points, request.fewest, fit.rng, fit.stages)
-    if thinned is None:
-        return _cluster_points(points, fit, _ALL_POINTS)
-    if not thinned.clump:
-        of_few = _cluster_points(thinned.points, fit.named("thinned"), "near copies count as one")
-        has_room = request.fewest == request.most and len(thinned.points) > 8 * request.fewest
-        return of_few if of_few.has_structure or has_room else _cluster_points(points, fit, _ALL_POINTS)
+def fit_model(problem: Problem, max_landmarks: int | None, rng: np.random.Generator) -> ConsensusModel:
+    """Cluster the problem's points, and return a model that can label any row.
 
-    reason = f"rows lie in clumps or threads of about {thinned.clump}"
-    of_few = _cluster_points(thinned.points, fit.named("thinned"), reason)
-    if _lie_apart(of_few):
-        return of_few
-    # The clumps may be the clusters themselves. If they are only lengths of a thread, they are unstable.
-    of_all = _cluster_points(points, fit, _ALL_POINTS)
-    is_weak = of_all.trust is not None and of_all.trust.structure == "weak"
-    return of_few if thinned.are_threads and is_weak and request.fewest < request.most else of_all
+    Equal rows are merged into points, which are projected if they have many features. The points are
+    clustered by the consensus of an ensemble, whose votes become their memberships. Known labels, if there
+    are any, then revise those votes. The model keeps the votes at landmarks, and labels a row by blending
+    the landmarks that are nearest to it.
+    """
+    points, point_of_row = prepare_points(problem, rng)
+
+    request, request_notes = _make_request(problem, len(points))
+    n_members = MEMBERS if problem.final else _N_DRAFT_MEMBERS
+    context = _FitContext(request, n_members, problem.stages, rng)
+    spec = ModelSpec(problem.points, problem.n_rows, max_landmarks, problem.stages)
+
+    if len(problem.hints.known_labels):
+        known_classes = assign_known_classes(problem.hints.known_labels, point_of_row, len(points))
+        return _fit_with_known_labels(points, known_classes, context, spec)
+
+    clustering = _cluster_with_fallback(points, problem, context)
+    model = build_model(clustering, spec, rng)
+    return model.noting(request_notes + _warn_of_too_few_clusters(model.n_clusters, request))
 
 
-def _cluster_points(points: Points, fit: _Fit, reason: str) -> Clustering:
-    request, stages = fit.request, fit.stages
-    graph = NeighbourGraph.of(points.seen, fit.name, fit.rng, stages)
-    members = fit_members(graph, fit.n_members, request.fewest, fit.name, fit.rng, stages)
-    branches = Branches.of(graph, members, stages)
-    if len(branches.leaves) < request.fewest:
-        return _compact_clusters(points, fit)
-    chosen = choose_clusters(branches, request)
-    leaf_of, weights = branches.leaves.of_points, points.data.weights
-    votes, ballots = vote(graph, members, chosen.labels[leaf_of], stages)
+def _cluster_by_consensus(
+    points: Points, context: _FitContext, sample_reason: str = "all the distinct points"
+) -> Clustering:
+    """Cluster exactly these points. This is the heart of the method, and every attempt below ends here."""
+    request, stages = context.request, context.stages
 
-    # What two members alone would choose shows how far another sample might differ.
+    # Link each point to its nearest neighbours, and let each member build a tree of groups on that graph.
+    graph = NeighbourGraph.from_points(points.dithered_data, context.prefix, context.rng, stages)
+    members = fit_members(graph, context.n_members, request.min_clusters, context.prefix, context.rng, stages)
+
+    # Join the members' trees into one. The clusters are its branches that have the best evidence.
+    branches = Branches.from_members(graph, members, stages)
+    if len(branches.leaves) < request.min_clusters:
+        return _cluster_by_k_means(points, context)
+    selection = choose_clusters(branches, request)
+
+    # Every member votes on the cluster of every point, which makes the clusters fuzzy.
+    leaf_of = branches.leaves.of_points
+    votes, member_labels = collect_votes(graph, members, selection.labels[leaf_of], stages)
+
+    # What two members alone would choose shows how far a fit on another sample might differ.
+    weights = points.data.weights
     pairs = [slice(first, first + 2) for first in range(0, len(members), 2)]
-    rivals = [choose_clusters(branches.seen_by(pair), request).labels for pair in pairs]
-    votes = votes.doubted([rival[leaf_of] for rival in rivals], weights)
-    stability = recurrence(votes.labels, ballots, weights)
-    stability *= recurrence(chosen.labels, rivals, np.bincount(leaf_of, weights))
+    alternatives = [choose_clusters(branches.with_members(pair), request).labels for pair in pairs]
+    votes = votes.soften([labels[leaf_of] for labels in alternatives], weights)
+    stability = _measure_recurrence(votes.labels, member_labels, weights)
+    stability *= _measure_recurrence(selection.labels, alternatives, np.bincount(leaf_of, weights))
+    trust = _assess_trust(selection, stability, np.bincount(votes.labels, weights))
 
-    of_rows = np.bincount(votes.labels, weights) @ stability
-    is_firm = of_rows >= _CLEAR_FOR_ROWS and stability.mean() >= _CLEAR_FOR_CLUSTERS
-    verdict: Verdict = "none" if chosen.n_shown == 1 else "clear" if is_firm else "weak"
-    how = ("density", "it is thin") if graph.thin else ("layout", "it fills many dimensions")
-    notes = Notes((Choice("graph", *how), Choice("graph points", len(points), reason)))
-    notes += _count_notes(chosen, [rival.max() + 1 for rival in rivals], request)
-    trust = Trust(stability, verdict)
-    return Clustering(points, graph, votes, leaf_of, branches.leaves.layout, trust, chosen.n_finer, notes)
+    notes = _explain_graph(graph, sample_reason) + _explain_n_clusters(selection, alternatives, request)
+    return Clustering(points, graph, votes, leaf_of, branches.leaves.layout, trust, selection.n_finer, notes)
 
 
-def _request_for(problem: Problem, n_points: int) -> tuple[Request, Notes]:
-    fewest, most = problem.cluster_range or (problem.n_clusters, problem.n_clusters)
-    most = max(fewest, min(most, MOST_TRACED))
-    if problem.min_cluster_size:
-        return Request(fewest, most, 0.999 * problem.min_cluster_size / problem.weights.sum()), Notes()
-    n_rows = max(problem.n_rows, n_points)
-    size = max(int(_SMALLEST_SHARE * n_rows), min(_SMALLEST_ROWS, n_rows // (10 * fewest)), 1)
-    reason = "one row in 100,000, so that more rows of the same kind give the same clusters"
-    choice = Choice("min_cluster_size", size, reason if size > _SMALLEST_ROWS else "fewer rows are outliers")
-    return Request(fewest, most, (size - 0.5) / n_rows), Notes((choice,) if fewest < most else ())
+def _cluster_with_fallback(points: Points, problem: Problem, context: _FitContext) -> Clustering:
+    """Cluster the points. If that cannot give enough clusters, try again with the features' steps kept.
+
+    `prepare_points` hides the steps of flags and coarse counts, but they may be the only gaps there are.
+    """
+    min_clusters = context.request.min_clusters
+    if len(points) >= min_clusters:
+        clustering = _cluster_best_sample(points, context)
+        if clustering.has_structure or min_clusters <= 1 or not points.has_hidden_steps:
+            return clustering
+    stepped_points, _ = prepare_points(problem, context.rng, keep_steps=True)
+    return _cluster_best_sample(stepped_points, context.with_prefix("stepped"))
 
 
-def _lie_apart(clustering: Clustering) -> bool:
-    """Whether next to no edge joins the clusters, and they have points enough to show any parts."""
-    labels, k = clustering.votes.labels, clustering.votes.n_clusters
-    crossing = np.mean(labels[clustering.graph.nearest] != labels[:, None])
-    return 2 <= k <= len(labels) / POINTS_PER_CLUSTER and bool(crossing <= _APART)
+def _cluster_best_sample(points: Points, context: _FitContext) -> Clustering:
+    """Cluster a thinned sample if near copies, clumps or threads hide the clusters, or else all points."""
+    request = context.request
+    if request.min_clusters > MAX_GRAPH_CLUSTERS or request.min_clusters >= len(points):
+        return _cluster_by_k_means(points, context)
+    sample = thin_points(points, request.min_clusters, context.rng, context.stages)
+    if sample is None:
+        return _cluster_by_consensus(points, context)
+
+    thinned_context = context.with_prefix("thinned")
+    if not sample.clump_size:
+        thinned = _cluster_by_consensus(sample.points, thinned_context, "near copies count as one")
+        has_enough_points = len(sample.points) > 8 * request.min_clusters
+        if thinned.has_structure or (request.is_exact and has_enough_points):
+            return thinned
+        return _cluster_by_consensus(points, context)
+
+    reason = f"rows lie in clumps or threads of about {sample.clump_size}"
+    thinned = _cluster_by_consensus(sample.points, thinned_context, reason)
+    if _is_well_separated(thinned):
+        return thinned
+    # The clumps may be the clusters themselves. If they are only lengths of a thread, they are unstable.
+    full = _cluster_by_consensus(points, context)
+    is_weak = full.trust is not None and full.trust.structure == "weak"
+    return thinned if sample.has_threads and is_weak and not request.is_exact else full
 
 
-def _count_notes(chosen: Selection, rival_counts: list[int], request: Request) -> Notes:
-    """How the number of clusters was chosen, and any doubt of it."""
-    k, fewest, most = int(chosen.labels.max()) + 1, request.fewest, request.most
-    if fewest == most:
-        return Notes()
-    reason, doubt = "each branch of the tree was chosen on its own evidence", None
-    low, high = min(k, *rival_counts), max(k, *rival_counts)
-    if chosen.n_shown == 1:
-        reason = "no branch of the tree stands out from chance"
-        doubt = f"The data shows no more than {k} cluster{'s' * (k > 1)}: {reason}. -k N forces N."
-    elif chosen.n_shown >= MOST_TRACED == most:
-        doubt = f"The data may hold {k:,} clusters or more, which is too many to count. Try a larger -k."
-    elif chosen.n_shown != k:
-        reason = f"the end of the range, since the data shows {chosen.n_shown}"
-        doubt = f"The best number of clusters, {k}, is at the end of the range. Widen -k to look beyond."
-    elif high > 2 * low:
-        doubt = (
-            f"The number of clusters is unsure: from {low} to {high} suit the data nearly as well as {k}. "
-            "Compare the report's levels, or set -k."
-        )
-    counts = np.arange(max(fewest, 2), min(most + 1, len(chosen.scores)))
-    sweep = {"sweep": np.c_[counts, chosen.scores[counts]]} if chosen.n_shown > 1 else {}
-    return Notes((Choice("n_clusters", k, reason),), (doubt,) if doubt else (), learned=sweep)
+def _is_well_separated(clustering: Clustering) -> bool:
+    """Return whether hardly any link joins the clusters, and they have enough points to show any parts."""
+    labels = clustering.votes.labels
+    crossing_share = np.mean(labels[clustering.graph.nearest] != labels[:, None])
+    max_clusters = len(labels) / MIN_POINTS_PER_CLUSTER
+    return 2 <= clustering.votes.n_clusters <= max_clusters and bool(crossing_share <= _MAX_CROSSING_SHARE)
 
 
-def _shortfall(k: int, fewest: int) -> Notes:
-    doubt = (
-        f"Only {k} of the {fewest} clusters could be told apart, since some rows differ by no more than "
-        "rounding. Lower -k."
-    )
-    return Notes(warnings=(doubt,) if k < fewest else ())
+def _fit_with_known_labels(
+    points: Points, known_classes: Array, context: _FitContext, spec: ModelSpec
+) -> ConsensusModel:
+    # An unsupervised clustering comes first. It gives the leaves, and any groups that hold no known point.
+    any_count = replace(context.request, min_clusters=1, max_clusters=MAX_GRAPH_CLUSTERS)
+    unsupervised = _cluster_best_sample(points, replace(context, request=any_count))
+    clustering = apply_known_labels(unsupervised, points, known_classes, context.request, spec, context.rng)
+    return build_model(clustering, spec, context.rng, pinned=known_classes >= 0)
 
 
-def _compact_clusters(points: Points, fit: _Fit) -> Clustering:
-    """More clusters than a graph can trace come from k-means."""
-    k = fit.request.fewest
-    graph = NeighbourGraph.of(points.data, f"{fit.name}compact ", fit.rng, fit.stages)
-    first, place_of = distinct_points(points.data.points)  # rounding to float32 may have made some equal
-    labels = without_gaps(_k_means_labels(points.data, k, fit.rng)[first][place_of])
+def _cluster_by_k_means(points: Points, context: _FitContext) -> Clustering:
+    """Return compact clusters, for when more are requested than the graph can trace."""
+    k = context.request.min_clusters
+    graph = NeighbourGraph.from_points(points.data, f"{context.prefix}compact ", context.rng, context.stages)
+    # Rounding to float32 may have made some points equal, and those must share a label.
+    first, distinct_of = find_distinct_points(points.data.points)
+    labels = _run_k_means(points.data, k, context.rng)
+    labels = without_gaps(labels[first][distinct_of])
     reason = f"{len(points):,} points cannot trace the shapes of {k:,} clusters"
     notes = Notes((Choice("graph", "none", reason),))
     return Clustering(points, graph, Votes(indicator(labels)), labels, None, None, labels.max() + 1, notes)
 
 
-def _k_means_labels(data: Coreset, k: int, rng: np.random.Generator) -> Array:
-    """Each point's cluster. Three centres to a cluster miss none, and then the nearest pairs are joined."""
+def _run_k_means(data: Coreset, k: int, rng: np.random.Generator) -> Array:
+    """Return each point's cluster. Starting from 3k centres misses none; the nearest pairs then merge."""
     labels = cells_of(data, 3 * k, rng, rounds=3)[1]
     while (surplus := labels.max() + 1 - k) > 0:
-        means, mass = group_means(data.points, data.weights, labels), np.bincount(labels, data.weights)
+        means = group_means(data.points, data.weights, labels)
+        mass = np.bincount(labels, data.weights)
         nearest, d2 = Lists(means)(means, 2)
-        own = np.arange(len(means))
-        other = np.where(nearest[:, 0] == own, nearest[:, 1], nearest[:, 0])
-        joined, free = own.copy(), np.ones(len(means), bool)
-        cheapest = np.argsort(d2[:, 1] / (1 / mass + 1 / mass[other]), kind="stable")
-        for a in cheapest[: -(-surplus // 2)].tolist():
-            if free[a] and free[other[a]]:
-                joined[a], free[[a, other[a]]] = other[a], False
-        labels = without_gaps(joined)[labels]
+        merges_into = np.arange(len(means))
+        partner = np.where(nearest[:, 0] == merges_into, nearest[:, 1], nearest[:, 0])
+        ward_costs = d2[:, 1] / (1 / mass + 1 / mass[partner])
+        is_unmerged = np.ones(len(means), bool)
+        for cell in np.argsort(ward_costs, kind="stable")[: (surplus + 1) // 2].tolist():
+            if is_unmerged[cell] and is_unmerged[partner[cell]]:
+                merges_into[cell] = partner[cell]
+                is_unmerged[[cell, partner[cell]]] = False
+        labels = without_gaps(merges_into)[labels]
     return labels
+
+
+def _make_request(problem: Problem, n_points: int) -> tuple[Request, Notes]:
+    """Return the limits on the clusters, and a note of the smallest size if that was chosen here."""
+    min_clusters, max_clusters = problem.cluster_range or (problem.n_clusters, problem.n_clusters)
+    max_clusters = max(min_clusters, min(max_clusters, MAX_GRAPH_CLUSTERS))
+    if problem.min_cluster_size:
+        min_share = 0.999 * problem.min_cluster_size / problem.weights.sum()
+        return Request(min_clusters, max_clusters, min_share), Notes()
+
+    n_rows = max(problem.n_rows, n_points)
+    min_rows = min(_MIN_CLUSTER_ROWS, n_rows // (10 * min_clusters))
+    size = max(int(_MIN_CLUSTER_SHARE * n_rows), min_rows, 1)
+    request = Request(min_clusters, max_clusters, (size - 0.5) / n_rows)
+    if request.is_exact:
+        return request, Notes()
+    if size > _MIN_CLUSTER_ROWS:
+        reason = "one row in 100,000, so that more rows of the same kind give the same clusters"
+    else:
+        reason = "fewer rows are outliers"
+    return request, Notes((Choice("min_cluster_size", size, reason),))
+
+
+def _measure_recurrence(labels: Array, labellings: list[Array], weights: Array) -> Array:
+    """Return each cluster's Jaccard index with its best match in each other labelling, averaged."""
+    return np.mean([best_jaccard(labels, other, weights) for other in labellings], axis=0)
+
+
+def _assess_trust(selection: Selection, stability: Array, cluster_shares: Array) -> Trust:
+    if selection.n_natural == 1:
+        return Trust(stability, "none")
+    row_stability = cluster_shares @ stability
+    is_clear = row_stability >= _CLEAR_ROW_STABILITY and stability.mean() >= _CLEAR_CLUSTER_STABILITY
+    return Trust(stability, "clear" if is_clear else "weak")
+
+
+def _explain_graph(graph: NeighbourGraph, sample_reason: str) -> Notes:
+    if graph.is_low_dimensional:
+        kind = Choice("graph", "density", "it is thin")
+    else:
+        kind = Choice("graph", "layout", "it fills many dimensions")
+    return Notes((kind, Choice("graph points", len(graph.data), sample_reason)))
+
+
+def _explain_n_clusters(selection: Selection, alternatives: list[Array], request: Request) -> Notes:
+    """Return a note of how the number of clusters was chosen, with a warning if it is in doubt."""
+    if request.is_exact:
+        return Notes()
+    k = int(selection.labels.max()) + 1
+    counts = [k, *(labels.max() + 1 for labels in alternatives)]
+    low, high = min(counts), max(counts)
+    reason = "each branch of the tree was chosen on its own evidence"
+    warning = None
+    if selection.n_natural == 1:
+        reason = "no branch of the tree stands out from chance"
+        clusters = "clusters" if k > 1 else "cluster"
+        warning = f"The data shows no more than {k} {clusters}: {reason}. -k N forces N."
+    elif selection.n_natural >= MAX_GRAPH_CLUSTERS and request.max_clusters == MAX_GRAPH_CLUSTERS:
+        warning = f"The data may hold {k:,} clusters or more, which is too many to count. Try a larger -k."
+    elif selection.n_natural != k:
+        reason = f"the end of the range, since the data shows {selection.n_natural}"
+        warning = f"The best number of clusters, {k}, is at the end of the range. Widen -k to look beyond."
+    elif high > 2 * low:
+        warning = (
+            f"The number of clusters is unsure: from {low} to {high} suit the data nearly as well as {k}. "
+            "Compare the report's levels, or set -k."
+        )
+    swept = np.arange(max(request.min_clusters, 2), min(request.max_clusters + 1, len(selection.scores)))
+    learned = {"sweep": np.c_[swept, selection.scores[swept]]} if selection.n_natural > 1 else {}
+    return Notes((Choice("n_clusters", k, reason),), (warning,) if warning else (), learned=learned)
+
+
+def _warn_of_too_few_clusters(k: int, request: Request) -> Notes:
+    warning = (
+        f"Only {k} of the {request.min_clusters} clusters could be told apart, since some rows differ by no "
+        "more than rounding. Lower -k."
+    )
+    return Notes(warnings=(warning,)) if k < request.min_clusters else Notes()

@@ -1,15 +1,21 @@
-"""From clustered points to a model that labels any row: its landmarks, and its tree of levels."""
+"""Turning clustered points into a model that labels any row: its leaves, its tree and its landmarks."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, WIDEST, Landmarks, Projection
+from bigfkc.algorithms.graph.landmarks import (
+    MAX_UNPROJECTED_FEATURES,
+    N_BLENDED,
+    N_VOTES,
+    Landmarks,
+    Projection,
+)
 from bigfkc.algorithms.graph.linkage import by_links, by_ward
 from bigfkc.algorithms.graph.members import VOLUME_POWER, MicroClusters
 from bigfkc.algorithms.graph.model import ConsensusModel, Familiarity, Means
-from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, between_groups
+from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, contract_edges
 from bigfkc.algorithms.graph.selection import Votes
 from bigfkc.model import ClusterTree, Trust
 from bigfkc.neighbours.inverted_file import InvertedFile
@@ -20,17 +26,23 @@ from bigfkc.numerics.groups import group_means, indicator
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
-_MOST_LANDMARKS = 2**17
-_FEW_ROWS_PER_POINT = 4  # labelling so few costs little beside the fit
-_FEW_POINTS = 2000  # so few landmarks label any number of rows quickly
-_PROBES, _QUICK_PROBES = 8, 3
-_FEW_COORDINATES = 4  # in so few, an exact search prunes nearly everything
-_MANY_COORDINATES = 16  # in fewer, a row's neighbours often lie in a list whose centre is far
-_FARTHEST_LIST = 1.4  # see `InvertedFile.farthest`
-_BORDER_POINTS, _INNER_POINTS = 4, 24  # that one landmark stands for
-_ALIKE_SPREAD = 4.0  # squared spacings within this factor of the median count as the median
-_LEVEL_RATIO, _MOST_LEVELS = 1.8, 6
-_OVERVIEW = range(5, 31)  # numbers of clusters that a person can take in at once
+_MAX_LEVELS = 5
+_MIN_LEVEL_RATIO = 1.8  # between the numbers of clusters in any two levels
+_OVERVIEW_COUNTS = range(5, 31)  # numbers of clusters that a person can take in at once
+
+_MAX_LANDMARKS = 2**17
+_CHEAP_ROWS_PER_POINT = 4  # labelling up to this many rows for each point costs little beside the fit
+_CHEAP_LANDMARKS = 2000  # this many landmarks label any number of rows quickly
+_POINTS_PER_BORDER_LANDMARK = 4
+_POINTS_PER_INNER_LANDMARK = 24
+_INNER_SHARE = 0.95  # a point lies well inside its cluster if that has this share of its votes
+_REACH_TOLERANCE = 4.0  # reaches within this factor of the median count as the median
+
+_N_PROBES = 8
+_N_QUICK_PROBES = 3
+_MAX_EXACT_COORDINATES = 4  # in so few, an exact search prunes nearly everything
+_MIN_SKIPPING_COORDINATES = 16  # in fewer, a row's neighbours often lie in a list whose centre is far
+_FARTHEST_LIST = 1.4  # lists beyond this are skipped; see `InvertedFile`
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +52,10 @@ class Clustering:
     points: Points
     graph: NeighbourGraph
     votes: Votes
-    part_of: Array  # (n_points,): a micro-cluster
-    layout: Array | None  # of the micro-clusters
+    part_of: Array  # (n_points,): each point's micro-cluster
+    layout: Array | None  # (n_micro_clusters, n_dimensions)
     trust: Trust | None
-    n_finer: int  # a larger number of clusters that is worth a look, or else their own
+    n_finer: int  # a larger number of clusters that is worth a look, or else the present number
     notes: Notes
 
     @property
@@ -52,182 +64,207 @@ class Clustering:
 
 
 @dataclass(frozen=True, eq=False)
-class Labelling:
-    """What a model is built for."""
+class ModelSpec:
+    """What building a model needs, beside the clustering."""
 
     rows: Array  # as they were given, before equal ones were merged and the rest projected
-    projection: Projection
-    n_rows: int  # that the model will label
-    most_landmarks: int | None
+    n_rows_to_label: int
+    max_landmarks: int | None
     stages: Stages
 
 
 def build_model(
-    clustering: Clustering, labelling: Labelling, rng: np.random.Generator, pinned: Array | None = None
+    clustering: Clustering, spec: ModelSpec, rng: np.random.Generator, pinned: Array | None = None
 ) -> ConsensusModel:
-    """Each point in the mask `pinned` is a landmark of its own, if there is room."""
-    points, votes, projection = clustering.points, clustering.votes, labelling.projection
-    leaves = _leaves(clustering)
-    landmarks, choice = _landmarks(clustering, labelling, leaves.of_points, pinned, rng)
+    """Build the model. Each point in the mask `pinned` becomes a landmark by itself, if there is room."""
+    points, votes = clustering.points, clustering.votes
+    leaves = _make_leaves(clustering)
+    landmarks = _make_landmarks(clustering, spec, leaves.of_points, pinned, rng)
+    tree = _build_cluster_tree(clustering, leaves)
+    doubt = 1 - votes.largest_shares
+    means = Means.from_points(
+        points.projection, spec.rows, points.row_numbers, points.data, votes.labels, doubt
+    )
     return ConsensusModel(
-        landmarks,
-        _tree(clustering, leaves),
-        leaves.layout,
-        0,
-        Means.of(projection, labelling.rows, points.origin, points.data, votes.labels, 1 - votes.largest),
-        Familiarity.of(landmarks, points.data, rng),
-        clustering.trust,
-        notes=_projection_notes(projection) + clustering.notes + Notes((choice,)),
+        landmarks=landmarks,
+        cluster_tree=tree,
+        leaf_layout=leaves.layout,
+        n_added=0,
+        means=means,
+        familiarity=Familiarity.fit(landmarks, points.data, rng),
+        judged=clustering.trust,
+        notes=_explain_projection(points.projection) + clustering.notes + _explain_landmarks(landmarks),
     )
 
 
-def _projection_notes(projection: Projection) -> Notes:
+def _make_leaves(clustering: Clustering) -> MicroClusters:
+    """Cut the micro-clusters along the clusters' borders. A small piece joins its cluster's nearest leaf."""
+    data = clustering.points.data
+    n_parts = int(clustering.part_of.max()) + 1
+    keys = clustering.votes.labels.astype(np.int64) * n_parts + clustering.part_of
+    keys, piece_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    cluster, part = np.divmod(keys, n_parts)
+    piece_means = group_means(data.points, data.weights, piece_of)
+
+    # A piece is a leaf if it holds most of its micro-cluster, or is the largest of its cluster.
+    is_leaf = 2 * sizes > np.bincount(part, sizes)[part]
+    joins = np.arange(len(keys))
+    for pieces in np.split(np.arange(len(keys)), np.flatnonzero(np.diff(cluster)) + 1):
+        is_leaf[pieces[sizes[pieces].argmax()]] = True
+        leaves = pieces[is_leaf[pieces]]
+        joins[pieces] = leaves[sq_differences(piece_means[pieces], piece_means[leaves]).argmin(axis=1)]
+    joins[is_leaf] = np.flatnonzero(is_leaf)
+    leaf_of = (np.cumsum(is_leaf) - 1)[joins][piece_of]
+
+    means = group_means(data.points, data.weights, leaf_of)
+    layout = None if clustering.layout is None else clustering.layout[part[is_leaf]]
+    return MicroClusters.of(leaf_of, means, contract_edges(clustering.graph.edges, leaf_of), layout)
+
+
+def _build_cluster_tree(clustering: Clustering, leaves: MicroClusters) -> ClusterTree:
+    """Merge the leaves of each cluster along their links, and then merge the clusters by Ward's criterion."""
+    data, point_labels = clustering.points.data, clustering.votes.labels
+    leaf_labels = np.zeros(len(leaves), np.int32)
+    leaf_labels[leaves.of_points] = point_labels
+    inner_merges = np.empty((0, 2), np.int32)
+    if len(leaves) > leaf_labels.max() + 1:
+        links = leaves.compute_links()
+        links *= leaf_labels == leaf_labels[:, None]
+        inner_merges = by_links(links, leaves.volume, VOLUME_POWER).pairs
+        del links
+    means = group_means(data.points, data.weights, point_labels)
+    outer = by_ward(means, np.bincount(point_labels, data.weights))
+    first_leaves = np.unique(leaf_labels, return_index=True)[1]
+    merges = np.r_[inner_merges, first_leaves[outer.pairs]].astype(np.int32)
+    levels = _choose_levels(outer.closeness, min(clustering.n_finer, len(leaves)))
+    return ClusterTree(merges, leaf_labels, levels)
+
+
+def _choose_levels(closeness: Array, n_finer: int) -> tuple[int, ...]:
+    """Choose the clusters, a finer cut, and coarser cuts just before the widest jumps in Ward's criterion."""
+    k = len(closeness) + 1
+    coarser = (k - 1 - np.argsort(closeness[1:] / closeness[:-1], kind="stable")).tolist()
+    overviews = [count for count in coarser if count in _OVERVIEW_COUNTS and count * _MIN_LEVEL_RATIO <= k]
+    overview = overviews[:1] if k >= _OVERVIEW_COUNTS.stop else []
+    levels = [k]
+    for level in [n_finer, *overview, *coarser]:
+        is_distinct = all(max(level / other, other / level) >= _MIN_LEVEL_RATIO for other in levels)
+        if is_distinct and len(levels) < _MAX_LEVELS:
+            levels.append(level)
+    return tuple(sorted(levels))
+
+
+def _make_landmarks(
+    clustering: Clustering, spec: ModelSpec, leaf_of: Array, pinned: Array | None, rng: np.random.Generator
+) -> Landmarks:
+    """Make every point a landmark or, if there are many rows to label, pool the points into fewer."""
+    data, graph, labels = clustering.points.data, clustering.graph, clustering.votes.labels
+    # Stray rows near one another would seem ordinary by their own spacing, so only a marked contrast counts.
+    contrast = graph.reach / np.median(graph.reach)
+    reach = graph.reach / np.clip(contrast, 1 / _REACH_TOLERANCE, _REACH_TOLERANCE)
+    votes = clustering.votes.shares
+    limit = max(spec.max_landmarks or _MAX_LANDMARKS, clustering.votes.n_clusters)
+    is_cheap = len(data) <= _CHEAP_LANDMARKS or spec.n_rows_to_label <= _CHEAP_ROWS_PER_POINT * len(data)
+    are_points = is_cheap and len(data) <= limit
+    if are_points:
+        points, seeds = data.points, np.arange(len(data))
+    else:
+        is_alone = graph.is_pile if pinned is None else graph.is_pile | pinned
+        group_of, seeds = _pool_points(clustering, is_alone, limit, rng, spec.stages)
+        pooling = indicator(group_of, data.weights / np.bincount(group_of, data.weights)[group_of]).T
+        points = group_means(data.points, data.weights, group_of)
+        reach = pooling @ reach
+        votes = sparse.csr_array(pooling @ votes)
+
+    # A vote for the seed's cluster goes to the seed's leaf, and any other vote to its cluster's first leaf.
+    clusters, shares = _find_top_votes(votes)
+    first_leaf = leaf_of[np.unique(labels, return_index=True)[1]]
+    leaves = np.where(clusters == labels[seeds, None], leaf_of[seeds, None], first_leaf[clusters])
+    leaves = leaves.astype(np.int32)
+    # A pile's landmark is repeated, so that its rows are each other's neighbours and not outliers.
+    order = np.r_[np.arange(len(seeds)), np.flatnonzero(graph.is_pile[seeds]).repeat(N_BLENDED)][:limit]
+    points = points[order]
+    return Landmarks(
+        projection=clustering.points.projection,
+        points=points,
+        lists=_index_landmarks(points, are_points, rng, spec.stages),
+        reach=np.maximum(reach[order], 1e-30).astype(np.float32),
+        leaves=leaves[order],
+        votes=shares[order],
+        are_points=are_points,
+        is_quick=not are_points,
+    )
+
+
+def _pool_points(
+    clustering: Clustering, is_alone: Array, limit: int, rng: np.random.Generator, stages: Stages
+) -> tuple[Array, Array]:
+    """Draw seeds, and join each point to the nearest one in its cluster. Return the groups and the seeds."""
+    points, weights = clustering.points.data.points, clustering.points.data.weights
+    labels = clustering.votes.labels
+    sizes = np.bincount(labels)
+    is_inner = clustering.votes.largest_shares >= _INNER_SHARE
+    chance = 1 / np.where(is_inner, _POINTS_PER_INNER_LANDMARK, _POINTS_PER_BORDER_LANDMARK)
+    chance = np.maximum(chance, (4 * N_BLENDED / sizes)[labels])
+    # Inside a cluster the seeds follow the weight, so that a densely sampled rim still counts as far out.
+    chance *= weights * (sizes / np.bincount(labels, weights))[labels]
+    chance = np.where(is_alone, 1, np.minimum(chance, 1))
+    n_seeds = min(max(int(chance.sum()), _CHEAP_LANDMARKS // 2), limit, len(points))
+    keys = np.where(chance < 1, rng.random(len(points)) / chance, 0)
+    keys[np.unique(labels, return_index=True)[1]] = -1  # Every cluster gets a seed.
+    seeds = np.sort(np.argsort(keys, kind="stable")[:n_seeds])
+
+    search = InvertedFile.of(points[seeds], 4, rng, stages).over(points[seeds], quick=True)
+    nearest = np.concatenate(stages.map(lambda part: search(part, min(4, n_seeds))[0], in_parts(points)))
+    # A point prefers a seed in its cluster, and among those a seed that need not stay alone.
+    preference = (labels[seeds[nearest]] == labels[:, None]) * (2 - is_alone[seeds[nearest]])
+    group_of = nearest[np.arange(len(points)), preference.argmax(axis=1)]
+    group_of[seeds] = np.arange(len(seeds))
+    return group_of, seeds
+
+
+def _find_top_votes(votes: sparse.csr_array) -> tuple[Array, Array]:
+    """Return the columns of each row's `N_VOTES` largest values, and those values as shares of their sum."""
+    n_rows = votes.shape[0]
+    row_of = np.repeat(np.arange(n_rows), np.diff(votes.indptr))
+    starts = votes.indptr[:-1]
+    remaining = votes.data.astype(np.float32)
+    clusters, shares = np.empty((n_rows, N_VOTES), np.int32), np.empty((n_rows, N_VOTES), np.float32)
+    for rank in range(N_VOTES):
+        shares[:, rank] = np.maximum.reduceat(remaining, starts)
+        is_largest = remaining == shares[row_of, rank]
+        entries = np.maximum.reduceat(np.where(is_largest, np.arange(len(remaining)), 0), starts)
+        clusters[:, rank] = votes.indices[entries]
+        remaining[entries] = 0
+    return clusters, shares / shares.sum(axis=1, keepdims=True)
+
+
+def _index_landmarks(
+    points: Array, are_points: bool, rng: np.random.Generator, stages: Stages
+) -> InvertedFile | None:
+    """Return an index for searching the landmarks, or None if an exact search is quick enough."""
+    if not are_points and points.shape[1] <= _MAX_EXACT_COORDINATES:
+        return None
+    n_probes = _N_PROBES if are_points else _N_QUICK_PROBES
+    lists = InvertedFile.of(points, n_probes, rng, stages, quick=not are_points)
+    skips_far_lists = not are_points and points.shape[1] >= _MIN_SKIPPING_COORDINATES
+    return replace(lists, farthest=_FARTHEST_LIST if skips_far_lists else np.inf)
+
+
+def _explain_projection(projection: Projection) -> Notes:
     choices = []
     if projection.columns is not None:
         reason = "the others are flags or categories that are correlated with no other feature"
         choices.append(Choice("features used", len(projection.columns), reason))
     if projection.axes is not None:
-        reason = f"rows have over {WIDEST} features"
+        reason = f"rows have over {MAX_UNPROJECTED_FEATURES} features"
         choices.append(Choice("principal axes", projection.axes.shape[1], reason))
     return Notes(tuple(choices))
 
 
-def _leaves(clustering: Clustering) -> MicroClusters:
-    """The micro-clusters, cut along the clusters' borders. A sliver joins its cluster's nearest leaf."""
-    data, labels, n_parts = clustering.points.data, clustering.votes.labels, int(clustering.part_of.max()) + 1
-    pieces, piece_of, sizes = np.unique(
-        labels.astype(np.int64) * n_parts + clustering.part_of, return_inverse=True, return_counts=True
-    )
-    cluster, part = np.divmod(pieces, n_parts)
-    kept, means = 2 * sizes > np.bincount(part, sizes)[part], group_means(data.points, data.weights, piece_of)
-    joins = np.arange(len(pieces))
-    for own in np.split(np.arange(len(pieces)), np.flatnonzero(np.diff(cluster)) + 1):
-        kept[own[sizes[own].argmax()]] = True
-        joins[own] = own[kept[own]][sq_differences(means[own], means[own[kept[own]]]).argmin(axis=1)]
-    joins[kept] = np.flatnonzero(kept)
-    leaf_of = (np.cumsum(kept) - 1)[joins][piece_of]
-    means, edges = (
-        group_means(data.points, data.weights, leaf_of),
-        between_groups(clustering.graph.edges, leaf_of),
-    )
-    layout = None if clustering.layout is None else clustering.layout[part[kept]]
-    return MicroClusters.of(leaf_of, means, edges, layout)
-
-
-def _tree(clustering: Clustering, leaves: MicroClusters) -> ClusterTree:
-    """Leaves merge along their links inside a cluster, and then clusters merge by their means."""
-    data, point_labels = clustering.points.data, clustering.votes.labels
-    labels = np.zeros(len(leaves), np.int32)
-    labels[leaves.of_points] = point_labels
-    inner = np.empty((0, 2), np.int32)
-    if len(leaves) > labels.max() + 1:
-        links = leaves.links()
-        links *= labels == labels[:, None]
-        inner = by_links(links, leaves.volume, VOLUME_POWER).pairs
-        del links
-    means = group_means(data.points, data.weights, point_labels)
-    outer = by_ward(means, np.bincount(point_labels, data.weights))
-    merges = np.r_[inner, np.unique(labels, return_index=True)[1][outer.pairs]].astype(np.int32)
-    return ClusterTree(merges, labels, _levels(outer.closeness, min(clustering.n_finer, len(leaves))))
-
-
-def _levels(closeness: Array, n_finer: int) -> tuple[int, ...]:
-    """The clusters, a finer cut, and coarser ones before the widest jumps in Ward's criterion."""
-    k = len(closeness) + 1
-    jumps = (k - 1 - np.argsort(closeness[1:] / closeness[:-1], kind="stable")).tolist()
-    overview = [count for count in jumps if count in _OVERVIEW and count * _LEVEL_RATIO <= k]
-    levels = [k]
-    for level in [n_finer, *(overview[:1] if k >= _OVERVIEW.stop else []), *jumps]:
-        is_distinct = all(max(level / other, other / level) >= _LEVEL_RATIO for other in levels)
-        if is_distinct and len(levels) < _MOST_LEVELS - 1:
-            levels.append(level)
-    return tuple(sorted(levels))
-
-
-def _landmarks(
-    clustering: Clustering,
-    labelling: Labelling,
-    leaf_of: Array,
-    pinned: Array | None,
-    rng: np.random.Generator,
-) -> tuple[Landmarks, Choice]:
-    """Every point, or fewer if there are many rows to label."""
-    data, labels, piled = clustering.points.data, clustering.votes.labels, clustering.graph.piled
-    # Stray rows near one another would vouch for themselves, so only a marked contrast in spacing counts.
-    reach, votes = clustering.graph.reach, clustering.votes.shares
-    reach = reach / np.clip(reach / np.median(reach), 1 / _ALIKE_SPREAD, _ALIKE_SPREAD)
-    cap = max(labelling.most_landmarks or _MOST_LANDMARKS, clustering.votes.n_clusters)
-    few = len(data) <= _FEW_POINTS or labelling.n_rows <= _FEW_ROWS_PER_POINT * len(data)
-    if are_points := few and len(data) <= cap:
-        points, seeds = data.points, np.arange(len(data))
+def _explain_landmarks(landmarks: Landmarks) -> Notes:
+    if landmarks.are_points:
         reason = "every distinct point"
     else:
-        alone = piled if pinned is None else piled | pinned
-        group_of, seeds = _groups(clustering, alone, cap, rng, labelling.stages)
-        pooling = indicator(group_of, data.weights / np.bincount(group_of, data.weights)[group_of]).T
-        points = group_means(data.points, data.weights, group_of)
-        reach, votes = pooling @ reach, sparse.csr_array(pooling @ votes)
         reason = "close together at the clusters' borders, and few enough to label quickly"
-
-    clusters, shares = _strongest(votes)
-    own, first_leaf = leaf_of[seeds, None], leaf_of[np.unique(labels, return_index=True)[1]]
-    leaves = np.where(clusters == labels[seeds, None], own, first_leaf[clusters]).astype(np.int32)
-    # A pile's rows are each other's neighbours, and no outliers.
-    repeats = np.r_[np.arange(len(seeds)), np.flatnonzero(piled[seeds]).repeat(N_BLENDED)][:cap]
-    points, n_probes = points[repeats], _PROBES if are_points else _QUICK_PROBES
-    lists = None
-    if are_points or points.shape[1] > _FEW_COORDINATES:
-        farthest = np.inf if are_points or points.shape[1] < _MANY_COORDINATES else _FARTHEST_LIST
-        lists = InvertedFile.of(points, n_probes, rng, labelling.stages, quick=not are_points)
-        lists = replace(lists, farthest=farthest)
-    reach = np.maximum(reach[repeats], 1e-30).astype(np.float32)
-    landmarks = Landmarks(
-        labelling.projection,
-        points,
-        reach,
-        leaves[repeats],
-        shares[repeats],
-        lists,
-        are_points,
-        is_quick=not are_points,
-    )
-    return landmarks, Choice("landmarks", len(points), reason)
-
-
-def _groups(
-    clustering: Clustering, alone: Array, cap: int, rng: np.random.Generator, stages: Stages
-) -> tuple[Array, Array]:
-    """Each point joins the nearest seed in its own cluster. Returns the groups, and the seeds."""
-    points, weights, labels = (
-        clustering.points.data.points,
-        clustering.points.data.weights,
-        clustering.votes.labels,
-    )
-    sizes = np.bincount(labels)
-    chance = 1 / np.where(clustering.votes.largest >= 0.95, _INNER_POINTS, _BORDER_POINTS)
-    chance = np.maximum(chance, (4 * N_BLENDED / sizes)[labels])
-    # Inside a cluster they follow the rows, so that a rim which was sampled densely still counts as far out.
-    chance *= weights * (sizes / np.bincount(labels, weights))[labels]
-    chance = np.where(alone, 1, np.minimum(chance, 1))
-    count = min(max(int(chance.sum()), _FEW_POINTS // 2), cap, len(points))
-    keys = np.where(chance < 1, rng.random(len(points)) / chance, 0)
-    keys[np.unique(labels, return_index=True)[1]] = -1
-    seeds = np.sort(np.argsort(keys, kind="stable")[:count])
-    find = InvertedFile.of(points[seeds], 4, rng, stages).over(points[seeds], quick=True)
-    nearest = np.concatenate(stages.map(lambda part: find(part, min(4, count))[0], in_parts(points)))
-    suits = (labels[seeds[nearest]] == labels[:, None]) * (2 - alone[seeds[nearest]])
-    group_of = nearest[np.arange(len(points)), suits.argmax(axis=1)]
-    group_of[seeds] = np.arange(len(seeds))
-    return group_of, seeds
-
-
-def _strongest(votes: sparse.csr_array) -> tuple[Array, Array]:
-    """Each row's largest few columns, and their shares of those few."""
-    rows, left = np.repeat(np.arange(votes.shape[0]), np.diff(votes.indptr)), votes.data.astype(np.float32)
-    shape, starts = (votes.shape[0], N_VOTES), votes.indptr[:-1]
-    clusters, shares = np.empty(shape, np.int32), np.empty(shape, np.float32)
-    for rank in range(N_VOTES):
-        shares[:, rank] = np.maximum.reduceat(left, starts)
-        at = np.maximum.reduceat(np.where(left == shares[rows, rank], np.arange(len(left)), 0), starts)
-        clusters[:, rank], left[at] = votes.indices[at], 0
-    return clusters, shares / shares.sum(axis=1, keepdims=True)
+    return Notes((Choice("landmarks", len(landmarks), reason),))

@@ -1,9 +1,8 @@
-"""Choosing the clusters among the branches of the tree, each on its own evidence.
+"""Choosing the clusters among the branches of the consensus tree, and making them fuzzy by a vote.
 
-The clusters are the disjoint branches of most worth, where worth grows with evidence and with size. So a
-giant stays whole unless its parts are strong, and a speck needs no help from others.
-
-MERGED algorithms.graph.votes: From chosen branches to fuzzy clusters: every member votes on every point, and neighbours share votes.
+A branch's *worth* grows with its evidence and its size, and the clusters are the disjoint branches of most
+worth. So a large cluster stays whole unless its parts are strong, and a small one needs only its own
+evidence. Every member then votes on every point, and neighbouring points share their votes.
 """
 
 from collections.abc import Sequence
@@ -18,260 +17,311 @@ from bigfkc.algorithms.graph.branches import Branches, match
 from bigfkc.algorithms.graph.landmarks import N_VOTES
 from bigfkc.algorithms.graph.linkage import Merges
 from bigfkc.algorithms.graph.members import Member
-from bigfkc.algorithms.graph.model import MOST_TRACED
-from bigfkc.algorithms.graph.neighbour_graph import CLOSE_NEIGHBOURS, NeighbourGraph
-from bigfkc.metrics.comparisons import best_jaccard
+from bigfkc.algorithms.graph.model import MAX_GRAPH_CLUSTERS
+from bigfkc.algorithms.graph.neighbour_graph import N_CLOSE_NEIGHBOURS, NeighbourGraph
 from bigfkc.numerics.groups import indicator, without_gaps
 from bigfkc.numerics.lanes import in_place
 from bigfkc.numerics.memberships import largest
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
-_CLEAR = 14.0  # evidence that makes a small branch a cluster wherever it hangs. More than this adds little.
-_SPECK = 0.1  # of its host's size
+_CLEAR_EVIDENCE = 14.0  # makes a small branch a cluster wherever it hangs; more than this adds little
+_SHARP_PERSISTENCE = 4.5  # that of a closed group which plainly stands apart
+_ISLAND_CLOSURE = 0.99
+_MAX_SPECK_SHARE = 0.1  # of the size of the cluster that a speck lies in
+_OVERSAMPLING = 4.0  # an oversampled branch has this many times more of the points than of the weight
 _SIZE_POWER = 0.7  # below 1, so that a group of strong clusters is divided
-_CLOSED = 0.99  # of an island's edges stay inside it
-_SHARP = 4.5  # the persistence of a closed group that plainly stands apart
-_SHARPNESS_POWER = 1.3  # how far the power of size falls, if all the data lies in such groups
-_TILT_POWER = 1.5  # the same, for a sample that was drawn to show small groups
-_OVERSAMPLED = 4.0  # times its share of the weight
-_PRIOR_FLOOR, _PRIOR_WIDTH = 0.1, 0.25  # the width is in the log of the size
-_PRIOR_POWER, _FORCED_PRIOR_POWER = 0.95, 0.28
+_SHARPNESS_DISCOUNT = 1.3  # how far the power of size falls, if all the data lies in sharp groups
+_BIAS_DISCOUNT = 1.5  # how far it falls for a sample that was drawn to show small groups
+
+# The prior that favours clusters of the usual size.
+_PRIOR_FLOOR = 0.1
+_PRIOR_WIDTH = 0.25  # in the log of the size
+_PRIOR_POWER = 0.95
+_FORCED_PRIOR_POWER = 0.28  # when the number of clusters is forced
+
+_VOTING_ROUNDS = 2
+_SOFTENED_SHARE = 0.5  # of each vote, which follows its whole cluster into the clusters that it might join
+_TIE_BREAKER = 0.1  # the weight of a point's first label, where that of a member's vote is 1
 
 
 @dataclass(frozen=True)
 class Request:
-    fewest: int  # clusters
-    most: int
-    least_share: float  # of the weight, in any cluster
+    """The limits that the clusters must keep to."""
+
+    min_clusters: int
+    max_clusters: int
+    min_share: float  # of the weight, in any cluster
+
+    @property
+    def is_exact(self) -> bool:
+        return self.min_clusters == self.max_clusters
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
+    """The chosen clusters, before the vote."""
+
     labels: Array  # (n_leaves,), with the largest cluster first
-    n_shown: int  # the number of clusters that the data shows, whatever was asked for
+    n_natural: int  # the number of clusters that the data shows, whatever was requested
     n_finer: int  # the number that there would be if clusters with strong parts were divided
-    scores: Array  # for each number of clusters from 0, the most worth that so many can have
+    scores: Array  # for each number of clusters from 0, the most worth that they can have, over the best
 
 
 def choose_clusters(branches: Branches, request: Request) -> Selection:
-    """The clusters that the data shows or, if they are too few or too many, the best that are allowed."""
-    tree, evidence, weighing = branches.tree, branches.evidence, branches.calibration
-    is_heavy = branches.shares >= request.least_share
-    # The tails of many rows hold more groups by chance than a uniform sample does.
-    is_real = evidence > weighing.least_evidence * (1 + branches.tilt)
-    is_real = is_heavy & (is_real | _is_rare_group(branches)) & ~_is_haze(branches)
-    worth = np.where(is_real, branches.fractions**_SIZE_POWER * _strength(branches, evidence), -np.inf)
+    """Return the clusters that the data shows or, if they are too few or too many, the best allowed."""
+    tree = branches.tree
+    is_heavy = branches.weight_shares >= request.min_share
+    is_real = is_heavy & _is_beyond_chance(branches) & ~_is_scattered_noise(branches)
+    strength = _compute_strength(branches, branches.evidence)
+    worth = np.where(is_real, branches.point_shares**_SIZE_POWER * strength, -np.inf)
 
-    main, scores = _best_whole_or_divided(branches, worth)
+    # Ask whether the data has any parts at all, and if it has, how finely to divide it.
+    main, scores = _choose_whole_or_parts(branches, worth)
     if main[-1] != tree.root:
-        is_island = is_real & _is_island(branches)
-        is_allowed = is_island | (is_real & ~_is_chance_part(branches, is_real, main))
-        is_allowed &= ~_is_archipelago(branches, is_island)
-        is_allowed[tree.root] = False
-        divided = np.where(is_allowed, _worth_once_divided(branches), -np.inf)
-        # In a sample with an even share of each cluster, the usual size says nothing about the data.
-        prior_power = _PRIOR_POWER * max(1 - 2 * branches.tilt, 0)
-        main, scores = _select_with_size_prior(branches, divided, prior_power)
-    is_speck = _is_speck(branches, main)
-    specks = _best_branches(tree, np.where(is_speck, worth, -np.inf))[0]
-    nodes = np.r_[_loose_groups(branches, main, request.least_share), main, specks]
-    n_shown = len(np.setdiff1d(tree.owners(nodes), -1))
+        main, scores = _choose_fineness(branches, is_real, main)
 
-    k = int(np.clip(n_shown, request.fewest, request.most))
-    if k != n_shown:
-        nodes = _forced_clusters(branches, k, is_heavy, specks if k > n_shown else specks[:0])
+    # Add the large groups that those branches leave out, and the small, strong ones inside them.
+    specks = _choose_among(tree, _is_speck(branches, main), worth)
+    nodes = np.r_[_find_loose_groups(branches, main, request.min_share), main, specks]
+    n_natural = len(np.setdiff1d(tree.label_leaves(nodes), -1))
 
-    is_part = (evidence > weighing.undivided) & (_share_of_host(branches, nodes) < 0.75)
-    parts = _best_branches(tree, np.where(is_part, worth, -np.inf))[0]
-    n_finer = k + len(parts) - len(np.unique(_hosts(tree, nodes)[parts]))
-    labels = without_gaps(branches.leaves.filled(tree.owners(nodes)))
-    largest_first = np.argsort(-np.bincount(labels, branches.shares[: tree.n_leaves]), kind="stable")
-    return Selection(np.argsort(largest_first)[labels], n_shown, n_finer, scores / scores.max())
+    k = int(np.clip(n_natural, request.min_clusters, request.max_clusters))
+    if k != n_natural:
+        kept_specks = specks if k > n_natural else specks[:0]
+        nodes = _choose_exactly(branches, k, is_heavy, kept_specks)
+
+    n_finer = k + _count_finer_splits(branches, nodes, worth)
+    labels = without_gaps(branches.leaves.fill_labels(tree.label_leaves(nodes)))
+    largest_first = np.argsort(-np.bincount(labels, branches.weight_shares[: tree.n_leaves]), kind="stable")
+    return Selection(np.argsort(largest_first)[labels], n_natural, n_finer, scores / scores.max())
 
 
-def _saturated(evidence: Array, limit: float = _CLEAR) -> Array:
-    return evidence / (1 + evidence / limit)
-
-
-def _strength(branches: Branches, evidence: Array) -> Array:
-    """The worth of a branch, apart from its size."""
-    return _saturated(evidence) * (1.001 - branches.extents) ** branches.calibration.rest_power
-
-
-def _chance_worth(branches: Branches) -> Array:
-    """What the parts of each branch must be worth, beside the whole of it, not to be due to chance."""
-    sureness = np.minimum(_saturated(branches.evidence) / 4, 1)
-    sureness[branches.tree.root] = 1
-    return branches.calibration.undivided * sureness
-
-
-def _best_whole_or_divided(branches: Branches, worth: Array) -> tuple[Array, Array]:
-    """The first question is whether the data has any parts at all."""
-    undivided = branches.fractions**_SIZE_POWER * _chance_worth(branches)
+def _choose_whole_or_parts(branches: Branches, worth: Array) -> tuple[Array, Array]:
+    """Return the best branches and their scores. That is the root alone, if no parts beat chance."""
+    undivided = branches.point_shares**_SIZE_POWER * _compute_chance_worth(branches)
     worth = np.where(np.isfinite(worth), np.maximum(worth, undivided), -np.inf)
     worth[branches.tree.root] = undivided[branches.tree.root]
     return _best_branches(branches.tree, worth)
 
 
-def _is_chance_part(branches: Branches, is_real: Array, wholes: Array) -> Array:
-    """Whether a branch lies in one of these that, taken alone, would be called one cluster."""
-    tree, rest_power = branches.tree, branches.calibration.rest_power
-    hosts = _hosts(tree, wholes)
-    of_host = np.minimum(_share_of_host(branches, wholes), 1)
-    worth = of_host**_SIZE_POWER * _saturated(branches.evidence) * (1.001 - of_host) ** rest_power
-    parts = _best_branches(tree, np.where(is_real & (of_host < 1), worth, -np.inf))[0]
-    divided = np.bincount(hosts[parts], worth[parts], len(wholes))
-    # Cutting a giant by mistake costs more than cutting a small cluster, so it takes more evidence.
-    needed = _chance_worth(branches) * np.sqrt(np.minimum(2 * branches.extents, 1))
-    return (of_host < 1) & (divided < needed[wholes])[hosts]
+def _choose_fineness(branches: Branches, is_real: Array, first_choice: Array) -> tuple[Array, Array]:
+    """Return the best branches and their scores, now that the data is known to have parts."""
+    is_island = is_real & _is_island(branches)
+    is_allowed = is_island | (is_real & ~_is_chance_part(branches, is_real, first_choice))
+    is_allowed &= ~_is_union_of_islands(branches, is_island)
+    is_allowed[branches.tree.root] = False
+    worth = np.where(is_allowed, _compute_worth_as_part(branches), -np.inf)
+    # In a sample with an even share of each cluster, the usual size says nothing about the data.
+    prior_power = _PRIOR_POWER * max(1 - 2 * branches.sampling_bias, 0)
+    return _choose_with_size_prior(branches, worth, prior_power)
 
 
-def _worth_once_divided(branches: Branches) -> Array:
-    """The second question is how finely to divide the data."""
-    weighing, fractions = branches.calibration, branches.fractions
-    # A small group has few neighbours of its own, so the edges that leave it count less against it.
-    excused = weighing.closure_power / (1 + branches.neighbourhoods / weighing.leaky_size)
-    strength = _strength(branches, branches.evidence / np.maximum(branches.closure, 1e-3) ** excused)
+def _choose_exactly(branches: Branches, k: int, is_heavy: Array, specks: Array) -> Array:
+    """Return k branches, these specks among them. A weak one is only taken if no real group is left."""
+    tree = branches.tree
+    gap = np.clip(branches.gap, -1, 1)
+    evidence = branches.persistence * np.sqrt(branches.closure) * np.exp(1.15 * gap)
+    remainder = np.maximum(1.001 - branches.point_shares, 0.3)
+    strength = _saturate(evidence, 1.5 * _CLEAR_EVIDENCE) * remainder**1.8
+    size_power = 0.62
+    worth = branches.sizes**size_power * np.cbrt(strength + 0.055)
+    # A few stray points would make a cluster at no loss, whereas even a sound split loses some worth.
+    usual_size = branches.sizes[-1] / k
+    penalty = (branches.sizes < 0.2 * usual_size) * np.maximum(1 - evidence / 4, 0)
+    worth -= usual_size**size_power * np.where(is_heavy, penalty, 100)
+    is_in_speck = tree.sums(tree.label_leaves(specks) < 0) == 0
+    worth[is_in_speck] = -np.inf
+    return np.r_[_choose_with_size_prior(branches, worth, _FORCED_PRIOR_POWER, k - len(specks))[0], specks]
+
+
+def _find_loose_groups(branches: Branches, nodes: Array, min_share: float) -> Array:
+    """Return the large branches that lie mostly outside `nodes`. They have no evidence themselves."""
+    tree, sizes = branches.tree, branches.sizes
+    is_outside = tree.label_leaves(nodes) < 0
+    outside_size = tree.sums(sizes[: tree.n_leaves] * is_outside)
+    outside_share = tree.sums(branches.weight_shares[: tree.n_leaves] * is_outside)
+    half_a_cluster = sizes[-1] / (len(nodes) + 1) / 2
+    is_large = (outside_size > max(half_a_cluster, N_CLOSE_NEIGHBOURS)) & (outside_share >= min_share)
+    return _choose_among(tree, is_large & (outside_size > 2 / 3 * sizes), sizes**2)
+
+
+def _count_finer_splits(branches: Branches, clusters: Array, worth: Array) -> int:
+    """Return how many more clusters there would be, if those with strong parts were divided."""
+    is_strong = branches.evidence > branches.calibration.undivided_strength
+    is_part = _compute_share_of_host(branches, clusters) < 0.75
+    parts = _choose_among(branches.tree, is_strong & is_part, worth)
+    return len(parts) - len(np.unique(_find_hosts(branches.tree, clusters)[parts]))
+
+
+def _saturate(evidence: Array, limit: float = _CLEAR_EVIDENCE) -> Array:
+    return evidence / (1 + evidence / limit)
+
+
+def _compute_strength(branches: Branches, evidence: Array) -> Array:
+    """Return each branch's worth, apart from the factor for its size."""
+    return _saturate(evidence) * (1.001 - branches.extents) ** branches.calibration.remainder_power
+
+
+def _compute_chance_worth(branches: Branches) -> Array:
+    """Return what the parts of each branch must be worth, relative to its size, not to be due to chance."""
+    confidence = np.minimum(_saturate(branches.evidence) / 4, 1)
+    confidence[branches.tree.root] = 1
+    return branches.calibration.undivided_strength * confidence
+
+
+def _compute_worth_as_part(branches: Branches) -> Array:
+    """Return each branch's worth, with a power of size that suits the sharpness of the data."""
+    calibration, shares = branches.calibration, branches.point_shares
+    # A small group holds few of its points' neighbours, so the edges that leave it count less against it.
+    excused_power = calibration.closure_power / (1 + branches.n_neighbourhoods / calibration.leaky_size)
+    evidence = branches.evidence / np.maximum(branches.closure, 1e-3) ** excused_power
 
     # Where groups are sharp, small ones can be believed. Where they blur, only large ones are found again.
-    sharp = 1 - 1 / (1 + (branches.persistence * branches.closure / _SHARP) ** 2)
-    sharpness = _best_branches(branches.tree, fractions * (1 - fractions) ** 2 * sharp)[1].max()
-    size_power = weighing.size_power - _SHARPNESS_POWER * sharpness - _TILT_POWER * branches.tilt
-    return strength * fractions ** max(size_power, 0.2)
+    sharpness = 1 - 1 / (1 + (branches.persistence * branches.closure / _SHARP_PERSISTENCE) ** 2)
+    data_sharpness = _best_branches(branches.tree, shares * (1 - shares) ** 2 * sharpness)[1].max()
+    size_power = calibration.size_power - _SHARPNESS_DISCOUNT * data_sharpness
+    size_power -= _BIAS_DISCOUNT * branches.sampling_bias
+    return _compute_strength(branches, evidence) * shares ** max(size_power, 0.2)
+
+
+def _is_beyond_chance(branches: Branches) -> Array:
+    # The tails of many rows hold more groups by chance than a uniform sample does.
+    min_evidence = branches.calibration.min_evidence * (1 + branches.sampling_bias)
+    return (branches.evidence > min_evidence) | _is_rare_group(branches)
+
+
+def _is_chance_part(branches: Branches, is_real: Array, clusters: Array) -> Array:
+    """Mark the branches inside any of `clusters` that, as a dataset by itself, would be left whole."""
+    hosts = _find_hosts(branches.tree, clusters)
+    shares = np.minimum(_compute_share_of_host(branches, clusters), 1)
+    remainder_term = (1.001 - shares) ** branches.calibration.remainder_power
+    worth = shares**_SIZE_POWER * _saturate(branches.evidence) * remainder_term
+    parts = _choose_among(branches.tree, is_real & (shares < 1), worth)
+    worth_divided = np.bincount(hosts[parts], worth[parts], len(clusters))
+    # Cutting a large cluster by mistake costs more than cutting a small one, so it takes more evidence.
+    needed = _compute_chance_worth(branches) * np.sqrt(np.minimum(2 * branches.extents, 1))
+    return (shares < 1) & (worth_divided < needed[clusters])[hosts]
 
 
 def _is_speck(branches: Branches, clusters: Array) -> Array:
-    """A speck may join a giant before the giant is whole, and is then a strong, small branch inside it."""
-    host_shares = np.r_[branches.shares[clusters], 0][_hosts(branches.tree, clusters)]
-    is_small = (_share_of_host(branches, clusters) < _SPECK) | (branches.shares < _SPECK * host_shares)
-    return is_small & ((branches.evidence > _CLEAR) | _is_rare_group(branches))
+    """Mark the small, strong branches inside `clusters`. They merged with a large one before it was whole."""
+    host_weights = np.r_[branches.weight_shares[clusters], 0][_find_hosts(branches.tree, clusters)]
+    is_small = _compute_share_of_host(branches, clusters) < _MAX_SPECK_SHARE
+    is_light = branches.weight_shares < _MAX_SPECK_SHARE * host_weights
+    return (is_small | is_light) & ((branches.evidence > _CLEAR_EVIDENCE) | _is_rare_group(branches))
 
 
 def _is_rare_group(branches: Branches) -> Array:
-    """Beside a giant's rim, a rare group has no gap to show. It is enough that every member finds it."""
-    is_sharp = branches.persistence * branches.closure > _SHARP
-    return _is_oversampled(branches) & is_sharp & (branches.neighbourhoods > 2.5)
+    # At the rim of a large cluster, a rare group has no gap to show. It is enough that every member finds it.
+    is_sharp = branches.persistence * branches.closure > _SHARP_PERSISTENCE
+    return _is_oversampled(branches) & is_sharp & (branches.n_neighbourhoods > 2.5)
 
 
-def _is_haze(branches: Branches) -> Array:
-    """Every member finds groups in scattered noise too. They are wider than the data's real clusters."""
-    # The more dimensions there are, the rougher a width is.
+def _is_scattered_noise(branches: Branches) -> Array:
+    """Mark the groups that every member finds in noise. They are wider than the data's real clusters."""
+    # The more dimensions there are, the rougher the estimate of a width is.
     is_wide = branches.width > np.log(2) * max(1 - 2 / branches.graph.dimension, 0)
-    return _is_oversampled(branches) & is_wide & (branches.evidence < _CLEAR)
+    return _is_oversampled(branches) & is_wide & (branches.evidence < _CLEAR_EVIDENCE)
 
 
 def _is_oversampled(branches: Branches) -> Array:
-    return branches.fractions > _OVERSAMPLED * branches.shares
+    return branches.point_shares > _OVERSAMPLING * branches.weight_shares
 
 
 def _is_island(branches: Branches) -> Array:
-    return (branches.closure > _CLOSED) & (branches.persistence > _SHARP) & (branches.evidence > _CLEAR)
+    is_closed = branches.closure > _ISLAND_CLOSURE
+    return is_closed & (branches.persistence > _SHARP_PERSISTENCE) & (branches.evidence > _CLEAR_EVIDENCE)
 
 
-def _is_archipelago(branches: Branches, is_island: Array) -> Array:
-    """Whether a branch is only a union of islands that outlast it. Its own border is then no evidence."""
+def _is_union_of_islands(branches: Branches, is_island: Array) -> Array:
+    """Mark the branches that only join islands which outlast them. Such a border is no evidence."""
     tree, sizes = branches.tree, branches.sizes
-    islands = _best_branches(tree, np.where(is_island, sizes * branches.persistence, -np.inf))[0]
-    on_islands = tree.sums(sizes[: tree.n_leaves] * (tree.owners(islands) >= 0))
+    islands = _choose_among(tree, is_island, sizes * branches.persistence)
+    size_on_islands = tree.sums(sizes[: tree.n_leaves] * (tree.label_leaves(islands) >= 0))
     n_islands = tree.sums(np.isin(tree.places, tree.spans[0, islands]).astype(int))
-    return (n_islands > 1) & (on_islands > 0.9 * sizes)
+    return (n_islands > 1) & (size_on_islands > 0.9 * sizes)
 
 
-def _forced_clusters(branches: Branches, k: int, is_heavy: Array, specks: Array) -> Array:
-    """Exactly k branches. A weak one only takes a cluster that no real group has a use for."""
-    gap = np.clip(branches.gap, -1, 1)
-    evidence = branches.persistence * np.sqrt(branches.closure) * np.exp(1.15 * gap)
-    strength = _saturated(evidence, 1.5 * _CLEAR) * np.maximum(1.001 - branches.fractions, 0.3) ** 1.8
-    worth = branches.sizes**0.62 * np.cbrt(strength + 0.055)
-    # A few stray points would make a cluster at no loss, whereas even a sound split loses some worth.
-    usual_size = branches.sizes[-1] / k
-    doubt = (branches.sizes < 0.2 * usual_size) * np.maximum(1 - evidence / 4, 0)
-    worth -= usual_size**0.62 * np.where(is_heavy, doubt, 100)
-    in_speck = branches.tree.sums(branches.tree.owners(specks) < 0) == 0
-    worth[in_speck] = -np.inf
-    return np.r_[_select_with_size_prior(branches, worth, _FORCED_PRIOR_POWER, k - len(specks))[0], specks]
+def _find_hosts(tree: Merges, nodes: Array) -> Array:
+    """Return each branch's *host*: the index of the one of `nodes` that holds its first leaf, or -1."""
+    return tree.label_leaves(nodes)[np.argsort(tree.places)][tree.spans[0]]
 
 
-def _hosts(tree: Merges, nodes: Array) -> Array:
-    """For each branch, the position in `nodes` of the one that holds its first leaf, or -1."""
-    return tree.owners(nodes)[np.argsort(tree.places)][tree.spans[0]]
+def _compute_share_of_host(branches: Branches, nodes: Array) -> Array:
+    """Return each branch's size over that of its host. It is 1 or more unless it lies inside the host."""
+    return branches.sizes / np.r_[branches.sizes[nodes], 1][_find_hosts(branches.tree, nodes)]
 
 
-def _share_of_host(branches: Branches, nodes: Array) -> Array:
-    """Each branch's size over that of the node that it lies in. It is 1 or more for any other branch."""
-    return branches.sizes / np.r_[branches.sizes[nodes], 1][_hosts(branches.tree, nodes)]
-
-
-def _loose_groups(branches: Branches, nodes: Array, least_share: float) -> Array:
-    """The large branches that mostly lie in none of these. A loose group has no evidence of its own."""
-    tree, sizes = branches.tree, branches.sizes
-    is_free = tree.owners(nodes) < 0
-    free_size, free_share = (tree.sums(own[: tree.n_leaves] * is_free) for own in (sizes, branches.shares))
-    half_a_cluster = sizes[-1] / (len(nodes) + 1) / 2
-    is_loose = (free_size > 2 / 3 * sizes) & (free_size > max(half_a_cluster, CLOSE_NEIGHBOURS))
-    return _best_branches(tree, np.where(is_loose & (free_share >= least_share), sizes**2, -np.inf))[0]
-
-
-def _select_with_size_prior(
+def _choose_with_size_prior(
     branches: Branches, worth: Array, power: float, count: int | None = None
 ) -> tuple[Array, Array]:
-    """As `_best_branches`. Where a branch and its parts are about as good, the usual size settles it."""
-    sizes, tree = branches.sizes, branches.tree
+    """Choose the best branches. Where a branch and its parts are about as good, the usual size settles it."""
+    tree, sizes = branches.tree, branches.sizes
     nodes = _best_branches(tree, worth, count)[0]
     offsets = (np.log(sizes)[:, None] - np.log(sizes[nodes])).astype(np.float32) / _PRIOR_WIDTH
-    likeness = np.average(np.exp(-0.5 * offsets**2), axis=1, weights=sizes[nodes])
-    return _best_branches(tree, worth * (_PRIOR_FLOOR + likeness) ** power, count)
+    prior = np.average(np.exp(-0.5 * offsets**2), axis=1, weights=sizes[nodes])
+    return _best_branches(tree, worth * (_PRIOR_FLOOR + prior) ** power, count)
+
+
+def _choose_among(tree: Merges, is_candidate: Array, worth: Array) -> Array:
+    """Return the disjoint candidates of most worth."""
+    return _best_branches(tree, np.where(is_candidate, worth, -np.inf))[0]
 
 
 def _best_branches(tree: Merges, worth: Array, count: int | None = None) -> tuple[Array, Array]:
-    """The disjoint branches of most worth, and the most worth for each number of them from 0.
+    """Return the disjoint branches of most worth, and as scores the most worth for each number from 0.
 
-    There are `count` of them, if it is given.
+    If `count` is given, that many branches are chosen.
     """
-    most = min(count or MOST_TRACED, tree.n_leaves, int(np.isfinite(worth).sum()))
-    totals = np.full((len(worth), most + 1), -np.inf, np.float32)
-    on_left, room = np.zeros(totals.shape, np.int16), np.zeros(len(worth), np.intp)
-    _share_out(tree.children, worth.astype(np.float32), totals, on_left, room)
-    nodes, pending = [], [(len(worth) - 1, min(count or int(totals[-1].argmax()), room[-1]))]
-    while pending:
-        node, wanted = pending.pop()
-        if on_left[node, wanted] < 0:
+    max_count = min(count or MAX_GRAPH_CLUSTERS, tree.n_leaves, int(np.isfinite(worth).sum()))
+    totals = np.full((len(worth), max_count + 1), -np.inf, np.float32)
+    n_in_left = np.zeros(totals.shape, np.int16)
+    capacity = np.zeros(len(worth), np.intp)
+    _solve_knapsack(tree.children, worth.astype(np.float32), totals, n_in_left, capacity)
+
+    nodes = []
+    root_count = min(count or int(totals[-1].argmax()), capacity[-1])
+    stack = [(len(worth) - 1, root_count)]
+    while stack:
+        node, n_wanted = stack.pop()
+        n_left = n_in_left[node, n_wanted]
+        if n_left < 0:
             nodes.append(node)
-        elif wanted:
+        elif n_wanted:
             left, right = tree.children[node - tree.n_leaves]
-            pending += [(left, on_left[node, wanted]), (right, wanted - on_left[node, wanted])]
-    return np.sort(np.array(nodes, np.intp)), totals[-1, : room[-1] + 1].copy()
+            stack += [(left, n_left), (right, n_wanted - n_left)]
+    return np.sort(np.array(nodes, np.intp)), totals[-1, : capacity[-1] + 1].copy()
 
 
 @in_place
-def _share_out(children: Array, worth: Array, totals: Array, on_left: Array, room: Array) -> None:
-    """A knapsack on the tree. `totals[node, j]` is the most worth of j disjoint branches in that node.
+def _solve_knapsack(children: Array, worth: Array, totals: Array, n_in_left: Array, capacity: Array) -> None:
+    """Set `totals[node, j]` to the most worth of j disjoint branches in the node, up to `capacity[node]`.
 
-    `on_left` says how many of them lie in its left child, or is -1 for the node itself.
+    `n_in_left[node, j]` says how many of them lie in its left child, or is -1 for the node itself.
     """
-    n_leaves, most = len(children) + 1, totals.shape[1] - 1
+    n_leaves = len(children) + 1
+    max_count = totals.shape[1] - 1
     for node in range(len(worth)):
         totals[node, 0] = 0
         if node >= n_leaves:
             left, right = children[node - n_leaves, 0], children[node - n_leaves, 1]
-            room[node] = min(room[left] + room[right], most)
-            for i in range(room[left] + 1):
-                for j in range(min(room[right], most - i) + 1):
+            capacity[node] = min(capacity[left] + capacity[right], max_count)
+            for i in range(capacity[left] + 1):
+                for j in range(min(capacity[right], max_count - i) + 1):
                     if totals[left, i] + totals[right, j] > totals[node, i + j]:
                         totals[node, i + j] = totals[left, i] + totals[right, j]
-                        on_left[node, i + j] = i
-        if most > 0 and worth[node] > totals[node, 1]:
-            totals[node, 1], on_left[node, 1] = worth[node], -1
-            room[node] = max(room[node], 1)
-
-
-_ROUNDS = 2
-_MERGING_SHARE = 0.5  # of a vote, that follows its whole cluster into the clusters that it might join
+                        n_in_left[node, i + j] = i
+        if max_count > 0 and worth[node] > totals[node, 1]:
+            totals[node, 1] = worth[node]
+            n_in_left[node, 1] = -1
+            capacity[node] = max(capacity[node], 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Votes:
+    """The share of each point's votes that goes to each cluster."""
+
     shares: sparse.csr_array  # (n_points, n_clusters); each row sums to 1
 
     @property
@@ -279,74 +329,70 @@ class Votes:
         return self.shares.shape[1]
 
     @cached_property
-    def largest(self) -> Array:
+    def largest_shares(self) -> Array:
         return np.maximum.reduceat(self.shares.data, self.shares.indptr[:-1])
 
     @cached_property
     def labels(self) -> Array:
         shares = self.shares
-        is_largest = shares.data == np.repeat(self.largest, np.diff(shares.indptr))
+        is_largest = shares.data == np.repeat(self.largest_shares, np.diff(shares.indptr))
         return np.minimum.reduceat(np.where(is_largest, shares.indices, self.n_clusters), shares.indptr[:-1])
 
-    def revised(self, shares: sparse.csr_array) -> Self:
-        """These shares instead, except in a cluster that would lose half of its points by them."""
-        other = replace(self, shares=shares)
-        survives = np.bincount(self.labels, other.labels == self.labels) > np.bincount(self.labels) / 2
-        return self._where(survives[self.labels], other)
+    def revise(self, shares: sparse.csr_array) -> Self:
+        """Return votes with these shares, except in a cluster that would lose half of its points by them."""
+        revised = replace(self, shares=shares)
+        survives = np.bincount(self.labels, revised.labels == self.labels) > np.bincount(self.labels) / 2
+        return self._replace_where(survives[self.labels], revised)
 
-    def doubted(self, rivals: Sequence[Array], weights: Array) -> Self:
-        """With part of each vote shared among the clusters that these other labels join. Labels stay."""
+    def soften(self, labellings: Sequence[Array], weights: Array) -> Self:
+        """Share part of each vote among the clusters that these other labellings join. No label changes."""
         joining = np.zeros((self.n_clusters, self.n_clusters))
-        for rival in rivals:
-            both = sparse.coo_array((weights, (self.labels, rival))).toarray() + 1e-30
-            joining += both / both.sum(axis=1)[:, None] @ (both / both.sum(axis=0)).T / len(rivals)
-        moves = strongest(_MERGING_SHARE * joining + (1 - _MERGING_SHARE) * np.eye(self.n_clusters))
-        other = replace(self, shares=self.shares @ moves)
-        return self._where(other.labels == self.labels, other)
+        for labels in labellings:
+            table = sparse.coo_array((weights, (self.labels, labels))).toarray() + 1e-30
+            joining += table / table.sum(axis=1)[:, None] @ (table / table.sum(axis=0)).T / len(labellings)
+        moves = keep_top_shares(_SOFTENED_SHARE * joining + (1 - _SOFTENED_SHARE) * np.eye(self.n_clusters))
+        softened = replace(self, shares=self.shares @ moves)
+        return self._replace_where(softened.labels == self.labels, softened)
 
-    def _where(self, points: Array, other: Self) -> Self:
-        """With the other's votes at the points in this mask."""
-        if points.all():
+    def _replace_where(self, mask: Array, other: Self) -> Self:
+        if mask.all():
             return other
-        taken, kept = (sparse.diags_array(mask.astype(np.float32)) for mask in (points, ~points))
+        taken = sparse.diags_array(mask.astype(np.float32))
+        kept = sparse.diags_array((~mask).astype(np.float32))
         return replace(self, shares=sparse.csr_array(taken @ other.shares + kept @ self.shares))
 
 
-def vote(
+def collect_votes(
     graph: NeighbourGraph, members: Sequence[Member], labels: Array, stages: Stages
 ) -> tuple[Votes, list[Array]]:
-    """The votes for the clusters that begin with these labels, and each member's own labels.
+    """Return the votes for the clusters that start from these labels, and the labels that each member gives.
 
     A member votes for a cluster with the group in its tree that is most like it.
     """
-    first = votes = Votes(indicator(labels))
+    initial = votes = Votes(indicator(labels))
     k = votes.n_clusters
-    for _ in range(_ROUNDS):
-        ballots = stages.map(partial(_ballot, labels=votes.labels, k=k), members)
-        # The labels so far only break ties.
-        counts = sum((indicator(ballot, n_groups=k) for ballot in ballots), np.float32(0.1) * first.shares)
-        votes = first.revised(counts / np.float32(len(members) + 0.1))
-    return votes.revised(graph.smoothed(votes.shares)), ballots
+    for _ in range(_VOTING_ROUNDS):
+        member_labels = stages.map(partial(_label_by_member, labels=votes.labels, k=k), members)
+        ballots = (indicator(each, n_groups=k) for each in member_labels)
+        counts = sum(ballots, start=np.float32(_TIE_BREAKER) * initial.shares)
+        votes = initial.revise(counts / np.float32(len(members) + _TIE_BREAKER))
+    return votes.revise(graph.smooth_values(votes.shares)), member_labels
 
 
-def _ballot(member: Member, labels: Array, k: int) -> Array:
-    """Each point's cluster in this member. Of two clusters that match one group, the better gets it."""
-    matched = match(labels, np.array([np.arange(k), np.arange(k) + 1]), member)
-    order = np.argsort(matched.jaccard, kind="stable")
-    owners = member.tree.owners(matched.node[order])
-    return member.parts.filled(np.where(owners < 0, -1, order[owners]))[member.parts.of_points]
+def _label_by_member(member: Member, labels: Array, k: int) -> Array:
+    """Return each point's cluster in this member. Of two clusters that match one group, the better wins."""
+    matches = match(labels, np.array([np.arange(k), np.arange(k) + 1]), member)
+    best_last = np.argsort(matches.jaccard, kind="stable")
+    ranks = member.tree.label_leaves(matches.node[best_last])
+    leaf_labels = member.parts.fill_labels(np.where(ranks < 0, -1, best_last[ranks]))
+    return leaf_labels[member.parts.of_points]
 
 
-def recurrence(labels: Array, others: Sequence[Array], weights: Array) -> Array:
-    """For each cluster, the mean Jaccard index with its best match among each of these other labels."""
-    return np.mean([best_jaccard(labels, other, weights) for other in others], axis=0)
-
-
-def strongest(u: Array) -> sparse.csr_array:
-    """Each row's few largest values, as shares of their sum."""
-    shares, clusters = largest(np.ascontiguousarray(u, np.float32), min(N_VOTES, u.shape[1]))
+def keep_top_shares(values: Array) -> sparse.csr_array:
+    """Return each row's `N_VOTES` largest values, as shares of their sum."""
+    shares, clusters = largest(np.ascontiguousarray(values, np.float32), min(N_VOTES, values.shape[1]))
     shares /= shares.sum(axis=1, keepdims=True)
-    starts = np.arange(0, shares.size + 1, shares.shape[1])
-    votes = sparse.csr_array((shares.ravel(), clusters.ravel(), starts), u.shape)
+    indptr = np.arange(0, shares.size + 1, shares.shape[1])
+    votes = sparse.csr_array((shares.ravel(), clusters.ravel(), indptr), values.shape)
     votes.eliminate_zeros()
     return votes
