@@ -21,7 +21,7 @@ import psutil
 import bigfkc
 from benchmarks.common import ENVIRONMENT, Data, generated, publish, scratch, table
 from bigfkc.engine import label, rounds, sampling
-from bigfkc.engine.kept_rows import Kept, KeptRows
+from bigfkc.engine.kept_rows import KeptPart, KeptRows
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.scan import Scan
@@ -32,7 +32,7 @@ from bigfkc.runtime.cluster import Cluster
 from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places.base import objects_digest
+from bigfkc.storage.places.base import digest_objects
 from bigfkc.storage.places.location import locate
 
 ROWS, FEATURES, CLUSTERS, BLOCK_ROWS, CHUNK_ROWS = 2**25, 32, 10, 2**17, 2**16
@@ -79,7 +79,7 @@ def listing_seconds(folder: Path) -> float:
         (folder / f"c/{chunk}").mkdir(parents=True)
         (folder / f"c/{chunk}/0").touch()
     began = time.process_time()
-    objects_digest(locate(folder).listings(max(WORKERS))[0]())
+    digest_objects(locate(folder).split_listing(max(WORKERS))[0]())
     return (time.process_time() - began) / LISTED
 
 
@@ -91,12 +91,12 @@ def crowded_passes(data: Data, model: object, file: Path, processes: list[psutil
         time.sleep(1)
         cluster.map(max, 0, [0])
     scan = Scan(open_source(data.path), Blocks((PROJECTED_ROWS,), (BLOCK_ROWS,)), cluster)
-    scan = replace(scan, source=scan.source.described(grid=(PROJECTED_ROWS,)))
+    scan = replace(scan, source=scan.source.with_layout(grid=(PROJECTED_ROWS,)))
     before, began = cpu_seconds(processes), time.perf_counter()
     if model.plan.strategy == "sp":
-        coresets.condensed_batches(scan, model.plan, model.preparation, CLUSTERS)
-    keeper = rounds.keeper_for(model, Preparation(), model.plan.kept_size, PROJECTED_ROWS)
-    labelled = label.label_into(scan, label.Labeller.of(model, None), None, keeper)
+        coresets.condense_to_batches(scan, model.plan, model.preparation, CLUSTERS)
+    keeper = rounds.build_keeper(model, Preparation(), model.plan.kept_size, PROJECTED_ROWS)
+    labelled = label.run_label_pass(scan, label.Labeller.from_fitted(model, None), None, keeper)
     assert labelled.labelled == len(scan.blocks)
     spent = np.r_[(cpu_seconds(processes) - before)[:2], time.perf_counter() - began]
     cluster.close()
@@ -120,22 +120,22 @@ def serve_as_crowd(file: str, seconds: str) -> None:
         found = np.ones((n, FEATURES), "float32"), ones, ones, bar / (1 - rng.random(n)), numbers
         return sampling.Candidates(*found, rows, rows)
 
-    def condensing(job: sampling.AlsoSampling, block_range: BlockRange) -> sampling.WithCandidates:
+    def condensing(job: sampling.PassWithSampling, block_range: BlockRange) -> sampling.WithCandidates:
         rest(block_range)
         points = np.random.default_rng(0).random((job.main.shared.sizes.node(1), FEATURES), "float32")
-        leaf = block_range.indices.start, Coreset.of_rows(points)
+        leaf = block_range.indices.start, Coreset.from_rows(points)
         return sampling.WithCandidates(leaf, drawn(job.sampling.draw, block_range))
 
-    def labelling(how: label._LabelPass, block_range: BlockRange) -> label.Labelled:
+    def labelling(how: label._LabelPass, block_range: BlockRange) -> label.LabelOutcome:
         rows, keeper = rest(block_range), how.keeper
         rng, n = np.random.default_rng(block_range.indices.start), 1 + keeper.size * rows // PROJECTED_ROWS
         numbers = block_range.indices.start * BLOCK_ROWS + np.arange(n)
         strata, keys = rng.integers(len(keeper.limits), size=n), keeper.uniform_limit * rng.random(n)
         piece = KeptRows(np.ones((n, FEATURES), "float32"), numbers, np.ones(n), strata, keys)
-        kept = Kept((piece,), keeper.nothing().totals)
-        return label.Labelled(Statistics.empty(CLUSTERS, FEATURES), rows // BLOCK_ROWS, kept=kept)
+        kept = KeptPart((piece,), keeper.make_empty_part().totals)
+        return label.LabelOutcome(Statistics.empty(CLUSTERS, FEATURES), rows // BLOCK_ROWS, kept=kept)
 
-    sampling.AlsoSampling.map, label._LabelPass.map = condensing, labelling
+    sampling.PassWithSampling.map, label._LabelPass.map = condensing, labelling
     coresets._merge = lambda how, item: item[2][: how.sizes.node(1)]
     # One process could not keep up with the housekeeping of so many workers.
     slow = ["admin.system-monitor.interval", "admin.tick.interval", "worker.memory.monitor-interval"]

@@ -13,7 +13,7 @@ from benchmarks.common import DOCS, table
 from bigfkc import Core, Hints, Model, Problem
 from bigfkc.algorithms.catalogue import CORES
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.algorithms.relational import Relational
+from bigfkc.algorithms.relational import RelationalRule
 from bigfkc.values import Array
 
 Data = tuple[Array, Array]
@@ -114,7 +114,7 @@ def draw() -> None:
 
 
 def without_offsets(name: str) -> Core:
-    return type("WithoutOffsets", (CORES[name],), {"scheme_type": Relational})()
+    return type("WithoutOffsets", (CORES[name],), {"rule_type": RelationalRule})()
 
 
 def tabulate() -> None:

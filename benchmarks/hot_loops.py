@@ -11,11 +11,11 @@ from threadpoolctl import threadpool_limits
 import bigfkc
 from benchmarks.common import generated, ours, scored, table
 from bigfkc.engine.label import Labeller
-from bigfkc.engine.reading import Usable
+from bigfkc.engine.reading import UsableRows
 from bigfkc.kernels.classic import Gaussian, GaussianSums
 from bigfkc.kernels.pairwise import Expansion
 from bigfkc.model import KernelModel
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
 
@@ -42,19 +42,20 @@ def row_of(features: int) -> list[object]:
     rng, n = np.random.default_rng(0), min(2**19, 2**22 // features)
     x = 4 * rng.standard_normal((CLUSTERS, features))[rng.integers(CLUSTERS, size=n)]
     x = (x + rng.standard_normal(x.shape)).astype(np.float32)
-    block = Usable(x, np.ones(n), np.arange(n))
+    block = UsableRows(x, np.ones(n), np.arange(n))
     graph, rbf = (
-        Labeller.of(bigfkc.FuzzyKernelClustering(CLUSTERS, kernel=name).fit(x).model_, None)
+        Labeller.from_fitted(bigfkc.FuzzyKernelClustering(CLUSTERS, kernel=name).fit(x).model_, None)
         for name in ("graph", "rbf")
     )
 
     # A fitted model would shed most landmarks on such easy data, so this one is built with them all.
     kernel, masses = (
-        Gaussian(Centring.of(x), 1 / (32 * features)),
+        Gaussian(Centring.fit(x), 1 / (32 * features)),
         rng.dirichlet(np.ones(LANDMARKS), CLUSTERS).T,
     )
     rbf = replace(
-        rbf, model=KernelModel(kernel, Expansion.of(kernel, x[:LANDMARKS], masses, np.ones(CLUSTERS)))
+        rbf,
+        model=KernelModel(kernel, Expansion.from_kernel(kernel, x[:LANDMARKS], masses, np.ones(CLUSTERS))),
     )
     framed = kernel.frame(x)
     sums = GaussianSums(framed[:LANDMARKS], np.array([kernel.framed_gamma]), masses[None])
@@ -66,9 +67,9 @@ def row_of(features: int) -> list[object]:
         features,
         f"{n / seconds / 1e6:.2f}",
         f"{n * 2 * LANDMARKS * (features + CLUSTERS) / seconds / peak:.0%}",
-        f"{fastest(lambda: sums.tiled(framed)) / fastest(lambda: sums.fused(framed)):.1f}",
+        f"{fastest(lambda: sums.sum_tiled(framed)) / fastest(lambda: sums.sum_fused(framed)):.1f}",
         f"{n / fastest(lambda: graph(block)) / 1e6:.2f}",
-        f"{n / fastest(lambda: coreset_of(Coreset.of_rows(x), size, rng)) / 1e6:.2f}",
+        f"{n / fastest(lambda: build_coreset(Coreset.from_rows(x), size, rng)) / 1e6:.2f}",
     ]
 
 

@@ -37,7 +37,7 @@ def main(rows: int, file: str | None = None, column: str = "text") -> None:
         texts = pd.read_parquet(file, columns=[column])[column].sample(rows, random_state=0).tolist()
     else:
         texts = [" ".join(rng.choice(WORDS.split(), 3 + int(n))) for n in rng.lognormal(2.3, 0.7, rows)]
-    TextModel.named(DEFAULT_MODEL)  # so that neither pays for the download
+    TextModel.open(DEFAULT_MODEL)  # so that neither pays for the download
     with scratch() as folder:
         pd.DataFrame({"text": texts}).to_parquet(path := folder / "texts.parquet")
         ours = *BIGFKC, "cluster", path, folder / "result", "--text", "text", "-k", 2, "--kernel", "linear"

@@ -74,18 +74,18 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     by_folded = {option.casefold(): option for option in known}
     close = get_close_matches(name.casefold(), by_folded, n=1)
     guess = f" Did you mean {by_folded[close[0]]!r}?" if close else ""
-    choices = f"Choose from: {listing(by_folded.values())}." if by_folded else "There are none."
+    choices = f"Choose from: {join_names(by_folded.values())}." if by_folded else "There are none."
     return InputError(f"Unknown {kind} {name!r}.{guess} {choices}")
 
 
-def listing(names: Iterable[str], most: int = 40) -> str:
+def join_names(names: Iterable[str], most: int = 40) -> str:
     """Join the first few names with commas, and count the rest."""
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
-def optional(module: str, extra: str) -> ModuleType:
+def import_optional(module: str, extra: str) -> ModuleType:
     """Import a module that one of the package's extras provides."""
     try:
         return import_module(module)
@@ -103,7 +103,7 @@ def without_secrets(text: str) -> str:
 
 
 @contextmanager
-def explained_faults() -> Iterator[None]:
+def translate_os_errors() -> Iterator[None]:
     """Turn a full disk, a bad path, a failing read and a lack of memory into errors with a remedy."""
     try:
         yield

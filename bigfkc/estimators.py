@@ -20,23 +20,23 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Cluster
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, check_random_state, validate_data
 
-from bigfkc.algorithms.catalogue import core_for
-from bigfkc.engine.embedding import staged
+from bigfkc.algorithms.catalogue import build_core
+from bigfkc.engine.embedding import stage_input
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.inputs import matching_source, source_for
-from bigfkc.engine.label import DISTANCES, LABELS, Labeller, outputs_of
+from bigfkc.engine.inputs import open_input, open_matching_input
+from bigfkc.engine.label import DISTANCES, LABELS, Labeller, list_outputs
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.run import Run
-from bigfkc.engine.scan import Scan, Summing
-from bigfkc.engine.update import Folding
+from bigfkc.engine.scan import Scan, SummingPass
+from bigfkc.engine.update import UpdateSettings
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.model import Output
-from bigfkc.options import LabelOptions, Options, takes
+from bigfkc.options import LabelOptions, Options, accepts_options
 from bigfkc.protocol import Core
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.formats.column_roles import place_among
+from bigfkc.storage.formats.column_roles import find_lat_lon_names
 from bigfkc.storage.places.location import locate
-from bigfkc.storage.source import Source, declares_other_kinds, is_named_frame
+from bigfkc.storage.source import Source, has_non_numeric_columns, is_named_frame
 from bigfkc.values import Array
 
 _SMALL_VALUES = 2**15  # of the rows, or of their memberships
@@ -110,10 +110,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         options = self._parse_options(weights=weights, seed=seed, **hints)
         if hasattr(data, "columns") and options.columns is None and not options.text:
             options = options.model_copy(update={"all_columns": True})
-        core, source = core_for(options), source_for(data, options)
+        core, source = build_core(options), open_input(data, options)
         if is_named_frame(X) and data is not X:
-            source = source.described(feature_names=tuple(X.columns))
-        self._fit(Run.clustering(data, source, options, core), lazy)
+            source = source.with_layout(feature_names=tuple(X.columns))
+        self._fit(Run.plan_clustering(data, source, options, core), lazy)
         if lazy or _is_anndata(X):
             self.n_features_in_ = self.model_.n_features
             self.__dict__.pop("feature_names_in_", None)
@@ -216,12 +216,12 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             An entry for each row.
         """
         source, options, lazy = self._open_new_rows(X)
-        outputs = {output.name: output for output in (*outputs_of(self.model_, None), DISTANCES)}
+        outputs = {output.name: output for output in (*list_outputs(self.model_, None), DISTANCES)}
         if name not in outputs:
             raise unknown_name("array", name, outputs)
         if not lazy and _is_small(source, self.model_):
-            return _answer_at_once(source, Labeller.of(self.model_, None, (outputs[name],)), options)
-        run = Run.predicting(source, options, self.model_)
+            return _answer_at_once(source, Labeller.from_fitted(self.model_, None, (outputs[name],)), options)
+        run = Run.plan_prediction(source, options, self.model_)
         with _start(run) as scan, run.labelling(scan, _labeller_factory(outputs[name])) as ready:
             return (_answer_lazily if lazy else _answer_in_memory)(ready.scan, ready.labeller)
 
@@ -243,8 +243,11 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             The sum -Σ w u^m d² over rows and clusters.
         """
         source, options, _ = self._open_new_rows(X, sample_weight)
-        run = Run.predicting(source, options, self.model_)
-        with _start(run) as scan, run.labelling(scan, partial(Labeller.of, top=None, outputs=())) as ready:
+        run = Run.plan_prediction(source, options, self.model_)
+        with (
+            _start(run) as scan,
+            run.labelling(scan, partial(Labeller.from_fitted, top=None, outputs=())) as ready,
+        ):
             return -float(ready.scan.run(_Scoring(ready.labeller)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -309,7 +312,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     def _reads_as_table(self, frame: Any) -> bool:
         """Tell whether a frame to be fitted needs its columns' names or types."""
         options = (self.columns, self.exclude, self.all_columns, self.label_column, self.batch, self.text)
-        return bool(any(options) or declares_other_kinds(frame) or place_among(map(str, frame.columns)))
+        return bool(
+            any(options) or has_non_numeric_columns(frame) or find_lat_lon_names(map(str, frame.columns))
+        )
 
     def _matches_by_name(self, frame: Any) -> bool:
         """Tell whether a frame of new rows is matched with the fitted columns by their names."""
@@ -329,9 +334,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         has_names = lazy or hasattr(data, "columns") or _is_anndata(data)
         if self.text or (names and (has_names or self.model_.kinds or self.columns or self.exclude)):
             as_fitted = options.model_copy(update={"columns": names, "all_columns": False, "exclude": None})
-            source, _ = matching_source(data, as_fitted, options, self.model_, self._conventions)
+            source, _ = open_matching_input(data, as_fitted, options, self.model_, self._conventions)
             return source, options, lazy
-        source = source_for(data, options, conventions=self._conventions)
+        source = open_input(data, options, conventions=self._conventions)
         if source.layout.n_features != self.model_.n_features:
             raise InputError(
                 f"X has {source.layout.n_features} features, but {type(self).__name__} is expecting "
@@ -364,17 +369,17 @@ def _is_anndata(data: Any) -> bool:
 
 def _fit_all_rounds(run: Run, scan: Scan) -> Fitted | None:
     """Fit in all the rounds, if there may be several. `labels_` may be lazy, so its pass cannot help."""
-    rounds = run.rounds(scan)
-    return rounds.settled(run.fit(scan)[0]) if rounds else None
+    rounds = run.make_rounds(scan)
+    return rounds.refit_until_settled(run.fit(scan)[0]) if rounds else None
 
 
 def _labeller_factory(output: Output) -> Callable[[Fitted], Labeller]:
-    return partial(Labeller.of, top=None, outputs=(output,))
+    return partial(Labeller.from_fitted, top=None, outputs=(output,))
 
 
 @contextmanager
 def _start(run: Run) -> Iterator[Scan]:
-    with run.started() as scan:
+    with run.start_workers() as scan:
         yield _stage_input(scan)
 
 
@@ -432,7 +437,7 @@ Kind = TypeVar("Kind", bound=type[Clusterer])
 
 def _document(kind: Kind) -> Kind:
     kind.__doc__ = f"{kind.__doc__}{_SHARED_DOCSTRING.format(name=kind.__name__)}"
-    return takes(Options)(kind)
+    return accepts_options(Options)(kind)
 
 
 @_document
@@ -479,8 +484,8 @@ class _Incremental(Clusterer):
             return self.fit(X, sample_weight=sample_weight)
         source, options, lazy = self._open_new_rows(X, sample_weight)
         # Early batches may be one corner of the data, so their solution gets little benefit of the doubt.
-        folding = Folding(provisional=True)
-        return self._fit(Run.updating(source, options, self.model_, core_for(options), folding), lazy)
+        folding = UpdateSettings(provisional=True)
+        return self._fit(Run.plan_update(source, options, self.model_, build_core(options), folding), lazy)
 
 
 @_document
@@ -538,7 +543,7 @@ def _stage_input(scan: Scan) -> Scan:
         return scan
     folder = tempfile.mkdtemp(prefix="bigfkc-staged-")
     try:
-        scan = staged(scan, locate(folder))
+        scan = stage_input(scan, locate(folder))
     finally:
         weakref.finalize(scan.source, shutil.rmtree, folder, ignore_errors=True)
     return scan
@@ -580,7 +585,7 @@ def _answer_lazily(scan: Scan, labeller: Labeller) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class _Scoring(Summing):
+class _Scoring(SummingPass):
     """Sum the objective, Σ w u^m d², over every row."""
 
     phase = "scoring"

@@ -14,9 +14,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
 
-MOST_CLUSTERS = 100_000
-MOST_CHOSEN_CLUSTERS = 1000
-MOST_DENSE_CLUSTERS = 4096  # up to this, a row may have a membership in every cluster
+MAX_CLUSTERS = 100_000
+MAX_CHOSEN_CLUSTERS = 1000
+MAX_DENSE_CLUSTERS = 4096  # up to this, a row may have a membership in every cluster
 _DEFAULT_TOP_OF_MANY = 3
 # The papers' methods, each a strategy and an algorithm.
 METHODS = {
@@ -77,13 +77,13 @@ def _option(default: Any, metavar: str, description: str, python_type: str | Non
     )
 
 
-class Declared(BaseModel):
+class DeclaredOptions(BaseModel):
     """The base of each command's options."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def pick_given(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Return those of a function's arguments that are options, and were given."""
         return {name: arguments[name] for name in cls.model_fields if arguments[name] is not None}
 
@@ -102,7 +102,7 @@ class Declared(BaseModel):
             raise InputError(f"{flag(name)}{shown}: {cause}. {cls.model_fields[name].description}") from None
 
 
-class Budget(Declared):
+class Budget(DeclaredOptions):
     memory: int | None = _option(
         None,
         "SIZE",
@@ -319,10 +319,10 @@ class Options(LabelOptions):
         low, high = ends or (1, 1)
         if not 1 <= low <= high:
             raise ValueError("give a number from 1, a rising range, or auto")
-        if high > MOST_CLUSTERS:
-            raise ValueError(f"the limit is {MOST_CLUSTERS:,}")
-        if low < high and high > MOST_DENSE_CLUSTERS:
-            raise ValueError(f"the limit of a range is {MOST_DENSE_CLUSTERS:,}, so give one number")
+        if high > MAX_CLUSTERS:
+            raise ValueError(f"the limit is {MAX_CLUSTERS:,}")
+        if low < high and high > MAX_DENSE_CLUSTERS:
+            raise ValueError(f"the limit of a range is {MAX_DENSE_CLUSTERS:,}, so give one number")
         return ends
 
     @field_validator("algorithm")
@@ -334,12 +334,12 @@ class Options(LabelOptions):
 
     @property
     def cluster_range(self) -> tuple[int, int]:
-        return self.n_clusters or (1, MOST_CHOSEN_CLUSTERS)
+        return self.n_clusters or (1, MAX_CHOSEN_CLUSTERS)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         options = super().parse(given)
-        if options.top is None and options.cluster_range[0] > MOST_DENSE_CLUSTERS:
+        if options.top is None and options.cluster_range[0] > MAX_DENSE_CLUSTERS:
             options = options.model_copy(update={"top": _DEFAULT_TOP_OF_MANY})
         if options.method is None:
             return options
@@ -455,12 +455,12 @@ class ExportOptions(_FileOptions):
     )
 
 
-def scheduler_of(resources: ResourceOptions) -> Any:
+def requested_scheduler(resources: ResourceOptions) -> Any:
     """Return the scheduler that the option or the environment names."""
     return resources.scheduler or os.environ.get("DASK_SCHEDULER_ADDRESS") or "threads"
 
 
-def takes(options: type[Declared]) -> Callable[[Public], Public]:
+def accepts_options(options: type[DeclaredOptions]) -> Callable[[Public], Public]:
     """Decorate a public function or estimator whose parameters include these options.
 
     The options are added to its docstring, and a mistyped keyword of a function becomes an InputError.
@@ -483,7 +483,7 @@ def takes(options: type[Declared]) -> Callable[[Public], Public]:
     return decorate
 
 
-def _document_options(docstring: str, parameters: Iterable[str], options: type[Declared]) -> str:
+def _document_options(docstring: str, parameters: Iterable[str], options: type[DeclaredOptions]) -> str:
     """Fill the gaps in the Parameters section from the declarations, in the order of the signature."""
     section = re.search(r"^Parameters\n-+\n(.*?)\n\n", docstring, re.M | re.S)
     if section is None:  # Python's -OO strips docstrings

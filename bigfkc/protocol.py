@@ -260,7 +260,7 @@ class Refinable(Protocol):
     def sums(self, model: Model, rows: Array, weights: Array) -> Array:
         """Return what these rows add to the next step. The sums of separate rows add up."""
 
-    def refined(self, model: Model, sums: Array) -> Model:
+    def refine(self, model: Model, sums: Array) -> Model:
         """Take the step, given the sums of all the rows."""
 
 
@@ -271,7 +271,9 @@ class Quantising(Protocol):
     @property
     def balanced(self) -> bool: ...
 
-    def seeded(self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages) -> Codebook:
+    def seed_codebook(
+        self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages
+    ) -> Codebook:
         """Choose the first centres, from centred points that are all distinct."""
 
     def model(self, frame: Centring, codebook: Codebook, weights: Array, points: Array) -> Model:
@@ -279,7 +281,7 @@ class Quantising(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Arrivals:
+class NewRows:
     """The new rows that an update has drawn and labelled, for a model that is to be extended."""
 
     rows: Coreset  # drawn from the new ones
@@ -295,6 +297,6 @@ class Arrivals:
 class Extensible(Protocol):
     """A core that can extend a model to new rows without fitting it again."""
 
-    def extends(self, model: Model) -> bool: ...
+    def can_extend(self, model: Model) -> bool: ...
 
-    def extended(self, model: Model, arrivals: Arrivals, rng: np.random.Generator) -> Model: ...
+    def extend(self, model: Model, arrivals: NewRows, rng: np.random.Generator) -> Model: ...

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfkc.algorithms.base import Solution
-from bigfkc.algorithms.kfcm import KernelMeans, KernelMeansCore
+from bigfkc.algorithms.kfcm import KernelMeansCore, KernelMeansRule
 from bigfkc.kernels.base import Centres
 from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.lanes import compiled
-from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.memberships import compute_masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -29,7 +29,7 @@ _SLOPE_TOLERANCE = 1e-5  # This is a share of the mean squared distance between 
 
 
 @dataclass(frozen=True, eq=False)
-class BlendRule(KernelMeans):
+class BlendRule(KernelMeansRule):
     def memberships(self, d2: Array, m: float, previous: Array) -> Array:
         return _find_nearest_blends(d2, self.sq_distances_between_centres(d2, previous, m))
 
@@ -39,7 +39,7 @@ class BlendRule(KernelMeans):
 
     def sq_distances_between_centres(self, d2: Array, u: Array, m: float) -> Array:
         """Derive the squared distances between the centres of `u` from the points' distances to them."""
-        means = masses(u, self.weights, m).T.astype(np.float64) @ d2
+        means = compute_masses(u, self.weights, m).T.astype(np.float64) @ d2
         excess = means - np.diagonal(means)[:, None]
         return np.maximum(excess + excess.T, 0) / 2
 
@@ -69,9 +69,11 @@ class Additive(KernelMeansCore):
         choice = Choice("kernel", "cosine", "the rows have unit length, so they are unmixed as directions")
         return model if choice in model.notes.choices else model.noting(Notes((choice,)))
 
-    def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Array]:
+    def find_solution(
+        self, problem: Problem, start: Model | None, rng: np.random.Generator
+    ) -> Solution[Array]:
         # Here m only shapes the centres, so the starting fit chooses its own m, which may be crisper.
-        fuzzy = KernelMeansCore.solved(replace(self, m=None), problem, start, rng)
+        fuzzy = KernelMeansCore.find_solution(replace(self, m=None), problem, start, rng)
         fuzzy = replace(fuzzy, step=replace(fuzzy.step, m=self.m or _DEFAULT_M))
         rule = BlendRule(fuzzy.rule.space, fuzzy.rule.weights)
         return fuzzy.continue_with(rule, self.max_iterations, self.tolerance)
@@ -80,7 +82,7 @@ class Additive(KernelMeansCore):
         self, solution: Solution[Array], problem: Problem, rng: np.random.Generator
     ) -> KernelModel:
         # Under a linear kernel the end members are the centres. Otherwise they are means of the same rows.
-        mass = masses(solution.step.u, problem.weights, solution.step.m).astype(np.float64)
+        mass = compute_masses(solution.step.u, problem.weights, solution.step.m).astype(np.float64)
         end_members = np.einsum("ji,jq->iq", mass / np.maximum(mass.sum(axis=0), 1e-30), problem.points)
         model = super().finish_fit(solution, problem, rng)
         return model.noting(Notes(learned={"end_members": end_members}))

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from bigfkc.algorithms.loop import LoopSettings, P, Step, UpdateRule, iterate, solve
-from bigfkc.errors import InputError, listing
+from bigfkc.errors import InputError, join_names
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings
 from bigfkc.kernels.classic import KERNELS
 from bigfkc.kernels.precomputed import Precomputed
@@ -39,7 +39,7 @@ class BuiltInCore(Core):
         if self.kernel_name not in self.kernels:
             raise InputError(
                 f"The {self.algorithm} algorithm cannot use the {self.kernel} kernel. "
-                f"Set --kernel to one of: {listing(self.kernels)}."
+                f"Set --kernel to one of: {join_names(self.kernels)}."
             )
 
     @property
@@ -117,9 +117,9 @@ class KernelCore(BuiltInCore, Generic[P]):
         return kernel + distances_and_memberships
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
-        return self.finish_fit(self.solved(problem, start, rng), problem, rng)
+        return self.finish_fit(self.find_solution(problem, start, rng), problem, rng)
 
-    def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[P]:
+    def find_solution(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[P]:
         """Fit the kernel, and run the shared loop."""
         kernel, m, kernel_notes = self.fit_kernel(problem, start, rng)
         rule = self.build_rule(kernel, problem, rng)
@@ -145,7 +145,7 @@ class KernelCore(BuiltInCore, Generic[P]):
         centres, learned = self.build_centres(solution.rule, step)
         notes = solution.notes + learned
         if problem.final:
-            centres, landmark_notes = centres.for_labelling(
+            centres, landmark_notes = centres.reduce_landmarks(
                 problem.data, step.m, self.landmarks, problem.n_rows, rng
             )
             notes += landmark_notes

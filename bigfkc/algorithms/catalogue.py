@@ -22,9 +22,9 @@ from bigfkc.algorithms.relational import KNERF, LSL, RFCMK, FLeCK
 from bigfkc.algorithms.semisupervised import SSFCMK, SSKFCM, SSLSL, SSRFCMK, SSFLeCK
 from bigfkc.algorithms.spectral import FSC
 from bigfkc.algorithms.weighted_features import WKFCA, Adaptive
-from bigfkc.errors import InputError, listing, unknown_name
+from bigfkc.errors import InputError, join_names, unknown_name
 from bigfkc.kernels.classic import KERNELS
-from bigfkc.options import MOST_CHOSEN_CLUSTERS, MOST_DENSE_CLUSTERS, Options, flag
+from bigfkc.options import MAX_CHOSEN_CLUSTERS, MAX_DENSE_CLUSTERS, Options, flag
 from bigfkc.protocol import Core
 
 _ENTRY_POINTS = "bigfkc.cores"
@@ -40,7 +40,7 @@ _HINT_OPTIONS = ("known_labels", "label_column", "should_link", "should_not_link
 _NOT_FOR_COMPACT = ("method", "kernel", "landmarks", *_HINT_OPTIONS)
 
 
-def core_for(options: Options) -> Core:
+def build_core(options: Options) -> Core:
     """Return the core that the options ask for: a given instance, a built-in core or an installed one."""
     name, params = options.algorithm, options.params
     if isinstance(name, Core):
@@ -60,7 +60,7 @@ def core_for(options: Options) -> Core:
     return core
 
 
-def compact_core_for(options: Options) -> Core | None:
+def build_compact_core(options: Options) -> Core | None:
     """Return the k-means core if it should replace the default core, and otherwise None.
 
     It does so for balanced clusters, and for more clusters than a graph can resolve.
@@ -69,7 +69,7 @@ def compact_core_for(options: Options) -> Core | None:
     triggers = {
         "--balanced": options.balanced,
         "--strategy lloyd": options.strategy == "lloyd",
-        f"-k above {MOST_DENSE_CLUSTERS:,}": min_clusters > MOST_DENSE_CLUSTERS,
+        f"-k above {MAX_DENSE_CLUSTERS:,}": min_clusters > MAX_DENSE_CLUSTERS,
     }
     required_by = next((name for name, applies in triggers.items() if applies), None)
     conflicts = _find_compact_conflicts(options)
@@ -80,7 +80,7 @@ def compact_core_for(options: Options) -> Core | None:
             f"{required_by} makes compact clusters by k-means, which does not go with {flag(conflicts[0])}. "
             "Leave out one of the two."
         )
-    is_preferred = min_clusters == max_clusters and min_clusters > MOST_CHOSEN_CLUSTERS and not conflicts
+    is_preferred = min_clusters == max_clusters and min_clusters > MAX_CHOSEN_CLUSTERS and not conflicts
     if required_by or is_preferred:
         return CompactCore(options.balanced, None if options.m == "auto" else options.m)
     return None
@@ -101,7 +101,7 @@ def _choose_core_type(name: str, kernel: str | None) -> type[BuiltInCore]:
     uses_graph = (name, kernel) in (("kfcm", None), ("kfcm", "graph"), ("ss-kfcm", "graph"))
     core_type = GraphFCM if uses_graph else CORES[name]
     if kernel == "precomputed" and kernel not in core_type.kernels:
-        relational = listing(key for key, core in CORES.items() if kernel in core.kernels)
+        relational = join_names(key for key, core in CORES.items() if kernel in core.kernels)
         raise InputError(
             f"The {name} algorithm cannot use a precomputed matrix. Set --algorithm to one of: {relational}."
         )

@@ -10,16 +10,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigfkc.algorithms.graph.linkage import by_ward
+from bigfkc.algorithms.graph.linkage import merge_by_ward
 from bigfkc.model import LEAVES, Answer, ClusterTree, Model, Output
-from bigfkc.neighbours.codebook import CANDIDATES, NO_DISTANCE, TABLE_COPIES, Choices, Codebook, rebalanced
-from bigfkc.neighbours.k_means import cells_of, in_parts, k_means, nearest_of
+from bigfkc.neighbours.codebook import (
+    N_CANDIDATES,
+    SQ_DISTANCE_EPSILON,
+    TABLE_COPIES,
+    CandidateClusters,
+    Codebook,
+    rebalance_codebook,
+)
+from bigfkc.neighbours.k_means import assign_nearest, build_coreset_with_cells, k_means, split_rows
 from bigfkc.neighbours.lists import Lists
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import draw, sq_differences, sq_norms
-from bigfkc.numerics.groups import components, group_means, without_gaps
+from bigfkc.numerics.distances import draw_weighted, sq_differences, sq_norms
+from bigfkc.numerics.groups import group_means, label_components, renumber_groups
 from bigfkc.numerics.memberships import memberships
 from bigfkc.protocol import Core, Problem
 from bigfkc.stages import Stages
@@ -65,9 +72,9 @@ class CompactCore(Core):
         return 100_000
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
-        frame = Centring.of(problem.points)
-        sample = replace(problem.data, points=frame(problem.points)).merged()
-        codebook = self.seeded(sample, problem.n_clusters, rng, problem.stages)
+        frame = Centring.fit(problem.points)
+        sample = replace(problem.data, points=frame(problem.points)).merge_duplicates()
+        codebook = self.seed_codebook(sample, problem.n_clusters, rng, problem.stages)
         return self.model(frame, codebook, np.ones(problem.n_clusters), sample.points)
 
     def memory(self, n_points: int, n_features: int, n_clusters: int) -> int:
@@ -81,7 +88,9 @@ class CompactCore(Core):
         cell_pairs = 8 * min(n_points, _MAX_MERGED_POINTS) ** 2
         return point_arrays + max(centres, cell_points + cell_pairs)
 
-    def seeded(self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages) -> Codebook:
+    def seed_codebook(
+        self, sample: Coreset, n_clusters: int, rng: np.random.Generator, stages: Stages
+    ) -> Codebook:
         if self.balanced:
             return _seed_by_bisection(sample, n_clusters, rng, stages)
         return _seed_by_merging(sample, n_clusters, rng, stages)
@@ -90,7 +99,7 @@ class CompactCore(Core):
         model = CompactModel(frame, codebook, _build_tree(codebook, weights), m=self.m or _FUZZIFIERS[0])
         if self.m:
             return model
-        listed, d2 = codebook.nearest(points)
+        listed, d2 = codebook.find_nearest(points)
         costs = _add_offsets(d2, codebook.offsets[listed])
         crisp_enough = (m for m in _FUZZIFIERS if memberships(costs, m)[:, 0].mean() >= _MIN_TOP_MEMBERSHIP)
         m = next(crisp_enough, _FUZZIFIERS[-1])
@@ -144,11 +153,11 @@ class CompactModel(Model, name="compact-model"):
 
     def shortlisted(self, rows: Array, count: int) -> Answer:
         framed = self.frame(rows)
-        listed, d2 = self.codebook.nearest(framed)
+        listed, d2 = self.codebook.find_nearest(framed)
         u = memberships(_add_offsets(d2, self.codebook.offsets[listed]), self.m)
-        if count > CANDIDATES:
+        if count > N_CANDIDATES:
             # The next nearest come from a second search, so that `count` cannot change the first ones.
-            extra, extra_d2 = self.codebook.nearest(framed, count)
+            extra, extra_d2 = self.codebook.find_nearest(framed, count)
             is_listed = (extra[:, :, None] == listed[:, None]).any(axis=2)
             n_added = extra.shape[1] - listed.shape[1]
             added = np.argsort(is_listed, axis=1, kind="stable")[:, :n_added]
@@ -205,12 +214,14 @@ def _seed_by_merging(sample: Coreset, k: int, rng: np.random.Generator, stages: 
     coarse = k_means(subsample, np.ones(len(subsample)), subsample[:n_cells], _COARSE_ROUNDS, stages)[0]
     leaves_per_point = min(1.0, _LEAVES_PER_CLUSTER * k / len(points))
     max_cell_size = int(_MAX_MERGED_POINTS / leaves_per_point)
-    cells = _split_cells(nearest_of(Lists(coarse), points, stages), points, max_cell_size, rng)
+    cells = _split_cells(assign_nearest(Lists(coarse), points, stages), points, max_cell_size, rng)
 
     def merge_cell(job: tuple[Array, np.random.Generator]) -> tuple[Array, Array, Array]:
         stages.check()
         cell, cell_rng = job
-        leaves, cell_leaves = cells_of(sample[cell], math.ceil(leaves_per_point * len(cell)), cell_rng)
+        leaves, cell_leaves = build_coreset_with_cells(
+            sample[cell], math.ceil(leaves_per_point * len(cell)), cell_rng
+        )
         return cell_leaves, *_find_ward_merges(leaves.points, leaves.weights)
 
     merged_cells = stages.map(merge_cell, zip(cells, rng.spawn(len(cells)), strict=True))
@@ -223,8 +234,8 @@ def _seed_by_merging(sample: Coreset, k: int, rng: np.random.Generator, stages: 
         costs.append(cell_costs)
         n_leaves += len(cell_pairs) + 1
     cheapest = np.argsort(np.concatenate(costs), kind="stable")[: n_leaves - k]
-    labels = without_gaps(components(np.concatenate(pairs)[cheapest], n_leaves))[point_leaves]
-    codebook = Codebook.of(group_means(points, sample.weights, labels), rng, stages)
+    labels = renumber_groups(label_components(np.concatenate(pairs)[cheapest], n_leaves))[point_leaves]
+    codebook = Codebook.from_centres(group_means(points, sample.weights, labels), rng, stages)
     return _shift_singletons(codebook, np.flatnonzero(np.bincount(labels) == 1), stages)
 
 
@@ -234,11 +245,11 @@ def _shift_singletons(codebook: Codebook, singletons: Array, stages: Stages) -> 
     With many features, a single row lies farther from the other rows than any mean does, and wins none.
     """
     centres = codebook.centres.copy()
-    neighbours = codebook.beside(singletons)
-    for part in in_parts(np.arange(len(singletons))):
+    neighbours = codebook.find_neighbours(singletons)
+    for part in split_rows(np.arange(len(singletons))):
         moved = singletons[part]
         centres[moved] += _SINGLETON_SHIFT * (codebook.centres[neighbours[part]] - centres[moved])
-    return codebook.moved(centres, stages)
+    return codebook.with_centres(centres, stages)
 
 
 def _split_cells(labels: Array, points: Array, max_size: int, rng: np.random.Generator) -> list[Array]:
@@ -258,9 +269,9 @@ def _find_ward_merges(points: Array, weights: Array) -> tuple[Array, Array]:
     """
     if len(points) < 2:
         return np.empty((0, 2), np.int32), np.empty(0)
-    tree = by_ward(points, weights)
+    tree = merge_by_ward(points, weights)
     # The tree has the costs up to a factor. The last merge gives that factor, as rounding affects it least.
-    in_first = tree.groups(len(tree.pairs) - 1) == tree.pairs[-1, 0]
+    in_first = tree.replay_merges(len(tree.pairs) - 1) == tree.pairs[-1, 0]
     sizes = np.array([weights[in_first].sum(), weights[~in_first].sum()])
     means = np.array([weights * in_first, weights * ~in_first]) @ points / sizes[:, None]
     last_cost = sq_norms(means[:1] - means[1:])[0] / (1 / sizes).sum()
@@ -274,7 +285,7 @@ def _seed_by_bisection(sample: Coreset, k: int, rng: np.random.Generator, stages
     for number, part in enumerate(_cut_into_equal_parts(points, weights, np.arange(len(points)), k, rng)):
         labels[part] = number
     centres, choices = _find_medians(sample, labels)
-    codebook = Codebook.of(centres, rng, stages)
+    codebook = Codebook.from_centres(centres, rng, stages)
     if len(points) < _MIN_POINTS_FOR_OFFSETS * k:
         return codebook
     targets = np.full(k, weights.sum() / k)
@@ -282,33 +293,33 @@ def _seed_by_bisection(sample: Coreset, k: int, rng: np.random.Generator, stages
     for turn in range(-_MOVING_ROUNDS, _SETTLING_ROUNDS):
         candidates = _search_codebook(codebook, points, stages)
         previous_offsets = codebook.offsets
-        codebook, choices = rebalanced(codebook, candidates, choices, weights, targets, max(turn, 0))
+        codebook, choices = rebalance_codebook(codebook, candidates, choices, weights, targets, max(turn, 0))
         if turn >= 0 and np.array_equal(previous_offsets, codebook.offsets):
             break
-        labels = choices.cheapest(codebook.offsets)
+        labels = choices.assign_cheapest(codebook.offsets)
         sizes = np.bincount(labels, weights, k)
         if turn < 0 and sizes.all() and np.abs(sizes - targets).sum() < _MAX_IMBALANCE * sizes.sum():
             centres, choices = _find_medians(sample, labels)
-            codebook = codebook.moved(centres, stages)
+            codebook = codebook.with_centres(centres, stages)
     return codebook
 
 
-def _search_codebook(codebook: Codebook, points: Array, stages: Stages) -> Choices:
-    listed, d2 = zip(*stages.map(codebook.nearest, in_parts(points)), strict=True)
-    return Choices(np.concatenate(listed), np.concatenate(d2))
+def _search_codebook(codebook: Codebook, points: Array, stages: Stages) -> CandidateClusters:
+    listed, d2 = zip(*stages.map(codebook.find_nearest, split_rows(points)), strict=True)
+    return CandidateClusters(np.concatenate(listed), np.concatenate(d2))
 
 
-def _find_medians(sample: Coreset, labels: Array) -> tuple[Array, Choices]:
+def _find_medians(sample: Coreset, labels: Array) -> tuple[Array, CandidateClusters]:
     """Return each group's geometric median, by Weiszfeld's iteration, and that median as its points' choice.
 
     An equal part may have to span a gap or take in outliers. Its mean would then lie where no row is.
     """
     d2 = np.ones(len(labels), np.float32)
-    parts = in_parts(np.arange(len(labels)))
+    parts = split_rows(np.arange(len(labels)))
     for _ in range(_MEDIAN_ROUNDS):
-        centres = group_means(sample.points, sample.weights / np.sqrt(d2 + NO_DISTANCE), labels)
+        centres = group_means(sample.points, sample.weights / np.sqrt(d2 + SQ_DISTANCE_EPSILON), labels)
         d2 = np.concatenate([sq_norms(sample.points[part] - centres[labels[part]]) for part in parts])
-    return centres, Choices(labels[:, None], d2[:, None])
+    return centres, CandidateClusters(labels[:, None], d2[:, None])
 
 
 def _cut_into_equal_parts(
@@ -343,7 +354,7 @@ def _fit_two_means(points: Array, rng: np.random.Generator) -> tuple[Array, floa
     """Return the direction from one mean to the other, and the first one's share of the points."""
     points = points - points[rng.integers(len(points))]
     low = points[0] * 0
-    high = points[draw(sq_norms(points), 1, rng)[0]]
+    high = points[draw_weighted(sq_norms(points), 1, rng)[0]]
     for _ in range(_TWO_MEANS_ROUNDS):
         is_upper = (points @ (high - low) > (high + low) @ (high - low) / 2).astype(np.float32)
         n_upper = is_upper.sum()

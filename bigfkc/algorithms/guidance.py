@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.algorithms.kfcm import KernelMeans
+from bigfkc.algorithms.kfcm import KernelMeansRule
 from bigfkc.algorithms.loop import P, Step, UpdateRule
 from bigfkc.kernels.base import Kernel, KernelSettings
-from bigfkc.numerics.groups import merged
-from bigfkc.numerics.memberships import collapse, masses, memberships
-from bigfkc.numerics.seeding import crisp, nearest_seeds, with_one_more
+from bigfkc.numerics.groups import merge_groups
+from bigfkc.numerics.memberships import compute_masses, describe_collapse, memberships
+from bigfkc.numerics.seeding import add_seed, crisp, nearest_seeds
 from bigfkc.protocol import Hints, Problem
 from bigfkc.values import Array
 
@@ -26,7 +26,7 @@ _PENALTY_RAMP = (0.125, 0.25, 0.5, 1.0, 1.0)
 _MIN_CERTAINTY = 0.4
 
 
-def emphasised(problem: Problem, trust: float) -> Problem:
+def emphasise_hints(problem: Problem, trust: float) -> Problem:
     """Make the hinted rows together weigh `trust` times all the points, however many rows those stand for."""
     rows = problem.hints.rows
     weights = problem.weights.astype(np.float64)
@@ -59,7 +59,7 @@ class PairRule(UpdateRule[P]):
     def objective(self, d2: Array, u: Array, m: float) -> float:
         return self.inner.objective(d2, u, m)
 
-    def collapsed(self, step: Step[P]) -> bool:
+    def is_collapsed(self, step: Step[P]) -> bool:
         return _is_vague(step, self.weights)
 
     def violation_rate(self, step: Step[P]) -> float:
@@ -68,7 +68,7 @@ class PairRule(UpdateRule[P]):
         Taking a point of mass a out of a mean moves the mean 1 / (1 - a) times as far from it.
         """
         rows = self.hints.rows
-        mass = masses(step.u, self.inner.weights, step.m)[rows]
+        mass = compute_masses(step.u, self.inner.weights, step.m)[rows]
         labels = np.zeros(len(step.u), np.intp)
         labels[rows] = (step.d2[rows] / np.maximum(1 - mass, 0.5) ** 2).argmin(axis=1)
         return 1 - self.hints.satisfied(labels)
@@ -96,7 +96,7 @@ class PairRule(UpdateRule[P]):
         hinted_cells = crisp(cells[self._hinted_rows], len(first_points))
         votes = hinted_cells.T @ (self._links @ hinted_cells)
         cell_d2 = self.sq_distances_to(first_points)[first_points]
-        cell_labels = merged(cell_d2, np.bincount(cells, self.weights), n_clusters, votes)
+        cell_labels = merge_groups(cell_d2, np.bincount(cells, self.weights), n_clusters, votes)
         return crisp(cell_labels[cells], n_clusters)
 
     @cached_property
@@ -131,7 +131,7 @@ class PairRule(UpdateRule[P]):
 
 
 @dataclass(frozen=True, eq=False)
-class KnownLabelRule(KernelMeans):
+class KnownLabelRule(KernelMeansRule):
     """Kernel FCM in which known rows keep their labels, and hold each centre near their mean.
 
     In a centre, each known row weighs `trust` times as much as all the cluster's other rows together. With
@@ -152,12 +152,12 @@ class KnownLabelRule(KernelMeans):
         trust: float,
         rng: np.random.Generator,
     ) -> Self:
-        space = kernel.space(problem.data, settings, rng)
+        space = kernel.build_space(problem.data, settings, rng)
         return cls(space, problem.weights, problem.hints.known_labels, problem.n_clusters, trust)
 
     def prototypes(self, u: Array, m: float, previous: Array | None) -> Array:
         rows, labels = self.known.T
-        mass = masses(u, self.weights, m)
+        mass = compute_masses(u, self.weights, m)
         mass[rows] = 0
         unknown_mass = mass.sum(axis=0, dtype=np.float64)
         n_known = np.bincount(labels, minlength=self.n_clusters)
@@ -188,7 +188,7 @@ class KnownLabelRule(KernelMeans):
         nearest_d2[rows] = 0
         for label in np.setdiff1d(np.arange(n_clusters), classes):
             if nearest_d2.any():
-                new_d2 = with_one_more(self.sq_distances_to, self.weights, nearest_d2, n_clusters, rng)
+                new_d2 = add_seed(self.sq_distances_to, self.weights, nearest_d2, n_clusters, rng)
                 labels[new_d2 < nearest_d2] = label
                 nearest_d2 = new_d2
         return self._apply_known_labels(crisp(labels, n_clusters))
@@ -197,7 +197,7 @@ class KnownLabelRule(KernelMeans):
     def has_random_seeds(self) -> bool:
         return len(np.unique(self.known[:, 1])) < self.n_clusters
 
-    def collapsed(self, step: Step[Array]) -> bool:
+    def is_collapsed(self, step: Step[Array]) -> bool:
         return _is_vague(step, self.weights)
 
     def subset(self, indices: Array, weights: Array) -> None:
@@ -223,4 +223,7 @@ def _is_vague(step: Step[Any], weights: Array) -> bool:
     u = memberships(step.d2, step.m)
     uniform = 1 / step.d2.shape[1]
     mean_top = float(np.average(u.max(axis=1), weights=weights))
-    return mean_top - uniform < _MIN_CERTAINTY * (1 - uniform) - 1e-6 or collapse(u, weights) is not None
+    return (
+        mean_top - uniform < _MIN_CERTAINTY * (1 - uniform) - 1e-6
+        or describe_collapse(u, weights) is not None
+    )

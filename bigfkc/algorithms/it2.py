@@ -23,7 +23,7 @@ from bigfkc.kernels.classic import Gaussian
 from bigfkc.model import Answer, KernelModel, Output
 from bigfkc.notes import Notes
 from bigfkc.numerics.lanes import compiled
-from bigfkc.numerics.memberships import masses, memberships
+from bigfkc.numerics.memberships import compute_masses, memberships
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -37,7 +37,7 @@ class IntervalRule(MultipleWidthsRule):
     footprint: float
 
     def prototypes(self, u: Array, m: float, previous: InputCentres | None) -> InputCentres:
-        mass = masses(u, self.weights, m)
+        mass = compute_masses(u, self.weights, m)
         centres = previous or self.initialise_centres(mass)
         shares = self.fit_shares(self.input_sq_distances(centres.positions), mass)
         left, right = self.centre_bounds(replace(centres, shares=shares), m)

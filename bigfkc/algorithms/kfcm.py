@@ -16,7 +16,7 @@ from bigfkc.kernels.base import Centres, Kernel, Space
 from bigfkc.kernels.classic import KERNELS
 from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Notes
-from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.memberships import compute_masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -24,14 +24,14 @@ _TILE_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class KernelMeans(UpdateRule[Array]):
+class KernelMeansRule(UpdateRule[Array]):
     """The update rule of kernel FCM, in which each centre is a weighted mean in the kernel's space."""
 
     space: Space
     weights: Array
 
     def prototypes(self, u: Array, m: float, previous: Array | None) -> Array:
-        return self.space.centres(masses(u, self.weights, m))
+        return self.space.centres(compute_masses(u, self.weights, m))
 
     def sq_distances(self, prototypes: Array) -> Array:
         return self.space.sq_distances(prototypes)
@@ -50,11 +50,11 @@ class KernelMeansCore(KernelCore[Array]):
     """A core that runs kernel FCM, or starts from it."""
 
     def build_rule(self, kernel: Kernel, problem: Problem, rng: np.random.Generator) -> UpdateRule[Array]:
-        space = kernel.space(problem.data, self.kernel_settings(problem.n_clusters), rng)
-        return KernelMeans(space, problem.weights)
+        space = kernel.build_space(problem.data, self.kernel_settings(problem.n_clusters), rng)
+        return KernelMeansRule(space, problem.weights)
 
-    def build_centres(self, rule: KernelMeans, step: Step[Array]) -> tuple[Centres, Notes]:
-        return rule.space.extended(step.prototypes), Notes()
+    def build_centres(self, rule: KernelMeansRule, step: Step[Array]) -> tuple[Centres, Notes]:
+        return rule.space.extend_centres(step.prototypes), Notes()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class KFCM(KernelMeansCore):
         moments = sum(mass[tile].T @ model.centres.features(rows[tile]) for tile in tiles)
         return np.c_[moments, mass.sum(axis=0)]
 
-    def refined(self, model: Model, sums: Array) -> Model:
+    def refine(self, model: Model, sums: Array) -> Model:
         assert isinstance(model, KernelModel)
         means = sums[:, :-1] / np.maximum(sums[:, -1:], 1e-300)
         return replace(model, centres=model.centres.move_to(means))

@@ -11,13 +11,13 @@ from typing import ClassVar
 import numpy as np
 
 from bigfkc.algorithms.base import Share, Solution
-from bigfkc.algorithms.kfcm import KernelMeans
+from bigfkc.algorithms.kfcm import KernelMeansRule
 from bigfkc.algorithms.loop import Step
 from bigfkc.algorithms.parameter_search import SearchingCore
 from bigfkc.kernels.base import Centres, Kernel
 from bigfkc.model import Answer, KernelModel, Output
 from bigfkc.notes import Notes
-from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.memberships import compute_masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -27,7 +27,7 @@ def _hesitation(u: Array, alpha: float) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class IntuitionisticRule(KernelMeans):
+class IntuitionisticRule(KernelMeansRule):
     alpha: float
 
     def prototypes(self, u: Array, m: float, previous: Array | None) -> Array:
@@ -60,12 +60,12 @@ class KIFCM(SearchingCore[Array]):
     alpha: Share = 0.85  # At 1 there is no hesitation.
 
     def build_rule(self, kernel: Kernel, problem: Problem, rng: np.random.Generator) -> IntuitionisticRule:
-        space = kernel.space(problem.data, self.kernel_settings(problem.n_clusters), rng)
+        space = kernel.build_space(problem.data, self.kernel_settings(problem.n_clusters), rng)
         return IntuitionisticRule(space, problem.weights, self.alpha)
 
     def build_centres(self, rule: IntuitionisticRule, step: Step[Array]) -> tuple[Centres, Notes]:
-        mean = np.einsum("ji,ji->i", masses(step.u, rule.weights, 1), _hesitation(step.u, self.alpha))
-        return rule.space.extended(step.prototypes), Notes(learned={"mean_hesitations": mean})
+        mean = np.einsum("ji,ji->i", compute_masses(step.u, rule.weights, 1), _hesitation(step.u, self.alpha))
+        return rule.space.extend_centres(step.prototypes), Notes(learned={"mean_hesitations": mean})
 
     def build_model(self, solution: Solution[Array], centres: Centres) -> KernelModel:
         return IntuitionisticModel(solution.kernel, centres, self.alpha, m=solution.step.m)

@@ -17,7 +17,7 @@ from bigfkc.kernels.base import Centres
 from bigfkc.model import Answer, KernelModel, Model, Output
 from bigfkc.notes import Notes
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.memberships import compute_masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -72,12 +72,14 @@ class KPCM(MKFCM):
 
     reach: Positive = 2.0  # A typicality is 1/2 where d² is this multiple of the cluster's mean.
 
-    def solved(
+    def find_solution(
         self, problem: Problem, start: Model | None, rng: np.random.Generator
     ) -> Solution[InputCentres]:
-        fuzzy = super().solved(problem, start, rng)
+        fuzzy = super().find_solution(problem, start, rng)
         step = fuzzy.step
-        mean_d2 = np.einsum("ji,ji->i", masses(step.u, problem.weights, step.m), step.d2, dtype=np.float64)
+        mean_d2 = np.einsum(
+            "ji,ji->i", compute_masses(step.u, problem.weights, step.m), step.d2, dtype=np.float64
+        )
         rule = PossibilisticRule(**vars(fuzzy.rule), eta=np.maximum(self.reach * mean_d2, _MIN_ETA))
         return _restore_merged_centres(fuzzy.continue_with(rule, self.max_iterations, self.tolerance), step)
 
@@ -85,7 +87,7 @@ class KPCM(MKFCM):
         assert isinstance(rule, PossibilisticRule)
         centres, notes = super().build_centres(rule, step)
         atypical_share = np.average(step.u.max(axis=1) < _MIN_TYPICALITY, weights=rule.weights)
-        mean = np.einsum("ji,ji->i", masses(step.u, rule.weights, 1), step.u)
+        mean = np.einsum("ji,ji->i", compute_masses(step.u, rule.weights, 1), step.u)
         learned = {"eta": rule.eta, "mean_typicalities": mean, "atypical_share": np.array([atypical_share])}
         return centres, notes + Notes(learned=learned)
 

@@ -10,8 +10,8 @@ import numpy as np
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.distances import priority_sample
-from bigfkc.numerics.memberships import collapse, memberships
-from bigfkc.numerics.seeding import crisp, nearest_seeds, relocated
+from bigfkc.numerics.memberships import describe_collapse, memberships
+from bigfkc.numerics.seeding import crisp, nearest_seeds, relocate_centre
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -77,9 +77,9 @@ class UpdateRule(ABC, Generic[P]):
         """False if `seed_memberships` always gives the same start, so that no other should be tried."""
         return True
 
-    def collapsed(self, step: Step[P]) -> bool:
+    def is_collapsed(self, step: Step[P]) -> bool:
         """Return whether the memberships fail to tell the clusters apart, so an automatic m must fall."""
-        return collapse(step.u, self.weights) is not None
+        return describe_collapse(step.u, self.weights) is not None
 
     def violation_rate(self, step: Step[P]) -> float:
         """Return the share of the hints that are broken. Starts are ranked by this, then by objective."""
@@ -158,14 +158,14 @@ def solve(
 
     step = find_best_start(m or _FIRST_M)
     reason = ""
-    while (lower_m := _next_lower_m(step.m)) and trial_rule.collapsed(_settle(trial_rule, step)):
+    while (lower_m := _next_lower_m(step.m)) and trial_rule.is_collapsed(_settle(trial_rule, step)):
         reason = f"the memberships collapsed at {step.m}"
         step = find_best_start(lower_m)
     if m is None and not reason:
         step, reason = _raise_m(trial_rule, step)
     # A collapse can be too slow to show in the trials, or can need all the points.
     last = converge(step)
-    while (lower_m := _next_lower_m(last.m)) and rule.collapsed(last):
+    while (lower_m := _next_lower_m(last.m)) and rule.is_collapsed(last):
         reason = f"the memberships collapsed at {last.m}"
         last = converge(find_best_start(lower_m))
     choices = (Choice("m", last.m, reason),) if reason else ()
@@ -216,7 +216,7 @@ def _try_fresh_starts(
         return best
     n_failures = 0
     for _ in range(3 * n_starts):
-        labels = relocated(rule.sq_distances_to, rule.weights, best.step.d2, rng)
+        labels = relocate_centre(rule.sq_distances_to, rule.weights, best.step.d2, rng)
         candidate = _run_trial(rule, crisp(labels, n_clusters), m)
         if candidate.cost < _cost(rule, best.step, _MIN_RELOCATION_GAIN):
             best = candidate
@@ -260,7 +260,7 @@ def _raise_m(rule: UpdateRule[P], step: Step[P]) -> tuple[Step[P], str]:
     shares = rule.weights / rule.weights.sum()
     for m in _HIGHER_M:
         fuzzier = _settle(rule, replace(step, m=m))
-        if rule.collapsed(fuzzier):
+        if rule.is_collapsed(fuzzier):
             return step, f"the memberships collapse at {m}"
         if shares @ fuzzier.u.max(axis=1) < _MIN_TOP_MEMBERSHIP:
             return step, f"at {m} the mean top membership falls below {_MIN_TOP_MEMBERSHIP}"

@@ -19,7 +19,7 @@ from bigfkc.kernels.classic import Gaussian
 from bigfkc.notes import Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.memberships import compute_masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -87,7 +87,7 @@ class InputMeansRule(UpdateRule[InputCentres]):
         return cls(frame, frame(problem.points), scatter, gammas, problem.weights, **fields)
 
     def prototypes(self, u: Array, m: float, previous: InputCentres | None) -> InputCentres:
-        mass = masses(u, self.weights, m)
+        mass = compute_masses(u, self.weights, m)
         return self._update_centres(previous or self.initialise_centres(mass), mass)
 
     def sq_distances(self, prototypes: InputCentres) -> Array:

@@ -17,7 +17,7 @@ from bigfkc.algorithms.loop import Step, UpdateRule
 from bigfkc.kernels.base import Centres, Space
 from bigfkc.model import KernelModel, Model
 from bigfkc.notes import Notes
-from bigfkc.numerics.memberships import masses, memberships
+from bigfkc.numerics.memberships import compute_masses, memberships
 from bigfkc.numerics.seeding import crisp
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
@@ -48,7 +48,7 @@ class SphereRule(UpdateRule[Spheres]):
         The sphere's centre is then Σ β_j φ(x_j).
         """
         assigned = crisp(u.argmax(axis=1), u.shape[1])
-        beta = masses(np.where(assigned.any(axis=0), assigned, u), self.weights, 1)
+        beta = compute_masses(np.where(assigned.any(axis=0), assigned, u), self.weights, 1)
         caps = beta / np.float32(self.nu)
         d2 = self._sq_distances_to_means(beta)
         for _ in range(_MAX_FRANK_WOLFE_STEPS):
@@ -106,14 +106,14 @@ class MSV(KernelMeansCore):
         frank_wolfe_arrays = 64 * n_points * n_clusters
         return super().memory(n_points, n_features, n_clusters) + frank_wolfe_arrays
 
-    def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Any]:
-        fuzzy: Solution[Any] = super().solved(problem, start, rng)
+    def find_solution(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Any]:
+        fuzzy: Solution[Any] = super().find_solution(problem, start, rng)
         rule = SphereRule(fuzzy.rule.space, problem.weights, self.nu)
         return fuzzy.continue_with(rule, min(self.max_iterations, _MAX_ITERATIONS), self.tolerance)
 
     def build_centres(self, rule: Any, step: Step[Any]) -> tuple[Centres, Notes]:
         spheres = step.prototypes
-        return rule.space.extended(spheres.centres), Notes(learned={"radii": spheres.radii})
+        return rule.space.extend_centres(spheres.centres), Notes(learned={"radii": spheres.radii})
 
     def build_model(self, solution: Solution[Any], centres: Centres) -> KernelModel:
         return SphereModel(solution.kernel, centres, solution.step.prototypes.radii, m=solution.step.m)

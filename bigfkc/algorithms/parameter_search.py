@@ -14,7 +14,7 @@ from bigfkc.algorithms.base import Count, KernelCore
 from bigfkc.algorithms.loop import P
 from bigfkc.model import Model
 from bigfkc.neighbours.exact import Neighbours
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
@@ -55,7 +55,7 @@ class SearchingCore(KernelCore[P]):
         if start is not None and not (problem.representative and problem.final):
             tuned = {choice.name: choice.value for choice in start.notes.choices if choice.reason == _REASON}
             return self._fit_with(tuned, problem, start, rng)
-        sample = coreset_of(problem.data, _count_search_points(problem.n_clusters), rng, rounds=3)
+        sample = build_coreset(problem.data, _count_search_points(problem.n_clusters), rng, rounds=3)
         scorer = _CutScorer.from_coreset(sample)
         tuned, winner = self._evolve_parameters(scorer, problem.n_clusters, rng)
         # Starts are ranked by the objective, which may prefer a partition that the search rejected.
@@ -128,7 +128,7 @@ class _CutScorer:
 
     @classmethod
     def from_coreset(cls, data: Coreset) -> "_CutScorer":
-        points = Centring.of(data.points)(data.points)
+        points = Centring.fit(data.points)(data.points)
         nearest, _ = Neighbours(points)(points, min(len(points), _NEIGHBOURS + 1))
         return cls(data, nearest[:, 1:])
 

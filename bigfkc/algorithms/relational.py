@@ -25,7 +25,7 @@ from bigfkc.kernels.base import Centres, Space
 from bigfkc.kernels.pairwise import Expansion, build_spaces, space_memory
 from bigfkc.kernels.precomputed import Precomputed, RelationalCentres
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.memberships import compute_masses
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -48,7 +48,7 @@ class Mixture:
 
 
 @dataclass(frozen=True, eq=False)
-class Relational(UpdateRule[Mixture]):
+class RelationalRule(UpdateRule[Mixture]):
     """The update rule that the relational cores share. The core chooses the kernels' shares."""
 
     core: "RelationalCore"
@@ -58,11 +58,13 @@ class Relational(UpdateRule[Mixture]):
     spread_space: Space | None  # It has infinite gamma. Rows need none, as their distances are Euclidean.
 
     def prototypes(self, u: Array, m: float, previous: Mixture | None) -> Mixture:
-        mass = masses(u, self.weights, m)
+        mass = compute_masses(u, self.weights, m)
         mass[mass < _MIN_MASS] = 0
         alpha = np.stack([space.sq_distances(space.centres(mass)) for space in self.spaces])
         influence = self.influence(u, m)
-        dispersions = np.einsum("ji,gji->gi", masses(influence, self.weights, 1), alpha, dtype=np.float64)
+        dispersions = np.einsum(
+            "ji,gji->gi", compute_masses(influence, self.weights, 1), alpha, dtype=np.float64
+        )
         shares = self.core.fit_shares(self, alpha, np.maximum(dispersions, 1e-7), influence)
         d2 = np.einsum("gji,gi->ji", alpha, shares.astype(alpha.dtype))
         beta_spread = previous.beta_spread if previous else 0.0
@@ -91,7 +93,7 @@ class Relational(UpdateRule[Mixture]):
 @dataclass(frozen=True, kw_only=True)
 class RelationalCore(KernelCore[Mixture]):
     kernels = ("rbf", "precomputed")
-    scheme_type: ClassVar[type[Relational]] = Relational
+    rule_type: ClassVar[type[RelationalRule]] = RelationalRule
 
     @property
     @abstractmethod
@@ -99,7 +101,7 @@ class RelationalCore(KernelCore[Mixture]):
         """Each kernel's gamma as a multiple of the fitted one, in ascending order."""
 
     @abstractmethod
-    def fit_shares(self, rule: Relational, alpha: Array, dispersions: Array, influence: Array) -> Array:
+    def fit_shares(self, rule: RelationalRule, alpha: Array, dispersions: Array, influence: Array) -> Array:
         """Return each kernel's share in each cluster. Like `dispersions`, it is (n_kernels, n_clusters).
 
         `alpha` is (n_kernels, n_points, n_clusters), and `influence` is (n_points, n_clusters).
@@ -127,13 +129,13 @@ class RelationalCore(KernelCore[Mixture]):
         kernels = [replace(kernel, gamma=float(gamma)) for gamma in gammas]
         if self.takes_dissimilarities:
             spaces = [each.space(data, settings, rng) for each in kernels]
-            spread_space = Precomputed(np.inf).space(data, settings, rng)
+            spread_space = Precomputed(np.inf).build_space(data, settings, rng)
         else:
             spaces = build_spaces(kernels, data, settings, rng)
             spread_space = None
-        return self.scheme_type(self, spaces, gammas, problem.weights, spread_space)
+        return self.rule_type(self, spaces, gammas, problem.weights, spread_space)
 
-    def build_centres(self, rule: Relational, step: Step[Mixture]) -> tuple[Centres, Notes]:
+    def build_centres(self, rule: RelationalRule, step: Step[Mixture]) -> tuple[Centres, Notes]:
         mixture = step.prototypes
         notes = Notes(learned=self.describe_kernels(rule.gammas, mixture.shares))
         used = [(s, share) for s, share in zip(rule.spaces, mixture.shares, strict=True) if share.any()]
@@ -141,7 +143,7 @@ class RelationalCore(KernelCore[Mixture]):
             used.append((rule.spread_space, np.full(step.u.shape[1], mixture.beta_spread)))
             reason = "the dissimilarities are not Euclidean, and less would leave a squared distance negative"
             notes += Notes((Choice("beta-spread", mixture.beta_spread, reason),))
-        parts = [space.extended(space.centres(mixture.mass)) for space, _ in used]
+        parts = [space.extend_centres(space.centres(mixture.mass)) for space, _ in used]
         centres_type = RelationalCentres if self.takes_dissimilarities else Expansion
         centres = centres_type.from_mixture(parts, np.array([share for _, share in used]))
         return replace(centres, offsets=centres.offsets + mixture.offsets), notes
@@ -160,7 +162,7 @@ class KNERF(RelationalCore):
     def gamma_ratios(self) -> Array:
         return np.ones(1)
 
-    def fit_shares(self, rule: Relational, alpha: Array, dispersions: Array, influence: Array) -> Array:
+    def fit_shares(self, rule: RelationalRule, alpha: Array, dispersions: Array, influence: Array) -> Array:
         return np.ones(dispersions.shape)
 
 
@@ -175,7 +177,7 @@ class RFCMK(MultipleWidthsMixin, RelationalCore):
 
     algorithm = "rfcmk"
 
-    def fit_shares(self, rule: Relational, alpha: Array, dispersions: Array, influence: Array) -> Array:
+    def fit_shares(self, rule: RelationalRule, alpha: Array, dispersions: Array, influence: Array) -> Array:
         return fit_kernel_weights(dispersions) ** 2
 
     def describe_kernels(self, gammas: Array, shares: Array) -> dict[str, Array]:
@@ -183,7 +185,7 @@ class RFCMK(MultipleWidthsMixin, RelationalCore):
 
 
 @dataclass(frozen=True, eq=False)
-class LocalScalesRule(Relational):
+class LocalScalesRule(RelationalRule):
     def influence(self, u: Array, m: float) -> Array:
         """Sharpen the memberships to m = 1.1. Fuzzier ones widen a kernel, which makes them fuzzier still."""
         sharp = (u / u.max(axis=1, keepdims=True)) ** max(1.0, (m - 1) / 0.1)
@@ -200,7 +202,7 @@ class LocalScalesRule(Relational):
     def objective(self, d2: Array, u: Array, m: float) -> float:
         """Return Σ size × radius under the fitted width. Sums under different widths cannot rank starts."""
         space = self.spaces[-_RUNGS[0]]  # Rung 0 has the fitted gamma.
-        mass = masses(u, self.weights, m)
+        mass = compute_masses(u, self.weights, m)
         dispersions = np.einsum("ji,ji->i", mass, space.sq_distances(space.centres(mass)), dtype=np.float64)
         sizes = self.weights @ u**m
         return float(sizes @ np.maximum(dispersions, 0) ** 0.5 / self.weights.sum())
@@ -216,10 +218,10 @@ class LocalScalesCore(RelationalCore):
     of widths, a factor of 2 apart, and a cluster's kernel is interpolated between the two rungs around its σ.
     """
 
-    scheme_type = LocalScalesRule
+    rule_type = LocalScalesRule
 
     @abstractmethod
-    def fit_levels(self, rule: Relational, alpha: Array, dispersions: Array, influence: Array) -> Array:
+    def fit_levels(self, rule: RelationalRule, alpha: Array, dispersions: Array, influence: Array) -> Array:
         """Return each cluster's position on the ladder, in the units of `_RUNGS`."""
 
     @property
@@ -230,7 +232,7 @@ class LocalScalesCore(RelationalCore):
     def gamma_ratios(self) -> Array:
         return 2.0**_RUNGS
 
-    def fit_shares(self, rule: Relational, alpha: Array, dispersions: Array, influence: Array) -> Array:
+    def fit_shares(self, rule: RelationalRule, alpha: Array, dispersions: Array, influence: Array) -> Array:
         return _interpolate_rungs(self.fit_levels(rule, alpha, dispersions, influence))
 
     def describe_kernels(self, gammas: Array, shares: Array) -> dict[str, Array]:
@@ -251,7 +253,7 @@ class LSL(LocalScalesCore):
 
     exponent: Annotated[float, Field(ge=-1, le=1)] = 1.0
 
-    def fit_levels(self, rule: Relational, alpha: Array, dispersions: Array, influence: Array) -> Array:
+    def fit_levels(self, rule: RelationalRule, alpha: Array, dispersions: Array, influence: Array) -> Array:
         # The widest kernel gives r̄: it is nearly linear in r, yet an outlier counts for at most 2 in it.
         sizes = rule.weights @ influence
         floor = _MIN_DISPERSION_RATIO * np.average(dispersions[0], weights=sizes)
@@ -270,10 +272,10 @@ class FLeCK(LocalScalesCore):
 
     algorithm = "fleck"
 
-    def fit_levels(self, rule: Relational, alpha: Array, dispersions: Array, influence: Array) -> Array:
+    def fit_levels(self, rule: RelationalRule, alpha: Array, dispersions: Array, influence: Array) -> Array:
         # The mean D from cluster i to point j is α_ij + dispersion_i, so the contrast is a difference of
         # means of α.
-        outside = masses(np.maximum(1 - influence, 0), rule.weights, 1)
+        outside = compute_masses(np.maximum(1 - influence, 0), rule.weights, 1)
         contrasts = np.einsum("ji,gji->gi", outside, alpha, dtype=np.float64) - dispersions
         return _RUNGS[0] + _find_peaks(contrasts)
 

@@ -13,7 +13,7 @@ from bigfkc.algorithms.guidance import (
     MAX_SPARE_CELLS,
     KnownLabelRule,
     PairRule,
-    emphasised,
+    emphasise_hints,
 )
 from bigfkc.algorithms.kfcm import KernelMeansCore
 from bigfkc.algorithms.loop import UpdateRule, count_trial_points, iterate, solve
@@ -60,9 +60,11 @@ class SSKFCM(KernelMeansCore):
         validation_memberships = 16 * n_points * n_clusters
         return super().memory(n_points, n_features, n_clusters) + validation_points + validation_memberships
 
-    def solved(self, problem: Problem, start: Model | None, rng: np.random.Generator) -> Solution[Array]:
+    def find_solution(
+        self, problem: Problem, start: Model | None, rng: np.random.Generator
+    ) -> Solution[Array]:
         if not problem.hints.kinds:
-            solution = super().solved(problem, start, rng)
+            solution = super().find_solution(problem, start, rng)
             return replace(solution, notes=solution.notes + _warn_of_no_hints(self.name, start))
         settings = self.kernel_settings(problem.n_clusters)
         if start is not None and not (problem.representative and problem.final):
@@ -101,7 +103,7 @@ class PairGuidedCore(KernelCore[Any]):
         build_unguided_rule = super().build_rule  # type: ignore[safe-super]
         if not problem.hints.kinds:
             return build_unguided_rule(kernel, problem, rng)
-        inner = build_unguided_rule(kernel, emphasised(problem, self.trust), rng)
+        inner = build_unguided_rule(kernel, emphasise_hints(problem, self.trust), rng)
         return PairRule(inner, problem.weights, problem.hints, self.strength)
 
     def fit(self, problem: Problem, *, start: Model | None, rng: np.random.Generator) -> Model:
@@ -135,7 +137,7 @@ class PairGuidedCore(KernelCore[Any]):
         self, problem: Problem, start: Model | None, rng: np.random.Generator
     ) -> tuple[KernelModel, float]:
         """Return a model, and the share of the hints that it breaks."""
-        solution = self.solved(problem, start, rng)
+        solution = self.find_solution(problem, start, rng)
         rate = solution.rule.violation_rate(solution.step)
         return self.finish_fit(replace(solution, rule=solution.rule.inner), problem, rng), rate
 
@@ -264,7 +266,7 @@ def _thin_problem(problem: Problem, rng: np.random.Generator) -> Problem:
     if len(others) <= size:
         return problem
     drawn, factors = priority_sample(problem.weights[others], size, rng)
-    data = problem.data[np.r_[rows, others[drawn]]].reweighted(np.r_[np.ones(len(rows)), factors])
+    data = problem.data[np.r_[rows, others[drawn]]].scale_weights(np.r_[np.ones(len(rows)), factors])
     hints = problem.hints.compacted()
     return replace(problem, points=data.points, weights=data.weights, scatter=data.scatter, hints=hints)
 

@@ -20,12 +20,12 @@ import numpy as np
 from bigfkc.algorithms.base import BuiltInCore, Count, NonNegative
 from bigfkc.model import Model
 from bigfkc.neighbours.exact import Neighbours
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import by_tiles, sq_distances, sq_norms
-from bigfkc.numerics.groups import components, merged
+from bigfkc.numerics.distances import apply_by_tiles, sq_distances, sq_norms
+from bigfkc.numerics.groups import label_components, merge_groups
 from bigfkc.numerics.memberships import memberships
 from bigfkc.numerics.seeding import crisp, nearest_seeds
 from bigfkc.protocol import Problem
@@ -104,7 +104,7 @@ class FSC(BuiltInCore):
         if self.m is None:
             reason = "the default of fsc, whose graph it makes sparse without breaking it up"
             notes = Notes((Choice("m", m, reason),))
-        frame = Centring.of(problem.points)
+        frame = Centring.fit(problem.points)
         points, inverse = np.unique(frame(problem.points), axis=0, return_inverse=True)
         weights = np.bincount(inverse.ravel(), problem.weights)
         n_neighbours = min(self.neighbours, len(points) // k - 1)
@@ -167,7 +167,7 @@ class FSC(BuiltInCore):
     ) -> NeighbourModel:
         if self.landmarks is None or self.landmarks >= len(model.support):
             return model
-        cells = coreset_of(Coreset.of_rows(model.support, weights), self.landmarks, rng, rounds=3)
+        cells = build_coreset(Coreset.from_rows(model.support, weights), self.landmarks, rng, rounds=3)
         support = cells.points.astype(np.float32)
         nearest = model._index(support, 1)[0][:, 0]
         reach = (model.reach[nearest] + _REACH_FACTOR * cells.scatter).astype(np.float32)
@@ -190,7 +190,7 @@ def _learn_graph(
     is returned.
     """
     weights = weights / weights.mean()
-    s = similarities(d2, np.zeros_like(d2), m)
+    s = solve_similarities(d2, np.zeros_like(d2), m)
     labels = _label_components(s, nearest)
     f = np.zeros((len(s), 1))
     history: list[float] = []
@@ -200,9 +200,9 @@ def _learn_graph(
     oversplit = None
     for _ in range(max_iterations):
         if labels.max() + 1 < n_clusters:
-            f = embedding(s, nearest, weights, n_clusters, rng)
+            f = embed_graph(s, nearest, weights, n_clusters, rng)
         f_d2 = np.stack([sq_norms(f - f[column]) for column in nearest.T], axis=1)
-        s = similarities(d2, beta * f_d2, m)
+        s = solve_similarities(d2, beta * f_d2, m)
         history.append(float(np.average((s**m * d2 + beta * f_d2 * s).sum(axis=1), weights=weights)))
         labels = _label_components(s, nearest)
         n_components = labels.max() + 1
@@ -217,7 +217,7 @@ def _learn_graph(
     return labels if oversplit is None else oversplit, f, beta, history
 
 
-def similarities(d2: Array, penalty: Array, m: float) -> Array:
+def solve_similarities(d2: Array, penalty: Array, m: float) -> Array:
     """Return S for positive `d2` and the `penalty` β |f_i - f_j|². All three are (n_points, n_neighbours)."""
     penalty = penalty - penalty.min(axis=1, keepdims=True)
 
@@ -236,7 +236,7 @@ def similarities(d2: Array, penalty: Array, m: float) -> Array:
     return s / s.sum(axis=1, keepdims=True)
 
 
-def embedding(s: Array, nearest: Array, weights: Array, n_vectors: int, rng: np.random.Generator) -> Array:
+def embed_graph(s: Array, nearest: Array, weights: Array, n_vectors: int, rng: np.random.Generator) -> Array:
     """Return the lowest solutions of L f = λ diag(weights) f. A point's edges are scaled by its weight."""
     from scipy import sparse
     from scipy.sparse.linalg import splu
@@ -260,7 +260,7 @@ def embedding(s: Array, nearest: Array, weights: Array, n_vectors: int, rng: np.
 
 def _label_components(s: Array, nearest: Array) -> Array:
     rows, ranks = np.nonzero(s)
-    return components(np.c_[rows, nearest[rows, ranks]], len(s))
+    return label_components(np.c_[rows, nearest[rows, ranks]], len(s))
 
 
 def _merge_components(points: Array, weights: Array, labels: Array, n_clusters: int) -> Array:
@@ -273,8 +273,8 @@ def _merge_components(points: Array, weights: Array, labels: Array, n_clusters: 
     def sq_distances_to_components(tile: Array) -> Array:
         return np.minimum.reduceat(sq_distances(tile, ordered), starts, axis=1)
 
-    sq_gaps = np.minimum.reduceat(by_tiles(sq_distances_to_components, ordered, 64), starts)
-    return merged(sq_gaps, np.bincount(labels, weights), n_clusters)[labels]
+    sq_gaps = np.minimum.reduceat(apply_by_tiles(sq_distances_to_components, ordered, 64), starts)
+    return merge_groups(sq_gaps, np.bincount(labels, weights), n_clusters)[labels]
 
 
 def _average_neighbours(s: Array, nearest: Array, u: Array) -> Array:

@@ -19,10 +19,10 @@ from bigfkc.algorithms.loop import Step, UpdateRule
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings
 from bigfkc.kernels.features import FeatureKernel
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.centring import FARTHEST
+from bigfkc.numerics.centring import MAX_COORDINATE
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import by_tiles
-from bigfkc.numerics.memberships import masses, memberships
+from bigfkc.numerics.distances import apply_by_tiles
+from bigfkc.numerics.memberships import compute_masses, memberships
 from bigfkc.protocol import Problem
 from bigfkc.values import Array
 
@@ -51,10 +51,12 @@ class Featurewise(FeatureKernel, name="featurewise"):
         return cls(origin, scales), Notes((choice,))
 
     def features(self, rows: Array) -> Array:
-        return by_tiles(self._scale_rows, rows)
+        return apply_by_tiles(self._scale_rows, rows)
 
     def _scale_rows(self, rows: Array) -> Array:
-        return np.clip((rows - self.origin) * self.scales, -FARTHEST, FARTHEST).astype(np.float32, order="C")
+        return np.clip((rows - self.origin) * self.scales, -MAX_COORDINATE, MAX_COORDINATE).astype(
+            np.float32, order="C"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,7 @@ class FeatureWeightedCentres(Centres, name="weighted-features"):
         return len(self.positions)
 
     def sq_distances(self, rows: Array) -> Array:
-        return by_tiles(lambda tile: self.sq_distances_from_scaled(self.kernel.features(tile)), rows)
+        return apply_by_tiles(lambda tile: self.sq_distances_from_scaled(self.kernel.features(tile)), rows)
 
     def sq_distances_from_scaled(self, rows: Array) -> Array:
         d2 = np.empty((len(rows), self.n_clusters), np.float32)
@@ -90,7 +92,7 @@ class FeatureWeightingRule(UpdateRule[FeatureWeightedCentres]):
     def prototypes(
         self, u: Array, m: float, previous: FeatureWeightedCentres | None
     ) -> FeatureWeightedCentres:
-        mass = np.ascontiguousarray(masses(u, self.weights, m).T)
+        mass = np.ascontiguousarray(compute_masses(u, self.weights, m).T)
         if previous:
             positions = previous.positions.copy()
         else:
@@ -110,7 +112,7 @@ class FeatureWeightingRule(UpdateRule[FeatureWeightedCentres]):
         return FeatureWeightedCentres(self.kernel, positions, factors, self.core.smoothing)
 
     def sq_distances(self, prototypes: FeatureWeightedCentres) -> Array:
-        return by_tiles(prototypes.sq_distances_from_scaled, self.points)
+        return apply_by_tiles(prototypes.sq_distances_from_scaled, self.points)
 
     def sq_distances_to(self, indices: Array) -> Array:
         seeds = self.points[indices]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from bigfkc.errors import InputError
-from bigfkc.options import Declared, ResourceOptions, flag
+from bigfkc.options import DeclaredOptions, ResourceOptions, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Command], Command]
@@ -48,7 +48,7 @@ class GroupedCommand(click.Command):
                     formatter.write_dl(group)
 
 
-def option_flags(options: type[Declared], names: Iterable[str] | None = None) -> Decorator:
+def option_flags(options: type[DeclaredOptions], names: Iterable[str] | None = None) -> Decorator:
     """Add a flag for each declared option, or for those named.
 
     Values stay text, and None if absent, so that validation and defaults have one home.

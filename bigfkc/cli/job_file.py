@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.options import Declared, EditOptions, Options, PredictOptions, SampleOptions, UpdateOptions
+from bigfkc.options import DeclaredOptions, EditOptions, Options, PredictOptions, SampleOptions, UpdateOptions
 
 # Each command's options, and the paths that it must be given.
-COMMANDS: dict[str, tuple[type[Declared], tuple[str, ...]]] = {
+COMMANDS: dict[str, tuple[type[DeclaredOptions], tuple[str, ...]]] = {
     "cluster": (Options, ("input", "output")),
     "predict": (PredictOptions, ("result", "input", "output")),
     "update": (UpdateOptions, ("result", "input", "output")),

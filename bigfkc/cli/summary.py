@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from bigfkc.runtime.memory import size
+from bigfkc.runtime.memory import format_bytes
 
 _MAX_CLUSTERS_SHOWN = 30
 _MAX_SCORES_SHOWN = 12
@@ -78,7 +78,7 @@ def _list_findings(report: dict[str, Any], details: dict[str, str]) -> dict[str,
         "hints satisfied": None if satisfied is None else f"{satisfied:.1%}",
         **details,
         "time": f"{report['seconds']:.1f} s",
-        "peak memory": size(report["peak_memory_bytes"]),
+        "peak memory": format_bytes(report["peak_memory_bytes"]),
     }
 
 
@@ -98,17 +98,19 @@ def format_run(report: dict[str, Any]) -> str:
     if report.get("command") == "edit":  # the parts of a split have no means to be named by
         return _format_table(_list_findings(report, _list_given_names(report)))
     if report["status"] == "complete":
-        from bigfkc.descriptions.naming import largest_names
+        from bigfkc.descriptions.naming import name_largest_clusters
         from bigfkc.jobs.result import open_result
 
         return _format_table(
-            _list_findings(report, _list_names(report, largest_names(open_result(report["output"]))))
+            _list_findings(report, _list_names(report, name_largest_clusters(open_result(report["output"]))))
         )
     return _format_plan(report)
 
 
 def _format_plan(report: dict[str, Any]) -> str:
     seconds = report["estimated_seconds"]
+    needed, budget = report["projected_memory_bytes"], report["memory_budget_bytes"]
+    output_size = format_bytes(report["output_bytes"])
     return _format_table(
         {
             "input": f"{report['rows']:,} rows of {report['n_features']:,} features",
@@ -118,8 +120,8 @@ def _format_plan(report: dict[str, Any]) -> str:
             "passes": _format_planned_passes(report),
             "staged first": report["staged"],
             "workers": report["workers"],
-            "memory": f"{size(report['projected_memory_bytes'])} of {size(report['memory_budget_bytes'])}",
-            "output size": f"about {size(report['output_bytes'])} for {report['n_clusters']:,} clusters",
+            "memory": f"{format_bytes(needed)} of {format_bytes(budget)}",
+            "output size": f"about {output_size} for {report['n_clusters']:,} clusters",
             "estimated time": "unknown" if seconds is None else f"{seconds:,.1f} s",
             **_list_choices(report),
             **{f"warning {number}": text for number, text in enumerate(report["warnings"], 1)},
@@ -154,13 +156,14 @@ def format_info(report: dict[str, Any]) -> str:
 
 
 def format_demo(report: dict[str, Any]) -> str:
+    size = format_bytes(report["data_bytes"])
     return _format_table(
         {
-            "data": f"{report['rows']:,} rows in two rings and two blobs, {size(report['data_bytes'])}",
-            "found": f"{report['n_clusters']} clusters, without being text how many",
+            "data": f"{report['rows']:,} rows in two rings and two blobs, {size}",
+            "found": f"{report['n_clusters']} clusters, without being told how many",
             "score": f"ARI {report['adjusted_rand_index']:.4f} against the generated classes",
-            "budget": size(report["memory_budget_bytes"]),
-            "peak memory": size(report["peak_memory_bytes"]),
+            "budget": format_bytes(report["memory_budget_bytes"]),
+            "peak memory": format_bytes(report["peak_memory_bytes"]),
             "time": f"{report['seconds']:.1f} s to cluster",
             "result": report["output"],
         }
@@ -168,14 +171,14 @@ def format_demo(report: dict[str, Any]) -> str:
 
 
 def format_description(description: dict[str, Any]) -> str:
-    from bigfkc.descriptions.wording import area, percent, verdict
+    from bigfkc.descriptions.wording import format_area, format_percent, format_verdict
 
     clusters = description["clusters"]
     forms: dict[str, tuple[str, Callable[[Any], str]]] = {
         "cluster": ("cluster", str),
         "size": ("rows", "{:,}".format),
-        "share": ("share", percent),
-        "area_m2": ("area", area),
+        "share": ("share", format_percent),
+        "area_m2": ("area", format_area),
         "stability": ("stability", "{:.2f}".format),
         "certainty": ("certainty", "{:.2f}".format),
     }
@@ -187,7 +190,7 @@ def format_description(description: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in columns]
     titles, *figures = ("  ".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True))
 
-    structure = verdict(description["structure"])
+    structure = format_verdict(description["structure"])
     lines = [structure] if structure else []
     lines.append(f"{titles}  name, and what sets it apart")
     for numbers, cluster in zip(figures, clusters, strict=True):
@@ -198,12 +201,14 @@ def format_description(description: dict[str, Any]) -> str:
 
 def _list_evidence(cluster: dict[str, Any]) -> list[str]:
     """Return a cluster's words, its other traits and a typical row, each as a line."""
-    from bigfkc.descriptions.wording import cells_text, detail, phrase
+    from bigfkc.descriptions.wording import format_example, format_trait, format_trait_figures
 
     traits = cluster["traits"][:_MAX_TRAITS_SHOWN]
     words = [trait["value"] for trait in traits if trait["kind"] == "word"]
     lines = [f"words: {', '.join(words)}"] if words else []
-    lines += [f"{phrase(trait)}: {detail(trait)}" for trait in traits if trait["kind"] != "word"]
+    lines += [
+        f"{format_trait(trait)}: {format_trait_figures(trait)}" for trait in traits if trait["kind"] != "word"
+    ]
     for row in cluster["typical"][:1]:
-        lines.append(f"e.g. row {row['row']:,}  {cells_text(row, _EXAMPLE_CHARACTERS, traits)}")
+        lines.append(f"e.g. row {row['row']:,}  {format_example(row, _EXAMPLE_CHARACTERS, traits)}")
     return lines

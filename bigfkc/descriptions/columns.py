@@ -108,7 +108,7 @@ class Column:
         """Return float64 values, with times as seconds. A stray word counts as missing."""
         if self._cell_type is None or self._cell_type.column.left_out == "empty":
             return np.full(len(cells), np.nan)
-        return self._cell_type.numbers(cells, lenient=True).astype(np.float64)
+        return self._cell_type.to_numbers(cells, lenient=True).astype(np.float64)
 
 
 def read_columns(
@@ -143,7 +143,7 @@ def read_columns(
 def _read_chunks(table: NamedColumns, names: list[str], scan: Scan, levels: Levels) -> Iterator[_Chunk]:
     """Yield each block of a grid whole, or each block of a table in chunks of about a piece's bytes."""
     assert isinstance(scan.source, ResultReader)
-    read = table.reader(names, _MAX_READ_CHARACTERS)
+    read = table.open_reader(names, _MAX_READ_CHARACTERS)
     chunk_rows = _FIRST_CHUNK_ROWS
     scan.progress.begin("reading columns", len(scan.blocks))
     for block in scan.blocks:
@@ -201,7 +201,7 @@ def _gather_pieces(
 
 def _count_piece(n_clusters: int, piece: _Piece) -> tuple[int, TextCounts]:
     index, cells, clusters, categorical = piece
-    return index, TextCounts.of(cells, clusters, n_clusters, categorical=categorical)
+    return index, TextCounts.from_cells(cells, clusters, n_clusters, categorical=categorical)
 
 
 def _weigh_text(text: Any) -> int:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from bigfkc.descriptions.levels import Levels, choose_coarse_level
-from bigfkc.descriptions.naming import names_of
+from bigfkc.descriptions.naming import name_clusters
 from bigfkc.descriptions.survey import Survey, run_survey
 from bigfkc.descriptions.wording import make_feature_labels
-from bigfkc.errors import InputError, explained_faults
+from bigfkc.errors import InputError, translate_os_errors
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.executor import Progress
@@ -32,32 +32,50 @@ def describe(
 
     Parameters
     ----------
-    result
+    result : Result, str or path-like
         A complete result, or its path.
-    using
+    using : str or list of str, optional
         Columns of the input, clustered or not, or arrays such as AnnData's `X`: a list, or names separated
         by commas. The default is the clustered features.
-    level
+    level : int, optional
         Describe the tree's cut into this many clusters, instead of the result's own. Above 4,096
         clusters the default is 100.
-    input
+    input : path-like, array-like or frame, optional
         The rows that were clustered, in the same order, if they have moved or were in memory.
-    memory, workers, scheduler
-        As for `cluster`. They never change the answer.
-    progress
+    memory : int or str, optional
+        The memory budget, as for `cluster`. It never changes the answer.
+    workers : int, optional
+        The most workers, as for `cluster`.
+    scheduler : str or Client, optional
+        Where to work, as for `cluster`.
+    progress : Progress, optional
         Is told of each pass.
 
     Returns
     -------
-    What `bigfkc describe --json` prints. Under "clusters" is an entry for each cluster, in order, with its
-    `name`, `size`, `share`, `stability`, `certainty`, `traits`, and its `typical`, `borderline` and
-    `outlying` rows; on a projected grid also its `area_m2`, and with `batch` its `batches`.
-    Under "structure" is the fit's verdict, and under
-    "warnings" anything that limits the description.
+    dict
+        What `bigfkc describe --json` prints. Under "clusters" is an entry for each cluster, in order, with
+        its `name`, `size`, `share`, `stability`, `certainty`, `traits`, and its `typical`, `borderline` and
+        `outlying` rows; on a projected grid also its `area_m2`, and with `batch` its `batches`. Under
+        "structure" is the fit's verdict, and under "warnings" anything that limits the description.
+
+    Raises
+    ------
+    InputError
+        If a column or the level does not exist, or the columns need an input that cannot be read again.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> [cluster["size"] for cluster in bigfkc.describe(result, input=X)["clusters"]]
+    [200, 200, 200]
     """
     opened = open_result(result)
     options = ResourceOptions.parse({"memory": memory, "workers": workers, "scheduler": scheduler})
-    with explained_faults():
+    with translate_os_errors():
         coarse_level = choose_coarse_level(opened) if level is None else None
         level = coarse_level or level
         levels = Levels.from_result(opened, parse_level(level))
@@ -100,7 +118,7 @@ def describe_clusters(result: Result, survey: Survey, level: int) -> list[dict[s
     stabilities = _renumber(result.report.get("stability"), fitted_numbers)
     batch_shares = result.report.get("batch_shares")
     unnamed = [c for c in range(len(traits)) if sizes[c] and given_names.get(c) is None]
-    made_names = names_of({cluster: traits[cluster] for cluster in unnamed})
+    made_names = name_clusters({cluster: traits[cluster] for cluster in unnamed})
 
     entries = []
     for cluster, size in enumerate(sizes.tolist()):
@@ -183,7 +201,7 @@ def _measure_pixel_area(reader: ResultReader) -> float | None:
     try:
         from bigfkc.storage.formats.gdal import Georeference
 
-        georeference = Georeference.of(grid, reader.dims, reader.arrays, grid_mapping)
+        georeference = Georeference.from_coordinates(grid, reader.dims, reader.arrays, grid_mapping)
     except InputError:  # The coordinates are uneven, or rasterio is not there to read the CRS.
         return None
     transform, crs = georeference.transform, georeference.crs

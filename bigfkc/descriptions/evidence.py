@@ -14,10 +14,15 @@ import numpy as np
 
 from bigfkc.descriptions.levels import Levels, make_indicator
 from bigfkc.descriptions.measures import Measures
-from bigfkc.descriptions.naming import named_traits
+from bigfkc.descriptions.naming import choose_name_traits
 from bigfkc.descriptions.picking import N_EXAMPLES, Picks
 from bigfkc.descriptions.subjects import MAX_SHOWN_FEATURES
-from bigfkc.descriptions.traits import find_absence_traits, keep_strongest, number_traits, term_traits
+from bigfkc.descriptions.traits import (
+    find_absence_traits,
+    find_number_traits,
+    find_term_traits,
+    keep_strongest,
+)
 from bigfkc.descriptions.wording import MISSING, Trait, is_unspaced, to_category
 from bigfkc.values import Array
 
@@ -67,23 +72,23 @@ class Evidence:
         labels = parents[self.sample.clusters]
         traits: list[list[Trait]] = [[] for _ in range(k)]
         for measures in self._all_measures:
-            for find in (number_traits, find_absence_traits):
+            for find in (find_number_traits, find_absence_traits):
                 for cluster, more in enumerate(find(measures, rows, labels, weights, k)):
                     traits[cluster] += more
         # Without the input, terms were counted only in the sample.
         sizes = self.count_rows(level) if self.has_input else np.bincount(labels, minlength=k)
         for column in self.columns:
             if column.kind == "text" and column.counts:
-                kind, terms = column.counts.chosen()
+                kind, terms = column.counts.choose_counts()
                 counts = (make_indicator(parents, k) @ terms.counts).sorted_indices()
-                for cluster, more in enumerate(term_traits(column.name, kind, terms, counts, sizes)):
+                for cluster, more in enumerate(find_term_traits(column.name, kind, terms, counts, sizes)):
                     traits[cluster] = keep_strongest(traits[cluster] + more)
         return list(map(keep_strongest, traits))
 
     def choose_examples(self, level: int, cluster: int, traits: list[Trait]) -> dict[str, list[_Example]]:
         """Return a cluster's typical, borderline and outlying rows, with their values."""
-        borderline = self.picks.kept[level, "borderline"].rows_of(cluster)
-        outlying = self.picks.kept[level, "outlying"].rows_of(cluster)
+        borderline = self.picks.kept[level, "borderline"].get_rows(cluster)
+        outlying = self.picks.kept[level, "outlying"].get_rows(cluster)
         taken = np.concatenate([borderline, outlying])
         candidates = self._gather_candidates(level, cluster)
         typical = candidates.choose_typical(traits if self.has_input else [], N_EXAMPLES, taken)
@@ -102,7 +107,7 @@ class Evidence:
         cells: dict[str, dict[str, list[Any]]] = {"category": {}, "word": {}}
         for column in self.columns:
             if column.kind == "text" and column.counts:
-                kind, _ = column.counts.chosen()
+                kind, _ = column.counts.choose_counts()
                 cells[kind][column.name] = column.take_cells(rows)
         return _Candidates(rows, firmness, self._all_measures, cells["category"], cells["word"])
 
@@ -144,7 +149,7 @@ class _Candidates:
         for part in self._compute_distances(traits):
             distances += part / (part.mean() or 1)
 
-        in_name = named_traits(traits)
+        in_name = choose_name_traits(traits)
         has_trait = [self._has_trait(trait) for trait in traits]
         has_named = [has_trait[traits.index(trait)] for trait in in_name]
         # A row cannot have two categories of one column, and need not hold every word of a name.

@@ -13,8 +13,8 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.jobs.result import Result
 from bigfkc.model import COARSE_LEVEL
-from bigfkc.numerics.memberships import largest
-from bigfkc.options import MOST_DENSE_CLUSTERS
+from bigfkc.numerics.memberships import find_largest
+from bigfkc.options import MAX_DENSE_CLUSTERS
 from bigfkc.values import Array
 
 
@@ -87,7 +87,7 @@ class Levels:
         cluster of each entry of `u`. A row in a part of a fitted cluster gets its membership of the whole.
         """
         if level >= self.fitted_level:
-            return largest(np.ascontiguousarray(u, np.float32), 1)[0][:, 0]
+            return find_largest(np.ascontiguousarray(u, np.float32), 1)[0][:, 0]
         containers = self._containers[level]
         labels = self.find_parents(level)[finest, None]
         inside = (containers if listed is None else containers[listed]) == labels
@@ -115,7 +115,7 @@ class Levels:
 
 def choose_coarse_level(result: Result) -> int | None:
     """Return the level to describe if the result has too many clusters to read about, or else None."""
-    if result.report["n_clusters"] <= MOST_DENSE_CLUSTERS or (tree := result.tree) is None:
+    if result.report["n_clusters"] <= MAX_DENSE_CLUSTERS or (tree := result.tree) is None:
         return None
     return min(COARSE_LEVEL, tree.n_leaves)
 

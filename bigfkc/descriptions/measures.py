@@ -9,9 +9,9 @@ import numpy as np
 
 from bigfkc.descriptions.wording import to_json_number
 from bigfkc.engine.reading import BlockRange
-from bigfkc.engine.scan import Scan, Summing
+from bigfkc.engine.scan import Scan, SummingPass
 from bigfkc.runtime.executor import check_stopped
-from bigfkc.storage.places.base import retried
+from bigfkc.storage.places.base import with_retries
 from bigfkc.values import Array
 
 
@@ -68,7 +68,7 @@ def read_values(scan: Scan, rows: Array) -> Any:
     layout = scan.source.layout
     if not len(rows):
         return np.empty((0, layout.n_features))
-    scan = replace(scan, source=scan.source.described(keeps_missing=True))
+    scan = replace(scan, source=scan.source.with_layout(keeps_missing=True))
     gathered = scan.gather("reading numbers", rows)
     if len(gathered) == len(rows):
         return gathered.values
@@ -82,7 +82,7 @@ def read_values(scan: Scan, rows: Array) -> Any:
     return values
 
 
-class MissingValuesPass(Summing):
+class MissingValuesPass(SummingPass):
     """The pass that counts the rows that lack each feature."""
 
     phase = "counting missing values"
@@ -92,7 +92,7 @@ class MissingValuesPass(Summing):
         counts = np.zeros(block_range.sources[0].layout.n_features, np.int64)
         for index, source in zip(block_range.indices, block_range.sources, strict=True):
             check_stopped()
-            values = retried(source.read)(block_range.blocks[index]).values
+            values = with_retries(source.read)(block_range.blocks[index]).values
             if isinstance(values, np.ndarray):
                 counts += len(values) - np.isfinite(values).sum(axis=0)
             else:

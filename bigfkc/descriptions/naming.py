@@ -16,19 +16,19 @@ from bigfkc.descriptions.wording import (
     classify_direction,
     find_character_pairs,
     format_median,
+    format_trait,
     get_trait_label,
     is_stop_word,
     is_unspaced,
     make_feature_labels,
     make_feature_names,
-    phrase,
     to_json_number,
 )
-from bigfkc.engine.edited import likeliest_in
+from bigfkc.engine.edited import find_likeliest_clusters
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.preparation import Normalise
-from bigfkc.jobs.result import Result, model_at_hand
-from bigfkc.metrics.statistics import thinned
+from bigfkc.jobs.result import Result, load_model_if_available
+from bigfkc.metrics.statistics import thin_sample
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
@@ -46,13 +46,13 @@ _MAX_SPREAD_VALUES = 2**19
 _NORMAL_QUARTILES = (-0.67, 0, 0.67)
 
 
-def names_of(traits: Mapping[int, list[Trait]]) -> dict[int, str]:
+def name_clusters(traits: Mapping[int, list[Trait]]) -> dict[int, str]:
     """Give each cluster a different name. Clusters that would share one also get what tells them apart."""
-    chosen = {cluster: named_traits(cluster_traits) for cluster, cluster_traits in traits.items()}
+    chosen = {cluster: choose_name_traits(cluster_traits) for cluster, cluster_traits in traits.items()}
     names = {cluster: _join_traits(in_name) for cluster, in_name in chosen.items()}
     namesakes = defaultdict(list)
     for cluster, in_name in chosen.items():
-        namesakes[frozenset(map(phrase, in_name))].append(cluster)
+        namesakes[frozenset(map(format_trait, in_name))].append(cluster)
     for phrases, clusters in namesakes.items():
         if not phrases or len(clusters) == 1:
             continue
@@ -64,7 +64,7 @@ def names_of(traits: Mapping[int, list[Trait]]) -> dict[int, str]:
     return {c: name if n_uses[name] == 1 else f"{name} (cluster {c})" for c, name in names.items()}
 
 
-def named_traits(traits: list[Trait]) -> list[Trait]:
+def choose_name_traits(traits: list[Trait]) -> list[Trait]:
     """Return the traits that a cluster is named by. `traits` is in order of falling score."""
     usable = list(filter(_is_fit_for_name, traits))
     if not usable or usable[0]["score"] < _MIN_SCORE:
@@ -112,7 +112,7 @@ def _list_additions(traits: list[Trait], chosen: list[Trait]) -> list[str]:
     further = [t for t in traits if t not in chosen and t["score"] >= _MIN_SCORE and _is_fit_for_name(t)]
     strong = [trait for trait in further if trait["kind"] == "word" or trait["score"] >= _STRONG_SCORE]
     medians = [format_median(trait) for trait in chosen if "quartiles" in trait and trait["value"] is None]
-    return [*map(phrase, strong), *medians, *map(phrase, further)]
+    return [*map(format_trait, strong), *medians, *map(format_trait, further)]
 
 
 def _join_traits(traits: list[Trait]) -> str:
@@ -120,7 +120,7 @@ def _join_traits(traits: list[Trait]) -> str:
     parts = []
     previous_direction = None
     for trait in traits:
-        text = phrase(trait)
+        text = format_trait(trait)
         label = get_trait_label(trait)
         direction = trait.get("direction")
         starts_with_direction = text == f"{direction} {label}"
@@ -129,7 +129,7 @@ def _join_traits(traits: list[Trait]) -> str:
     return ", ".join(parts) or "nothing stands out"
 
 
-def largest_names(result: Result, count: int = 5) -> dict[int, str]:
+def name_largest_clusters(result: Result, count: int = 5) -> dict[int, str]:
     """Return the names of the largest clusters by their numbers, largest first.
 
     They come from means, so they may differ from those of `describe`. A cluster is left out if it has no
@@ -142,8 +142,8 @@ def largest_names(result: Result, count: int = 5) -> dict[int, str]:
     unnamed = [cluster for cluster in largest if names.get(cluster) is None]
     # An embedding's dimensions would mean nothing to a reader.
     has_means = statistics.feature_sums.size and not report.get("embedding")
-    if unnamed and has_means and model_at_hand(result):
-        names |= names_of(dict(_estimate_traits(result, unnamed)))
+    if unnamed and has_means and load_model_if_available(result):
+        names |= name_clusters(dict(_estimate_traits(result, unnamed)))
     return {cluster: names[cluster] for cluster in largest if names.get(cluster)}
 
 
@@ -152,7 +152,7 @@ def _estimate_traits(result: Result, clusters: list[int]) -> Iterator[tuple[int,
     fitted, statistics = result.model, result.statistics
     means = fitted.feature_means(statistics.feature_means)
     spread = _estimate_spread(fitted)
-    if normalise := fitted.preparation.step(Normalise):  # Give every cluster the same depth of counts.
+    if normalise := fitted.preparation.find_step(Normalise):  # Give every cluster the same depth of counts.
         means = means * normalise.usual_sum / np.maximum(means.sum(axis=1, keepdims=True), 1e-30)
     prefix = choose_feature_prefix(result.options)
     names = fitted.feature_names or make_feature_names(prefix, fitted.n_features)
@@ -192,9 +192,9 @@ def _estimate_traits(result: Result, clusters: list[int]) -> Iterator[tuple[int,
 def _estimate_spread(fitted: Fitted) -> Array:
     """Return each feature's deviation within clusters, from a few of the model's points. NaN if constant."""
     n_points = int(np.clip(_MAX_SPREAD_VALUES // fitted.n_features, _MIN_SPREAD_POINTS, _MAX_SPREAD_POINTS))
-    points = thinned(fitted.raw_rows, n_points).points
-    _, labels = np.unique(likeliest_in(fitted.model.briefly(points)), return_inverse=True)
-    rows = np.array(fitted.preparation.undone(points), np.float64)
+    points = thin_sample(fitted.raw_rows, n_points).points
+    _, labels = np.unique(find_likeliest_clusters(fitted.model.briefly(points)), return_inverse=True)
+    rows = np.array(fitted.preparation.inverse_transform(points), np.float64)
     rows -= rows[0]
     scale = np.abs(rows).max(axis=0)
     rows /= np.where(scale > 0, scale, np.nan)  # so that no square overflows

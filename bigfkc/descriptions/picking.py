@@ -7,16 +7,16 @@ from typing import Self
 import numpy as np
 
 from bigfkc.descriptions.levels import Levels
-from bigfkc.engine.reading import BlockRange, Usable
+from bigfkc.engine.reading import BlockRange, UsableRows
 from bigfkc.engine.sampling import uniform_draws
 from bigfkc.engine.scan import Pass, Scan
 from bigfkc.metrics.statistics import HISTOGRAM_BINS
 from bigfkc.model import Answer
 from bigfkc.numerics.bottom_k import BottomK
-from bigfkc.options import MOST_DENSE_CLUSTERS
+from bigfkc.options import MAX_DENSE_CLUSTERS
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.places.base import retried
+from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
@@ -74,7 +74,7 @@ class Picks:
     def get_candidates(self, level: int, cluster: int) -> tuple[Array, Array]:
         """Return the rows that typical ones are chosen from, and the firmness of each, from 0 to 1."""
         candidates = self.kept[level, "typical"]
-        span = candidates.span(cluster)
+        span = candidates.find_span(cluster)
         rows = candidates.rows[span]
         # A candidate's key is its exponential draw divided by its firmness.
         firmness = _to_exponential(uniform_draws(rows, _DRAW_KEY)) / candidates.keys[span]
@@ -97,7 +97,7 @@ class Picker(Pass[Picks, Picks]):
     levels: Levels
     sample_per_cluster: int
     # This stands in for memberships or outlier scores that were not stored. It needs a scan of the input.
-    evaluate: Callable[[Usable], Answer] | None = None
+    evaluate: Callable[[UsableRows], Answer] | None = None
     bounds: dict[_Purpose, Array] = field(default_factory=dict)  # No row with a higher key can be kept.
 
     @property
@@ -210,11 +210,11 @@ class Picker(Pass[Picks, Picks]):
             }
             return certainties, outlier_scores
 
-        block = retried(source.read)(box)
-        rows = Usable.of(block, source.layout, np.ones(box.size), np.arange(box.size))
+        block = with_retries(source.read)(box)
+        rows = UsableRows.from_rows(block, source.layout, np.ones(box.size), np.arange(box.size))
         d2 = np.empty(len(labelled))
         certainties = {level: np.empty(len(labelled), np.float32) for level in levels.tables}
-        n_memberships = levels.n_fitted if levels.n_fitted <= MOST_DENSE_CLUSTERS else 1
+        n_memberships = levels.n_fitted if levels.n_fitted <= MAX_DENSE_CLUSTERS else 1
         values_per_row = max(min(source.layout.n_features, 2048), n_memberships)
         tile_rows = max(1, _TILE_VALUES // values_per_row)
         for start in range(0, len(labelled), tile_rows):

@@ -9,17 +9,17 @@ import numpy as np
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.picking import EXAMPLE_KINDS, N_EXAMPLES, PICK_BYTES, Picker
 from bigfkc.descriptions.wording import choose_feature_prefix, make_feature_names
-from bigfkc.engine.memory import labelling_memory
-from bigfkc.engine.plan import blocks_for
-from bigfkc.engine.preparation import scaled_counts
+from bigfkc.engine.memory import estimate_labelling_memory
+from bigfkc.engine.plan import choose_blocks
+from bigfkc.engine.preparation import scale_counts
 from bigfkc.engine.scan import WAVE_BYTES
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.jobs.origin import selection_of
-from bigfkc.jobs.result import Result, model_at_hand
+from bigfkc.jobs.origin import stored_selection
+from bigfkc.jobs.result import Result, load_model_if_available
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate, total_bytes
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.source import Conventions, Selection, Source, positions
+from bigfkc.storage.source import Conventions, Selection, Source, find_positions
 from bigfkc.values import Array, stored_bytes
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class NamedArray:
         """
         if not (self.scaled_as_counts or self.source.layout.holds_counts):
             return measures.drop_categories()
-        values = scaled_counts(measures.values).log1p()
+        values = scale_counts(measures.values).log1p()
         genes = self.selected_genes or slice(None)
         names = np.array(measures.names, object)[genes].tolist()
         return replace(measures, names=names, values=values[:, genes], is_abundance=True)
@@ -97,11 +97,11 @@ def resolve_subjects(result: Result, data: Any, clustered: NamedArray, using: li
     categories = [name for name, kind in kinds if kind == "category"]
     if not using and not categories:
         return Subjects([clustered])
-    from bigfkc.storage.columns import named_columns
+    from bigfkc.storage.columns import open_named_columns
 
     batch = result.options.get("batch")
     categorical = [*categories, batch] if batch else categories
-    table = named_columns(data, layout.grid, result.labels.metadata.dimension_names, categorical)
+    table = open_named_columns(data, layout.grid, result.labels.metadata.dimension_names, categorical)
     table = replace(table, categorical=table.categorical | set(categorical))
     if not using:
         numeric = [clustered] if len(categories) < len(clustered.names) else []
@@ -147,13 +147,15 @@ def _open_features(result: Result, data: Any, names: list[str], columns: list[st
     """Open some bands or genes, whether or not they were clustered."""
     known: list[str] = []
     widened = replace(
-        selection_of(result), columns=None, weights=None, all_columns=False, exclude=(), text=None
+        stored_selection(result), columns=None, weights=None, all_columns=False, exclude=(), text=None
     )
     for selection in (widened, Selection(array="X")):
         with suppress(InputError):
             whole = open_source(data, selection)
             if whole.layout.holds_counts:
-                return NamedArray(whole, selected_genes=positions(names, whole.layout.feature_names or ()))
+                return NamedArray(
+                    whole, selected_genes=find_positions(names, whole.layout.feature_names or ())
+                )
         with suppress(InputError):
             return NamedArray(open_source(data, replace(selection, columns=tuple(names))))
         with suppress(InputError):
@@ -164,7 +166,7 @@ def _open_features(result: Result, data: Any, names: list[str], columns: list[st
 
 def _match_name(name: str, known: list[str]) -> str | None:
     with suppress(InputError):
-        return known[positions([name], known)[0]]
+        return known[find_positions([name], known)[0]]
     return None
 
 
@@ -174,7 +176,7 @@ def _is_gene_array(name: str) -> bool:
 
 def plan_reading_blocks(source: Source) -> Blocks:
     """Choose the blocks for a pass that only reads."""
-    return blocks_for(source.layout, n_clusters=1, top=0)
+    return choose_blocks(source.layout, n_clusters=1, top=0)
 
 
 def estimate_survey_memory(
@@ -193,10 +195,12 @@ def estimate_survey_memory(
     n_columns = len(subjects.columns)
     n_picked = min(n_rows, picker.max_rows)
     n_memberships = result.memberships.shape[-1] if "memberships" in result.arrays else 0
-    passes = [labelling_memory(array.source, plan_reading_blocks(array.source), 1, 0) for array in arrays]
+    passes = [
+        estimate_labelling_memory(array.source, plan_reading_blocks(array.source), 1, 0) for array in arrays
+    ]
     evaluating = None
     if picker.evaluate and clustered:
-        evaluating = labelling_memory(clustered, blocks, levels.n_fitted, 0)
+        evaluating = estimate_labelling_memory(clustered, blocks, levels.n_fitted, 0)
         passes.append(evaluating)
     picking = total_bytes(
         keys_and_row_numbers=120 * blocks.rows,
@@ -206,7 +210,7 @@ def estimate_survey_memory(
         evaluating=evaluating.task if evaluating else 0,
     )
 
-    fitted = model_at_hand(result) if picker.evaluate or for_page else None
+    fitted = load_model_if_available(result) if picker.evaluate or for_page else None
     n_shown = min(n_rows, picker.max_examples + (MAX_MAP_POINTS if for_page else 0))
     held = total_bytes(
         picks=64 * n_picked,

@@ -27,17 +27,17 @@ from bigfkc.descriptions.subjects import (
     wrap_clustered_array,
 )
 from bigfkc.descriptions.wording import choose_feature_prefix, make_feature_names
-from bigfkc.engine.edited import labels_in
+from bigfkc.engine.edited import extract_labels
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import EMBEDDING
 from bigfkc.engine.preparation import Normalise
-from bigfkc.engine.reading import Usable
-from bigfkc.engine.run import knowing_batches
+from bigfkc.engine.reading import UsableRows
+from bigfkc.engine.run import correct_new_batches
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
-from bigfkc.jobs.origin import clustered_input, selection_of
-from bigfkc.jobs.result import Result, model_at_hand
-from bigfkc.metrics.statistics import thinned
+from bigfkc.jobs.origin import reopen_input, stored_selection
+from bigfkc.jobs.result import Result, load_model_if_available
+from bigfkc.metrics.statistics import thin_sample
 from bigfkc.model import Answer
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.executor import Progress, log
@@ -56,7 +56,7 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     from bigfkc.descriptions.columns import Column
 
-SAMPLE_ROWS = 100_000
+MAX_SAMPLE_ROWS = 100_000
 _MAX_SAMPLE_VALUES = 2**22
 _MIN_SAMPLE_PER_CLUSTER = 30
 _TILE_ROWS = 1024
@@ -91,7 +91,7 @@ def run_survey(
     reader = ResultReader.open(result.store.location)
     scan_result = partial(_scan_result, result, reader, options, progress)
     try:
-        data, source = clustered_input(result, given_input, "--using" if using else "a description")
+        data, source = reopen_input(result, given_input, "--using" if using else "a description")
     except InputError as error:
         if using or given_input is not None:
             raise
@@ -112,10 +112,10 @@ def run_survey(
         arrays.append(umap)
 
     values_per_row = sum(array.values_per_row for array in arrays) + len(subjects.columns)
-    sample_size = min(SAMPLE_ROWS, _MAX_SAMPLE_VALUES // values_per_row)
+    sample_size = min(MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // values_per_row)
     picker = Picker(reader, levels, max(_MIN_SAMPLE_PER_CLUSTER, sample_size // levels.n_finest))
     lacks_outputs = not {"memberships", "outlier_scores"} <= set(reader.arrays)
-    fitted = model_at_hand(result) if lacks_outputs or for_page else None
+    fitted = load_model_if_available(result) if lacks_outputs or for_page else None
     if fitted and lacks_outputs:
         picker = replace(picker, evaluate=partial(_evaluate_rows, fitted))
     memory = estimate_survey_memory(result, picker, source, arrays, subjects, for_page=for_page)
@@ -161,7 +161,7 @@ def _scan_result(
     result: Result, reader: ResultReader, options: ResourceOptions, progress: Progress, memory: MemoryEstimate
 ) -> Iterator[Scan]:
     """Yield a scan of the result's arrays, on as many workers as the budget admits."""
-    with Resources.of(options, memory).executor() as executor:
+    with Resources.from_options(options, memory).start_executor() as executor:
         executor.require_visible(result.path, reader.check_visible)
         yield Scan(reader, reader.blocks, executor, progress=progress)
 
@@ -175,7 +175,7 @@ def _scan_source(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
     if reason := source.staging_reason(blocks):
         log.info(f"Copying the numbers to a temporary folder: {reason}")
         with TemporaryDirectory(prefix="bigfkc-") as folder, closing(Threads(1)) as executor:
-            copy = source.staged(locate(folder) / "input", blocks)
+            copy = source.stage(locate(folder) / "input", blocks)
             yield replace(scan, source=copy, blocks=blocks, executor=executor)
     else:
         scan.executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
@@ -186,29 +186,29 @@ def _align_with_model(
     result: Result, fitted: Fitted, data: Any, source: Source, scan: Scan
 ) -> tuple[Fitted, Source]:
     """Give the source the model's genes and its batches, and give the model those batches' offsets."""
-    normalise = fitted.preparation.step(Normalise)
+    normalise = fitted.preparation.find_step(Normalise)
     names = fitted.feature_names
     has_other_genes = source.layout.feature_names not in (None, names)
     if normalise and names and has_other_genes and not result.options["columns"]:
         source = with_genes_of_model(source, names, normalise.genes)
     if batch := result.options.get("batch"):
-        source = source.described(keeps_missing=fitted.imputes, as_counts=bool(normalise))
-        source = with_batches(data, source, selection_of(result), batch)
+        source = source.with_layout(keeps_missing=fitted.imputes, as_counts=bool(normalise))
+        source = with_batches(data, source, stored_selection(result), batch)
         if "fit" in result.header:  # The result is a prediction, whose batches may be new to the model.
             with _scan_source(source, plan_reading_blocks(source), scan) as batch_scan:
-                fitted = knowing_batches(fitted, batch_scan)
+                fitted = correct_new_batches(fitted, batch_scan)
     return fitted, source
 
 
-def _evaluate_rows(fitted: Fitted, rows: Usable) -> Answer:
-    return fitted.model.briefly(fitted.preparation.of(rows))
+def _evaluate_rows(fitted: Fitted, rows: UsableRows) -> Answer:
+    return fitted.model.briefly(fitted.preparation.transform_rows(rows))
 
 
 def _read_points(fitted: Fitted, source: Source, rows: Array, scan: Scan) -> Array:
     """Read these rows and prepare them for the model, in the order given."""
     with _scan_source(source, plan_reading_blocks(source), scan) as source_scan:
         gathered = source_scan.gather("reading the map's rows", np.sort(rows))
-    return fitted.preparation.of(gathered)[np.searchsorted(gathered.numbers, rows)]
+    return fitted.preparation.transform_rows(gathered)[np.searchsorted(gathered.numbers, rows)]
 
 
 def _weigh_sample(picks: Picks) -> Sample:
@@ -227,7 +227,7 @@ def _survey_without_input(
     result: Result, reader: ResultReader, levels: Levels, picks: Picks, cause: InputError
 ) -> Survey:
     """Take the traits from the model's points. The sizes and the examples are still the result's."""
-    if (fitted := model_at_hand(result)) is None:
+    if (fitted := load_model_if_available(result)) is None:
         warning = f"{cause} Without that or the fit there are no traits, and examples are row numbers."
         log.warning(warning)
         evidence = Evidence(levels, picks, _weigh_sample(picks), [], has_input=False)
@@ -247,11 +247,13 @@ def _survey_without_input(
 
 def _sample_model_points(fitted: Fitted, levels: Levels) -> tuple[Sample, Array]:
     """Return a sample of the model's points, with rows numbered from 0, and the points themselves."""
-    coreset = thinned(fitted.raw_rows, min(SAMPLE_ROWS, _MAX_SAMPLE_VALUES // fitted.n_features))
+    coreset = thin_sample(fitted.raw_rows, min(MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // fitted.n_features))
     stored_values = []
     for start in range(0, len(coreset), _TILE_ROWS):
         answer = fitted.model.briefly(coreset.points[start : start + _TILE_ROWS])
-        stored_values.append(answer.outputs["leaves"] if levels.array_name == "leaves" else labels_in(answer))
+        stored_values.append(
+            answer.outputs["leaves"] if levels.array_name == "leaves" else extract_labels(answer)
+        )
     clusters = levels.find_finest(np.concatenate(stored_values))
     is_labelled = clusters >= 0
     coreset = coreset[is_labelled]
@@ -266,16 +268,16 @@ def _decode_points(
     preparation = fitted.preparation
     encoding = preparation.encoding
     kinds = encoding.kinds if encoding else None
-    measures = Measures(names, sample.rows, preparation.undone(points), kinds=kinds)
+    measures = Measures(names, sample.rows, preparation.inverse_transform(points), kinds=kinds)
     if not encoding or not encoding.categories or preparation.components is not None:
         return measures, []
     from bigfkc.descriptions.columns import Column
     from bigfkc.descriptions.terms import TextCounts, pa
 
     columns = []
-    for name, shares in encoding.level_shares(points).items():
+    for name, shares in encoding.decode_level_shares(points).items():
         likeliest = np.argmax(list(shares.values()), axis=0)
         cells = pa.array(list(shares)).take(likeliest)
-        counts = TextCounts.of(cells, sample.clusters, n_clusters, categorical=True)
+        counts = TextCounts.from_cells(cells, sample.clusters, n_clusters, categorical=True)
         columns.append(Column(name, categorical=True, untyped=False, kind="text", counts=counts))
     return measures, columns

@@ -13,14 +13,14 @@ from scipy.sparse import csr_array, hstack
 
 from bigfkc.descriptions.levels import make_indicator
 from bigfkc.descriptions.wording import MAX_CATEGORY_CHARACTERS, MISSING, is_stop_word
-from bigfkc.errors import optional
+from bigfkc.errors import import_optional
 from bigfkc.values import Array
 
-pa = optional("pyarrow", "tables")
-pc = optional("pyarrow.compute", "tables")
+pa = import_optional("pyarrow", "tables")
+pc = import_optional("pyarrow.compute", "tables")
 
 # Pruning keeps this many terms and non-zero counts. Twice as many are held before the next pruning.
-MOST_TERMS = 2**16
+MAX_TERMS = 2**16
 _MAX_COUNTS = 2**20
 # With this many words in the average cell, a column holds phrases or sentences.
 _PHRASE_CELL_WORDS, _SENTENCE_CELL_WORDS = 1.5, 4.5
@@ -62,9 +62,9 @@ class TermCounts:
         return type(self)(joined.dictionary, counts + added).prune_if_large()
 
     def prune_if_large(self) -> Self:
-        if len(self.terms) <= 2 * MOST_TERMS and self.counts.nnz <= 2 * _MAX_COUNTS:
+        if len(self.terms) <= 2 * MAX_TERMS and self.counts.nnz <= 2 * _MAX_COUNTS:
             return self
-        return self._prune(MOST_TERMS, _MAX_COUNTS)
+        return self._prune(MAX_TERMS, _MAX_COUNTS)
 
     def prune_by_half(self) -> Self:
         return self._prune(len(self.terms) // 2, self.counts.nnz // 2)
@@ -96,7 +96,7 @@ class TextCounts:
         return cls(TermCounts.empty(n_clusters), TermCounts.empty(n_clusters))
 
     @classmethod
-    def of(cls, cells: Any, clusters: Array, n_clusters: int, *, categorical: bool) -> Self:
+    def from_cells(cls, cells: Any, clusters: Array, n_clusters: int, *, categorical: bool) -> Self:
         """Count an Arrow array of strings. Each distinct cell is cut into words only once."""
         encoded = pc.dictionary_encode(cells.fill_null(""))
         distinct = encoded.dictionary
@@ -137,7 +137,7 @@ class TextCounts:
         categories = self.categories.prune_by_half() if self.categories else None
         return replace(self, categories=categories, words=self.words.prune_by_half())
 
-    def chosen(self) -> tuple[str, TermCounts]:
+    def choose_counts(self) -> tuple[str, TermCounts]:
         """Return the kind of trait and its counts: words for sentences or varied phrases, else categories."""
         if self.categories is None:
             return "word", self.words

@@ -40,7 +40,7 @@ _TILE_ENTRIES = 2**18
 _TINY = 1e-300  # guards against dividing by zero
 
 
-def number_traits(
+def find_number_traits(
     measures: Measures, rows: Array, clusters: Array, weights: Array, n_clusters: int
 ) -> list[list[Trait]]:
     """Return each cluster's strongest numeric traits, from a weighted sample of these rows."""
@@ -49,7 +49,7 @@ def number_traits(
         values = values.tocsc()
     # The best columns so far, as five stacked tables: score, gap, column, above and below.
     best = np.empty((5, n_clusters, 0))
-    for first, above, below, gap in separations(values, clusters, weights, n_clusters):
+    for first, above, below, gap in compute_separations(values, clusters, weights, n_clusters):
         score = np.maximum(above, (above + below) * (0.5 if measures.is_abundance else 1)).clip(0, 1)
         columns = np.broadcast_to(first + np.arange(gap.shape[1]), gap.shape)
         best = np.concatenate([best, [score.round(4), np.abs(gap), columns, above, below]], axis=2)
@@ -97,7 +97,9 @@ def find_absence_traits(
     return traits
 
 
-def term_traits(column: str, kind: str, terms: "TermCounts", counts: Any, sizes: Array) -> list[list[Trait]]:
+def find_term_traits(
+    column: str, kind: str, terms: "TermCounts", counts: Any, sizes: Array
+) -> list[list[Trait]]:
     """Return the categories or words that are commoner in each cluster than elsewhere.
 
     `counts` is a CSR matrix (n_clusters, n_terms) for the clusters whose `sizes` are given.
@@ -235,7 +237,7 @@ def _compare_quartiles(column: _SortedColumn, cluster: int, kind: str, above: fl
     }
 
 
-def quartiles(values: Array, weights: Array) -> list[Any]:
+def compute_quartiles(values: Array, weights: Array) -> list[Any]:
     """Return the three weighted quartiles of the finite values, or three Nones if there are none."""
     finite = np.isfinite(values)
     if not finite.any():
@@ -248,11 +250,11 @@ def _find_circular_quartiles(values: Array, weights: Array, period: float) -> li
     """Return quartiles on a circle that is cut opposite the mean, so that a night runs from 22 to 2."""
     mean_angle = np.angle(np.nansum(weights * np.exp(2j * np.pi * values / period)))
     cut = period * (mean_angle / (2 * np.pi) + 0.5)
-    unwrapped = quartiles(values + period * (values < cut), weights)
+    unwrapped = compute_quartiles(values + period * (values < cut), weights)
     return [value and value % period for value in unwrapped]
 
 
-def separations(
+def compute_separations(
     values: Any, clusters: Array, weights: Array, n_clusters: int
 ) -> Iterator[tuple[int, Array, Array, Array]]:
     """For each tile of columns, yield its first column and three arrays of shape (n_clusters, n_columns).

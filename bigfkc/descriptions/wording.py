@@ -33,7 +33,7 @@ _CONTRACTIONS = ("n't", "'s", "'m", "'ve", "'d", "'ll", "'re")
 _PARTICLES = frozenset(["back", "down", "off", "out", "up"])
 
 
-def phrase(trait: Trait) -> str:
+def format_trait(trait: Trait) -> str:
     """Put a trait in a few words, such as "high income" or "plan = gold"."""
     column = get_trait_label(trait)
     kind = trait["kind"]
@@ -56,10 +56,11 @@ def format_median(trait: Trait) -> str:
     return f"{get_trait_label(trait)} near {text}"
 
 
-def detail(trait: Trait) -> str:
+def format_trait_figures(trait: Trait) -> str:
     """Give the figures behind a trait, in the cluster and elsewhere."""
     if "share" in trait:
-        return f"in {percent(trait['share'])}, against {percent(trait['share_elsewhere'])} elsewhere"
+        here, elsewhere = format_percent(trait["share"]), format_percent(trait["share_elsewhere"])
+        return f"in {here}, against {elsewhere} elsewhere"
     here = _format_range(trait["quartiles"])
     elsewhere = _format_range(trait["quartiles_elsewhere"])
     return f"{here}, against {elsewhere} elsewhere"
@@ -77,7 +78,7 @@ def _format_range(quartiles: list[Any]) -> str:
     return f"{format_number(low, digits)} to {format_number(high, digits)}"
 
 
-def cells_text(example: dict[str, Any], max_length: int, traits: Sequence[Trait] = ()) -> str:
+def format_example(example: dict[str, Any], max_length: int, traits: Sequence[Trait] = ()) -> str:
     """Format an example's values in `max_length` characters: text first, and then the traits' columns."""
     cells = [(name, value) for name, value in example.items() if name != "row"]
     if len(cells) == 1 and isinstance(cells[0][1], str):
@@ -97,7 +98,7 @@ def cells_text(example: dict[str, Any], max_length: int, traits: Sequence[Trait]
     return shorten(" · ".join(shown), max_length)
 
 
-def verdict(structure: str | None) -> str | None:
+def format_verdict(structure: str | None) -> str | None:
     """Return the report's `structure` as a sentence."""
     return _VERDICTS.get(structure or "")
 
@@ -164,7 +165,7 @@ def count_distinguishing_digits(values: Sequence[float]) -> int:
     return 12
 
 
-def percent(share: float | None) -> str:
+def format_percent(share: float | None) -> str:
     if share is None:
         return format_number(share)
     if 0 < share < 0.00095:  # A rare cluster must not read as 0.0%.
@@ -172,7 +173,7 @@ def percent(share: float | None) -> str:
     return f"{share:.1%}" if 0 < share < 0.095 or 0.995 <= share < 1 else f"{share:.0%}"
 
 
-def area(square_metres: float) -> str:
+def format_area(square_metres: float) -> str:
     for size, unit in ((1e6, "km²"), (1e4, "ha")):
         if square_metres >= size:
             return f"{format_number(square_metres / size)} {unit}"

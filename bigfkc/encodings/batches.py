@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
 from bigfkc.numerics.lanes import in_place
@@ -50,7 +50,7 @@ class Offsets(Value, name="batch-offset-table"):
     apart: Array  # (n_batches,): whether the batch matched no other
 
     @classmethod
-    def joined(cls, tables: Sequence[Self]) -> Self:
+    def concatenate(cls, tables: Sequence[Self]) -> Self:
         columns = ([getattr(table, field.name) for table in tables] for field in fields(cls))
         return cls(*map(np.concatenate, columns))
 
@@ -69,7 +69,7 @@ class Offsets(Value, name="batch-offset-table"):
         return np.ascontiguousarray(self.anchors.T)
 
 
-def batch_offsets(
+def estimate_batch_offsets(
     rows: Coreset, batches: Array, reference: Coreset | None, rng: np.random.Generator
 ) -> Offsets:
     """Estimate the offsets of batches that are numbered from 0 without gaps.
@@ -81,7 +81,7 @@ def batch_offsets(
     by_batch = np.split(np.argsort(batches, kind="stable"), np.cumsum(np.bincount(batches))[:-1])
     groups = [*(rows[indices] for indices in by_batch), reference]
     # From here on a weight counts rows, which is the unit of the ridge.
-    parts = [Coreset.of_rows(g.points - origin, g.weights / g.weights.mean()) for g in groups if g]
+    parts = [Coreset.from_rows(g.points - origin, g.weights / g.weights.mean()) for g in groups if g]
     shifts, is_unmatched = _shift_batches(parts, rng, last_is_fixed=reference is not None)
     parts = [replace(part, points=part.points - shift) for part, shift in zip(parts, shifts, strict=True)]
     mass, means, offsets, softness = _run_harmony(parts, rng, last_is_fixed=reference is not None)
@@ -117,13 +117,13 @@ def _shift_batches(
         shifts[batch], is_unmatched[batch] = _find_shift(sketches[batch], known)
         if rank < _GUIDING_BATCHES:
             moved = replace(sketches[batch], points=sketches[batch].points - shifts[batch])
-            known = coreset_of(Coreset.joined([known, moved]), 2 * _MAX_CLUSTERS, rng, rounds=3)
+            known = build_coreset(Coreset.concatenate([known, moved]), 2 * _MAX_CLUSTERS, rng, rounds=3)
     return shifts, is_unmatched
 
 
 def _sketch_batch(part: Coreset, max_centres: int, rng: np.random.Generator) -> Coreset:
     n_centres = int(np.clip(len(part) // _ROWS_PER_CENTRE, _TRIED_CENTRES, max_centres))
-    return coreset_of(part, n_centres, rng, rounds=3)
+    return build_coreset(part, n_centres, rng, rounds=3)
 
 
 def _find_shift(sketch: Coreset, known: Coreset) -> tuple[Array, bool]:
@@ -179,10 +179,10 @@ def _run_harmony(
     parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
 ) -> tuple[Array, Array, Array, float]:
     """Return each batch's number of rows, mean and offset in each cluster, and the clusters' softness."""
-    joined = Coreset.joined(parts)
+    joined = Coreset.concatenate(parts)
     sizes = np.array([len(part) for part in parts])
     n_clusters = int(np.clip(len(joined) // _ROWS_PER_CLUSTER, 2, _MAX_CLUSTERS))
-    clusters = coreset_of(joined, n_clusters, rng, rounds=5)
+    clusters = build_coreset(joined, n_clusters, rng, rounds=5)
     # In a few dimensions a tenth of the variance may span several groups, so the clusters' size caps it.
     variance = _sum_variances(joined)
     within_variance = float(np.average(clusters.scatter, weights=clusters.weights))

@@ -149,7 +149,7 @@ class Place(Value, name="encoded-place"):
     width = 3
 
     @classmethod
-    def fitted(cls, features: Array, rows: Array, weights: Array, scale: str) -> Self:
+    def fit(cls, features: Array, rows: Array, weights: Array, scale: str) -> Self:
         """Scale all three axes alike, to the variance of two numbers, or else to degrees of arc."""
         present = np.isfinite(rows[:, features]).all(axis=1)
         vectors = _to_unit_vectors(rows[present][:, features])
@@ -181,7 +181,7 @@ def limit_category_width(n_categories: int) -> int:
     return max(4, min(_MAX_CATEGORY_WIDTH, _MAX_TOTAL_WIDTH // max(1, n_categories)))
 
 
-def is_rounding(values: Array) -> bool:
+def is_rounding_noise(values: Array) -> bool:
     """Return whether the values differ only by rounding, as do sums of shares or differences that are 0."""
     magnitude, spread = np.abs(values).max(), np.ptp(values)
     if magnitude < 1e-6 and (np.frexp(values)[0] * 2**10 % 1 == 0).all():  # Cancellation leaves few digits.
@@ -198,7 +198,7 @@ def _fit_number(values: Array, weights: Array, scale: str) -> tuple[float, float
     mean, deviation = _compute_mean_and_std(values, weights)
     if scale == "none":  # It is centred only where float32 would lose the differences.
         return 0, 0, mean * (abs(mean) > 1000 * deviation), 1
-    if not deviation or is_rounding(values):
+    if not deviation or is_rounding_noise(values):
         return 0, 0, mean, 1 / max(1, abs(mean))
     if scale == "robust":
         low, median, high = _compute_quantiles(values, weights, 0.25, 0.5, 0.75)

@@ -16,7 +16,7 @@ from bigfkc.encodings.columns import (
     Place,
     limit_category_width,
 )
-from bigfkc.errors import listing
+from bigfkc.errors import join_names
 from bigfkc.notes import Choice
 from bigfkc.storage.source import DEGREES, PERIODS, Layout
 from bigfkc.values import Array, Value
@@ -90,7 +90,7 @@ class Encoding(Value, name="encoding"):
     places: tuple[Place, ...] = ()
 
     @classmethod
-    def fitted(cls, layout: Layout, rows: Array, weights: Array, row_numbers: Array, scale: str) -> Self:
+    def fit(cls, layout: Layout, rows: Array, weights: Array, row_numbers: Array, scale: str) -> Self:
         step = 1 + len(rows) // _MAX_FITTED_ROWS
         if step > 1:
             picked = np.sort(np.random.default_rng(0).permutation(len(rows))[::step])
@@ -108,7 +108,7 @@ class Encoding(Value, name="encoding"):
             numbers=Numbers.fit(linear, rows, weights, scales),
             circles=tuple(Circle.fit(i, period, rows, weights) for i, period in periods.items()),
             categories=tuple(Category.fit(i, rows, weights, max_width) for i in categorical),
-            places=tuple(Place.fitted(pair, rows, weights, scale) for pair in place_pairs),
+            places=tuple(Place.fit(pair, rows, weights, scale) for pair in place_pairs),
         )
         encoding = encoding._add_level_names(layout, rows, row_numbers)
         if not layout.keeps_missing:
@@ -121,7 +121,7 @@ class Encoding(Value, name="encoding"):
         return sum(part.width for part in self._parts)
 
     @property
-    def feature_of_coordinates(self) -> Array:
+    def coordinate_features(self) -> Array:
         """The index of the feature behind each coordinate."""
         circles = [[circle.feature] * circle.width for circle in self.circles]
         places = [place.features[[0, 1, 0]] for place in self.places]
@@ -132,7 +132,7 @@ class Encoding(Value, name="encoding"):
     def choices(self) -> tuple[Choice, ...]:
         bent = [self.names[feature] for feature in self.numbers.features[self.numbers.knee > 0]]
         reason = "these have heavy tails, and are taken on a logarithmic scale"
-        return (Choice("logarithms", listing(bent), reason),) if bent else ()
+        return (Choice("logarithms", join_names(bent), reason),) if bent else ()
 
     def __call__(self, rows: Array) -> Array:
         points = np.empty((len(rows), self.width), np.float32)
@@ -160,7 +160,7 @@ class Encoding(Value, name="encoding"):
     def n_summands(self) -> int:
         return self.width + self.numbers.width
 
-    def summands(self, rows: Array) -> Array:
+    def compute_summands(self, rows: Array) -> Array:
         """Return the values whose averages give the clusters' means and level shares.
 
         They are laid out like points, and are followed by a flag for each number that says if it is present.
@@ -176,7 +176,7 @@ class Encoding(Value, name="encoding"):
         summands[:, self.width :] = np.isfinite(rows[:, self.numbers.features])
         return summands
 
-    def means(self, averages: Array) -> Array:
+    def decode_means(self, averages: Array) -> Array:
         """Return each cluster's mean of the cells that are present. On a circle it is the circular mean."""
         rows = np.full((len(averages), len(self.names)), np.nan)
         for part, columns in self._locate_parts():
@@ -189,7 +189,7 @@ class Encoding(Value, name="encoding"):
                     rows[:, part.features] = averages[:, columns] / averages[:, self.width :]
         return rows
 
-    def level_shares(self, averages: Array) -> dict[str, dict[str, Array]]:
+    def decode_level_shares(self, averages: Array) -> dict[str, dict[str, Array]]:
         """Return, for each category and each of its common levels, that level's share of each cluster."""
         return {
             self.names[part.feature]: {
@@ -231,7 +231,7 @@ class Encoding(Value, name="encoding"):
         return replace(self, categories=tuple(named))
 
 
-def most_encoded_width(layout: Layout) -> int:
+def bound_encoded_width(layout: Layout) -> int:
     """Return an upper bound on the width of the points, which is known before any row is read."""
     kinds = layout.kinds or ()
     n_circles = sum(map(kinds.count, PERIODS))

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, TemporaryError, listing, optional
+from bigfkc.errors import InputError, TemporaryError, import_optional, join_names
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.runtime.memory import MIB, total_bytes
 from bigfkc.values import Array, Value
@@ -48,7 +48,7 @@ class TextModel(Value, name="text-model"):
     width: int = 0
 
     @classmethod
-    def named(cls, name: str, revision: str | None = None) -> Self:
+    def open(cls, name: str, revision: str | None = None) -> Self:
         """Open a folder, or else a model on the hub, which is downloaded unless it is in the hub's cache."""
         local = Path(name).expanduser()
         if local.is_dir():
@@ -76,14 +76,13 @@ class TextModel(Value, name="text-model"):
         )
         unsupported = modules.keys() - {"Transformer", "Pooling", "Normalize"}
         if unsupported and _POOLED_OUTPUT not in (output.name for output in model._load()[1].get_outputs()):
-            raise InputError(
-                f"The ONNX export of {name} lacks its {listing(sorted(unsupported))}. Choose another model."
-            )
+            lacking = join_names(sorted(unsupported))
+            raise InputError(f"The ONNX export of {name} lacks its {lacking}. Choose another model.")
         vectors, _ = model(["a"])
         return replace(model, width=vectors.shape[1])
 
     @property
-    def most_characters(self) -> int:
+    def max_characters(self) -> int:
         return _CHARACTERS_PER_TOKEN * self.most_tokens
 
     @property
@@ -130,7 +129,7 @@ class TextModel(Value, name="text-model"):
         unknown = [node.name for node in inputs if node.name not in offered]
         if unknown:
             raise InputError(
-                f"{self.name} takes {listing(unknown, 3)}, unlike a text encoder. Choose another model."
+                f"{self.name} takes {join_names(unknown, 3)}, unlike a text encoder. Choose another model."
             )
         feed = {
             node.name: offered[node.name].astype("i4" if "int32" in node.type else "i8") for node in inputs
@@ -161,7 +160,7 @@ def _pool_tokens(states: Array, mask: Array, mode: str) -> Array:
 @lru_cache(maxsize=1)
 def _load_model(name: str, revision: str, max_tokens: int) -> tuple[Any, Any]:
     """Return the tokenizer and the ONNX session."""
-    runtime, tokenizers = optional("onnxruntime", "text"), optional("tokenizers", "text")
+    runtime, tokenizers = import_optional("onnxruntime", "text"), import_optional("tokenizers", "text")
     folder = _fetch_folder(name, revision)
     options = runtime.SessionOptions()
     # Pieces run in parallel, and one thread for each gives the same bits on any number of workers.
@@ -187,7 +186,7 @@ def _fetch_folder(name: str, revision: str | None) -> Path:
         if not Path(name).is_dir():
             raise InputError(f"The model's folder {name} is not there. Give its place with --embed.")
         return Path(name)
-    hub = optional("huggingface_hub", "text")
+    hub = import_optional("huggingface_hub", "text")
     download = partial(hub.snapshot_download, name, revision=revision, allow_patterns=_FILE_PATTERNS)
     if revision:  # A commit never changes, so the hub need not be asked again.
         with suppress(OSError):

@@ -6,11 +6,11 @@ import numpy as np
 
 from bigfkc.engine.plan import batch_sample_rows
 from bigfkc.engine.preparation import Correct, Preparation
-from bigfkc.engine.reading import Usable
+from bigfkc.engine.reading import UsableRows
 from bigfkc.engine.sampling import Draw, draw_candidates
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import TooFewRowsError
-from bigfkc.metrics.statistics import Statistics, thinned
+from bigfkc.metrics.statistics import Statistics, thin_sample
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array
@@ -19,9 +19,9 @@ _REFERENCE_ROWS = 4096
 _MAX_COUNTS = 2**18  # clusters × batches; a larger table is not kept
 
 
-def with_offsets(scan: Scan, chain: Preparation, reference: Coreset | None, seed: int) -> Preparation:
+def add_batch_offsets(scan: Scan, chain: Preparation, reference: Coreset | None, seed: int) -> Preparation:
     """Return the chain with offsets for each batch that it has not seen. `reference` holds corrected rows."""
-    step = chain.step(Correct)
+    step = chain.find_step(Correct)
     batches = scan.source.layout.batches
     if step is None or batches is None:
         return chain
@@ -34,16 +34,18 @@ def with_offsets(scan: Scan, chain: Preparation, reference: Coreset | None, seed
     def estimate_offsets() -> Correct:
         size = batch_sample_rows(scan.source.layout)
         importance = _BatchImportance(is_new / batches.sizes)
-        draw = Draw(size, Draw.key_for(seed, "batches"), Preparation(steps_before), importance)
+        draw = Draw(size, Draw.make_key(seed, "batches"), Preparation(steps_before), importance)
         try:
             candidates = draw_candidates(scan, draw, "sampling batches")
         except TooFewRowsError:
             return step
         if not len(candidates.numbers):  # All the rows of the new batches are left out.
             return step
-        rows, numbers = candidates.sample(size)
-        corrected = reference and thinned(reference, _REFERENCE_ROWS)
-        return step.add_batches(batches.levels, rows, batches.at(numbers, scan.blocks.grid), corrected, seed)
+        rows, numbers = candidates.take_sample(size)
+        corrected = reference and thin_sample(reference, _REFERENCE_ROWS)
+        return step.add_batches(
+            batches.levels, rows, batches.read_codes(numbers, scan.blocks.grid), corrected, seed
+        )
 
     return Preparation((*steps_before, scan.once("batches", estimate_offsets), *steps_after))
 
@@ -54,7 +56,7 @@ class _BatchImportance:
 
     factors: Array  # (n_batches,)
 
-    def __call__(self, rows: Usable) -> Array:
+    def __call__(self, rows: UsableRows) -> Array:
         return self.factors[rows.given[BATCH]]
 
 

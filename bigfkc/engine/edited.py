@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from bigfkc.model import LEAVES, Answer, ClusterTree, Model, Output, Trust
-from bigfkc.numerics.groups import components
+from bigfkc.numerics.groups import label_components
 from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
@@ -215,7 +215,7 @@ class Edited(Model, name="edited-model"):
         return figures
 
     def _apply_edits(self, answer: Answer) -> Answer:
-        labels = labels_in(answer)
+        labels = extract_labels(answer)
         tree = self.inner.tree
         if tree and LEAVES.name in answer.outputs:
             leaves = extract_leaves(answer, labels, tree)
@@ -226,12 +226,12 @@ class Edited(Model, name="edited-model"):
         return answer
 
 
-def labels_in(answer: Answer) -> Array:
+def extract_labels(answer: Answer) -> Array:
     """Return each row's label, which is -1 for a row of a dropped cluster."""
-    return answer.labels if isinstance(answer, _EditedAnswer) else likeliest_in(answer)
+    return answer.labels if isinstance(answer, _EditedAnswer) else find_likeliest_clusters(answer)
 
 
-def likeliest_in(answer: Answer) -> Array:
+def find_likeliest_clusters(answer: Answer) -> Array:
     """Return each row's cluster of largest membership."""
     columns = answer.memberships.astype(np.float32, copy=False).argmax(axis=1)
     return columns if answer.listed is None else answer.listed[np.arange(len(columns)), columns]
@@ -254,7 +254,7 @@ def split_cluster(tree: ClusterTree, cluster: int, n_parts: int) -> Array:
     """Undo the cluster's last merges, and return the part that each of its leaves is then in."""
     in_cluster = tree.labels == cluster
     pairs = np.array(list(_find_merges(tree, in_cluster)), np.int64).reshape(-1, 2)
-    groups = components(pairs[: len(pairs) - (n_parts - 1)], tree.n_leaves)
+    groups = label_components(pairs[: len(pairs) - (n_parts - 1)], tree.n_leaves)
     return np.unique(groups[in_cluster], return_inverse=True)[1]
 
 

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.batches import BatchStatistics
-from bigfkc.engine.drift.reference import labels_of, tiles_of
-from bigfkc.engine.edited import Edit, Edited, extract_leaves, labels_in, split_cluster
+from bigfkc.engine.drift.reference import make_tile_slices, predict_labels
+from bigfkc.engine.edited import Edit, Edited, extract_labels, extract_leaves, split_cluster
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.label import (
     LABELS,
@@ -20,21 +20,21 @@ from bigfkc.engine.label import (
 )
 from bigfkc.engine.plan import tile_rows
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import Usable
+from bigfkc.engine.reading import UsableRows
 from bigfkc.errors import InputError
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import Answer, Model, Output
-from bigfkc.numerics.groups import components
+from bigfkc.numerics.groups import label_components
 from bigfkc.numerics.seeding import crisp
-from bigfkc.options import MOST_CLUSTERS, EditOptions
+from bigfkc.options import MAX_CLUSTERS, EditOptions
 from bigfkc.values import Array
 
 
-def edited(old: Fitted, edits: EditOptions) -> Fitted:
+def build_edited_fit(old: Fitted, edits: EditOptions) -> Fitted:
     """Apply edits, in which every number is one of the old clusters. Names alone leave the model as it is."""
     k = old.n_clusters
     links = np.array([(group[0], j) for group in edits.merge for j in group], np.int64).reshape(-1, 2)
-    groups = components(links, k)
+    groups = label_components(links, k)
     targets = np.unique(groups, return_index=True)[1][groups].astype(np.int32)  # each group's lowest number
     _require_consistent_edits(edits, targets)
     names = _merge_names(old.names, targets, edits)
@@ -56,8 +56,8 @@ def edited(old: Fitted, edits: EditOptions) -> Fitted:
         targets[cluster] = len(names)  # The parts get the next unused numbers.
         leaf_targets[in_cluster] = len(names) + split_cluster(tree, cluster, n_parts)
         names += [names[cluster] and f"{names[cluster]} ({part + 1})" for part in range(n_parts)]
-    if len(names) > MOST_CLUSTERS:
-        raise InputError(f"--split would need {len(names):,} numbers, and the limit is {MOST_CLUSTERS:,}.")
+    if len(names) > MAX_CLUSTERS:
+        raise InputError(f"--split would need {len(names):,} numbers, and the limit is {MAX_CLUSTERS:,}.")
 
     names = [name if j >= k or targets[j] == j else None for j, name in enumerate(names)]
     for name, count in Counter(filter(None, names)).most_common(1):
@@ -125,9 +125,9 @@ def _repeat_edit(edit: Edit, old: Model, model: Model, points: Array) -> Model:
     leaf_targets = None if tree is None else targets[tree.labels]
     splits = {cluster: parts for cluster, parts in edit.changes.items() if len(parts) > 1}
     if splits and tree and leaf_targets is not None and edit.leaf_targets is not None:
-        answers = (model.answer(points[span]) for span in tiles_of(points, model.n_clusters))
-        leaves = np.concatenate([extract_leaves(answer, labels_in(answer), tree) for answer in answers])
-        old_labels = labels_of(old, points)
+        answers = (model.answer(points[span]) for span in make_tile_slices(points, model.n_clusters))
+        leaves = np.concatenate([extract_leaves(answer, extract_labels(answer), tree) for answer in answers])
+        old_labels = predict_labels(old, points)
         old_leaves = np.arange(min(tree.n_leaves, len(edit.leaf_targets)))
         for cluster, parts in splits.items():
             voters = (leaves[(old_labels == part) & (leaves >= 0)] for part in parts)
@@ -157,7 +157,7 @@ class Relabeller(Labeller):
         edit = fitted.model.edits[-1] if isinstance(fitted.model, Edited) and not only_renames else None
         return cls(Preparation(), fitted.model, None, 0, n_rows, top, outputs, before=before, edit=edit)
 
-    def completed(self, statistics: Statistics) -> Statistics:
+    def complete_statistics(self, statistics: Statistics) -> Statistics:
         """Carry over the statistics that need the input, where that is possible. The others become NaN."""
         before = self.before
         if self.edit is None:
@@ -175,7 +175,7 @@ class Relabeller(Labeller):
             histogram=before.histogram if self.top == 0 else statistics.histogram,
         )
 
-    def _compute_answer(self, tile: Usable, wanted: set[str]) -> Answer:
+    def _compute_answer(self, tile: UsableRows, wanted: set[str]) -> Answer:
         """Rebuild the earlier answer from the stored arrays, and edit it."""
         stored = dict(tile.given)
         labels = stored.pop(LABELS.name)

@@ -9,23 +9,23 @@ import numpy as np
 from bigfkc.encodings.text_model import TextModel
 from bigfkc.engine.scan import Scan
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.places.base import retried
+from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import Checkpoints
-from bigfkc.storage.texts import PIECE_ROWS, pieces_in
+from bigfkc.storage.texts import PIECE_ROWS, open_pieces
 
 
-def staged(scan: Scan, where: Location) -> Scan:
+def stage_input(scan: Scan, where: Location) -> Scan:
     """Make a copy of the input that is quick to read, and return a scan of it. Finished parts are reused."""
     layout = scan.source.layout
-    n_truncated = _embed_texts(scan, pieces_in(where)) if layout.texts else 0
-    source = retried(scan.source.staged)(where, scan.blocks)
+    n_truncated = _embed_texts(scan, open_pieces(where)) if layout.texts else 0
+    source = with_retries(scan.source.stage)(where, scan.blocks)
     if layout.texts and n_truncated:
         warning = (
             f"{n_truncated:,} of the texts reached the model's limit of {layout.texts.model.most_tokens:,} "
             "tokens. Only the start of such a text counts."
         )
-        source = source.described(warnings=(*layout.warnings, warning))
+        source = source.with_layout(warnings=(*layout.warnings, warning))
     return replace(scan, source=source)
 
 
@@ -47,18 +47,18 @@ def _embed_texts(scan: Scan, pieces: Checkpoints) -> int:
                 n_truncated += stored[1]
                 scan.progress.advance(1)
             else:
-                rows = zip(cells, source.inside(box), strict=True)
+                rows = zip(cells, source.read_mask(box), strict=True)
                 yield index, [cell if is_inside else "" for cell, is_inside in rows]
 
     missing = read_missing_pieces()
-    n_tasks = scan.wave_tasks(PIECE_ROWS * texts.model.most_characters // 4)
+    n_tasks = scan.wave_tasks(PIECE_ROWS * texts.model.max_characters // 4)
     while wave := list(islice(missing, n_tasks)):
-        counts = scan.map(_store, (texts.model, pieces), wave, lambda _: 1)
+        counts = scan.map(_embed_piece, (texts.model, pieces), wave, lambda _: 1)
         n_truncated += sum(counts)
     return n_truncated
 
 
-def _store(shared: tuple[TextModel, Checkpoints], piece: tuple[int, list[str]]) -> int:
+def _embed_piece(shared: tuple[TextModel, Checkpoints], piece: tuple[int, list[str]]) -> int:
     """Save a piece's vectors, with NaN for an empty text, and return the number of truncated texts."""
     model, pieces = shared
     index, texts = piece

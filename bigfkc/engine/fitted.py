@@ -11,11 +11,11 @@ import numpy as np
 
 from bigfkc.encodings.batches import Offsets
 from bigfkc.encodings.table import Encoding
-from bigfkc.engine.edited import Edited, labels_in
+from bigfkc.engine.edited import Edited, extract_labels
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Correct, Encode, Preparation, Project, Scale, UnitLength
-from bigfkc.errors import InputError, listing
+from bigfkc.errors import InputError, join_names
 from bigfkc.model import Answer, ClusterTree, Model, Output, Trust
 from bigfkc.notes import Notes
 from bigfkc.numerics.coreset import Coreset
@@ -39,7 +39,7 @@ class Movement(Value, name="movement"):
 
 
 @dataclass(frozen=True, eq=False)
-class Updated(Value, name="updated"):
+class UpdateRecord(Value, name="updated"):
     """What the last update did."""
 
     movement: Movement
@@ -63,7 +63,7 @@ class Fitted(Value, name="fitted"):
     outliers: OutlierScale | None = None
     drawn_rows: Coreset | None = None  # prepared rows drawn from the data, if `summary` holds means instead
     first_labels: Array | None = None  # after an update, the labels that `drawn_rows` were given on arrival
-    updated: Updated | None = None
+    updated: UpdateRecord | None = None
     given_names: tuple[str | None, ...] = ()  # of the first so many clusters
     refits: int = 0  # how often the fit was repeated on the rows that a label pass kept
     added_passes: int = 0  # over the input, beyond those that the plan foresaw
@@ -138,7 +138,7 @@ class Fitted(Value, name="fitted"):
         if not isinstance(self.model, Edited):
             return self.model.memberships(self._prepare_rows(rows))
         answer = self.model.answer(self._prepare_rows(rows))
-        return np.where(labels_in(answer)[:, None] < 0, np.nan, answer.memberships)
+        return np.where(extract_labels(answer)[:, None] < 0, np.nan, answer.memberships)
 
     def centres(self) -> Array:
         """Return each cluster's mean under the masses w u^m, in the input's units.
@@ -146,7 +146,7 @@ class Fitted(Value, name="fitted"):
         The mean of a ring lies in its hole.
         """
         if (centres := self.model.centre_points) is not None:
-            return self.preparation.undone(centres)
+            return self.preparation.inverse_transform(centres)
         sums = np.zeros((self.n_clusters, self.summary.points.shape[1]))
         totals = np.zeros((self.n_clusters, 1))
         for first in range(0, len(self.summary), _CENTRE_TILE_ROWS):
@@ -154,29 +154,29 @@ class Fitted(Value, name="fitted"):
             mass = (part.weights[:, None] * self.model.memberships(part.points) ** self.m).T
             sums += mass @ part.points
             totals += mass.sum(axis=1, keepdims=True)
-        return self.preparation.undone(sums / np.maximum(totals, 1e-300))
+        return self.preparation.inverse_transform(sums / np.maximum(totals, 1e-300))
 
     def feature_means(self, averages: Array) -> Array:
         """Turn the clusters' averages of `preparation.summands` into feature means. A category gets NaN."""
-        return self.preparation.encoding.means(averages) if self.preparation.encoding else averages
+        return self.preparation.encoding.decode_means(averages) if self.preparation.encoding else averages
 
-    def called(self, cluster: int) -> str:
+    def format_cluster(self, cluster: int) -> str:
         """Return the cluster's number and any name, for a message."""
         name = self.given_names[cluster] if cluster < len(self.given_names) else None
         return f"{cluster} ({name})" if name else str(cluster)
 
-    def by_cluster(self, figures: Array) -> Array:
+    def renumber_core_figures(self, figures: Array) -> Array:
         """Renumber a figure for each of the core's clusters, with NaN where an edit has changed one."""
         if not isinstance(self.model, Edited | Renumbered):
             return figures
-        inner_figures = replace(self, model=self.model.inner).by_cluster(figures)
+        inner_figures = replace(self, model=self.model.inner).renumber_core_figures(figures)
         return self.model.renumber_figures(inner_figures)
 
     def _prepare_rows(self, rows: Any) -> Array:
         """Check a user's array or data frame, and return its points."""
         if self.needs_table or (self.feature_names and is_named_frame(rows)):
             if not hasattr(rows, "columns"):
-                raise InputError(f"The model takes a data frame, with the columns {listing(self.kinds)}.")
+                raise InputError(f"The model takes a data frame, with the columns {join_names(self.kinds)}.")
             source = open_source(rows, Selection(columns=self.feature_names, kinds=self.kinds))
             rows = source.read(Box((0,), source.layout.grid)).values
         is_sparse = hasattr(rows, "toarray")
@@ -261,8 +261,8 @@ def _migrate_preparation(
     chain = Preparation((Encode(encoding),) if encoding else ())
     if offset is not None and factor is not None:
         scale = Scale(offset, factor)
-        chain = chain.then(scale if components is None else Project(scale, components))
-    return chain.then(UnitLength()) if unit else chain
+        chain = chain.with_step(scale if components is None else Project(scale, components))
+    return chain.with_step(UnitLength()) if unit else chain
 
 
 @migration("batch-offsets")
@@ -279,7 +279,7 @@ def _migrate_batch_offsets(
 def _migrate_correct_step(offsets: tuple[Offsets, ...] | Offsets | None, **fields: Any) -> Correct:
     """Join the offsets, if each batch had arrays of its own."""
     if isinstance(offsets, tuple):
-        offsets = Offsets.joined(offsets) if offsets else None
+        offsets = Offsets.concatenate(offsets) if offsets else None
     return Correct(offsets=offsets, **fields)
 
 

@@ -10,17 +10,17 @@ import numpy as np
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.sampling import Draw, uniform_draws
 from bigfkc.errors import InputError
-from bigfkc.numerics.bottom_k import BottomK, equal_shares
-from bigfkc.numerics.groups import components
+from bigfkc.numerics.bottom_k import BottomK, allocate_quotas
+from bigfkc.numerics.groups import label_components
 from bigfkc.options import Options, flag
 from bigfkc.protocol import Hints
-from bigfkc.storage.known_labels import KnownLabels, checked_rows, known_labels_of, read_pairs
+from bigfkc.storage.known_labels import KnownLabels, check_row_numbers, load_known_labels, read_pairs
 from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
 # A core is shown as many known rows as its sample has, within these bounds, and some of every class.
-_FEWEST_SHOWN = 2000
-_MOST_SHOWN = 10_000
+_MIN_SHOWN_ROWS = 2000
+_MAX_SHOWN_ROWS = 10_000
 _MAX_SHOWN_VALUES = 2**24
 _MIN_SHOWN_PER_CLASS = 10
 
@@ -48,7 +48,7 @@ def read_guidance(options: Options, plan: Plan, data: Any, selection: Selection,
     arrays = {kind: _read_links(kind, getattr(options, kind), source.layout.n_rows) for kind in link_kinds}
     known = None
     if "known_labels" in flags:
-        known = known_labels_of(options.known_labels, options.label_column, data, selection, source)
+        known = load_known_labels(options.known_labels, options.label_column, data, selection, source)
         _require_enough_clusters(known, max_clusters, flags["known_labels"])
         arrays["known_labels"] = _sample_known_labels(known, plan, source.layout.n_features)
     hints = Hints(**arrays)
@@ -67,11 +67,13 @@ def find_hint_flags(options: Options) -> dict[str, str]:
 
 def _sample_known_labels(known: KnownLabels, plan: Plan, n_features: int) -> Array:
     """Return (row, label) pairs, equally many of each class. A row's draw depends on its number alone."""
-    size = min(int(np.clip(plan.sample_size, _FEWEST_SHOWN, _MOST_SHOWN)), _MAX_SHOWN_VALUES // n_features)
+    size = min(
+        int(np.clip(plan.sample_size, _MIN_SHOWN_ROWS, _MAX_SHOWN_ROWS)), _MAX_SHOWN_VALUES // n_features
+    )
     size = max(size, _MIN_SHOWN_PER_CLASS * int(np.count_nonzero(known.counts)))
-    key = Draw.key_for(plan.seed, "known labels")
-    blocks = ((labels, uniform_draws(rows, key), rows) for rows, labels in known.rows())
-    drawn = BottomK.from_blocks(equal_shares(known.counts, size), blocks)
+    key = Draw.make_key(plan.seed, "known labels")
+    blocks = ((labels, uniform_draws(rows, key), rows) for rows, labels in known.iter_rows())
+    drawn = BottomK.from_blocks(allocate_quotas(known.counts, size), blocks)
     return np.c_[drawn.rows, drawn.groups][np.argsort(drawn.rows)]
 
 
@@ -93,7 +95,7 @@ def _read_links(kind: str, given: Any, n_rows: int) -> Array:
         given = read_pairs(given, flag(kind))
     elif isinstance(given, Mapping | set | frozenset):
         given = list(given.items() if isinstance(given, Mapping) else given)
-    pairs = checked_rows(given, n_rows, flag(kind))
+    pairs = check_row_numbers(given, n_rows, flag(kind))
     if pairs.size and pairs.shape[1:] != (2,):
         raise InputError(f"{flag(kind)} has shape {pairs.shape}. Give pairs, shape (n, 2).")
     return np.unique(np.sort(pairs.reshape(-1, 2), axis=1), axis=0)
@@ -106,7 +108,7 @@ def _require_consistent_hints(hints: Hints, n_clusters: int) -> None:
     known_rows, known_labels = local.known_labels.T
     # Each label is one more node, linked to the rows that bear it.
     links = np.r_[local.should_link, local.known_labels + np.array([0, len(rows)])]
-    groups = components(links, len(rows) + n_clusters)
+    groups = label_components(links, len(rows) + n_clusters)
 
     group_labels = np.full(len(groups), -1)
     group_labels[groups[known_rows]] = known_labels
@@ -124,7 +126,7 @@ def _require_consistent_hints(hints: Hints, n_clusters: int) -> None:
     if n_clusters <= 2 and not clashes.any():
         # Two clusters will do unless a chain of should-not-links leads from a group to its own opposite.
         opposite = np.array([0, len(groups) * (n_clusters - 1)])
-        sides = components(np.r_[apart + opposite, apart + opposite[::-1]], 2 * len(groups))
+        sides = label_components(np.r_[apart + opposite, apart + opposite[::-1]], 2 * len(groups))
         clashes = sides[apart[:, 0]] == sides[apart[:, 1]]
         cause = f"with --clusters {n_clusters} there are too few clusters to keep every such pair apart"
     if clashes.any():

@@ -13,19 +13,19 @@ from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Correct, Embed, Normalise
 from bigfkc.engine.scan import make_cluster_lister
-from bigfkc.errors import InputError, listing
+from bigfkc.errors import InputError, join_names
 from bigfkc.options import LabelOptions
 from bigfkc.runtime.executor import log
 from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.dataset import with_genes_of_model
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places.base import listing_by, retried
+from bigfkc.storage.places.base import use_lister, with_retries
 from bigfkc.storage.source import Conventions, Selection, Source, Texts
 from bigfkc.storage.texts import TextSource
 
 
-def source_for(
+def open_input(
     data: Any,
     options: LabelOptions,
     kinds: dict[str, str] | None = None,
@@ -33,11 +33,11 @@ def source_for(
 ) -> Source:
     """Open an input for a new fit."""
     source = _open_features(data, options, kinds, conventions)
-    source = source.described(as_counts=_is_taken_as_counts(source, options))
+    source = source.with_layout(as_counts=_is_taken_as_counts(source, options))
     return _attach_batches(data, source, options)
 
 
-def matching_source(
+def open_matching_input(
     data: Any,
     alike: LabelOptions,
     given: LabelOptions,
@@ -48,9 +48,9 @@ def matching_source(
 
     `given` holds the user's options, and `alike` those that name the model's columns, in its order.
     """
-    embed = fitted.preparation.step(Embed)
+    embed = fitted.preparation.find_step(Embed)
     columns = {}
-    for name, step in (("batch", fitted.preparation.step(Correct)), ("text", embed)):
+    for name, step in (("batch", fitted.preparation.find_step(Correct)), ("text", embed)):
         if getattr(given, name) and not step:
             raise InputError(
                 f"The model was fitted without --{name}. Leave it out, or cluster again with it."
@@ -58,7 +58,7 @@ def matching_source(
         columns[name] = step and (getattr(given, name) or step.column)
     alike, given = alike.model_copy(update=columns), given.model_copy(update=columns)
 
-    normalise = fitted.preparation.step(Normalise)
+    normalise = fitted.preparation.find_step(Normalise)
     open_with = partial(_open_features, data, conventions=conventions, embed=embed)
     try:
         source, options = _open_fitted_features(open_with, alike, given, fitted)
@@ -77,7 +77,7 @@ def matching_source(
     return _attach_batches(data, source, options), options
 
 
-def selection_for(
+def build_selection(
     options: LabelOptions, kinds: dict[str, str] | None = None, conventions: Conventions | None = None
 ) -> Selection:
     """Return the options that choose rows and features, in the form that the storage layer takes."""
@@ -111,17 +111,19 @@ def _open_features(
     if options.text and options.missing == "impute":
         raise InputError("An empty text cannot be imputed. Use --missing skip.")
     weights = None if isinstance(options.weights, str) else options.weights
-    with listing_by(make_cluster_lister(options)):
-        source = retried(open_source)(data, selection_for(options, kinds, conventions), weights=weights)
+    with use_lister(make_cluster_lister(options)):
+        source = with_retries(open_source)(
+            data, build_selection(options, kinds, conventions), weights=weights
+        )
     if options.text:
         source = _open_texts(data, source, _find_text_model(options.embed, embed))
     for note in source.layout.notes:
         log.info(note)
-    return source.described(keeps_missing=True) if options.missing == "impute" else source
+    return source.with_layout(keeps_missing=True) if options.missing == "impute" else source
 
 
 def _attach_batches(data: Any, source: Source, options: LabelOptions) -> Source:
-    return with_batches(data, source, selection_for(options), options.batch) if options.batch else source
+    return with_batches(data, source, build_selection(options), options.batch) if options.batch else source
 
 
 def _open_fitted_features(
@@ -148,7 +150,7 @@ def _open_fitted_features(
     has_same_kinds |= layout.kinds is None and not fitted.needs_table
     if layout.n_features != fitted.n_features or not has_same_kinds:
         described = (f"{n}, a {fitted.kinds[n]}" if n in fitted.kinds else n for n in names or ())
-        features = f" ({listing(described)})" if names else ""
+        features = f" ({join_names(described)})" if names else ""
         raise InputError(
             f"The model was fitted on {fitted.n_features} features{features}, but {layout.name} has "
             f"{layout.n_features}{'' if has_same_kinds else ' of other kinds'}. "
@@ -204,14 +206,14 @@ def _mark_as_counts(source: Source, plan: Plan) -> Source:
             f"The model was fitted on raw counts, but {layout.name} does not hold integers. If it is "
             "normalised already, give its counts with --array.",
         )
-    return source.described(as_counts=True, warnings=warnings)
+    return source.with_layout(as_counts=True, warnings=warnings)
 
 
 def _find_text_model(name: str | None, step: Embed | None) -> TextModel:
     """Return the named model. That of a fitted step may have moved, but must not have changed."""
     if step is None:
-        return TextModel.named(name or DEFAULT_MODEL)
-    model = TextModel.named(name or step.model.name, step.model.revision)
+        return TextModel.open(name or DEFAULT_MODEL)
+    model = TextModel.open(name or step.model.name, step.model.revision)
     if model.revision != step.model.revision:
         raise InputError(
             f"The clusters were fitted with {step.model.name} at revision {step.model.revision}, and "
@@ -222,16 +224,16 @@ def _find_text_model(name: str | None, step: Embed | None) -> TextModel:
 
 def _open_texts(data: Any, column: Source, model: TextModel) -> Source:
     """Return a source of embeddings. `column` is the input with the texts as its only feature."""
-    from bigfkc.storage.columns import named_columns
-    from bigfkc.storage.formats.decoding import pa, plain
+    from bigfkc.storage.columns import open_named_columns
+    from bigfkc.storage.formats.decoding import pa, unwrap_cells
 
     layout = column.layout
     (name,) = layout.feature_names or ()
-    columns = named_columns(data, layout.grid, ())
+    columns = open_named_columns(data, layout.grid, ())
 
     def open_reader() -> Callable[[Box], list[str]]:
-        read = columns.reader([name], model.most_characters)
-        return lambda box: plain(read(box)[name]).cast(pa.string()).fill_null("").to_pylist()
+        read = columns.open_reader([name], model.max_characters)
+        return lambda box: unwrap_cells(read(box)[name]).cast(pa.string()).fill_null("").to_pylist()
 
     notes = [f"Embedding the column {name} with {model.name}."]
     if not model.poolings:

@@ -12,9 +12,9 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import Usable
+from bigfkc.engine.reading import UsableRows
 from bigfkc.engine.sampling import uniform_draws
-from bigfkc.numerics.bottom_k import ranks_in_groups
+from bigfkc.numerics.bottom_k import rank_within_groups
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
@@ -39,7 +39,7 @@ class KeptRows(Value, name="kept-rows"):
 
 
 @dataclass(frozen=True, eq=False)
-class Kept(Value, name="kept"):
+class KeptPart(Value, name="kept"):
     """What a part of a pass has kept. The pieces are only joined when they must be, since they are large."""
 
     pieces: tuple[KeptRows, ...]
@@ -88,10 +88,10 @@ class Keeper:
         limits = np.maximum(_QUOTA_SLACK * quota / (expected + weights.mean()), uniform_limit)
         return cls(preparation, size, key, quota, uniform_limit, limits)
 
-    def nothing(self) -> Kept:
-        return Kept((), np.zeros((2, len(self.limits))))
+    def make_empty_part(self) -> KeptPart:
+        return KeptPart((), np.zeros((2, len(self.limits))))
 
-    def take(self, rows: Usable, labels: Array, scores: Array) -> Kept:
+    def take(self, rows: UsableRows, labels: Array, scores: Array) -> KeptPart:
         """Return the rows to keep from one block."""
         strata = _assign_strata(labels, scores)
         keys = uniform_draws(rows.numbers, self.key)
@@ -101,18 +101,20 @@ class Keeper:
         chosen = chosen[:n_chosen]
         chosen = chosen[self._select_rows(strata[chosen], keys[chosen])]
         if not len(chosen):
-            return Kept((), totals)
+            return KeptPart((), totals)
         rows = rows[chosen]
-        piece = KeptRows(self.preparation.of(rows), rows.numbers, rows.weights, strata[chosen], keys[chosen])
-        return Kept((piece,), totals)
+        piece = KeptRows(
+            self.preparation.transform_rows(rows), rows.numbers, rows.weights, strata[chosen], keys[chosen]
+        )
+        return KeptPart((piece,), totals)
 
-    def merge(self, parts: list[Kept]) -> Kept:
+    def merge(self, parts: list[KeptPart]) -> KeptPart:
         pieces = tuple(piece for part in parts for piece in part.pieces)
         if sum(map(len, pieces)) > _MAX_HELD_SHARE * self.size:
             pieces = (self._trim_pieces(pieces),)
-        return Kept(pieces, sum((part.totals for part in parts[1:]), parts[0].totals))
+        return KeptPart(pieces, sum((part.totals for part in parts[1:]), parts[0].totals))
 
-    def sample(self, kept: Kept) -> KeptSample:
+    def build_sample(self, kept: KeptPart) -> KeptSample:
         """Return the final sample, in which each stratum weighs as much as it does in the data."""
         rows = self._trim_pieces(kept.pieces)
         n_seen, weight_seen = kept.totals
@@ -124,7 +126,7 @@ class Keeper:
         weights = np.where(is_whole[rows.strata], rows.weights, raised_weights)
         weights *= weight_seen[rows.strata] / np.bincount(rows.strata, weights)[rows.strata]
         labels, levels = np.divmod(rows.strata, _N_LEVELS)
-        return KeptSample(Coreset.of_rows(rows.values, weights), rows.numbers, labels, levels)
+        return KeptSample(Coreset.from_rows(rows.values, weights), rows.numbers, labels, levels)
 
     def _select_rows(self, strata: Array, keys: Array) -> Array:
         """Return the sorted positions of the rows that are furthest within their quota or the uniform part.
@@ -133,7 +135,7 @@ class Keeper:
         """
         order = np.lexsort((keys, strata))
         ranks = np.empty(len(keys))
-        ranks[order] = ranks_in_groups(strata[order])
+        ranks[order] = rank_within_groups(strata[order])
         ranks += strata / len(self.limits)  # This breaks ties between strata.
         share_used = np.minimum(ranks / self.quota, keys / self.uniform_limit)
         n_selected = min(self.size, np.sum(share_used < 1))

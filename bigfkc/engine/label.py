@@ -12,19 +12,19 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.batches import BatchStatistics, add_batch_counts
-from bigfkc.engine.drift.reference import Watch
+from bigfkc.engine.drift.reference import DriftSampler
 from bigfkc.engine.edited import find_dropped_rows
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.kept_rows import Keeper, Kept
+from bigfkc.engine.kept_rows import Keeper, KeptPart
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import point_bytes, tile_rows
 from bigfkc.engine.preparation import Embed, Preparation
-from bigfkc.engine.reading import BlockRange, Usable
-from bigfkc.engine.scan import Pass, Scan, Summing
-from bigfkc.errors import InputError, listing
+from bigfkc.engine.reading import BlockRange, UsableRows
+from bigfkc.engine.scan import Pass, Scan, SummingPass
+from bigfkc.errors import InputError, join_names
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import LEAVES, Answer, Model, Output
-from bigfkc.numerics.memberships import largest
+from bigfkc.numerics.memberships import find_largest
 from bigfkc.numerics.seeding import crisp
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RESERVED_NAMES, RowArrays
@@ -54,14 +54,14 @@ class Labeller:
     tile_rows: int
     top: int | None
     outputs: tuple[Output, ...]  # each with its shape filled in
-    watch: Watch | None = None  # samples rows that are new to the model, to measure drift
+    watch: DriftSampler | None = None  # samples rows that are new to the model, to measure drift
     levels: tuple[str, ...] = ()  # the names of the rows' batches
 
     @classmethod
-    def of(cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...] | None = None) -> Self:
+    def from_fitted(cls, fitted: Fitted, top: int | None, outputs: tuple[Output, ...] | None = None) -> Self:
         """Return a labeller of these outputs, which are by default all that a result has."""
         if outputs is None:
-            outputs = outputs_of(fitted, top)
+            outputs = list_outputs(fitted, top)
         k = fitted.n_clusters
         point = fitted.summary.points[:1]
         is_shortlisted = top is not None or (fitted.model.is_sparse and MEMBERSHIPS not in outputs)
@@ -77,7 +77,9 @@ class Labeller:
     def row_bytes(self) -> int:
         return sum(np.dtype(output.dtype).itemsize * math.prod(output.shape) for output in self.outputs)
 
-    def __call__(self, rows: Usable, before: Statistics | None = None) -> tuple[dict[str, Array], Statistics]:
+    def __call__(
+        self, rows: UsableRows, before: Statistics | None = None
+    ) -> tuple[dict[str, Array], Statistics]:
         """Label one block. Return its part of each output, with the skipped rows, and the statistics.
 
         `before` holds the statistics of any earlier blocks, and its arrays are added to in place.
@@ -101,13 +103,13 @@ class Labeller:
     def make_empty_statistics(self) -> Statistics:
         return add_batch_counts(Statistics.empty(self.model.n_clusters, self.n_summands, 0), len(self.levels))
 
-    def completed(self, statistics: Statistics) -> Statistics:
+    def complete_statistics(self, statistics: Statistics) -> Statistics:
         """Turn the sum of the blocks' statistics into those of the whole result."""
         if isinstance(statistics, BatchStatistics):
             return replace(statistics, levels=self.levels)
         return statistics
 
-    def _label_tile(self, tile: Usable, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
+    def _label_tile(self, tile: UsableRows, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:
         """Label a tile. Rows of a dropped cluster are filled like skipped rows, and not counted."""
         answer = self._compute_answer(tile, wanted)
         dropped = find_dropped_rows(answer)
@@ -119,9 +121,9 @@ class Labeller:
         values = self._count_and_collect(tile[remaining], _take_rows(answer, remaining), statistics, wanted)
         return {o.name: _fill_skipped_rows(values[o.name], ~dropped, o.fill) for o in self.outputs}
 
-    def _compute_answer(self, tile: Usable, wanted: set[str]) -> Answer:
+    def _compute_answer(self, tile: UsableRows, wanted: set[str]) -> Answer:
         """Return the model's answer, with any outlier scores and embeddings among its outputs."""
-        points = self.preparation.of(tile)
+        points = self.preparation.transform_rows(tile)
         if (self.top is not None or self.model.is_sparse) and DISTANCES.name not in wanted:
             answer = self.model.shortlisted(points, self.top or 1)
         else:
@@ -129,14 +131,14 @@ class Labeller:
         if self.outliers and OUTLIER_SCORES.name in wanted:
             scores = self.outliers.scores(points, answer)
             answer = replace(answer, outputs=answer.outputs | {OUTLIER_SCORES.name: scores})
-        if EMBEDDING.name in wanted and self.preparation.step(Embed):
+        if EMBEDDING.name in wanted and self.preparation.find_step(Embed):
             answer = replace(answer, outputs=answer.outputs | {EMBEDDING.name: tile.values})
         if LABELS.name in tile.given:
             answer = _apply_known_labels(answer, tile.given[LABELS.name])
         return answer
 
     def _count_and_collect(
-        self, tile: Usable, answer: Answer, statistics: Statistics, wanted: set[str]
+        self, tile: UsableRows, answer: Answer, statistics: Statistics, wanted: set[str]
     ) -> dict[str, Array]:
         """Add the tile to the statistics in place, which also labels it, and return its outputs by name."""
         d2, u = answer.sq_distances, answer.memberships
@@ -153,7 +155,7 @@ class Labeller:
             values[LEAVES.name] = tree.within(values[LEAVES.name], labels)
         if self.top:
             n_top = min(self.top, self.model.n_clusters)
-            top_memberships, columns = largest(np.ascontiguousarray(u, np.float32), n_top)
+            top_memberships, columns = find_largest(np.ascontiguousarray(u, np.float32), n_top)
             per_cluster = wanted & {output.name for output in self.model.outputs if output.per_cluster}
             values |= {name: np.take_along_axis(values[name], columns, axis=1) for name in per_cluster}
             if answer.listed is not None:
@@ -163,29 +165,29 @@ class Labeller:
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelOutcome:
     """The outcome of a label pass, or of a part of one."""
 
     statistics: Statistics
     labelled: int = 0  # the number of blocks that were labelled now
     reused: int = 0  # the number that an earlier attempt had finished
-    kept: Kept | None = None
+    kept: KeptPart | None = None
 
 
-def label_into(
+def run_label_pass(
     scan: Scan, labeller: Labeller, arrays: RowArrays | None, keeper: Keeper | None = None
-) -> Labelled:
+) -> LabelOutcome:
     """Write each block that `arrays` does not yet hold intact, and keep the rows that `keeper` chooses."""
     marker_bytes = _measure_marker_bytes(labeller)
     rows_per_marker = _OUTPUT_BYTES_PER_MARKER_BYTE * marker_bytes // labeller.row_bytes
     shares_markers = marker_bytes > _MAX_UNSHARED_MARKER_BYTES and rows_per_marker > scan.blocks.rows
     if shares_markers:
-        scan = scan.with_tasks_of(rows_per_marker)
+        scan = scan.with_task_rows(rows_per_marker)
     return scan.run(_LabelPass(labeller, arrays, shares_markers, keeper, scan.checkpoints))
 
 
 @dataclass(frozen=True, eq=False)
-class _LabelPass(Pass[Labelled, Labelled]):
+class _LabelPass(Pass[LabelOutcome, LabelOutcome]):
     phase = "labelling"
     resumable = False  # Each block's marker is its checkpoint, and each task saves the rows that it keeps.
     can_merge = True
@@ -197,17 +199,17 @@ class _LabelPass(Pass[Labelled, Labelled]):
     keeper: Keeper | None
     checkpoints: Checkpoints
 
-    def start(self) -> Labelled:
-        kept = self.keeper.nothing() if self.keeper else None
-        return Labelled(self.labeller.make_empty_statistics(), kept=kept)
+    def start(self) -> LabelOutcome:
+        kept = self.keeper.make_empty_part() if self.keeper else None
+        return LabelOutcome(self.labeller.make_empty_statistics(), kept=kept)
 
-    def map(self, block_range: BlockRange) -> Labelled:
+    def map(self, block_range: BlockRange) -> LabelOutcome:
         indices = block_range.indices
         checkpoint_name = f"kept from {indices.start}"
         saved_rows = self.keeper and self.checkpoints.load(checkpoint_name)
         keeper = None if saved_rows else self.keeper
         groups = [indices] if self.shares_markers else [range(index, index + 1) for index in indices]
-        total: list[Labelled] = []  # empty at first, and then the sum of the groups so far
+        total: list[LabelOutcome] = []  # empty at first, and then the sum of the groups so far
         for group in groups:
             # While rows are still to be kept, even finished blocks must be read again.
             reused = None if keeper else self._reuse_blocks(group)
@@ -216,13 +218,13 @@ class _LabelPass(Pass[Labelled, Labelled]):
             self.checkpoints.save(checkpoint_name, total[0].kept)
         return replace(total[0], kept=saved_rows or total[0].kept)
 
-    def combine(self, state: Labelled, parts: list[Labelled]) -> Labelled:
+    def combine(self, state: LabelOutcome, parts: list[LabelOutcome]) -> LabelOutcome:
         return self.merge([state, *parts])
 
-    def merge(self, parts: list[Labelled]) -> Labelled:
+    def merge(self, parts: list[LabelOutcome]) -> LabelOutcome:
         statistics = reduce(lambda total, part: total.merge(part), (part.statistics for part in parts))
         kept = [part.kept for part in parts if part.kept]
-        return Labelled(
+        return LabelOutcome(
             statistics,
             sum(part.labelled for part in parts),
             sum(part.reused for part in parts),
@@ -234,22 +236,24 @@ class _LabelPass(Pass[Labelled, Labelled]):
         if self.labeller.watch:
             part_bytes += self.labeller.watch.part_bytes(scan)
         if self.keeper:
-            part_bytes += self.keeper.size * point_bytes(scan.source.layout) * scan.span // len(scan.blocks)
+            part_bytes += (
+                self.keeper.size * point_bytes(scan.source.layout) * scan.task_blocks // len(scan.blocks)
+            )
         return 4 * scan.wave_tasks(4 * part_bytes)  # four times the usual tasks, within the same bytes
 
-    def _reuse_blocks(self, group: range) -> Labelled | None:
+    def _reuse_blocks(self, group: range) -> LabelOutcome | None:
         """Return what an earlier attempt has left of these blocks, or None unless all of it is intact."""
         if self.arrays is None:
-            return Labelled(self.labeller.make_empty_statistics(), reused=len(group))
-        if not all(self.arrays.verified(index) == group.stop for index in group[:-1]):
+            return LabelOutcome(self.labeller.make_empty_statistics(), reused=len(group))
+        if not all(self.arrays.read_verified_record(index) == group.stop for index in group[:-1]):
             return None
-        statistics = self.arrays.verified(group[-1])
-        return Labelled(statistics, reused=len(group)) if isinstance(statistics, Statistics) else None
+        statistics = self.arrays.read_verified_record(group[-1])
+        return LabelOutcome(statistics, reused=len(group)) if isinstance(statistics, Statistics) else None
 
-    def _label_blocks(self, block_range: BlockRange, group: range, keeper: Keeper | None) -> Labelled:
+    def _label_blocks(self, block_range: BlockRange, group: range, keeper: Keeper | None) -> LabelOutcome:
         """Label a group of blocks. Its last marker gets the statistics, and the others say where it ends."""
         statistics = None
-        kept = keeper.nothing() if keeper else None
+        kept = keeper.make_empty_part() if keeper else None
         for index in group:
             rows = block_range.read(index)
             values, statistics = self.labeller(rows, statistics)
@@ -261,16 +265,16 @@ class _LabelPass(Pass[Labelled, Labelled]):
                 scores = values[OUTLIER_SCORES.name][usable]
                 kept = keeper.merge([kept, keeper.take(rows, labels, scores)])
         assert statistics is not None
-        return Labelled(statistics, labelled=len(group), kept=kept)
+        return LabelOutcome(statistics, labelled=len(group), kept=kept)
 
 
-def all_intact(scan: Scan, arrays: RowArrays) -> bool:
+def are_blocks_intact(scan: Scan, arrays: RowArrays) -> bool:
     """Return whether every block matches its marker. Nothing is written, and the input is not read."""
     return not scan.run(_DamageCountPass(arrays))
 
 
 @dataclass(frozen=True, eq=False)
-class _DamageCountPass(Summing):
+class _DamageCountPass(SummingPass):
     phase = "verifying"
     resumable = False
     can_merge = False
@@ -278,10 +282,10 @@ class _DamageCountPass(Summing):
     arrays: RowArrays
 
     def map(self, block_range: BlockRange) -> Array:
-        return np.sum([not self.arrays.verified(index) for index in block_range.indices])
+        return np.sum([not self.arrays.read_verified_record(index) for index in block_range.indices])
 
 
-def outputs_of(fitted: Fitted, top: int | None) -> tuple[Output, ...]:
+def list_outputs(fitted: Fitted, top: int | None) -> tuple[Output, ...]:
     """Return the arrays that a result of this model has."""
     _require_valid_names(fitted.model.outputs)
     outputs = [LABELS, MEMBERSHIPS]
@@ -290,7 +294,7 @@ def outputs_of(fitted: Fitted, top: int | None) -> tuple[Output, ...]:
     outputs.extend(fitted.model.outputs)
     if fitted.outliers:
         outputs.append(OUTLIER_SCORES)
-    if fitted.preparation.step(Embed):
+    if fitted.preparation.find_step(Embed):
         outputs.append(replace(EMBEDDING, shape=(fitted.n_features,)))
     return tuple(output for output in outputs if top != 0 or not output.per_cluster)
 
@@ -306,7 +310,7 @@ def _require_valid_names(model_outputs: tuple[Output, ...]) -> None:
         if output.name in taken or not output.name.isidentifier():
             raise InputError(
                 f"A model's output cannot be named {output.name!r}. Use an identifier other than "
-                f"{listing(sorted(taken))}."
+                f"{join_names(sorted(taken))}."
             )
         taken.add(output.name)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.engine.scan import Scan, keyed_rng
+from bigfkc.engine.scan import Scan, make_keyed_rng
 from bigfkc.errors import TooFewRowsError
 from bigfkc.model import Model
 from bigfkc.notes import Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import distinct, priority_sample
-from bigfkc.numerics.memberships import collapse
+from bigfkc.numerics.distances import find_distinct_rows, priority_sample
+from bigfkc.numerics.memberships import describe_collapse
 from bigfkc.protocol import Core, Hints, Problem
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.stages import R, S, Stages, T
@@ -50,7 +50,7 @@ class Learner:
         min_k, max_k = self.n_clusters
         return min(max_k, max(min_k, _WORKING_CLUSTERS))
 
-    def final(
+    def fit_final(
         self,
         scan: Scan,
         data: Coreset,
@@ -64,11 +64,13 @@ class Learner:
         """Fit the model that will label the rows, and note any warnings. `name` names its checkpoints."""
         given = data
         if len(data) * data.points.shape[1] <= _MAX_MERGED_VALUES and not self.core.takes_dissimilarities:
-            data = data.merged()  # On small data, a weight then equals repeated rows to the last digit.
+            data = (
+                data.merge_duplicates()
+            )  # On small data, a weight then equals repeated rows to the last digit.
         min_k, max_k = self._limit_cluster_range(self._prepend_pinned(data))
         notes = Notes()
         if min_k < max_k and self.chooser:
-            min_k, notes = self.counted(scan, data)
+            min_k, notes = self.count_clusters(scan, data)
             max_k = min_k
             data = self._thin_to_affordable(data, min_k)
         problem = self._build_problem(
@@ -79,15 +81,15 @@ class Learner:
             representative=representative,
             loyalty=loyalty,
             initial=initial,
-            stages=OnDriver(scan, name),
+            stages=DriverStages(scan, name),
         )
         scan.progress.begin("fitting", 1)
-        model = self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "final"))
+        model = self.core.fit(problem, start=start, rng=make_keyed_rng(self.seed, "final"))
         scan.progress.advance(1)
         warnings = _find_fit_warnings(model, self._prepend_pinned(given), self.has_categories)
         return model.noting(notes + Notes(warnings=warnings))
 
-    def step(
+    def fit_interim(
         self,
         data: Coreset,
         start: Model | None,
@@ -102,7 +104,7 @@ class Learner:
             return None
         stages = stages or _WorkerStages()
         problem = self._build_problem(data, k, final=False, representative=representative, stages=stages)
-        return self.core.fit(problem, start=start, rng=keyed_rng(self.seed, "step", *position))
+        return self.core.fit(problem, start=start, rng=make_keyed_rng(self.seed, "step", *position))
 
     def explore(self, scan: Scan, data: Coreset) -> Model:
         """Fit whatever clusters these points show, without the hints. The core must be one that chooses k."""
@@ -112,11 +114,11 @@ class Learner:
             hints=Hints(),
             cluster_range=(1, _count_distinct(data, _MAX_EXPLORED_CLUSTERS)),
             min_cluster_size=self.min_cluster_size,
-            stages=OnDriver(scan),
+            stages=DriverStages(scan),
         )
-        return self.core.fit(problem, start=None, rng=keyed_rng(self.seed, "explore"))
+        return self.core.fit(problem, start=None, rng=make_keyed_rng(self.seed, "explore"))
 
-    def counted(self, scan: Scan, data: Coreset) -> tuple[int, Notes]:
+    def count_clusters(self, scan: Scan, data: Coreset) -> tuple[int, Notes]:
         """Return the number of clusters in these points, with the notes of the core that chose it."""
 
         def count() -> tuple[int, Notes]:
@@ -133,9 +135,11 @@ class Learner:
                 n_rows=0,
                 cluster_range=(min_k, max_k),
                 min_cluster_size=self.min_cluster_size,
-                stages=OnDriver(scan, "count"),
+                stages=DriverStages(scan, "count"),
             )
-            model = (self.chooser or self.core).fit(problem, start=None, rng=keyed_rng(self.seed, "final"))
+            model = (self.chooser or self.core).fit(
+                problem, start=None, rng=make_keyed_rng(self.seed, "final")
+            )
             notes = model.notes
             choices = tuple(c for c in notes.choices if c.name in ("n_clusters", "min_cluster_size"))
             sweep = {name: array for name, array in notes.learned.items() if name == "sweep"}
@@ -181,11 +185,11 @@ class Learner:
         size = count_affordable_points(k)
         if len(data) <= size or self.core.takes_dissimilarities:
             return data
-        indices, factors = priority_sample(data.weights, size, keyed_rng(self.seed, "affordable"))
-        return data[indices].reweighted(factors)
+        indices, factors = priority_sample(data.weights, size, make_keyed_rng(self.seed, "affordable"))
+        return data[indices].scale_weights(factors)
 
     def _prepend_pinned(self, data: Coreset) -> Coreset:
-        return data if self.pinned is None else Coreset.joined([self.pinned, data])
+        return data if self.pinned is None else Coreset.concatenate([self.pinned, data])
 
     def _build_problem(self, data: Coreset, n_clusters: int, **overrides: Any) -> Problem:
         scatter = data.scatter if data.scatter.any() else None
@@ -193,7 +197,7 @@ class Learner:
         return Problem(points=data.points, weights=data.weights, n_clusters=n_clusters, **fields)
 
 
-class OnDriver(Stages):
+class DriverStages(Stages):
     """The stages of a fit that runs between passes. They are shown and saved only if it has a `name`."""
 
     def __init__(self, scan: Scan, name: str | None = None) -> None:
@@ -244,7 +248,7 @@ def _embed_dissimilarities(dissimilarities: Array) -> Array:
     values, vectors = np.linalg.eigh(products[anchors])
     axes = np.flatnonzero(values > 1e-9 * values[-1])[-_MDS_AXES:]
     points = products @ (vectors[:, axes] / np.sqrt(values[axes])) if len(axes) else products[:, :1]
-    return Centring.of(points)(points)
+    return Centring.fit(points)(points)
 
 
 def _count_distinct(data: Coreset, limit: int) -> int:
@@ -252,21 +256,21 @@ def _count_distinct(data: Coreset, limit: int) -> int:
     if not len(data):
         return 0
     # The first few points nearly always settle it, which spares sorting them all.
-    if len(distinct(data.points[: 4 * limit])) >= limit:
+    if len(find_distinct_rows(data.points[: 4 * limit])) >= limit:
         return limit
-    return min(limit, len(distinct(data.points)))
+    return min(limit, len(find_distinct_rows(data.points)))
 
 
 def _find_fit_warnings(model: Model, data: Coreset, has_categories: bool) -> tuple[str, ...]:
     sample = data[:: 1 + len(data) // max(_INSPECTED_POINTS, 4 * model.n_clusters)]
     warnings = []
-    if symptom := collapse(model.memberships(sample.points), sample.weights):
+    if symptom := describe_collapse(model.memberships(sample.points), sample.weights):
         warnings.append(
             f"The clusters have collapsed at m = {model.m:g}: {symptom}. Ask for fewer clusters, or, "
             "if you set --m, lower it."
         )
     if not has_categories:
-        n_distinct = len(distinct(sample.points))
+        n_distinct = len(find_distinct_rows(sample.points))
         if 2 * n_distinct < len(sample):
             warnings.append(
                 f"The sample is mostly duplicates: {n_distinct:,} of {len(sample):,} inspected points are "

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from bigfkc.encodings.table import most_encoded_width
-from bigfkc.engine.drift.reference import compared_rows
+from bigfkc.encodings.table import bound_encoded_width
+from bigfkc.engine.drift.reference import count_compared_rows
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import (
     Plan,
@@ -16,11 +16,11 @@ from bigfkc.engine.plan import (
     written_block_bytes,
 )
 from bigfkc.engine.preparation import N_COMPONENTS, N_VARIABLE_GENES
-from bigfkc.engine.strategies.base import KEPT_VALUES, Load
-from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.strategies.base import MAX_STORED_VALUES, MemoryInputs
+from bigfkc.engine.strategies.catalogue import get_strategy
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
-from bigfkc.metrics.statistics import MOST_MEANS
-from bigfkc.options import MOST_DENSE_CLUSTERS
+from bigfkc.metrics.statistics import MAX_FEATURE_MEANS
+from bigfkc.options import MAX_DENSE_CLUSTERS
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate, total_bytes
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
@@ -38,7 +38,7 @@ def estimate_fitting_memory(
     """
     layout = source.layout
     blocks = Blocks(layout.grid, plan.block_shape)
-    strategy = strategy_of(plan)
+    strategy = get_strategy(plan)
     if learner.core.takes_dissimilarities:
         width = layout.n_features
         point_size = 8 * width
@@ -47,12 +47,12 @@ def estimate_fitting_memory(
         width = point_width(layout)
         point_size = point_bytes(layout)
         calibrating_outliers = 3 * min(calibration_rows(width), layout.n_rows) * point_size
-    n_points = min(strategy.core_points(plan), layout.n_rows) + n_extra_points
-    labelling = labelling_memory(source, blocks, learner.n_clusters[1], top)
+    n_points = min(strategy.count_core_points(plan), layout.n_rows) + n_extra_points
+    labelling = estimate_labelling_memory(source, blocks, learner.n_clusters[1], top)
     final_fit = learner.memory(n_points, width)
     interim_fit = learner.core.memory(n_points, width, learner.working_clusters)
     problem = n_points * point_size
-    load = Load(layout, blocks, learner, point_size, problem, final_fit, interim_fit, labelling.task)
+    load = MemoryInputs(layout, blocks, learner, point_size, problem, final_fit, interim_fit, labelling.task)
     fitting = strategy.memory(plan, load)
     if plan.kept_size:
         fitting = _add_refit_memory(fitting, plan, load, plan.kept_size + n_extra_points, width)
@@ -66,7 +66,7 @@ def estimate_fitting_memory(
     )
 
 
-def labelling_memory(
+def estimate_labelling_memory(
     source: Source, blocks: Blocks, max_clusters: int, top: int | None, held: int = 0
 ) -> MemoryEstimate:
     """Estimate the memory of a label pass whose model takes `held` bytes."""
@@ -74,9 +74,9 @@ def labelling_memory(
     width = point_width(layout)
     is_staged = source.staging_reason(blocks) is not None
     is_encoded = layout.is_mixed or layout.keeps_missing
-    n_summands = layout.n_features + (most_encoded_width(layout) if is_encoded else 0)
+    n_summands = layout.n_features + (bound_encoded_width(layout) if is_encoded else 0)
     statistics = total_bytes(
-        feature_sums=24 * min(max_clusters * n_summands, MOST_MEANS), typical_rows=600 * max_clusters
+        feature_sums=24 * min(max_clusters * n_summands, MAX_FEATURE_MEANS), typical_rows=600 * max_clusters
     )
     if layout.as_counts:
         projection = 40 * N_VARIABLE_GENES * width
@@ -102,7 +102,7 @@ def labelling_memory(
         fit=max(estimating_offsets, source.staging_bytes(blocks) if is_staged else 0),
         task=task,
         remedy="store the input in smaller chunks",
-        copied=held if max_clusters > MOST_DENSE_CLUSTERS else 0,
+        copied=held if max_clusters > MAX_DENSE_CLUSTERS else 0,
     )
 
 
@@ -123,7 +123,7 @@ def estimate_editing_memory(
 
 def add_drift_memory(memory: MemoryEstimate, source: Source, width: int) -> MemoryEstimate:
     """Add a sample of new rows, which is held while it merges and compared with twice as many fitted rows."""
-    n_rows = compared_rows(width)
+    n_rows = count_compared_rows(width)
     point_size = max(point_bytes(source.layout), 4 * width)
     sample = min(n_rows, source.layout.n_rows) * point_size
     comparing = total_bytes(fitted_rows=2 * n_rows * (point_size + 8 * width), scratch=2048 * n_rows)
@@ -133,13 +133,13 @@ def add_drift_memory(memory: MemoryEstimate, source: Source, width: int) -> Memo
 
 
 def _add_refit_memory(
-    memory: MemoryEstimate, plan: Plan, load: Load, n_points: int, width: int
+    memory: MemoryEstimate, plan: Plan, load: MemoryInputs, n_points: int, width: int
 ) -> MemoryEstimate:
     """Add the sample that a label pass keeps beside the last model's own rows, and the fit on that sample."""
     sample = n_points * load.point
     refit_load = replace(load, problem=sample, fit=load.learner.memory(n_points, width))
     refit = SampleAndExtend().memory(plan, refit_load)
-    last_model_rows = min(sample, 8 * KEPT_VALUES)
+    last_model_rows = min(sample, 8 * MAX_STORED_VALUES)
     held = max(memory.held, refit.held + last_model_rows)
     peak = max(memory.held + memory.fit, refit.held + refit.fit + last_model_rows)
     task = max(memory.task, refit.task, load.learner.task_memory(n_points, width))
@@ -175,11 +175,11 @@ def _estimate_tile_bytes(
     if layout.texts is None:
         return labelling
     model = layout.texts.model  # Texts are embedded before any block is read, so the two never add up.
-    return max(labelling, total_bytes(batch=model.batch_bytes, texts=2 * PIECE_ROWS * model.most_characters))
+    return max(labelling, total_bytes(batch=model.batch_bytes, texts=2 * PIECE_ROWS * model.max_characters))
 
 
 def _count_answer_columns(n_clusters: int) -> int:
-    return n_clusters if n_clusters <= MOST_DENSE_CLUSTERS else _SHORTLIST_COLUMNS
+    return n_clusters if n_clusters <= MAX_DENSE_CLUSTERS else _SHORTLIST_COLUMNS
 
 
 def _estimate_normalising_bytes(layout: Layout, n_rows: int) -> int:

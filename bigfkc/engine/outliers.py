@@ -11,21 +11,21 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.plan import calibration_rows, tile_rows
-from bigfkc.engine.scan import keyed_rng
-from bigfkc.metrics.statistics import thinned
+from bigfkc.engine.scan import make_keyed_rng
+from bigfkc.metrics.statistics import thin_sample
 from bigfkc.model import Answer, Model
 from bigfkc.neighbours.k_means import k_means
-from bigfkc.numerics.centring import FARTHEST, Centring, as_float
+from bigfkc.numerics.centring import MAX_COORDINATE, Centring, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
-from bigfkc.numerics.groups import group_means, without_gaps
+from bigfkc.numerics.groups import group_means, renumber_groups
 from bigfkc.numerics.lanes import (
     WIDTH,
     compiled,
     fma,
-    greater,
     in_place,
-    lesser,
+    lanewise_max,
+    lanewise_min,
     load,
     new_tile,
     splat,
@@ -57,11 +57,11 @@ class OutlierScale(Value, name="outlier-scale"):
     shares: Array  # of the fitted rows that lie closer than each distance
 
     @classmethod
-    def of(cls, model: Model, rows: Coreset, seed: int, *, dissimilarities: bool = False) -> Self:
+    def fit(cls, model: Model, rows: Coreset, seed: int, *, dissimilarities: bool = False) -> Self:
         """Calibrate on prepared rows that stand for the data. Means would lie closer than real rows do."""
         width = rows.points.shape[1]
         if not dissimilarities:
-            rows = thinned(rows, calibration_rows(width))
+            rows = thin_sample(rows, calibration_rows(width))
         measure: Cells | NearestOthers | None
         if model.briefly(rows.points[:1]).distance_from_data is not None:
             measure = None
@@ -69,15 +69,16 @@ class OutlierScale(Value, name="outlier-scale"):
             measure = NearestOthers()
         else:
             # Calibrate on other rows than make the cells, so that they lie as far from them as new rows do.
-            rng = keyed_rng(seed, "outliers")
+            rng = make_keyed_rng(seed, "outliers")
             cell_rows, rows = _split_in_halves(rows, rng)
-            measure = Cells.of(cell_rows, _choose_n_cells(len(cell_rows), width, model.n_clusters), rng)
+            measure = Cells.fit(cell_rows, _choose_n_cells(len(cell_rows), width, model.n_clusters), rng)
         step = tile_rows(width, model.n_clusters)
         tiles = (rows.points[first : first + step] for first in range(0, len(rows), step))
         distances = [measure(tile) if measure else model.answer(tile).distance_from_data for tile in tiles]
         tail = np.geomspace(0.1, min(0.05, 0.5 / len(rows)), _N_KNOTS // 2)
         shares = np.r_[np.linspace(0, 0.9, _N_KNOTS // 2, endpoint=False), 1 - tail]
-        return cls(measure, quantiles(np.concatenate(distances), rows.weights, shares), shares)  # type: ignore[arg-type]
+        knots = compute_weighted_quantiles(np.concatenate(distances), rows.weights, shares)  # type: ignore[arg-type]
+        return cls(measure, knots, shares)
 
     def scores(self, points: Array, answer: Answer) -> Array:
         """Return a score from 0 to 1 for each point. `answer` is the model's for these points."""
@@ -95,16 +96,16 @@ class Cells(Value, name="cells"):
     centres: Array  # float32, in the frame
 
     @classmethod
-    def of(cls, data: Coreset, count: int, rng: np.random.Generator, min_points: int = 2) -> Self:
+    def fit(cls, data: Coreset, count: int, rng: np.random.Generator, min_points: int = 2) -> Self:
         """Fit at most `count` cells, each as heavy as `min_points` ordinary points."""
         count = min(count, max(16, _MAX_CENTRE_VALUES // data.points.shape[1]))
-        data = thinned(data, max(2048, 25 * count))
-        frame = Centring.of(data.points)
+        data = thin_sample(data, max(2048, 25 * count))
+        frame = Centring.fit(data.points)
         shares = data.weights / data.weights.sum()
-        points = frame.precisely(data.points)
+        points = frame.transform_float64(data.points)
         cells = nearest_seeds(lambda seeds: sq_distances(points, points[seeds]), shares, count, rng)
         points32 = points.astype(np.float32)
-        seeds = group_means(points32, shares, without_gaps(cells))
+        seeds = group_means(points32, shares, renumber_groups(cells))
         centres, cells = k_means(points32, shares, seeds, _K_MEANS_ROUNDS, Stages())
         # Drop light cells, or an outlier would be its own nearest centre.
         cell_shares = np.bincount(cells, shares)
@@ -134,7 +135,7 @@ class NearestOthers(Value, name="nearest-others"):
         return np.sort(np.partition(others, count - 1, axis=1)[:, :count]).mean(axis=1, dtype=np.float64)
 
 
-def quantiles(values: Array, weights: Array, shares: Array) -> Array:
+def compute_weighted_quantiles(values: Array, weights: Array, shares: Array) -> Array:
     """Return the values below which these shares of the weight lie."""
     order = np.argsort(values, kind="stable")
     weight_below = np.cumsum(weights[order]) - weights[order] / 2
@@ -167,7 +168,7 @@ def _measure_nearest(rows: Array, origin: Array, factor: float, centres: Array) 
             for k in range(n_features):
                 tile[k, lane] = (rows[np.uintp(first + lane), k] - origin[k]) * factor
         for k in range(n_features):
-            store(tile, k, lesser(greater(load(tile, k), -FARTHEST), FARTHEST))
+            store(tile, k, lanewise_min(lanewise_max(load(tile, k), -MAX_COORDINATE), MAX_COORDINATE))
         nearest = splat(3e38)
         for j in range(0, len(centres), 2):  # two centres at a time
             d2_a = d2_b = splat(0.0)
@@ -175,7 +176,7 @@ def _measure_nearest(rows: Array, origin: Array, factor: float, centres: Array) 
             for k in range(n_features):
                 gap_a, gap_b = load(tile, k) - centres[j, k], load(tile, k) - centres[other, k]
                 d2_a, d2_b = fma(gap_a, gap_a, d2_a), fma(gap_b, gap_b, d2_b)
-            nearest = lesser(nearest, lesser(d2_a, d2_b))
+            nearest = lanewise_min(nearest, lanewise_min(d2_a, d2_b))
         store(out, 0, nearest)
         for lane in range(n_lanes):
             d2[np.uintp(first + lane)] = out[0, lane]

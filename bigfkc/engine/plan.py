@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigfkc.encodings.table import most_encoded_width
-from bigfkc.engine.preparation import COUNT_COMPONENTS, MAX_PLAIN_FEATURES, N_COMPONENTS
+from bigfkc.encodings.table import bound_encoded_width
+from bigfkc.engine.preparation import MAX_PLAIN_FEATURES, N_COMPONENTS, N_COUNT_COMPONENTS
 from bigfkc.errors import InputError
 from bigfkc.notes import Choice
 from bigfkc.runtime.memory import MIB
@@ -51,7 +51,7 @@ class Plan(Value, name="plan"):
         return self.project or self.batches
 
 
-def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:
+def choose_blocks(layout: Layout, n_clusters: int, top: int | None) -> Blocks:
     """Return blocks whose rows, and whose memberships, take about 16 MiB."""
     if layout.n_features > _MAX_FEATURES:
         raise InputError(
@@ -59,7 +59,7 @@ def blocks_for(layout: Layout, n_clusters: int, top: int | None) -> Blocks:
             "Choose some with --columns, or if rows and features are swapped, set --feature-dim."
         )
     row_bytes = max(layout.row_bytes, 4 * point_width(layout), _membership_bytes(n_clusters, top))
-    return Blocks.following(layout.grid, layout.chunks, min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // row_bytes)))
+    return Blocks.from_chunks(layout.grid, layout.chunks, min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // row_bytes)))
 
 
 def pilot_rows(layout: Layout) -> int:
@@ -67,7 +67,7 @@ def pilot_rows(layout: Layout) -> int:
     if not layout.as_counts:
         return _PILOT_ROWS
     # Counts get up to four times as many, since the genes that mark a rare type must show in them.
-    return _PILOT_ROWS * int(np.clip(layout.rows_in(_MAX_PILOT_BYTES) // _PILOT_ROWS, 1, 4))
+    return _PILOT_ROWS * int(np.clip(layout.count_rows_in(_MAX_PILOT_BYTES) // _PILOT_ROWS, 1, 4))
 
 
 def batch_sample_rows(layout: Layout) -> int:
@@ -80,8 +80,8 @@ def batch_sample_rows(layout: Layout) -> int:
 def point_width(layout: Layout) -> int:
     """Return the most coordinates that a row can have once it is prepared."""
     if layout.as_counts:
-        return min(layout.n_features, COUNT_COMPONENTS)
-    return N_COMPONENTS if layout.n_features > MAX_PLAIN_FEATURES else most_encoded_width(layout)
+        return min(layout.n_features, N_COUNT_COMPONENTS)
+    return N_COMPONENTS if layout.n_features > MAX_PLAIN_FEATURES else bound_encoded_width(layout)
 
 
 def point_bytes(layout: Layout) -> int:

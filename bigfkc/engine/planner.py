@@ -1,10 +1,10 @@
 """From the options and the data's shape to a plan, with a reason for each choice."""
 
 from bigfkc.engine.learner import MIN_POINTS_PER_CLUSTER, count_affordable_points
-from bigfkc.engine.plan import Plan, blocks_for, point_width
+from bigfkc.engine.plan import Plan, choose_blocks, point_width
 from bigfkc.engine.preparation import MAX_PLAIN_FEATURES, N_COMPONENTS
-from bigfkc.engine.strategies.base import Sizes, Strategy
-from bigfkc.engine.strategies.catalogue import STRATEGY_OPTIONS, automatic, strategy_named
+from bigfkc.engine.strategies.base import DefaultSizes, Strategy
+from bigfkc.engine.strategies.catalogue import STRATEGY_OPTIONS, choose_auto_strategy, find_strategy
 from bigfkc.errors import InputError, TooFewRowsError
 from bigfkc.notes import Choice
 from bigfkc.options import Options, flag
@@ -63,7 +63,7 @@ def make_plan(options: Options, layout: Layout, core: Core) -> Plan:
     top = 0 if isinstance(core, Quantising) else options.top  # Only its label pass needs smaller blocks.
     return Plan(
         strategy=strategy.name,
-        block_shape=blocks_for(layout, min_k, top).shape,
+        block_shape=choose_blocks(layout, min_k, top).shape,
         sample_size=min(sample_size, n_rows),
         batch_size=min(batch_size, n_rows),
         summary_size=coreset_size,
@@ -83,13 +83,13 @@ def make_plan(options: Options, layout: Layout, core: Core) -> Plan:
     )
 
 
-def _choose_default_sizes(layout: Layout, core: Core, n_clusters: int) -> Sizes:
+def _choose_default_sizes(layout: Layout, core: Core, n_clusters: int) -> DefaultSizes:
     """Return the sizes for this k. For a range it is the lower end, since few inputs reach the top."""
     width = point_width(layout)
     if isinstance(core, Quantising):  # The sample only gives the first centres.
         sample = max(min(core.sample_size, 1000 * n_clusters), 32 * n_clusters)
         sample = max(min(sample, _SAMPLE_VALUES // width), 4 * n_clusters)
-        return Sizes(sample, _CORESET_POINTS, layout.n_inside)
+        return DefaultSizes(sample, _CORESET_POINTS, layout.n_inside)
     if core.chooses_n_clusters:  # Such a core finds more clusters in more points, so it gets more of them.
         sample = min(core.sample_size, 2 * _SAMPLE_VALUES // width)
         coreset = max(_CORESET_POINTS, min(sample // 6, _CORESET_VALUES // width))
@@ -99,7 +99,7 @@ def _choose_default_sizes(layout: Layout, core: Core, n_clusters: int) -> Sizes:
     min_points = MIN_POINTS_PER_CLUSTER * n_clusters
     sample = max(sample, min_points)
     coreset = max(min(sample, coreset), min_points // 2)
-    return Sizes(sample, coreset, layout.n_inside)
+    return DefaultSizes(sample, coreset, layout.n_inside)
 
 
 def _choose_default_scale(options: Options, layout: Layout, core: Core) -> tuple[str, str]:
@@ -120,10 +120,10 @@ def _choose_strategy(
 ) -> tuple[Strategy, list[Choice]]:
     choices = []
     if options.strategy == "auto":
-        strategy, reason = automatic(layout.n_inside, sample_size, core)
+        strategy, reason = choose_auto_strategy(layout.n_inside, sample_size, core)
         choices.append(Choice("strategy", strategy.name, reason))
     else:
-        strategy = strategy_named(options.strategy, options.prototypes)
+        strategy = find_strategy(options.strategy, options.prototypes)
     if core.takes_dissimilarities and (
         not strategy.sees_all_rows
         or options.scale not in (None, "none")
@@ -136,7 +136,7 @@ def _choose_strategy(
             f"and --scale none, and no --metric or --batch. "
             f"This input is {layout.n_inside:,} × {layout.n_features:,}."
         )
-    strategy.check(core)
+    strategy.check_core(core)
     return strategy, choices
 
 

@@ -12,16 +12,16 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from bigfkc.encodings.batches import Offsets, batch_offsets
-from bigfkc.encodings.columns import is_rounding
+from bigfkc.encodings.batches import Offsets, estimate_batch_offsets
+from bigfkc.encodings.columns import is_rounding_noise
 from bigfkc.encodings.table import Encoding
 from bigfkc.encodings.text_model import TextModel
-from bigfkc.engine.reading import Usable
-from bigfkc.errors import InputError, listing
+from bigfkc.engine.reading import UsableRows
+from bigfkc.errors import InputError, join_names
 from bigfkc.notes import Choice
 from bigfkc.numerics.centring import as_float
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import unit_rows
+from bigfkc.numerics.distances import normalise_rows
 from bigfkc.numerics.products import principal_axes
 from bigfkc.storage.source import BATCH
 from bigfkc.values import Array, Value
@@ -34,7 +34,7 @@ _SPARSE_TILE_ROWS = 4096
 _MAX_COORDINATE = 1e30  # so that it is a finite float32
 
 N_VARIABLE_GENES = 2000
-COUNT_COMPONENTS = 50
+N_COUNT_COMPONENTS = 50
 _TARGET_SUM = 10_000  # of a row's counts
 _N_DISPERSION_BINS = 20
 _MIN_ROWS_PER_GENE = 3
@@ -51,7 +51,7 @@ class Step(Value, ABC):
         """Turn a tile of dense or CSR rows into a new array. It is dense unless a projection follows."""
 
     @abstractmethod
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         """Return the rows that these points stand for, as nearly as the step can be inverted."""
 
     def width(self, n_features: int) -> int:
@@ -63,7 +63,7 @@ class Step(Value, ABC):
 class Preparation(Value, name="preparation-chain"):
     steps: tuple[Step, ...] = ()
 
-    def of(self, rows: Usable) -> Array:
+    def transform_rows(self, rows: UsableRows) -> Array:
         """Return the points of a source's rows, allowing for their batches and any genes that they lack."""
         chain = self if rows.lacking is None else self._adapt_to_absent(rows.lacking)
         return chain(rows.values, rows.given.get(BATCH), rows.levels)
@@ -71,10 +71,10 @@ class Preparation(Value, name="preparation-chain"):
     def __call__(self, rows: Any, batches: Array | None = None, levels: tuple[str, ...] = ()) -> Array:
         """Return float32 points, made a tile at a time. Without any step, rows keep their own precision."""
         if not self.steps:
-            return as_float(dense(rows))
+            return as_float(to_dense(rows))
         widths = list(accumulate(self.steps, lambda width, step: step.width(width), initial=rows.shape[1]))
         points = np.empty((rows.shape[0], widths[-1]), np.float32)
-        for span in spans(rows, width=max(widths)):
+        for span in split_into_tiles(rows, width=max(widths)):
             tile = rows[span]
             for step in self.steps:
                 if batches is not None and isinstance(step, Correct):
@@ -84,37 +84,37 @@ class Preparation(Value, name="preparation-chain"):
             points[span] = np.clip(tile, -_MAX_COORDINATE, _MAX_COORDINATE, out=tile)
         return points
 
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         """Return the rows, in the input's units, that these points stand for."""
         for step in reversed(self.steps):
-            points = step.undone(points)
+            points = step.inverse_transform(points)
         return points
 
     def summands(self, rows: Any) -> Any:
         """Return what is summed over each cluster, to give its means in the input's units."""
-        return self.encoding.summands(dense(rows)) if self.encoding else rows
+        return self.encoding.compute_summands(to_dense(rows)) if self.encoding else rows
 
-    def then(self, step: Step) -> "Preparation":
+    def with_step(self, step: Step) -> "Preparation":
         return Preparation((*self.steps, step))
 
-    def step(self, kind: type[_StepT]) -> _StepT | None:
+    def find_step(self, kind: type[_StepT]) -> _StepT | None:
         """Return the first step of this type, or None."""
         return next((step for step in self.steps if isinstance(step, kind)), None)
 
     @property
     def encoding(self) -> Encoding | None:
-        encode = self.step(Encode)
+        encode = self.find_step(Encode)
         return encode.encoding if encode else None
 
     @property
     def components(self) -> Array | None:
         """The axes of the projection, if there is one. Each coordinate then mixes the rows' features."""
-        project = self.step(Project)
+        project = self.find_step(Project)
         return project.components if project else None
 
     @property
     def choices(self) -> tuple[Choice, ...]:
-        normalise = self.step(Normalise)
+        normalise = self.find_step(Normalise)
         if normalise and self.components is not None:
             n_genes = len(normalise.genes)
             reason = f"the principal components of {n_genes:,} variable genes that stand above noise"
@@ -124,9 +124,9 @@ class Preparation(Value, name="preparation-chain"):
     @property
     def origins(self) -> Array | None:
         """The input's feature behind each coordinate before any projection, or None if they are the same."""
-        if normalise := self.step(Normalise):
+        if normalise := self.find_step(Normalise):
             return normalise.genes
-        return self.encoding.feature_of_coordinates if self.encoding else None
+        return self.encoding.coordinate_features if self.encoding else None
 
     def _adapt_to_absent(self, absent_genes: Array) -> "Preparation":
         normalise, project, *others = self.steps
@@ -143,9 +143,9 @@ class Embed(Step, name="embed-step"):
     model: TextModel
 
     def __call__(self, rows: Any) -> Array:
-        return np.array(dense(rows))
+        return np.array(to_dense(rows))
 
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         return points
 
 
@@ -160,13 +160,13 @@ class Normalise(Step, name="normalise-step"):
     total: float = _TARGET_SUM
 
     @classmethod
-    def fitted(cls, rows: Any, shares: Array) -> Self:
+    def fit(cls, rows: Any, shares: Array) -> Self:
         """Choose the genes of highest dispersion among those of a like mean (Satija et al., 2015)."""
         moments = np.zeros((4, rows.shape[1]))
         n_expressing = np.zeros(rows.shape[1], int)
         row_sums = []
-        for span in spans(rows):
-            tile = scaled_counts(rows[span])
+        for span in split_into_tiles(rows):
+            tile = scale_counts(rows[span])
             logged = tile.log1p()
             moments += [shares[span] @ part for part in (tile, tile * tile, logged, logged * logged)]
             n_expressing += np.bincount(tile.indices[tile.data > 0], minlength=len(n_expressing))
@@ -186,11 +186,11 @@ class Normalise(Step, name="normalise-step"):
         return replace(self, total=self.total * (1 - self.shares[absent_genes].sum()))
 
     def __call__(self, rows: Any) -> Any:
-        chosen = scaled_counts(rows, self.total)[:, self.genes]
+        chosen = scale_counts(rows, self.total)[:, self.genes]
         chosen.data = np.minimum(np.log1p(chosen.data), self.ceilings[chosen.indices])
         return chosen
 
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         """Return counts at the usual depth. A gene that was not chosen gets its mean."""
         rows = np.tile(self.shares * self.usual_sum, (len(points), 1))
         rows[:, self.genes] = np.expm1(points.clip(0, self.ceilings)) * (self.usual_sum / _TARGET_SUM)
@@ -207,9 +207,9 @@ class Encode(Step, name="encode-step"):
     encoding: Encoding
 
     def __call__(self, rows: Any) -> Array:
-        return self.encoding(dense(rows))
+        return self.encoding(to_dense(rows))
 
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         return self.encoding.decode(points)
 
     def width(self, n_features: int) -> int:
@@ -224,30 +224,30 @@ class Scale(Step, name="scale-step"):
     factor: Array
 
     @classmethod
-    def standard(cls, rows: Any, shares: Array) -> Self:
+    def fit_standard(cls, rows: Any, shares: Array) -> Self:
         """Scale to a mean of 0 and a standard deviation of 1. `shares` are row weights that sum to 1."""
         mean = _compute_mean(rows, shares)
-        tiles = spans(rows, made_dense=True)
-        deviation = np.sqrt(sum(shares[span] @ (dense(rows[span]) - mean) ** 2 for span in tiles))
+        tiles = split_into_tiles(rows, made_dense=True)
+        deviation = np.sqrt(sum(shares[span] @ (to_dense(rows[span]) - mean) ** 2 for span in tiles))
         # A column that only varies by rounding must not be scaled up.
         is_nearly_constant = (deviation > 0) & (deviation < 1e-5 * np.maximum(np.abs(mean), 0.1))
         for column in np.flatnonzero(is_nearly_constant):
-            if is_rounding(dense(rows[:, [column]]).astype(np.float64)):
+            if is_rounding_noise(to_dense(rows[:, [column]]).astype(np.float64)):
                 deviation[column] = max(1, abs(mean[column]))
         return cls(mean, 1 / np.where(deviation > 0, deviation, 1))
 
     @classmethod
-    def centring(cls, rows: Any, shares: Array) -> Self:
+    def fit_centring(cls, rows: Any, shares: Array) -> Self:
         return cls(_compute_mean(rows, shares), np.ones(rows.shape[1]))
 
     @classmethod
-    def unchanged(cls, n_features: int) -> Self:
+    def make_identity(cls, n_features: int) -> Self:
         return cls(np.zeros(n_features), np.ones(n_features))
 
     def __call__(self, rows: Any) -> Array:
-        return (dense(rows) - self.offset) * self.factor
+        return (to_dense(rows) - self.offset) * self.factor
 
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         return points / self.factor + self.offset
 
 
@@ -259,7 +259,7 @@ class Project(Step, name="project-step"):
     components: Array  # (n_features, n_components), float32
 
     @classmethod
-    def fitted(cls, rows: Any, shares: Array, scale: Scale, max_components: int = N_COMPONENTS) -> Self:
+    def fit(cls, rows: Any, shares: Array, scale: Scale, max_components: int = N_COMPONENTS) -> Self:
         offset, factor = scale.offset, scale.factor[:, None]
 
         def multiply_by_covariance(basis: Array) -> Array:
@@ -267,7 +267,7 @@ class Project(Step, name="project-step"):
             shift = offset @ scaled
             product = np.zeros_like(basis)
             totals = np.zeros(basis.shape[1])
-            for span in spans(rows):
+            for span in split_into_tiles(rows):
                 tile = rows[span].astype(np.float64)
                 scores = (tile @ scaled - shift) * shares[span, None]
                 product += tile.T @ scores
@@ -279,12 +279,12 @@ class Project(Step, name="project-step"):
         axes = principal_axes(multiply_by_covariance, rows.shape[1], n_axes, np.random.default_rng(0))
         return cls(scale, np.ascontiguousarray(axes[:, :max_components], np.float32))
 
-    def above_noise(self, rows: Any, shares: Array) -> Self:
+    def drop_noise_components(self, rows: Any, shares: Array) -> Self:
         """Drop the last components, if independent features of variance 1 would give as strong ones.
 
         That limit is Marchenko and Pastur's. Such components only blur the rows' neighbourhoods.
         """
-        variances = sum(shares[span] @ self(rows[span]) ** 2 for span in spans(rows))
+        variances = sum(shares[span] @ self(rows[span]) ** 2 for span in split_into_tiles(rows))
         limit = (1 + np.sqrt(rows.shape[1] * (shares @ shares))) ** 2
         count = max(_MIN_COMPONENTS, int(np.sum(variances > limit)))
         return replace(self, components=np.ascontiguousarray(self.components[:, :count]))
@@ -300,8 +300,8 @@ class Project(Step, name="project-step"):
         matrix, shift = self._matrix_and_shift
         return (rows - self.scale.offset) @ matrix if isinstance(rows, np.ndarray) else rows @ matrix - shift
 
-    def undone(self, points: Array) -> Array:
-        return self.scale.undone(points @ self.components.T)
+    def inverse_transform(self, points: Array) -> Array:
+        return self.scale.inverse_transform(points @ self.components.T)
 
     def width(self, n_features: int) -> int:
         return self.components.shape[1]
@@ -325,17 +325,17 @@ class Correct(Step, name="correct-step"):
     ) -> Self:
         """Add offsets for these rows' `batches`, which index `levels`. `reference` holds corrected rows."""
         present, batches = np.unique(batches, return_inverse=True)
-        new_offsets = batch_offsets(rows, batches, reference, np.random.default_rng(seed))
+        new_offsets = estimate_batch_offsets(rows, batches, reference, np.random.default_rng(seed))
         new_levels = tuple(levels[batch] for batch in present)
-        offsets = Offsets.joined([self.offsets, new_offsets]) if self.offsets else new_offsets
+        offsets = Offsets.concatenate([self.offsets, new_offsets]) if self.offsets else new_offsets
         return replace(self, levels=self.levels + new_levels, offsets=offsets)
 
-    def doubts(self, levels: tuple[str, ...]) -> list[str]:
+    def list_warnings(self, levels: tuple[str, ...]) -> list[str]:
         """Return a warning if any of these batches could not be matched with the others."""
         unmatched = np.flatnonzero(self.offsets.apart) if self.offsets else ()
         names = [self.levels[batch] for batch in unmatched if self.levels[batch] in levels]
         warning = (
-            f"The rows with {self.column} = {listing(names, 10)} resemble no other batch's, and were left "
+            f"The rows with {self.column} = {join_names(names, 10)} resemble no other batch's, and were left "
             "apart. They may be a kind of their own, or the whole batch may be shifted."
         )
         return [warning] if names else []
@@ -348,13 +348,13 @@ class Correct(Step, name="correct-step"):
 
     def subtract_offsets(self, rows: Any, batches: Array, levels: tuple[str, ...]) -> Array:
         """Correct rows whose `batches` index `levels`. A batch that had no usable row stays as it is."""
-        points = np.array(dense(rows), np.float64, order="C")
+        points = np.array(to_dense(rows), np.float64, order="C")
         if self.offsets:
             positions = np.array([self._level_positions.get(level, -1) for level in levels])
             self.offsets.subtract_from(points, positions[batches])
         return points
 
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         """Return the rows as they would be in the batch that the others were matched with."""
         return points
 
@@ -368,24 +368,24 @@ class UnitLength(Step, name="unit-length-step"):
     """Keep only each row's direction. Its length cannot be recovered."""
 
     def __call__(self, rows: Any) -> Array:
-        return unit_rows(dense(rows))
+        return normalise_rows(to_dense(rows))
 
-    def undone(self, points: Array) -> Array:
+    def inverse_transform(self, points: Array) -> Array:
         return points
 
 
-def spans(rows: Any, *, made_dense: bool = False, width: int = 0) -> list[slice]:
+def split_into_tiles(rows: Any, *, made_dense: bool = False, width: int = 0) -> list[slice]:
     """Return the slices of tiles of bounded size. Wide sparse rows count as sparse, unless `made_dense`."""
     stays_sparse = not (made_dense or isinstance(rows, np.ndarray)) and rows.shape[1] > MAX_PLAIN_FEATURES
     step = _SPARSE_TILE_ROWS if stays_sparse else max(1, _TILE_VALUES // max(width, rows.shape[1]))
     return [slice(first, first + step) for first in range(0, rows.shape[0], step)]
 
 
-def dense(rows: Any) -> Array:
+def to_dense(rows: Any) -> Array:
     return rows if isinstance(rows, np.ndarray) else rows.toarray()
 
 
-def scaled_counts(rows: Any, total: float = _TARGET_SUM) -> Any:
+def scale_counts(rows: Any, total: float = _TARGET_SUM) -> Any:
     """Return dense or CSR counts as new CSR rows of float64 that each sum to `total`, or are all zero."""
     from scipy.sparse import csr_array
 
@@ -415,5 +415,7 @@ def _compute_dispersions(mean: Array, variance: Array) -> Array:
 
 def _compute_mean(rows: Any, shares: Array) -> Array:
     """Return the mean, summed about the first row so that a constant column has a deviation of exactly 0."""
-    first = dense(rows[:1])[0].astype(np.float64)
-    return first + sum(shares[span] @ (dense(rows[span]) - first) for span in spans(rows, made_dense=True))
+    first = to_dense(rows[:1])[0].astype(np.float64)
+    return first + sum(
+        shares[span] @ (to_dense(rows[span]) - first) for span in split_into_tiles(rows, made_dense=True)
+    )

@@ -10,13 +10,13 @@ import numpy as np
 from bigfkc.errors import InputError, TooFewRowsError
 from bigfkc.runtime.executor import check_stopped
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.places.base import retried
+from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.source import Layout, Rows, Source
 from bigfkc.values import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Usable:
+class UsableRows:
     """The rows of a box that are inside any mask, and are not skipped for a missing value."""
 
     values: Any  # as the source gave them: dense or CSR
@@ -28,13 +28,13 @@ class Usable:
     lacking: Array | None = None  # the model's genes that the source lacks, as in `Layout`
 
     @classmethod
-    def of(cls, rows: Rows, layout: Layout, weights: Array, numbers: Array) -> Self:
+    def from_rows(cls, rows: Rows, layout: Layout, weights: Array, numbers: Array) -> Self:
         levels = layout.batches.levels if layout.batches else ()
-        return cls(rows.values, weights, numbers, None, rows.given, levels, layout.lacking)
+        return cls(rows.values, weights, numbers, None, rows.given, levels, layout.lacking_genes)
 
     @classmethod
     def from_parts(cls, parts: list[Self]) -> Self:
-        values = stacked([part.values for part in parts])
+        values = stack_rows([part.values for part in parts])
         weights = np.concatenate([part.weights for part in parts])
         numbers = np.concatenate([part.numbers for part in parts])
         common_names = [name for name in parts[0].given if all(name in part.given for part in parts)]
@@ -52,7 +52,7 @@ class Usable:
         weights, numbers = self.weights[index], self.numbers[index]
         return replace(self, values=values, weights=weights, numbers=numbers, mask=None, given=given)
 
-    def weighty(self) -> Self:
+    def drop_zero_weights(self) -> Self:
         return self if self.weights.all() else self[self.weights > 0]
 
     def tiles(self, rows: int) -> Iterator[tuple[slice, Self]]:
@@ -72,15 +72,15 @@ class BlockRange:
     sources: tuple[Source, ...]  # one for each block
     refuse_missing: bool
 
-    def __iter__(self) -> Iterator[tuple[int, Usable]]:
+    def __iter__(self) -> Iterator[tuple[int, UsableRows]]:
         return ((index, self.read(index)) for index in self.indices)
 
-    def read(self, index: int, box: Box | None = None) -> Usable:
+    def read(self, index: int, box: Box | None = None) -> UsableRows:
         """Return the usable rows of a block, or of a box inside it."""
         check_stopped()
         source = self.sources[index - self.indices.start]
         box = box or self.blocks[index]
-        rows = retried(source.read)(box)
+        rows = with_retries(source.read)(box)
         numbers = box.row_numbers(self.blocks.grid)
         weights = np.ones(box.size) if rows.weights is None else _check_weights(rows, numbers)
 
@@ -98,11 +98,11 @@ class BlockRange:
             )
         if rows.inside is not None:
             mask = rows.inside if mask is None else mask & rows.inside
-        all_rows = Usable.of(rows, source.layout, weights, numbers)
+        all_rows = UsableRows.from_rows(rows, source.layout, weights, numbers)
         return all_rows if mask is None or mask.all() else replace(all_rows[mask], mask=mask)
 
 
-def no_usable_rows(source: Source) -> TooFewRowsError:
+def make_no_rows_error(source: Source) -> TooFewRowsError:
     if texts := source.layout.texts:
         return TooFewRowsError(f"Every text in the column {texts.column!r} is empty. Check --text.")
     return TooFewRowsError(
@@ -111,7 +111,7 @@ def no_usable_rows(source: Source) -> TooFewRowsError:
     )
 
 
-def stacked(parts: list[Any]) -> Any:
+def stack_rows(parts: list[Any]) -> Any:
     """Stack dense or CSR rows, one part below another."""
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)

@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.drift.reference import labels_of
+from bigfkc.engine.drift.reference import predict_labels
 from bigfkc.engine.preparation import Preparation
-from bigfkc.errors import listing
-from bigfkc.metrics.statistics import thinned
+from bigfkc.errors import join_names
+from bigfkc.metrics.statistics import thin_sample
 from bigfkc.model import Model
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.storage.source import Layout
@@ -48,7 +48,9 @@ class _Column:
         return cls((name,), codes, len(levels) <= _MAX_LEVELS or counts.max() >= _HEAP_SHARE * len(values))
 
 
-def restating_doubts(model: Model, rows: Coreset, preparation: Preparation, layout: Layout) -> Iterator[str]:
+def find_restating_warnings(
+    model: Model, rows: Coreset, preparation: Preparation, layout: Layout
+) -> Iterator[str]:
     """Yield a warning if the clusters only restate the values of some columns."""
     encoding = preparation.encoding
     width = rows.points.shape[1]
@@ -56,15 +58,15 @@ def restating_doubts(model: Model, rows: Coreset, preparation: Preparation, layo
         return  # The coordinates are no longer the input's columns.
     if model.n_clusters < 2 or layout.n_features < 2 or width > _MAX_COORDINATES:
         return
-    rows = thinned(rows, min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // width))
+    rows = thin_sample(rows, min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // width))
     if len(rows) < max(200, 20 * model.n_clusters):
         return
     names = layout.feature_names or tuple(f"column {number}" for number in range(width))
-    features = encoding.feature_of_coordinates if encoding else np.arange(width)
+    features = encoding.coordinate_features if encoding else np.arange(width)
     columns = [_Column.from_coordinates(names[f], rows.points[:, features == f]) for f in np.unique(features)]
-    labels = labels_of(model, rows.points)
+    labels = predict_labels(model, rows.points)
     if restated := _find_restated_columns(_join_one_hot_flags(columns), labels, rows.weights):
-        restated_names = listing(name for column in restated for name in column.names)
+        restated_names = join_names(name for column in restated for name in column.names)
         yield (
             f"The clusters only restate the values of {restated_names}, "
             "and no other column agrees. If that is not what you are after, use --exclude, or --scale."

@@ -11,25 +11,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigfkc.engine.drift.reference import Seen, labels_of
+from bigfkc.engine.drift.reference import ScoredRows, predict_labels
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.kept_rows import Keeper, KeptSample
-from bigfkc.engine.label import LABELS, OUTLIER_SCORES, Labeller, label_into
-from bigfkc.engine.learner import Learner, OnDriver
+from bigfkc.engine.label import LABELS, OUTLIER_SCORES, Labeller, run_label_pass
+from bigfkc.engine.learner import DriverStages, Learner
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.sampling import Draw
-from bigfkc.engine.scan import Scan, keyed_rng
+from bigfkc.engine.scan import Scan, make_keyed_rng
 from bigfkc.engine.strategies.base import Fitting
-from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.strategies.catalogue import get_strategy
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
-from bigfkc.metrics.comparisons import best_jaccard
+from bigfkc.metrics.comparisons import compute_best_jaccard
 from bigfkc.neighbours.inverted_file import InvertedFile
-from bigfkc.neighbours.k_means import in_parts
+from bigfkc.neighbours.k_means import split_rows
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.centring import Centring, narrowest
+from bigfkc.numerics.centring import Centring, as_narrowest_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
-from bigfkc.numerics.products import Products, axes_of
+from bigfkc.numerics.products import Products, fit_dense_axes
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
@@ -59,33 +59,33 @@ class Rounds:
 
     fitting: Fitting
 
-    def settled(self, fitted: Fitted) -> Fitted:
+    def refit_until_settled(self, fitted: Fitted) -> Fitted:
         """Label, keep rows and fit again while they show more, and return the last model.
 
         These passes write nothing. `jobs.run` takes the same steps with passes that write the result.
         """
-        while keeper := self.keeper(fitted):
-            better = self.improved(fitted, label_and_keep_rows(self.fitting.scan, fitted, keeper))
+        while keeper := self.choose_keeper(fitted):
+            better = self.find_better_fit(fitted, label_and_keep_rows(self.fitting.scan, fitted, keeper))
             if better is None:
                 break
             fitted = better
         return fitted
 
-    def keeper(self, fitted: Fitted) -> Keeper | None:
+    def choose_keeper(self, fitted: Fitted) -> Keeper | None:
         """Return what this model's label pass should keep, or None if the model is the last in any case."""
         if not fitted.plan.kept_size or fitted.is_last or fitted.refits == _MAX_REFITS:
             return None
         # Rows are kept as they were read, so that the next fit can set its own scaling.
         preparation = fitted.preparation if fitted.plan.prepares_first else Preparation()
-        return keeper_for(fitted, preparation, fitted.plan.kept_size, fitted.raw_rows.weights.sum())
+        return build_keeper(fitted, preparation, fitted.plan.kept_size, fitted.raw_rows.weights.sum())
 
-    def improved(self, fitted: Fitted, kept: KeptSample) -> Fitted | None:
+    def find_better_fit(self, fitted: Fitted, kept: KeptSample) -> Fitted | None:
         """Fit on the rows that the pass of `fitted` kept. Return the model if it is worth another pass."""
         better = self._refit(fitted, kept)
         del kept
         # A pass that is likely to be repeated need not write its answers, so it is run here.
         while better and better.n_clusters > (1 + _LARGE_GAIN) * fitted.n_clusters + 2:
-            keeper = self.keeper(better)
+            keeper = self.choose_keeper(better)
             if keeper is None:
                 break
             fitted = better
@@ -101,13 +101,13 @@ class Rounds:
         if is_first and not scan.once("screening", lambda: self._may_show_more(scan, old, kept)):
             return None
 
-        strategy = strategy_of(old.plan)
+        strategy = get_strategy(old.plan)
         if not isinstance(strategy, SampleAndExtend):
             strategy = SampleAndExtend()
         fitting = replace(self.fitting, scan=scan, plan=old.plan)
         new = strategy.fit_sample(fitting, old.preparation, kept.rows, kept.numbers)
         prepare = _get_remaining_steps(new)
-        labels = labels_of(new.model, narrowest(prepare(kept.rows.points)))
+        labels = predict_labels(new.model, as_narrowest_float(prepare(kept.rows.points)))
         if not _shows_more(kept, labels, is_first):
             return None
         reason = "a pass kept an even share of each cluster and its outliers, and they showed rare clusters"
@@ -125,24 +125,24 @@ class Rounds:
         sizes = np.bincount(kept.labels, kept.rows.weights)
         if not learner.core.chooses_n_clusters or sizes[sizes > 0].min() < _RARE_SHARE * sizes.sum():
             return True
-        rng = keyed_rng(learner.seed, "screening")
-        return _has_outlying_island(kept, _get_remaining_steps(fitted), rng, OnDriver(scan))
+        rng = make_keyed_rng(learner.seed, "screening")
+        return _has_outlying_island(kept, _get_remaining_steps(fitted), rng, DriverStages(scan))
 
 
-def keeper_for(fitted: Fitted, preparation: Preparation, size: int, total_weight: float) -> Keeper:
+def build_keeper(fitted: Fitted, preparation: Preparation, size: int, total_weight: float) -> Keeper:
     """Return a keeper for rows that resemble the fitted ones, and that weigh `total_weight` in all."""
-    seen = Seen.by(fitted, fitted.raw_rows)
+    seen = ScoredRows.from_fitted(fitted, fitted.raw_rows)
     weights = seen.rows.weights * (total_weight / seen.rows.weights.sum())
-    key = Draw.key_for(fitted.plan.seed, "kept rows")
+    key = Draw.make_key(fitted.plan.seed, "kept rows")
     return Keeper.fit(weights, seen.labels, seen.scores, fitted.n_clusters, preparation, size, key)
 
 
 def label_and_keep_rows(scan: Scan, fitted: Fitted, keeper: Keeper) -> KeptSample:
     """Run a label pass that writes nothing, and return the rows that it keeps."""
-    labeller = Labeller.of(fitted, 1, (LABELS, OUTLIER_SCORES)).with_batch_levels(scan.source.layout)
-    kept = label_into(scan.in_round(fitted.refits), labeller, None, keeper).kept
+    labeller = Labeller.from_fitted(fitted, 1, (LABELS, OUTLIER_SCORES)).with_batch_levels(scan.source.layout)
+    kept = run_label_pass(scan.in_round(fitted.refits), labeller, None, keeper).kept
     assert kept is not None
-    return keeper.sample(kept)
+    return keeper.build_sample(kept)
 
 
 def _get_remaining_steps(fitted: Fitted) -> Preparation:
@@ -156,11 +156,15 @@ def _shows_more(kept: KeptSample, labels: Array, is_first: bool) -> bool:
     Any two fits differ a little, so after the first refit only a gain in the number of clusters counts.
     """
     weights = kept.rows.weights
-    overlaps = best_jaccard(labels, kept.labels, weights)[_is_undersampled(labels, kept.levels, weights)]
+    overlaps = compute_best_jaccard(labels, kept.labels, weights)[
+        _is_undersampled(labels, kept.levels, weights)
+    ]
     if is_first:
         return bool((overlaps < _WELL_PLACED_JACCARD).any())
     n_gained = np.sum(overlaps < _SAME_JACCARD)
-    n_lost = np.sum(best_jaccard(kept.labels, labels, weights)[np.unique(kept.labels)] < _SAME_JACCARD)
+    n_lost = np.sum(
+        compute_best_jaccard(kept.labels, labels, weights)[np.unique(kept.labels)] < _SAME_JACCARD
+    )
     return bool(n_gained - n_lost > _MIN_GAIN * len(np.unique(labels)))
 
 
@@ -189,8 +193,8 @@ def _has_outlying_island(
     if len(outlying) <= _N_NEIGHBOURS:
         return False
     points = _make_narrow_points(kept.rows.points, preparation, rng, stages)
-    search = InvertedFile.of(points, _N_PROBES, rng, stages).over(points)
-    parts = stages.map(lambda part: search(points[part], _N_NEIGHBOURS + 1)[0][:, 1:], in_parts(outlying))
+    search = InvertedFile.fit(points, _N_PROBES, rng, stages).build_search(points)
+    parts = stages.map(lambda part: search(points[part], _N_NEIGHBOURS + 1)[0][:, 1:], split_rows(outlying))
     neighbours = np.concatenate(parts)
     step_chances = kept.rows.weights[neighbours]
     step_chances /= step_chances.sum(axis=1, keepdims=True)
@@ -204,11 +208,11 @@ def _has_outlying_island(
 def _make_narrow_points(rows: Array, prepare: Preparation, rng: np.random.Generator, stages: Stages) -> Array:
     """Return the rows as float32 points, on their leading principal axes if they are wide."""
     sample = prepare(rows[:: 1 + len(rows) // _AXES_SAMPLE_ROWS])
-    frame = Centring.of(sample)
+    frame = Centring.fit(sample)
     if sample.shape[1] <= 2 * _N_AXES:
-        return np.concatenate(stages.map(lambda part: frame(prepare(part)), in_parts(rows)))
-    project = Products(frame, axes_of(frame(sample), _N_AXES, rng).T)
-    return np.concatenate(stages.map(lambda part: project(prepare(part))[0], in_parts(rows)))
+        return np.concatenate(stages.map(lambda part: frame(prepare(part)), split_rows(rows)))
+    project = Products(frame, fit_dense_axes(frame(sample), _N_AXES, rng).T)
+    return np.concatenate(stages.map(lambda part: project(prepare(part))[0], split_rows(rows)))
 
 
 def find_hidden_groups(learner: Learner, scan: Scan, kept: KeptSample) -> tuple[Coreset, Array]:
@@ -216,13 +220,13 @@ def find_hidden_groups(learner: Learner, scan: Scan, kept: KeptSample) -> tuple[
 
     A few ordinary rows are clustered too, so that the rims of known clusters stay with those.
     """
-    rng = keyed_rng(learner.seed, "hidden groups")
+    rng = make_keyed_rng(learner.seed, "hidden groups")
     chosen, factors = priority_sample(_compute_exploring_importance(kept), _EXPLORED_ROWS, rng)
-    rows = kept.rows[chosen].reweighted(factors)
+    rows = kept.rows[chosen].scale_weights(factors)
     levels = kept.levels[chosen]
-    labels = labels_of(learner.explore(scan, rows), rows.points)
+    labels = predict_labels(learner.explore(scan, rows), rows.points)
 
-    is_new = best_jaccard(labels, kept.labels[chosen], rows.weights) < _SAME_JACCARD
+    is_new = compute_best_jaccard(labels, kept.labels[chosen], rows.weights) < _SAME_JACCARD
     is_new &= _is_undersampled(labels, levels, rows.weights)
     is_new &= _is_mostly_at_level(_OUTLYING_LEVEL, labels, levels, rows.weights)
     in_group = is_new[labels]

@@ -14,29 +14,29 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from bigfkc.algorithms.catalogue import CORES, compact_core_for, core_for
-from bigfkc.engine.batches import with_offsets
+from bigfkc.algorithms.catalogue import CORES, build_compact_core, build_core
+from bigfkc.engine.batches import add_batch_offsets
 from bigfkc.engine.editing import Relabeller
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance, find_hint_flags, read_guidance
-from bigfkc.engine.inputs import selection_for
+from bigfkc.engine.inputs import build_selection
 from bigfkc.engine.label import Labeller
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.memory import (
     add_drift_memory,
     estimate_editing_memory,
     estimate_fitting_memory,
-    labelling_memory,
+    estimate_labelling_memory,
 )
-from bigfkc.engine.plan import Plan, blocks_for, written_block_bytes
+from bigfkc.engine.plan import Plan, choose_blocks, written_block_bytes
 from bigfkc.engine.planner import make_plan
 from bigfkc.engine.rounds import Rounds
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
-from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.strategies.catalogue import get_strategy
 from bigfkc.engine.strategies.lloyd import Lloyd
-from bigfkc.engine.update import Folding, make_update_plan, update_model
-from bigfkc.errors import InputError, listing
+from bigfkc.engine.update import UpdateSettings, make_update_plan, update_model
+from bigfkc.errors import InputError, join_names
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import Output
 from bigfkc.options import LabelOptions, Options
@@ -69,21 +69,21 @@ class Run:
     source: Source
     options: LabelOptions
     plan: Plan
-    most_clusters: int
+    max_clusters: int
     resources: Resources
     # Returns the model, and also the rows if the fit has left all of them in memory.
     fit: Callable[[Scan], tuple[Fitted, Source | None]]
     learner: Learner | None = None  # None if the run fits nothing
     guidance: Guidance = field(default_factory=Guidance)
-    labeller: Callable[[Fitted, int | None, tuple[Output, ...]], Labeller] = Labeller.of
+    labeller: Callable[[Fitted, int | None, tuple[Output, ...]], Labeller] = Labeller.from_fitted
 
     @contextmanager
-    def started(self) -> Iterator[Scan]:
+    def start_workers(self) -> Iterator[Scan]:
         """Start workers that can see the source, and yield a scan with no checkpoints and no progress."""
         source = self.source
         blocks = self.blocks
         needs = self.resources.needs
-        with self.resources.executor() as executor:
+        with self.resources.start_executor() as executor:
             executor.require_visible(source.layout.name, source.part(blocks[0]).check_visible)
             scan = Scan(source, blocks, executor, self.options.missing == "error", threads=self.threads)
             yield replace(scan, spare_bytes=self.resources.budget - needs.libraries - needs.held)
@@ -95,12 +95,12 @@ class Run:
         """Fit a model, unless a `stored` one is given, and set up the pass that labels every row."""
         fitted, rows_in_memory = (stored, None) if stored else self.fit(scan)
         if self.learner is None:  # A fit would already have estimated the offsets of these batches.
-            fitted = knowing_batches(fitted, scan)
+            fitted = correct_new_batches(fitted, scan)
         labeller = build_labeller(fitted).with_batch_levels(self.source.layout)
 
         source = rows_in_memory or scan.source
         if self.guidance.known:
-            source = self.guidance.known.beside(source)
+            source = self.guidance.known.attach_to(source)
         scan = replace(scan, source=source, blocks=self._choose_label_blocks(labeller))
         if rows_in_memory is None:
             yield Labelling(fitted, labeller, scan)
@@ -108,7 +108,7 @@ class Run:
             with closing(Threads(scan.threads)) as driver_threads:
                 yield Labelling(fitted, labeller, replace(scan, executor=driver_threads))
 
-    def rounds(self, scan: Scan) -> Rounds | None:
+    def make_rounds(self, scan: Scan) -> Rounds | None:
         """Return the loop that fits again on the kept rows, or None if this run fits at most once."""
         if self.learner is None or not self.plan.kept_size:
             return None
@@ -122,57 +122,61 @@ class Run:
     def threads(self) -> int:
         """The number of threads for work on the driver, wherever the workers are."""
         wanted = min(self.resources.workers or usable_cores(), usable_cores())
-        return self.resources.needs.workers_within(self.resources.budget, wanted)
+        return self.resources.needs.count_workers_within(self.resources.budget, wanted)
 
     def _choose_label_blocks(self, labeller: Labeller) -> Blocks:
         """Shrink the blocks if the fit gave more clusters or outputs than the plan allowed for."""
         blocks = self.blocks
-        allowed_bytes = written_block_bytes(blocks, self.most_clusters, self.options.top)
+        allowed_bytes = written_block_bytes(blocks, self.max_clusters, self.options.top)
         max_rows = allowed_bytes // max(labeller.row_bytes, 1)
         if max_rows >= blocks.rows:
             return blocks
-        return Blocks.following(self.source.layout.grid, self.source.layout.chunks, max(1, max_rows))
+        return Blocks.from_chunks(self.source.layout.grid, self.source.layout.chunks, max(1, max_rows))
 
     @classmethod
-    def clustering(cls, data: Any, source: Source, options: Options, core: Core) -> Self:
+    def plan_clustering(cls, data: Any, source: Source, options: Options, core: Core) -> Self:
         """Plan a new fit. `data` is the input that `source` reads, which may hold known labels too."""
-        core = compact_core_for(options) or core
+        core = build_compact_core(options) or core
         _require_core_takes_hints(options, core)
         plan = make_plan(options, source.layout, core)
-        guidance = read_guidance(options, plan, data, selection_for(options), source)
+        guidance = read_guidance(options, plan, data, build_selection(options), source)
         learner = _build_learner(source, options, core, plan, guidance)
         class_names = (guidance.known and guidance.known.names) or ()
 
         def fit(scan: Scan) -> tuple[Fitted, Source | None]:
             first_plan = scan.once("plan", lambda: plan)  # A resumed run follows the plan that it began with.
             fitting = Fitting(scan, first_plan, learner, guidance.hints)
-            fitted, rows_in_memory = strategy_of(first_plan).fit(fitting)
+            fitted, rows_in_memory = get_strategy(first_plan).fit(fitting)
             return replace(fitted, given_names=class_names), rows_in_memory
 
         memory = estimate_fitting_memory(plan, source, learner, options.top, len(guidance.hints.rows))
         if guidance.known:
             memory = replace(memory, libraries=LIBRARY_BYTES + guidance.known.library_bytes)
-        resources = Resources.of(options, memory)
+        resources = Resources.from_options(options, memory)
         return cls(source, options, plan, learner.n_clusters[1], resources, fit, learner, guidance)
 
     @classmethod
-    def predicting(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
+    def plan_prediction(cls, source: Source, options: LabelOptions, fitted: Fitted) -> Self:
         """Plan the labelling of new rows with a stored model."""
         k = fitted.n_clusters
-        blocks = blocks_for(source.layout, k, options.top)
+        blocks = choose_blocks(source.layout, k, options.top)
         model_bytes = stored_bytes(fitted)
         held_bytes = max(_MODEL_COPIES * model_bytes, model_bytes + fitted.model.table_bytes)
-        memory = labelling_memory(source, blocks, k, options.top, held_bytes)
+        memory = estimate_labelling_memory(source, blocks, k, options.top, held_bytes)
         memory = add_drift_memory(memory, source, fitted.summary.points.shape[1])
         plan = replace(fitted.plan, block_shape=blocks.shape)
-        return cls(source, options, plan, k, Resources.of(options, memory), lambda scan: (fitted, None))
+        return cls(
+            source, options, plan, k, Resources.from_options(options, memory), lambda scan: (fitted, None)
+        )
 
     @classmethod
-    def updating(cls, source: Source, options: LabelOptions, old: Fitted, core: Core, how: Folding) -> Self:
+    def plan_update(
+        cls, source: Source, options: LabelOptions, old: Fitted, core: Core, how: UpdateSettings
+    ) -> Self:
         """Plan the folding of new rows into the model `old`."""
         _require_updatable(old, core)
         layout = source.layout
-        blocks = blocks_for(layout, old.n_clusters, options.top)
+        blocks = choose_blocks(layout, old.n_clusters, options.top)
         plan = replace(make_update_plan(old), block_shape=blocks.shape)
         k = old.unedited.n_clusters
         learner = Learner(
@@ -181,17 +185,17 @@ class Run:
         learner = replace(learner, has_categories=layout.has_categories)
 
         def fit(scan: Scan) -> tuple[Fitted, None]:
-            return update_model(knowing_batches(old, scan), learner, scan, how), None
+            return update_model(correct_new_batches(old, scan), learner, scan, how), None
 
         max_clusters = how.limit_clusters(old.n_clusters)
         grown_learner = replace(learner, n_clusters=(k, max_clusters))
         memory = estimate_fitting_memory(plan, source, grown_learner, options.top, len(old.summary))
         memory = replace(memory, held=memory.held + stored_bytes(old))
         memory = add_drift_memory(memory, source, old.summary.points.shape[1])
-        return cls(source, options, plan, max_clusters, Resources.of(options, memory), fit, learner)
+        return cls(source, options, plan, max_clusters, Resources.from_options(options, memory), fit, learner)
 
     @classmethod
-    def editing(
+    def plan_edit(
         cls, source: ResultReader, options: LabelOptions, old: Fitted, fitted: Fitted, before: Statistics
     ) -> Self:
         """Plan an edit. `source` is the result of the model `old`, and `before` holds its statistics."""
@@ -204,13 +208,13 @@ class Run:
         blocks = Blocks(source.layout.grid, source.layout.chunks)
         memory = estimate_editing_memory(source, blocks, k, options.top, _MODEL_COPIES * stored_bytes(fitted))
         plan = replace(fitted.plan, block_shape=blocks.shape)
-        resources = Resources.of(options, memory)
+        resources = Resources.from_options(options, memory)
         return cls(source, options, plan, k, resources, lambda scan: (fitted, None), labeller=build_labeller)
 
 
-def knowing_batches(fitted: Fitted, scan: Scan) -> Fitted:
+def correct_new_batches(fitted: Fitted, scan: Scan) -> Fitted:
     """Return the fit with offsets that move any batches that it has not seen onto its fitted rows."""
-    preparation = with_offsets(scan, fitted.preparation, fitted.raw_rows, fitted.plan.seed)
+    preparation = add_batch_offsets(scan, fitted.preparation, fitted.raw_rows, fitted.plan.seed)
     return replace(fitted, preparation=preparation)
 
 
@@ -218,7 +222,7 @@ def _build_learner(source: Source, options: Options, core: Core, plan: Plan, gui
     """Return a learner whose range of k suits both the hints and the strategy."""
     min_k, max_k = options.cluster_range
     min_k = max(min_k, min(guidance.min_clusters, max_k))
-    max_k = max(min_k, min(max_k, strategy_of(plan).most_clusters(plan)))
+    max_k = max(min_k, min(max_k, get_strategy(plan).limit_clusters(plan)))
     if plan.min_cluster_size and min_k == max_k and not core.chooses_n_clusters:
         log.info(f"--min-cluster-size is ignored: {core.name} only uses it to choose -k")
     return Learner(
@@ -227,7 +231,7 @@ def _build_learner(source: Source, options: Options, core: Core, plan: Plan, gui
         plan.seed,
         source.layout.n_inside,
         min_cluster_size=plan.min_cluster_size,
-        chooser=None if core.chooses_n_clusters or min_k == max_k else core_for(Options.parse({})),
+        chooser=None if core.chooses_n_clusters or min_k == max_k else build_core(Options.parse({})),
         has_categories=source.layout.has_categories,
     )
 
@@ -235,8 +239,8 @@ def _build_learner(source: Source, options: Options, core: Core, plan: Plan, gui
 def _require_core_takes_hints(options: Options, core: Core) -> None:
     for kind, option in find_hint_flags(options).items():
         if kind not in core.accepted_hints:
-            cores = {name: core_for(Options.parse({"algorithm": name})) for name in CORES}
-            alternatives = listing(name for name in cores if kind in cores[name].accepted_hints)
+            cores = {name: build_core(Options.parse({"algorithm": name})) for name in CORES}
+            alternatives = join_names(name for name in cores if kind in cores[name].accepted_hints)
             kernel = f" on the {options.kernel} kernel" if options.kernel else ""
             raise InputError(
                 f"The {core.name} algorithm ignores {option}{kernel}. "

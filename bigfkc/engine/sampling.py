@@ -16,15 +16,15 @@ import numpy as np
 
 from bigfkc.engine.plan import pilot_rows, point_bytes
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import BlockRange, Usable, no_usable_rows
-from bigfkc.engine.scan import WAVE_BYTES, Pass, Scan, State, keyed_rng
+from bigfkc.engine.reading import BlockRange, UsableRows, make_no_rows_error
+from bigfkc.engine.scan import WAVE_BYTES, Pass, Scan, State, make_keyed_rng
 from bigfkc.neighbours.exact import Neighbours
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.groups import group_means, without_gaps
+from bigfkc.numerics.groups import group_means, renumber_groups
 from bigfkc.numerics.lanes import in_place
-from bigfkc.storage.row_codes import slabs
+from bigfkc.storage.row_codes import iter_slabs
 from bigfkc.storage.source import Source
 from bigfkc.values import Array, Value
 
@@ -48,14 +48,14 @@ class Candidates(Value, name="candidates"):
     seen_rows: int  # the number of rows that they were chosen from
     seen_weight: float
 
-    def sample(self, size: int) -> tuple[Coreset, Array]:
+    def take_sample(self, size: int) -> tuple[Coreset, Array]:
         """Return the sample of this size, in row order, and its rows' numbers. It holds any smaller one."""
         kept, threshold = self._select_rows(size)
         if threshold and (self.importance == 1).all():  # The total is known, and need not be estimated.
             weights = self.weights[kept] * (self.seen_weight / size)
         else:
             weights = self.weights[kept] * np.maximum(1, threshold / self.importance[kept])
-        return Coreset.of_rows(self.values[kept], weights), self.numbers[kept]
+        return Coreset.from_rows(self.values[kept], weights), self.numbers[kept]
 
     def _select_rows(self, size: int) -> tuple[Array, float]:
         """Return the positions of the highest priorities, in row order, and the highest that is left out."""
@@ -73,12 +73,12 @@ class Draw:
     size: int
     key: int
     preparation: Preparation | None  # None keeps only the rows' numbers.
-    favour: Callable[[Usable], Array] | None = None  # a factor on each row's importance; 0 leaves it out
+    favour: Callable[[UsableRows], Array] | None = None  # a factor on each row's importance; 0 leaves it out
     threshold: float = 0.0  # A row of lower priority can no longer enter the sample.
 
     @staticmethod
-    def key_for(seed: int, purpose: str) -> int:
-        return int(keyed_rng(seed, purpose).integers(2**63))
+    def make_key(seed: int, purpose: str) -> int:
+        return int(make_keyed_rng(seed, purpose).integers(2**63))
 
     def raise_threshold(self, kept: Candidates | None) -> Self:
         """Return a draw that skips the rows that could not displace any of these candidates."""
@@ -86,13 +86,13 @@ class Draw:
             return self
         return replace(self, threshold=float(kept.priority.min()))
 
-    def priorities(self, rows: Usable) -> Array:
+    def compute_priorities(self, rows: UsableRows) -> Array:
         """Return the rows' priorities by weight alone, without `favour`."""
         return _compute_priorities(rows.numbers, rows.weights, self.key)
 
-    def add_block(self, kept: Candidates | None, block: Usable) -> Candidates | None:
+    def add_block(self, kept: Candidates | None, block: UsableRows) -> Candidates | None:
         """Return the best candidates among `kept` and the block's rows."""
-        rows = block.weighty()
+        rows = block.drop_zero_weights()
         if not len(rows):
             return kept
         importance = rows.weights * self.favour(rows) if self.favour else rows.weights
@@ -102,7 +102,7 @@ class Draw:
         best = best[_find_highest(priority[best], self.size + 1)]
         positions = best if isinstance(eligible, slice) else eligible[best]
         chosen = rows[positions]
-        values = self.preparation.of(chosen) if self.preparation else np.empty((len(chosen), 0))
+        values = self.preparation.transform_rows(chosen) if self.preparation else np.empty((len(chosen), 0))
         seen = len(rows), float(rows.weights.sum())
         new = Candidates(values, chosen.weights, importance[positions], priority[best], chosen.numbers, *seen)
         return _merge_candidates([kept, new], self.size + 1)
@@ -119,20 +119,20 @@ class Remoteness(Value, name="remoteness"):
 
     @classmethod
     def from_pilot(cls, pilot: Coreset, preparation: Preparation, seed: int) -> Self:
-        frame = Centring.of(pilot.points)
+        frame = Centring.fit(pilot.points)
         n_cells = max(1, min(_MAX_ROUGH_CENTRES, len(pilot) // 64))
-        cells = coreset_of(pilot, n_cells, keyed_rng(seed, "importance"), rounds=3)
+        cells = build_coreset(pilot, n_cells, make_keyed_rng(seed, "importance"), rounds=3)
         # Drop cells of a few outliers, because a rare group must stay remote even if the pilot met it.
         common = cells[cells.weights >= cells.weights.mean() / 4]
         centres = frame(common.points)
         d2 = Neighbours(centres)(frame(pilot.points), 1)[1][:, 0]
         return cls(preparation, frame, centres, float(np.average(d2, weights=pilot.weights)) or 1e-6)
 
-    def __call__(self, rows: Usable) -> Array:
+    def __call__(self, rows: UsableRows) -> Array:
         search = Neighbours(self.centres)
         d2 = np.empty(len(rows))
         for span, tile in rows.tiles(8192):
-            d2[span] = search(self.frame(self.preparation.of(tile)), 1)[1][:, 0]
+            d2[span] = search(self.frame(self.preparation.transform_rows(tile)), 1)[1][:, 0]
         return 1 + d2 / self.mean_d2
 
 
@@ -140,7 +140,7 @@ def draw_candidates(scan: Scan, draw: Draw, phase: str = "sampling") -> Candidat
     """Run a sampling pass, and refuse an input that has no usable row."""
     candidates = scan.run(SamplingPass(draw, phase))
     if candidates is None:
-        raise no_usable_rows(scan.source)
+        raise make_no_rows_error(scan.source)
     return candidates
 
 
@@ -181,8 +181,8 @@ class SamplingPass(Pass[Candidates | None, Candidates | None]):
 
 def run_and_sample(scan: Scan, main: Pass[State, Any], draw: Draw) -> tuple[State, Coreset | None]:
     """Run a pass, and return its last state with the sample that `draw` took on the way."""
-    last = scan.run(AlsoSampling(main, draw))
-    return last.state, last.kept.sample(draw.size)[0] if last.kept else None
+    last = scan.run(PassWithSampling(main, draw))
+    return last.state, last.kept.take_sample(draw.size)[0] if last.kept else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +193,7 @@ class WithCandidates(Value, name="drawing"):
     kept: Candidates | None = None
 
 
-class AlsoSampling(Pass[WithCandidates, WithCandidates]):
+class PassWithSampling(Pass[WithCandidates, WithCandidates]):
     """A wrapper of any pass, which also draws a sample from the rows that it reads."""
 
     def __init__(self, main: Pass[Any, Any], draw: Draw) -> None:
@@ -205,15 +205,15 @@ class AlsoSampling(Pass[WithCandidates, WithCandidates]):
     def start(self) -> WithCandidates:
         return WithCandidates(self.main.start())
 
-    def for_workers(self, state: WithCandidates) -> "AlsoSampling":
-        return AlsoSampling(
+    def for_workers(self, state: WithCandidates) -> "PassWithSampling":
+        return PassWithSampling(
             self.main.for_workers(state.state), self.sampling.draw.raise_threshold(state.kept)
         )
 
     def map(self, block_range: BlockRange) -> WithCandidates:
         kept = None
 
-        def sample_block(block: Usable) -> None:
+        def sample_block(block: UsableRows) -> None:
             nonlocal kept
             kept = self.sampling.draw.add_block(kept, block)
 
@@ -239,9 +239,9 @@ class AlsoSampling(Pass[WithCandidates, WithCandidates]):
 
 @dataclass(frozen=True)
 class _WatchedBlocks(BlockRange):
-    on_block: Callable[[Usable], None]
+    on_block: Callable[[UsableRows], None]
 
-    def __iter__(self) -> Iterator[tuple[int, Usable]]:
+    def __iter__(self) -> Iterator[tuple[int, UsableRows]]:
         for index, block in super().__iter__():
             self.on_block(block)
             yield index, block
@@ -310,27 +310,29 @@ def _fill_priorities(numbers: Array, importance: Array, key: np.uint64, priority
         priority[i] = importance[i] / uniform
 
 
-def read_pilot(scan: Scan, seed: int) -> Usable:
+def read_pilot(scan: Scan, seed: int) -> UsableRows:
     """Return the pilot. If most rows of its runs have a missing value, a pass draws it instead."""
     size = pilot_rows(scan.source.layout)
-    numbers = _choose_runs(scan.source, size // _PILOT_RUN_ROWS, _PILOT_RUN_ROWS, keyed_rng(seed, "pilot"))
-    pilot = scan.gather("pilot", numbers).weighty()
+    numbers = _choose_runs(
+        scan.source, size // _PILOT_RUN_ROWS, _PILOT_RUN_ROWS, make_keyed_rng(seed, "pilot")
+    )
+    pilot = scan.gather("pilot", numbers).drop_zero_weights()
     if len(pilot) >= max(1, len(numbers) // 8):
         return pilot
     phase = "searching for usable rows"
-    candidates = draw_candidates(scan, Draw(size, Draw.key_for(seed, phase), None), phase)
+    candidates = draw_candidates(scan, Draw(size, Draw.make_key(seed, phase), None), phase)
     rows = scan.gather("pilot", np.sort(candidates.numbers))
     return replace(rows, weights=np.ones(len(rows)))  # The draw has already applied the weights.
 
 
 def read_first_runs(
     scan: Scan, size: int, preparation: Preparation, seed: int
-) -> tuple[Usable, Array] | None:
+) -> tuple[UsableRows, Array] | None:
     """Return a sample that costs no pass and the run of each of its rows, or None if most are unusable."""
     n_rows = scan.source.layout.n_inside
     n_runs = int(np.clip(n_rows // _INPUT_ROWS_PER_FIRST_RUN, _MIN_FIRST_RUNS, _MAX_FIRST_RUNS))
     run_rows = size // n_runs
-    numbers = _choose_runs(scan.source, n_runs, run_rows, keyed_rng(seed, "first runs"))
+    numbers = _choose_runs(scan.source, n_runs, run_rows, make_keyed_rng(seed, "first runs"))
     rows = scan.gather("sampling", numbers, preparation)
     if len(rows) <= len(numbers) // 2:
         return None
@@ -338,10 +340,10 @@ def read_first_runs(
     return replace(rows, weights=np.full(len(rows), n_rows / len(numbers))), runs
 
 
-def are_alike(points: Array, runs: Array) -> bool:
+def are_runs_alike(points: Array, runs: Array) -> bool:
     """Return whether the runs' means differ no more than they would in a shuffled file."""
-    runs = without_gaps(runs)
-    points = Centring.of(points)(points)
+    runs = renumber_groups(runs)
+    points = Centring.fit(points)(points)
     sizes = np.bincount(runs)
     means = group_means(points, np.ones(len(points)), runs)
     between = sizes @ (means - np.average(means, axis=0, weights=sizes)) ** 2 / max(len(sizes) - 1, 1)
@@ -363,8 +365,8 @@ def _find_row_numbers(source: Source, positions: Array) -> Array:
     """Turn ascending positions among the rows inside the mask into row numbers."""
     numbers = []
     n_before = 0
-    for first, box in slabs(source.layout.grid):
-        inside = np.flatnonzero(source.inside(box))
+    for first, box in iter_slabs(source.layout.grid):
+        inside = np.flatnonzero(source.read_mask(box))
         in_slab = (positions >= n_before) & (positions < n_before + len(inside))
         numbers.append(first + inside[positions[in_slab] - n_before])
         n_before += len(inside)

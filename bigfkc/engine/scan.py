@@ -16,14 +16,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import BlockRange, Usable
+from bigfkc.engine.reading import BlockRange, UsableRows
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.executor import Executor, Finished, Progress
 from bigfkc.runtime.local import trim_heap
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate
-from bigfkc.runtime.schedulers import Resources, names_a_cluster
+from bigfkc.runtime.schedulers import Resources, is_cluster_scheduler
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.places.base import Lister, retried
+from bigfkc.storage.places.base import Lister, with_retries
 from bigfkc.storage.places.location import Entry, Location, Lock
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.source import Source
@@ -39,8 +39,8 @@ WAVE_BYTES = 32 * 2**20  # of results held on the driver, unless one task for ea
 _SAVING_SHARE = 0.05  # of a pass's time that may go into checkpoints
 
 # As the data grows, a pass has about this many tasks, until each has the usual number of blocks.
-_FEW_TASKS = 256
-_USUAL_SPAN = 64
+_USUAL_TASKS = 256
+_USUAL_TASK_BLOCKS = 64
 # The tasks then multiply up to this many, and then grow again up to their largest size.
 _MANY_TASKS = 3000
 _MAX_TASK_BLOCKS = 1024
@@ -91,7 +91,7 @@ class Pass(ABC, Generic[State, Part]):
         return None
 
 
-class Summing(Pass[Array, Array]):
+class SummingPass(Pass[Array, Array]):
     """A pass whose parts are arrays or numbers that add up."""
 
     can_merge = True
@@ -170,22 +170,22 @@ class Scan:
         self.checkpoints.save(name, (value,))
         return value
 
-    def gather(self, phase: str, numbers: Array, preparation: Preparation | None = None) -> Usable:
+    def gather(self, phase: str, numbers: Array, preparation: Preparation | None = None) -> UsableRows:
         """Return the usable rows with these numbers, in order, and as points if a preparation is given.
 
         Only the chunks that hold them are read.
         """
-        row_blocks = self.blocks.holding(numbers)
+        row_blocks = self.blocks.find_blocks(numbers)
         items = [(self.block_range(int(i)), numbers[row_blocks == i]) for i in np.unique(row_blocks)]
         self.progress.begin(phase, len(items))
         n_tasks = WAVE_TASKS * self.executor.slots
-        parts: list[Usable] = []
+        parts: list[UsableRows] = []
         for first in range(0, len(items), n_tasks):
             parts += self.map(_read_chosen_rows, preparation, items[first : first + n_tasks], lambda item: 1)
-        rows = Usable.from_parts(parts)
+        rows = UsableRows.from_parts(parts)
         return rows if (np.diff(rows.numbers) > 0).all() else rows[np.argsort(rows.numbers)]
 
-    def listed(self, place: Location, summarise: _Summarise[Part]) -> list[Part]:
+    def summarise_listing(self, place: Location, summarise: _Summarise[Part]) -> list[Part]:
         """Return summaries that cover a store's objects. In a large run the workers share the listing."""
         has_many_stores = len(self.source.layout.locations) >= _MANY_STORES
         if self.executor.in_one_process or tasks_per_group(len(self.blocks)) == 1 or has_many_stores:
@@ -193,18 +193,18 @@ class Scan:
         return _list_on_workers(self.executor, place, summarise)
 
     @property
-    def span(self) -> int:
+    def task_blocks(self) -> int:
         """The number of blocks in a task."""
         return max(blocks_per_task(len(self.blocks)), self.min_task_blocks)
 
-    def with_tasks_of(self, rows: int) -> "Scan":
+    def with_task_rows(self, rows: int) -> "Scan":
         """Return a scan whose tasks have up to so many rows, beside which a large result costs little."""
         n_tasks = _LONG_TASK_MULTIPLE * math.ceil(self.source.layout.n_rows / (_LONG_TASK_MULTIPLE * rows))
         return replace(self, min_task_blocks=math.ceil(len(self.blocks) / n_tasks))
 
     def in_round(self, number: int) -> "Scan":
         """Return a scan that uses the checkpoints of this round of fitting and labelling."""
-        return replace(self, checkpoints=self.checkpoints.within(f"round {number}"))
+        return replace(self, checkpoints=self.checkpoints.in_subfolder(f"round {number}"))
 
     def block_range(self, first: int, count: int = 1) -> BlockRange:
         indices = range(first, min(first + count, len(self.blocks)))
@@ -220,7 +220,7 @@ class Scan:
         return slots * int(np.clip(WAVE_BYTES // (slots * result_bytes), 1, WAVE_TASKS))
 
     def _plan_wave(self, first: int, n_tasks: int, max_blocks: int | None) -> list[BlockRange]:
-        span = self.span
+        span = self.task_blocks
         n_blocks = min(n_tasks * span, max_blocks or len(self.blocks), len(self.blocks) - first)
         if max_blocks:  # Shorten the tasks, so that a short wave still fills the workers.
             n_lanes = min(n_tasks, max(self.executor.slots, 2 * WAVE_TASKS))
@@ -237,14 +237,14 @@ class Scan:
         return on_finished
 
 
-def keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
+def make_keyed_rng(seed: int, purpose: str, *position: int) -> np.random.Generator:
     """Return a generator that depends on what is being done, and never on which worker does it or when."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *position])
 
 
 def blocks_per_task(n_blocks: int) -> int:
     """Return a size that grows with the data, so that the driver and the scheduler take little time."""
-    usual = min(n_blocks // _FEW_TASKS, _USUAL_SPAN)
+    usual = min(n_blocks // _USUAL_TASKS, _USUAL_TASK_BLOCKS)
     return min(max(usual, math.ceil(n_blocks / _MANY_TASKS)), _MAX_TASK_BLOCKS)
 
 
@@ -253,7 +253,7 @@ def tasks_per_group(n_blocks: int) -> int:
 
     This changes how sums round, so it must not depend on the number of workers.
     """
-    return min(max(1, n_blocks // (_FEW_TASKS * _USUAL_SPAN)), _MAX_GROUP_TASKS)
+    return min(max(1, n_blocks // (_USUAL_TASKS * _USUAL_TASK_BLOCKS)), _MAX_GROUP_TASKS)
 
 
 def _map(job: Pass[Any, Part], block_range: BlockRange) -> Part:
@@ -271,11 +271,11 @@ def _find_bounding_box(blocks: Blocks, indices: range) -> Box:
     return Box(tuple(start.tolist()), tuple(stop.tolist()))
 
 
-def _read_chosen_rows(preparation: Preparation | None, item: tuple[BlockRange, Array]) -> Usable:
+def _read_chosen_rows(preparation: Preparation | None, item: tuple[BlockRange, Array]) -> UsableRows:
     block_range, numbers = item
-    rows = block_range.read(block_range.indices.start, Box.around(numbers, block_range.blocks.grid))
+    rows = block_range.read(block_range.indices.start, Box.from_row_numbers(numbers, block_range.blocks.grid))
     rows = rows[np.isin(rows.numbers, numbers)]
-    return replace(rows, values=preparation.of(rows)) if preparation else rows
+    return replace(rows, values=preparation.transform_rows(rows)) if preparation else rows
 
 
 def make_cluster_lister(options: ResourceOptions) -> Lister | None:
@@ -283,22 +283,22 @@ def make_cluster_lister(options: ResourceOptions) -> Lister | None:
 
     A run cannot be planned until its input is open, so the function connects to the cluster by itself.
     """
-    return partial(_list_on_cluster, options) if names_a_cluster(options) else None
+    return partial(_list_on_cluster, options) if is_cluster_scheduler(options) else None
 
 
 def _list_on_cluster(
     options: ResourceOptions, place: Location, summarise: _Summarise[Part], probe: Callable[[], object]
 ) -> list[Part]:
     memory = MemoryEstimate(LIBRARY_BYTES, held=0, fit=0, task=MIB, remedy="")
-    with Resources.of(options, memory).executor() as executor:
+    with Resources.from_options(options, memory).start_executor() as executor:
         executor.require_visible(str(place), probe)  # A worker that cannot see the store would list nothing.
         return _list_on_workers(executor, place, summarise)
 
 
 def _list_on_workers(executor: Executor, place: Location, summarise: _Summarise[Part]) -> list[Part]:
-    return executor.map(_summarise_entries, summarise, retried(place.listings)(executor.slots))
+    return executor.map(_summarise_entries, summarise, with_retries(place.split_listing)(executor.slots))
 
 
-@retried
+@with_retries
 def _summarise_entries(summarise: _Summarise[Part], list_entries: Callable[[], Iterator[Entry]]) -> Part:
     return summarise(list_entries())

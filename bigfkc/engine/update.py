@@ -13,32 +13,32 @@ import numpy as np
 
 from bigfkc.engine.drift.novelty import Novelty
 from bigfkc.engine.drift.reference import (
-    Seen,
-    kept_by,
-    labels_of,
-    nearest_among,
-    reference_rows,
-    thinned_by_cluster,
+    ScoredRows,
+    find_nearest_points,
+    predict_labels,
+    select_reference_rows,
+    select_undropped_rows,
+    thin_by_cluster,
 )
 from bigfkc.engine.editing import repeat_edits
-from bigfkc.engine.fitted import Fitted, Movement, Renumbered, Updated
+from bigfkc.engine.fitted import Fitted, Movement, Renumbered, UpdateRecord
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan, calibration_rows
-from bigfkc.engine.rounds import find_hidden_groups, keeper_for, label_and_keep_rows
-from bigfkc.engine.scan import Scan, keyed_rng
-from bigfkc.engine.strategies.catalogue import strategy_of
-from bigfkc.engine.strategies.coresets import condensed_batches, within_clusters
+from bigfkc.engine.rounds import build_keeper, find_hidden_groups, label_and_keep_rows
+from bigfkc.engine.scan import Scan, make_keyed_rng
+from bigfkc.engine.strategies.catalogue import get_strategy
+from bigfkc.engine.strategies.coresets import condense_to_batches, condense_within_clusters
 from bigfkc.engine.strategies.single_pass import SinglePass
-from bigfkc.metrics.comparisons import best_order
+from bigfkc.metrics.comparisons import match_clusters
 from bigfkc.model import Model
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.groups import without_gaps
+from bigfkc.numerics.groups import renumber_groups
 from bigfkc.numerics.seeding import crisp
-from bigfkc.protocol import Arrivals, Extensible
+from bigfkc.protocol import Extensible, NewRows
 from bigfkc.values import Array
 
 _MIN_KEPT_SHARE = 0.95  # of all the earlier rows, which must keep the number that they were first given
@@ -51,7 +51,7 @@ _MIN_DECAYED_WEIGHT = 1e-12  # as a share of the heaviest new point, so that dec
 
 
 @dataclass(frozen=True)
-class Folding:
+class UpdateSettings:
     """How new rows are folded into a model."""
 
     decay: float = 0.0
@@ -77,36 +77,38 @@ def make_update_plan(old: Fitted) -> Plan:
     )
 
 
-def update_model(old: Fitted, learner: Learner, scan: Scan, settings: Folding) -> Fitted:
+def update_model(old: Fitted, learner: Learner, scan: Scan, settings: UpdateSettings) -> Fitted:
     """Fold the scan's rows in beneath any edits. The scaling, the hints, the edits and the names stay."""
     fitted, intake, held_back = _fold_in_rows(old.unedited, learner, scan, settings)
     model = repeat_edits(old.model, fitted.model, intake.earlier_rows.points)
     new_clusters = np.arange(old.n_clusters, model.n_clusters)
-    record = Updated(_measure_movement(old, model, intake.data), new_clusters, intake.left_out, held_back)
+    record = UpdateRecord(
+        _measure_movement(old, model, intake.data), new_clusters, intake.left_out, held_back
+    )
     return replace(fitted, model=model, given_names=old.given_names, updated=record)
 
 
 def _fold_in_rows(
-    old: Fitted, learner: Learner, scan: Scan, settings: Folding
+    old: Fitted, learner: Learner, scan: Scan, settings: UpdateSettings
 ) -> tuple[Fitted, "_Intake", bool]:
     """Extend or refit an unedited model. Also return what it took in, and whether every refit was refused."""
     size = old.plan.summary_size
-    strategy = strategy_of(old.plan)
+    strategy = get_strategy(old.plan)
     core = learner.core
-    extends = not settings.provisional and isinstance(core, Extensible) and core.extends(old.model)
-    rng = keyed_rng(old.plan.seed, "update")
+    extends = not settings.provisional and isinstance(core, Extensible) and core.can_extend(old.model)
+    rng = make_keyed_rng(old.plan.seed, "update")
 
-    batches, rows = condensed_batches(scan, make_update_plan(old), old.preparation, old.n_clusters)
+    batches, rows = condense_to_batches(scan, make_update_plan(old), old.preparation, old.n_clusters)
     assert rows is not None  # The pass has refused an input without a usable row.
     if not extends:
-        batches = strategy.reduced(scan, learner, batches, size)
-    new = coreset_of(Coreset.joined(batches), size, rng, rounds=2)
+        batches = strategy.reduce_batches(scan, learner, batches, size)
+    new = build_coreset(Coreset.concatenate(batches), size, rng, rounds=2)
     rare = _find_rare_groups(old, learner, scan, rows) if settings.grow and extends and old.outliers else None
-    intake = _Intake.from_rows(old, strategy.carried(old, rng), new, rows, rare, settings)
+    intake = _Intake.from_rows(old, strategy.condense_earlier_rows(old, rng), new, rows, rare, settings)
 
     held_back = False
     if extends and isinstance(core, Extensible):
-        model = core.extended(old.model, intake.arrivals, rng)
+        model = core.extend(old.model, intake.arrivals, rng)
         model = _reset_notes(
             model, Choice("update", "extended", "the kernel and the centres stay as they were")
         )
@@ -115,16 +117,16 @@ def _fold_in_rows(
         held_back = refitted is None
         reason = "every fit would have renumbered earlier rows"
         model = refitted or _reset_notes(old.model, Choice("update", "none", reason))
-    fitted = replace(old, model=model, summary=within_clusters(intake.data, model, size, rng))
+    fitted = replace(old, model=model, summary=condense_within_clusters(intake.data, model, size, rng))
     if old.outliers is None:
         return replace(fitted, drawn_rows=None), intake, held_back
 
     rows, labels = intake.arrivals.remembered, intake.arrivals.remembered_labels
     if not extends:  # The new rows are remembered with the labels that they are about to get.
         first = 0 if settings.provisional else len(intake.earlier_labels)
-        labels = np.r_[labels[:first], labels_of(model, rows.points[first:])]
-    rows, labels = thinned_by_cluster(rows, labels, calibration_rows(intake.data.points.shape[1]), rng)
-    outliers = OutlierScale.of(model, rows, old.plan.seed)
+        labels = np.r_[labels[:first], predict_labels(model, rows.points[first:])]
+    rows, labels = thin_by_cluster(rows, labels, calibration_rows(intake.data.points.shape[1]), rng)
+    outliers = OutlierScale.fit(model, rows, old.plan.seed)
     return replace(fitted, outliers=outliers, drawn_rows=rows, first_labels=labels), intake, held_back
 
 
@@ -141,7 +143,7 @@ class _Intake:
     earlier_rows: Coreset  # a sample of those rows
     earlier_labels: Array
     new: Coreset  # points that stand for all the new rows
-    seen: Seen  # a sample of those rows, as the old model labels them
+    seen: ScoredRows  # a sample of those rows, as the old model labels them
     novelty: Novelty
     n_grown: int  # So many novel groups, the heaviest, get a cluster.
 
@@ -153,18 +155,18 @@ class _Intake:
         new: Coreset,
         rows: Coreset,
         rare: tuple[Coreset, Array] | None,
-        settings: Folding,
+        settings: UpdateSettings,
     ) -> Self:
         """Find the novel groups. `rows` is a uniform sample of the new rows, and `rare` what it missed."""
-        earlier_rows, earlier_labels = reference_rows(old)
-        seen = Seen.by(old, rows)
+        earlier_rows, earlier_labels = select_reference_rows(old)
+        seen = ScoredRows.from_fitted(old, rows)
         if old.outliers is None or settings.provisional:
-            novelty = Novelty.none(len(rows))
+            novelty = Novelty.empty(len(rows))
         else:
-            novelty = Novelty.of(earlier_rows, earlier_labels, seen)
+            novelty = Novelty.from_rows(earlier_rows, earlier_labels, seen)
         if rare:
             rows, novelty = _add_rare_groups(rows, novelty, *rare)
-            seen = Seen.by(old, rows)
+            seen = ScoredRows.from_fitted(old, rows)
         group_weights = np.bincount(novelty.apart + 1, rows.weights)[1:]
         n_large = int((group_weights >= (old.plan.min_cluster_size or 0)).sum())
         n_grown = min(n_large, settings.limit_clusters(old.n_clusters) - old.n_clusters)
@@ -181,7 +183,7 @@ class _Intake:
         """The new points that are not left out."""
         if not len(self.left_out):
             return self.new
-        groups = self.novelty.apart[nearest_among(self.seen.rows.points, self.new.points)]
+        groups = self.novelty.apart[find_nearest_points(self.seen.rows.points, self.new.points)]
         return self.new[groups < self.n_grown]
 
     @cached_property
@@ -192,16 +194,16 @@ class _Intake:
     def damped_data(self) -> Coreset:
         """The points of a restrained fit, in which the new ones weigh little."""
         factor = _MAX_DAMPED_SHARE * self.earlier.weights.sum() / self.new.weights.sum()
-        return Coreset.joined([self.earlier, self.accepted.reweighted(min(factor, 0.5))])
+        return Coreset.concatenate([self.earlier, self.accepted.scale_weights(min(factor, 0.5))])
 
     @cached_property
-    def arrivals(self) -> Arrivals:
+    def arrivals(self) -> NewRows:
         k = self.old.n_clusters
         groups = self.novelty.apart
         is_accepted = groups < self.n_grown
         rows = self.seen.rows[is_accepted]
         labels = np.where(groups < 0, self.seen.labels, k + groups)[is_accepted]
-        return Arrivals(
+        return NewRows(
             rows,
             labels,
             self.novelty.uncovered[is_accepted],
@@ -219,7 +221,7 @@ class _Intake:
 
     def _join_with_decay(self, earlier: Coreset, new: Coreset) -> Coreset:
         weights = np.maximum(earlier.weights * (1 - self.decay), _MIN_DECAYED_WEIGHT * self.new.weights.max())
-        return Coreset.joined([replace(earlier, weights=weights), new])
+        return Coreset.concatenate([replace(earlier, weights=weights), new])
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,7 +241,7 @@ class _Refit:
     def fit(self, data: Coreset, name: str, *, representative: bool, loyalty: float) -> Model:
         """Fit from the old clusters, and number the new ones like them. `name` names the checkpoints."""
         k = self.n_clusters
-        model = replace(self.learner, n_clusters=(k, k)).final(
+        model = replace(self.learner, n_clusters=(k, k)).fit_final(
             self.scan,
             data,
             self.old.core_model,
@@ -249,11 +251,11 @@ class _Refit:
             name=name,
         )
         overlaps = (self._guess_memberships(data.points).T * data.weights) @ model.memberships(data.points)
-        return Renumbered(model, best_order(overlaps), m=model.m, notes=model.notes)
+        return Renumbered(model, match_clusters(overlaps), m=model.m, notes=model.notes)
 
     def is_acceptable(self, model: Model) -> bool:
         """Return whether enough of the rows keep their labels, both in all and in each cluster."""
-        kept_weights = self.rows.weights * (labels_of(model, self.rows.points) == self.labels)
+        kept_weights = self.rows.weights * (predict_labels(model, self.rows.points) == self.labels)
         kept = np.bincount(self.labels, kept_weights, self.n_clusters)
         totals = np.bincount(self.labels, self.rows.weights, self.n_clusters)
         k = self.old.n_clusters
@@ -266,19 +268,19 @@ class _Refit:
         u = self.old.model.memberships(points)
         if self.n_clusters == k:
             return u
-        labels = self.labels[nearest_among(self.rows.points, points)]
+        labels = self.labels[find_nearest_points(self.rows.points, points)]
         padded = np.pad(u, ((0, 0), (0, self.n_clusters - k)))
         return np.where(labels[:, None] < k, padded, crisp(labels, self.n_clusters))
 
 
 def _try_refits(
-    learner: Learner, scan: Scan, intake: _Intake, settings: Folding
+    learner: Learner, scan: Scan, intake: _Intake, settings: UpdateSettings
 ) -> tuple[Model | None, _Intake]:
     """Return the first fit that keeps the earlier rows' numbers, or None, and what that fit took in.
 
     A free fit is tried and then a restrained one, first with any new clusters and then without them.
     """
-    representative = strategy_of(intake.old.plan).representative
+    representative = get_strategy(intake.old.plan).representative
     if settings.provisional:
         refit = intake.prepare_refit(learner, scan)
         return refit.fit(
@@ -310,7 +312,7 @@ def _find_rare_groups(
     if len(drawn) >= scan.source.layout.n_inside:
         return None
     total = drawn.weights.sum()
-    kept = label_and_keep_rows(scan, old, keeper_for(old, old.preparation, old.plan.summary_size, total))
+    kept = label_and_keep_rows(scan, old, build_keeper(old, old.preparation, old.plan.summary_size, total))
     rows, groups = find_hidden_groups(learner, scan, kept)
     is_rare = (np.bincount(groups, rows.weights) < _WELL_SAMPLED_ROWS * total / len(drawn))[groups]
     return (rows[is_rare], groups[is_rare]) if is_rare.any() else None
@@ -320,7 +322,7 @@ def _add_rare_groups(
     drawn: Coreset, novelty: Novelty, rare: Coreset, groups: Array
 ) -> tuple[Coreset, Novelty]:
     """Replace the few drawn rows of each rare group by its own, unless the drawn rows show it well enough."""
-    nearest = nearest_among(drawn.points, rare.points)
+    nearest = find_nearest_points(drawn.points, rare.points)
     is_novel = novelty.apart >= 0
     is_well_sampled = is_novel & (np.bincount(novelty.apart + 1) >= _WELL_SAMPLED_ROWS)[novelty.apart + 1]
     is_added = (np.bincount(groups, is_well_sampled[nearest]) <= np.bincount(groups) / 2)[groups]
@@ -332,11 +334,11 @@ def _add_rare_groups(
     stays = ~is_replaced
     apart = np.r_[novelty.apart[stays], novelty.apart.max() + 1 + groups]
     novelty = Novelty(
-        np.r_[novelty.group_of[stays], novelty.n_groups + groups],
+        np.r_[novelty.group_ids[stays], novelty.n_groups + groups],
         np.r_[novelty.uncovered[stays], np.ones(len(rare), bool)],
-        without_gaps(np.r_[0, apart + 1])[1:] - 1,  # The leading 0 keeps -1 for the rows of no group.
+        renumber_groups(np.r_[0, apart + 1])[1:] - 1,  # The leading 0 keeps -1 for the rows of no group.
     )
-    return Coreset.joined([drawn[stays], rare]), novelty
+    return Coreset.concatenate([drawn[stays], rare]), novelty
 
 
 def _reset_notes(model: Model, choice: Choice) -> Model:
@@ -354,14 +356,14 @@ def _measure_movement(old: Fitted, model: Model, data: Coreset) -> Movement:
     """Measure the movement among the prepared points, since two models' kernel spaces may differ."""
     k = old.n_clusters
     origin = old.summary.points.mean(axis=0, dtype=np.float64)
-    earlier, old_labels = kept_by(old.model, old.summary)
+    earlier, old_labels = select_undropped_rows(old.model, old.summary)
     if old.freed:
-        data = kept_by(model, data)[0]
+        data = select_undropped_rows(model, data)[0]
     old_centres, old_squares = _compute_moments(old.model, earlier, origin)
     new_centres = _compute_moments(model, data, origin)[0][:k]
     moved = np.sqrt(sq_norms(new_centres - old_centres))
     radii = np.sqrt(np.maximum(old_squares - sq_norms(old_centres), 0))
-    stayed = old_labels == labels_of(model, earlier.points)
+    stayed = old_labels == predict_labels(model, earlier.points)
     totals = np.maximum(np.bincount(old_labels, earlier.weights, k), 1e-300)
     return Movement(moved, radii, np.bincount(old_labels, earlier.weights * stayed, k) / totals)
 

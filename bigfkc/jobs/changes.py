@@ -5,13 +5,13 @@ from typing import Any
 
 from bigfkc.engine.drift.verdict import Drift
 from bigfkc.engine.fitted import Fitted
-from bigfkc.errors import DriftError, InputError, listing
+from bigfkc.errors import DriftError, InputError, join_names
 from bigfkc.jobs.findings import as_json
 from bigfkc.jobs.result import Result
-from bigfkc.metrics.comparisons import SMALL, has_risen
+from bigfkc.metrics.comparisons import SMALL_EFFECT, has_risen
 from bigfkc.metrics.statistics import Statistics
 
-_SKIPPED_JUMP = 1.75 * SMALL  # from none to 3%, or from 5% to 15%
+_SKIPPED_JUMP = 1.75 * SMALL_EFFECT  # from none to 3%, or from 5% to 15%
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,9 @@ class Baseline:
         is_update = report["command"] == "update"
         if old.outliers is None or (statistics.sample is None and statistics.weights.any()):
             return report  # a released model, or blocks that were labelled without a sample
-        drift = Drift.of(old, statistics, own_scores=not is_update, any_dropped=report["rows_dropped"] > 0)
+        drift = Drift.from_statistics(
+            old, statistics, own_scores=not is_update, any_dropped=report["rows_dropped"] > 0
+        )
         before, n_before = self._skipped_before()
         now, n_now = _skipped_share(report)
         reasons = list(drift.reasons)
@@ -36,9 +38,9 @@ class Baseline:
         if reasons:
             warnings.append(f"The data has drifted: {'; '.join(reasons)}.")
         if is_update and drift.fading:
+            fading = join_names(map(fitted.format_cluster, drift.fading), 10)
             warnings.append(
-                f"Cluster {listing(map(fitted.called, drift.fading), 10)} is fading: it has few of the new "
-                "rows, or none. It keeps its number."
+                f"Cluster {fading} is fading: it has few of the new rows, or none. It keeps its number."
             )
         verdict = {
             "drifted": bool(reasons),

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from bigfkc.algorithms.catalogue import core_for
-from bigfkc.engine.inputs import source_for
+from bigfkc.algorithms.catalogue import build_core
+from bigfkc.engine.inputs import open_input
 from bigfkc.engine.run import Run
-from bigfkc.errors import explained_faults
+from bigfkc.errors import translate_os_errors
 from bigfkc.jobs.narrowing import narrow_source, within_locations
 from bigfkc.jobs.result import Result
 from bigfkc.jobs.run import Job, check_output, recall_first_run, record_options, run_job
-from bigfkc.options import Options, Path, takes
+from bigfkc.options import Options, Path, accepts_options
 from bigfkc.protocol import Core
 from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-@takes(Options)
+@accepts_options(Options)
 def cluster(
     input: Any,
     output: Path,
@@ -112,17 +112,17 @@ def cluster(
     >>> result.memberships.shape
     (600, 3)
     """
-    options = Options.parse(Options.among(locals()))
+    options = Options.parse(Options.pick_given(locals()))
     began = time.monotonic()
-    core = core_for(options)
+    core = build_core(options)
     location = locate(output)
-    with explained_faults():
+    with translate_os_errors():
         options, conventions = recall_first_run(options, location)
         # A dry run needs no cluster, not even to list its input.
         opening_options = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
-        source = source_for(input, opening_options, conventions=conventions)
+        source = open_input(input, opening_options, conventions=conventions)
         source = narrow_source(input, source, options)
-        run = Run.clustering(input, source, options, core)
+        run = Run.plan_clustering(input, source, options, core)
         recorded = record_options(options, run.guidance)
         job = Job("cluster", run, location, recorded, progress, within_locations(options), began=began)
         if not dry_run:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import explained_faults
+from bigfkc.errors import translate_os_errors
 from bigfkc.jobs.cluster import cluster
 from bigfkc.metrics.comparisons import adjusted_rand_index
 from bigfkc.runtime.executor import Progress
@@ -37,7 +37,7 @@ def demo(rows: int, output: str | None, progress: Progress) -> dict[str, Any]:
         progress.advance(1)
         return points
 
-    with explained_faults(), tempfile.TemporaryDirectory(prefix="bigfkc-demo-data-") as folder:
+    with translate_os_errors(), tempfile.TemporaryDirectory(prefix="bigfkc-demo-data-") as folder:
         output = output or str(Path(tempfile.mkdtemp(prefix="bigfkc-demo-")) / "result.zarr")
         progress.begin("generating", -(-rows // _CHUNK_ROWS))
         write_rows(locate(folder), (rows, _N_FEATURES), _CHUNK_ROWS, make)

@@ -12,7 +12,7 @@ from bigfkc.engine.plan import written_row_bytes
 from bigfkc.engine.run import Run
 from bigfkc.engine.scan import Scan
 from bigfkc.engine.strategies.base import Fitting
-from bigfkc.engine.strategies.catalogue import strategy_of
+from bigfkc.engine.strategies.catalogue import get_strategy
 from bigfkc.errors import TooFewRowsError
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Hints, Quantising
@@ -30,11 +30,11 @@ _SEARCH_SHARE = 0.2  # of the time of a codebook's pass
 def report_plan(run: Run, began: float) -> dict[str, Any]:
     assert run.learner is not None
     layout, plan, resources = run.source.layout, run.plan, run.resources
-    strategy = strategy_of(plan)
+    strategy = get_strategy(plan)
     opening_seconds = time.monotonic() - began
     seconds, labeller = _estimate_time(run) or (None, None)
     # Where k is to be chosen, the small fit's choice is the best guess at the size of the output.
-    k = max(run.learner.n_clusters[0], labeller.model.n_clusters) if labeller else run.most_clusters
+    k = max(run.learner.n_clusters[0], labeller.model.n_clusters) if labeller else run.max_clusters
     if labeller and labeller.model.n_clusters == k:
         row_bytes = labeller.row_bytes
     else:
@@ -47,7 +47,7 @@ def report_plan(run: Run, began: float) -> dict[str, Any]:
         "strategy": plan.strategy,
         "algorithm": run.learner.core.name,
         "sample_size": plan.sample_size,
-        "passes": strategy.passes(plan),
+        "passes": strategy.count_passes(plan),
         "iterates": strategy.iterates,
         "refits": plan.kept_size > 0,
         "staged": run.source.staging_reason(run.blocks),
@@ -82,32 +82,36 @@ def _estimate_time(run: Run) -> tuple[float, Labeller] | None:
     with one_blas_thread(), closing(Threads(1)) as executor:
         scan = Scan(source, blocks, executor, threads=run.threads)
         middle = 0 if source.staging_reason(blocks) else (len(blocks) - 1) // 2
-        block, read_seconds = _time(lambda: scan.block_range(middle).read(middle).weighty())
+        block, read_seconds = _time(lambda: scan.block_range(middle).read(middle).drop_zero_weights())
         if not len(block):
             return None
         rows = block[:: math.ceil(len(block) / min(_FITTED_ROWS, plan.sample_size))]
         fitting = Fitting(scan, plan, learner, Hints())
-        preparation, preparation_seconds = _time(lambda: fitting.preparation(rows))
-        points = Coreset.of_rows(preparation.of(rows), rows.weights)
+        preparation, preparation_seconds = _time(lambda: fitting.fit_preparation(rows))
+        points = Coreset.from_rows(preparation.transform_rows(rows), rows.weights)
         fewer_points = points[: max(len(points) // 8, 10 * fewest)]
         try:
-            cold_seconds = _time(lambda: learner.final(scan, points))[1]  # this also loads or compiles code
-            model, fit_seconds = _time(lambda: learner.final(scan, points))
-            growth = fit_seconds / _time(lambda: learner.final(scan, fewer_points))[1]
+            cold_seconds = _time(lambda: learner.fit_final(scan, points))[
+                1
+            ]  # this also loads or compiles code
+            model, fit_seconds = _time(lambda: learner.fit_final(scan, points))
+            growth = fit_seconds / _time(lambda: learner.fit_final(scan, fewer_points))[1]
         except TooFewRowsError:
             return None
-        labeller = Labeller.of(fitting.fitted(preparation, learner, model, points, points), run.options.top)
+        labeller = Labeller.from_fitted(
+            fitting.finish_fit(preparation, learner, model, points, points), run.options.top
+        )
         cold_seconds += _time(lambda: labeller(rows[:64]))[1]
         row_seconds = _time(lambda: labeller(block[:_LABELLED_ROWS]))[1] / min(len(block), _LABELLED_ROWS)
 
-    strategy = strategy_of(plan)
+    strategy = get_strategy(plan)
     workers = min(resources.workers or usable_cores(), len(blocks))
-    pass_seconds = strategy.passes(plan) * read_seconds * source.layout.n_rows / blocks[middle].size
+    pass_seconds = strategy.count_passes(plan) * read_seconds * source.layout.n_rows / blocks[middle].size
     pass_seconds += cluster_factor * row_seconds * source.layout.n_inside
     loading_seconds = max(cold_seconds - fit_seconds, 0)
     # A fit's time is taken to be a power of its points, from their root up to their number.
     power = math.log(growth) / math.log(max(len(points) / len(fewer_points), 2))
-    n_points = min(strategy.core_points(plan), source.layout.n_inside)
+    n_points = min(strategy.count_core_points(plan), source.layout.n_inside)
     fit_seconds *= cluster_factor * (n_points / len(points)) ** min(max(power, 0.5), 1)
     return loading_seconds + preparation_seconds + fit_seconds + pass_seconds / workers, labeller
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bigfkc.engine.editing import edited
+from bigfkc.engine.editing import build_edited_fit
 from bigfkc.engine.run import Run
-from bigfkc.errors import InputError, explained_faults
+from bigfkc.errors import InputError, translate_os_errors
 from bigfkc.jobs.findings import as_json
-from bigfkc.jobs.origin import ReferredFit, origin_of
+from bigfkc.jobs.origin import FitReference, input_location
 from bigfkc.jobs.result import Result, open_result, require_cluster
 from bigfkc.jobs.run import Job, run_job
-from bigfkc.options import EditOptions, LabelOptions, Path, ResourceOptions, takes
+from bigfkc.options import EditOptions, LabelOptions, Path, ResourceOptions, accepts_options
 from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.reader import ResultReader
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-@takes(EditOptions)
+@accepts_options(EditOptions)
 def edit(
     result: Path | Result,
     output: Path,
@@ -77,24 +77,24 @@ def edit(
     >>> edited.report["cluster_sizes"], edited.report["names"]
     ([400, 0, 200], [None, None, 'water'])
     """
-    edits = EditOptions.parse(EditOptions.among(locals()))
+    edits = EditOptions.parse(EditOptions.pick_given(locals()))
     earlier = open_result(result)
     _require_applicable(edits, earlier)
     resources = {option: getattr(edits, option) for option in ResourceOptions.model_fields}
     changes = as_json({option: value for option, value in edits if option not in resources})
-    with explained_faults():
+    with translate_os_errors():
         statistics = earlier.statistics
-        fitted = edited(earlier.model, edits)
+        fitted = build_edited_fit(earlier.model, edits)
         mean_weights = statistics.weights / np.maximum(statistics.sizes, 1)
         source = replace(ResultReader.open(earlier.store.location), weight_by_cluster=mean_weights)
         options = LabelOptions.parse(resources | {"top": earlier.options["top"]})
-        run = Run.editing(source, options, earlier.model, fitted, statistics)
+        run = Run.plan_edit(source, options, earlier.model, fitted, statistics)
         recorded = earlier.options | {"model": earlier.header["model"]} | changes
         # The input is not read, but the output must not overwrite it.
-        origin = origin_of(earlier)
+        origin = input_location(earlier)
         job = Job("edit", run, locate(output), recorded, progress, also_reads=(origin,) if origin else ())
         if "fit" in earlier.header:
-            fit = ReferredFit.from_header(earlier.store, earlier.header).add_edits(changes)
+            fit = FitReference.from_header(earlier.store, earlier.header).add_edits(changes)
             job = replace(job, also_reads=(*job.also_reads, locate(fit.path)), refers_to=fit)
         return run_job(job)
 

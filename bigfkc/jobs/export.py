@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from bigfkc.errors import InputError, explained_faults
-from bigfkc.jobs.origin import clustered_input, origin_of
+from bigfkc.errors import InputError, translate_os_errors
+from bigfkc.jobs.origin import input_location, reopen_input
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.options import ExportOptions, Path, takes
+from bigfkc.options import ExportOptions, Path, accepts_options
 from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, default_budget
-from bigfkc.storage.export.files import replacing, write_legend
-from bigfkc.storage.export.smoothing import WORKING_BYTES, smoothed
+from bigfkc.storage.export.files import replace_atomically, write_legend
+from bigfkc.storage.export.smoothing import WORKING_BYTES, smooth_result
 from bigfkc.storage.formats.recognise import PARQUET_SUFFIXES
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.results.reader import ARRAY_OF_LAYER, ResultReader, shown_names
+from bigfkc.storage.results.reader import ARRAY_BY_LAYER, ResultReader, make_display_names
 from bigfkc.values import Array, stored_bytes
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Subset:
     draw_rows: Callable[[], Array]  # returns their numbers, ascending
 
 
-@takes(ExportOptions)
+@accepts_options(ExportOptions)
 def export(
     result: Path | Result,
     file: Path,
@@ -77,7 +77,7 @@ def export(
     """
     if keep is not None and not len(keep):
         keep = None
-    options = ExportOptions.parse(ExportOptions.among(locals()))
+    options = ExportOptions.parse(ExportOptions.pick_given(locals()))
     return write_file(open_result(result), file, options)
 
 
@@ -89,17 +89,17 @@ def write_file(
     name = os.fspath(file).lower()
     _check_format(file, options, is_sample=subset is not None)
     _check_target(target, result, options)
-    with explained_faults():
+    with translate_os_errors():
         reader = _open_layers(result, options)
         if options.smooth:
-            reader = smoothed(reader, options.smooth)
+            reader = smooth_result(reader, options.smooth)
         memory = _estimate_memory(result, reader, options, name)
         columns, column_bytes = _open_kept_columns(result, reader, options) if options.keep else (None, 0)
         if column_bytes > memory.fit:
             memory = replace(memory, remedy="--keep fewer or shorter columns")
         subset_bytes = subset.working_bytes if subset else 0
         memory = replace(memory, held=memory.held + column_bytes + subset_bytes)
-        memory.workers_within(default_budget() if options.memory is None else options.memory, 1)
+        memory.count_workers_within(default_budget() if options.memory is None else options.memory, 1)
         if name.endswith(_RASTER_SUFFIXES):
             _write_raster(result, reader, target, options)
         else:
@@ -129,7 +129,7 @@ def _check_target(target: Location, result: Result, options: ExportOptions) -> N
     protected = [("result", result.store.location)]
     if options.input:
         protected.append(("input", locate(options.input)))
-    if origin := origin_of(result):
+    if origin := input_location(result):
         protected.append(("input", origin))
     for kind, place in protected:
         if target.overlaps(place) or fnmatchcase(target.url, place.url):
@@ -141,21 +141,21 @@ def _write_raster(result: Result, reader: ResultReader, target: Location, option
 
     # An export with the default layers keeps the plain form that it has always had.
     is_styled = bool(options.level) or options.layers != ("label", "memberships")
-    with replacing(target) as path:
+    with replace_atomically(target) as path:
         n_classes = _count_classes(result, reader, options) if is_styled else None
         write_geotiff(reader, path, overviews=is_styled, n_classes=n_classes)
     band = reader.names.index("label") + 1 if "label" in reader.names else 0
     has_legend = band and any(result.report["names"])
-    write_legend(target, band, shown_names(result.report) if has_legend else ())
+    write_legend(target, band, make_display_names(result.report) if has_legend else ())
 
 
 def _write_table(
     reader: ResultReader, columns: "ColumnReader | None", subset: Subset | None, target: Location, name: str
 ) -> None:
-    from bigfkc.storage.export.tables import result_tables, write_csv, write_parquet
+    from bigfkc.storage.export.tables import iter_result_tables, write_csv, write_parquet
 
-    with replacing(target) as path:
-        tables = result_tables(reader, columns, subset.draw_rows() if subset else None)
+    with replace_atomically(target) as path:
+        tables = iter_result_tables(reader, columns, subset.draw_rows() if subset else None)
         if name.endswith(PARQUET_SUFFIXES):
             write_parquet(tables, path)
         else:
@@ -164,9 +164,9 @@ def _write_table(
 
 def _open_layers(result: Result, options: ExportOptions) -> ResultReader:
     for layer in options.layers:
-        if (name := ARRAY_OF_LAYER.get(layer)) in ("leaves", "outlier_scores"):
+        if (name := ARRAY_BY_LAYER.get(layer)) in ("leaves", "outlier_scores"):
             result.array(name)  # raises an error that says why a result has none
-    cuts = {k: result.cut(k).label_of for k in options.level}
+    cuts = {k: result.cut(k).leaf_labels for k in options.level}
     return ResultReader.open_layers(result.store.location, options.layers, cuts)
 
 
@@ -175,9 +175,9 @@ def _estimate_memory(
 ) -> MemoryEstimate:
     working = _COPIES * reader.blocks.rows * (reader.row_bytes + 8)
     if name.endswith(_RASTER_SUFFIXES):
-        from bigfkc.storage.export.raster import windows_of
+        from bigfkc.storage.export.raster import choose_windows
 
-        working += 2 * windows_of(reader).rows * (reader.row_bytes + 4)
+        working += 2 * choose_windows(reader).rows * (reader.row_bytes + 4)
     held = WORKING_BYTES if options.smooth else 0
     if name.endswith(PARQUET_SUFFIXES):
         held += _FOOTER_BYTES * len(reader.blocks) * len(reader.names)
@@ -199,12 +199,12 @@ def _open_kept_columns(
     result: Result, reader: ResultReader, options: ExportOptions
 ) -> tuple["ColumnReader", int]:
     """Return the reader of the columns that `--keep` names, and the memory that it takes."""
-    from bigfkc.storage.columns import named_columns
+    from bigfkc.storage.columns import open_named_columns
     from bigfkc.storage.export.tables import PIECE_BYTES
 
-    data, source = clustered_input(result, options.input, "--keep")
-    columns = named_columns(data, source.layout.grid, reader.dims)
+    data, source = reopen_input(result, options.input, "--keep")
+    columns = open_named_columns(data, source.layout.grid, reader.dims)
     if not columns.names:
         raise InputError(f"{data} has no named columns to keep. Join on the export's `row` column.")
     names = list(options.keep or ())
-    return columns.reader(names), columns.read_bytes(names) + 3 * PIECE_BYTES
+    return columns.open_reader(names), columns.read_bytes(names) + 3 * PIECE_BYTES

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from bigfkc.engine.batches import BatchStatistics
-from bigfkc.engine.drift.reference import labels_of
-from bigfkc.engine.fitted import Fitted, Updated
+from bigfkc.engine.drift.reference import predict_labels
+from bigfkc.engine.fitted import Fitted, UpdateRecord
 from bigfkc.engine.preparation import Correct, Embed, UnitLength
-from bigfkc.engine.strategies.catalogue import strategy_of
-from bigfkc.errors import listing
-from bigfkc.metrics.statistics import Statistics, validity_indices
-from bigfkc.numerics.distances import unit_rows
+from bigfkc.engine.strategies.catalogue import get_strategy
+from bigfkc.errors import join_names
+from bigfkc.metrics.statistics import Statistics, compute_validity_indices
+from bigfkc.numerics.distances import normalise_rows
 from bigfkc.storage.source import Layout
 from bigfkc.values import Array
 
@@ -44,25 +44,25 @@ def build_report(
 ) -> dict[str, Any]:
     plan, notes, k = fitted.plan, fitted.notes, fitted.n_clusters
     tree, trust = fitted.model.tree, fitted.model.trust
-    strategy = strategy_of(plan)
+    strategy = get_strategy(plan)
     learned = dict(notes.learned)
     sweep = [{"n_clusters": int(n), "score": score} for n, score in learned.pop("sweep", ())]
     learned.pop(_END_MEMBERS, None)
     end_members, end_member_notes = _restore_end_members(fitted, statistics)
     updated = fitted.updated if command == "update" else None
     has_sums = statistics.weights.any() and np.isfinite(statistics.sums).any()  # an edit of --top has none
-    indices = validity_indices(fitted.model, fitted.summary, statistics) if has_sums else {}
+    indices = compute_validity_indices(fitted.model, fitted.summary, statistics) if has_sums else {}
     has_means = statistics.feature_sums.size > 0
     lists_means = has_means and k * layout.n_features <= _MAX_LISTED
     encoding = fitted.preparation.encoding
-    level_shares = encoding.level_shares(statistics.feature_means) if encoding and has_means else {}
-    embed = fitted.preparation.step(Embed)
+    level_shares = encoding.decode_level_shares(statistics.feature_means) if encoding and has_means else {}
+    embed = fitted.preparation.find_step(Embed)
     embedding = embed and {
         "column": embed.column,
         "model": embed.model.name,
         "revision": embed.model.revision,
     }
-    correct = fitted.preparation.step(Correct)
+    correct = fitted.preparation.find_step(Correct)
     report = {
         "status": "complete",
         "command": command,
@@ -100,7 +100,7 @@ def build_report(
         "warnings": [
             *layout.warnings,
             *notes.warnings,
-            *(correct.doubts(layout.batches.levels) if correct and layout.batches else ()),
+            *(correct.list_warnings(layout.batches.levels) if correct and layout.batches else ()),
             *_warn_of_rows(command, layout, statistics),
             *(_warn_of_update(updated) if updated else ()),
             *more_warnings,
@@ -114,7 +114,7 @@ def build_report(
         "hints_satisfied": None,
     }
     if fitted.pinned is not None:
-        labels = labels_of(fitted.unedited.model, fitted.pinned.points)
+        labels = predict_labels(fitted.unedited.model, fitted.pinned.points)
         report["hints_satisfied"] = fitted.hints.satisfied(labels)
     return as_json(report)
 
@@ -133,13 +133,13 @@ def _count_passes(command: str, fitted: Fitted) -> int | None:
     if command != "cluster":
         return None
     iterations = sum(int(choice.value) for choice in fitted.notes.choices if choice.name == "passes")
-    return strategy_of(fitted.plan).passes(fitted.plan) + fitted.added_passes + iterations
+    return get_strategy(fitted.plan).count_passes(fitted.plan) + fitted.added_passes + iterations
 
 
 def _restore_means(fitted: Fitted, statistics: Statistics, layout: Layout) -> Array:
     means = fitted.feature_means(statistics.feature_means)
-    if layout.lacking is not None:
-        means[:, layout.lacking] = np.nan
+    if layout.lacking_genes is not None:
+        means[:, layout.lacking_genes] = np.nan
     return means
 
 
@@ -151,11 +151,11 @@ def _warn_of_rows(command: str, layout: Layout, statistics: Statistics) -> list[
         warnings.append(f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for {cause}.")
     empty = np.flatnonzero(statistics.sizes == 0)
     if command == "cluster" and len(empty):
-        warnings.append(f"No row is labelled with cluster {listing(map(str, empty))}. Try fewer clusters.")
+        warnings.append(f"No row is labelled with cluster {join_names(map(str, empty))}. Try fewer clusters.")
     return warnings
 
 
-def _warn_of_update(updated: Updated) -> list[str]:
+def _warn_of_update(updated: UpdateRecord) -> list[str]:
     warnings = []
     left_out = updated.left_out
     if len(left_out):
@@ -192,14 +192,16 @@ def _restore_end_members(fitted: Fitted, statistics: Statistics) -> tuple[Array 
     points = fitted.notes.learned.get(_END_MEMBERS)
     if points is None:
         return None, ()
-    points = fitted.by_cluster(points)
+    points = fitted.renumber_core_figures(points)
     preparation = fitted.preparation
-    if not preparation.step(UnitLength):
-        return preparation.undone(points), ()
-    points = unit_rows(points)
+    if not preparation.find_step(UnitLength):
+        return preparation.inverse_transform(points), ()
+    points = normalise_rows(points)
     if not statistics.feature_sums.size:
-        return preparation.undone(points), ("The end members are directions, and have unit length.",)
+        return preparation.inverse_transform(points), (
+            "The end members are directions, and have unit length.",
+        )
     scaling = replace(preparation, steps=tuple(s for s in preparation.steps if not isinstance(s, UnitLength)))
     lengths = np.linalg.norm(scaling(fitted.feature_means(statistics.feature_means)).astype(float), axis=1)
     note = "The end members are directions, and each is given the length of its cluster's mean row."
-    return preparation.undone(points * lengths[:, None]), (note,)
+    return preparation.inverse_transform(points * lengths[:, None]), (note,)

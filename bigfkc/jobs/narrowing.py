@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.engine.drift.reference import labels_of
-from bigfkc.engine.inputs import selection_for
+from bigfkc.engine.drift.reference import predict_labels
+from bigfkc.engine.inputs import build_selection
 from bigfkc.engine.reading import BlockRange
 from bigfkc.errors import InputError
-from bigfkc.jobs.origin import clustered_input
+from bigfkc.jobs.origin import reopen_input
 from bigfkc.jobs.result import Result, open_result, require_cluster
 from bigfkc.options import LabelOptions
 from bigfkc.runtime.executor import log
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.dataset import with_mask
-from bigfkc.storage.places.base import unchanged
+from bigfkc.storage.places.base import is_unchanged
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.reader import ResultReader
-from bigfkc.storage.row_codes import RowCodes, tiling_of
+from bigfkc.storage.row_codes import RowCodes, choose_tiling
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
@@ -31,7 +31,7 @@ def narrow_source(data: Any, source: Source, options: LabelOptions) -> Source:
     """Return the same source, with the other rows left out as a mask leaves them out."""
     if not options.where and not options.within:
         return source
-    tests: list[Callable[[Box], Array]] = [source.inside]
+    tests: list[Callable[[Box], Array]] = [source.read_mask]
     conditions = [f"--where {text!r}" for text in options.where or ()]
     library_bytes = 0
     if options.where:
@@ -39,8 +39,8 @@ def narrow_source(data: Any, source: Source, options: LabelOptions) -> Source:
         from bigfkc.storage.conditions import Condition
 
         for condition in map(Condition.parse, options.where):
-            column = open_column(data, selection_for(options), source.layout, condition.column, "--where")
-            tests.append(condition.test(column))
+            column = open_column(data, build_selection(options), source.layout, condition.column, "--where")
+            tests.append(condition.make_test(column))
             library_bytes = column.library_bytes
     if options.within:
         path, _, clusters = options.within.rpartition(":")
@@ -52,7 +52,7 @@ def narrow_source(data: Any, source: Source, options: LabelOptions) -> Source:
     def passes_all(box: Box) -> Array:
         return np.all([test(box) for test in tests], axis=0)
 
-    inside = RowCodes.of(tiling_of(source.layout), passes_all, bool)
+    inside = RowCodes.from_function(choose_tiling(source.layout), passes_all, bool)
     if not inside.tiles:
         raise InputError(
             f"No row of {source.layout.name} meets {' and '.join(conditions)}. Check the values and their "
@@ -85,12 +85,12 @@ def _check_same_rows(earlier: Result, data: Any, source: Source) -> Source:
             f"--within {earlier.path} has rows of the shape {grid}, but {layout.name} has {layout.grid}. "
             "Give a result of this very input."
         )
-    if layout.locations and unchanged(recorded.get("objects"), layout.fingerprint.get("objects")):
+    if layout.locations and is_unchanged(recorded.get("objects"), layout.fingerprint.get("objects")):
         return source
     agreement = _measure_agreement(earlier, data)
     if agreement is None:
         doubt = f"{earlier.path} may be of another input. --within takes its rows to be these, in this order."
-        return source.described(warnings=(*layout.warnings, doubt))
+        return source.with_layout(warnings=(*layout.warnings, doubt))
     if agreement < _MIN_AGREEMENT:
         raise InputError(
             f"--within {earlier.path} was made from other rows than those of {layout.name}, or from another "
@@ -106,13 +106,13 @@ def _measure_agreement(earlier: Result, data: Any) -> float | None:
     """
     with suppress(InputError):
         fitted = earlier.model
-        source = clustered_input(earlier, data, "--within")[1]
+        source = reopen_input(earlier, data, "--within")[1]
         layout = source.layout
-        blocks = Blocks.following(layout.grid, layout.chunks, min(_PROBED_ROWS, tiling_of(layout).rows))
+        blocks = Blocks.from_chunks(layout.grid, layout.chunks, min(_PROBED_ROWS, choose_tiling(layout).rows))
         rows = BlockRange(range(1), blocks, (source,), refuse_missing=False).read(0)
-        stored = earlier.labels[blocks[0].slices].ravel()[blocks[0].positions(rows.numbers, layout.grid)]
+        stored = earlier.labels[blocks[0].slices].ravel()[blocks[0].locate_rows(rows.numbers, layout.grid)]
         labelled = stored >= 0
         if layout.n_features == fitted.n_features and labelled.any():
-            labels = labels_of(fitted.model, fitted.preparation(rows[labelled].values))
+            labels = predict_labels(fitted.model, fitted.preparation(rows[labelled].values))
             return float(np.mean(labels == stored[labelled]))
     return None

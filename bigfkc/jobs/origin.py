@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
-from bigfkc.engine.editing import edited
+from bigfkc.engine.editing import build_edited_fit
 from bigfkc.engine.fitted import Fitted
-from bigfkc.errors import InputError, explained_faults
+from bigfkc.errors import InputError, translate_os_errors
 from bigfkc.options import EditOptions
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places.base import unchanged
+from bigfkc.storage.places.base import is_unchanged
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.store import ResultStore
 from bigfkc.storage.source import Conventions, Selection, Source
@@ -17,7 +17,7 @@ from bigfkc.storage.source import Conventions, Selection, Source
 OUTLINE = "outline"  # what a prediction stores in place of a model: the model's digest and its tree
 
 
-class Finished(Protocol):
+class ResultLike(Protocol):
     """The part of `Result` that is read here. That class imports this module, so it cannot be named."""
 
     @property
@@ -35,13 +35,13 @@ class Finished(Protocol):
     def array(self, name: str) -> Any: ...
 
 
-def origin_of(result: Finished) -> Location | None:
+def input_location(result: ResultLike) -> Location | None:
     """Return where the input was, or None if it was an object in memory."""
     name = result.header["input"]["name"]
     return locate(name) if "://" in name or os.path.isabs(name) else None  # noqa: PTH117
 
 
-def selection_of(result: Finished, *, by_name: bool = False) -> Selection:
+def stored_selection(result: ResultLike, *, by_name: bool = False) -> Selection:
     """Return the selection that chose the clustered features, with `by_name` by their stored names."""
     options = result.options
     feature_names = result.report["feature_names"] or ()
@@ -55,7 +55,7 @@ def selection_of(result: Finished, *, by_name: bool = False) -> Selection:
     if not columns:
         keywords |= {name: options[name] for name in ("all_columns", "exclude") if options.get(name)}
     weights = options["weights"] if isinstance(options["weights"], str) else None
-    conventions = Conventions.of(result.header)
+    conventions = Conventions.from_header(result.header)
     return Selection(
         options["array"],
         columns,
@@ -67,7 +67,7 @@ def selection_of(result: Finished, *, by_name: bool = False) -> Selection:
     )
 
 
-def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, Source]:
+def reopen_input(result: ResultLike, given: Any, wanted_by: str) -> tuple[Any, Source]:
     """Open a result's input again, and check that its rows are still the same.
 
     Returns the input, as a Location or an object in memory, and the source of its clustered features. The
@@ -75,18 +75,18 @@ def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, 
     """
     data = locate(given) if isinstance(given, str | os.PathLike) else given
     if data is None:
-        data = origin_of(result)
+        data = input_location(result)
     if data is None:
         raise InputError(
             f"{result.path} was made from data in memory, and {wanted_by} needs to read it again. "
             "Give it with --input, or in Python with input=."
         )
     try:
-        source = open_source(data, selection_of(result))
+        source = open_source(data, stored_selection(result))
         names = result.report["feature_names"]
         # Which columns are the default has changed since the first results, so the report's names say more.
         if source.layout.kinds and names and list(source.layout.feature_names or ()) != names:
-            source = open_source(data, selection_of(result, by_name=True))
+            source = open_source(data, stored_selection(result, by_name=True))
     except InputError as error:
         remedy = f" The input is read again for {wanted_by}; if it has moved, give --input."
         raise InputError(f"{error}{remedy}" if given is None else str(error)) from None
@@ -99,7 +99,7 @@ def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, 
         )
     if given is not None:
         return data, source
-    if not unchanged(result.header["input"]["fingerprint"]["objects"], layout.fingerprint["objects"]):
+    if not is_unchanged(result.header["input"]["fingerprint"]["objects"], layout.fingerprint["objects"]):
         raise InputError(
             f"{data} has changed since it was clustered, so its values may belong to other rows. Cluster it "
             "again, or if its rows are the same and in the same order, name it with --input."
@@ -108,7 +108,7 @@ def clustered_input(result: Finished, given: Any, wanted_by: str) -> tuple[Any, 
 
 
 @dataclass(frozen=True)
-class ReferredFit:
+class FitReference:
     """Where a prediction's model is. The prediction does not hold it, since a model holds fitted rows."""
 
     path: str
@@ -127,8 +127,8 @@ class ReferredFit:
         """Load the fit's model, and apply the edits. `prediction` is the path that errors name."""
         store = ResultStore(locate(self.path))
         subject = f"{prediction} is a prediction, and its fit {self.path}"
-        with explained_faults():
-            header = store.header()
+        with translate_os_errors():
+            header = store.read_header()
             if header is None:
                 raise InputError(
                     f"{subject} has gone. Put it back, or if it has moved, start from the fit itself."
@@ -137,5 +137,5 @@ class ReferredFit:
         if fitted is None:
             raise InputError(f"{subject} has changed since, or is damaged. Restore it, or predict again.")
         for edits in self.edits:
-            fitted = edited(fitted, EditOptions.parse(edits))
+            fitted = build_edited_fit(fitted, EditOptions.parse(edits))
         return fitted

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from bigfkc.engine.inputs import matching_source
+from bigfkc.engine.inputs import open_matching_input
 from bigfkc.engine.run import Run
-from bigfkc.errors import explained_faults
+from bigfkc.errors import translate_os_errors
 from bigfkc.jobs.changes import Baseline, fail_if_drifted, require_scores
 from bigfkc.jobs.narrowing import narrow_source, within_locations
-from bigfkc.jobs.origin import ReferredFit
+from bigfkc.jobs.origin import FitReference
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.jobs.run import Job, recall_first_run, record_options, run_job
-from bigfkc.options import LabelOptions, Path, PredictOptions, takes
+from bigfkc.options import LabelOptions, Path, PredictOptions, accepts_options
 from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Conventions, Source
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _CORE_OPTIONS = ("algorithm", "kernel", "metric", "m", "gamma", "landmarks", "params")
 
 
-@takes(PredictOptions)
+@accepts_options(PredictOptions)
 def predict(
     result: Path | Result,
     input: Any,
@@ -91,10 +91,10 @@ def predict(
     >>> bool((prediction.labels[:] == result.labels[:100]).all())
     True
     """
-    given = PredictOptions.among(locals())
+    given = PredictOptions.pick_given(locals())
     earlier = open_result(result)
     options = PredictOptions.parse(inherit_options(earlier, "top") | given)
-    plan_run = partial(Run.predicting, fitted=earlier.model)
+    plan_run = partial(Run.plan_prediction, fitted=earlier.model)
     return run_with_model(earlier, "predict", input, output, options, plan_run, progress)
 
 
@@ -110,15 +110,15 @@ def run_with_model(
     """Run a job that starts from the model of an earlier result, and judge the new rows' drift."""
     if options.fail_on_drift:
         require_scores(earlier, "--fail-on-drift")
-    with explained_faults():
+    with translate_os_errors():
         location = locate(output)
         options, conventions = recall_first_run(options, location)
         # Whether chunks are absent on purpose is for the options to say.
-        conventions = conventions or replace(Conventions.of(earlier.header), absent_chunks="missing")
+        conventions = conventions or replace(Conventions.from_header(earlier.header), absent_chunks="missing")
         source, matched = _open_as_fitted(data, options, earlier, conventions)
         recorded = {"model": earlier.header["model"]} | core_options(earlier) | record_options(matched)
         run = plan_run(narrow_source(data, source, matched), matched)
-        fit = ReferredFit.from_header(earlier.store, earlier.header)
+        fit = FitReference.from_header(earlier.store, earlier.header)
         also_reads = (earlier.store.location, *within_locations(options), locate(fit.path))
         job = Job(command, run, location, recorded, progress, also_reads, Baseline(earlier))
         result = run_job(replace(job, refers_to=fit) if command == "predict" else job)
@@ -153,4 +153,4 @@ def _open_as_fitted(
         columns = options.columns  # they were renamed, so they are matched by position
     axes = {name: getattr(options, name) or earlier.options[name] for name in ("array", "feature_dim")}
     as_fitted = options.model_copy(update={**axes, "columns": columns})
-    return matching_source(data, as_fitted, options, model, conventions)
+    return open_matching_input(data, as_fitted, options, model, conventions)

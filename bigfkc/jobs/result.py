@@ -12,16 +12,16 @@ import numpy as np
 
 import bigfkc.algorithms.catalogue  # noqa: F401  (it registers the stored types of every core)
 from bigfkc.engine.fitted import Fitted
-from bigfkc.errors import InputError, explained_faults, optional, unknown_name
+from bigfkc.errors import InputError, import_optional, translate_os_errors, unknown_name
 from bigfkc.jobs.findings import add_missing_keys
-from bigfkc.jobs.origin import OUTLINE, ReferredFit, clustered_input, origin_of
+from bigfkc.jobs.origin import OUTLINE, FitReference, input_location, reopen_input
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import ClusterTree
 from bigfkc.runtime.executor import log
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.results.reader import ResultReader, shown_names
-from bigfkc.storage.results.row_arrays import row_array_names
+from bigfkc.storage.results.reader import ResultReader, make_display_names
+from bigfkc.storage.results.row_arrays import list_row_arrays
 from bigfkc.storage.results.store import ResultStore
 from bigfkc.storage.source import ROW_NAMES
 from bigfkc.values import Array
@@ -40,7 +40,7 @@ class Cut:
     """A level of the tree. Like a Zarr array, it reads the part that is indexed, and NumPy converts it."""
 
     leaves: Any
-    label_of: Array  # each leaf's label, and last a -1 for the leaf -1
+    leaf_labels: Array  # each leaf's label, and last a -1 for the leaf -1
 
     dtype = np.dtype(np.int32)
     shape = property(lambda self: self.leaves.shape)
@@ -56,7 +56,7 @@ class Cut:
             yield from self[first : first + self.chunks[0]]
 
     def __getitem__(self, index: Any) -> Any:
-        return self.label_of[self.leaves[index]]
+        return self.leaf_labels[self.leaves[index]]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)
@@ -109,7 +109,7 @@ class Result:
     @property
     def arrays(self) -> list[str]:
         """The names of the per-row arrays, the model's own outputs among them."""
-        return row_array_names(self.header)
+        return list_row_arrays(self.header)
 
     def array(self, name: str) -> Any:
         """Open a per-row array by name.
@@ -133,8 +133,8 @@ class Result:
             if name in _LACKING:
                 raise InputError(f"{self.path} has no {_LACKING[name]}")
             raise unknown_name(f"array of {self.path}:", name, self.arrays)
-        with explained_faults():
-            array = self.store.array(name)
+        with translate_os_errors():
+            array = self.store.open_array(name)
         if array is None:
             raise InputError(f"{self.path} has lost its {name}. {_REPAIR}")
         return array
@@ -196,7 +196,7 @@ class Result:
         A prediction holds none, and opens that of its fit.
         """
         if "fit" in self.header:
-            return ReferredFit.from_header(self.store, self.header).load_model(self.path)
+            return FitReference.from_header(self.store, self.header).load_model(self.path)
         return self._load("model")
 
     @cached_property
@@ -256,7 +256,7 @@ class Result:
         return value
 
 
-def model_at_hand(result: Result) -> Fitted | None:
+def load_model_if_available(result: Result) -> Fitted | None:
     """Return the result's model, or None for a prediction whose fit cannot be opened."""
     try:
         return result.model
@@ -282,8 +282,8 @@ def require_cluster(result: Result, cluster: int, option: str) -> None:
 
 def read_header(path: "str | os.PathLike[str] | Location") -> tuple[ResultStore, dict[str, Any]]:
     store = ResultStore(locate(path))
-    with explained_faults():
-        header = store.header()
+    with translate_os_errors():
+        header = store.read_header()
     if header is None:
         raise InputError(f"There is no bigfkc result at {store.location}. Check the path.")
     return store, header
@@ -365,7 +365,7 @@ def _to_categorical(result: Result, labels: Array) -> Any:
     """Return labels as a Categorical of the clusters' names, or numbers. Freed numbers are left out."""
     import pandas
 
-    names = shown_names(result.report)
+    names = make_display_names(result.report)
     if len(set(names)) < len(names):  # a name that is another cluster's number
         names = [name if name == str(j) else f"{name} (cluster {j})" for j, name in enumerate(names)]
     return pandas.Categorical.from_codes(labels, names).remove_categories(
@@ -404,40 +404,40 @@ def _match_cells(result: Result, data: Any) -> Array:
 
 def _is_clustered_object(result: Result, data: Any) -> bool:
     """Tell whether the result was made from an object in memory with these very values."""
-    if origin_of(result) is not None or len(data) != result.report["rows"]:
+    if input_location(result) is not None or len(data) != result.report["rows"]:
         return False
-    source = clustered_input(result, data, "annotate")[1]
+    source = reopen_input(result, data, "annotate")[1]
     return source.fingerprint() == result.header["input"]["fingerprint"]
 
 
 def _read_cell_names(result: Result) -> Array | None:
     """Return the result's own copy of the cells' names or, for an older result, those of its input."""
-    stored = result.store.array(ROW_NAMES)
+    stored = result.store.open_array(ROW_NAMES)
     if stored is not None:
         return stored[:].astype(object)
-    if origin_of(result) is None:
+    if input_location(result) is None:
         return None
-    from bigfkc.storage.columns import named_columns
+    from bigfkc.storage.columns import open_named_columns
 
-    data, source = clustered_input(result, None, "annotate")
+    data, source = reopen_input(result, None, "annotate")
     grid = source.layout.grid
-    columns = named_columns(data, grid, ())
+    columns = open_named_columns(data, grid, ())
     if ROW_NAMES not in columns.names:
         return None
-    return columns.reader([ROW_NAMES])(Box((0,), grid))[ROW_NAMES].to_numpy(zero_copy_only=False)
+    return columns.open_reader([ROW_NAMES])(Box((0,), grid))[ROW_NAMES].to_numpy(zero_copy_only=False)
 
 
 def _to_dataframe(result: Result) -> Any:
-    from bigfkc.storage.export.tables import result_tables
+    from bigfkc.storage.export.tables import iter_result_tables
 
     stored = ResultReader.open_layers(result.store.location)
-    table = optional("pyarrow", "tables").concat_tables(result_tables(stored, None))
+    table = import_optional("pyarrow", "tables").concat_tables(iter_result_tables(stored, None))
     frame = table.to_pandas().set_index("row").sort_index()
     if any(result.report["names"]):
         frame.insert(
             frame.columns.get_loc("label") + 1, "name", _to_categorical(result, frame["label"].to_numpy())
         )
-    names = result.store.array(ROW_NAMES)
+    names = result.store.open_array(ROW_NAMES)
     if names is not None:
         frame.insert(0, ROW_NAMES, names[:].astype(object))
     return frame
@@ -446,13 +446,13 @@ def _to_dataframe(result: Result) -> Any:
 def _to_xarray(result: Result) -> Any:
     ResultReader.open(result.store.location)  # xarray would read a lost chunk as skipped rows
     store = result.store.location.zarr_store(read_only=True)
-    return optional("xarray", "raster").open_zarr(store, decode_coords="all").drop_attrs(deep=False)
+    return import_optional("xarray", "raster").open_zarr(store, decode_coords="all").drop_attrs(deep=False)
 
 
 def _summary_html(result: Result) -> str:
     report = result.report
     sizes = np.array(report["cluster_sizes"])
-    names = shown_names(report)
+    names = make_display_names(report)
     live = np.setdiff1d(np.arange(len(sizes)), report["freed"])
     largest = live[np.argsort(-sizes[live], kind="stable")[:_CLUSTERS_LISTED]]
     lines = [

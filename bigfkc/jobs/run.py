@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bigfkc.engine.drift.reference import Watch
-from bigfkc.engine.embedding import staged
+from bigfkc.engine.drift.reference import DriftSampler
+from bigfkc.engine.embedding import stage_input
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance
-from bigfkc.engine.label import Labelled, Labeller, all_intact, label_into, outputs_of
+from bigfkc.engine.label import Labeller, LabelOutcome, are_blocks_intact, list_outputs, run_label_pass
 from bigfkc.engine.run import Labelling, Run
 from bigfkc.engine.scan import Scan
-from bigfkc.errors import InputError, listing
+from bigfkc.errors import InputError, join_names
 from bigfkc.jobs.changes import Baseline
 from bigfkc.jobs.findings import as_json, build_report, remove_fitted_values
-from bigfkc.jobs.origin import OUTLINE, ReferredFit
+from bigfkc.jobs.origin import OUTLINE, FitReference
 from bigfkc.jobs.result import Result
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.notes import Choice
@@ -28,11 +28,11 @@ from bigfkc.protocol import Core, Hints
 from bigfkc.runtime.executor import Progress, log
 from bigfkc.runtime.memory import peak_resident_bytes
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.places.base import joined_digest, objects_digest, unchanged
+from bigfkc.storage.places.base import digest_objects, is_unchanged, join_digests
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import Checkpoints
-from bigfkc.storage.results.row_arrays import RowArrays, row_array_names
-from bigfkc.storage.results.store import ResultStore, digest_of, digest_of_joined, half_written
+from bigfkc.storage.results.row_arrays import RowArrays, list_row_arrays
+from bigfkc.storage.results.store import ResultStore, digest_concatenation, digest_value, find_partial_keys
 from bigfkc.storage.source import Conventions
 from bigfkc.values import Value
 from bigfkc.version import __version__
@@ -57,7 +57,7 @@ class Job:
     progress: Progress | None
     also_reads: tuple[Location, ...] = ()  # places beside the input that the output must not overlap
     baseline: Baseline | None = None  # what the rows are compared with, if they are new to the model
-    refers_to: ReferredFit | None = None  # where the model is, if the result must not hold it
+    refers_to: FitReference | None = None  # where the model is, if the result must not hold it
     began: float = field(default_factory=time.monotonic)
 
 
@@ -72,11 +72,11 @@ def run_job(job: Job) -> Result:
             header = _resumed_header(header, earlier)
         run = replace(job.run, plan=replace(job.run.plan, block_shape=tuple(header["block_shape"])))
         try:
-            with run.started() as scan:
+            with run.start_workers() as scan:
                 scan.executor.require_visible(str(job.output), store.check_visible)
                 if existing is None:
-                    store.mark(header)
-                checkpoints = Checkpoints(store.work(header["run"]))
+                    store.write_header(header)
+                checkpoints = Checkpoints(store.locate_work(header["run"]))
                 scan = replace(scan, checkpoints=checkpoints, progress=job.progress or Progress(), lock=lock)
                 return _Attempt(replace(job, run=run), store, scan, header, earlier).finish()
         except InputError:
@@ -112,7 +112,7 @@ def check_output(job: Job) -> Header:
             "conventions": asdict(source.layout.conventions),
         },
         "block_shape": list(job.run.blocks.shape),
-        "run": digest_of(json.dumps([job.command, given, fingerprint], sort_keys=True)),  # its work folder
+        "run": digest_value(json.dumps([job.command, given, fingerprint], sort_keys=True)),  # its work folder
     }
     if job.refers_to:
         header["fit"] = asdict(job.refers_to)
@@ -142,7 +142,7 @@ class _Attempt:
                 log.info(f"{job.output} is already complete")
                 return Result(self.store, self.earlier, self._measure_effort(0, len(arrays.blocks)))
             log.warning(f"Part of {job.output} is damaged, and will be redone")
-            self.store.mark(self._header_with(arrays) if arrays else self.header)
+            self.store.write_header(self._header_with(arrays) if arrays else self.header)
         elif self.earlier:
             log.info(f"Resuming {job.output}")
 
@@ -154,40 +154,40 @@ class _Attempt:
                 f"{job.run.source.layout.name} changed while it was being read. Run again when it is at rest."
             )
 
-        statistics = ready.labeller.completed(labelled.statistics)
+        statistics = ready.labeller.complete_statistics(labelled.statistics)
         report = self._build_report(scan, ready.fitted, statistics)
         report |= self._measure_effort(labelled.labelled, labelled.reused)
         header = self._header_with(arrays) | {"status": "complete", "report": report}
         scan.lock.check()
         self.store.save("statistics", replace(statistics, sample=None))
-        litter = [key for keys in scan.listed(job.output, half_written) for key in keys]
+        litter = [key for keys in scan.summarise_listing(job.output, find_partial_keys) for key in keys]
         self.store.complete(header, litter)
         return Result(self.store, header)
 
     def _fit_and_label(
         self, scan: Scan, fitted: Fitted | None, stored: RowArrays | None
-    ) -> tuple[Labelling, RowArrays, Labelled]:
+    ) -> tuple[Labelling, RowArrays, LabelOutcome]:
         """Fit, label every row while keeping some, and go round again while the kept rows show more clusters.
 
         `fitted` and `stored` are the model and the arrays of an earlier attempt, if it got that far.
         """
         run = self.job.run
-        rounds = None if self._was_complete else run.rounds(scan)
+        rounds = None if self._was_complete else run.make_rounds(scan)
         logged: tuple[Choice, ...] = ()
         while True:
             make_labeller = partial(self._make_labeller, self.earlier if stored else None)
             with run.labelling(scan, make_labeller, fitted) as ready:  # this fits, unless a model is given
                 self._log_choices(ready.fitted, logged)
-                keeper = rounds.keeper(ready.fitted) if rounds else None
-                arrays = stored if stored and stored.intact() else self._lay_out(ready, stored)
+                keeper = rounds.choose_keeper(ready.fitted) if rounds else None
+                arrays = stored if stored and stored.is_intact() else self._lay_out(ready, stored)
                 pass_scan = replace(ready.scan, blocks=arrays.blocks).in_round(ready.fitted.refits)
-                labelled = label_into(pass_scan, ready.labeller, arrays, keeper)
+                labelled = run_label_pass(pass_scan, ready.labeller, arrays, keeper)
             if not (rounds and keeper and labelled.kept):
                 return ready, arrays, labelled
 
-            kept = keeper.sample(labelled.kept)
+            kept = keeper.build_sample(labelled.kept)
             labelled = replace(labelled, kept=None)  # to free its memory for the next fit
-            fitted = rounds.improved(ready.fitted, kept)
+            fitted = rounds.find_better_fit(ready.fitted, kept)
             if fitted is None:
                 return ready, arrays, labelled
             logged = ready.fitted.notes.choices
@@ -229,27 +229,27 @@ class _Attempt:
             is_current = outline and outline["model"] == earlier.get("model")
             return self.job.run.fit(self.scan)[0] if is_current else None
         fitted = self.store.load("model")
-        return fitted if fitted and earlier.get("model") == self.store.digest("model") else None
+        return fitted if fitted and earlier.get("model") == self.store.read_digest("model") else None
 
     def _make_labeller(self, earlier: Header | None, fitted: Fitted) -> Labeller:
         run = self.job.run
-        outputs = outputs_of(fitted, run.options.top)
+        outputs = list_outputs(fitted, run.options.top)
         if earlier is not None:  # a resumed result keeps the arrays that it began with
-            outputs = tuple(output for output in outputs if output.name in row_array_names(earlier))
-        watch = Watch.of(fitted, run.source.layout) if self.job.baseline else None
+            outputs = tuple(output for output in outputs if output.name in list_row_arrays(earlier))
+        watch = DriftSampler.from_fitted(fitted, run.source.layout) if self.job.baseline else None
         return replace(run.labeller(fitted, run.options.top, outputs), watch=watch)
 
     def _lay_out(self, ready: Labelling, stored: RowArrays | None) -> RowArrays:
         """Store the model beside empty arrays. A result that is being overwritten stays whole until now."""
         blocks = stored.blocks if stored else ready.scan.blocks
-        arrays = RowArrays(self.job.output, blocks, ready.labeller.outputs, digest_of(ready.fitted))
+        arrays = RowArrays(self.job.output, blocks, ready.labeller.outputs, digest_value(ready.fitted))
         self.scan.lock.check()
-        self.store.mark(self._header_with(arrays))
+        self.store.write_header(self._header_with(arrays))
         if "fit" in self.header:
             outline = {"model": arrays.owner, "tree": ready.fitted.model.tree}
-            self.store.lay_out(arrays, self.job.run.source, OUTLINE, outline)
+            self.store.initialise(arrays, self.job.run.source, OUTLINE, outline)
         else:
-            self.store.lay_out(arrays, self.job.run.source, "model", ready.fitted)
+            self.store.initialise(arrays, self.job.run.source, "model", ready.fitted)
         return arrays
 
     def _header_with(self, arrays: RowArrays) -> Header:
@@ -261,7 +261,11 @@ class _Attempt:
 
     def _is_whole(self, arrays: RowArrays) -> bool:
         scan = replace(self.scan, blocks=arrays.blocks)
-        return arrays.intact() and self.store.load("statistics") is not None and all_intact(scan, arrays)
+        return (
+            arrays.is_intact()
+            and self.store.load("statistics") is not None
+            and are_blocks_intact(scan, arrays)
+        )
 
     def _stage_input(self) -> Scan:
         """Return a scan of a staged copy, if the input's own form makes ranges of rows expensive."""
@@ -269,11 +273,11 @@ class _Attempt:
         if not reason:
             return self.scan
         log.info(f"Staging the input once inside the result: {reason}")
-        return staged(self.scan, self.store.work(self.header["run"]) / "input")
+        return stage_input(self.scan, self.store.locate_work(self.header["run"]) / "input")
 
     def _digest_input(self) -> list[Any]:
         places = self.job.run.source.layout.locations
-        return [joined_digest(self.scan.listed(place, objects_digest)) for place in places]
+        return [join_digests(self.scan.summarise_listing(place, digest_objects)) for place in places]
 
     def _measure_effort(self, n_labelled: int, n_reused: int) -> dict[str, Any]:
         return {
@@ -288,11 +292,11 @@ class _Attempt:
 def _check_existing(job: Job, header: Header) -> Header | None:
     """Return the header of any result at the output, and refuse one that this job may not replace."""
     store = ResultStore(job.output)
-    existing = store.header()
+    existing = store.read_header()
     if existing is None:
         if store.is_vacant():
             return None
-        existing = store.header()  # another run may have written it between those two looks
+        existing = store.read_header()  # another run may have written it between those two looks
     if existing is None:
         raise InputError(
             f"{job.output} exists and is not a bigfkc result, so even --overwrite leaves it alone. "
@@ -325,8 +329,8 @@ def _describe_difference(existing: Header, header: Header) -> str | None:
     if existing["command"] != header["command"]:
         return f"by `bigfkc {existing['command']}`"
     if changed := _changed_options(existing, header):
-        return "with another " + listing("model" if name == "model" else flag(name) for name in changed)
-    if not unchanged(existing["input"]["fingerprint"], header["input"]["fingerprint"]):
+        return "with another " + join_names("model" if name == "model" else flag(name) for name in changed)
+    if not is_unchanged(existing["input"]["fingerprint"], header["input"]["fingerprint"]):
         return "from another input, or the input has changed since"
     return None
 
@@ -354,11 +358,11 @@ def _options_at_default(options: LabelOptions) -> list[str]:
 
 def recall_first_run(options: LabelOptionsT, output: Location) -> tuple[LabelOptionsT, Conventions | None]:
     """Return the options and conventions with which a rerun reads its input as the first run did."""
-    existing = None if options.overwrite else ResultStore(output).header()
+    existing = None if options.overwrite else ResultStore(output).read_header()
     if existing is None:
         return options, None
     absent_chunks = options.absent_chunks or existing["options"].get("absent_chunks")
-    return options.model_copy(update={"absent_chunks": absent_chunks}), Conventions.of(existing)
+    return options.model_copy(update={"absent_chunks": absent_chunks}), Conventions.from_header(existing)
 
 
 def record_options(options: LabelOptions, guidance: Guidance | None = None) -> dict[str, Any]:
@@ -370,15 +374,15 @@ def record_options(options: LabelOptions, guidance: Guidance | None = None) -> d
     if guidance is not None:
         hints = guidance.hints
         for kind in _HINT_KINDS:
-            record[kind] = digest_of(getattr(hints, kind)) if kind in hints.kinds else None
+            record[kind] = digest_value(getattr(hints, kind)) if kind in hints.kinds else None
         if known := guidance.known:  # all of them shape the result, and not only those that the core is shown
-            digest = digest_of_joined(np.c_[numbers, labels] for numbers, labels in known.rows())
-            record["known_labels"] = digest_of([digest, known.names]) if known.names else digest
+            digest = digest_concatenation(np.c_[numbers, labels] for numbers, labels in known.iter_rows())
+            record["known_labels"] = digest_value([digest, known.names]) if known.names else digest
     if not isinstance(options.weights, str | None):
         record["weights"] = {"in_memory": True}  # the source's fingerprint covers their values
     core = record.get("algorithm")
     if isinstance(core, Core):
-        record["algorithm"] = {"core": core.name, "settings": digest_of(_stable_state(vars(core)))}
+        record["algorithm"] = {"core": core.name, "settings": digest_value(_stable_state(vars(core)))}
     return as_json(record)
 
 

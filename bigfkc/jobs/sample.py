@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.engine.scan import keyed_rng
+from bigfkc.engine.scan import make_keyed_rng
 from bigfkc.errors import InputError
 from bigfkc.jobs.export import Subset, write_file
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.numerics.bottom_k import BottomK, equal_shares
-from bigfkc.options import ExportOptions, Path, SampleOptions, takes
+from bigfkc.numerics.bottom_k import BottomK, allocate_quotas
+from bigfkc.options import ExportOptions, Path, SampleOptions, accepts_options
 from bigfkc.runtime.executor import log
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
@@ -20,7 +20,7 @@ _DRAWN_ROW_BYTES = 200  # as a candidate, in two or three copies, and while they
 _CENTRAL_JITTER = 0.1  # a leaf's central row is a draw among those whose outlier score is this near the least
 
 
-@takes(SampleOptions)
+@accepts_options(SampleOptions)
 def sample(
     result: Path | Result,
     file: Path,
@@ -63,7 +63,7 @@ def sample(
     >>> bigfkc.sample(result, "to_label.csv", 30)["rows"]
     30
     """
-    options = SampleOptions.parse(SampleOptions.among(locals()))
+    options = SampleOptions.parse(SampleOptions.pick_given(locals()))
     result = open_result(result)
     shared = {name: getattr(options, name) for name in ("level", "layers", "keep", "input", "memory")}
     n_rows = min(options.n, sum(result.report["cluster_sizes"]))
@@ -103,10 +103,10 @@ def _allot_quotas(result: Result, leaf_layer: str, options: SampleOptions) -> Ar
     """Share the sample equally among the clusters, and each cluster's share among its leaves."""
     sizes, clusters = _count_leaves(result, leaf_layer)
     if options.level:
-        clusters = result.cut(options.level).label_of[: len(sizes)]
+        clusters = result.cut(options.level).leaf_labels[: len(sizes)]
     quotas = np.zeros(len(sizes), np.int64)
     leaves_by_cluster = np.split(np.argsort(clusters, kind="stable"), np.cumsum(np.bincount(clusters))[:-1])
-    shares = equal_shares(np.bincount(clusters, sizes).astype(np.int64), options.n)
+    shares = allocate_quotas(np.bincount(clusters, sizes).astype(np.int64), options.n)
     for leaves, share in zip(leaves_by_cluster, shares, strict=True):
         quotas[leaves] = _spread_over_leaves(sizes[leaves], share)
     return quotas
@@ -150,5 +150,5 @@ def _read_candidates(
         labelled = values[leaf_layer] >= 0
         numbers = box.row_numbers(reader.blocks.grid)[labelled]
         scores = values.get("outlier_score", np.zeros(box.size))[labelled]
-        jitter, draws = keyed_rng(seed, "sample", index).random((2, len(numbers)))
+        jitter, draws = make_keyed_rng(seed, "sample", index).random((2, len(numbers)))
         yield numbers, values[leaf_layer][labelled], draws, scores + _CENTRAL_JITTER * jitter

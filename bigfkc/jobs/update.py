@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from bigfkc.algorithms.catalogue import core_for
+from bigfkc.algorithms.catalogue import build_core
 from bigfkc.engine.run import Run
-from bigfkc.engine.update import Folding
+from bigfkc.engine.update import UpdateSettings
 from bigfkc.errors import InputError
 from bigfkc.jobs.changes import require_scores
 from bigfkc.jobs.predict import core_options, inherit_options, run_with_model
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.options import Options, Path, UpdateOptions, takes
+from bigfkc.options import Options, Path, UpdateOptions, accepts_options
 from bigfkc.protocol import Core
 from bigfkc.runtime.executor import Progress
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-@takes(UpdateOptions)
+@accepts_options(UpdateOptions)
 def update(
     result: Path | Result,
     input: Any,
@@ -93,13 +93,15 @@ def update(
     >>> updated.report["n_clusters"], updated.report["rows"]
     (3, 300)
     """
-    given = UpdateOptions.among(locals())
+    given = UpdateOptions.pick_given(locals())
     earlier = open_result(result)
     options = UpdateOptions.parse(inherit_options(earlier, "top", "weights") | given)
     if options.grow:
         require_scores(earlier, "--grow")
-    folding = Folding(options.decay, options.grow)
-    plan_run = partial(Run.updating, old=earlier.model, core=algorithm or _rebuild_core(earlier), how=folding)
+    folding = UpdateSettings(options.decay, options.grow)
+    plan_run = partial(
+        Run.plan_update, old=earlier.model, core=algorithm or _rebuild_core(earlier), how=folding
+    )
     return run_with_model(earlier, "update", input, output, options, plan_run, progress)
 
 
@@ -110,4 +112,4 @@ def _rebuild_core(earlier: Result) -> Core:
             f"{earlier.path} was made with a core object, {stored['algorithm']['core']}. "
             "Call bigfkc.update from Python with algorithm= set to it."
         )
-    return core_for(Options.parse({"n_clusters": earlier.model.n_clusters, **stored}))
+    return build_core(Options.parse({"n_clusters": earlier.model.n_clusters, **stored}))

@@ -45,7 +45,7 @@ class Centres(Value, ABC):
         """Return centres at these means of `features`, which have one row for each cluster."""
         raise NotImplementedError
 
-    def for_labelling(
+    def reduce_landmarks(
         self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
     ) -> tuple["Centres", Notes]:
         """Return these centres in the form that labels `n_rows` rows fastest, within the cap on landmarks."""
@@ -74,7 +74,7 @@ class Space(ABC):
     def subset(self, indices: Array) -> "Space": ...
 
     @abstractmethod
-    def extended(self, centres: Array) -> Centres:
+    def extend_centres(self, centres: Array) -> Centres:
         """Return the centres in a form that rows outside this set can be compared with."""
 
 
@@ -94,4 +94,4 @@ class Kernel(Value, ABC):
         """Return the peak bytes of fitting the kernel and building its space, excluding the points."""
 
     @abstractmethod
-    def space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space: ...
+    def build_space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space: ...

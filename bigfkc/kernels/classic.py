@@ -17,26 +17,26 @@ from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import (
-    distinct,
     draw_distinct,
+    find_distinct_rows,
     sq_differences,
     sq_distances,
     sq_norms,
     weighted_median,
 )
 from bigfkc.numerics.lanes import (
-    LEAST_EXPONENT,
+    MIN_EXPONENT,
     WIDTH,
     Lanes,
     compiled,
+    copy_from_lanes,
+    copy_into_lanes,
     exp2,
     fma,
     inlined,
-    into_lanes,
-    lesser,
+    lanewise_min,
     load,
     new_tile,
-    out_of_lanes,
     splat,
     store,
 )
@@ -64,7 +64,7 @@ class Gaussian(PairwiseKernel, name="rbf"):
 
     @classmethod
     def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
-        frame = Centring.of(data.points)
+        frame = Centring.fit(data.points)
         if settings.gamma is not None:
             return cls(frame, settings.gamma), Notes()
 
@@ -87,7 +87,7 @@ class Gaussian(PairwiseKernel, name="rbf"):
         return next(self.matrices([self], a, b))
 
     def matrices(self, kernels: Sequence[PairwiseKernel], a: Array, b: Array) -> Iterator[Array]:
-        d2 = sq_distances(self.frame.precisely(a), self.frame.precisely(b))
+        d2 = sq_distances(self.frame.transform_float64(a), self.frame.transform_float64(b))
         exponents = (d2 * -kernel.framed_gamma for kernel in cast(Sequence[Gaussian], kernels))
         return (np.exp(exponent, out=exponent) for exponent in exponents)
 
@@ -162,9 +162,9 @@ def _median_distance(data: Coreset, distances: Callable[[Coreset], Array], rng: 
     sample = data
     if len(data) > _WIDTH_POINTS:
         drawn = data[draw_distinct(data.weights, _WIDTH_POINTS, rng)]
-        if len(distinct(drawn.points)) == 1:
-            drawn = data[distinct(data.points)[:_WIDTH_POINTS]]
-        sample = drawn.reweighted(1 / drawn.weights)  # The draw has already applied the weights.
+        if len(find_distinct_rows(drawn.points)) == 1:
+            drawn = data[find_distinct_rows(data.points)[:_WIDTH_POINTS]]
+        sample = drawn.scale_weights(1 / drawn.weights)  # The draw has already applied the weights.
     pairwise = distances(sample)
     weights = sample.weights / sample.weights.max()
     nonzero = np.triu(pairwise > 0, 1)
@@ -197,20 +197,20 @@ class GaussianSums:
         self._grouped_coefficients = np.stack([_group_columns(table, _CLUSTER_GROUP) for table in padded])
 
     def __call__(self, rows: Array) -> Array:
-        return self.fused(rows) if self._is_fused else self.tiled(rows)
+        return self.sum_fused(rows) if self._is_fused else self.sum_tiled(rows)
 
-    def fused(self, rows: Array) -> Array:
+    def sum_fused(self, rows: Array) -> Array:
         """Compute the sums in one compiled loop."""
         return _fused_sums(
             rows, self._grouped_factors, self._ratios, self._grouped_coefficients, self.n_clusters
         )
 
-    def tiled(self, rows: Array) -> Array:
+    def sum_tiled(self, rows: Array) -> Array:
         """Compute the sums with BLAS. All tiles have one shape, so a row is rounded alike in any block."""
         sums = np.zeros((len(rows), self.n_clusters), np.float32)
         tile = np.ones((_TILE_ROWS, rows.shape[1] + 2), np.float32)
         exponents, values = np.empty((2, _TILE_ROWS, len(self._factors)), np.float32)
-        floor = np.float32(LEAST_EXPONENT)
+        floor = np.float32(MIN_EXPONENT)
         for first in range(0, len(rows), _TILE_ROWS):
             part = rows[first : first + _TILE_ROWS]
             tile[: len(part), :-2] = part
@@ -268,7 +268,7 @@ def _fused_sums(rows: Array, factors: Array, ratios: Array, coefficients: Array,
     values = new_tile(_STRIP_POINTS)
     store(tile, n_features + 1, splat(1.0))
     for first in range(0, len(rows), WIDTH):
-        into_lanes(rows, first, tile)
+        copy_into_lanes(rows, first, tile)
         sq_norm = splat(0.0)
         for k in range(n_features):
             sq_norm = fma(load(tile, k), load(tile, k), sq_norm)
@@ -282,11 +282,11 @@ def _fused_sums(rows: Array, factors: Array, ratios: Array, coefficients: Array,
                     store(exponents, offset + j, support_products[j])
             for width in range(len(ratios)):
                 for offset in range(length):
-                    store(values, offset, exp2(lesser(load(exponents, offset), 0.0) * ratios[width]))
+                    store(values, offset, exp2(lanewise_min(load(exponents, offset), 0.0) * ratios[width]))
                 for group in range(n_cluster_groups):
                     cluster_sums = _four_products(values, coefficients[width, group], start, length)
                     for j in range(_CLUSTER_GROUP):
                         cluster = group * _CLUSTER_GROUP + j
                         store(totals, cluster, load(totals, cluster) + cluster_sums[j])
-        out_of_lanes(totals, sums, first)
+        copy_from_lanes(totals, sums, first)
     return sums

@@ -12,7 +12,7 @@ from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.notes import Notes
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import sq_differences, sq_norms, unit_rows
+from bigfkc.numerics.distances import normalise_rows, sq_differences, sq_norms
 from bigfkc.values import Array
 
 # Above this many features, BLAS products are faster than differences, and cancellation matters less.
@@ -51,7 +51,7 @@ class FeatureSpace(Space):
         residuals = None if self.residuals is None else self.residuals[indices]
         return replace(self, features=self.features[indices], residuals=residuals)
 
-    def extended(self, centres: Array) -> Centres:
+    def extend_centres(self, centres: Array) -> Centres:
         return self.make_centres(centres)
 
     def _sq_distances_in_span(self, centres: Array) -> Array:
@@ -78,7 +78,7 @@ class FeatureKernel(Kernel):
     def memory(cls, n_points: int, n_features: int, settings: KernelSettings) -> int:
         return 4 * n_points * n_features
 
-    def space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
+    def build_space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
         return FeatureSpace(self.features(data.points), partial(FeatureCentres, self), sq_unit=self.sq_unit)
 
 
@@ -113,7 +113,7 @@ class Linear(FeatureKernel, name="linear"):
 
     @classmethod
     def fit(cls, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> tuple[Self, Notes]:
-        return cls(Centring.of(data.points)), Notes()
+        return cls(Centring.fit(data.points)), Notes()
 
     @property
     def sq_unit(self) -> float:
@@ -135,5 +135,5 @@ class Cosine(FeatureKernel, name="cosine"):
         features = np.empty(rows.shape, np.float32)
         for first in range(0, len(rows), _TILE_ROWS):
             tile = slice(first, first + _TILE_ROWS)
-            features[tile] = unit_rows(rows[tile])
+            features[tile] = normalise_rows(rows[tile])
         return features

@@ -9,10 +9,10 @@ import numpy as np
 
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.kernels.features import FeatureSpace
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import by_tiles, sq_norms
+from bigfkc.numerics.distances import apply_by_tiles, sq_norms
 from bigfkc.numerics.memberships import memberships
 from bigfkc.values import Array
 
@@ -53,7 +53,7 @@ class PairwiseKernel(Kernel):
             terms = [k.matrix(rows, support) @ c for k, c in zip(kernels, coefficients, strict=True)]
             return np.sum(terms, axis=0)
 
-        return lambda rows: by_tiles(sum_tile, rows, _TILE_ROWS)
+        return lambda rows: apply_by_tiles(sum_tile, rows, _TILE_ROWS)
 
     @classmethod
     def memory(cls, n_points: int, n_features: int, settings: KernelSettings) -> int:
@@ -67,7 +67,7 @@ class PairwiseKernel(Kernel):
         landmark_copies = 48 * n_landmarks * n_features
         return features_and_tiles + eigendecomposition + landmark_copies
 
-    def space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
+    def build_space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
         return build_spaces([self], data, settings, rng)[0]
 
 
@@ -80,7 +80,7 @@ def build_spaces(
     if _is_exact(len(points), settings):
         grams = zip(kernels, matrices(kernels, points, points), strict=True)
         return [GramSpace.from_gram(kernel, points, gram) for kernel, gram in grams]
-    landmarks = coreset_of(data, _count_landmarks(settings), rng, rounds=2).points
+    landmarks = build_coreset(data, _count_landmarks(settings), rng, rounds=2).points
     whitenings = [_whitening_matrix(gram) for gram in matrices(kernels, landmarks, landmarks)]
     all_features = [np.empty((len(points), whitening.shape[1]), np.float32) for whitening in whitenings]
     for first in range(0, len(points), _TILE_ROWS):
@@ -141,10 +141,10 @@ class GramSpace(Space):
         distances = self.distances[np.ix_(indices, indices)]
         return GramSpace(self.kernel, self.points[indices], distances, self.diagonal[indices])
 
-    def extended(self, centres: Array) -> Centres:
+    def extend_centres(self, centres: Array) -> Centres:
         mass = centres / np.maximum(centres.sum(axis=0, dtype=np.float64), 1e-300)
         sq_lengths = self.diagonal @ mass - np.einsum("ij,ij->j", mass, self.distances @ centres) / 2
-        return Expansion.of(self.kernel, self.points, mass, sq_lengths)
+        return Expansion.from_kernel(self.kernel, self.points, mass, sq_lengths)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,10 +161,10 @@ class Expansion(Centres, name="expansion"):
     offsets: Array  # (n_clusters,)
 
     @classmethod
-    def of(
+    def from_kernel(
         cls, kernel: PairwiseKernel, support: Array, coefficients: Array, sq_lengths: Array
     ) -> "Expansion":
-        """Build centres under one kernel. `sq_lengths` are their squared lengths in its space."""
+        """Build centres under one kernel. `reproducible_sq_norms` are their squared lengths in its space."""
         shares = np.ones((1, len(sq_lengths)))
         return cls((kernel,), support, coefficients[None], shares, sq_lengths.astype(np.float64))
 
@@ -203,9 +203,9 @@ class Expansion(Centres, name="expansion"):
         (kernel,) = self.kernels
         coefficients = _solve_gram(kernel.matrix(self.support, self.support), means.T)
         sq_lengths = np.einsum("ij,ji->j", coefficients, means)
-        return Expansion.of(kernel, self.support, coefficients, sq_lengths)
+        return Expansion.from_kernel(kernel, self.support, coefficients, sq_lengths)
 
-    def for_labelling(
+    def reduce_landmarks(
         self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
     ) -> tuple[Centres, Notes]:
         cap = landmarks or _MAX_EXACT_POINTS
@@ -214,7 +214,7 @@ class Expansion(Centres, name="expansion"):
             exact = memberships(self.sq_distances(probe), m)
             size = max(_MIN_REDUCED_LANDMARKS, 2 * self.n_clusters)
             while size < min(cap, 0.75 * len(self.support)):
-                reduced = self._project_onto(coreset_of(data, size, rng, rounds=3).points)
+                reduced = self._project_onto(build_coreset(data, size, rng, rounds=3).points)
                 error = np.abs(memberships(reduced.sq_distances(probe), m) - exact).max(axis=1)
                 if error.mean() < _MAX_MEAN_ERROR and error.max() < _MAX_ERROR:
                     reason = f"enough to keep the sample's memberships within {error.max():.1g}"
@@ -223,7 +223,7 @@ class Expansion(Centres, name="expansion"):
         if len(self.support) <= cap:
             reason = "all those that the centres were fitted on"
             return self, Notes((Choice("landmarks", len(self.support), reason),))
-        capped = self._project_onto(coreset_of(data, cap, rng, rounds=2).points)
+        capped = self._project_onto(build_coreset(data, cap, rng, rounds=2).points)
         return capped, Notes((Choice("landmarks", len(capped.support), "the cap"),))
 
     def _project_onto(self, landmarks: Array) -> "Expansion":
@@ -254,7 +254,7 @@ def _build_nystrom_space(
     kernel: PairwiseKernel, points: Array, landmarks: Array, whitening: Array, features: Array
 ) -> Space:
     def make_centres(centres: Array) -> Centres:
-        return Expansion.of(kernel, landmarks, whitening @ centres.T, sq_norms(centres))
+        return Expansion.from_kernel(kernel, landmarks, whitening @ centres.T, sq_norms(centres))
 
     diagonal = kernel.diagonal(points)
     sq_lengths = 1 if diagonal is None else diagonal

@@ -13,7 +13,7 @@ from bigfkc.errors import InputError
 from bigfkc.kernels.base import Centres, Kernel, KernelSettings, Space
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import by_tiles, draw_distinct, priority_sample, weighted_median
+from bigfkc.numerics.distances import apply_by_tiles, draw_distinct, priority_sample, weighted_median
 from bigfkc.values import Array
 
 # In float32, a diagonal computed through norms can be off by this share of the largest dissimilarity.
@@ -45,8 +45,8 @@ class Precomputed(Kernel, name="precomputed"):
         gamma_sample = 64 * _WIDTH_ROWS * n_points
         return distances_and_copy + gamma_sample
 
-    def space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
-        distances = by_tiles(self.sq_distances, data.points)
+    def build_space(self, data: Coreset, settings: KernelSettings, rng: np.random.Generator) -> Space:
+        distances = apply_by_tiles(self.sq_distances, data.points)
         np.fill_diagonal(distances, 0)
         return RelationalSpace(self, distances)
 
@@ -82,7 +82,7 @@ class RelationalSpace(Space):
     def subset(self, indices: Array) -> Space:
         return replace(self, distances=self.distances[np.ix_(indices, indices)])
 
-    def extended(self, centres: Array) -> "RelationalCentres":
+    def extend_centres(self, centres: Array) -> "RelationalCentres":
         offsets = -np.einsum("ij,ij->j", centres, self.distances @ centres) / 2
         n_objects, n_clusters = centres.shape
         shares = np.ones((1, n_clusters))
@@ -117,9 +117,9 @@ class RelationalCentres(Centres, name="relational-centres"):
                 f"Each row must hold its dissimilarities to the {self.n_objects:,} objects that were "
                 f"clustered, but these have {rows.shape[1]:,} values."
             )
-        return np.maximum(by_tiles(self._mean_sq_distances, rows) + self.offsets, 0).astype(np.float32)
+        return np.maximum(apply_by_tiles(self._mean_sq_distances, rows) + self.offsets, 0).astype(np.float32)
 
-    def for_labelling(
+    def reduce_landmarks(
         self, data: Coreset, m: float, landmarks: int | None, n_rows: int, rng: np.random.Generator
     ) -> tuple[Centres, Notes]:
         if landmarks is None or landmarks >= len(self.columns):
@@ -134,7 +134,7 @@ class RelationalCentres(Centres, name="relational-centres"):
 
     def _cluster_variances(self, matrix: Array) -> Array:
         """Return aᵀ D a / 2 for each centre a, given all the objects' dissimilarities."""
-        means = by_tiles(self._mean_sq_distances, matrix)[self.columns]
+        means = apply_by_tiles(self._mean_sq_distances, matrix)[self.columns]
         return np.einsum("ij,ij->j", self.mass, means) / 2
 
     def _mean_sq_distances(self, rows: Array) -> Array:

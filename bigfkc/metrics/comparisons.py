@@ -5,14 +5,14 @@ from numpy.typing import ArrayLike
 
 from bigfkc.values import Array
 
-SMALL = 0.2  # This is Cohen's h between 50% and 60%, between 1% and 4%, and between none and 1%.
+SMALL_EFFECT = 0.2  # This is Cohen's h between 50% and 60%, between 1% and 4%, and between none and 1%.
 _FALSE_ALARM_RATE = 1e-4  # It bounds the chance that one family of tests finds something in unchanged data.
 _MIN_CLOUD_ROWS = 5  # Fewer rows have no reliable position or spread.
 _OVERLAP_DEVIATIONS = 1.5  # Clouds mostly overlap if their medians are within this many standard deviations.
 _VALLEY_DENSITY = 0.5  # A valley has less than this share of the lower peak's density.
 
 
-def best_order(shared: Array) -> Array:
+def match_clusters(shared: Array) -> Array:
     """Return the partner of each cluster of one partition in another, given the weight that pairs share."""
     from scipy.optimize import linear_sum_assignment
 
@@ -23,10 +23,10 @@ def measure_agreement(first: Array, second: Array, weights: Array) -> float:
     """Return the share of the weight on which two labellings agree, under the best pairing of clusters."""
     k = max(first.max(), second.max()) + 1
     shared = np.bincount(first * k + second, weights, k * k).reshape(k, k)
-    return float(shared[np.arange(k), best_order(shared)].sum() / weights.sum())
+    return float(shared[np.arange(k), match_clusters(shared)].sum() / weights.sum())
 
 
-def best_jaccard(labels: Array, others: Array, weights: Array) -> Array:
+def compute_best_jaccard(labels: Array, others: Array, weights: Array) -> Array:
     """Return, for each cluster of `labels`, its highest Jaccard index with a cluster of `others`."""
     n_others = int(others.max()) + 1
     pairs, pair_ids = np.unique(labels.astype(np.int64) * n_others + others, return_inverse=True)
@@ -74,7 +74,12 @@ def is_significant(before: ArrayLike, n_before: float, now: ArrayLike, n_now: fl
 
 
 def has_risen(
-    before: ArrayLike, n_before: float, now: ArrayLike, n_now: float, n_tests: float = 1, least: float = SMALL
+    before: ArrayLike,
+    n_before: float,
+    now: ArrayLike,
+    n_now: float,
+    n_tests: float = 1,
+    least: float = SMALL_EFFECT,
 ) -> Array:
     """Return whether a share has risen significantly, and by a Cohen's h of `least` or more."""
     return (compute_cohens_h(before, now) >= least) & is_significant(before, n_before, now, n_now, n_tests)

@@ -12,21 +12,21 @@ from bigfkc.numerics.distances import priority_sample, sq_distances
 from bigfkc.numerics.lanes import (
     WIDTH,
     aligned_tile,
+    copy_into_lanes,
     exp2,
     fma,
-    greater,
     in_place,
-    into_lanes,
-    lesser,
+    lanewise_max,
+    lanewise_min,
     load,
     log2,
     splat,
     store,
 )
-from bigfkc.numerics.memberships import masses
+from bigfkc.numerics.memberships import compute_masses
 from bigfkc.values import Array, Value
 
-MOST_MEANS = 2**21  # The feature means are not gathered if clusters × features exceeds this.
+MAX_FEATURE_MEANS = 2**21  # The feature means are not gathered if clusters × features exceeds this.
 HISTOGRAM_BINS = 20
 _N_TYPICAL_ROWS = 5
 _SILHOUETTE_POINTS = 2000
@@ -67,7 +67,7 @@ class RowSample(Value, name="row-sample"):
     @property
     def rows(self) -> Coreset:
         """The sampled rows, weighted so that their sums are unbiased."""
-        return Coreset.of_rows(self.points, np.maximum(self.weights, self.threshold))
+        return Coreset.from_rows(self.points, np.maximum(self.weights, self.threshold))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,9 @@ class Statistics(Value, name="tally"):
             sizes=np.zeros(n_clusters, np.int64),
             weights=np.zeros(n_clusters),
             fuzzy_sizes=np.zeros(n_clusters),
-            feature_sums=np.zeros((n_clusters, n_features if n_clusters * n_features <= MOST_MEANS else 0)),
+            feature_sums=np.zeros(
+                (n_clusters, n_features if n_clusters * n_features <= MAX_FEATURE_MEANS else 0)
+            ),
             histogram=np.zeros(HISTOGRAM_BINS, np.int64),
             typical_keys=np.full((n_clusters, _N_TYPICAL_ROWS, 2), np.inf),
             typical_rows=np.full((n_clusters, _N_TYPICAL_ROWS), -1, np.int64),
@@ -176,7 +178,9 @@ class Statistics(Value, name="tally"):
             return self.feature_sums / self.weights[:, None]
 
 
-def validity_indices(model: Model, sample: Coreset, statistics: Statistics) -> dict[str, float | None]:
+def compute_validity_indices(
+    model: Model, sample: Coreset, statistics: Statistics
+) -> dict[str, float | None]:
     """Return the indices by name, with None for any that is undefined. `sample` holds the fitted points."""
     k = model.n_clusters
     # A model with a tree learned its distances from the clusters themselves, so they cannot judge them.
@@ -188,7 +192,7 @@ def validity_indices(model: Model, sample: Coreset, statistics: Statistics) -> d
             xie_beni = float(statistics.objective / (statistics.weights.sum() * separation))
     silhouette = None
     if k <= _SILHOUETTE_POINTS // 2:  # With more clusters, most of the points would be alone in theirs.
-        subset = thinned(statistics.sample.rows if statistics.sample else sample, _SILHOUETTE_POINTS)
+        subset = thin_sample(statistics.sample.rows if statistics.sample else sample, _SILHOUETTE_POINTS)
         silhouette = _compute_fuzzy_silhouette(
             subset.points, subset.weights, model.memberships(subset.points)
         )
@@ -203,10 +207,10 @@ def validity_indices(model: Model, sample: Coreset, statistics: Statistics) -> d
     }
 
 
-def thinned(sample: Coreset, size: int) -> Coreset:
+def thin_sample(sample: Coreset, size: int) -> Coreset:
     """Return up to `size` of the points, drawn by weight with a fixed seed, and reweighted."""
     indices, factors = priority_sample(sample.weights, size, np.random.default_rng(0))
-    return sample[indices].reweighted(factors)
+    return sample[indices].scale_weights(factors)
 
 
 def find_threshold(priorities: Array, count: int) -> float:
@@ -220,9 +224,11 @@ def _estimate_centre_distances(model: Model, sample: Coreset) -> Array:
     If centre i is the mean of the points under masses a_i, then Σ_h a_ih d²(h, j) - Σ_h a_ih d²(h, i) is its
     squared distance from centre j, in any inner-product space.
     """
-    subset = thinned(sample, max(_SILHOUETTE_POINTS, 2**20 // max(model.n_clusters, sample.points.shape[1])))
+    subset = thin_sample(
+        sample, max(_SILHOUETTE_POINTS, 2**20 // max(model.n_clusters, sample.points.shape[1]))
+    )
     d2, u = model.evaluate(subset.points)
-    mean_d2 = masses(u.astype(np.float64), subset.weights, model.m).T @ d2
+    mean_d2 = compute_masses(u.astype(np.float64), subset.weights, model.m).T @ d2
     centre_d2 = mean_d2 - np.diagonal(mean_d2)[:, None]
     return np.maximum((centre_d2 + centre_d2.T) / 2, 0)
 
@@ -232,7 +238,7 @@ def _compute_fuzzy_silhouette(points: Array, weights: Array, u: Array) -> float 
     clusters, labels = np.unique(u.argmax(axis=1), return_inverse=True)
     if len(clusters) < 2:
         return None
-    centred = Centring.of(points).precisely(points)
+    centred = Centring.fit(points).transform_float64(points)
     indices = np.arange(len(points))
     members = np.zeros((len(points), len(clusters)))
     members[indices, labels] = weights
@@ -274,20 +280,20 @@ def _fill_row_summaries(
 ) -> None:
     n_rows, n_clusters = u.shape
     for first in range(0, n_rows, WIDTH):
-        into_lanes(d2, first, d2_lanes)
-        into_lanes(u, first, u_lanes)
+        copy_into_lanes(d2, first, d2_lanes)
+        copy_into_lanes(u, first, u_lanes)
         squares = entropy = objective = largest = splat(0.0)
         for j in range(n_clusters):
             membership = load(u_lanes, j)
-            logarithm = log2(greater(membership, 1e-37))
+            logarithm = log2(lanewise_max(membership, 1e-37))
             squares = fma(membership, membership, squares)
             entropy = fma(membership, logarithm, entropy)
             objective = fma(exp2(logarithm * m), load(d2_lanes, j), objective)
-            largest = greater(largest, membership)
+            largest = lanewise_max(largest, membership)
         # This finds the first j with the largest membership, since any shortfall times 1e30 outweighs j.
         label = splat(n_clusters - 1)
         for j in range(n_clusters):
-            label = lesser(label, fma(largest - load(u_lanes, j), 1e30, j))
+            label = lanewise_min(label, fma(largest - load(u_lanes, j), 1e30, j))
         store(out, 0, squares)
         store(out, 1, entropy)
         store(out, 2, objective)

@@ -13,16 +13,16 @@ import numpy as np
 
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.inverted_file import InvertedFile
-from bigfkc.neighbours.k_means import nearest_of
+from bigfkc.neighbours.k_means import assign_nearest
 from bigfkc.neighbours.lists import NOT_FOUND, Lists
 from bigfkc.numerics.distances import sq_norms
-from bigfkc.numerics.lanes import WIDTH, compiled, fma, load, splat, total
+from bigfkc.numerics.lanes import WIDTH, compiled, fma, load, reduce_sum, splat
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
-CANDIDATES = 8  # the number of centres that a row is compared with exactly
+N_CANDIDATES = 8  # the number of centres that a row is compared with exactly
 TABLE_COPIES = 4  # the copies of the centres that are held at the peak of building their search tables
-NO_DISTANCE = 1e-12  # Added to a squared, framed distance, this bounds a row's pull on a median.
+SQ_DISTANCE_EPSILON = 1e-12  # Added to a squared, framed distance, this bounds a row's pull on a median.
 
 _N_PROBES = 8  # the number of lists that a row searches
 _MAX_CENTRES_IN_ONE_LIST = 1000  # Up to this many, a row is compared with every centre.
@@ -64,15 +64,15 @@ class Codebook(Value, name="codebook"):
     wide: Array = field(default_factory=lambda: np.empty(0, np.int32))
 
     @classmethod
-    def of(cls, centres: Array, rng: np.random.Generator, stages: Stages) -> Self:
+    def from_centres(cls, centres: Array, rng: np.random.Generator, stages: Stages) -> Self:
         k, n_features = centres.shape
         if k <= _MAX_CENTRES_IN_ONE_LIST:
             lists = InvertedFile(centres.mean(axis=0, keepdims=True), np.zeros(k, np.uint16), 1)
             return cls(centres, np.zeros(k), lists, by_products=False)
-        lists = InvertedFile.of(centres, _N_PROBES, rng, stages, quick=True)
+        lists = InvertedFile.fit(centres, _N_PROBES, rng, stages, quick=True)
         codebook = cls(centres, np.zeros(k), lists, by_products=False)
         sampled = np.arange(0, k, k // _SPACING_SAMPLE_SIZE)
-        d2_to_next = sq_norms(centres[sampled] - centres[codebook.beside(sampled)])
+        d2_to_next = sq_norms(centres[sampled] - centres[codebook.find_neighbours(sampled)])
         d2_to_list = sq_norms(centres[sampled] - lists.centres[lists.list_of[sampled]])
         is_spaced = (d2_to_next > _MIN_SPACING * d2_to_list) | (d2_to_next == 0)
         by_products = n_features > _MAX_NARROW_FEATURES and is_spaced.mean() > _MIN_SPACED_SHARE
@@ -81,9 +81,9 @@ class Codebook(Value, name="codebook"):
     def __len__(self) -> int:
         return len(self.centres)
 
-    def moved(self, centres: Array, stages: Stages) -> Self:
+    def with_centres(self, centres: Array, stages: Stages) -> Self:
         """Return a copy with these centres, each in the list that a row in its place would search first."""
-        list_of = nearest_of(Lists(self.lists.centres), centres, stages).astype(np.uint16)
+        list_of = assign_nearest(Lists(self.lists.centres), centres, stages).astype(np.uint16)
         return replace(self, centres=centres, lists=replace(self.lists, list_of=list_of))
 
     def with_offsets(self, offsets: Array) -> Self:
@@ -97,10 +97,10 @@ class Codebook(Value, name="codebook"):
         wide = np.r_[self.wide, newly_wide][: _MAX_WIDE_GROWTH * count]
         return replace(self, offsets=offsets - offsets.min(), wide=wide)
 
-    def probing(self, n_probes: int) -> Self:
+    def with_probes(self, n_probes: int) -> Self:
         return replace(self, lists=replace(self.lists, n_probes=min(n_probes, len(self.lists.centres))))
 
-    def beside(self, numbers: Array) -> Array:
+    def find_neighbours(self, numbers: Array) -> Array:
         """Return the nearest other centre in each of these centres' lists, or itself if it is alone there."""
         neighbours = numbers.copy()
         their_lists = self.lists.list_of[numbers]
@@ -113,7 +113,7 @@ class Codebook(Value, name="codebook"):
                 neighbours[their_lists == list_number] = np.where(first == queries, second, first)
         return neighbours
 
-    def nearest(self, rows: Array, count: int = CANDIDATES) -> tuple[Array, Array]:
+    def find_nearest(self, rows: Array, count: int = N_CANDIDATES) -> tuple[Array, Array]:
         """Return the numbers (int32) and squared distances of each row's `count` cheapest centres, sorted."""
         indexed, search = self._index
         count = min(count, len(self))
@@ -145,18 +145,18 @@ class Codebook(Value, name="codebook"):
         """
         indexed = np.setdiff1d(np.arange(len(self), dtype=np.int32), self.wide)
         if not len(self.wide):
-            return indexed, self.lists.over(self.centres, quick=self.by_products)
+            return indexed, self.lists.build_search(self.centres, quick=self.by_products)
         if not len(indexed):
             return indexed, None
         offsets = self.offsets[indexed]
         lifted = np.c_[self.centres[indexed], np.sqrt(offsets - offsets.min(), dtype=np.float32)]
         list_centres = np.pad(self.lists.centres, ((0, 0), (0, 1)))
         lists = replace(self.lists, centres=list_centres, list_of=self.lists.list_of[indexed])
-        return indexed, lists.over(lifted, quick=self.by_products)
+        return indexed, lists.build_search(lifted, quick=self.by_products)
 
 
 @dataclass(frozen=True, eq=False)
-class Choices:
+class CandidateClusters:
     """The candidate clusters that each of some rows may join."""
 
     listed: Array  # (n_rows, n_listed) int32
@@ -171,14 +171,19 @@ class Choices:
             return self
         return type(self)(*_join_candidates(self.listed, self.d2, earlier.listed, earlier.d2, offsets))
 
-    def cheapest(self, offsets: Array) -> Array:
+    def assign_cheapest(self, offsets: Array) -> Array:
         """Return each row's cheapest cluster under these offsets."""
         return _assign_cheapest(self.listed, self.d2, offsets)
 
 
-def rebalanced(
-    codebook: Codebook, latest: Choices, earlier: Choices | None, weights: Array, targets: Array, turn: int
-) -> tuple[Codebook, Choices]:
+def rebalance_codebook(
+    codebook: Codebook,
+    latest: CandidateClusters,
+    earlier: CandidateClusters | None,
+    weights: Array,
+    targets: Array,
+    turn: int,
+) -> tuple[Codebook, CandidateClusters]:
     """Return a codebook whose offsets meet the target sizes, and the candidates by which that was judged.
 
     `latest` is in order of cost under the given codebook. Far below its present offset, a cluster would win
@@ -209,10 +214,10 @@ def rebalanced(
 
 
 def _relocate_starved(
-    codebook: Codebook, choices: Choices, weights: Array, targets: Array
-) -> tuple[Codebook, Choices]:
+    codebook: Codebook, choices: CandidateClusters, weights: Array, targets: Array
+) -> tuple[Codebook, CandidateClusters]:
     """Move each cluster that can win hardly any rows to a place beside one of the fullest."""
-    labels = choices.cheapest(codebook.offsets)
+    labels = choices.assign_cheapest(codebook.offsets)
     sizes = np.bincount(labels, weights, len(codebook)) - targets + targets.mean()
     starved = np.flatnonzero(sizes < _STARVED_SHARE * np.median(sizes))
     if not len(starved):
@@ -227,7 +232,7 @@ def _relocate_starved(
     centres[starved] = centres[fullest] + _RELOCATION_SHIFT * (centres[neighbours] - centres[fullest])
     offsets[starved] = offsets[fullest]
     choices = replace(choices, d2=np.where(np.isin(choices.listed, starved), np.float32(np.inf), choices.d2))
-    return codebook.with_offsets(offsets).moved(centres, Stages()), choices
+    return codebook.with_offsets(offsets).with_centres(centres, Stages()), choices
 
 
 @compiled
@@ -250,7 +255,7 @@ def _rank_candidates(rows: Array, centres: Array, offsets: Array, wide: Array, l
             for part in range(n_whole_vectors):
                 difference = load(row, part) - load(centre, part)
                 squares = fma(difference, difference, squares)
-            new_d2 = total(squares)
+            new_d2 = reduce_sum(squares)
             for j in range(n_whole_vectors * WIDTH, len(row)):
                 new_d2 += (row[j] - centre[j]) * (row[j] - centre[j])
             rank = n_ranked

@@ -16,15 +16,15 @@ from bigfkc.numerics.lanes import (
     aligned_tile,
     any_below,
     compiled,
+    copy_into_lanes,
     fma,
-    greater,
-    in_lanes,
     in_place,
     inlined,
-    into_lanes,
-    lesser,
+    lanewise_max,
+    lanewise_min,
     load,
     new_tile,
+    pack_lanes,
     set_tag,
     splat,
     sqrt,
@@ -89,7 +89,7 @@ def farthest_first(points: Array, d2: Array, nearest: Array, first_number: int, 
     are kept up to date. New seeds are numbered from `first_number`.
     """
     seeds = np.empty(count, np.int64)
-    scratch = in_lanes(points), aligned_tile(1)
+    scratch = pack_lanes(points), aligned_tile(1)
     n_added = _add_farthest(points, d2, nearest, first_number, int(d2.argmax()), *scratch, seeds)
     return seeds[:n_added]
 
@@ -183,11 +183,11 @@ def _find_homes(rows: Array, centres: Array, mask: int) -> Array:
     tile, best = new_tile(rows.shape[1]), new_tile(1)
     bits = best.view(np.int32)
     for first in range(0, len(rows), WIDTH):
-        into_lanes(rows, first, tile)
+        copy_into_lanes(rows, first, tile)
         smallest = splat(np.inf)
         for group in range(len(centres)):
             a, b, c, d = _measure_group(tile, centres, group, mask)
-            smallest = lesser(smallest, lesser(lesser(a, b), lesser(c, d)))
+            smallest = lanewise_min(smallest, lanewise_min(lanewise_min(a, b), lanewise_min(c, d)))
         store(best, 0, smallest)
         for lane in range(min(WIDTH, len(rows) - first)):
             homes[first + lane] = bits[0, lane] & mask
@@ -214,14 +214,14 @@ def _sort_by_home(homes: Array, n_cells: int) -> tuple[Array, Array]:
 def _insert_group(tile: Array, groups: Array, group: int, mask: int, best: Array) -> None:
     """Merge one group of landmarks into `best`, which holds each lane's k nearest in order."""
     a, b, c, d = _measure_group(tile, groups, group, mask)
-    if not any_below(lesser(lesser(a, b), lesser(c, d)), load(best, len(best) - 1)):
+    if not any_below(lanewise_min(lanewise_min(a, b), lanewise_min(c, d)), load(best, len(best) - 1)):
         return
     for rank in range(len(best)):
         kept = load(best, rank)
-        kept, a = lesser(kept, a), greater(kept, a)
-        kept, b = lesser(kept, b), greater(kept, b)
-        kept, c = lesser(kept, c), greater(kept, c)
-        kept, d = lesser(kept, d), greater(kept, d)
+        kept, a = lanewise_min(kept, a), lanewise_max(kept, a)
+        kept, b = lanewise_min(kept, b), lanewise_max(kept, b)
+        kept, c = lanewise_min(kept, c), lanewise_max(kept, c)
+        kept, d = lanewise_min(kept, d), lanewise_max(kept, d)
         store(best, rank, kept)
 
 

@@ -7,25 +7,27 @@ each list.
 
 import numpy as np
 
-from bigfkc.neighbours.lists import NOT_FOUND, sq_lengths
+from bigfkc.neighbours.lists import NOT_FOUND, reproducible_sq_norms
 from bigfkc.numerics.lanes import (
     WIDTH,
     add_integers,
     add_pair_products,
     aligned_tile,
-    four_columns,
-    greater,
     in_place,
     integers_to_floats,
-    lesser,
+    lanewise_max,
+    lanewise_min,
     load,
+    load_four_columns,
     set_tag,
     splat,
     store,
 )
 from bigfkc.values import Array
 
-MOST_POINTS = 2**15  # A point's number takes the low bits of its squared distance, and eight must be left.
+MAX_INTEGER_POINTS = (
+    2**15
+)  # A point's number takes the low bits of its squared distance, and eight must be left.
 _N_NEAREST = 4
 _POINTS_AT_ONCE = 4
 _COORDINATES_AT_ONCE = 8  # Rows are transposed four words at a time, and a word holds two coordinates.
@@ -95,7 +97,7 @@ class IntegerLists:
 
     def _rerank(self, rows: Array, candidates: Array) -> tuple[Array, Array]:
         """Sort the candidates by their true distances, for rows that lie outside the grid."""
-        d2 = np.stack([sq_lengths(rows - self._points[column]) for column in candidates.T], axis=1)
+        d2 = np.stack([reproducible_sq_norms(rows - self._points[column]) for column in candidates.T], axis=1)
         d2[:, len(self._points) :] = NOT_FOUND
         order = np.argsort(d2, axis=1, kind="stable")
         return np.take_along_axis(candidates, order, 1), np.take_along_axis(d2, order, 1)
@@ -152,11 +154,11 @@ def _scan_lists(
         for first in range(ends[list_number], ends[list_number + 1], WIDTH):
             row_norms = splat(0.0)
             for word in range(0, words.shape[1], 4):
-                for offset, column in enumerate(four_columns(words, visitors, first, word)):
+                for offset, column in enumerate(load_four_columns(words, visitors, first, word)):
                     store(tile, word + offset, column)
                     row_norms = add_pair_products(row_norms, column, column)
 
-            best, second, third, fourth = four_columns(kept, visitors, first, 0)
+            best, second, third, fourth = load_four_columns(kept, visitors, first, 0)
             for point in range(starts[list_number], starts[list_number + 1], _POINTS_AT_ONCE):
                 p, q, r, s = np.uintp(point), np.uintp(point + 1), np.uintp(point + 2), np.uintp(point + 3)
                 a, b = add_integers(row_norms, sq_norms[p]), add_integers(row_norms, sq_norms[q])
@@ -170,10 +172,10 @@ def _scan_lists(
                 for offset in range(min(_POINTS_AT_ONCE, starts[list_number + 1] - point)):
                     candidate = integers_to_floats(load(sums, offset))
                     candidate = set_tag(candidate, numbers[np.uintp(point + offset)], mask)
-                    best, candidate = lesser(best, candidate), greater(best, candidate)
-                    second, candidate = lesser(second, candidate), greater(second, candidate)
-                    third, candidate = lesser(third, candidate), greater(third, candidate)
-                    fourth = lesser(fourth, candidate)
+                    best, candidate = lanewise_min(best, candidate), lanewise_max(best, candidate)
+                    second, candidate = lanewise_min(second, candidate), lanewise_max(second, candidate)
+                    third, candidate = lanewise_min(third, candidate), lanewise_max(third, candidate)
+                    fourth = lanewise_min(fourth, candidate)
 
             for rank, column in enumerate((best, second, third, fourth)):
                 store(sums, rank, column)

@@ -11,8 +11,8 @@ import numpy as np
 
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.integer_lists import Grid, IntegerLists
-from bigfkc.neighbours.k_means import in_parts, k_means, nearest_of
-from bigfkc.neighbours.lists import NOT_FOUND, Lists, among_few
+from bigfkc.neighbours.k_means import assign_nearest, k_means, split_rows
+from bigfkc.neighbours.lists import NOT_FOUND, Lists, index_few_points
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
@@ -33,7 +33,7 @@ class InvertedFile(Value, name="inverted-file"):
     farthest: float = np.inf
 
     @classmethod
-    def of(
+    def fit(
         cls, points: Array, n_probes: int, rng: np.random.Generator, stages: Stages, *, quick: bool = False
     ) -> Self:
         """Find the lists by k-means. For a quick search they are shorter, and more rounds make them even."""
@@ -48,24 +48,24 @@ class InvertedFile(Value, name="inverted-file"):
         n_lists = max(n_lists, 1)
         sample = points[rng.permutation(n_points)[: _SAMPLE_PER_LIST_AND_ROUND * rounds * n_lists]]
         centres = k_means(sample, np.ones(len(sample)), sample[:n_lists], rounds, stages)[0]
-        used, list_of = np.unique(nearest_of(Lists(centres), points, stages), return_inverse=True)
+        used, list_of = np.unique(assign_nearest(Lists(centres), points, stages), return_inverse=True)
         return cls(centres[used], list_of.astype(np.uint16), min(n_probes, len(used)))
 
-    def with_more(self, points: Array) -> Self:
+    def with_more_points(self, points: Array) -> Self:
         """Return a copy in which each of these further points has joined the nearest list."""
         nearest = Lists(self.centres)(points, 1)[0][:, 0]
         return replace(self, list_of=np.r_[self.list_of, nearest].astype(np.uint16))
 
-    def only(self, kept: Array, points: Array) -> Self:
+    def select_points(self, kept: Array, points: Array) -> Self:
         """Return the lists of `points[kept]`, without nearly empty ones, which would waste a probe."""
         counts = np.bincount(self.list_of[kept], minlength=len(self.centres))
         centres = self.centres[counts >= min(_MIN_LIST_SIZE, counts.max())]
         nearest = Lists(centres)(points[kept], 1)[0][:, 0]
         return type(self)(centres, nearest.astype(np.uint16), min(self.n_probes, len(centres)), self.farthest)
 
-    def over(self, points: Array, *, quick: bool = False) -> Search:
+    def build_search(self, points: Array, *, quick: bool = False) -> Search:
         """Index the points. A quick search halves the arithmetic, but equal points are not quite 0 apart."""
-        centres = among_few(self.centres) if quick else Lists(self.centres)
+        centres = index_few_points(self.centres) if quick else Lists(self.centres)
         lists = Lists(points, self.list_of, self.centres, by_products=quick)
 
         def search(rows: Array, k: int) -> tuple[Array, Array]:
@@ -74,7 +74,7 @@ class InvertedFile(Value, name="inverted-file"):
 
         return search
 
-    def over_integers(self, points: Array, grid: Grid) -> Search:
+    def build_integer_search(self, points: Array, grid: Grid) -> Search:
         """Index the points for the quickest search, which allows up to four neighbours and four probes."""
         centres = IntegerLists(self.centres, grid)
         lists = IntegerLists(points, grid, self.list_of, len(self.centres))
@@ -87,9 +87,9 @@ class InvertedFile(Value, name="inverted-file"):
 
         return search
 
-    def among(self, points: Array, k: int, stages: Stages) -> tuple[Array, Array]:
+    def find_knn(self, points: Array, k: int, stages: Stages) -> tuple[Array, Array]:
         """Return each point's k nearest others. If the lists hold too few, the last one is repeated."""
-        search = self.over(points)
+        search = self.build_search(points)
         order = np.argsort(self.list_of, kind="stable")
         nearest, d2 = np.empty((len(points), k), np.int32), np.empty((len(points), k), np.float32)
 
@@ -102,7 +102,7 @@ class InvertedFile(Value, name="inverted-file"):
                 distances = np.take_along_axis(distances, ranks, 1)
             nearest[part], d2[part] = numbers[:, 1:], distances[:, 1:]
 
-        stages.map(fill, in_parts(order))
+        stages.map(fill, split_rows(order))
         return nearest, d2
 
     def _choose_probes(self, near_lists: Array, d2: Array) -> Array:

@@ -9,8 +9,8 @@ from bigfkc.neighbours.exact import Neighbours, farthest_first
 from bigfkc.neighbours.lists import Lists
 from bigfkc.numerics.centring import Centring, as_float
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import distinct, draw_distinct, sq_norms
-from bigfkc.numerics.groups import group_means, without_gaps
+from bigfkc.numerics.distances import draw_distinct, find_distinct_rows, sq_norms
+from bigfkc.numerics.groups import group_means, renumber_groups
 from bigfkc.numerics.lanes import in_place
 from bigfkc.stages import Stages
 from bigfkc.values import Array
@@ -31,38 +31,40 @@ def k_means(
 ) -> tuple[Array, Array]:
     """Return the centres after some rounds, less any that lost all their points, and the points' labels."""
     for _ in range(rounds):
-        labels = without_gaps(nearest_of(index(centres), points, stages))
+        labels = renumber_groups(assign_nearest(index(centres), points, stages))
         centres = group_means(points, weights, labels)
     return centres, labels
 
 
-def nearest_of(search: Search, points: Array, stages: Stages) -> Array:
+def assign_nearest(search: Search, points: Array, stages: Stages) -> Array:
     """Return the number of each point's nearest neighbour in the index, searching in parallel."""
-    return np.concatenate(stages.map(lambda part: search(part, 1)[0][:, 0], in_parts(points)))
+    return np.concatenate(stages.map(lambda part: search(part, 1)[0][:, 0], split_rows(points)))
 
 
-def in_parts(rows: Array) -> list[Array]:
+def split_rows(rows: Array) -> list[Array]:
     return np.split(rows, range(_ROWS_PER_PART, len(rows), _ROWS_PER_PART))
 
 
-def coreset_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> Coreset:
+def build_coreset(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> Coreset:
     """Condense the data to at most `size` points, by k-means whose seeds also cover small, distant groups.
 
     The total weight, the mean and the variance stay the same, to the precision of the points' dtype.
     """
-    return cells_of(data, size, rng, rounds)[0]
+    return build_coreset_with_cells(data, size, rng, rounds)[0]
 
 
-def cells_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1) -> tuple[Coreset, Array]:
+def build_coreset_with_cells(
+    data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1
+) -> tuple[Coreset, Array]:
     """Return the coreset, and each point's cell: the index of the coreset point that stands for it."""
     if len(data) <= size:
         return data, np.arange(len(data))
     points = as_float(data.points)
-    frame = Centring.of(data.points)
+    frame = Centring.fit(data.points)
     drawn = draw_distinct(data.weights, 2 * size, rng)
     n_by_distance = max(1, size // 8)
     n_by_weight = max(1, size - n_by_distance)
-    seeds = drawn[distinct(points[drawn])[:n_by_weight]]
+    seeds = drawn[find_distinct_rows(points[drawn])[:n_by_weight]]
     cell_of, d2 = _assign_to_seeds(points, points[seeds], frame)
 
     # Seeds drawn by weight miss a small group however far away it is; seeds taken by distance find it first.
@@ -73,7 +75,7 @@ def cells_of(data: Coreset, size: int, rng: np.random.Generator, rounds: int = 1
     cell_of[far] = far_cells
     condensed = _summarise_cells(data, points, cell_of, points[np.r_[seeds, far[added]]])
     if rounds == 1:
-        return condensed, without_gaps(cell_of)
+        return condensed, renumber_groups(cell_of)
     cell_of = k_means(
         frame(points), data.weights, frame(condensed.points), rounds - 1, Stages(), _build_index
     )[1]

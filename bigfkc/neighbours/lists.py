@@ -7,10 +7,10 @@ from bigfkc.numerics.lanes import (
     WIDTH,
     aligned_tile,
     fma,
-    greater,
     in_place,
     keep_if_above,
-    lesser,
+    lanewise_max,
+    lanewise_min,
     load,
     prefetch,
     reduce_min,
@@ -97,7 +97,9 @@ class Lists:
         rows = np.ascontiguousarray(rows)
         if probes is None or to_centres is None:
             probes = np.zeros((len(rows), 1), np.int32)
-            to_centres = sq_lengths(rows).reshape(-1, 1) if self._by_products else probes.view(np.float32)
+            to_centres = (
+                reproducible_sq_norms(rows).reshape(-1, 1) if self._by_products else probes.view(np.float32)
+            )
         nearest, d2 = np.empty((len(rows), k), np.int32), np.empty((len(rows), k), np.float32)
         depth = 1 if k == 1 else 2 + k // (WIDTH // 4)  # the candidates that each lane keeps for a row
         kept = aligned_tile(min(len(rows), _ROWS_PER_PART) * depth)
@@ -120,16 +122,16 @@ class Lists:
         return nearest, d2
 
 
-def among_few(points: Array) -> Lists:
+def index_few_points(points: Array) -> Lists:
     """Index a few points, by dot products about the origin if in float32 those still tell them apart."""
     by_differences = Lists(points)
     sq_gaps = by_differences(points, min(2, len(points)))[1][:, -1].astype(np.float64)
-    if (sq_lengths(points) < _MAX_SQ_NORM_PER_GAP * sq_gaps).all():
+    if (reproducible_sq_norms(points) < _MAX_SQ_NORM_PER_GAP * sq_gaps).all():
         return Lists(points, by_products=True)
     return by_differences
 
 
-def sq_lengths(rows: Array) -> Array:
+def reproducible_sq_norms(rows: Array) -> Array:
     """Return float32 rows' squared norms, summed in an order that does not depend on a row's address."""
     totals = np.empty(len(rows), np.float32)
     _sum_squares(rows, totals)
@@ -230,17 +232,17 @@ def _scan_lists(
                     level = np.intp(row) * depth
                     best = load(kept, level)
                     for step in range(n_groups):
-                        d2 = greater(load(sums, first_sum + step) + shift, _TINY)
+                        d2 = lanewise_max(load(sums, first_sum + step) + shift, _TINY)
                         candidate = set_consecutive_tags(d2, tag + step * WIDTH, mask)
-                        store(sums, first_sum + step, greater(best, candidate))
-                        best = lesser(best, candidate)
+                        store(sums, first_sum + step, lanewise_max(best, candidate))
+                        best = lanewise_min(best, candidate)
                     store(kept, level, best)
                     for deeper in range(level + 1, level + depth):
                         best = load(kept, deeper)
                         for step in range(first_sum, first_sum + n_groups):
                             candidate = load(sums, step)
-                            store(sums, step, greater(best, candidate))
-                            best = lesser(best, candidate)
+                            store(sums, step, lanewise_max(best, candidate))
+                            best = lanewise_min(best, candidate)
                         store(kept, deeper, best)
 
 

@@ -31,7 +31,7 @@ class BottomK:
             may_stay = np.flatnonzero(keys <= subset.bounds[groups])
             groups, keys, rows = groups[may_stay], keys[may_stay], rows[may_stay]
         order = np.lexsort((rows, keys, groups))
-        kept = order[ranks_in_groups(groups[order]) < quotas[groups[order]]]
+        kept = order[rank_within_groups(groups[order]) < quotas[groups[order]]]
         return cls(quotas, groups[kept], keys[kept], rows[kept])
 
     @classmethod
@@ -58,7 +58,7 @@ class BottomK:
     @property
     def ranks(self) -> Array:
         """Each entry's rank within its group, from 0."""
-        return ranks_in_groups(self.groups)
+        return rank_within_groups(self.groups)
 
     @property
     def bounds(self) -> Array:
@@ -68,19 +68,19 @@ class BottomK:
         bounds[self.groups[is_last]] = self.keys[is_last]
         return bounds
 
-    def span(self, group: int) -> slice:
+    def find_span(self, group: int) -> slice:
         return slice(*np.searchsorted(self.groups, [group, group + 1]))
 
-    def rows_of(self, group: int) -> Array:
-        return self.rows[self.span(group)]
+    def get_rows(self, group: int) -> Array:
+        return self.rows[self.find_span(group)]
 
 
-def ranks_in_groups(sorted_groups: Array) -> Array:
+def rank_within_groups(sorted_groups: Array) -> Array:
     """Return each entry's rank among the entries of its group."""
     return np.arange(len(sorted_groups)) - np.searchsorted(sorted_groups, sorted_groups)
 
 
-def equal_shares(sizes: Array, total: int) -> Array:
+def allocate_quotas(sizes: Array, total: int) -> Array:
     """Return quotas that sum to `total`, or to all the sizes, and are as nearly equal as the sizes allow."""
     quotas = np.zeros(len(sizes), np.int64)
     remaining = total

@@ -9,7 +9,7 @@ from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array, Value
 
 # Framed coordinates are clipped to this, so that a sum of their squares stays finite in float32.
-FARTHEST = 1e15
+MAX_COORDINATE = 1e15
 _MAX_FIT_POINTS = 256
 
 
@@ -21,7 +21,7 @@ class Centring(Value, name="frame"):
     unit: float  # a power of two, so that dividing by it is exact
 
     @classmethod
-    def of(cls, points: Array) -> Self:
+    def fit(cls, points: Array) -> Self:
         """Centre on the median, with a typical point about one unit away. Outliers move neither."""
         step = 1 + len(points) // _MAX_FIT_POINTS
         sample = points[::step].astype(np.float64)
@@ -38,9 +38,9 @@ class Centring(Value, name="frame"):
         _frame_rows(as_float(rows), self.origin, 1 / self.unit, framed)
         return framed
 
-    def precisely(self, rows: Array) -> Array:
+    def transform_float64(self, rows: Array) -> Array:
         """Return the framed rows as float64."""
-        return np.clip((rows - self.origin) / self.unit, -FARTHEST, FARTHEST)
+        return np.clip((rows - self.origin) / self.unit, -MAX_COORDINATE, MAX_COORDINATE)
 
 
 def as_float(rows: Array) -> Array:
@@ -49,7 +49,7 @@ def as_float(rows: Array) -> Array:
     return np.ascontiguousarray(rows, np.float32 if fits_float32 else np.float64)
 
 
-def narrowest(rows: Array) -> Array:
+def as_narrowest_float(rows: Array) -> Array:
     """Return the rows as float32 if that changes none of their values, or else as float64.
 
     The choice depends on the values alone, so the dtype of the input file makes no difference.
@@ -65,4 +65,4 @@ def narrowest(rows: Array) -> Array:
 def _frame_rows(rows: Array, origin: Array, factor: float, out: Array) -> None:
     for i in range(rows.shape[0]):
         for j in range(rows.shape[1]):
-            out[i, j] = min(max((rows[i, j] - origin[j]) * factor, -FARTHEST), FARTHEST)
+            out[i, j] = min(max((rows[i, j] - origin[j]) * factor, -MAX_COORDINATE), MAX_COORDINATE)

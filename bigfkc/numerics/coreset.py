@@ -18,11 +18,11 @@ class Coreset(Value, name="summary"):
     scatter: Array  # (n_points,): those rows' mean squared distance from the point; 0 if it is itself a row
 
     @classmethod
-    def of_rows(cls, rows: Array, weights: Array | None = None) -> Self:
+    def from_rows(cls, rows: Array, weights: Array | None = None) -> Self:
         return cls(rows, np.ones(len(rows)) if weights is None else weights, np.zeros(len(rows)))
 
     @classmethod
-    def joined(cls, parts: Sequence["Coreset"]) -> Self:
+    def concatenate(cls, parts: Sequence["Coreset"]) -> Self:
         columns = zip(*((part.points, part.weights, part.scatter) for part in parts), strict=True)
         return cls(*map(np.concatenate, columns))
 
@@ -32,7 +32,7 @@ class Coreset(Value, name="summary"):
     def __getitem__(self, index: Array | slice) -> Self:
         return type(self)(self.points[index], self.weights[index], self.scatter[index])
 
-    def merged(self) -> Self:
+    def merge_duplicates(self) -> Self:
         """Sort the points and merge equal ones, so that the order and repeats of rows leave no trace."""
         # Adding zero turns -0.0 into 0.0.
         points, inverse = np.unique(self.points + 0.0, axis=0, return_inverse=True)
@@ -40,5 +40,5 @@ class Coreset(Value, name="summary"):
         scatter = np.bincount(inverse, self.weights * self.scatter) / weights
         return type(self)(points, weights, scatter)
 
-    def reweighted(self, factor: float | Array) -> Self:
+    def scale_weights(self, factor: float | Array) -> Self:
         return replace(self, weights=self.weights * factor)

@@ -7,11 +7,11 @@ import numpy as np
 from bigfkc.numerics.lanes import (
     WIDTH,
     aligned_tile,
+    copy_from_lanes,
+    copy_into_lanes,
     fma,
     in_place,
-    into_lanes,
     load,
-    out_of_lanes,
     splat,
     store,
 )
@@ -51,7 +51,7 @@ def _sq_differences(rows: Array, centres: Array, tile: Array, totals: Array, d2:
     n_features = rows.shape[1]
     last = len(centres) - 1
     for first in range(0, len(rows), WIDTH):
-        into_lanes(rows, first, tile)
+        copy_into_lanes(rows, first, tile)
         for j in range(0, len(centres), 2):
             a = b = splat(0.0)
             other = np.uintp(min(j + 1, last))
@@ -60,10 +60,10 @@ def _sq_differences(rows: Array, centres: Array, tile: Array, totals: Array, d2:
                 a, b = fma(p, p, a), fma(q, q, b)
             store(totals, j, a)
             store(totals, j + 1, b)
-        out_of_lanes(totals, d2, first)
+        copy_from_lanes(totals, d2, first)
 
 
-def unit_rows(rows: Array) -> Array:
+def normalise_rows(rows: Array) -> Array:
     """Return the rows scaled to length 1, in float64. A row of zeros stays as it is."""
     rows = rows.astype(np.float64)
     lengths = np.sqrt(sq_norms(rows))[:, None]
@@ -76,7 +76,7 @@ def weighted_median(values: Array, weights: Array) -> float:
     return float(values[order[np.searchsorted(cumulative, cumulative[-1] / 2)]])
 
 
-def draw(weights: Array, count: int, rng: np.random.Generator) -> Array:
+def draw_weighted(weights: Array, count: int, rng: np.random.Generator) -> Array:
     """Draw `count` indices with replacement, in proportion to the weights."""
     cumulative = np.cumsum(weights, dtype=np.float64)
     indices = np.searchsorted(cumulative, rng.random(count) * cumulative[-1], side="right")
@@ -100,14 +100,14 @@ def priority_sample(importance: Array, count: int, rng: np.random.Generator) -> 
     return chosen, np.maximum(1, priority[order[count]] / importance[chosen])
 
 
-def distinct(points: Array) -> Array:
+def find_distinct_rows(points: Array) -> Array:
     """Return the index of the first occurrence of each distinct row, in ascending order."""
     rows = np.ascontiguousarray(points + 0.0)  # Adding zero turns -0.0 into 0.0.
     row_bytes = rows.view(f"V{rows.itemsize * rows.shape[1]}")
     return np.sort(np.unique(row_bytes, return_index=True)[1])
 
 
-def by_tiles(function: Callable[[Array], Array], rows: Array, tile_rows: int | None = None) -> Array:
+def apply_by_tiles(function: Callable[[Array], Array], rows: Array, tile_rows: int | None = None) -> Array:
     """Compute `function(rows)` a tile of rows at a time, which bounds the function's scratch memory.
 
     The function must treat each row independently.

@@ -8,12 +8,12 @@ from bigfkc.numerics.lanes import in_place
 from bigfkc.values import Array
 
 
-def without_gaps(labels: Array) -> Array:
+def renumber_groups(labels: Array) -> Array:
     """Renumber the groups from 0, in the same order, so that none is empty."""
     return (np.cumsum(np.bincount(labels) > 0) - 1)[labels]
 
 
-def indicator(labels: Array, values: Array | None = None, n_groups: int | None = None) -> Any:
+def indicator_matrix(labels: Array, values: Array | None = None, n_groups: int | None = None) -> Any:
     """Return a float32 CSR array (n_points, n_groups) with each point's value or 1 in its group's column."""
     from scipy import sparse
 
@@ -38,7 +38,7 @@ def _accumulate_means(points: Array, shares: Array, labels: Array, sums: Array) 
             sums[np.uintp(labels[i]), j] += shares[i] * points[i, j]
 
 
-def components(edges: Array, n_nodes: int) -> Array:
+def label_components(edges: Array, n_nodes: int) -> Array:
     """Return the number of each node's connected component, from 0. `edges` has shape (n_edges, 2)."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
@@ -47,7 +47,7 @@ def components(edges: Array, n_nodes: int) -> Array:
     return connected_components(graph, directed=False)[1]
 
 
-def merged(sq_gaps: Array, weights: Array, n_groups: int, votes: Array | None = None) -> Array:
+def merge_groups(sq_gaps: Array, weights: Array, n_groups: int, votes: Array | None = None) -> Array:
     """Merge pairs of groups until `n_groups` are left, and return the new number of each group.
 
     `sq_gaps` and `votes` have an entry for each pair. The pair with the most votes goes first. Among those,

@@ -30,7 +30,7 @@ from bigfkc.values import Array
 # A vector fills two registers, so that a group of six sums and its operands fit in the register file.
 WIDTH = 32 if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", get_host_cpu_features()) else 16
 FLOATS_PER_CACHE_LINE = 16
-LEAST_EXPONENT = -80.0  # `exp2` returns zero below this, to keep later products clear of subnormal numbers.
+MIN_EXPONENT = -80.0  # `exp2` returns zero below this, to keep later products clear of subnormal numbers.
 
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTS = ir.VectorType(ir.IntType(32), WIDTH)
@@ -174,8 +174,8 @@ def _emit_select(builder: Any, comparison: str, a: Any, b: Any, if_true: Any, if
 splat = _define_intrinsic(lambda builder, a: a)  # Repeats a scalar in every lane.
 fma = _define_intrinsic(lambda builder, a, b, c: _call_llvm(builder, "fmuladd", a, b, c))  # a * b + c
 sqrt = _define_intrinsic(lambda builder, a: _call_llvm(builder, "sqrt", a))
-lesser = _define_intrinsic(lambda builder, a, b: _emit_select(builder, "<", a, b, a, b))
-greater = _define_intrinsic(lambda builder, a, b: _emit_select(builder, ">", a, b, a, b))
+lanewise_min = _define_intrinsic(lambda builder, a, b: _emit_select(builder, "<", a, b, a, b))
+lanewise_max = _define_intrinsic(lambda builder, a, b: _emit_select(builder, ">", a, b, a, b))
 keep_if_above = _define_intrinsic(lambda builder, a, b, other: _emit_select(builder, ">", a, b, a, other))
 _zero_below = _define_intrinsic(lambda builder, a, b, c: _emit_select(builder, "<", a, b, _FLOATS(None), c))
 _rint = _define_intrinsic(lambda builder, a: _call_llvm(builder, "rint", a))
@@ -185,7 +185,7 @@ _exponent = _define_intrinsic(lambda builder, a: builder.sitofp(_emit_exponent(b
 # These reduce all the lanes to one scalar.
 any_below = _define_intrinsic(_emit_any_below, types.boolean)
 reduce_min = _define_intrinsic(_emit_reduce_min, types.float32)
-total = _define_intrinsic(_emit_reduce_sum, types.float32)
+reduce_sum = _define_intrinsic(_emit_reduce_sum, types.float32)
 
 # These take lanes whose bits are integers.
 add_integers = _define_intrinsic(_emit_add_integers)
@@ -241,7 +241,7 @@ def _interleave(builder: Any, a: Any, b: Any, picks: tuple[int, ...]) -> Any:
 
 
 @_intrinsic
-def four_columns(context: Any, rows: Any, numbers: Any, first: Any, column: Any) -> Any:
+def load_four_columns(context: Any, rows: Any, numbers: Any, first: Any, column: Any) -> Any:
     """Load four adjacent columns of the float32 rows numbers[first : first + WIDTH], each one as lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
@@ -317,7 +317,7 @@ def exp2(x: Lanes) -> Lanes:
     whole = _rint(x)
     f = x - whole
     series = fma(fma(fma(fma(fma(f, _EXP2[0], _EXP2[1]), f, _EXP2[2]), f, _EXP2[3]), f, _EXP2[4]), f, 1.0)
-    return _zero_below(x, LEAST_EXPONENT, _ldexp(series, whole))
+    return _zero_below(x, MIN_EXPONENT, _ldexp(series, whole))
 
 
 @inlined
@@ -342,7 +342,7 @@ def new_tile(rows: int) -> Array:
 aligned_tile = new_tile.py_func  # Call this from Python, where `new_tile` would be compiled in every run.
 
 
-def in_lanes(points: Array) -> Array:
+def pack_lanes(points: Array) -> Array:
     """Return a tile (n_groups * n_coordinates, WIDTH) of groups of WIDTH points, each point in a lane."""
     n_coordinates = points.shape[1]
     padded = np.pad(points, ((0, -len(points) % WIDTH), (0, 0))).reshape(-1, WIDTH, n_coordinates)
@@ -352,7 +352,7 @@ def in_lanes(points: Array) -> Array:
 
 
 @inlined
-def into_lanes(rows: Array, first: int, tile: Array) -> None:
+def copy_into_lanes(rows: Array, first: int, tile: Array) -> None:
     """Transpose up to WIDTH rows into the tile. Lanes past the last row keep their old values."""
     for lane in range(min(WIDTH, len(rows) - first)):
         for column in range(rows.shape[1]):
@@ -360,7 +360,7 @@ def into_lanes(rows: Array, first: int, tile: Array) -> None:
 
 
 @inlined
-def out_of_lanes(tile: Array, rows: Array, first: int) -> None:
+def copy_from_lanes(tile: Array, rows: Array, first: int) -> None:
     """Transpose the tile into up to WIDTH rows, starting at row `first`."""
     for lane in range(min(WIDTH, len(rows) - first)):
         for column in range(rows.shape[1]):

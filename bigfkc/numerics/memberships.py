@@ -5,15 +5,15 @@ import numpy as np
 from bigfkc.numerics.lanes import (
     WIDTH,
     compiled,
+    copy_from_lanes,
+    copy_into_lanes,
     exp2,
-    greater,
     in_place,
-    into_lanes,
-    lesser,
+    lanewise_max,
+    lanewise_min,
     load,
     log2,
     new_tile,
-    out_of_lanes,
     splat,
     store,
 )
@@ -40,7 +40,7 @@ def memberships(d2: Array, m: float) -> Array:
     return closeness / closeness.sum(axis=1, keepdims=True)
 
 
-def masses(u: Array, weights: Array, m: float) -> Array:
+def compute_masses(u: Array, weights: Array, m: float) -> Array:
     """Return the coefficients (n_points, n_clusters) of each centre as a convex combination of the points.
 
     mass[i, j] = w[i] u[i, j]^m / Σ_h w[h] u[h, j]^m
@@ -51,7 +51,7 @@ def masses(u: Array, weights: Array, m: float) -> Array:
     return mass
 
 
-def collapse(u: Array, weights: Array) -> str | None:
+def describe_collapse(u: Array, weights: Array) -> str | None:
     """Say how the memberships fail to tell the clusters apart, or return None if they do not fail."""
     n_clusters = u.shape[1]
     if n_clusters == 1:
@@ -73,25 +73,25 @@ def _memberships_float32(d2: Array, power: float) -> Array:
     u = np.empty(d2.shape, np.float32)
     tile = new_tile(n_clusters)
     for first in range(0, len(d2), WIDTH):
-        into_lanes(d2, first, tile)
+        copy_into_lanes(d2, first, tile)
         nearest = splat(_HUGE)
         total = splat(0.0)
         for j in range(n_clusters):
-            distance = lesser(greater(load(tile, j), _TINY), _HUGE)
+            distance = lanewise_min(lanewise_max(load(tile, j), _TINY), _HUGE)
             store(tile, j, distance)
-            nearest = lesser(nearest, distance)
+            nearest = lanewise_min(nearest, distance)
         for j in range(n_clusters):
-            closeness = exp2(log2(greater(nearest / load(tile, j), _TINY)) * power)
+            closeness = exp2(log2(lanewise_max(nearest / load(tile, j), _TINY)) * power)
             store(tile, j, closeness)
             total = total + closeness
         share = 1.0 / total
         for j in range(n_clusters):
             store(tile, j, load(tile, j) * share)
-        out_of_lanes(tile, u, first)
+        copy_from_lanes(tile, u, first)
     return u
 
 
-def largest(table: Array, count: int) -> tuple[Array, Array]:
+def find_largest(table: Array, count: int) -> tuple[Array, Array]:
     """Return each row's `count` largest values, falling, and their columns. Ties go to the first column."""
     values = np.full((len(table), count), -np.inf, np.float32)
     columns = np.zeros((len(table), count), np.int32)

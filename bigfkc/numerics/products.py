@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bigfkc.numerics.centring import FARTHEST, Centring, as_float
+from bigfkc.numerics.centring import MAX_COORDINATE, Centring, as_float
 from bigfkc.numerics.lanes import (
     WIDTH,
     aligned_tile,
     fma,
-    in_lanes,
     in_place,
     load,
+    pack_lanes,
+    reduce_sum,
     splat,
     store,
-    total,
 )
 from bigfkc.values import Array
 
@@ -31,7 +31,7 @@ class Products:
 
     def __init__(self, frame: Centring, vectors: Array) -> None:
         self._frame = frame
-        self._table = in_lanes(vectors)
+        self._table = pack_lanes(vectors)
         self._n_vectors = len(vectors)
 
     def __call__(self, rows: Array) -> tuple[Array, Array]:
@@ -67,11 +67,11 @@ def _multiply(
         for i in range(min(_ROWS_AT_ONCE, len(rows) - first)):
             for j in range(n_features):
                 value = np.float32((rows[np.uintp(first + i), j] - origin[j]) * factor)
-                framed[i, j] = min(max(value, np.float32(-FARTHEST)), np.float32(FARTHEST))
+                framed[i, j] = min(max(value, np.float32(-MAX_COORDINATE)), np.float32(MAX_COORDINATE))
             squares = splat(0.0)
             for j in range(i * loads_per_row, (i + 1) * loads_per_row):
                 squares = fma(load(tile, j), load(tile, j), squares)
-            sq_norms[np.uintp(first + i)] = total(squares)
+            sq_norms[np.uintp(first + i)] = reduce_sum(squares)
         for group in range(n_groups):
             a = b = c = d = e = f = splat(0.0)
             for j in range(n_features):
@@ -101,7 +101,7 @@ def principal_axes(
     return basis @ np.linalg.eigh(reduced).eigenvectors[:, ::-1]
 
 
-def axes_of(centred: Array, count: int, rng: np.random.Generator) -> Array:
+def fit_dense_axes(centred: Array, count: int, rng: np.random.Generator) -> Array:
     """Return at most `count` principal axes of dense rows about the origin, in the rows' dtype."""
     rows = centred / max(centred.max(), -centred.min(), 1e-30)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bigfkc.numerics.distances import draw
+from bigfkc.numerics.distances import draw_weighted
 from bigfkc.values import Array
 
 
@@ -17,16 +17,16 @@ def nearest_seeds(
     `to_points(indices)` gives squared distances of shape (n, len(indices)). Each seed is the best of a few
     candidates, drawn in proportion to weight times squared distance from the seeds so far.
     """
-    d2 = to_points(draw(weights, 1, rng))[:, 0]
+    d2 = to_points(draw_weighted(weights, 1, rng))[:, 0]
     nearest = np.zeros(len(weights), np.intp)
     for number in range(1, n_clusters):
-        new_d2 = with_one_more(to_points, weights, d2, n_clusters, rng)
+        new_d2 = add_seed(to_points, weights, d2, n_clusters, rng)
         nearest[new_d2 < d2] = number
         d2 = new_d2
     return nearest
 
 
-def relocated(
+def relocate_centre(
     to_points: Callable[[Array], Array], weights: Array, d2: Array, rng: np.random.Generator
 ) -> Array:
     """Return the labels after moving the centre that would be missed least to where a centre is needed most.
@@ -42,17 +42,17 @@ def relocated(
     labels, nearest_d2 = d2_without.argmin(axis=1), d2_without.min(axis=1)
     # The points that lost their centre count as served, so that it is not put back among them.
     d2_elsewhere = np.where(nearest_d2 > nearest_two[:, 0], 0, nearest_d2)
-    new_d2 = with_one_more(to_points, weights, d2_elsewhere, n_clusters, rng)
+    new_d2 = add_seed(to_points, weights, d2_elsewhere, n_clusters, rng)
     labels[new_d2 < d2_elsewhere] = moved
     return labels
 
 
-def with_one_more(
+def add_seed(
     to_points: Callable[[Array], Array], weights: Array, d2: Array, n_clusters: int, rng: np.random.Generator
 ) -> Array:
     """Add the best of a few candidate seeds, and return the squared distances to the nearest seed."""
     n_trials = 2 + int(2 * math.log(n_clusters))
-    candidates = np.minimum(to_points(draw(weights * d2, n_trials, rng)), d2[:, None])
+    candidates = np.minimum(to_points(draw_weighted(weights * d2, n_trials, rng)), d2[:, None])
     return candidates[:, np.argmin(weights @ candidates)]
 
 

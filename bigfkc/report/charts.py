@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.descriptions.wording import count_distinguishing_digits, format_number, percent
+from bigfkc.descriptions.wording import count_distinguishing_digits, format_number, format_percent
 from bigfkc.values import Array
 
 _TICK_INTERVALS = 4  # roughly
@@ -60,7 +60,9 @@ class Chart:
 def plot_histogram(counts: Sequence[int]) -> Chart:
     """Plot the counts of memberships in equal bins from 0 to 1."""
     shares = np.divide(counts, max(1, sum(counts)))
-    y = Axis.from_values(np.r_[0, shares], lambda share: percent(share).replace(".0", ""), min_step=0.01)
+    y = Axis.from_values(
+        np.r_[0, shares], lambda share: format_percent(share).replace(".0", ""), min_step=0.01
+    )
     return Chart(Axis.from_values([0, 1], min_step=0.2), y, "membership", {"bars": y(shares).tolist()})
 
 

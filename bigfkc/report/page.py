@@ -27,29 +27,29 @@ from bigfkc.descriptions.picking import EXAMPLE_KINDS
 from bigfkc.descriptions.survey import Survey, run_survey
 from bigfkc.descriptions.wording import (
     Trait,
-    area,
-    cells_text,
-    detail,
+    format_area,
+    format_example,
     format_number,
+    format_percent,
+    format_trait,
+    format_trait_figures,
+    format_verdict,
     is_stop_word,
     make_feature_labels,
-    percent,
-    phrase,
     shorten,
-    verdict,
 )
-from bigfkc.engine.drift.reference import Seen, thinned_by_cluster
-from bigfkc.engine.edited import labels_in
+from bigfkc.engine.drift.reference import ScoredRows, thin_by_cluster
+from bigfkc.engine.edited import extract_labels
 from bigfkc.engine.fitted import Fitted
-from bigfkc.errors import InputError, explained_faults, optional
-from bigfkc.jobs.result import Result, model_at_hand, open_result
+from bigfkc.errors import InputError, import_optional, translate_os_errors
+from bigfkc.jobs.result import Result, load_model_if_available, open_result
 from bigfkc.options import ResourceOptions
 from bigfkc.report.charts import plot_curve, plot_histogram
 from bigfkc.report.plane import SIDE, build_map
 from bigfkc.report.scene import build_scene, plot_spectra
 from bigfkc.runtime.executor import Progress
 from bigfkc.runtime.local import one_blas_thread
-from bigfkc.storage.export.files import palette, replacing
+from bigfkc.storage.export.files import make_palette, replace_atomically
 from bigfkc.storage.places.location import locate
 from bigfkc.values import Array
 
@@ -68,13 +68,13 @@ _MAX_TABLE_COLUMNS = 20
 _FIRM_MEMBERSHIP = 0.8
 _SCRIPTS = ("state", "search", "edits", "viewer", "map", "scene", "controls")
 _FILTERS = {
-    "area": area,
-    "detail": detail,
+    "area": format_area,
+    "detail": format_trait_figures,
     "number": format_number,
-    "percent": percent,
-    "phrase": phrase,
+    "percent": format_percent,
+    "phrase": format_trait,
     "shorten": shorten,
-    "verdict": verdict,
+    "verdict": format_verdict,
 }
 _INDICES = {
     "normalised_partition_coefficient": ("Partition coefficient, normalised", "1 is crisp; 0 has collapsed"),
@@ -100,7 +100,39 @@ def write_report(
 ) -> None:
     """Write one HTML page, which needs no network, about what the clusters are and whether to trust them.
 
-    The keywords are those of `describe`; `level` is the one that the page opens at.
+    Parameters
+    ----------
+    result : Result, str or path-like
+        A complete result, or its path.
+    file : str or path-like
+        The page to write, whose name must end in .html.
+    using : str or list of str, optional
+        The columns or arrays that describe the clusters, as for `describe`.
+    level : int, optional
+        The cut of the tree that the page opens at.
+    input : path-like, array-like or frame, optional
+        The rows that were clustered, in the same order, if they have moved or were in memory.
+    memory : int or str, optional
+        The memory budget, as for `cluster`.
+    workers : int, optional
+        The most workers, as for `cluster`.
+    scheduler : str or Client, optional
+        Where to work, as for `cluster`.
+    progress : Progress, optional
+        Is told of each pass.
+
+    Raises
+    ------
+    InputError
+        If the file's name, a column or the level must be changed, or the `report` extra is not installed.
+
+    Examples
+    --------
+    >>> import bigfkc
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+    >>> result = bigfkc.cluster(X, "clusters.zarr")
+    >>> bigfkc.write_report(result, "clusters.html", input=X)
     """
     environment = _make_environment()
     opened = open_result(result)
@@ -111,22 +143,22 @@ def write_report(
     # The page's security policy lets the script with this digest run and no other, whatever the data holds.
     script = "".join(environment.loader.get_source(environment, f"scripts/{name}.js")[0] for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    with explained_faults():
+    with translate_os_errors():
         coarse_level = choose_coarse_level(opened)
         cuts = _choose_levels(opened, parse_level(level), coarse_level)
         levels = Levels.from_result(opened, cuts, with_fitted=not coarse_level)
         progress = progress or Progress()
         survey = run_survey(opened, parse_using(using), levels, input, options, progress, for_page=True)
         opening_level = level or coarse_level or levels.fitted_level
-        context = _build_context(opened, survey, opening_level) | fit_of(opened)
+        context = _build_context(opened, survey, opening_level) | summarise_fit(opened)
         page = environment.get_template("page.html.jinja").render(context, script=script, digest=digest)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(locate(target)) as path:
+        with replace_atomically(locate(target)) as path:
             path.write_bytes(page.encode(errors="replace"))
 
 
 def _make_environment() -> Any:
-    jinja2 = optional("jinja2", "report")
+    jinja2 = import_optional("jinja2", "report")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -158,7 +190,7 @@ def _build_context(result: Result, survey: Survey, opening_level: int) -> dict[s
     report, evidence = result.report, survey.evidence
     levels = evidence.levels
     with one_blas_thread():  # Sums over threads would round differently from run to run.
-        points = build_map(survey, model_at_hand(result))
+        points = build_map(survey, load_model_if_available(result))
     if points and points["rows"] and evidence.columns:
         points["texts"] = _format_hover_texts(evidence, points["rows"])
 
@@ -215,7 +247,7 @@ def _build_context(result: Result, survey: Survey, opening_level: int) -> dict[s
 def _format_hover_texts(evidence: Evidence, rows: Array) -> list[str]:
     names = [column.name for column in evidence.columns]
     by_row = zip(*(column.take_cells(rows) for column in evidence.columns), strict=True)
-    return [cells_text(dict(zip(names, cells, strict=True)), _MAX_HOVER_CHARACTERS) for cells in by_row]
+    return [format_example(dict(zip(names, cells, strict=True)), _MAX_HOVER_CHARACTERS) for cells in by_row]
 
 
 def _group_missing(survey: Survey) -> list[tuple[int, list[str]]]:
@@ -230,7 +262,7 @@ def _group_missing(survey: Survey) -> list[tuple[int, list[str]]]:
 def _make_cards(clusters: list[dict[str, Any]], n_cards_on_page: int) -> list[_Card]:
     n_traits, n_examples, max_length = (5, 5, 200) if n_cards_on_page <= _MAX_FULL_CARDS else (3, 2, 100)
     cards = []
-    for cluster, colour in zip(clusters, palette(len(clusters)), strict=True):
+    for cluster, colour in zip(clusters, make_palette(len(clusters)), strict=True):
         traits = cluster["traits"]
         words = [trait for trait in traits if trait["kind"] == "word" and not is_stop_word(trait["value"])]
         others = [trait | {"bars": _size_bars(trait)} for trait in traits if trait["kind"] != "word"]
@@ -240,7 +272,9 @@ def _make_cards(clusters: list[dict[str, Any]], n_cards_on_page: int) -> list[_C
         card["words"] = words[: 2 * n_traits]
         card["traits"] = others[:n_traits]
         card["examples"] = {
-            kind: [(row["row"], cells_text(row, max_length, traits)) for row in cluster[kind][:n_examples]]
+            kind: [
+                (row["row"], format_example(row, max_length, traits)) for row in cluster[kind][:n_examples]
+            ]
             for kind in EXAMPLE_KINDS
         }
         cards.append(card)
@@ -275,8 +309,9 @@ def _summarise_certainty(survey: Survey, report: dict[str, Any], level: int) -> 
         return {"sentence": "The result keeps no memberships to sum for this level.", "chart": None}
     firm_share = sum(counts[round(_FIRM_MEMBERSHIP * len(counts)) :]) / max(1, sum(counts))
     ending = "." if is_fitted else ", summed over the fitted clusters that this level joins."
+    firm = format_percent(firm_share)
     sentences = [
-        f"{percent(firm_share)} of the labelled rows have a membership of {_FIRM_MEMBERSHIP} or more{ending}",
+        f"{firm} of the labelled rows have a membership of {_FIRM_MEMBERSHIP} or more{ending}",
         "That says how firmly they sit in their clusters, and not whether the clusters are real.",
         explain_low_certainty(survey, level),
     ]
@@ -314,10 +349,10 @@ def _find_shifts(drift: dict[str, Any], cards: list[_Card]) -> list[tuple[_Card,
     return sorted(shifts, key=lambda shift: -abs(shift[2] - shift[1]))[:_MAX_SHIFTS]
 
 
-def fit_of(result: Result) -> dict[str, Any]:
+def summarise_fit(result: Result) -> dict[str, Any]:
     """Return the templates' variables about the fit itself, which are the same at every level."""
     report = result.report
-    fitted = model_at_hand(result)
+    fitted = load_model_if_available(result)
     history = report["convergence"] or []
     indices = report.get("indices") or {}
     tried = [entry["n_clusters"] for entry in report["sweep"] or []]
@@ -337,12 +372,12 @@ def _find_overlaps(fitted: Fitted, sizes: list[int]) -> list[tuple[int, int, flo
         return []
     # The sample must hold points of every rare cluster. Otherwise such a cluster would consist only of the
     # small memberships that distant points give to every cluster.
-    labels = Seen.by(fitted, fitted.summary).labels
-    sample = thinned_by_cluster(fitted.summary, labels, _OVERLAP_POINTS, np.random.default_rng(0))[0]
+    labels = ScoredRows.from_fitted(fitted, fitted.summary).labels
+    sample = thin_by_cluster(fitted.summary, labels, _OVERLAP_POINTS, np.random.default_rng(0))[0]
     answer = fitted.model.answer(sample.points)
     clusters = np.flatnonzero(sizes)
     u = answer.memberships[:, clusters]
-    u *= np.sqrt((labels_in(answer) >= 0) * sample.weights / sample.weights.max())[:, None]
+    u *= np.sqrt((extract_labels(answer) >= 0) * sample.weights / sample.weights.max())[:, None]
     u /= np.maximum(np.linalg.norm(u, axis=0), 1e-15)
     cosines = np.triu(u.T @ u, 1)
     nearest = cosines.argmax(axis=1) if len(clusters) else clusters

@@ -14,12 +14,12 @@ from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.picking import get_listed_memberships
 from bigfkc.descriptions.survey import Survey
-from bigfkc.engine.drift.reference import tiles_of
+from bigfkc.engine.drift.reference import make_tile_slices
 from bigfkc.engine.fitted import Fitted
 from bigfkc.model import COARSE_LEVEL
 from bigfkc.neighbours.lists import Lists
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.lanes import WIDTH, fma, in_lanes, in_place, load, splat, total
+from bigfkc.numerics.lanes import WIDTH, fma, in_place, load, pack_lanes, reduce_sum, splat
 from bigfkc.numerics.products import principal_axes
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
@@ -81,8 +81,8 @@ def build_map(survey: Survey, fitted: Fitted | None) -> dict[str, Any] | None:
     else:
         lay_out = fitted.model.layout if fitted else lambda points: None
         labels = levels.find_parents(layout_level)[finest]
-        xy, kind = _plane(points, np.concatenate(sketches), labels, lay_out)
-    x, y = (np.rint(SIDE * _framed(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
+        xy, kind = _choose_layout(points, np.concatenate(sketches), labels, lay_out)
+    x, y = (np.rint(SIDE * _scale_to_frame(axis.astype(np.float64))).astype(int).tolist() for axis in xy.T)
     drawn = slice(len(xy))
     return {
         "kind": kind,
@@ -99,7 +99,7 @@ def build_map(survey: Survey, fitted: Fitted | None) -> dict[str, Any] | None:
 
 def _compute_memberships(fitted: Fitted, points: Array) -> Iterator[tuple[slice, Array, Array | None]]:
     """Yield tiles of the points' memberships, and their clusters if only some are listed."""
-    for tile in tiles_of(points, fitted.n_clusters):
+    for tile in make_tile_slices(points, fitted.n_clusters):
         answer = fitted.model.briefly(points[tile])
         yield tile, get_listed_memberships(answer), answer.listed
 
@@ -139,7 +139,7 @@ def _standardise(measures: Measures, rows: Array) -> Array:
     return np.ma.filled((values - values.mean(axis=0)) / values.std(axis=0), 0)
 
 
-def _plane(
+def _choose_layout(
     points: Array, sketch: Array, labels: Array, lay_out: Callable[[Array], Array | None]
 ) -> tuple[Array, str]:
     """Return the simplest layout that separates the clusters, and its kind. It may omit the later points.
@@ -212,7 +212,7 @@ def _find_fences(values: Array) -> tuple[Array, Array]:
     return np.maximum(ordered[0], low - margin), np.minimum(ordered[-1], high + margin)
 
 
-def _framed(values: Array) -> Array:
+def _scale_to_frame(values: Array) -> Array:
     """Scale values to lie between 0 and 1, with outliers drawn in to the margin."""
     low, high = _find_fences(values)
     if high == low:
@@ -226,7 +226,7 @@ def embed_in_plane(points: Array) -> Array:
     """Return two t-SNE coordinates for each point. The first two columns of `points` give the start."""
     n_points = len(points)
     rng = np.random.default_rng(0)
-    neighbours, affinities = _compute_affinities(Centring.of(points)(points))
+    neighbours, affinities = _compute_affinities(Centring.fit(points)(points))
     xy = 1e-2 * points[:, :2] / (points[:, 0].std() or 1) + rng.normal(0, 1e-4, (n_points, 2))
     xy = xy.astype(np.float32)
     velocity, gains = np.zeros_like(xy), np.ones_like(xy)
@@ -238,7 +238,7 @@ def embed_in_plane(points: Array) -> Array:
         _attract(xy, neighbours, affinities, attraction)
         others = xy[rng.permutation(n_points)[:_REPELLING_POINTS]]
         padded = np.pad(others, ((0, -len(others) % WIDTH), (0, 0)), constant_values=_FAR_AWAY)
-        kernel_sum = _repel(xy, in_lanes(padded), repulsion) - len(others)  # No point repels itself.
+        kernel_sum = _repel(xy, pack_lanes(padded), repulsion) - len(others)  # No point repels itself.
         gradient = (_EXAGGERATION if is_early else 1) * attraction - repulsion / max(kernel_sum, 1e-6)
 
         gains = np.where(velocity * gradient < 0, gains + 0.2, np.maximum(0.8 * gains, 0.01))
@@ -294,6 +294,6 @@ def _repel(xy: Array, others: Array, forces: Array) -> float:
             kernel = 1.0 / fma(dx, dx, fma(dy, dy, 1.0))
             force_x, force_y = fma(kernel * kernel, dx, force_x), fma(kernel * kernel, dy, force_y)
             kernels = kernels + kernel
-        forces[i, 0], forces[i, 1] = total(force_x), total(force_y)
-        kernel_sum += total(kernels)
+        forces[i, 0], forces[i, 1] = reduce_sum(force_x), reduce_sum(force_y)
+        kernel_sum += reduce_sum(kernels)
     return kernel_sum

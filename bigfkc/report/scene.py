@@ -9,15 +9,15 @@ import numpy as np
 
 from bigfkc.descriptions.levels import Levels
 from bigfkc.descriptions.survey import Survey
-from bigfkc.descriptions.traits import quartiles
+from bigfkc.descriptions.traits import compute_quartiles
 from bigfkc.descriptions.wording import shorten
 from bigfkc.report.charts import Axis, Chart
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.formats.cf_conventions import map_axes
+from bigfkc.storage.formats.cf_conventions import find_map_axes
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 
-_PIXELS = 720  # along a side of the picture
+_MAX_SIDE_PIXELS = 720  # along a side of the picture
 _MAX_SLICES_TRIED = 5  # of a cube
 _MAX_SPECTRA = 20
 _MAX_SPECTRUM_BANDS = 160
@@ -30,8 +30,8 @@ def build_scene(survey: Survey) -> dict[str, Any] | None:
     grid, dims = reader.labels.shape, reader.dims
     if len(grid) < 2:
         return None
-    down, across = map_axes(grid, dims, reader.arrays)
-    step = math.ceil(max(grid[down], grid[across]) / _PIXELS)
+    down, across = find_map_axes(grid, dims, reader.arrays)
+    step = math.ceil(max(grid[down], grid[across]) / _MAX_SIDE_PIXELS)
     position = _choose_slice(reader, levels, (down, across), step)
     # A finer level needs no layer: its clusters have either the certainty of the fitted ones, or none.
     has_memberships = "memberships" in reader.arrays
@@ -43,9 +43,9 @@ def build_scene(survey: Survey) -> dict[str, Any] | None:
     layers += [(4 * np.rint(25 * certainty)).astype(np.uint8) for certainty in certainties]
     if down > across:
         layers = [layer.T for layer in layers]
-    northing = reader.coordinate(dims[down])
+    northing = reader.get_coordinate(dims[down])
     if northing is not None and northing.is_numeric:
-        values = northing.whole()
+        values = northing.read_whole()
         if values[0] < values[-1]:  # Put north at the top.
             layers = [layer[::-1] for layer in layers]
     packed = [base64.b64encode(zlib.compress(layer.tobytes())).decode() for layer in layers]
@@ -103,7 +103,7 @@ def _read_layers(
         window[0] = finest.reshape(kept.shape)
         for layer, level in enumerate(certainty_levels, start=1):
             certainty = levels.compute_certainties(level, finest, *memberships)
-            window[layer] = np.nan_to_num(certainty).reshape(kept.shape)
+            window[layer] = np.nan_to_num(certainty, neginf=0).reshape(kept.shape)
     return layers
 
 
@@ -123,7 +123,7 @@ def plot_spectra(survey: Survey, level: int) -> Chart | None:
     for curve, cluster in zip(curves, largest, strict=True):
         values = features.take_dense(sample.rows[labels == cluster], bands)
         weights = sample.weights[labels == cluster]
-        curve[:] = np.array([quartiles(band, weights) for band in values.T], float)
+        curve[:] = np.array([compute_quartiles(band, weights) for band in values.T], float)
     curves = np.nan_to_num(curves)
 
     # Variables in different units cannot share an axis. The bands of a spectrum can, even if a few are dark.

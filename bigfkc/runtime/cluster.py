@@ -19,10 +19,10 @@ import dask
 from distributed import Client, Future, KilledWorker
 
 import bigfkc
-from bigfkc.errors import InputError, TemporaryError, listing, without_secrets
-from bigfkc.runtime.executor import Executor, Finished, R, S, T, do_nothing, in_groups
+from bigfkc.errors import InputError, TemporaryError, join_names, without_secrets
+from bigfkc.runtime.executor import Executor, Finished, R, S, T, do_nothing, split_into_groups
 from bigfkc.runtime.local import one_blas_thread
-from bigfkc.runtime.memory import MemoryEstimate, size
+from bigfkc.runtime.memory import MemoryEstimate, format_bytes
 
 _STALL_FACTOR = 15  # A cluster has stalled if no task finishes in this many times the patience.
 _USABLE_MEMORY_SHARE = 0.75  # Dask pauses a worker at 80% of its memory limit.
@@ -87,7 +87,7 @@ class Cluster(Executor):
             self._translate_errors(),
             self._run_tasks(function, shared, list(map(_Opaque, items)), finished) as parts,
             # The parts are futures, so their values go from worker to worker.
-            self._run_tasks(merge, shared, in_groups(parts, group_size), do_nothing) as merged,
+            self._run_tasks(merge, shared, split_into_groups(parts, group_size), do_nothing) as merged,
         ):
             return self._gather(merged)
 
@@ -98,7 +98,7 @@ class Cluster(Executor):
         if failures:
             first_error = next(iter(failures.values()))
             raise InputError(
-                f"Dask workers {listing(failures)} cannot see {what} ({first_error}). Put it on "
+                f"Dask workers {join_names(failures)} cannot see {what} ({first_error}). Put it on "
                 "storage that every worker reaches by the same path or URL, and give them the credentials."
             )
 
@@ -235,11 +235,11 @@ class Cluster(Executor):
             if versions["bigfkc"] != expected["bigfkc"]
         ]
         if incompatible:
-            raise _make_version_error(listing(incompatible), expected["bigfkc"])
+            raise _make_version_error(join_names(incompatible), expected["bigfkc"])
         mismatched = [worker for worker, versions in by_worker.items() if versions != expected]
         if mismatched:
             self.warnings = (
-                f"Dask workers {listing(mismatched)} have other versions of numba, NumPy, SciPy or Zarr "
+                f"Dask workers {join_names(mismatched)} have other versions of numba, NumPy, SciPy or Zarr "
                 "than the driver, so results may differ in the last digits from run to run.",
             )
 
@@ -278,8 +278,8 @@ def _count_tasks_per_worker(workers: dict[str, Any], needs: MemoryEstimate, budg
     n_tasks = (usable - overhead) // needs.task
     if n_tasks < 1:
         raise InputError(
-            f"Each Dask worker needs {size(overhead + needs.task)} of memory, but may use "
-            f"only {size(usable)}. Raise --memory, and the workers' own --memory-limit to 4/3 of it."
+            f"Each Dask worker needs {format_bytes(overhead + needs.task)} of memory, but may use "
+            f"only {format_bytes(usable)}. Raise --memory, and the workers' own --memory-limit to 4/3 of it."
         )
     return n_tasks
 

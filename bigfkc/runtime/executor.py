@@ -45,7 +45,9 @@ class Executor(ABC):
         finished: Finished = do_nothing,
     ) -> list[R]:
         """Like `map`, but a worker merges every `group_size` results before the caller gets them."""
-        return self.map(merge, shared, in_groups(self.map(function, shared, items, finished), group_size))
+        return self.map(
+            merge, shared, split_into_groups(self.map(function, shared, items, finished), group_size)
+        )
 
     def require_visible(self, what: str, probe: Callable[[], object]) -> None:  # noqa: B027
         """Raise InputError naming each worker on which `probe` fails."""
@@ -121,7 +123,7 @@ class Progress:
         """
 
 
-def in_groups(items: list[T], size: int) -> list[list[T]]:
+def split_into_groups(items: list[T], size: int) -> list[list[T]]:
     return [items[first : first + size] for first in range(0, len(items), size)]
 
 

@@ -36,7 +36,7 @@ class MemoryEstimate:
             return driver + self.fit + workers * (self.libraries + self.copied + self.task)
         return driver + max(self.fit, workers * self.task)
 
-    def workers_within(self, budget: int, wanted: int, *, processes: bool = False) -> int:
+    def count_workers_within(self, budget: int, wanted: int, *, processes: bool = False) -> int:
         """Return the most workers, up to `wanted`, that fit in the budget. Raise InputError if none does.
 
         A tight budget only lowers concurrency. It never changes a size that shapes the result.
@@ -54,9 +54,10 @@ class MemoryEstimate:
         else:
             remedy = ""
         min_mib = -(-min_budget // MIB)
+        libraries = format_bytes(self.libraries)
         raise InputError(
-            f"This run needs {size(min_budget)} of memory, of which {size(self.libraries)} is Python and its "
-            f"libraries, but the budget is {size(budget)}. Raise --memory to {min_mib}MiB{remedy}."
+            f"This run needs {format_bytes(min_budget)} of memory, of which {libraries} is Python and its "
+            f"libraries, but the budget is {format_bytes(budget)}. Raise --memory to {min_mib}MiB{remedy}."
         )
 
 
@@ -65,7 +66,7 @@ def total_bytes(**terms: int) -> int:
     return sum(terms.values())
 
 
-def size(n_bytes: float) -> str:
+def format_bytes(n_bytes: float) -> str:
     if n_bytes >= 10 * 2**30:
         return f"{n_bytes / 2**30:,.1f} GiB"
     if n_bytes >= MIB:

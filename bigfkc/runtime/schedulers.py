@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from bigfkc.errors import InputError, unknown_name, without_secrets
-from bigfkc.options import ResourceOptions, scheduler_of
+from bigfkc.options import ResourceOptions, requested_scheduler
 from bigfkc.runtime.executor import Executor, log
 from bigfkc.runtime.local import Processes, Threads, one_blas_thread
 from bigfkc.runtime.memory import MemoryEstimate, default_budget, usable_cores
@@ -27,14 +27,14 @@ class Resources:
     patience: float  # in seconds
 
     @classmethod
-    def of(cls, options: ResourceOptions, needs: MemoryEstimate) -> Self:
-        scheduler = _parse_scheduler(scheduler_of(options))
+    def from_options(cls, options: ResourceOptions, needs: MemoryEstimate) -> Self:
+        scheduler = _parse_scheduler(requested_scheduler(options))
         budget = default_budget() if options.memory is None else options.memory
         wanted = options.workers or usable_cores()
         if scheduler not in _LOCAL_EXECUTORS:
-            needs.workers_within(budget, 1)  # This raises if the driver itself would not fit.
+            needs.count_workers_within(budget, 1)  # This raises if the driver itself would not fit.
             return cls(scheduler, needs, budget, options.workers, options.patience)
-        workers = needs.workers_within(budget, wanted, processes=scheduler == "processes")
+        workers = needs.count_workers_within(budget, wanted, processes=scheduler == "processes")
         if workers < wanted:
             log.info(f"workers = {workers}: {wanted} would not fit in the memory budget")
         return cls(scheduler, needs, budget, workers, options.patience)
@@ -46,7 +46,7 @@ class Resources:
         return self.needs.peak(local_workers or 1, processes=self.scheduler == "processes")
 
     @contextmanager
-    def executor(self) -> Iterator[Executor]:
+    def start_executor(self) -> Iterator[Executor]:
         with one_blas_thread(), closing(self._start()) as executor:
             yield executor
 
@@ -63,8 +63,8 @@ class Resources:
         return Cluster(self.scheduler, self.needs, self.budget, self.workers, self.patience)
 
 
-def names_a_cluster(options: ResourceOptions) -> bool:
-    return _parse_scheduler(scheduler_of(options)) not in _LOCAL_EXECUTORS
+def is_cluster_scheduler(options: ResourceOptions) -> bool:
+    return _parse_scheduler(requested_scheduler(options)) not in _LOCAL_EXECUTORS
 
 
 def _parse_scheduler(scheduler: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.dataset import extend_source
-from bigfkc.storage.row_codes import RowCodes, tiling_of
+from bigfkc.storage.row_codes import RowCodes, choose_tiling
 from bigfkc.storage.source import Batches, Selection, Source
 from bigfkc.values import Array
 
@@ -20,7 +20,7 @@ _MISSING_LEVEL = "(missing)"
 def with_batches(data: Any, source: Source, selection: Selection, name: str) -> Source:
     """Add batches from the named column, numbered as they first appear. Empty cells form one batch."""
     from bigfkc.storage.columns import open_column
-    from bigfkc.storage.formats.decoding import level_texts, pc
+    from bigfkc.storage.formats.decoding import pc, to_level_names
 
     layout = source.layout
     try:
@@ -34,7 +34,7 @@ def with_batches(data: Any, source: Source, selection: Selection, name: str) -> 
 
     def read_codes(box: Box) -> Array:
         cells = pc.dictionary_encode(column.cells(box), null_encoding="encode")
-        levels = [text or _MISSING_LEVEL for text in level_texts(cells.dictionary)]
+        levels = [text or _MISSING_LEVEL for text in to_level_names(cells.dictionary)]
         level_codes = [code_by_level.setdefault(level, len(code_by_level)) for level in levels]
         if len(code_by_level) > _MAX_BATCHES:
             raise InputError(
@@ -45,7 +45,7 @@ def with_batches(data: Any, source: Source, selection: Selection, name: str) -> 
         sizes[:] += np.bincount(codes, minlength=_MAX_BATCHES)
         return codes
 
-    codes = RowCodes.of(tiling_of(layout), read_codes, np.uint16)
+    codes = RowCodes.from_function(choose_tiling(layout), read_codes, np.uint16)
     digest = hashlib.sha256(repr((codes.digest(), list(code_by_level))).encode()).hexdigest()
     layout = replace(
         layout,

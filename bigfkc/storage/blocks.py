@@ -24,7 +24,7 @@ class Box:
     stop: Shape
 
     @classmethod
-    def around(cls, numbers: Array, grid: Shape) -> Self:
+    def from_row_numbers(cls, numbers: Array, grid: Shape) -> Self:
         """Return the smallest box that holds the rows with these numbers."""
         axes = np.unravel_index(numbers, grid)
         return cls(tuple(int(axis.min()) for axis in axes), tuple(int(axis.max()) + 1 for axis in axes))
@@ -47,7 +47,7 @@ class Box:
             numbers = (numbers[:, None] * length + np.arange(start, stop)).ravel()
         return numbers
 
-    def positions(self, numbers: Array, grid: Shape) -> Array:
+    def locate_rows(self, numbers: Array, grid: Shape) -> Array:
         """Return the positions among the box's rows of the rows with these numbers, which must lie in it."""
         axes = zip(np.unravel_index(numbers, grid), self.start, strict=True)
         return np.asarray(np.ravel_multi_index(tuple(axis - start for axis, start in axes), self.shape))
@@ -65,7 +65,7 @@ class Blocks:
     shape: Shape
 
     @classmethod
-    def following(cls, grid: Shape, chunks: Shape, max_rows: int) -> Self:
+    def from_chunks(cls, grid: Shape, chunks: Shape, max_rows: int) -> Self:
         """Return blocks of at most `max_rows` rows: whole chunks if those fit, else equal parts of one."""
         shape = [min(chunk, length) for chunk, length in zip(chunks, grid, strict=True)]
         # Split a chunk that is too large, along the first axes where possible.
@@ -98,7 +98,7 @@ class Blocks:
     def __iter__(self) -> Iterator[Box]:
         return (self[index] for index in range(len(self)))
 
-    def holding(self, numbers: Array) -> Array:
+    def find_blocks(self, numbers: Array) -> Array:
         """Return the index of the block that holds each of these rows."""
         axes = zip(np.unravel_index(numbers, self.grid), self.shape, strict=True)
         return np.asarray(np.ravel_multi_index(tuple(axis // step for axis, step in axes), self.counts))

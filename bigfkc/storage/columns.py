@@ -13,30 +13,30 @@ import numpy as np
 
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.blocks import Box, Shape
-from bigfkc.storage.formats.annotated import CellColumn, frame_columns, index_of
+from bigfkc.storage.formats.annotated import CellColumn, find_frame_index, list_frame_columns
 from bigfkc.storage.formats.arrays import StoredArray, Tree
-from bigfkc.storage.formats.cf_conventions import Packing, as_text
+from bigfkc.storage.formats.cf_conventions import Packing, to_strings
 from bigfkc.storage.formats.column_roles import Column, Feature
 from bigfkc.storage.formats.decoding import (
-    POINT,
-    Numerals,
-    column_of,
-    decoded,
+    DECIMAL_POINT,
+    NumberFormat,
+    decode_cells,
+    infer_column,
     is_code,
     is_text,
     pa,
     pc,
-    plain,
+    unwrap_cells,
 )
-from bigfkc.storage.formats.delimited import LIBRARY_BYTES, TextTable, numerals_of, sniff
-from bigfkc.storage.formats.frames import arrow_of, series_by_name
-from bigfkc.storage.formats.parquet import parquet_files
+from bigfkc.storage.formats.delimited import LIBRARY_BYTES, TextTable, infer_number_format, sniff_dialect
+from bigfkc.storage.formats.frames import series_to_arrow, split_into_series
+from bigfkc.storage.formats.parquet import open_parquet_files
 from bigfkc.storage.formats.parquet_file import DOCUMENT_BYTES, ParquetFile
-from bigfkc.storage.formats.recognise import Found, recognise
+from bigfkc.storage.formats.recognise import StoredInput, recognise
 from bigfkc.storage.inputs import open_container, open_source
-from bigfkc.storage.places.base import retried
+from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Selection, folded, positions
+from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Selection, find_positions, fold_name
 from bigfkc.values import Array
 
 # A column reader returns a box's cells as Arrow arrays, by name. It must be given the boxes in order.
@@ -62,14 +62,14 @@ class NamedColumns:
     untyped: bool = False  # whether numbers come as the text that they were written in
     page_bytes: Callable[[str], int] = lambda name: 0  # the memory of decoding a column, beyond its cells
 
-    def reader(self, wanted: Sequence[str], max_characters: int | None = None) -> ColumnReader:
+    def open_reader(self, wanted: Sequence[str], max_characters: int | None = None) -> ColumnReader:
         return self.open(self._match_names(wanted), max_characters)
 
     def read_bytes(self, wanted: Sequence[str]) -> int:
         return sum(map(self.page_bytes, self._match_names(wanted)))
 
     def _match_names(self, wanted: Sequence[str]) -> list[str]:
-        return [self.names[position] for position in positions(wanted, self.names)]
+        return [self.names[position] for position in find_positions(wanted, self.names)]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class CellType:
     """What a column's cells hold, and how its numbers and dates are written."""
 
     column: Column
-    numerals: Numerals
+    numerals: NumberFormat
     has_codes: bool  # whether its digits are keys, such as 007, and not quantities
 
     @classmethod
@@ -85,18 +85,18 @@ class CellType:
         """Infer the type from the first cells. Where they leave it open, follow the conventions."""
         first_valid = max(pc.index(first.is_valid(), True).as_py(), 0)
         first = first.slice(first_valid, _INFERENCE_ROWS)
-        column = column_of(name, first, untyped=untyped)
+        column = infer_column(name, first, untyped=untyped)
         if column.day_first is None:
             column = replace(column, day_first=conventions.day_first.get(name))
         if not (untyped and is_text(first.type) and column.kind == "number"):
-            return cls(column, POINT, has_codes=False)
-        numerals = numerals_of(pa.record_batch({name: first}), "the input", conventions.decimal)
+            return cls(column, DECIMAL_POINT, has_codes=False)
+        numerals = infer_number_format(pa.record_batch({name: first}), "the input", conventions.decimal)
         return cls(column, numerals, bool(is_code(first).any()))
 
-    def numbers(self, cells: Any, *, lenient: bool = False) -> Array:
+    def to_numbers(self, cells: Any, *, lenient: bool = False) -> Array:
         """Return the cells as numbers, or times as seconds since 1970. `lenient` reads a bad cell as NaN."""
         feature = Feature(self.column.name, self.column, "time" if self.column.kind == "time" else "number")
-        return decoded(cells, feature, self.numerals, lenient=lenient)[:, 0]
+        return decode_cells(cells, feature, self.numerals, lenient=lenient)[:, 0]
 
 
 @dataclass(frozen=True)
@@ -114,11 +114,15 @@ def open_column(
     data: Any, selection: Selection, layout: Layout, name: str, option: str, *, as_levels: bool = False
 ) -> SingleColumn:
     """Open a column of a table or of `obs`, or a grid's variable. Failing those, open a band or a gene."""
-    columns = retried(named_columns)(data, layout.grid, layout.dims or (), [name] if as_levels else [])
-    if folded(name) in map(folded, columns.names):
-        name = columns.names[positions([name], columns.names)[0]]
-        read = columns.reader([name], _MAX_CHARACTERS)
-        return SingleColumn(name, lambda box: plain(read(box)[name]), columns.untyped, layout.conventions)
+    columns = with_retries(open_named_columns)(
+        data, layout.grid, layout.dims or (), [name] if as_levels else []
+    )
+    if fold_name(name) in map(fold_name, columns.names):
+        name = columns.names[find_positions([name], columns.names)[0]]
+        read = columns.open_reader([name], _MAX_CHARACTERS)
+        return SingleColumn(
+            name, lambda box: unwrap_cells(read(box)[name]), columns.untyped, layout.conventions
+        )
     try:
         feature = open_source(data, Selection(selection.array, (name,), selection.feature_dim))
     except InputError:
@@ -127,13 +131,15 @@ def open_column(
         raise unknown_name(f"{option} column", name, [*columns.names, *(layout.feature_names or ())])
 
     def read_feature(box: Box) -> Any:
-        values = retried(feature.read)(box).values
+        values = with_retries(feature.read)(box).values
         return pa.array((values.toarray() if hasattr(values, "toarray") else values)[:, 0])
 
     return SingleColumn(name, read_feature)
 
 
-def named_columns(data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str] = ()) -> NamedColumns:
+def open_named_columns(
+    data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str] = ()
+) -> NamedColumns:
     """Return the columns of a path or of an object in memory. Those named in `levels` hold categories."""
     if isinstance(data, str | os.PathLike):
         data = locate(data)
@@ -159,8 +165,8 @@ def read_as_arrow(array: StoredArray, slices: tuple[slice, ...]) -> Any:
     if array.dtype.kind in "bM":
         return pa.array(values)
     if not array.is_numeric:
-        return pa.array(as_text(values), pa.string())
-    values = Packing.of(array).unpack(values)
+        return pa.array(to_strings(values), pa.string())
+    values = Packing.from_array(array).unpack(values)
     if " since " in str(array.attrs.get("units")):
         return _decode_dates(values, array.attrs)
     return pa.array(values, from_pandas=True)
@@ -205,17 +211,17 @@ def _open_object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> Named
     if hasattr(data, "obs_names"):
         return _open_frame_columns(data.obs.assign(**{ROW_NAMES: data.obs_names}))
     if hasattr(data, "data_vars"):
-        from bigfkc.storage.formats.labelled import xarray_tree
+        from bigfkc.storage.formats.labelled import wrap_xarray
 
-        return _combine_readers(_make_grid_readers(xarray_tree(data, "the xarray object"), grid, dims))
+        return _combine_readers(_make_grid_readers(wrap_xarray(data, "the xarray object"), grid, dims))
     return _open_frame_columns(data) if hasattr(data, "columns") else _combine_readers({})
 
 
 def _open_frame_columns(frame: Any) -> NamedColumns:
     def read_rows(series: Any, rows: slice) -> Any:
-        return arrow_of(series.iloc[rows] if hasattr(series, "iloc") else series[rows])
+        return series_to_arrow(series.iloc[rows] if hasattr(series, "iloc") else series[rows])
 
-    series = series_by_name(frame)
+    series = split_into_series(frame)
     readers = {name: lambda box, s=s: read_rows(s, box.slices[0]) for name, s in series.items()}
     vectors = (name for name, s in series.items() if _is_vector_type(read_rows(s, slice(_PROBE_ROWS)).type))
     return replace(_combine_readers(dict(readers)), vectors=frozenset(vectors))
@@ -239,12 +245,14 @@ def _make_sequential_reader(batches: Iterator[Any], max_characters: int | None) 
     return read
 
 
-def _open_parquet_columns(recognised: Found, levels: Sequence[str]) -> NamedColumns:
-    files = parquet_files(recognised)
-    partitions = {name: pa.array([file.written[name] for file in files]) for name in files[0].written}
+def _open_parquet_columns(recognised: StoredInput, levels: Sequence[str]) -> NamedColumns:
+    files = open_parquet_files(recognised)
+    partitions = {
+        name: pa.array([file.partition_texts[name] for file in files]) for name in files[0].partition_texts
+    }
     code_partitions = [name for name, values in partitions.items() if is_code(values).any()]
-    files = [file.with_levels([*levels, *code_partitions]) for file in files]
-    types = files[0].types()
+    files = [file.keep_partitions_as_text([*levels, *code_partitions]) for file in files]
+    types = files[0].get_column_types()
 
     def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
         return _make_sequential_reader(_read_parquet_batches(recognised, files, names), max_characters)
@@ -257,26 +265,28 @@ def _open_parquet_columns(recognised: Found, levels: Sequence[str]) -> NamedColu
     )
 
 
-def _read_parquet_batches(recognised: Found, files: list[ParquetFile], names: list[str]) -> Iterator[Any]:
+def _read_parquet_batches(
+    recognised: StoredInput, files: list[ParquetFile], names: list[str]
+) -> Iterator[Any]:
     schemas = []
     row_bytes = 1
     for file in files:
-        row_bytes = max(row_bytes, sum(file.stored_bytes(name)[1] for name in names))
-        types = file.types()
+        row_bytes = max(row_bytes, sum(file.measure_column(name)[1] for name in names))
+        types = file.get_column_types()
         schemas.append(pa.schema({name: types[name] for name in names}))
     try:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
     except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
         raise InputError(f"The files of {recognised.location} disagree about a column: {error}") from None
     if row_bytes < DOCUMENT_BYTES:  # Repeated text is stored once, so the footer may understate its size.
-        first = files[0].first_rows(names, _PROBE_ROWS)
+        first = files[0].read_first_rows(names, _PROBE_ROWS)
         row_bytes = max(row_bytes, first.nbytes // len(first))
     rows = int(np.clip(_MAX_BATCH_BYTES // row_bytes, 1, _MAX_BATCH_ROWS))
     return (batch.cast(schema) for file in files for _, batch in file.batches(names, rows))
 
 
 def _open_csv_columns(location: Location) -> NamedColumns:
-    table = TextTable(location, sniff(location))
+    table = TextTable(location, sniff_dialect(location))
 
     def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
         return _make_sequential_reader(_read_csv_batches(table, names), max_characters)
@@ -321,6 +331,6 @@ def _make_grid_readers(tree: Tree, grid: Shape, dims: tuple[str, ...]) -> dict[s
 
 
 def _make_obs_readers(tree: Tree) -> dict[str, Callable[[Box], Any]]:
-    index = index_of(tree, "obs")
+    index = find_frame_index(tree, "obs")
     row_names = {ROW_NAMES: CellColumn(index)} if index else {}
-    return {**row_names, **frame_columns(tree, "obs")}
+    return {**row_names, **list_frame_columns(tree, "obs")}

@@ -12,15 +12,15 @@ from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.columns import CellType, SingleColumn
 from bigfkc.storage.formats.decoding import (
-    StrayCellError,
-    as_text,
+    InvalidCellError,
+    cast_to_text,
     is_code,
     is_number,
     is_present,
     is_text,
     pa,
     pc,
-    tidied,
+    tidy_cells,
 )
 from bigfkc.values import Array
 
@@ -66,7 +66,7 @@ class Condition:
             raise InputError(f"--where {text!r}: {operator} takes one value. Only = and != take a list.")
         return cls(text, match["column"], operator, tuple(value.strip() for value in values))
 
-    def test(self, column: SingleColumn) -> Callable[[Box], Array]:
+    def make_test(self, column: SingleColumn) -> Callable[[Box], Array]:
         """Return a function that flags the rows of a box that meet the condition.
 
         The first cells that are present settle how the column's numbers and dates are written.
@@ -82,7 +82,7 @@ class Condition:
                 compare = self._choose_comparer(cells, column)
             try:
                 return self._apply_operator(*compare(cells))
-            except StrayCellError as error:
+            except InvalidCellError as error:
                 raise InputError(
                     f"--where {self.text!r} compares numbers or times, but row {box.start[0] + error.row:,} "
                     f"of {self.column!r} holds {cells[error.row].as_py()!r}. Correct or empty that cell."
@@ -105,10 +105,10 @@ class Condition:
             numbers = [self._parse_number(value) for value in values]
             if pa.types.is_integer(first.type):  # An id may be too large for float64 to hold exactly.
                 return lambda cells: self._compare_numbers(cells.fill_null(0).to_numpy(), numbers, cells)
-            return lambda cells: self._compare_numbers(cell_type.numbers(cells), numbers, cells)
+            return lambda cells: self._compare_numbers(cell_type.to_numbers(cells), numbers, cells)
         if kind == "time":
             times = [self._parse_time(value, cell_type) for value in values]
-            return lambda cells: self._compare_numbers(cell_type.numbers(cells), times, cells)
+            return lambda cells: self._compare_numbers(cell_type.to_numbers(cells), times, cells)
         if not is_text(first.type):
             raise InputError(f"--where cannot compare {self.column!r}, which holds {first.type}.")
         if is_ordering and kind == "other" and cell_type.column.left_out != "empty":
@@ -133,7 +133,7 @@ class Condition:
     def _compare_text_as_numbers(self, cells: Any, cell_type: CellType) -> tuple[Array, Array]:
         """Compare so that 3.50 equals 3.5, but a key such as 007 equals only itself."""
         values = [value for value in self.values if value]
-        numbers = cell_type.numbers(cells)
+        numbers = cell_type.to_numbers(cells)
         if self.operator in _ORDERINGS:
             return self._compare_numbers(numbers, [float(values[0])], cells)
         quantities = np.array(values, float)[~is_code(pa.array(values))]
@@ -142,7 +142,7 @@ class Condition:
         return present, np.where(is_code(cells), equal_as_text, equal_as_numbers)
 
     def _compare_text(self, cells: Any, untyped: bool) -> tuple[Array, Array]:
-        text = pc.utf8_trim_whitespace(as_text(cells))
+        text = pc.utf8_trim_whitespace(cast_to_text(cells))
         if self.operator in _ORDERINGS:
             matches = getattr(pc, _ORDERINGS[self.operator])(text, self.values[0])
         else:
@@ -152,7 +152,7 @@ class Condition:
         matched = matches.fill_null(False).to_numpy(zero_copy_only=False)
         present = pc.not_equal(text, "").fill_null(False).to_numpy(zero_copy_only=False)
         if untyped:  # In a text file, NA and the like mean missing, unless the condition names them.
-            present &= is_present(tidied(cells)) | (matched & (self.operator not in _ORDERINGS))
+            present &= is_present(tidy_cells(cells)) | (matched & (self.operator not in _ORDERINGS))
         return present, matched
 
     def _parse_number(self, value: str) -> float:
@@ -168,7 +168,7 @@ class Condition:
     def _parse_time(self, value: str, cell_type: CellType) -> float:
         """Return seconds since 1970. A month stands for its start after < and >=, where that is clear."""
         is_month = _MONTH.fullmatch(value) and self.operator in ("<", ">=")
-        seconds = cell_type.numbers(pa.array([f"{value}-01" if is_month else value]), lenient=True)[0]
+        seconds = cell_type.to_numbers(pa.array([f"{value}-01" if is_month else value]), lenient=True)[0]
         if np.isnan(seconds):
             raise InputError(
                 f"--where {self.text!r}: {self.column!r} holds times, and {value!r} is not one. "

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, listing
+from bigfkc.errors import InputError, join_names
 from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.formats.cf_conventions import is_marked
+from bigfkc.storage.formats.cf_conventions import is_nodata
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.row_codes import RowCodes, slabs
+from bigfkc.storage.row_codes import RowCodes, iter_slabs
 from bigfkc.storage.source import BATCH, MIB, AbsentChunks, Layout, Rows, Source
 from bigfkc.values import Array
 
@@ -40,7 +40,7 @@ class _MissingValues:
         else:
             cells, marks = values.data, self.marks[values.indices]
         for mark in np.unique(self.marks[~np.isnan(self.marks)]).tolist():
-            cells[is_marked(cells, mark) & (marks == mark)] = np.nan
+            cells[is_nodata(cells, mark) & (marks == mark)] = np.nan
         if self.absent:
             values[np.all([chunks.flag_rows(box) for chunks in self.absent], axis=0)] = np.nan
         return values
@@ -79,7 +79,7 @@ class Dataset(Source):
     label_by_code: Array | None = None
 
     def read(self, box: Box) -> Rows:
-        inside = self.inside(box) if self.mask else None
+        inside = self.read_mask(box) if self.mask else None
         given = {BATCH: self.batches.read(box)} if self.batches else {}
         if self.known and self.label_by_code is not None:
             codes = self.known.read(box)
@@ -101,11 +101,11 @@ class Dataset(Source):
             inside = rows.inside
         return Rows(values, weights, inside, rows.given | given)
 
-    def inside(self, box: Box) -> Array:
-        return self.mask.read(box) if self.mask else self.rows.inside(box)
+    def read_mask(self, box: Box) -> Array:
+        return self.mask.read(box) if self.mask else self.rows.read_mask(box)
 
-    def unpacked(self, stored: float) -> Array:
-        return self.rows.unpacked(stored)
+    def unpack_value(self, stored: float) -> Array:
+        return self.rows.unpack_value(stored)
 
     def fingerprint(self) -> dict[str, Any]:
         fingerprint = dict(self.rows.fingerprint())
@@ -133,12 +133,12 @@ class Dataset(Source):
         reasons = (source.staging_reason(blocks) for source in self._sources)
         return next(filter(None, reasons), None)
 
-    def staged(self, where: Location, blocks: Blocks) -> Self:
+    def stage(self, where: Location, blocks: Blocks) -> Self:
         if self.weights is None:
-            return replace(self, rows=self.rows.staged(where, blocks))
+            return replace(self, rows=self.rows.stage(where, blocks))
 
         def stage_if_slow(source: Source, name: str) -> Source:
-            return source.staged(where / name, blocks) if source.staging_reason(blocks) else source
+            return source.stage(where / name, blocks) if source.staging_reason(blocks) else source
 
         where.put("zarr.json", _EMPTY_GROUP)
         rows = stage_if_slow(self.rows, "rows")
@@ -216,7 +216,7 @@ def with_missing_values(source: Source, nodata: float | None, *, absent: bool) -
     layout = source.layout
     if nodata == 0 and layout.sparse_density is not None:
         raise InputError(f"{layout.name} is sparse, so nearly every row holds a 0. Leave --nodata out.")
-    marks = np.full(layout.n_features, np.nan) if nodata is None else source.unpacked(nodata)
+    marks = np.full(layout.n_features, np.nan) if nodata is None else source.unpack_value(nodata)
     if layout.kinds:
         marks = np.where(np.equal(layout.kinds, "number"), marks, np.nan)
     absent_chunks = layout.absent if absent else ()
@@ -229,7 +229,7 @@ def with_missing_values(source: Source, nodata: float | None, *, absent: bool) -
 def with_mask(source: Source, inside: RowCodes, condition: str, library_bytes: int) -> Source:
     """Count only the rows that `inside` flags. `condition` tells the log what those rows have in common."""
     layout = source.layout
-    n_inside = sum(np.count_nonzero(inside.read(box)) for _, box in slabs(layout.grid))
+    n_inside = sum(np.count_nonzero(inside.read(box)) for _, box in iter_slabs(layout.grid))
     layout = replace(
         layout,
         rows_masked=layout.n_rows - int(n_inside),
@@ -249,7 +249,7 @@ def with_genes_of_model(source: Source, genes: Sequence[str], clustered: Array) 
     present = np.flatnonzero(input_columns >= 0).astype(np.int32)
 
     n_clustered_absent = int(np.isin(clustered, absent).sum())
-    examples = listing((genes[column] for column in absent.tolist()), 5)
+    examples = join_names((genes[column] for column in absent.tolist()), 5)
     message = (
         f"{layout.name} lacks {len(absent):,} of the model's {len(genes):,} genes, and "
         f"{n_clustered_absent:,} of the {len(clustered):,} that are clustered ({examples})."
@@ -263,7 +263,7 @@ def with_genes_of_model(source: Source, genes: Sequence[str], clustered: Array) 
         feature_names=tuple(genes),
         kinds=None,
         sparse_density=(layout.sparse_density or 1) * layout.n_features / len(genes),
-        lacking=absent if len(absent) else None,
+        lacking_genes=absent if len(absent) else None,
         warnings=layout.warnings + warnings,
     )
     return extend_source(source, layout, genes=_GeneOrder(input_columns[present], present))

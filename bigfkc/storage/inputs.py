@@ -15,14 +15,19 @@ import zarr
 
 from bigfkc.errors import InputError
 from bigfkc.storage.dataset import with_missing_values, with_weights
-from bigfkc.storage.formats.annotated import add_sparse, anndata_tree, annotated_source, modernise
-from bigfkc.storage.formats.arrays import StoredArray, Tree, memory_array
-from bigfkc.storage.formats.gridded import Variable, gridded_source
-from bigfkc.storage.formats.labelled import array_source, group_source, image_above, name_images
-from bigfkc.storage.formats.recognise import Found, recognise
-from bigfkc.storage.formats.zarr_arrays import location_of, open_node, zarr_array, zarr_tree
+from bigfkc.storage.formats.annotated import add_sparse, open_anndata, upgrade_anndata_layout, wrap_anndata
+from bigfkc.storage.formats.arrays import StoredArray, Tree, wrap_array
+from bigfkc.storage.formats.gridded import Variable, make_gridded_source
+from bigfkc.storage.formats.labelled import (
+    annotate_ome_images,
+    find_parent_image,
+    make_array_source,
+    make_group_source,
+)
+from bigfkc.storage.formats.recognise import StoredInput, recognise
+from bigfkc.storage.formats.zarr_arrays import locate_node, open_node, wrap_zarr_array, wrap_zarr_group
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.source import Conventions, Selection, Source, positions
+from bigfkc.storage.source import Conventions, Selection, Source, find_positions
 
 _DEFAULT_VARIABLE = "values"  # for an xarray.DataArray with no usable name
 
@@ -39,32 +44,32 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
     source = _open_format(data, selection) if selection.text is None else _open_text_column(data, selection)
     source = _drop_excluded_features(source, data, selection)
     conventions = _merge_conventions(selection.conventions, source.layout.conventions)
-    source = source.described(conventions=conventions)
+    source = source.with_layout(conventions=conventions)
     source = with_missing_values(source, selection.nodata, absent=conventions.absent_chunks == "missing")
     if weights is not None:
         source = with_weights(source, _open_weights(weights, len(source.layout.grid)))
     if selection.mask is None:
         return source
-    from bigfkc.storage.formats.masks import with_mask_from_file
+    from bigfkc.storage.formats.masks import apply_mask_file
 
-    return with_mask_from_file(source, locate(selection.mask))
+    return apply_mask_file(source, locate(selection.mask))
 
 
-def open_container(recognised: Found) -> Tree | StoredArray:
+def open_container(recognised: StoredInput) -> Tree | StoredArray:
     """Open a stored input that is not a table, as a single array or a tree of arrays."""
     match recognised.format:
         case "npy":
-            from bigfkc.storage.formats.arrays import npy_array
+            from bigfkc.storage.formats.arrays import open_npy
 
-            return npy_array(recognised.location)
+            return open_npy(recognised.location)
         case "hdf5":
-            from bigfkc.storage.formats.hdf5 import hdf5_tree
+            from bigfkc.storage.formats.hdf5 import open_hdf5
 
-            return _apply_conventions(hdf5_tree(recognised.location))
+            return _apply_conventions(open_hdf5(recognised.location))
         case "raster":
-            from bigfkc.storage.formats.scene import scene_tree
+            from bigfkc.storage.formats.scene import open_scene_tree
 
-            return scene_tree(recognised)
+            return open_scene_tree(recognised)
     return _wrap_zarr_node(open_node(recognised.location), recognised.location)
 
 
@@ -75,53 +80,53 @@ def _open_format(data: Any, selection: Selection) -> Source:
 def _open_path(location: Location, selection: Selection) -> Source:
     recognised = recognise(location)
     if recognised.format == "parquet":
-        from bigfkc.storage.formats.parquet import parquet_source
+        from bigfkc.storage.formats.parquet import open_parquet
 
-        return parquet_source(recognised, selection)
+        return open_parquet(recognised, selection)
     if recognised.format == "csv":
-        from bigfkc.storage.formats.delimited import delimited_source
+        from bigfkc.storage.formats.delimited import open_delimited
 
-        return delimited_source(recognised.location, selection)
+        return open_delimited(recognised.location, selection)
     if recognised.format == "raster":
-        from bigfkc.storage.formats.scene import scene_source
+        from bigfkc.storage.formats.scene import open_scene
 
-        return scene_source(recognised, selection)
+        return open_scene(recognised, selection)
     container = open_container(recognised)
     is_zarr_array = recognised.format == "zarr" and not isinstance(container, Tree)
-    if is_zarr_array and (image := image_above(recognised.location)):
+    if is_zarr_array and (image := find_parent_image(recognised.location)):
         # The array is one level of an OME-Zarr image, whose group describes its axes.
         container = _wrap_zarr_node(open_node(image), image)
         selection = replace(selection, array=recognised.location.url[len(image.url) :])
     source = _select_from_container(container, selection)
     # Name the whole store, and not only the arrays in use, so that no result is written inside it.
     locations = tuple(dict.fromkeys([recognised.location, *source.layout.locations]))
-    return source.described(name=str(recognised.location), locations=locations)
+    return source.with_layout(name=str(recognised.location), locations=locations)
 
 
 def _open_object(data: Any, selection: Selection) -> Source:
     # Types are told apart by name, so that none of their libraries has to be imported.
     types = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(data).__mro__}
     if isinstance(data, zarr.Array | zarr.Group):
-        return _select_from_container(_wrap_zarr_node(data, location_of(data)), selection)
+        return _select_from_container(_wrap_zarr_node(data, locate_node(data)), selection)
     if types & {"xarray.Dataset", "xarray.DataArray"}:
-        from bigfkc.storage.formats.labelled import xarray_tree
+        from bigfkc.storage.formats.labelled import wrap_xarray
 
         if "xarray.DataArray" in types:
             name = _DEFAULT_VARIABLE if data.name is None or data.name in data.coords else str(data.name)
             data = data.to_dataset(name=name)
             selection = replace(selection, array=name)
-        return group_source(xarray_tree(data, "the xarray object"), selection)
+        return make_group_source(wrap_xarray(data, "the xarray object"), selection)
     if "anndata.AnnData" in types:
         if type(data.obs).__name__ == "Dataset2D":
             raise InputError("A lazy AnnData is not read directly. Pass its path, which is read in blocks.")
-        source = annotated_source(anndata_tree(data, (selection.array or "X").strip("/")), selection)
-        return source.described(name=str(source.layout.locations[0])) if source.layout.locations else source
+        source = open_anndata(wrap_anndata(data, (selection.array or "X").strip("/")), selection)
+        return source.with_layout(name=str(source.layout.locations[0])) if source.layout.locations else source
     if hasattr(data, "tocsr"):
-        return group_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
+        return make_group_source(add_sparse(Tree("the sparse matrix", {}), "", data), selection)
     if types & {"pandas.DataFrame", "polars.DataFrame"}:
-        from bigfkc.storage.formats.frames import frame_source
+        from bigfkc.storage.formats.frames import open_data_frame
 
-        return frame_source(data, selection)
+        return open_data_frame(data, selection)
     if types & {"polars.LazyFrame", "dask.DataFrame", "pyarrow.Table"}:
         raise InputError(
             f"A {type(data).__name__} is not read directly. Write it as Parquet and pass the path."
@@ -133,11 +138,11 @@ def _open_object(data: Any, selection: Selection) -> Source:
 
 def _select_from_container(container: Tree | StoredArray, selection: Selection) -> Source:
     if isinstance(container, Tree):
-        reader = annotated_source if container.encoding("") == "anndata" else group_source
+        reader = open_anndata if container.encoding("") == "anndata" else make_group_source
         return reader(container, selection)
     if selection.array is not None:
         raise InputError(f"{container.name} is a single array, so --array does not apply. Leave it out.")
-    return array_source(container, selection)
+    return make_array_source(container, selection)
 
 
 def _open_text_column(data: Any, selection: Selection) -> Source:
@@ -154,13 +159,13 @@ def _open_text_column(data: Any, selection: Selection) -> Source:
 def _drop_excluded_features(source: Source, data: Any, selection: Selection) -> Source:
     """Open the input again without the features that are excluded, or that hold labels or batches."""
     names = source.layout.feature_names or tuple(map(str, range(source.layout.n_features)))
-    reserved = [name for name in names if selection.sets_aside(name)]
+    reserved = [name for name in names if selection.is_label_or_batch(name)]
     if reserved and selection.columns is not None:
         raise InputError(f"The column {reserved[0]!r} holds labels or batches. Leave it out of --columns.")
     is_table = source.layout.kinds is not None  # A table's reader has already left them out.
     if is_table or not (selection.exclude or reserved):
         return source
-    excluded = set(positions(selection.exclude, names)) if selection.exclude else set()
+    excluded = set(find_positions(selection.exclude, names)) if selection.exclude else set()
     kept = tuple(name for i, name in enumerate(names) if i not in excluded and name not in reserved)
     return _open_format(data, replace(selection, columns=kept, exclude=()))
 
@@ -174,36 +179,36 @@ def _open_weights(weights: Any, n_grid_axes: int) -> Source:
     if _is_path(weights):
         array = open_container(recognise(locate(weights)))
     elif isinstance(weights, zarr.Array):
-        array = zarr_array(weights, location_of(weights))
+        array = wrap_zarr_array(weights, locate_node(weights))
     else:
         array = _as_numeric_array(weights, "the array of weights")
     if isinstance(array, Tree):
         raise InputError(f"{array.name} is a group. Give the weights as a single array.")
     # Weights have the shape of the labels, so their last axis is not features unless it is an extra one.
     feature_axis = n_grid_axes if len(array.shape) == n_grid_axes + 1 else None
-    return gridded_source([Variable.of(array, feature_axis)], name=array.name)
+    return make_gridded_source([Variable.from_array(array, feature_axis)], name=array.name)
 
 
 def _as_numeric_array(data: Any, name: str) -> StoredArray:
-    array = memory_array(data, name)
+    array = wrap_array(data, name)
     if array.dtype.kind != "O" or not array.shape:
         return array
     try:
-        return memory_array(array.whole().astype(np.float64), name)
+        return wrap_array(array.read_whole().astype(np.float64), name)
     except (TypeError, ValueError) as error:
         raise InputError(f"Not every value of {name} is numeric: {error}. Give it real numbers.") from None
 
 
 def _wrap_zarr_node(node: Any, location: Location | None) -> Tree | StoredArray:
     if isinstance(node, zarr.Array):
-        return zarr_array(node, location)
-    return _apply_conventions(zarr_tree(node, location, lenient=True))
+        return wrap_zarr_array(node, location)
+    return _apply_conventions(wrap_zarr_group(node, location, lenient=True))
 
 
 def _apply_conventions(tree: Tree) -> Tree:
     """Add to the tree what the conventions of older AnnData and of OME-Zarr say about its arrays."""
-    modernise(tree)
-    name_images(tree)
+    upgrade_anndata_layout(tree)
+    annotate_ome_images(tree)
     return tree
 
 

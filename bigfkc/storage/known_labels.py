@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bigfkc.errors import InputError
-from bigfkc.options import MOST_DENSE_CLUSTERS
+from bigfkc.options import MAX_DENSE_CLUSTERS
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.dataset import extend_source
 from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES
 from bigfkc.storage.places.location import locate
-from bigfkc.storage.row_codes import RowCodes, slabs, tiling_of
+from bigfkc.storage.row_codes import RowCodes, choose_tiling, iter_slabs
 from bigfkc.storage.source import Layout, Selection, Source
 from bigfkc.values import Array
 
@@ -50,12 +50,12 @@ class KnownLabels:
     names: tuple[str, ...] | None  # sorted, or None if the classes are all numbers
     library_bytes: int
 
-    def rows(self) -> Iterator[tuple[Array, Array]]:
+    def iter_rows(self) -> Iterator[tuple[Array, Array]]:
         """Yield the numbers of the known rows, in order, with their labels. Masked rows are left out."""
         for numbers, codes in _iter_known_rows(self.codes, self.source):
             yield numbers, self.label_by_code[codes]
 
-    def beside(self, rows: Source) -> Source:
+    def attach_to(self, rows: Source) -> Source:
         """Return a source that gives these labels with its rows."""
         return extend_source(rows, rows.layout, known=self.codes, label_by_code=self.label_by_code)
 
@@ -77,7 +77,7 @@ class _ClassEncoder:
         return self.encode(distinct.tolist())[inverse]
 
     def encode_column(self, column: "SingleColumn", box: Box) -> Array:
-        from bigfkc.storage.formats.decoding import is_text, pa, pc, tidied
+        from bigfkc.storage.formats.decoding import is_text, pa, pc, tidy_cells
 
         cells = column.cells(box)
         if pa.types.is_nested(cells.type):
@@ -87,16 +87,16 @@ class _ClassEncoder:
         encoded = pc.dictionary_encode(cells, null_encoding="encode")
         labels = encoded.dictionary
         if column.untyped and is_text(labels.type):  # In a text file, NA and the like mean missing.
-            labels = pc.if_else(tidied(labels).is_valid(), labels, "")
+            labels = pc.if_else(tidy_cells(labels).is_valid(), labels, "")
         return self.encode(labels.to_pylist())[encoded.indices.to_numpy()]
 
     def _encode_label(self, label: Any) -> int:
         class_ = self._parse_label(label)
         if class_ in (None, "", -1):
             return 0
-        if len(self.code_by_class) == MOST_DENSE_CLUSTERS and class_ not in self.code_by_class:
+        if len(self.code_by_class) == MAX_DENSE_CLUSTERS and class_ not in self.code_by_class:
             raise InputError(
-                f"{self.origin} holds over {MOST_DENSE_CLUSTERS:,} classes, which is the limit. "
+                f"{self.origin} holds over {MAX_DENSE_CLUSTERS:,} classes, which is the limit. "
                 "Give classes, and not ids or free text."
             )
         return self.code_by_class.setdefault(class_, len(self.code_by_class) + 1)
@@ -115,22 +115,24 @@ class _ClassEncoder:
         raise InputError(f"{self.origin} holds {label}, which is neither a name nor a whole number.")
 
 
-def known_labels_of(
+def load_known_labels(
     given: Any, column: str | None, data: Any, selection: Selection, source: Source
 ) -> KnownLabels:
     """Read the labels of `--known-labels` (`given`), `--label-column`, or both. `data` is the input."""
     encoder = _ClassEncoder(_OPTION if given is not None else f"The column {column!r}")
     is_file = isinstance(given, str | os.PathLike)
     if is_file and os.fspath(given).lower().endswith(GEOJSON_SUFFIXES):
-        from bigfkc.storage.formats.masks import LIBRARY_BYTES, polygon_codes
+        from bigfkc.storage.formats.masks import LIBRARY_BYTES, draw_polygon_codes
 
-        codes = polygon_codes(source, locate(given), column, encoder.encode)
+        codes = draw_polygon_codes(source, locate(given), column, encoder.encode)
         library_bytes = LIBRARY_BYTES
     elif given is None:
         from bigfkc.storage.columns import open_column
 
         cells = open_column(data, selection, source.layout, str(column), "--label-column")
-        codes = RowCodes.of(tiling_of(source.layout), partial(encoder.encode_column, cells), np.uint16)
+        codes = RowCodes.from_function(
+            choose_tiling(source.layout), partial(encoder.encode_column, cells), np.uint16
+        )
         library_bytes = cells.library_bytes
     elif column is not None:
         raise InputError(
@@ -139,7 +141,7 @@ def known_labels_of(
         )
     else:
         read_codes = _make_code_reader(_read_label_file(given) if is_file else given, source.layout, encoder)
-        codes = RowCodes.of(tiling_of(source.layout), read_codes, np.uint16)
+        codes = RowCodes.from_function(choose_tiling(source.layout), read_codes, np.uint16)
         library_bytes = 0
     library_bytes = max(source.layout.library_bytes, library_bytes) + codes.nbytes
     return _number_classes(source, codes, encoder, library_bytes)
@@ -160,13 +162,13 @@ def _number_classes(
         )
     names = tuple(sorted(map(str, present))) if any(isinstance(class_, str) for class_ in present) else None
     label_by_code = np.full(len(code_counts), -1, np.int32)
-    counts = np.zeros(MOST_DENSE_CLUSTERS, np.int64)
+    counts = np.zeros(MAX_DENSE_CLUSTERS, np.int64)
     for class_, code in present.items():
         label = names.index(str(class_)) if names else int(class_)
-        if not 0 <= label < MOST_DENSE_CLUSTERS:
+        if not 0 <= label < MAX_DENSE_CLUSTERS:
             raise InputError(
                 f"{encoder.origin} holds the label {label}, which is out of range. A number is kept as its "
-                f"cluster's, so use 0 to {MOST_DENSE_CLUSTERS - 1:,} with -1 for unknown, or use names."
+                f"cluster's, so use 0 to {MAX_DENSE_CLUSTERS - 1:,} with -1 for unknown, or use names."
             )
         label_by_code[code] = label
         counts[label] = code_counts[code]
@@ -175,10 +177,10 @@ def _number_classes(
 
 def _iter_known_rows(codes: RowCodes, source: Source) -> Iterator[tuple[Array, Array]]:
     """Yield the numbers and the codes of the rows that have a class and lie inside the mask."""
-    for first, box in slabs(source.layout.grid):
+    for first, box in iter_slabs(source.layout.grid):
         if codes.part(box).tiles:
             box_codes = codes.read(box)
-            known = np.flatnonzero(box_codes * source.inside(box))
+            known = np.flatnonzero(box_codes * source.read_mask(box))
             yield first + known, box_codes[known]
 
 
@@ -198,7 +200,7 @@ def _make_code_reader(given: Any, layout: Layout, encoder: _ClassEncoder) -> Cal
 
 
 def _make_pair_reader(pairs: Array, layout: Layout, encoder: _ClassEncoder) -> Callable[[Box], Array]:
-    rows = checked_rows(pairs[:, 0], layout.n_rows, _OPTION)
+    rows = check_row_numbers(pairs[:, 0], layout.n_rows, _OPTION)
     codes = encoder.encode_array(pairs[:, 1])
     rows, codes = np.unique(np.c_[rows, codes][codes > 0], axis=0).T
     repeated = rows[1:][rows[1:] == rows[:-1]]
@@ -214,13 +216,13 @@ def _make_pair_reader(pairs: Array, layout: Layout, encoder: _ClassEncoder) -> C
         indices = np.transpose(np.unravel_index(rows[between], layout.grid))
         in_box = ((indices >= box.start) & (indices < box.stop)).all(axis=1)
         box_codes = np.zeros(box.size, np.uint16)
-        box_codes[box.positions(rows[between][in_box], layout.grid)] = codes[between][in_box]
+        box_codes[box.locate_rows(rows[between][in_box], layout.grid)] = codes[between][in_box]
         return box_codes
 
     return read_codes
 
 
-def checked_rows(numbers: Any, n_rows: int, option: str) -> Array:
+def check_row_numbers(numbers: Any, n_rows: int, option: str) -> Array:
     """Return the numbers as integers, after checking that each is a row of the input."""
     try:
         rows = np.asarray(numbers, np.float64)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.storage.formats.zarr_arrays import chunks_under
+from bigfkc.storage.formats.zarr_arrays import iter_chunks
 from bigfkc.storage.source import MIB, Layout
 from bigfkc.values import Array
 
@@ -29,7 +29,7 @@ class RowCodes:
     tiles: dict[Shape, bytes]  # by index, each padded to the full shape; a tile of zeros is left out
 
     @classmethod
-    def of(
+    def from_function(
         cls, tiling: Blocks, read_codes: Callable[[Box], Array], dtype: type, axes: tuple[int, ...] = ()
     ) -> Self:
         """Call `read_codes` on each box of `tiling` in turn. It covers these `axes`, or the whole grid."""
@@ -65,7 +65,7 @@ class RowCodes:
         """Return the codes of the box's rows, in C order."""
         area = self._project_box(box)
         codes = np.zeros([span.stop - span.start for span in area], self.dtype)
-        for index, spans in chunks_under(area, self.tile):
+        for index, spans in iter_chunks(area, self.tile):
             if index in self.tiles:
                 in_tile = _shift_spans(spans, [i * step for i, step in zip(index, self.tile, strict=True)])
                 in_area = _shift_spans(spans, [span.start for span in area])
@@ -76,7 +76,7 @@ class RowCodes:
 
     def part(self, box: Box) -> Self:
         """Keep only the tiles that this box needs, which is all that a worker has to be sent."""
-        needed = (index for index, _ in chunks_under(self._project_box(box), self.tile))
+        needed = (index for index, _ in iter_chunks(self._project_box(box), self.tile))
         return replace(self, tiles={index: self.tiles[index] for index in needed if index in self.tiles})
 
     def _project_box(self, box: Box) -> tuple[slice, ...]:
@@ -89,14 +89,14 @@ class RowCodes:
         return np.unpackbits(np.frombuffer(content, np.uint8), count=np.prod(self.tile)).reshape(self.tile)
 
 
-def tiling_of(layout: Layout) -> Blocks:
+def choose_tiling(layout: Layout) -> Blocks:
     """Return boxes in which the input's rows, or any of its columns, are cheap to read."""
-    return Blocks.following(layout.grid, layout.chunks, min(_MAX_TILE_ROWS, layout.rows_in(16 * MIB)))
+    return Blocks.from_chunks(layout.grid, layout.chunks, min(_MAX_TILE_ROWS, layout.count_rows_in(16 * MIB)))
 
 
-def slabs(grid: Shape) -> Iterator[tuple[int, Box]]:
+def iter_slabs(grid: Shape) -> Iterator[tuple[int, Box]]:
     """Yield boxes of consecutive rows, in order, each with the number of its first row."""
-    for box in Blocks.following(grid, (1,) * len(grid), _MAX_SLAB_ROWS):
+    for box in Blocks.from_chunks(grid, (1,) * len(grid), _MAX_SLAB_ROWS):
         yield int(np.ravel_multi_index(box.start, grid)), box
 
 

@@ -76,7 +76,7 @@ class Source(ABC):
     def check_visible(self) -> None:  # noqa: B027
         """Raise OSError or InputError if this process cannot reach the data. It runs on each worker."""
 
-    def unpacked(self, stored: float) -> Array:
+    def unpack_value(self, stored: float) -> Array:
         """Return what `read` gives for this stored value in each feature, shape (n_features,).
 
         `--nodata` is matched by it. Return NaN for a feature whose reader applies `--nodata` itself.
@@ -91,7 +91,7 @@ class Source(ABC):
         """Return why reading these blocks in place would be slow, or None if they need no staging."""
         return None
 
-    def staged(self, where: "Location", blocks: Blocks) -> "Source":
+    def stage(self, where: "Location", blocks: Blocks) -> "Source":
         """Copy the rows once into Zarr at `where`, or reuse a finished copy, and return a source for it."""
         raise NotImplementedError
 
@@ -105,7 +105,7 @@ class Source(ABC):
 
     # A format does not need to override the remaining methods.
 
-    def inside(self, box: Box) -> Array:
+    def read_mask(self, box: Box) -> Array:
         """Flag the box's rows that no mask leaves out, without reading them."""
         return np.ones(box.size, bool)
 
@@ -115,13 +115,13 @@ class Source(ABC):
         if layout.locations:
             return layout.fingerprint
         digest = hashlib.sha256()
-        for box in Blocks.following(layout.grid, layout.chunks, layout.rows_in(16 * MIB)):
+        for box in Blocks.from_chunks(layout.grid, layout.chunks, layout.count_rows_in(16 * MIB)):
             rows = self.read(box).values
             for part in [rows] if layout.sparse_density is None else [rows.indptr, rows.indices, rows.data]:
                 digest.update(np.ascontiguousarray(part).data)
         return layout.fingerprint | {"content": digest.hexdigest()}
 
-    def described(self, **fields: Any) -> Self:
+    def with_layout(self, **fields: Any) -> Self:
         """Return a source of the same rows, with these fields of the layout changed."""
         other = copy.copy(self)
         vars(other)["layout"] = replace(self.layout, **fields)
@@ -141,7 +141,7 @@ class Conventions:
     literal: bool = False
 
     @classmethod
-    def of(cls, header: dict[str, Any]) -> Self:
+    def from_header(cls, header: dict[str, Any]) -> Self:
         """Return the conventions with which a result's input was read."""
         return cls(**header["input"].get("conventions", {"absent_chunks": "fill", "literal": True}))
 
@@ -189,7 +189,9 @@ class Layout:
     as_counts: bool = False  # whether the rows will be normalised as counts
     keeps_missing: bool = False  # whether a row with missing cells is usable, since they will be imputed
     rows_masked: int = 0  # the number of rows that --mask, --where or --within leaves out
-    lacking: Array | None = field(default=None, compare=False)  # those of a model's genes that are not here
+    lacking_genes: Array | None = field(
+        default=None, compare=False
+    )  # those of a model's genes that are not here
     batches: "Batches | None" = field(default=None, compare=False)
     texts: "Texts | None" = field(default=None, compare=False)  # the texts that the rows embed; driver only
 
@@ -224,7 +226,7 @@ class Layout:
         entry_bytes = self.dtype.itemsize + 4  # a value and its column index
         return indptr_bytes + math.ceil(self.sparse_density * self.n_features * entry_bytes)
 
-    def rows_in(self, n_bytes: int) -> int:
+    def count_rows_in(self, n_bytes: int) -> int:
         """Return how many rows fit in this many bytes, and at least 1."""
         return max(1, n_bytes // self.row_bytes)
 
@@ -257,9 +259,9 @@ class Selection:
     batch: str | None = None  # never a feature
     text: str | None = None  # if given, the only feature
 
-    def sets_aside(self, name: str) -> bool:
+    def is_label_or_batch(self, name: str) -> bool:
         """Return whether this column holds the known labels or the batches, and so is not a feature."""
-        return folded(name) in (folded(column) for column in (self.label_column, self.batch) if column)
+        return fold_name(name) in (fold_name(column) for column in (self.label_column, self.batch) if column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,16 +276,16 @@ class Batches:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"codes": None}
 
-    def at(self, numbers: Array, grid: Shape) -> Array:
+    def read_codes(self, numbers: Array, grid: Shape) -> Array:
         """Return the codes of the rows with these ascending numbers."""
         assert self.codes is not None
         tiles = Blocks(grid, self.codes.tile)
-        tile_indices = tiles.holding(numbers)
+        tile_indices = tiles.find_blocks(numbers)
         codes = np.empty(len(numbers), int)
         for index in np.unique(tile_indices):
             box = tiles[index]
             in_tile = tile_indices == index
-            codes[in_tile] = self.codes.read(box)[box.positions(numbers[in_tile], grid)]
+            codes[in_tile] = self.codes.read(box)[box.locate_rows(numbers[in_tile], grid)]
         return codes
 
 
@@ -322,7 +324,7 @@ class AbsentChunks:
         ]
 
 
-def positions(wanted: Sequence[str], known: Sequence[str], kind: str = "column") -> list[int]:
+def find_positions(wanted: Sequence[str], known: Sequence[str], kind: str = "column") -> list[int]:
     """Return the position in `known` of each column, variable or gene that the user named.
 
     Letter case and surrounding spaces count only where they tell two names apart.
@@ -333,12 +335,12 @@ def positions(wanted: Sequence[str], known: Sequence[str], kind: str = "column")
     loose: dict[str, list[int]] = {}
     for position, name in enumerate(known):
         exact.setdefault(name, []).append(position)
-        loose.setdefault(folded(name), []).append(position)
+        loose.setdefault(fold_name(name), []).append(position)
     if list(wanted) == list(known):
         return list(range(len(known)))  # Gene names may repeat, and `predict` asks for them all.
     chosen = []
     for name in map(str, wanted):
-        matches = exact.get(name) or loose.get(folded(name))
+        matches = exact.get(name) or loose.get(fold_name(name))
         if not matches:
             raise unknown_name(kind, name, known)
         if len(matches) > 1:
@@ -349,12 +351,12 @@ def positions(wanted: Sequence[str], known: Sequence[str], kind: str = "column")
     return chosen
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Return the form in which names are compared: normalised, trimmed and without letter case."""
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def distinct(names: Sequence[str]) -> list[str]:
+def make_unique_names(names: Sequence[str]) -> list[str]:
     """Return unique names for a table's columns: `column3` for an unnamed third, `a_1` for a second `a`."""
     taken: dict[str, None] = {}
     for position, name in enumerate(names):
@@ -372,7 +374,7 @@ def is_named_frame(data: Any) -> bool:
     return hasattr(data, "columns") and all(isinstance(name, str) for name in data.columns)
 
 
-def declares_other_kinds(frame: Any) -> bool:
+def has_non_numeric_columns(frame: Any) -> bool:
     """Return whether a pandas or polars frame has a column whose type says that it holds no numbers."""
     prefixes = ("categor", "enum", "str", "large_str", "dictionary", "date", "time", "duration")
     return any(str(dtype).lower().startswith(prefixes) for dtype in getattr(frame, "dtypes", ()))

@@ -15,9 +15,9 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.formats.arrays import StoredArray
-from bigfkc.storage.formats.zarr_arrays import open_node, zarr_array
-from bigfkc.storage.places.base import objects_digest
-from bigfkc.storage.places.bucket import bucket_faults
+from bigfkc.storage.formats.zarr_arrays import open_node, wrap_zarr_array
+from bigfkc.storage.places.base import digest_objects
+from bigfkc.storage.places.bucket import translate_bucket_errors
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, Layout, Rows, Source
 from bigfkc.values import Array
@@ -67,7 +67,7 @@ def stage_tiles(source: Source, tiles: Iterable[Tile], where: Location, blocks: 
 
     def write(group: zarr.Group) -> None:
         shape = (*layout.grid, layout.n_features)
-        copy = new_array(group, "values", shape, (*blocks.shape, width), layout.dtype)
+        copy = create_staged_array(group, "values", shape, (*blocks.shape, width), layout.dtype)
         for tile in tiles:
             values = tile.values.reshape(*tile.box.shape, -1)
             # Write a block at a time, or Zarr would hold encoded copies of many chunks at once.
@@ -77,7 +77,7 @@ def stage_tiles(source: Source, tiles: Iterable[Tile], where: Location, blocks: 
             del tile, values  # Otherwise this tile would still be held while the next is read.
 
     copy_once(source, where, blocks, write)
-    return _StagedSource(layout, staged_array(where, "values"), source)
+    return _StagedSource(layout, open_staged_array(where, "values"), source)
 
 
 def copy_once(source: Source, where: Location, blocks: Blocks, write: Callable[[zarr.Group], None]) -> None:
@@ -85,20 +85,20 @@ def copy_once(source: Source, where: Location, blocks: Blocks, write: Callable[[
     layout = source.layout
 
     def compute_seal() -> dict[str, Any]:
-        objects = objects_digest(entry for entry in where.entries() if entry.key != "zarr.json")
+        objects = digest_objects(entry for entry in where.entries() if entry.key != "zarr.json")
         identity = [layout.fingerprint, layout.feature_names, blocks.shape]
         return {"of": json.dumps(identity, sort_keys=True), "objects": objects}
 
     if _read_seal(where) == compute_seal():
         return
     where.remove()
-    with bucket_faults(where):
+    with translate_bucket_errors(where):
         group = zarr.create_group(where.zarr_store(read_only=False), zarr_format=3)
         write(group)
         group.attrs[_SEAL] = compute_seal()
 
 
-def new_array(group: zarr.Group, name: str, shape: Shape, chunks: Shape, dtype: Any) -> Any:
+def create_staged_array(group: zarr.Group, name: str, shape: Shape, chunks: Shape, dtype: Any) -> Any:
     codecs = [BloscCodec(cname="lz4", clevel=1), Crc32cCodec()]
     config: Any = {"write_empty_chunks": True}
     return group.create_array(
@@ -106,11 +106,11 @@ def new_array(group: zarr.Group, name: str, shape: Shape, chunks: Shape, dtype: 
     )
 
 
-def staged_array(where: Location, name: str) -> StoredArray:
-    return zarr_array(open_node(where / name), where / name)
+def open_staged_array(where: Location, name: str) -> StoredArray:
+    return wrap_zarr_array(open_node(where / name), where / name)
 
 
-def writing_bytes(chunk_bytes: int) -> int:
+def estimate_write_bytes(chunk_bytes: int) -> int:
     """Return the peak memory of writing one chunk."""
     n_copies = 4  # the old values, the merged values, and their encoded and checksummed forms
     return n_copies * chunk_bytes + 16 * MIB

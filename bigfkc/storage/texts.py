@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 PIECE_ROWS = 512  # A piece is this many consecutive texts, which are embedded and stored together.
 
 
-def pieces_in(where: Location) -> Checkpoints:
+def open_pieces(where: Location) -> Checkpoints:
     """Return the stored pieces, named by number. Each holds its vectors, and how many texts were cut."""
     return Checkpoints(where / "vectors")
 
@@ -59,10 +59,10 @@ class TextSource(Source):
         weights_bytes = self.column.read_bytes(blocks) if self.layout.weighted else 0
         return super().staged_read_bytes(blocks) + weights_bytes
 
-    def staged(self, where: Location, blocks: Blocks) -> Self:
+    def stage(self, where: Location, blocks: Blocks) -> Self:
         has_slow_weights = self.layout.weighted and self.column.staging_reason(blocks)
-        column = self.column.staged(where / "weights", blocks) if has_slow_weights else self.column
-        return replace(self, column=column, pieces=pieces_in(where))
+        column = self.column.stage(where / "weights", blocks) if has_slow_weights else self.column
+        return replace(self, column=column, pieces=open_pieces(where))
 
     def describe_grid(self, result: "zarr.Group") -> dict[str, Any]:
         return self.column.describe_grid(result)

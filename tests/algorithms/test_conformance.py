@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bigfkc
-from bigfkc.algorithms.catalogue import CORES, core_for
+from bigfkc.algorithms.catalogue import CORES, build_core
 from bigfkc.algorithms.graph.core import GraphFCM
 from bigfkc.algorithms.mkfcm import MKFCM
 from bigfkc.options import Options
@@ -55,7 +55,7 @@ def test_landmarks_cap_what_a_row_is_compared_with(name):
 )
 def test_a_core_refuses_what_it_cannot_use(options, naming):
     with pytest.raises(bigfkc.InputError, match=re.escape(naming)):
-        core_for(Options.parse({"n_clusters": 2, **options}))
+        build_core(Options.parse({"n_clusters": 2, **options}))
 
 
 def test_the_documented_core_runs(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from scipy.optimize import minimize, minimize_scalar
 
 from bigfkc.algorithms import spectral
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.guidance import emphasised
+from bigfkc.algorithms.guidance import emphasise_hints
 from bigfkc.algorithms.it2 import extreme_mean
 from bigfkc.protocol import Hints, Problem
 from tests.algorithms.cases import groups, naive_kernel_d2, naive_masses, naive_memberships, sq
@@ -187,7 +187,7 @@ def test_additive():
 
 def test_fsc_similarities_minimise_their_objective(rng):
     d2, penalty = rng.uniform(0.5, 2, (5, 6)), rng.uniform(0, 2, (5, 6))
-    s = spectral.similarities(d2, penalty, 1.5)
+    s = spectral.solve_similarities(d2, penalty, 1.5)
     assert (s == 0).any()
     for row in range(5):
         best = on_simplex(lambda v, i=row: np.abs(v) ** 1.5 @ d2[i] + v @ penalty[i], s[0], np.ones(6))
@@ -201,7 +201,7 @@ def test_fsc_embedding_spans_the_lowest_modes_of_the_weighted_laplacian(rng):
     edges = (dense + dense.T) / 2
     laplacian = (np.diag(edges.sum(axis=1)) - edges) / np.sqrt(np.outer(W, W))
     expected = np.linalg.eigh(laplacian)[1][:, :3] / np.sqrt(W)[:, None]
-    f = spectral.embedding(s, nearest, W, 3, rng)
+    f = spectral.embed_graph(s, nearest, W, 3, rng)
     close(sq(f, f), sq(expected, expected))
 
 
@@ -233,5 +233,5 @@ def test_pairwise_guidance(name):
 def test_hinted_rows_gain_weight_but_never_outweigh_a_cluster():
     weights = np.r_[np.ones(40), np.full(20, 1e6)]
     many, few = (Hints(np.arange(n).reshape(-1, 2)) for n in (40, 2))
-    assert_allclose(emphasised(Problem(X, weights, 3, many), 0.5).weights[:40].sum(), weights.sum() / 2)
-    assert_allclose(emphasised(Problem(X, weights, 3, few), 0.5).weights[0], weights.sum() * 0.05 / 3)
+    assert_allclose(emphasise_hints(Problem(X, weights, 3, many), 0.5).weights[:40].sum(), weights.sum() / 2)
+    assert_allclose(emphasise_hints(Problem(X, weights, 3, few), 0.5).weights[0], weights.sum() * 0.05 / 3)

@@ -7,8 +7,8 @@ import pytest
 
 import bigfkc
 from bigfkc.algorithms.catalogue import CORES
-from bigfkc.algorithms.kfcm import KernelMeans
-from bigfkc.numerics.memberships import collapse
+from bigfkc.algorithms.kfcm import KernelMeansRule
+from bigfkc.numerics.memberships import describe_collapse
 from bigfkc.protocol import Hints
 from tests.algorithms.cases import PLAIN, fit, groups, sq
 
@@ -83,7 +83,7 @@ def test_an_automatic_m_is_lowered_when_only_the_last_iterations_collapse(monkey
     def late(rule, step):
         return step.m > 1.2 and len(step.history) > 60
 
-    monkeypatch.setattr(KernelMeans, "collapsed", late)
+    monkeypatch.setattr(KernelMeansRule, "is_collapsed", late)
     x, _ = groups([30] * 3, 10 * np.eye(3))
     (choice,) = (
         c for c in fit(replace(PLAIN, tolerance=0, max_iterations=70), x, 3).notes.choices if c.name == "m"
@@ -97,4 +97,4 @@ def test_an_inherited_m_is_lowered_if_it_was_automatic():
     for m, collapses in [(None, False), (2.0, True)]:
         core = replace(PLAIN, m=m, gamma=1e-3, starts=1)
         later = fit(core, x, 4, start=fit(core, near, 4), representative=False)
-        assert bool(collapse(later.memberships(x), np.ones(len(x)))) == collapses
+        assert bool(describe_collapse(later.memberships(x), np.ones(len(x)))) == collapses

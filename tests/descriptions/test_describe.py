@@ -17,7 +17,7 @@ from bigfkc import InputError
 from bigfkc.cli.main import commands
 from bigfkc.cli.summary import format_description
 from bigfkc.descriptions import columns, survey
-from bigfkc.descriptions.naming import largest_names
+from bigfkc.descriptions.naming import name_largest_clusters
 from tests.descriptions.results import paired, with_report
 from tests.support import blobs, stored
 
@@ -96,7 +96,7 @@ def test_other_columns_describe_the_clusters_in_every_form_of_table(table, tmp_p
 
 def test_any_scheduler_gives_the_same_answer(tmp_path, small_blocks, monkeypatch):
     monkeypatch.setattr(columns, "PIECE_ROWS", 100)
-    monkeypatch.setattr(survey, "SAMPLE_ROWS", 200)
+    monkeypatch.setattr(survey, "MAX_SAMPLE_ROWS", 200)
     _, frame = tickets()
     frame.assign(v=list(frame[["a", "b"]].to_numpy())).to_parquet(tmp_path / "t.pq", row_group_size=100)
     result = fitted(tmp_path / "t.pq", tmp_path, top=0)
@@ -338,10 +338,10 @@ def test_the_command_prints_a_table_that_a_terminal_cannot_obey(table, tmp_path)
 
 def test_a_run_names_its_largest_clusters_from_what_it_stored(table):
     _, _, result = table
-    sizes, names = result.report["cluster_sizes"], largest_names(result, 2)
+    sizes, names = result.report["cluster_sizes"], name_largest_clusters(result, 2)
     assert [sizes[cluster] for cluster in names] == sorted(sizes)[:0:-1]
     described = bigfkc.describe(result)["clusters"]
     assert [name.split(",")[0] for name in names.values()] == [
         described[c]["name"].split(",")[0] for c in names
     ]
-    assert largest_names(with_report(result, names=["mine", None, None]))[0] == "mine"
+    assert name_largest_clusters(with_report(result, names=["mine", None, None]))[0] == "mine"

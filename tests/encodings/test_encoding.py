@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from bigfkc.encodings.table import Encoding, most_encoded_width
+from bigfkc.encodings.table import Encoding, bound_encoded_width
 from bigfkc.engine.preparation import Scale
 from tests.storage.formats.reading import opened, read_all
 
@@ -12,10 +12,10 @@ SHARES = RNG.dirichlet(np.ones(5), N)
 
 
 def encoded(cells, columns=("a",), scale="standard", impute=False):
-    source = opened(pd.DataFrame(cells), columns=columns).described(keeps_missing=impute)
+    source = opened(pd.DataFrame(cells), columns=columns).with_layout(keeps_missing=impute)
     rows = read_all(source, N)
-    encoding = Encoding.fitted(source.layout, rows, np.ones(len(rows)), np.arange(len(rows)), scale)
-    assert encoding.width <= most_encoded_width(source.layout)
+    encoding = Encoding.fit(source.layout, rows, np.ones(len(rows)), np.arange(len(rows)), scale)
+    assert encoding.width <= bound_encoded_width(source.layout)
     return encoding, rows, encoding(rows)
 
 
@@ -38,7 +38,9 @@ def test_midnight_is_no_edge():
     at = pd.Timestamp("2030") + pd.to_timedelta([23.5, 0.5, 1.5], "h")
     encoding, rows, points = encoded({"a": at}, ("a:hour",))
     assert_allclose(*np.linalg.norm(np.diff(points, axis=0), axis=1), rtol=1e-4)
-    assert_allclose(encoding.means(encoding.summands(rows).mean(axis=0, keepdims=True)), [[0.5]], atol=1e-4)
+    assert_allclose(
+        encoding.decode_means(encoding.compute_summands(rows).mean(axis=0, keepdims=True)), [[0.5]], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_robust_scaling_ignores_outliers():
     ],
 )
 def test_rounding_is_not_scaled_up_but_small_differences_are(values, constant):
-    plain = Scale.standard(values[:, None], np.full(N, 1 / N))
+    plain = Scale.fit_standard(values[:, None], np.full(N, 1 / N))
     for points in (plain(values[:, None]), encoded({"a": values})[2]):
         assert points.std() == pytest.approx(0 if constant else 1, abs=1e-4)
 
@@ -97,4 +99,6 @@ def test_a_missing_cell_is_borrowed_from_like_rows_and_left_out_of_the_means():
     b = np.where(np.arange(N) % 5 == 0, np.nan, RNG.normal(side))
     encoding, rows, points = encoded({"a": RNG.normal(side), "b": b}, ("a", "b"), impute=True)
     assert np.abs(encoding.decode(points)[::5, 1] - side[::5]).max() < 4
-    assert_allclose(encoding.means(encoding.summands(rows).mean(axis=0)[None])[0], np.nanmean(rows, axis=0))
+    assert_allclose(
+        encoding.decode_means(encoding.compute_summands(rows).mean(axis=0)[None])[0], np.nanmean(rows, axis=0)
+    )

@@ -33,7 +33,7 @@ def final_fits(monkeypatch):
         return fit(core, problem, **more)
 
     monkeypatch.setattr(KFCM, "fit", watched)
-    monkeypatch.setattr("bigfkc.engine.run.core_for", lambda options: LeafyCore())
+    monkeypatch.setattr("bigfkc.engine.run.build_core", lambda options: LeafyCore())
     return counts
 
 

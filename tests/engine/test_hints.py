@@ -16,7 +16,7 @@ def guidance(core=None, n_clusters=3, data=None, **given):
         np.zeros((10, 2)) if data is None else data,
         Options.parse({"n_clusters": n_clusters, **given}),
     )
-    return Run.clustering(data, open_source(data), options, core).guidance
+    return Run.plan_clustering(data, open_source(data), options, core).guidance
 
 
 def hints(**given):

@@ -8,7 +8,7 @@ from sklearn.metrics import adjusted_rand_score
 import bigfkc
 from bigfkc import InputError
 from bigfkc.engine import scan
-from bigfkc.engine.label import LABELS, all_intact
+from bigfkc.engine.label import LABELS, are_blocks_intact
 from bigfkc.runtime.executor import Executor
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.inputs import open_source
@@ -23,8 +23,8 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(scan, "_FEW_TASKS", 4)
-    monkeypatch.setattr(scan, "_USUAL_SPAN", 2)
+    monkeypatch.setattr(scan, "_USUAL_TASKS", 4)
+    monkeypatch.setattr(scan, "_USUAL_TASK_BLOCKS", 2)
     assert (scan.blocks_per_task(30), scan.tasks_per_group(30)) == (2, 3)
 
 
@@ -63,7 +63,9 @@ def test_tasks_of_several_blocks_cover_a_grid(tmp_path, as_if_large):
 def test_the_workers_verify_and_list_the_stores(tmp_path, dask_client, as_if_large, monkeypatch):
     source, out = stored(tmp_path / "x", blobs(6000)[0]), tmp_path / "out"
     options = {"kernel": "linear", "sample_size": 200, "scheduler": dask_client}
-    monkeypatch.setattr(RowArrays, "verified", lambda *_: pytest.fail("a block was verified on the driver"))
+    monkeypatch.setattr(
+        RowArrays, "read_verified_record", lambda *_: pytest.fail("a block was verified on the driver")
+    )
     bigfkc.cluster(source, out, 4, **options)
     assert bigfkc.cluster(source, out, 4, **options).report["blocks_reused"] == 30
     (out / "labels/c/7").rename(out / "labels/c/7.partial")
@@ -83,7 +85,7 @@ def test_the_driver_does_not_list_a_large_input(tmp_path, dask_client, as_if_lar
     (source / "c/7/0").unlink()
     (source / ".DS_Store").write_text("litter")
     alone = bigfkc.cluster(source, tmp_path / "alone", 4, **options)
-    monkeypatch.setattr(base, "_MANY_OBJECTS", 60)
+    monkeypatch.setattr(base, "_MIN_OBJECTS_FOR_LISTER", 60)
     assert bigfkc.cluster(source, tmp_path / "dry", 4, scheduler=tmp_path / "no.json", dry_run=True)["rows"]
 
     def entries(place, real=Folder.entries):
@@ -108,10 +110,12 @@ def test_a_resume_at_a_hundred_billion_rows_is_a_few_thousand_tasks(tmp_path, mo
             self.tasks += tuple(item.indices for item in items)
             return [0] * len(items)  # damaged blocks
 
-    monkeypatch.setattr(RowArrays, "verified", lambda *_: pytest.fail("a block was verified on the driver"))
+    monkeypatch.setattr(
+        RowArrays, "read_verified_record", lambda *_: pytest.fail("a block was verified on the driver")
+    )
     zarr.create_array(tmp_path / "x", shape=(10**11, 32), chunks=(2**17, 32), dtype="float32")
     blocks, executor = Blocks((10**11,), (2**17,)), Counting()
     arrays = RowArrays(locate(tmp_path / "out"), blocks, (LABELS,), "")
-    assert all_intact(scan.Scan(open_source(tmp_path / "x"), blocks, executor), arrays)
+    assert are_blocks_intact(scan.Scan(open_source(tmp_path / "x"), blocks, executor), arrays)
     assert len(executor.tasks) <= 3000
     assert [index for task in executor.tasks for index in task] == list(range(762_940))

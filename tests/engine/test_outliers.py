@@ -70,6 +70,6 @@ def test_equal_rows_all_score_zero(tmp_path):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_distance_to_the_nearest_cell_is_the_naive_one(rng, dtype):
     x = (1000 + rng.standard_normal((333, 5))).astype(dtype)
-    cells = Cells.of(Coreset.of_rows(x), 7, rng)
+    cells = Cells.fit(Coreset.from_rows(x), 7, rng)
     assert_allclose(cells(x), cdist(cells.frame(x), cells.centres, "sqeuclidean").min(1), rtol=1e-5)
     assert np.isfinite(cells(np.full((1, 5), np.finfo(dtype).max))).all()

@@ -26,5 +26,5 @@ def test_a_released_preparation_becomes_steps_that_follow_its_formula(rng, proje
 def test_rows_in_a_few_dimensions_come_back_from_their_projection(rng):
     rows = rng.normal(size=(40, 3)) @ rng.normal(size=(3, 300)) + 5
     shares = np.full(40, 1 / 40)
-    chain = Preparation().then(Project.fitted(rows, shares, Scale.standard(rows, shares)))
-    assert_allclose(chain.undone(chain(rows)), rows, atol=1e-3)
+    chain = Preparation().with_step(Project.fit(rows, shares, Scale.fit_standard(rows, shares)))
+    assert_allclose(chain.inverse_transform(chain(rows)), rows, atol=1e-3)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bigfkc
 from bigfkc.engine import kept_rows, rounds
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
-from bigfkc.report.page import fit_of
+from bigfkc.report.page import summarise_fit
 from tests.engine.models import LeafyCore
 from tests.support import blobs, local_cluster, same_result, stored
 
@@ -55,7 +55,7 @@ def test_the_page_puts_giants_first_and_gives_specks_their_true_shares(plain, tm
     page = (tmp_path / "page.html").read_text()
     assert " 0.0%" not in page
     assert re.search(r" 0\.0[23]%", page)
-    assert all(cosine < 0.5 for *_, cosine in fit_of(plain[1])["overlaps"])
+    assert all(cosine < 0.5 for *_, cosine in summarise_fit(plain[1])["overlaps"])
 
 
 @pytest.mark.parametrize("strategy", ["rse", "sp", "online"])
@@ -139,7 +139,7 @@ def test_another_algorithm_learns_of_a_distant_group_from_the_kept_rows(tmp_path
 def test_kept_rows_carry_the_weight_of_the_rows_that_they_stand_for(tmp_path, rng, monkeypatch):
     x, weights = rng.lognormal(0, 1.5, (100_000, 2)), rng.uniform(0, 2, 100_000)
     kept = []
-    monkeypatch.setattr(rounds.Rounds, "improved", lambda self, fitted, sample: kept.append(sample))
+    monkeypatch.setattr(rounds.Rounds, "find_better_fit", lambda self, fitted, sample: kept.append(sample))
     bigfkc.cluster(x, tmp_path / "out", 2, sampling="rare", sample_size=4000, weights=weights, top=0, **QUICK)
     rows = kept[0].rows
     assert_array_equal(rows.points, x[kept[0].numbers])

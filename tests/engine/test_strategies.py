@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
 from bigfkc.options import METHODS
-from bigfkc.storage.formats.zarr_arrays import ZarrArray, chunks_under
+from bigfkc.storage.formats.zarr_arrays import ZarrArray, iter_chunks
 from tests.support import blobs, same_result, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -150,7 +150,7 @@ def test_the_data_is_read_no_more_often_than_planned(tmp_path, monkeypatch, way,
     source, reads, read = stored(tmp_path / "x", blobs(1000)[0]), [], ZarrArray.read
 
     def counted(array, slices):
-        reads.append(len(list(chunks_under(slices, array.chunks))))
+        reads.append(len(list(iter_chunks(slices, array.chunks))))
         return read(array, slices)
 
     monkeypatch.setattr(ZarrArray, "read", counted)

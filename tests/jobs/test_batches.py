@@ -9,7 +9,7 @@ from scipy.special import softmax
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
-from bigfkc.encodings.batches import batch_offsets
+from bigfkc.encodings.batches import estimate_batch_offsets
 from bigfkc.numerics.coreset import Coreset
 
 PLAIN = {"kernel": "linear", "scale": "none", "batch": "site"}
@@ -50,14 +50,14 @@ def test_kinds_are_found_across_batches_of_any_mix_and_size(strategy, small_bloc
 def test_an_offset_that_differs_by_kind_is_removed_for_each(rng):
     kind, batch = np.arange(1200) % 2, np.arange(1200) // 600
     x = rng.normal(size=(1200, 3)) + np.c_[20 * kind, batch * (6 * kind - 3), 0 * kind]
-    batch_offsets(Coreset.of_rows(x), batch, None, rng).subtract_from(x, batch)
+    estimate_batch_offsets(Coreset.from_rows(x), batch, None, rng).subtract_from(x, batch)
     means = pd.DataFrame(x).groupby([batch, kind]).mean()
     assert_allclose(means.loc[0], means.loc[1], atol=0.5)
 
 
 def test_a_row_loses_the_blend_of_its_own_batchs_offsets(rng):
     batch, x = rng.integers(3, size=600), rng.normal(size=(600, 4))
-    table = batch_offsets(Coreset.of_rows(x + batch[:, None]), batch, None, rng)
+    table = estimate_batch_offsets(Coreset.from_rows(x + batch[:, None]), batch, None, rng)
     is_own = np.repeat(np.arange(3), table.n_anchors) == batch[:, None]
     scores = table.log_rows - cdist(x, table.anchors, "sqeuclidean") / table.softness[0]
     expected = x - softmax(np.where(is_own, scores, -np.inf), axis=1) @ table.offsets
@@ -81,7 +81,7 @@ def test_a_kind_of_one_batch_is_not_laid_on_its_neighbours(seed):
     batch = rng.integers(4, size=4000)
     kind = rng.integers(batch > 0, 7)  # the kind 0 lies amid the others, 8 from each
     x = 8 * np.eye(7, 50, -1)[kind] + rng.normal(size=(4000, 50)) + rng.normal(0, 3, (4, 50))[batch]
-    batch_offsets(Coreset.of_rows(x), batch, None, rng).subtract_from(x, batch)
+    estimate_batch_offsets(Coreset.from_rows(x), batch, None, rng).subtract_from(x, batch)
     means = pd.DataFrame(x).groupby(kind).mean().to_numpy()
     assert np.linalg.norm(means[1:] - means[0], axis=1).min() > 6.5
 

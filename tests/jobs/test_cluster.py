@@ -225,7 +225,7 @@ def test_end_members_are_reported_in_the_inputs_units(tmp_path, source, monkeypa
         return model.noting(Notes(learned={"end_members": means}))
 
     monkeypatch.setattr(KFCM, "fit", with_the_means_as_end_members)
-    monkeypatch.setattr("bigfkc.jobs.cluster.core_for", lambda options: KFCM(kernel="linear"))
+    monkeypatch.setattr("bigfkc.jobs.cluster.build_core", lambda options: KFCM(kernel="linear"))
     result = bigfkc.cluster(source, tmp_path / "out", 4, **options)
     np.testing.assert_allclose(result.report["end_members"], result.report["feature_means"], atol=0.05)
     assert "end_members" not in result.report["learned"]

@@ -31,7 +31,7 @@ def fitted(cells, tmp_path_factory):
 
 def test_normalising_follows_the_formula_and_stays_sparse(cells):
     x = cells.X.toarray().astype(float)
-    step = Normalise.fitted(scipy.sparse.csr_array(x), np.full(450, 1 / 450))
+    step = Normalise.fit(scipy.sparse.csr_array(x), np.full(450, 1 / 450))
     logged = np.log1p(1e4 * x / x.sum(axis=1, keepdims=True))
     assert_allclose(step(x).toarray(), np.minimum(logged, logged.mean(axis=0) + 10 * logged.std(axis=0)))
 
@@ -66,7 +66,7 @@ def test_the_genes_and_components_are_chosen_afresh_within_a_cluster(cells, fitt
     inside = bigfkc.cluster(cells, tmp_path / "out", 2, within=f"{fitted.path}:0", kernel="linear")
     counts = cells.X[fitted.labels[:] == 0].toarray()
     shares = (counts / counts.sum(axis=1, keepdims=True)).mean(axis=0)
-    assert_allclose(inside.model.preparation.step(Normalise).shares, shares, atol=1e-6)
+    assert_allclose(inside.model.preparation.find_step(Normalise).shares, shares, atol=1e-6)
 
 
 def test_an_estimator_takes_cells_in_memory_and_matches_their_genes(cells):

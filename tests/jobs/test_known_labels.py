@@ -57,8 +57,8 @@ def test_an_obs_column_and_an_estimators_frame_hold_labels(tmp_path):
 )
 @pytest.mark.parametrize("shown", [30, 600])
 def test_every_row_may_be_known_and_keeps_its_class_against_the_model(tmp_path, monkeypatch, options, shown):
-    monkeypatch.setattr(hints, "_FEWEST_SHOWN", shown)
-    monkeypatch.setattr(hints, "_MOST_SHOWN", shown)
+    monkeypatch.setattr(hints, "_MIN_SHOWN_ROWS", shown)
+    monkeypatch.setattr(hints, "_MAX_SHOWN_ROWS", shown)
     known = np.where(np.arange(600) % 4, Y, (Y + 1) % 3)
     result = bigfkc.cluster(X, tmp_path / "out", 3, known_labels=known, **GUIDED, **options)
     assert_array_equal(result.labels[:], known)

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import bigfkc
 from bigfkc.algorithms.graph import core
-from bigfkc.algorithms.graph.core import grafted
+from bigfkc.algorithms.graph.core import graft_cluster
 from bigfkc.model import ClusterTree
 from bigfkc.values import flatten
 
@@ -78,7 +78,7 @@ def test_clusters_that_travel_keep_their_numbers_on_each_other_s_old_ground(tmp_
 
 
 def test_a_model_stops_growing(tmp_path, monkeypatch):
-    monkeypatch.setattr(core, "MOST_ADDED", 100)
+    monkeypatch.setattr(core, "MAX_ADDED_LANDMARKS", 100)
     monkeypatch.setattr("bigfkc.engine.update.calibration_rows", lambda width: 1000)
     result, sizes = bigfkc.cluster(groups([0, 1], 0)[0], tmp_path / "0", 2, sample_size=400), []
     for day in range(1, 8):
@@ -108,7 +108,7 @@ def test_a_wide_group_off_the_fitted_axes_gets_a_cluster_and_a_leaf(tmp_path):
 @pytest.mark.parametrize(("place", "joins_at", "levels"), [(1, 3, (2, 4, 7)), (900, 1, (3, 4, 7))])
 def test_a_graft_joins_the_tree_as_high_as_it_lies_far(place, joins_at, levels):
     tree = ClusterTree(np.array([[0, 1], [2, 3], [4, 5], [0, 2], [0, 4]]), np.arange(6) // 2, (2, 3, 6))
-    grown = grafted(tree, np.array([[0.0], [10], [100], [place]]), np.ones(4))
+    grown = graft_cluster(tree, np.array([[0.0], [10], [100], [place]]), np.ones(4))
     assert_array_equal(grown.cut(4), [0, 0, 1, 1, 2, 2, 3])
     alone = [k for k in range(1, 8) if (grown.cut(k) == grown.cut(k)[-1]).sum() == 1]
     assert (alone[0] - 1, grown.levels) == (joins_at, levels)

@@ -13,7 +13,7 @@ from sklearn.metrics import adjusted_rand_score
 import bigfkc
 from bigfkc import InputError
 from bigfkc.storage.export import raster as raster_export
-from bigfkc.storage.export.files import palette
+from bigfkc.storage.export.files import make_palette
 from tests.storage.formats.scenes import CRS, geotiff
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -73,7 +73,7 @@ def test_a_label_map_is_styled(result, tmp_path):
     with rasterio.open(tmp_path / "map.tif") as raster:
         assert (raster.dtypes, raster.nodata, raster.crs, raster.overviews(1)) == (("uint8",), 255, CRS, [2])
         assert_array_equal(raster.read(1), np.where(CLEAR, result.labels[:], 255))
-        assert [f"#{bytes(raster.colormap(1)[i][:3]).hex()}" for i in range(3)] == palette(3)
+        assert [f"#{bytes(raster.colormap(1)[i][:3]).hex()}" for i in range(3)] == make_palette(3)
         assert set(np.unique(raster.read(1, out_shape=(15, 150)))) == {0, 1, 2, 255}
 
 

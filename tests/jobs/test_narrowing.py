@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
-from bigfkc.engine.inputs import source_for
+from bigfkc.engine.inputs import open_input
 from bigfkc.jobs.narrowing import narrow_source
 from bigfkc.options import Options
 from bigfkc.storage.blocks import Box
@@ -35,8 +35,8 @@ SMALL = pd.DataFrame(
 
 def inside(data, where, **options):
     options = Options.parse({"where": where, **options})
-    source = narrow_source(data, source_for(data, options), options)
-    return np.flatnonzero(source.inside(Box((0,) * len(source.layout.grid), source.layout.grid))).tolist()
+    source = narrow_source(data, open_input(data, options), options)
+    return np.flatnonzero(source.read_mask(Box((0,) * len(source.layout.grid), source.layout.grid))).tolist()
 
 
 @pytest.fixture(params=["frame", "parquet", "csv"])

@@ -14,7 +14,7 @@ from bigfkc.storage.source import Selection
 
 def test_a_degree_of_longitude_shrinks_towards_the_pole():
     rows = np.array([[0, 0], [0, 1], [60, 179.5], [60, -179.5]])
-    place = Place.fitted(np.arange(2), rows, np.ones(4), "none")
+    place = Place.fit(np.arange(2), rows, np.ones(4), "none")
     points = place.encode(rows)
     assert_allclose(np.linalg.norm(points[::2] - points[1::2], axis=1), [1, 0.5], atol=1e-4)
     assert_allclose(place.decode(points), rows, atol=1e-9)

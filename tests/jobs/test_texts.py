@@ -50,7 +50,7 @@ def test_the_models_own_pooling_and_limit_are_obeyed(pooling, pool, tmp_path):
     vectors = text_model(tmp_path, FILLERS, pooling=pooling, most_tokens=4)
     texts = ["w1 w2", "w3 w4 w5 w6 w7 w8", "w9", "w1 w2"]
     expected = np.array([pool(np.array([vectors[word] for word in text.split()[:4]])) for text in texts])
-    found, n_cut = TextModel.named(str(tmp_path))(texts)
+    found, n_cut = TextModel.open(str(tmp_path))(texts)
     assert_allclose(found, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-6)
     assert n_cut == 1
 
@@ -66,12 +66,12 @@ def test_texts_are_clustered_named_predicted_and_exported(folder, fitted, tmp_pa
     edited = bigfkc.edit(fitted, tmp_path / "edited", merge=[[0, 1]])
     bigfkc.export(edited, tmp_path / "out.parquet", layers="embedding", keep="body")
     table = pd.read_parquet(tmp_path / "out.parquet")[3:9]
-    expected = TextModel.named(str(folder / "model"))(table.body.tolist())[0]
+    expected = TextModel.open(str(folder / "model"))(table.body.tolist())[0]
     assert_allclose(table.filter(like="embedding"), expected, atol=1e-6)
 
 
 def test_a_stopped_run_embeds_only_what_is_left(folder, fitted, tmp_path, monkeypatch):
-    store, done = embedding._store, []
+    store, done = embedding._embed_piece, []
 
     def stopping(context, piece):
         done.append(piece[0])
@@ -79,7 +79,7 @@ def test_a_stopped_run_embeds_only_what_is_left(folder, fitted, tmp_path, monkey
             raise bigfkc.TemporaryError("stopped")
         return store(context, piece)
 
-    monkeypatch.setattr(embedding, "_store", stopping)
+    monkeypatch.setattr(embedding, "_embed_piece", stopping)
     with pytest.raises(bigfkc.TemporaryError):
         clustered(folder, tmp_path / "out", workers=1)
     assert same_result(clustered(folder, tmp_path / "out", workers=1), fitted) and done == [0, 1, 2, 2]

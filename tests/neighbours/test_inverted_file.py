@@ -37,7 +37,9 @@ def test_ranks_that_cannot_be_filled_say_so():
 
 def test_each_point_finds_nearly_all_of_its_neighbours():
     points = curved(5000)
-    nearest = InvertedFile.of(points, 10, np.random.default_rng(0), Stages()).among(points, 15, Stages())[0]
+    nearest = InvertedFile.fit(points, 10, np.random.default_rng(0), Stages()).find_knn(points, 15, Stages())[
+        0
+    ]
     exact = np.argsort(cdist(points[:300], points))[:, 1:16]
     assert (nearest[:300, :, None] == exact[:, None]).any(axis=2).mean() > 0.97
 
@@ -45,7 +47,7 @@ def test_each_point_finds_nearly_all_of_its_neighbours():
 @pytest.mark.parametrize("quick", [False, True])
 def test_a_row_does_not_depend_on_the_rows_beside_it(quick):
     points, rows = curved(3000), curved(5000, seed=1)
-    search = InvertedFile.of(points, 3, np.random.default_rng(0), Stages(), quick=quick).over(
+    search = InvertedFile.fit(points, 3, np.random.default_rng(0), Stages(), quick=quick).build_search(
         points, quick=quick
     )
     parts = zip(*(search(part, 4) for part in np.split(rows, [1, 8, 500])), strict=True)
@@ -56,25 +58,27 @@ def test_a_row_does_not_depend_on_the_rows_beside_it(quick):
 def test_a_quick_search_is_as_good_far_from_the_origin():
     points, rows = curved(3000), curved(300, seed=1) + np.float32(5000)
     points = np.r_[points, points + np.float32(5000)]
-    lists = InvertedFile.of(points, 3, np.random.default_rng(0), Stages(), quick=True)
+    lists = InvertedFile.fit(points, 3, np.random.default_rng(0), Stages(), quick=True)
     exact = cdist(rows, points).argmin(axis=1)
-    assert np.mean(lists.over(points, quick=True)(rows, 4)[0][:, 0] == exact) > 0.85
+    assert np.mean(lists.build_search(points, quick=True)(rows, 4)[0][:, 0] == exact) > 0.85
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 def test_products_are_those_of_numpy_for_any_number_of_rows(dtype):
     rng = np.random.default_rng(0)
     rows, vectors = rng.uniform(0, 200, (50, 131)).astype(dtype), rng.standard_normal((37, 131), np.float32)
-    frame = Centring.of(rows)
+    frame = Centring.fit(rows)
     products, lengths = Products(frame, vectors)(rows)
-    assert_allclose(products, frame.precisely(rows) @ vectors.T, atol=1e-4)
-    assert_allclose(lengths, (frame.precisely(rows) ** 2).sum(axis=1), rtol=1e-5)
+    assert_allclose(products, frame.transform_float64(rows) @ vectors.T, atol=1e-4)
+    assert_allclose(lengths, (frame.transform_float64(rows) ** 2).sum(axis=1), rtol=1e-5)
     assert_array_equal(Products(frame, vectors)(rows[7:12])[0], products[7:12])
 
 
 def test_stopping_early_seldom_changes_the_nearest_point_and_fills_every_rank():
     points, rows = curved(3000, 24), curved(2000, 24, seed=1)
-    lists = InvertedFile.of(points, 3, np.random.default_rng(0), Stages(), quick=True)
-    (all_three, _), (few, d2) = (replace(lists, farthest=f).over(points)(rows, 4) for f in (np.inf, 1.4))
+    lists = InvertedFile.fit(points, 3, np.random.default_rng(0), Stages(), quick=True)
+    (all_three, _), (few, d2) = (
+        replace(lists, farthest=f).build_search(points)(rows, 4) for f in (np.inf, 1.4)
+    )
     assert 0.8 < np.mean(few[:, 0] == all_three[:, 0]) < 1
     assert d2.max() < NOT_FOUND

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample
 
@@ -11,7 +11,7 @@ from bigfkc.numerics.distances import priority_sample
 @pytest.mark.parametrize("rounds", [1, 3])
 def test_weight_mean_and_variance_are_kept(rng, size, rounds):
     x, w = rng.standard_normal((2000, 3)) + 1e6, rng.uniform(0.1, 5, 2000)
-    few = coreset_of(coreset_of(Coreset.of_rows(x, w), 600, rng), size, rng, rounds)
+    few = build_coreset(build_coreset(Coreset.from_rows(x, w), 600, rng), size, rng, rounds)
     mean = np.average(x, axis=0, weights=w)
     assert len(few) <= size
     assert_allclose(few.weights.sum(), w.sum())
@@ -23,13 +23,13 @@ def test_weight_mean_and_variance_are_kept(rng, size, rounds):
 
 def test_three_distant_rows_keep_a_point_of_their_own(rng):
     x = np.r_[rng.standard_normal((50_000, 4)), 40 + rng.standard_normal((3, 4))]
-    few = coreset_of(Coreset.of_rows(x), 64, rng)
+    few = build_coreset(Coreset.from_rows(x), 64, rng)
     assert few.weights[few.points[:, 0] > 30].sum() == 3
 
 
 def test_duplicates_stay_exact(rng):
     values = rng.random((5, 3))
-    few = coreset_of(Coreset.of_rows(np.tile(values, (999, 1))), 50, rng)
+    few = build_coreset(Coreset.from_rows(np.tile(values, (999, 1))), 50, rng)
     assert sorted(few.points.tolist()) == sorted(values.tolist())
 
 

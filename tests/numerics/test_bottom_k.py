@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from bigfkc.numerics.bottom_k import BottomK, equal_shares
+from bigfkc.numerics.bottom_k import BottomK, allocate_quotas
 
 
 def test_shares_are_equal_as_far_as_the_sizes_allow():
     sizes = np.array([500, 0, 4, 20])
-    assert [equal_shares(sizes, n).tolist() for n in (2, 31, 100, 999)] == [
+    assert [allocate_quotas(sizes, n).tolist() for n in (2, 31, 100, 999)] == [
         [1, 0, 0, 1],
         [14, 0, 4, 13],
         [76, 0, 4, 20],

@@ -11,7 +11,7 @@ from bigfkc.kernels.classic import GaussianSums
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.memberships import collapse, largest, memberships
+from bigfkc.numerics.memberships import describe_collapse, find_largest, memberships
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 sizes = st.integers(1, 150)
@@ -31,15 +31,15 @@ def test_both_gaussian_paths_match_float64(n_rows, n_support, n_features, n_clus
     d2 = cdist(rows, support, "sqeuclidean")
     expected = sum(np.exp(-gamma * d2) @ c for gamma, c in zip(gammas, coefficients, strict=True))
     sums = GaussianSums(support, gammas, coefficients)
-    assert_allclose(sums.fused(rows), expected, atol=5e-6)
-    assert_allclose(sums.tiled(rows), expected, atol=5e-6)
+    assert_allclose(sums.sum_fused(rows), expected, atol=5e-6)
+    assert_allclose(sums.sum_tiled(rows), expected, atol=5e-6)
 
 
 def test_a_very_distant_row_has_kernel_values_of_zero():
     sums = GaussianSums(points(0, 10, 2), np.ones(1), np.ones((1, 10, 3)))
     far = Centring(np.zeros(2), 1.0)(np.array([[1e300, -1e300], [1e4, 0]]))
-    assert_array_equal(sums.fused(far), 0)
-    assert sums.tiled(far).max() < 1e-20
+    assert_array_equal(sums.sum_fused(far), 0)
+    assert sums.sum_tiled(far).max() < 1e-20
 
 
 @quick
@@ -59,7 +59,7 @@ def test_the_pruned_search_finds_the_nearest(n_rows, n_landmarks, n_features, k)
 def test_a_row_gets_the_same_answer_in_any_company(rng):
     rows, landmarks = rng.integers(9, size=(3000, 2)).astype(np.float32), points(1, 500, 2).round()
     search, sums = Neighbours(landmarks), GaussianSums(landmarks, np.ones(1) / 9, rng.random((1, 500, 5)))
-    for answer in (lambda x: search(x, 5)[0], sums.fused, sums.tiled):
+    for answer in (lambda x: search(x, 5)[0], sums.sum_fused, sums.sum_tiled):
         assert_array_equal(answer(rows)[1234:1241], answer(rows[1234:1241]))
 
 
@@ -86,13 +86,13 @@ def test_memberships_survive_zeros_and_extremes(dtype):
 
 def test_collapse_names_uniform_memberships_and_twin_centres():
     weights = np.ones(3)
-    assert collapse(np.eye(3), weights) is None
-    assert "1/3" in collapse(np.full((3, 3), 1 / 3), weights)
-    assert "coincide" in collapse(np.array([[1, 0, 0], [0, 0.5, 0.5], [0, 0.5, 0.5]]), weights)
+    assert describe_collapse(np.eye(3), weights) is None
+    assert "1/3" in describe_collapse(np.full((3, 3), 1 / 3), weights)
+    assert "coincide" in describe_collapse(np.array([[1, 0, 0], [0, 0.5, 0.5], [0, 0.5, 0.5]]), weights)
 
 
 def test_largest_is_a_stable_sort(rng):
     table = rng.integers(5, size=(200, 30)).astype(np.float32)
-    values, columns = largest(table, 4)
+    values, columns = find_largest(table, 4)
     assert_array_equal(columns, np.argsort(-table, axis=1, kind="stable")[:, :4])
     assert_array_equal(values, np.take_along_axis(table, columns, axis=1))

@@ -19,7 +19,7 @@ import bigfkc
 from bigfkc import InputError, values
 from bigfkc.jobs import run
 from bigfkc.options import Options
-from bigfkc.storage.places.base import objects_digest
+from bigfkc.storage.places.base import digest_objects
 from bigfkc.storage.places.location import locate
 from tests.support import snapshot
 
@@ -157,8 +157,8 @@ def test_a_new_option_and_a_new_field_at_their_defaults_change_nothing(
     release, finished, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(unpack(release, tmp_path))
-    among = Options.among
-    monkeypatch.setattr(Options, "among", lambda arguments: among(arguments | {"novelty": None}))
+    among = Options.pick_given
+    monkeypatch.setattr(Options, "pick_given", lambda arguments: among(arguments | {"novelty": None}))
     monkeypatch.setitem(Options.model_fields, "novelty", Field(7))
     monkeypatch.setattr(Options, "__iter__", lambda self: iter([*vars(self).items(), ("novelty", 7)]))
     assert run.record_options(Options.parse({}))["novelty"] == 7
@@ -184,7 +184,7 @@ def test_litter_that_the_release_counted_is_no_change(finished, tmp_path):
     )
     (source / ".DS_Store").write_bytes(b"Bud1")
     before = bigfkc.open_result(out).header["input"]["fingerprint"]["objects"][0]
-    counted = objects_digest(locate(source).entries()).with_litter
+    counted = digest_objects(locate(source).entries()).with_litter
     assert counted != before
     (out / "zarr.json").write_text((out / "zarr.json").read_text().replace(before, counted))
     assert bigfkc.cluster(source, out, 3, kernel="cosine", sampling="uniform").report["blocks_labelled"] == 0

@@ -37,7 +37,7 @@ def scene(tmp_path_factory):
         tif.write(bands)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "_BLOCK_ROWS", 200)
-        patch.setattr("bigfkc.report.scene._PIXELS", 15)
+        patch.setattr("bigfkc.report.scene._MAX_SIDE_PIXELS", 15)
         result = bigfkc.cluster(folder / "s.tif", folder / "out", 3, algorithm=PairsCore(), scale="none")
         bigfkc.write_report(result, folder / "page.html")
     return folder / "page.html"

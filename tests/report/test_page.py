@@ -62,10 +62,10 @@ def test_the_map_is_the_users_own_if_there_is_one(opened, tmp_path, rng):
 def test_the_map_parts_the_clusters_and_an_outlier_does_not_squeeze_them(k, kind):
     x, y = blobs(200, k, k)
     x[0] = 1e9
-    places, chosen = plane._plane(
+    places, chosen = plane._choose_layout(
         x, np.eye(k)[y], y, lambda _: np.c_[y % 4, y // 4] if kind == "layout" else None
     )
-    xy = np.transpose([plane._framed(axis) for axis in places.T])
+    xy = np.transpose([plane._scale_to_frame(axis) for axis in places.T])
     assert chosen == kind
     nearest = np.linalg.norm(xy[1:, None] - xy[1:], axis=-1).argsort()[:, 1]
     assert np.mean(y[1:][nearest] == y[1:]) > 0.98

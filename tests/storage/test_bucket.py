@@ -19,7 +19,7 @@ import zarr
 import bigfkc
 from bigfkc import InputError, TemporaryError
 from bigfkc.storage.places import bucket
-from bigfkc.storage.places.location import Lock, locate, matches
+from bigfkc.storage.places.location import Lock, expand_pattern, locate
 from tests.support import BIGFKC, blobs, command, free_ports, running, same_result, stored, wait_for
 
 pytestmark = pytest.mark.skipif(
@@ -169,7 +169,7 @@ def test_a_partitioned_table_is_read_as_from_a_folder_through_one_client(tmp_pat
     assert opened.call_count == 1
     for pattern in ("t/*/p-?.parquet", "t/_temporary/*/*", "t/**", "*/at=S*/*", "t/.*"):
         keys = [
-            {str(f).removeprefix(str(root)) for f in matches(locate(f"{root}/{pattern}"))}
+            {str(f).removeprefix(str(root)) for f in expand_pattern(locate(f"{root}/{pattern}"))}
             for root in (public, tmp_path)
         ]
         assert keys[0] == keys[1] != set()
@@ -190,11 +190,11 @@ def test_folder_markers_are_not_data(public):
 
 
 def test_a_long_listing_is_split_and_loses_nothing(prefix, monkeypatch):
-    monkeypatch.setattr(bucket, "_PAGE", 3)
+    monkeypatch.setattr(bucket, "_PAGE_KEYS", 3)
     keys = sorted([*(f"c/{number}/0" for number in range(120)), "a", "c/x", "zarr.json"])
     for key in keys:
         locate(prefix).put(key, b"1")
-    listings = locate(prefix).listings(100)
+    listings = locate(prefix).split_listing(100)
     assert len(listings) > 50
     assert sorted(entry.key for listing in listings for entry in listing()) == keys
     assert sorted(entry.key for entry in locate(prefix).entries()) == keys

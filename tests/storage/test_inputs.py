@@ -99,7 +99,7 @@ def test_every_file_gives_the_same_numbers_in_place_and_staged(stored, tmp_path)
     assert json.loads(json.dumps(source.fingerprint())) == open_source(stored).fingerprint()
     if source.staging_reason(blocks_of(source)):
         assert source.staging_bytes(blocks_of(source)) > 0
-        staged = source.staged(locate(tmp_path / "staged"), blocks_of(source))
+        staged = source.stage(locate(tmp_path / "staged"), blocks_of(source))
         assert staged.layout is source.layout
         assert_array_equal(read_all(staged), X)
 

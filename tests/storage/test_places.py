@@ -8,8 +8,8 @@ import pytest
 
 import bigfkc
 from bigfkc.storage.places import folder
-from bigfkc.storage.places.base import joined_digest, objects_digest, unchanged
-from bigfkc.storage.places.location import locate, matches
+from bigfkc.storage.places.base import digest_objects, is_unchanged, join_digests
+from bigfkc.storage.places.location import expand_pattern, locate
 from tests.storage.formats.reading import values_of
 from tests.support import blobs, stored
 
@@ -34,18 +34,18 @@ def place_with(root, *keys):
 def test_a_pattern_stays_between_slashes_and_skips_what_is_hidden(tmp_path, pattern, found):
     hidden = ["_temporary/0/e.pq", "_f.pq", "y/._b.pq", "y/.staging/g.pq", "@eaDir/h.pq"]
     place_with(tmp_path, "a.pq", "y/b.pq", "y/z/c.pq", "_id=1/d.pq", *hidden)
-    assert matches(locate(tmp_path / pattern)) == {locate(tmp_path / key) for key in found}
+    assert expand_pattern(locate(tmp_path / pattern)) == {locate(tmp_path / key) for key in found}
 
 
 @pytest.mark.parametrize("keys", [[f"c/{n}/0" for n in range(40)], [f"{n}.0" for n in range(40)]])
 def test_the_parts_of_a_listing_make_up_the_whole(tmp_path, monkeypatch, keys):
-    monkeypatch.setattr(folder, "_FAN", 10)
+    monkeypatch.setattr(folder, "_MIN_FAN_OUT", 10)
     place = place_with(tmp_path, "zarr.json", *keys)
     (tmp_path / "dangling").symlink_to("absent")
-    listings = pickle.loads(pickle.dumps(place.listings(4)))
+    listings = pickle.loads(pickle.dumps(place.split_listing(4)))
     assert [len(list(listing())) < 20 for listing in listings] == [True] * 4
     assert sorted(entry.key for listing in listings for entry in listing()) == sorted(["zarr.json", *keys])
-    assert joined_digest(objects_digest(listing()) for listing in listings) == objects_digest(place.entries())
+    assert join_digests(digest_objects(listing()) for listing in listings) == digest_objects(place.entries())
 
 
 def test_browsing_changes_neither_an_input_nor_an_empty_output(tmp_path):
@@ -57,10 +57,10 @@ def test_browsing_changes_neither_an_input_nor_an_empty_output(tmp_path):
 
 
 def test_a_fingerprint_that_counted_litter_still_matches(tmp_path):
-    now = {"objects": [objects_digest(place_with(tmp_path, "0.0", ".DS_Store").entries())], "shape": (3, 2)}
-    assert unchanged(json.loads(json.dumps(now)), now)
-    assert unchanged({"objects": [now["objects"][0].with_litter], "shape": [3, 2]}, now)
-    assert not unchanged({"objects": [objects_digest([])], "shape": [3, 2]}, now)
+    now = {"objects": [digest_objects(place_with(tmp_path, "0.0", ".DS_Store").entries())], "shape": (3, 2)}
+    assert is_unchanged(json.loads(json.dumps(now)), now)
+    assert is_unchanged({"objects": [now["objects"][0].with_litter], "shape": [3, 2]}, now)
+    assert not is_unchanged({"objects": [digest_objects([])], "shape": [3, 2]}, now)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

@@ -12,10 +12,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph.linkage import Merges, by_average
+from bigfkc.algorithms.graph.linkage import Merges, merge_by_average
 from bigfkc.algorithms.graph.members import Member, MicroClusters
 from bigfkc.algorithms.graph.neighbour_graph import N_CLOSE_NEIGHBOURS, NeighbourGraph, contract_edges
-from bigfkc.numerics.groups import group_means, indicator, without_gaps
+from bigfkc.numerics.groups import group_means, indicator_matrix, renumber_groups
 from bigfkc.numerics.lanes import in_place
 from bigfkc.stages import Stages
 from bigfkc.values import Array
@@ -86,11 +86,11 @@ class Branches:
         leaves = _choose_leaves(graph, members)
         leaf_of = leaves.of_points
         tree = _build_consensus_tree(leaf_of, members, stages)
-        positions = tree.places[leaf_of]
-        matches = stages.map(partial(match, positions, tree.spans), members)
+        positions = tree.leaf_positions[leaf_of]
+        matches = stages.map(partial(match_groups, positions, tree.spans), members)
         lifetimes = np.array([matched.persistence for matched in matches])
-        sizes = tree.sums(np.bincount(leaf_of, graph.counts))
-        weight_shares = tree.sums(np.bincount(leaf_of, graph.data.weights))
+        sizes = tree.sum_over_nodes(np.bincount(leaf_of, graph.counts))
+        weight_shares = tree.sum_over_nodes(np.bincount(leaf_of, graph.data.weights))
         weight_shares /= weight_shares[-1]
         closure, gap, log_spacing = _measure_borders(graph, tree, positions)
         width = log_spacing - log_spacing[-1] + np.log(weight_shares) / graph.dimension
@@ -148,16 +148,16 @@ class Branches:
 def _choose_leaves(graph: NeighbourGraph, members: Sequence[Member]) -> MicroClusters:
     """Return the finest member's micro-clusters, with the edges of the whole graph."""
     parts = max((member.parts for member in members), key=len)
-    leaf_of = without_gaps(parts.of_points)
+    leaf_of = renumber_groups(parts.of_points)
     means = group_means(graph.data.points, np.ones(len(leaf_of)), leaf_of)
     layout = None if parts.layout is None else parts.layout[np.unique(parts.of_points)]
-    return MicroClusters.of(leaf_of, means, contract_edges(graph.edges, leaf_of), layout)
+    return MicroClusters.from_edges(leaf_of, means, contract_edges(graph.edges, leaf_of), layout)
 
 
 def _build_consensus_tree(leaf_of: Array, members: Sequence[Member], stages: Stages) -> Merges:
     """Run average linkage on the kernel K(x, y): the mean height at which the members join x and y."""
     sizes = np.bincount(leaf_of)
-    averaging = indicator(leaf_of, 1 / sizes[leaf_of]).T.tocsr()
+    averaging = indicator_matrix(leaf_of, 1 / sizes[leaf_of]).T.tocsr()
     kernel = np.zeros((len(sizes), len(sizes)), np.float32)
 
     def add_tile(overlap: sparse.csr_array, heights: Array, first: int) -> None:
@@ -165,11 +165,11 @@ def _build_consensus_tree(leaf_of: Array, members: Sequence[Member], stages: Sta
         kernel[tile] += (overlap @ (overlap[tile] @ heights).T).T
 
     for member in members:
-        overlap = averaging @ indicator(member.point_places, n_groups=len(member.parts))
-        heights = member.tree.at_common_ancestors(member.heights.astype(np.float32))
+        overlap = averaging @ indicator_matrix(member.point_positions, n_groups=len(member.parts))
+        heights = member.tree.tabulate_ancestors(member.heights.astype(np.float32))
         stages.map(partial(add_tile, overlap, heights), range(0, len(sizes), _TILE_ROWS))
     kernel += 1 - kernel.min()
-    return by_average(kernel, sizes)
+    return merge_by_average(kernel, sizes)
 
 
 def _measure_borders(graph: NeighbourGraph, tree: Merges, positions: Array) -> tuple[Array, Array, Array]:
@@ -178,13 +178,13 @@ def _measure_borders(graph: NeighbourGraph, tree: Merges, positions: Array) -> t
     All are measured by weight. Otherwise a densely sampled piece of a large cluster would look like a
     cluster itself, and be sampled densely again.
     """
-    ancestors = tree.at_common_ancestors(np.arange(tree.root + 1, dtype=np.int16))
-    leaf_of = np.argsort(tree.places)[positions]
+    ancestors = tree.tabulate_ancestors(np.arange(tree.root + 1, dtype=np.int16))
+    leaf_of = np.argsort(tree.leaf_positions)[positions]
     weights = graph.data.weights
 
     def sum_edges(starts: Array, ends: Array, values: Array) -> tuple[Array, Array]:
         """Return the sums over all the edges that start in each branch, and over those that leave it."""
-        total = tree.sums(np.bincount(leaf_of[starts], values, tree.n_leaves))
+        total = tree.sum_over_nodes(np.bincount(leaf_of[starts], values, tree.n_leaves))
         inside = np.bincount(ancestors[positions[starts], positions[ends]], values, len(total)).tolist()
         for node, (left, right) in enumerate(tree.children.tolist(), tree.n_leaves):
             inside[node] += inside[left] + inside[right]
@@ -200,7 +200,9 @@ def _measure_borders(graph: NeighbourGraph, tree: Merges, positions: Array) -> t
     lengths = np.log(graph.distances + np.float32(1e-12))
     core_distances = lengths[:, close.shape[1] - 1]
     crowding = np.log(weights + weights[close].sum(axis=1)) / graph.dimension
-    inner = tree.sums(np.bincount(leaf_of, core_distances - crowding)) / tree.sums(np.bincount(leaf_of))
+    inner = tree.sum_over_nodes(np.bincount(leaf_of, core_distances - crowding)) / tree.sum_over_nodes(
+        np.bincount(leaf_of)
+    )
 
     starts, ranks = np.nonzero(positions[graph.nearest] != positions[:, None])
     ends = graph.nearest[starts, ranks]
@@ -221,7 +223,7 @@ class _Matches(NamedTuple):
     persistence: Array  # Σ lifetime · Jaccard⁴ over all the nodes, so stray leaves do not shorten a lifetime
 
 
-def match(positions: Array, spans: Array, member: Member) -> _Matches:
+def match_groups(positions: Array, spans: Array, member: Member) -> _Matches:
     """Match groups of points with the nodes of a member's tree.
 
     Group g holds the points whose entry in `positions` lies in `range(spans[0, g], spans[1, g])`.
@@ -230,14 +232,16 @@ def match(positions: Array, spans: Array, member: Member) -> _Matches:
     indptr = np.r_[0, np.cumsum(np.bincount(positions, minlength=spans.max()))]
     n_leaves = len(member.parts)
     table = np.zeros((len(indptr), n_leaves + 1), np.float32)
-    _fill_summed_area_table(indptr, member.point_places[order], np.zeros(n_leaves, np.float32), table)
+    _fill_summed_area_table(indptr, member.point_positions[order], np.zeros(n_leaves, np.float32), table)
 
     n_groups = spans.shape[1]
     matches = _Matches(np.zeros(n_groups, np.intp), np.zeros(n_groups), np.zeros(n_groups))
     starts, stops = member.tree.spans
     sizes = table[-1, stops] - table[-1, starts]
     stack = np.empty(len(starts), np.intp)
-    _descend_tree(table, *spans, starts, stops, sizes, member.tree.children, member.lives, stack, *matches)
+    _descend_tree(
+        table, *spans, starts, stops, sizes, member.tree.children, member.lifetimes, stack, *matches
+    )
     return matches
 
 

@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfkc.algorithms.graph import released  # noqa: F401  (it registers migrations)
-from bigfkc.algorithms.graph.landmarks import AXES, MAX_UNPROJECTED_FEATURES, N_BLENDED, Landmarks
+from bigfkc.algorithms.graph.landmarks import MAX_UNPROJECTED_FEATURES, N_AXES, N_BLENDED, Landmarks
 from bigfkc.algorithms.graph.model import ConsensusModel, LandmarkModel
 from bigfkc.algorithms.kfcm import KFCM
 from bigfkc.model import ClusterTree, Model
 from bigfkc.neighbours.exact import Neighbours
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import distinct, sq_distances, sq_norms, unit_rows
-from bigfkc.numerics.groups import group_means, indicator
-from bigfkc.protocol import Arrivals, Problem
+from bigfkc.numerics.distances import find_distinct_rows, normalise_rows, sq_distances, sq_norms
+from bigfkc.numerics.groups import group_means, indicator_matrix
+from bigfkc.protocol import NewRows, Problem
 from bigfkc.values import Array
 
 _DEFAULT_M = 2.0
@@ -28,7 +28,7 @@ _MAX_MICRO_CLUSTERS = 3000  # in one member
 _OVERHEAD_BYTES = 2**23
 
 # Extending a model.
-MOST_ADDED = 8192  # landmarks, over any run of updates
+MAX_ADDED_LANDMARKS = 8192  # landmarks, over any run of updates
 _MAX_AXES = 96
 _ROWS_PER_LANDMARK = 6
 _MIN_NEW_LANDMARKS = 16  # for one cluster
@@ -84,26 +84,26 @@ class GraphFCM(KFCM):
         assert isinstance(model, ConsensusModel)
         landmarks = model.landmarks
         labels = model.tree.labels[landmarks.leaves[landmarks.locate_rows(rows).nearest[:, 0], 0]]
-        shares = indicator(labels, weights / weights.max(), model.n_clusters).T
+        shares = indicator_matrix(labels, weights / weights.max(), model.n_clusters).T
         return weights.max() * (shares @ np.c_[landmarks.projection.centre_rows(rows), np.ones(len(rows))])
 
-    def refined(self, model: Model, sums: Array) -> Model:
+    def refine(self, model: Model, sums: Array) -> Model:
         """Keep the sample's landmarks, but take the clusters' means from all the rows."""
         assert isinstance(model, ConsensusModel)
         totals = sums[:, -1:]
         means = np.where(totals > 0, sums[:, :-1] / np.maximum(totals, 1e-300), model.means.centres)
         return replace(model, means=replace(model.means, centres=means.astype(np.float32)))
 
-    def extends(self, model: Model) -> bool:
+    def can_extend(self, model: Model) -> bool:
         return isinstance(model, LandmarkModel)
 
-    def extended(self, model: Model, arrivals: Arrivals, rng: np.random.Generator) -> Model:
+    def extend(self, model: Model, arrivals: NewRows, rng: np.random.Generator) -> Model:
         assert isinstance(model, LandmarkModel)
         return _extend_model(model, arrivals, rng)
 
 
 def _count_coordinates(n_features: int) -> int:
-    return n_features if n_features <= MAX_UNPROJECTED_FEATURES else AXES
+    return n_features if n_features <= MAX_UNPROJECTED_FEATURES else N_AXES
 
 
 def _estimate_member_memory(n_points: int) -> int:
@@ -112,7 +112,7 @@ def _estimate_member_memory(n_points: int) -> int:
     return max(micro_cluster_links, edges_and_layout) + _OVERHEAD_BYTES
 
 
-def _extend_model(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Generator) -> LandmarkModel:
+def _extend_model(model: LandmarkModel, arrivals: NewRows, rng: np.random.Generator) -> LandmarkModel:
     n_old_clusters = model.n_clusters
     model = replace(model, landmarks=_add_axes(model.landmarks, arrivals, n_old_clusters))
     for _ in range(arrivals.n_clusters - n_old_clusters):
@@ -128,7 +128,7 @@ def _extend_model(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Gener
     return replace(model, notes=replace(model.notes, choices=tuple(choices)))
 
 
-def _add_axes(landmarks: Landmarks, arrivals: Arrivals, n_old_clusters: int) -> Landmarks:
+def _add_axes(landmarks: Landmarks, arrivals: NewRows, n_old_clusters: int) -> Landmarks:
     """Add an axis towards each new cluster, since the fitted axes may miss the direction that sets it apart.
 
     The old landmarks lie at 0 on a new axis, so their order of distance from any row is unchanged.
@@ -141,10 +141,10 @@ def _add_axes(landmarks: Landmarks, arrivals: Arrivals, n_old_clusters: int) -> 
     for cluster in range(n_old_clusters, min(arrivals.n_clusters, n_old_clusters + n_spare_axes)):
         rows = arrivals.rows.points[arrivals.labels == cluster]
         mean = projection.centre_rows(rows).mean(axis=0, dtype=float)
-        basis = unit_rows(axes.T)
+        basis = normalise_rows(axes.T)
         residual = mean - (basis @ mean) @ basis
         if residual @ residual > 1e-4 * (mean @ mean):
-            axes = np.c_[axes, unit_rows(residual[None]).T]
+            axes = np.c_[axes, normalise_rows(residual[None]).T]
     width = max(axes.shape[1], projection.axes.shape[1])
 
     def widen(table: Array) -> Array:
@@ -158,7 +158,7 @@ def _add_axes(landmarks: Landmarks, arrivals: Arrivals, n_old_clusters: int) -> 
     )
 
 
-def _add_cluster(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Generator) -> LandmarkModel:
+def _add_cluster(model: LandmarkModel, arrivals: NewRows, rng: np.random.Generator) -> LandmarkModel:
     """Add the cluster with the next number. It has no landmarks yet."""
     k = model.n_clusters
     rows, labels = arrivals.remembered, arrivals.remembered_labels
@@ -170,7 +170,7 @@ def _add_cluster(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Genera
         nearest_cluster = sq_norms(means[:k] - means[k]).argmin()
         spot = _find_free_spot(layout, cluster_layout[nearest_cluster], rng)
         layout = np.r_[layout, spot].astype(np.float32)
-    tree = grafted(model.tree, means, weights)
+    tree = graft_cluster(model.tree, means, weights)
     return replace(model, leaf_layout=layout).with_cluster(tree, rows.points[labels == k])
 
 
@@ -188,12 +188,12 @@ def _compute_cluster_means(model: LandmarkModel, rows: Coreset, labels: Array, k
 def _find_free_spot(layout: Array, near: Array, rng: np.random.Generator) -> Array:
     """Try some spots in the layout around `near`, and return the one with the most room, as one row."""
     radius = 0.5 * np.sqrt(sq_norms(layout - layout.mean(axis=0)).mean())
-    spots = near + radius * unit_rows(rng.standard_normal((32, layout.shape[1])))
+    spots = near + radius * normalise_rows(rng.standard_normal((32, layout.shape[1])))
     room = sq_distances(spots, layout.astype(np.float64)).min(axis=1)
     return spots[[room.argmax()]]
 
 
-def grafted(tree: ClusterTree, means: Array, weights: Array) -> ClusterTree:
+def graft_cluster(tree: ClusterTree, means: Array, weights: Array) -> ClusterTree:
     """Return the tree with the last of these clusters as a new leaf. The other merges keep their order.
 
     The leaf joins the group with the nearest mean, once Ward's criterion prefers that to the next merge.
@@ -230,7 +230,7 @@ def _compute_ward_cost(sq_distance: float, weight_a: float, weight_b: float) -> 
 
 
 def _add_landmarks(
-    model: LandmarkModel, arrivals: Arrivals, n_old_clusters: int, rng: np.random.Generator
+    model: LandmarkModel, arrivals: NewRows, n_old_clusters: int, rng: np.random.Generator
 ) -> LandmarkModel:
     """Add landmarks for the uncovered rows."""
     landmarks = model.landmarks
@@ -246,7 +246,7 @@ def _add_landmarks(
 
 
 def _choose_new_landmarks(
-    landmarks: Landmarks, arrivals: Arrivals, rng: np.random.Generator
+    landmarks: Landmarks, arrivals: NewRows, rng: np.random.Generator
 ) -> tuple[Array, Array, Array]:
     """Return the new landmarks' points, reaches and clusters. They are rows or means, as the old ones are.
 
@@ -260,31 +260,31 @@ def _choose_new_landmarks(
         uncovered = rows[arrivals.uncovered & (arrivals.labels == cluster)]
         quota = max(_MIN_LANDMARK_QUOTA, len(landmarks) * len(uncovered) // len(rows))
         if landmarks.are_points:
-            parts.append(uncovered[rng.permutation(distinct(uncovered.points))[:quota]])
+            parts.append(uncovered[rng.permutation(find_distinct_rows(uncovered.points))[:quota]])
         else:
             count = max(len(uncovered) // _ROWS_PER_LANDMARK, _MIN_NEW_LANDMARKS)
-            parts.append(coreset_of(uncovered, min(count, quota), rng, 2))
-    new = Coreset.joined(parts)
+            parts.append(build_coreset(uncovered, min(count, quota), rng, 2))
+    new = Coreset.concatenate(parts)
     points = new.points.astype(np.float32)
     spacing = Neighbours(projected)(points, min(_N_NEIGHBOURS + 1, len(projected)))[1][:, -1]
     reach = np.maximum(spacing + new.scatter, landmarks.reach.min()).astype(np.float32)
     return points, reach, np.repeat(clusters, [len(part) for part in parts])
 
 
-def _retire_landmarks(model: LandmarkModel, arrivals: Arrivals, rng: np.random.Generator) -> LandmarkModel:
+def _retire_landmarks(model: LandmarkModel, arrivals: NewRows, rng: np.random.Generator) -> LandmarkModel:
     """Drop the deserted landmarks, and any that updates have added beyond the limit."""
     landmarks = model.landmarks
     labels = model.tree.labels[landmarks.leaves[:, 0]]
     is_kept = ~_is_deserted(landmarks, labels, arrivals) if arrivals.forgets else np.ones(len(labels), bool)
     is_added = np.arange(len(labels)) >= len(labels) - model.n_added
     added = np.flatnonzero(is_kept & is_added)
-    is_kept[added] = _sample_evenly(labels[added], MOST_ADDED, rng)
+    is_kept[added] = _sample_evenly(labels[added], MAX_ADDED_LANDMARKS, rng)
     if not is_kept.all():
         landmarks = landmarks.take_subset(is_kept)
     return replace(model, landmarks=landmarks, n_added=int(is_kept[added].sum()))
 
 
-def _is_deserted(landmarks: Landmarks, landmark_labels: Array, arrivals: Arrivals) -> Array:
+def _is_deserted(landmarks: Landmarks, landmark_labels: Array, arrivals: NewRows) -> Array:
     """Mark the landmarks that are far from every row that still has weight, so another cluster may move in.
 
     Weight is judged within each cluster, so a cluster that fades as a whole keeps its landmarks.
@@ -296,7 +296,7 @@ def _is_deserted(landmarks: Landmarks, landmark_labels: Array, arrivals: Arrival
         weights = np.sort(rows.weights[labels == cluster])
         min_weight = weights[np.searchsorted(np.cumsum(weights), _FORGOTTEN_SHARE * weights.sum())]
         live = points[(labels == cluster) & (rows.weights >= min_weight)]
-        live = live[distinct(live)]
+        live = live[find_distinct_rows(live)]
         in_cluster = np.flatnonzero(landmark_labels == cluster)
         if len(live) <= 4 * _N_NEIGHBOURS or len(in_cluster) <= N_BLENDED:
             continue

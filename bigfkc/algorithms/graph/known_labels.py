@@ -16,7 +16,7 @@ from bigfkc.errors import InputError
 from bigfkc.model import ClusterTree, Trust
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.groups import group_means, indicator, without_gaps
+from bigfkc.numerics.groups import group_means, indicator_matrix, renumber_groups
 from bigfkc.values import Array
 
 _SPREADING_RATE = 0.98  # the share of a label that passes on at each step
@@ -114,18 +114,20 @@ def _compute_votes(graph: NeighbourGraph, known: Array, extra: Array, leaf_of: A
     k = int(max(known.max(), extra.max())) + 1
     is_known = known >= 0
     classes, codes = np.unique(known[is_known], return_inverse=True)
-    seeds = indicator(codes, 1 / np.bincount(codes)[codes])
-    seeds = indicator(np.flatnonzero(is_known), n_groups=len(known)).T @ seeds
-    spread = _spread_labels(graph, sparse.csc_array(seeds), without_gaps(leaf_of))
+    seeds = indicator_matrix(codes, 1 / np.bincount(codes)[codes])
+    seeds = indicator_matrix(np.flatnonzero(is_known), n_groups=len(known)).T @ seeds
+    spread = _spread_labels(graph, sparse.csc_array(seeds), renumber_groups(leaf_of))
     guesses = np.asarray(spread.argmax(axis=1))
     guesses[is_known] = codes
     confidence = np.where(is_known, 1, spread.max(axis=1).toarray() ** 2) * (extra < 0)
-    votes = _apply_classifier(graph.data.points, spread, guesses, confidence) @ indicator(classes, n_groups=k)
+    votes = _apply_classifier(graph.data.points, spread, guesses, confidence) @ indicator_matrix(
+        classes, n_groups=k
+    )
 
     def pin(votes: sparse.csr_array, labels: Array) -> sparse.csr_array:
         """Give each point wholly to its label, unless that is -1."""
         unpinned = sparse.diags_array((labels < 0).astype(np.float32))
-        return sparse.csr_array(unpinned @ votes + indicator(np.maximum(labels, 0), labels >= 0, k))
+        return sparse.csr_array(unpinned @ votes + indicator_matrix(np.maximum(labels, 0), labels >= 0, k))
 
     votes = pin(pin(votes, extra), known)
     votes = pin(graph.smooth_values(votes), known)
@@ -142,13 +144,13 @@ def _spread_labels(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Arra
 
 def _spread_among_leaves(graph: NeighbourGraph, seeds: sparse.csc_array, leaf_of: Array) -> sparse.csr_array:
     means = group_means(graph.data.points, graph.data.weights, leaf_of)
-    leaves = MicroClusters.of(leaf_of, means, contract_edges(graph.edges, leaf_of), None)
+    leaves = MicroClusters.from_edges(leaf_of, means, contract_edges(graph.edges, leaf_of), None)
     links = leaves.compute_links().astype(np.float64)
     links[tuple(leaves.ends)] += 100 * leaves.strengths  # Proximity only matters where no edge leads.
     degrees = links.sum(axis=1)
     laplacian = np.negative(links, out=links)
     laplacian[np.diag_indices(len(links))] += degrees * (1 + 1e-4)
-    scores = np.linalg.solve(laplacian, (indicator(leaf_of).T @ seeds).toarray())
+    scores = np.linalg.solve(laplacian, (indicator_matrix(leaf_of).T @ seeds).toarray())
     scores = np.maximum(scores - scores.min(axis=1, keepdims=True), 1e-200)
     return keep_top_shares(scores / scores.max(axis=1, keepdims=True))
 

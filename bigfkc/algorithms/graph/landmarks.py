@@ -8,17 +8,17 @@ import numpy as np
 
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.exact import Neighbours
-from bigfkc.neighbours.integer_lists import MOST_POINTS, Grid
+from bigfkc.neighbours.integer_lists import MAX_INTEGER_POINTS, Grid
 from bigfkc.neighbours.inverted_file import InvertedFile
-from bigfkc.neighbours.lists import sq_lengths
+from bigfkc.neighbours.lists import reproducible_sq_norms
 from bigfkc.numerics.centring import Centring
-from bigfkc.numerics.distances import draw, sq_norms
+from bigfkc.numerics.distances import draw_weighted, sq_norms
 from bigfkc.numerics.lanes import in_place
-from bigfkc.numerics.products import Products, axes_of
+from bigfkc.numerics.products import Products, fit_dense_axes
 from bigfkc.values import Array, Value
 
 MAX_UNPROJECTED_FEATURES = 100
-AXES = 48  # rows with more features are projected onto this many principal axes
+N_AXES = 48  # rows with more features are projected onto this many principal axes
 N_BLENDED = 4  # a row is a blend of this many landmarks
 N_VOTES = 3  # a landmark may belong to this many clusters
 _MAX_GRID_ERROR = 0.01  # the squared diagonal of a grid's cell, over the squared spacing of the data
@@ -34,19 +34,19 @@ class Projection(Value, name="graph-projection"):
     columns: Array | None = None  # the features that are used; None uses all
 
     @classmethod
-    def of(
+    def fit(
         cls, rows: Array, order: Array, weights: Array, columns: Array | None, rng: np.random.Generator
     ) -> Self:
         """Fit the projection to `rows[order]`, which is shuffled and has these weights."""
         used = slice(None) if columns is None else columns
         stride = 1 + len(order) // 255
-        frame = Centring.of(rows[order[::stride]][:, used])
+        frame = Centring.fit(rows[order[::stride]][:, used])
         if len(frame.origin) <= MAX_UNPROJECTED_FEATURES:
             return cls(frame, None, columns)
 
-        sample_size = max(_AXES_SAMPLE_VALUES // rows.shape[1], 8 * AXES)
+        sample_size = max(_AXES_SAMPLE_VALUES // rows.shape[1], 8 * N_AXES)
         if len(order) > sample_size:
-            drawn, weights = np.unique(draw(weights, sample_size, rng), return_counts=True)
+            drawn, weights = np.unique(draw_weighted(weights, sample_size, rng), return_counts=True)
             order = order[drawn]
         shares = (weights / weights.sum()).astype(np.float32)
         sample = frame(rows[order][:, used])
@@ -62,7 +62,7 @@ class Projection(Value, name="graph-projection"):
         if self.axes is None:
             return self.frame(rows), np.zeros(len(rows), np.float32)
         points, full_sq_lengths = self._products(rows)
-        return points, np.maximum(full_sq_lengths - sq_lengths(points), 0)
+        return points, np.maximum(full_sq_lengths - reproducible_sq_norms(points), 0)
 
     def centre_rows(self, rows: Array) -> Array:
         """Return the rows centred and scaled, but not projected onto the axes."""
@@ -79,10 +79,10 @@ class Projection(Value, name="graph-projection"):
 
 def _fit_denoising_axes(centred: Array, rng: np.random.Generator) -> Array:
     """Return principal axes, each shortened to lose the variance of a much later one, which is only noise."""
-    n_fitted = min(2 * AXES, max(len(centred) - 1, 2))
-    axes = axes_of(centred, n_fitted, rng)
+    n_fitted = min(2 * N_AXES, max(len(centred) - 1, 2))
+    axes = fit_dense_axes(centred, n_fitted, rng)
     variances = sq_norms((centred @ axes).T.astype(np.float64)) + 1e-300
-    n_kept = min(AXES, n_fitted - 1)
+    n_kept = min(N_AXES, n_fitted - 1)
     lengths = np.sqrt(np.clip(1 - variances[-1] / variances[:n_kept], 1e-2, 1))
     return np.ascontiguousarray(axes[:, :n_kept] * lengths, np.float32)
 
@@ -128,7 +128,7 @@ class Landmarks(Value, name="landmarks"):
     @cached_property
     def grid(self) -> Grid | None:
         """The rounding for a search in integers, or None if there is none or it would blur fine parts."""
-        if not (self.is_quick and self.lists) or len(self) > MOST_POINTS:
+        if not (self.is_quick and self.lists) or len(self) > MAX_INTEGER_POINTS:
             return None
         grid = Grid(self.points)
         sq_diagonal = grid.n_coordinates * grid.step**2
@@ -137,9 +137,9 @@ class Landmarks(Value, name="landmarks"):
     @cached_property
     def _search(self) -> Search:
         if self.lists and self.grid:
-            return self.lists.over_integers(self.points, self.grid)
+            return self.lists.build_integer_search(self.points, self.grid)
         if self.lists:
-            return self.lists.over(self.points, quick=not self.are_points)
+            return self.lists.build_search(self.points, quick=not self.are_points)
         return Neighbours(self.points)
 
     def locate_rows(self, rows: Array) -> Placement:
@@ -172,7 +172,7 @@ class Landmarks(Value, name="landmarks"):
             reach=np.r_[self.reach, reach].astype(np.float32),
             leaves=np.r_[self.leaves, leaves[:, None].repeat(n_votes, axis=1)].astype(np.int32),
             votes=np.r_[self.votes, np.eye(1, n_votes, dtype=np.float32).repeat(len(points), axis=0)],
-            lists=self.lists and self.lists.with_more(points),
+            lists=self.lists and self.lists.with_more_points(points),
             isolation=None if self.isolation is None else np.pad(self.isolation, (0, len(points))),
         )
 
@@ -183,7 +183,7 @@ class Landmarks(Value, name="landmarks"):
             reach=self.reach[mask],
             leaves=self.leaves[mask],
             votes=self.votes[mask],
-            lists=self.lists and self.lists.only(mask, self.points),
+            lists=self.lists and self.lists.select_points(mask, self.points),
             isolation=None if self.isolation is None else self.isolation[mask],
         )
 

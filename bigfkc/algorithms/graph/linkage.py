@@ -57,28 +57,28 @@ class Merges(Value, name="graph-merges"):
         return np.array([starts, np.add(starts, sizes)])
 
     @property
-    def places(self) -> Array:
+    def leaf_positions(self) -> Array:
         """Each leaf's position."""
         return self.spans[0, : self.n_leaves]
 
-    def groups(self, steps: int) -> Array:
+    def replay_merges(self, steps: int) -> Array:
         """Return, for each leaf, the leaf that names its group after this many steps."""
         group_of = list(range(self.n_leaves))
         for kept, absorbed in self.pairs[:steps][::-1].tolist():
             group_of[absorbed] = group_of[kept]
         return np.array(group_of)
 
-    def sums(self, values: Array) -> Array:
+    def sum_over_nodes(self, values: Array) -> Array:
         """Return the sum of the leaves' values in each node."""
         sums = values.tolist()
         for left, right in self.children.tolist():
             sums.append(sums[left] + sums[right])
         return np.array(sums)
 
-    def at_common_ancestors(self, values: Array) -> Array:
+    def tabulate_ancestors(self, values: Array) -> Array:
         """Return a table, indexed by two positions, of the value of those leaves' lowest common ancestor."""
         starts, stops = self.spans.tolist()
-        table = np.diag(values[np.argsort(self.places)])
+        table = np.diag(values[np.argsort(self.leaf_positions)])
         for node, (left, right) in enumerate(self.children.tolist(), self.n_leaves):
             in_left, in_right = slice(starts[left], stops[left]), slice(starts[right], stops[right])
             table[in_left, in_right] = table[in_right, in_left] = values[node]
@@ -90,10 +90,10 @@ class Merges(Value, name="graph-merges"):
         labels = np.full(self.n_leaves, -1)
         for index in np.argsort(starts - stops, kind="stable").tolist():
             labels[starts[index] : stops[index]] = index
-        return labels[self.places]
+        return labels[self.leaf_positions]
 
 
-def by_links(links: Array, volume: Array, power: float) -> Merges:
+def merge_by_links(links: Array, volume: Array, power: float) -> Merges:
     """Merge first the pair with the highest links / (volume × volume)^power. Unlinked groups stay apart.
 
     `links` is float32, and is overwritten.
@@ -105,7 +105,7 @@ def by_links(links: Array, volume: Array, power: float) -> Merges:
     return _build_tree(links, volume, power)
 
 
-def by_average(closeness: Array, sizes: Array) -> Merges:
+def merge_by_average(closeness: Array, sizes: Array) -> Merges:
     """Merge first the pair whose leaves are closest on average.
 
     `closeness` is positive and float32, and is overwritten.
@@ -113,7 +113,7 @@ def by_average(closeness: Array, sizes: Array) -> Merges:
     return _build_tree(closeness, sizes, 1.0)
 
 
-def by_ward(means: Array, mass: Array) -> Merges:
+def merge_by_ward(means: Array, mass: Array) -> Merges:
     """Merge first the pair whose union adds least to the sum of squares."""
     mass = np.maximum(mass / mass.sum(), 1e-10)
     closeness = sq_differences(means.astype(np.float32), means.astype(np.float32))

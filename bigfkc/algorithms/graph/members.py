@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph.linkage import Merges, by_links
+from bigfkc.algorithms.graph.linkage import Merges, merge_by_links
 from bigfkc.algorithms.graph.neighbour_graph import N_CLOSE_NEIGHBOURS, NeighbourGraph, contract_edges
 from bigfkc.neighbours.exact import farthest_first
-from bigfkc.neighbours.k_means import cells_of, k_means, nearest_of
+from bigfkc.neighbours.k_means import assign_nearest, build_coreset_with_cells, k_means
 from bigfkc.neighbours.lists import Lists
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_differences
@@ -25,15 +25,15 @@ from bigfkc.numerics.lanes import (
     WIDTH,
     aligned_tile,
     fma,
-    four_columns,
     in_place,
-    lesser,
+    lanewise_min,
     load,
+    load_four_columns,
     prefetch,
     splat,
     store,
 )
-from bigfkc.numerics.products import axes_of
+from bigfkc.numerics.products import fit_dense_axes
 from bigfkc.stages import Stages
 from bigfkc.values import Array, Value
 
@@ -94,7 +94,7 @@ class MicroClusters(Value, name="graph-micro-clusters"):
     layout: Array | None = None  # (n, n_dimensions) float32
 
     @classmethod
-    def of(
+    def from_edges(
         cls, labels: Array, means: Array, edges: Any, layout: Array | None, volume: Array | None = None
     ) -> Self:
         """Build them from the sparse (n, n) `edges`. The default volume is the sum of each one's edges."""
@@ -156,12 +156,12 @@ class Member(Value, name="graph-member"):
     heights: Array  # (n_nodes,): the log of the closeness at which each node forms
 
     @classmethod
-    def of(cls, parts: MicroClusters) -> Self:
+    def from_micro_clusters(cls, parts: MicroClusters) -> Self:
         links = parts.compute_links()
         volume = np.maximum(parts.volume, links.sum(axis=1))
         volume = np.maximum(volume / volume.sum(), 1e-10)
         self_heights = np.log(links.diagonal() / volume ** (2 * VOLUME_POWER))
-        tree = by_links(links, volume, VOLUME_POWER)
+        tree = merge_by_links(links, volume, VOLUME_POWER)
         heights = np.r_[self_heights, np.log(tree.closeness)]
         # No merge forms a leaf, so its height is its closeness to itself, less the usual lifetime of a leaf.
         parent_heights = heights[tree.parents[: len(parts)]]
@@ -170,14 +170,14 @@ class Member(Value, name="graph-member"):
         return cls(parts, tree, heights)
 
     @cached_property
-    def lives(self) -> Array:
+    def lifetimes(self) -> Array:
         """Each node's lifetime: how far the log of the closeness falls before it merges with another."""
         return self.heights - self.heights[self.tree.parents]
 
     @property
-    def point_places(self) -> Array:
+    def point_positions(self) -> Array:
         """The position of each point's leaf in the tree."""
-        return self.tree.places[self.parts.of_points]
+        return self.tree.leaf_positions[self.parts.of_points]
 
 
 def fit_members(
@@ -214,8 +214,8 @@ def _fit_member(shared: tuple[NeighbourGraph, int], item: tuple[int, np.random.S
         long_lifetime = _LONG_LIFETIME
 
     for parts in attempts:
-        member = Member.of(parts)
-        n_lasting = np.count_nonzero(member.lives > long_lifetime)
+        member = Member.from_micro_clusters(parts)
+        n_lasting = int(np.count_nonzero(member.lifetimes > long_lifetime))
         are_islands = parts.strengths[parts.ends[0] == parts.ends[1]].sum() > 0.9
         if len(parts) >= max(9 * n_lasting, 4 * min_clusters) and not are_islands:
             break
@@ -228,11 +228,13 @@ def _divide_by_density(
     """Yield micro-clusters for each count, by k-means on the seen points. Weights only measure density."""
     sample = data[rng.permutation(np.flatnonzero(is_seen))[: 2 * _MAX_NODES]]
     for count in counts:
-        centres, cell_of = cells_of(replace(sample, weights=np.ones(len(sample))), count, rng, rounds=3)
+        centres, cell_of = build_coreset_with_cells(
+            replace(sample, weights=np.ones(len(sample))), count, rng, rounds=3
+        )
         centres = replace(centres, weights=np.bincount(cell_of, sample.weights))
         edges, volume = _link_centres(sample, centres, settings)
-        labels = nearest_of(Lists(centres.points), data.points, Stages())
-        yield MicroClusters.of(labels, centres.points, edges, None, volume)
+        labels = assign_nearest(Lists(centres.points), data.points, Stages())
+        yield MicroClusters.from_edges(labels, centres.points, edges, None, volume)
 
 
 def _link_centres(
@@ -306,7 +308,7 @@ def _divide_by_layout(
             layout, group_of = positions, np.arange(len(positions))
         labels = group_of[node_of]
         means = group_means(points, unit_weights, labels)
-        yield MicroClusters.of(labels, means, contract_edges(edges, group_of), layout)
+        yield MicroClusters.from_edges(labels, means, contract_edges(edges, group_of), layout)
 
 
 def _grow_nodes(nearest: Array, seeds: Array) -> Array:
@@ -359,7 +361,7 @@ def _initialise_layout(points: Array, rng: np.random.Generator) -> Array:
     # Clip the points, so that a few far ones neither set the axes nor squeeze the others together.
     limit = 5 * float(np.quantile(np.abs(centred).max(axis=1), 0.9)) + 1e-20
     centred = np.clip(centred / limit, -1, 1)
-    scores = centred @ axes_of(centred[:4000], _N_DIMENSIONS, rng)
+    scores = centred @ fit_dense_axes(centred[:4000], _N_DIMENSIONS, rng)
     start = rng.standard_normal((len(points), _N_DIMENSIONS), np.float32) * np.float32(1e-3)
     start[:, : scores.shape[1]] += scores / (scores[:, 0].std() + 1e-20)
     return start
@@ -410,7 +412,7 @@ def _run_epoch(
             for lane in range(WIDTH):
                 prefetch(before, neighbours[np.uintp(start + _EDGES_PER_SET * WIDTH + lane)])
             for axis in range(0, _N_DIMENSIONS, 4):
-                a, b, c, d = four_columns(before, neighbours, start, axis)
+                a, b, c, d = load_four_columns(before, neighbours, start, axis)
                 store(other, axis, a)
                 store(other, axis + 1, b)
                 store(other, axis + 2, c)
@@ -419,7 +421,7 @@ def _run_epoch(
             for axis in range(_N_DIMENSIONS):
                 offset = load(other, axis) - load(point, axis)
                 d2 = fma(offset, offset, d2)
-            step = lesser(attraction / d2, 0.5)
+            step = lanewise_min(attraction / d2, 0.5)
             for axis in range(_N_DIMENSIONS):
                 store(point, axis, fma(load(other, axis) - load(point, axis), step, load(point, axis)))
             # Move away from a few random points.

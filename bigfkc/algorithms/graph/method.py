@@ -18,18 +18,18 @@ from bigfkc.algorithms.graph.neighbour_graph import (
     thin_points,
 )
 from bigfkc.algorithms.graph.selection import Request, Selection, Votes, choose_clusters, collect_votes
-from bigfkc.metrics.comparisons import best_jaccard
+from bigfkc.metrics.comparisons import compute_best_jaccard
 from bigfkc.model import Trust
-from bigfkc.neighbours.k_means import cells_of
+from bigfkc.neighbours.k_means import build_coreset_with_cells
 from bigfkc.neighbours.lists import Lists
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.groups import group_means, indicator, without_gaps
+from bigfkc.numerics.groups import group_means, indicator_matrix, renumber_groups
 from bigfkc.protocol import Problem
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
-MEMBERS = 8
+N_MEMBERS = 8
 _N_DRAFT_MEMBERS = 2  # for a model that only guides a later fit
 # By default, a cluster must hold this share of the rows, and this many rows.
 _MIN_CLUSTER_SHARE = 1e-5
@@ -65,7 +65,7 @@ def fit_model(problem: Problem, max_landmarks: int | None, rng: np.random.Genera
     points, point_of_row = prepare_points(problem, rng)
 
     request, request_notes = _make_request(problem, len(points))
-    n_members = MEMBERS if problem.final else _N_DRAFT_MEMBERS
+    n_members = N_MEMBERS if problem.final else _N_DRAFT_MEMBERS
     context = _FitContext(request, n_members, problem.stages, rng)
     spec = ModelSpec(problem.points, problem.n_rows, max_landmarks, problem.stages)
 
@@ -177,15 +177,17 @@ def _cluster_by_k_means(points: Points, context: _FitContext) -> Clustering:
     # Rounding to float32 may have made some points equal, and those must share a label.
     first, distinct_of = find_distinct_points(points.data.points)
     labels = _run_k_means(points.data, k, context.rng)
-    labels = without_gaps(labels[first][distinct_of])
+    labels = renumber_groups(labels[first][distinct_of])
     reason = f"{len(points):,} points cannot trace the shapes of {k:,} clusters"
     notes = Notes((Choice("graph", "none", reason),))
-    return Clustering(points, graph, Votes(indicator(labels)), labels, None, None, labels.max() + 1, notes)
+    return Clustering(
+        points, graph, Votes(indicator_matrix(labels)), labels, None, None, labels.max() + 1, notes
+    )
 
 
 def _run_k_means(data: Coreset, k: int, rng: np.random.Generator) -> Array:
     """Return each point's cluster. Starting from 3k centres misses none; the nearest pairs then merge."""
-    labels = cells_of(data, 3 * k, rng, rounds=3)[1]
+    labels = build_coreset_with_cells(data, 3 * k, rng, rounds=3)[1]
     while (surplus := labels.max() + 1 - k) > 0:
         means = group_means(data.points, data.weights, labels)
         mass = np.bincount(labels, data.weights)
@@ -198,7 +200,7 @@ def _run_k_means(data: Coreset, k: int, rng: np.random.Generator) -> Array:
             if is_unmerged[cell] and is_unmerged[partner[cell]]:
                 merges_into[cell] = partner[cell]
                 is_unmerged[[cell, partner[cell]]] = False
-        labels = without_gaps(merges_into)[labels]
+        labels = renumber_groups(merges_into)[labels]
     return labels
 
 
@@ -225,7 +227,7 @@ def _make_request(problem: Problem, n_points: int) -> tuple[Request, Notes]:
 
 def _measure_recurrence(labels: Array, labellings: list[Array], weights: Array) -> Array:
     """Return each cluster's Jaccard index with its best match in each other labelling, averaged."""
-    return np.mean([best_jaccard(labels, other, weights) for other in labellings], axis=0)
+    return np.mean([compute_best_jaccard(labels, other, weights) for other in labellings], axis=0)
 
 
 def _assess_trust(selection: Selection, stability: Array, cluster_shares: Array) -> Trust:

@@ -15,12 +15,12 @@ from bigfkc.algorithms.graph.landmarks import N_BLENDED, N_VOTES, Landmarks, Pla
 from bigfkc.model import LEAVES, Answer, ClusterTree, Model, Output, Trust
 from bigfkc.neighbours import Search
 from bigfkc.neighbours.integer_lists import Grid, IntegerLists
-from bigfkc.neighbours.lists import among_few
-from bigfkc.numerics.centring import FARTHEST, as_float
+from bigfkc.neighbours.lists import index_few_points
+from bigfkc.numerics.centring import MAX_COORDINATE, as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import priority_sample, sq_norms
-from bigfkc.numerics.groups import group_means, indicator
-from bigfkc.numerics.lanes import WIDTH, aligned_tile, fma, in_place, inlined, load, splat, total
+from bigfkc.numerics.groups import group_means, indicator_matrix
+from bigfkc.numerics.lanes import WIDTH, aligned_tile, fma, in_place, inlined, load, reduce_sum, splat
 from bigfkc.values import Array, Value
 
 MAX_GRAPH_CLUSTERS = 1000  # more clusters than this come from k-means
@@ -42,7 +42,7 @@ _NEGLIGIBLE_LOG_RATIO = 8.0  # between the likelihoods of two clusters
 _TILE_VALUES = 2**20
 _MEANS_SAMPLE_VALUES = 2**22  # the size of the sample on which the means are calibrated
 
-_FADING = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
+_FADING_RATE = 8.0  # how fast memberships even out for a row that is farther from the data than 99% are
 _MIN_FAMILIARITY = 1e-3  # memberships are then all but equal, and float32 still tells which is largest
 _FAMILIARITY_SAMPLE_SIZE = 4000
 
@@ -69,7 +69,7 @@ class Means(Value, name="graph-means"):
         `doubt` is the share of each point's votes that go to other clusters.
         """
         mass = np.bincount(labels, data.weights)
-        shares = indicator(labels, data.weights / mass[labels])
+        shares = indicator_matrix(labels, data.weights / mass[labels])
         tile_rows = max(1, _TILE_VALUES // rows.shape[1])
         tiles = (slice(first, first + tile_rows) for first in range(0, len(data), tile_rows))
         centres: Any = sum(shares[tile].T @ projection.centre_rows(rows[numbers[tile]]) for tile in tiles)
@@ -119,7 +119,7 @@ class Means(Value, name="graph-means"):
     def build_search(self, grid: Grid | None) -> Search:
         """Return a search among the projected means. On a grid it is quicker, and finds four at most."""
         points = self.centres if self.projection.axes is None else self.centres @ self.projection.axes
-        return IntegerLists(points, grid) if grid else among_few(points)
+        return IntegerLists(points, grid) if grid else index_few_points(points)
 
     def with_cluster(self, projection: Projection, rows: Array) -> Self:
         """Return a copy with one more cluster, of these rows. Its shape is unknown, so its fit is 0."""
@@ -184,7 +184,7 @@ class Familiarity(Value, name="graph-familiarity"):
         far = np.flatnonzero((relative_distances > self.unusual[0]) | (sq_distances > self.unusual[1]))
         ratios = np.c_[relative_distances[far], sq_distances[far]] / self.unusual
         excess = (np.log(np.maximum(ratios, 1)) / np.log(self.unusual / self.usual)).max(axis=1)
-        familiarity[far] = np.maximum(np.exp(-_FADING * excess**2), _MIN_FAMILIARITY)
+        familiarity[far] = np.maximum(np.exp(-_FADING_RATE * excess**2), _MIN_FAMILIARITY)
         return familiarity
 
 
@@ -524,7 +524,7 @@ def _remeasure_close_calls(
             continue
         for j in range(rows.shape[1]):
             value = np.float32((rows[np.uintp(chosen[i]), j] - origin[j]) * scale)
-            flat_tile[j] = min(max(value, np.float32(-FARTHEST)), np.float32(FARTHEST))
+            flat_tile[j] = min(max(value, np.float32(-MAX_COORDINATE)), np.float32(MAX_COORDINATE))
         for rank in range(d2.shape[1]):
             if d2[i, rank] > limit:
                 d2[i, rank] = 1e37
@@ -533,4 +533,4 @@ def _remeasure_close_calls(
             for j in range(len(tile)):
                 offset = load(tile, j) - load(centres, near[i, rank] * len(tile) + j)
                 squares = fma(offset, offset, squares)
-            d2[i, rank] = total(squares)
+            d2[i, rank] = reduce_sum(squares)

@@ -12,17 +12,17 @@ from bigfkc.algorithms.graph.landmarks import (
     Landmarks,
     Projection,
 )
-from bigfkc.algorithms.graph.linkage import by_links, by_ward
+from bigfkc.algorithms.graph.linkage import merge_by_links, merge_by_ward
 from bigfkc.algorithms.graph.members import VOLUME_POWER, MicroClusters
 from bigfkc.algorithms.graph.model import ConsensusModel, Familiarity, Means
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, contract_edges
 from bigfkc.algorithms.graph.selection import Votes
 from bigfkc.model import ClusterTree, Trust
 from bigfkc.neighbours.inverted_file import InvertedFile
-from bigfkc.neighbours.k_means import in_parts
+from bigfkc.neighbours.k_means import split_rows
 from bigfkc.notes import Choice, Notes
 from bigfkc.numerics.distances import sq_differences
-from bigfkc.numerics.groups import group_means, indicator
+from bigfkc.numerics.groups import group_means, indicator_matrix
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
@@ -118,7 +118,7 @@ def _make_leaves(clustering: Clustering) -> MicroClusters:
 
     means = group_means(data.points, data.weights, leaf_of)
     layout = None if clustering.layout is None else clustering.layout[part[is_leaf]]
-    return MicroClusters.of(leaf_of, means, contract_edges(clustering.graph.edges, leaf_of), layout)
+    return MicroClusters.from_edges(leaf_of, means, contract_edges(clustering.graph.edges, leaf_of), layout)
 
 
 def _build_cluster_tree(clustering: Clustering, leaves: MicroClusters) -> ClusterTree:
@@ -130,10 +130,10 @@ def _build_cluster_tree(clustering: Clustering, leaves: MicroClusters) -> Cluste
     if len(leaves) > leaf_labels.max() + 1:
         links = leaves.compute_links()
         links *= leaf_labels == leaf_labels[:, None]
-        inner_merges = by_links(links, leaves.volume, VOLUME_POWER).pairs
+        inner_merges = merge_by_links(links, leaves.volume, VOLUME_POWER).pairs
         del links
     means = group_means(data.points, data.weights, point_labels)
-    outer = by_ward(means, np.bincount(point_labels, data.weights))
+    outer = merge_by_ward(means, np.bincount(point_labels, data.weights))
     first_leaves = np.unique(leaf_labels, return_index=True)[1]
     merges = np.r_[inner_merges, first_leaves[outer.pairs]].astype(np.int32)
     levels = _choose_levels(outer.closeness, min(clustering.n_finer, len(leaves)))
@@ -171,7 +171,7 @@ def _make_landmarks(
     else:
         is_alone = graph.is_pile if pinned is None else graph.is_pile | pinned
         group_of, seeds = _pool_points(clustering, is_alone, limit, rng, spec.stages)
-        pooling = indicator(group_of, data.weights / np.bincount(group_of, data.weights)[group_of]).T
+        pooling = indicator_matrix(group_of, data.weights / np.bincount(group_of, data.weights)[group_of]).T
         points = group_means(data.points, data.weights, group_of)
         reach = pooling @ reach
         votes = sparse.csr_array(pooling @ votes)
@@ -214,8 +214,8 @@ def _pool_points(
     keys[np.unique(labels, return_index=True)[1]] = -1  # Every cluster gets a seed.
     seeds = np.sort(np.argsort(keys, kind="stable")[:n_seeds])
 
-    search = InvertedFile.of(points[seeds], 4, rng, stages).over(points[seeds], quick=True)
-    nearest = np.concatenate(stages.map(lambda part: search(part, min(4, n_seeds))[0], in_parts(points)))
+    search = InvertedFile.fit(points[seeds], 4, rng, stages).build_search(points[seeds], quick=True)
+    nearest = np.concatenate(stages.map(lambda part: search(part, min(4, n_seeds))[0], split_rows(points)))
     # A point prefers a seed in its cluster, and among those a seed that need not stay alone.
     preference = (labels[seeds[nearest]] == labels[:, None]) * (2 - is_alone[seeds[nearest]])
     group_of = nearest[np.arange(len(points)), preference.argmax(axis=1)]
@@ -246,7 +246,7 @@ def _index_landmarks(
     if not are_points and points.shape[1] <= _MAX_EXACT_COORDINATES:
         return None
     n_probes = _N_PROBES if are_points else _N_QUICK_PROBES
-    lists = InvertedFile.of(points, n_probes, rng, stages, quick=not are_points)
+    lists = InvertedFile.fit(points, n_probes, rng, stages, quick=not are_points)
     skips_far_lists = not are_points and points.shape[1] >= _MIN_SKIPPING_COORDINATES
     return replace(lists, farthest=_FARTHEST_LIST if skips_far_lists else np.inf)
 

@@ -16,11 +16,11 @@ from scipy import sparse
 
 from bigfkc.algorithms.graph.landmarks import MAX_UNPROJECTED_FEATURES, Projection
 from bigfkc.neighbours.inverted_file import InvertedFile
-from bigfkc.neighbours.k_means import cells_of, in_parts
+from bigfkc.neighbours.k_means import build_coreset_with_cells, split_rows
 from bigfkc.numerics.centring import as_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
-from bigfkc.numerics.groups import components, group_means, indicator, without_gaps
+from bigfkc.numerics.groups import group_means, indicator_matrix, label_components, renumber_groups
 from bigfkc.protocol import Problem
 from bigfkc.stages import Stages
 from bigfkc.values import Array
@@ -111,8 +111,8 @@ class NeighbourGraph:
         def find_neighbours() -> tuple[Array, Array]:
             if not n_neighbours:
                 return np.zeros((1, 1), np.int32), np.zeros((1, 1), np.float32)
-            index = InvertedFile.of(data.points, _N_PROBES, search_rng, stages)
-            return index.among(data.points, n_neighbours, stages)
+            index = InvertedFile.fit(data.points, _N_PROBES, search_rng, stages)
+            return index.find_knn(data.points, n_neighbours, stages)
 
         nearest, d2 = stages.once(f"{prefix}neighbours", find_neighbours)
         spacing = (d2.mean(axis=1) + data.scatter + 1e-30).astype(np.float32)
@@ -171,8 +171,8 @@ def prepare_points(
     weights = totals / totals.sum()
     scatter = np.bincount(point_of_row, data.weights * data.scatter) / totals
 
-    projection = Projection.of(data.points, first, weights, columns, rng)
-    parts = problem.stages.map(lambda part: projection(data.points[part]), in_parts(first))
+    projection = Projection.fit(data.points, first, weights, columns, rng)
+    parts = problem.stages.map(lambda part: projection(data.points[part]), split_rows(first))
     coordinates, residuals = zip(*parts, strict=True)
     scatter = np.concatenate(residuals) + scatter / projection.frame.unit / projection.frame.unit
     projected = Coreset(np.concatenate(coordinates), weights, scatter)
@@ -213,7 +213,7 @@ def _drop_unrelated_flags(rows: Array, order: Array, known_labels: Array) -> Arr
     is_unrelated = sums_of_squares < _bound_chance_correlation(is_compared.sum(axis=1), len(sample))
 
     if len(known_labels):
-        classes = without_gaps(known_labels[:, 1])
+        classes = renumber_groups(known_labels[:, 1])
         is_set = rows[known_labels[:, 0]][:, flags] == high[flags]
         explained = group_means(is_set, np.ones(len(classes)), classes)[classes].var(axis=0)
         chance_share = _bound_chance_correlation(classes.max(), len(classes))
@@ -266,7 +266,7 @@ def thin_points(
     n_kept = max(2 * len(points) // clump_size, _MIN_THINNED_POINTS)
     if not MIN_POINTS_PER_CLUSTER * min_clusters <= n_kept < len(points) / 2:
         return None
-    thinned = _merge_groups(points, cells_of(points.dithered_data, n_kept, rng)[1])
+    thinned = _merge_groups(points, build_coreset_with_cells(points.dithered_data, n_kept, rng)[1])
     return ThinnedSample(thinned, clump_size, has_threads and n_kept > _MIN_THINNED_POINTS)
 
 
@@ -282,9 +282,11 @@ def _find_copy_radius(distances: Array) -> float | None:
 
 
 def _merge_copies(points: Points, radius: float, rng: np.random.Generator, stages: Stages) -> Points:
-    nearest, d2 = InvertedFile.of(points.dithered, 2, rng, stages).among(points.dithered, 8, stages)
+    nearest, d2 = InvertedFile.fit(points.dithered, 2, rng, stages).find_knn(points.dithered, 8, stages)
     is_copy = d2 <= radius**2
-    return _merge_groups(points, components(np.c_[np.nonzero(is_copy)[0], nearest[is_copy]], len(points)))
+    return _merge_groups(
+        points, label_components(np.c_[np.nonzero(is_copy)[0], nearest[is_copy]], len(points))
+    )
 
 
 def _merge_groups(points: Points, group_of: Array) -> Points:
@@ -390,7 +392,7 @@ def _compute_fuzzy_union(nearest: Array, distances: Array) -> sparse.csr_array:
 
 def contract_edges(edges: sparse.csr_array, group_of: Array, scale: Array | None = None) -> sparse.csr_array:
     """Return the summed edges (n_groups, n_groups), each multiplied by the `scale` of both its ends."""
-    groups = indicator(group_of, scale)
+    groups = indicator_matrix(group_of, scale)
     strengths = edges.data if scale is None else edges.data * groups.data.take(edges.indices)
     to_groups = sparse.csr_array((strengths, groups.indices.take(edges.indices), edges.indptr), groups.shape)
     groups = groups.T.tocsr()

@@ -13,15 +13,15 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from bigfkc.algorithms.graph.branches import Branches, match
+from bigfkc.algorithms.graph.branches import Branches, match_groups
 from bigfkc.algorithms.graph.landmarks import N_VOTES
 from bigfkc.algorithms.graph.linkage import Merges
 from bigfkc.algorithms.graph.members import Member
 from bigfkc.algorithms.graph.model import MAX_GRAPH_CLUSTERS
 from bigfkc.algorithms.graph.neighbour_graph import N_CLOSE_NEIGHBOURS, NeighbourGraph
-from bigfkc.numerics.groups import indicator, without_gaps
+from bigfkc.numerics.groups import indicator_matrix, renumber_groups
 from bigfkc.numerics.lanes import in_place
-from bigfkc.numerics.memberships import largest
+from bigfkc.numerics.memberships import find_largest
 from bigfkc.stages import Stages
 from bigfkc.values import Array
 
@@ -92,7 +92,7 @@ def choose_clusters(branches: Branches, request: Request) -> Selection:
         nodes = _choose_exactly(branches, k, is_heavy, kept_specks)
 
     n_finer = k + _count_finer_splits(branches, nodes, worth)
-    labels = without_gaps(branches.leaves.fill_labels(tree.label_leaves(nodes)))
+    labels = renumber_groups(branches.leaves.fill_labels(tree.label_leaves(nodes)))
     largest_first = np.argsort(-np.bincount(labels, branches.weight_shares[: tree.n_leaves]), kind="stable")
     return Selection(np.argsort(largest_first)[labels], n_natural, n_finer, scores / scores.max())
 
@@ -102,7 +102,7 @@ def _choose_whole_or_parts(branches: Branches, worth: Array) -> tuple[Array, Arr
     undivided = branches.point_shares**_SIZE_POWER * _compute_chance_worth(branches)
     worth = np.where(np.isfinite(worth), np.maximum(worth, undivided), -np.inf)
     worth[branches.tree.root] = undivided[branches.tree.root]
-    return _best_branches(branches.tree, worth)
+    return _choose_best_branches(branches.tree, worth)
 
 
 def _choose_fineness(branches: Branches, is_real: Array, first_choice: Array) -> tuple[Array, Array]:
@@ -130,7 +130,7 @@ def _choose_exactly(branches: Branches, k: int, is_heavy: Array, specks: Array) 
     usual_size = branches.sizes[-1] / k
     penalty = (branches.sizes < 0.2 * usual_size) * np.maximum(1 - evidence / 4, 0)
     worth -= usual_size**size_power * np.where(is_heavy, penalty, 100)
-    is_in_speck = tree.sums(tree.label_leaves(specks) < 0) == 0
+    is_in_speck = tree.sum_over_nodes(tree.label_leaves(specks) < 0) == 0
     worth[is_in_speck] = -np.inf
     return np.r_[_choose_with_size_prior(branches, worth, _FORCED_PRIOR_POWER, k - len(specks))[0], specks]
 
@@ -139,8 +139,8 @@ def _find_loose_groups(branches: Branches, nodes: Array, min_share: float) -> Ar
     """Return the large branches that lie mostly outside `nodes`. They have no evidence themselves."""
     tree, sizes = branches.tree, branches.sizes
     is_outside = tree.label_leaves(nodes) < 0
-    outside_size = tree.sums(sizes[: tree.n_leaves] * is_outside)
-    outside_share = tree.sums(branches.weight_shares[: tree.n_leaves] * is_outside)
+    outside_size = tree.sum_over_nodes(sizes[: tree.n_leaves] * is_outside)
+    outside_share = tree.sum_over_nodes(branches.weight_shares[: tree.n_leaves] * is_outside)
     half_a_cluster = sizes[-1] / (len(nodes) + 1) / 2
     is_large = (outside_size > max(half_a_cluster, N_CLOSE_NEIGHBOURS)) & (outside_share >= min_share)
     return _choose_among(tree, is_large & (outside_size > 2 / 3 * sizes), sizes**2)
@@ -179,7 +179,7 @@ def _compute_worth_as_part(branches: Branches) -> Array:
 
     # Where groups are sharp, small ones can be believed. Where they blur, only large ones are found again.
     sharpness = 1 - 1 / (1 + (branches.persistence * branches.closure / _SHARP_PERSISTENCE) ** 2)
-    data_sharpness = _best_branches(branches.tree, shares * (1 - shares) ** 2 * sharpness)[1].max()
+    data_sharpness = _choose_best_branches(branches.tree, shares * (1 - shares) ** 2 * sharpness)[1].max()
     size_power = calibration.size_power - _SHARPNESS_DISCOUNT * data_sharpness
     size_power -= _BIAS_DISCOUNT * branches.sampling_bias
     return _compute_strength(branches, evidence) * shares ** max(size_power, 0.2)
@@ -238,14 +238,14 @@ def _is_union_of_islands(branches: Branches, is_island: Array) -> Array:
     """Mark the branches that only join islands which outlast them. Such a border is no evidence."""
     tree, sizes = branches.tree, branches.sizes
     islands = _choose_among(tree, is_island, sizes * branches.persistence)
-    size_on_islands = tree.sums(sizes[: tree.n_leaves] * (tree.label_leaves(islands) >= 0))
-    n_islands = tree.sums(np.isin(tree.places, tree.spans[0, islands]).astype(int))
+    size_on_islands = tree.sum_over_nodes(sizes[: tree.n_leaves] * (tree.label_leaves(islands) >= 0))
+    n_islands = tree.sum_over_nodes(np.isin(tree.leaf_positions, tree.spans[0, islands]).astype(int))
     return (n_islands > 1) & (size_on_islands > 0.9 * sizes)
 
 
 def _find_hosts(tree: Merges, nodes: Array) -> Array:
     """Return each branch's *host*: the index of the one of `nodes` that holds its first leaf, or -1."""
-    return tree.label_leaves(nodes)[np.argsort(tree.places)][tree.spans[0]]
+    return tree.label_leaves(nodes)[np.argsort(tree.leaf_positions)][tree.spans[0]]
 
 
 def _compute_share_of_host(branches: Branches, nodes: Array) -> Array:
@@ -258,18 +258,18 @@ def _choose_with_size_prior(
 ) -> tuple[Array, Array]:
     """Choose the best branches. Where a branch and its parts are about as good, the usual size settles it."""
     tree, sizes = branches.tree, branches.sizes
-    nodes = _best_branches(tree, worth, count)[0]
+    nodes = _choose_best_branches(tree, worth, count)[0]
     offsets = (np.log(sizes)[:, None] - np.log(sizes[nodes])).astype(np.float32) / _PRIOR_WIDTH
     prior = np.average(np.exp(-0.5 * offsets**2), axis=1, weights=sizes[nodes])
-    return _best_branches(tree, worth * (_PRIOR_FLOOR + prior) ** power, count)
+    return _choose_best_branches(tree, worth * (_PRIOR_FLOOR + prior) ** power, count)
 
 
 def _choose_among(tree: Merges, is_candidate: Array, worth: Array) -> Array:
     """Return the disjoint candidates of most worth."""
-    return _best_branches(tree, np.where(is_candidate, worth, -np.inf))[0]
+    return _choose_best_branches(tree, np.where(is_candidate, worth, -np.inf))[0]
 
 
-def _best_branches(tree: Merges, worth: Array, count: int | None = None) -> tuple[Array, Array]:
+def _choose_best_branches(tree: Merges, worth: Array, count: int | None = None) -> tuple[Array, Array]:
     """Return the disjoint branches of most worth, and as scores the most worth for each number from 0.
 
     If `count` is given, that many branches are chosen.
@@ -369,11 +369,11 @@ def collect_votes(
 
     A member votes for a cluster with the group in its tree that is most like it.
     """
-    initial = votes = Votes(indicator(labels))
+    initial = votes = Votes(indicator_matrix(labels))
     k = votes.n_clusters
     for _ in range(_VOTING_ROUNDS):
         member_labels = stages.map(partial(_label_by_member, labels=votes.labels, k=k), members)
-        ballots = (indicator(each, n_groups=k) for each in member_labels)
+        ballots = (indicator_matrix(each, n_groups=k) for each in member_labels)
         counts = sum(ballots, start=np.float32(_TIE_BREAKER) * initial.shares)
         votes = initial.revise(counts / np.float32(len(members) + _TIE_BREAKER))
     return votes.revise(graph.smooth_values(votes.shares)), member_labels
@@ -381,7 +381,7 @@ def collect_votes(
 
 def _label_by_member(member: Member, labels: Array, k: int) -> Array:
     """Return each point's cluster in this member. Of two clusters that match one group, the better wins."""
-    matches = match(labels, np.array([np.arange(k), np.arange(k) + 1]), member)
+    matches = match_groups(labels, np.array([np.arange(k), np.arange(k) + 1]), member)
     best_last = np.argsort(matches.jaccard, kind="stable")
     ranks = member.tree.label_leaves(matches.node[best_last])
     leaf_labels = member.parts.fill_labels(np.where(ranks < 0, -1, best_last[ranks]))
@@ -390,7 +390,7 @@ def _label_by_member(member: Member, labels: Array, k: int) -> Array:
 
 def keep_top_shares(values: Array) -> sparse.csr_array:
     """Return each row's `N_VOTES` largest values, as shares of their sum."""
-    shares, clusters = largest(np.ascontiguousarray(values, np.float32), min(N_VOTES, values.shape[1]))
+    shares, clusters = find_largest(np.ascontiguousarray(values, np.float32), min(N_VOTES, values.shape[1]))
     shares /= shares.sum(axis=1, keepdims=True)
     indptr = np.arange(0, shares.size + 1, shares.shape[1])
     votes = sparse.csr_array((shares.ravel(), clusters.ravel(), indptr), values.shape)

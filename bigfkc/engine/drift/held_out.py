@@ -12,10 +12,10 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.drift.reference import OUTLIER_THRESHOLD, Seen
-from bigfkc.engine.outliers import quantiles
+from bigfkc.engine.drift.reference import OUTLIER_THRESHOLD, ScoredRows
+from bigfkc.engine.outliers import compute_weighted_quantiles
 from bigfkc.metrics.comparisons import (
-    SMALL,
+    SMALL_EFFECT,
     compute_cohens_h,
     compute_log_likelihood_ratio,
     count_effective_rows,
@@ -43,7 +43,7 @@ class Dependence:
     now: Array
 
     @classmethod
-    def from_rows(cls, fitted: Coreset, labels: Array, new: Seen) -> Self:
+    def from_rows(cls, fitted: Coreset, labels: Array, new: ScoredRows) -> Self:
         before = _estimate_correlation_times(fitted.points, labels)
         now = _estimate_correlation_times(new.rows.points, new.labels)
         # Drift itself can make new rows follow one another, so the fitted rows set their limit. It is
@@ -68,15 +68,17 @@ class HeldOut:
     before: Array
     now: Array
     fitted_weights: Array
-    new: Seen
+    new: ScoredRows
     dependence: Dependence
 
     @classmethod
-    def from_rows(cls, fitted: Coreset, labels: Array, new: Seen, dependence: Dependence) -> Self | None:
+    def from_rows(
+        cls, fitted: Coreset, labels: Array, new: ScoredRows, dependence: Dependence
+    ) -> Self | None:
         """Measure the distances, or return None if there are too few fitted rows."""
         if len(fitted) < 2 * _N_FOLDS:
             return None
-        frame = Centring.of(fitted.points)
+        frame = Centring.fit(fitted.points)
         step = math.ceil(len(fitted) / _MAX_FITTED_ROWS)
         run_length = max(int(dependence.medians[0]), step)
         folds = np.arange(0, len(fitted), step) // run_length % _N_FOLDS
@@ -108,7 +110,7 @@ class HeldOut:
         run_before, run_now = self.dependence.medians
         n_before = count_effective_rows(self.fitted_weights) / run_before
         n_now = self.new.effective_size / run_now
-        is_large = compute_cohens_h(before, now) >= SMALL / 2
+        is_large = compute_cohens_h(before, now) >= SMALL_EFFECT / 2
         is_significant = compute_log_likelihood_ratio(before, n_before, now, n_now) > -np.log(_SIGNIFICANCE)
         return bool((is_large & is_significant).any())
 
@@ -121,7 +123,13 @@ class HeldOut:
         """The distance beyond which a row is an outlier, for each measure. The shape is (2, 1)."""
         level = np.array([OUTLIER_THRESHOLD])
         return (
-            np.array([quantiles(distances, self.fitted_weights, level) for distances in self.before]) + 1e-6
+            np.array(
+                [
+                    compute_weighted_quantiles(distances, self.fitted_weights, level)
+                    for distances in self.before
+                ]
+            )
+            + 1e-6
         )
 
 

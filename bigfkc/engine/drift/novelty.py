@@ -11,13 +11,13 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.drift.held_out import Dependence, HeldOut
-from bigfkc.engine.drift.reference import Seen
+from bigfkc.engine.drift.reference import ScoredRows
 from bigfkc.metrics.comparisons import has_valley, is_overlapping, is_significant
 from bigfkc.neighbours.exact import Neighbours
 from bigfkc.numerics.centring import Centring
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.numerics.distances import distinct, sq_norms
-from bigfkc.numerics.groups import components
+from bigfkc.numerics.distances import find_distinct_rows, sq_norms
+from bigfkc.numerics.groups import label_components
 from bigfkc.values import Array
 
 _MAX_AXES = 64
@@ -52,23 +52,23 @@ _WANDERING_RUN = 2.0  # Rows can wander if more than this many consecutive ones 
 class Novelty:
     """The dense groups among the new rows. Each array has one entry for each new row."""
 
-    group_of: Array  # The groups are numbered from the heaviest. A row in none has -1.
+    group_ids: Array  # The groups are numbered from the heaviest. A row in none has -1.
     uncovered: Array  # Whether the row is far from the fitted rows, but not alone, as all in a group are.
     apart: Array  # Like `group_of`, but without the groups that are only a cluster that moved or spread.
 
     @classmethod
-    def none(cls, n_new: int) -> Self:
+    def empty(cls, n_new: int) -> Self:
         return cls(np.full(n_new, -1), np.zeros(n_new, bool), np.full(n_new, -1))
 
     @property
     def n_groups(self) -> int:
-        return int(self.group_of.max(initial=-1)) + 1
+        return int(self.group_ids.max(initial=-1)) + 1
 
     @classmethod
-    def of(cls, fitted: Coreset, labels: Array, new: Seen) -> Self:
+    def from_rows(cls, fitted: Coreset, labels: Array, new: ScoredRows) -> Self:
         """Find the groups among the new rows. `labels` are those of the fitted rows."""
         if len(new.rows) < _MIN_GROUP_ROWS or len(fitted) <= _N_FITTED_NEIGHBOURS:
-            return cls.none(len(new.rows))
+            return cls.empty(len(new.rows))
         before, now = _project_together(fitted.points, new.rows.points)
         graph = _Neighbourhoods.from_points(before, now)
         group_ids = graph.find_groups()
@@ -128,7 +128,7 @@ class _Neighbourhoods:
         search_new = Neighbours(new)
         neighbours, d2 = search_new(new, min(max(seed_run, _N_LINKS) + 1, len(new)))
         # Copies would be each other's only neighbours, and make every gap seem wide.
-        unique = fitted[distinct(fitted)]
+        unique = fitted[find_distinct_rows(fitted)]
         if len(unique) <= _N_FITTED_NEIGHBOURS:
             unique = fitted
         search_fitted = Neighbours(unique)
@@ -194,7 +194,9 @@ class _Neighbourhoods:
             return np.full(n_new, -1)
         sources, targets = np.arange(n_new).repeat(n_links), self.links.ravel()
         is_mutual = self.new_d2[:, :_N_LINKS].ravel() <= 1.01 * self.new_d2[targets, n_links - 1]
-        parts = components(np.c_[sources, targets][is_seed[sources] & is_seed[targets] & is_mutual], n_new)
+        parts = label_components(
+            np.c_[sources, targets][is_seed[sources] & is_seed[targets] & is_mutual], n_new
+        )
         is_large = np.bincount(parts)[parts] >= _MIN_SEEDS
         return self._merge_groups(np.where(is_seed & is_large, parts, -1))
 
@@ -210,7 +212,7 @@ class _Neighbourhoods:
         sources = group_ids[is_grouped, None]
         pairs, counts = np.unique((sources * n_groups + targets)[targets >= 0], return_counts=True)
         strong = pairs[counts >= _MERGING_LINK_SHARE * targets.shape[1] * sizes[pairs // n_groups]]
-        merged = components(np.c_[strong // n_groups, strong % n_groups], n_groups)
+        merged = label_components(np.c_[strong // n_groups, strong % n_groups], n_groups)
         return np.r_[merged, -1][group_ids]
 
     def _grow_groups(self, group_ids: Array) -> Array:
@@ -257,7 +259,7 @@ def _renumber_groups(group_ids: Array, kept: list[int]) -> Array:
 
 def _project_together(fitted: Array, new: Array) -> tuple[Array, Array]:
     """Centre both sides. Wide rows are put on the principal axes of both together, which favours neither."""
-    frame = Centring.of(fitted)
+    frame = Centring.fit(fitted)
     both = np.empty((len(fitted) + len(new), fitted.shape[1]), np.float32)
     both[: len(fitted)], both[len(fitted) :] = frame(fitted), frame(new)
     if both.shape[1] > _MAX_AXES:

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from bigfkc.engine.edited import Edited, labels_in, likeliest_in
+from bigfkc.engine.edited import Edited, extract_labels, find_likeliest_clusters
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import calibration_rows, point_bytes, tile_rows
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import Usable
+from bigfkc.engine.reading import UsableRows
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import Scan
 from bigfkc.metrics.comparisons import count_effective_rows
@@ -33,7 +33,7 @@ _MIN_QUOTA = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class ScoredRows:
     """Prepared rows, with the labels and the outlier scores that a fitted model gives them."""
 
     rows: Coreset
@@ -41,12 +41,12 @@ class Seen:
     scores: Array  # All are 1 if the model has no outlier scores, since no row is then known to be ordinary.
 
     @classmethod
-    def by(cls, fitted: Fitted, rows: Coreset) -> Self:
+    def from_fitted(cls, fitted: Fitted, rows: Coreset) -> Self:
         labels = np.empty(len(rows), np.int32)
         scores = np.ones(len(rows), np.float32)
-        for span in tiles_of(rows.points, fitted.n_clusters):
+        for span in make_tile_slices(rows.points, fitted.n_clusters):
             answer = fitted.model.briefly(rows.points[span])
-            labels[span] = likeliest_in(answer)
+            labels[span] = find_likeliest_clusters(answer)
             if fitted.outliers:
                 scores[span] = fitted.outliers.scores(rows.points[span], answer)
         return cls(rows, labels, scores)
@@ -65,7 +65,7 @@ class Seen:
 
 
 @dataclass(frozen=True, eq=False)
-class Watch:
+class DriftSampler:
     """Samples new rows during the label pass, so that they can be compared with the fitted ones afterwards.
 
     A block's part of the sample is stored in its marker, so a quota keeps it near the block's share.
@@ -77,19 +77,19 @@ class Watch:
     n_rows: int  # inside any mask
 
     @classmethod
-    def of(cls, fitted: Fitted, layout: Layout) -> Self:
-        size = compared_rows(fitted.summary.points.shape[1])
-        key = Draw.key_for(fitted.plan.seed, "new rows")
+    def from_fitted(cls, fitted: Fitted, layout: Layout) -> Self:
+        size = count_compared_rows(fitted.summary.points.shape[1])
+        key = Draw.make_key(fitted.plan.seed, "new rows")
         return cls(fitted.preparation, size, key, max(layout.n_inside, 1))
 
-    def __call__(self, rows: Usable, scores: Array | None) -> RowSample | None:
+    def __call__(self, rows: UsableRows, scores: Array | None) -> RowSample | None:
         """Return the sample of one block, or None if none of its rows has any weight."""
         weights = rows.weights
         n_weighted = np.count_nonzero(weights)
         if not n_weighted:
             return None
         quota = self._compute_quota(len(rows if rows.mask is None else rows.mask))
-        priorities = Draw(self.size, self.key, None).priorities(rows)
+        priorities = Draw(self.size, self.key, None).compute_priorities(rows)
         # Twice the quota is expected above this floor, which spares ranking the whole block.
         floor = float(weights.sum()) / (2 * quota) if n_weighted > 8 * quota else 0.0
         candidates = np.flatnonzero(priorities > floor)
@@ -99,7 +99,7 @@ class Watch:
         chosen = candidates[priorities[candidates] > threshold]
         return RowSample(
             size=self.size,
-            points=as_float(self.preparation.of(rows[chosen])),
+            points=as_float(self.preparation.transform_rows(rows[chosen])),
             weights=weights[chosen],
             priorities=priorities[chosen],
             threshold=threshold,
@@ -110,74 +110,74 @@ class Watch:
 
     def part_bytes(self, scan: Scan) -> int:
         """Return the size of the sample that one task sends back."""
-        n_rows = min(self.size, scan.span * self._compute_quota(scan.blocks.rows))
+        n_rows = min(self.size, scan.task_blocks * self._compute_quota(scan.blocks.rows))
         return n_rows * point_bytes(scan.source.layout)
 
     def _compute_quota(self, block_rows: int) -> int:
         return min(self.size, _MIN_QUOTA + math.ceil(_QUOTA_FACTOR * self.size * block_rows / self.n_rows))
 
 
-def compared_rows(width: int) -> int:
+def count_compared_rows(width: int) -> int:
     """Return how many rows of each side are compared, for points of this width."""
     return max(256, min(calibration_rows(width), _MAX_COMPARED_VALUES // width))
 
 
-def reference_rows(fitted: Fitted) -> tuple[Coreset, Array]:
+def select_reference_rows(fitted: Fitted) -> tuple[Coreset, Array]:
     """Return rows that stand for the fitted data, and the cluster that each was first given.
 
     The rows of dropped clusters are left out.
     """
     if isinstance(fitted.model, Edited):
-        return kept_by(fitted.model, reference_rows(fitted.unedited)[0])
+        return select_undropped_rows(fitted.model, select_reference_rows(fitted.unedited)[0])
     rows = fitted.raw_rows
     if fitted.first_labels is not None:
         return rows, fitted.first_labels
-    max_rows = 2 * compared_rows(fitted.summary.points.shape[1])
+    max_rows = 2 * count_compared_rows(fitted.summary.points.shape[1])
     if len(rows) > max_rows:
         # Light rows were drawn because they are rare, so they get the same chance as an ordinary row.
         importance = np.maximum(rows.weights, np.median(rows.weights))
         indices, factors = priority_sample(importance, max_rows, np.random.default_rng(0))
-        rows = rows[indices].reweighted(factors)
-    return rows, labels_of(fitted.model, rows.points)
+        rows = rows[indices].scale_weights(factors)
+    return rows, predict_labels(fitted.model, rows.points)
 
 
-def kept_by(model: Model, rows: Coreset) -> tuple[Coreset, Array]:
+def select_undropped_rows(model: Model, rows: Coreset) -> tuple[Coreset, Array]:
     """Return the rows that are not in a dropped cluster, and their labels."""
-    labels = labels_of(model, rows.points)
+    labels = predict_labels(model, rows.points)
     is_kept = labels >= 0
     return (rows, labels) if is_kept.all() else (rows[is_kept], labels[is_kept])
 
 
-def thinned_by_cluster(
+def thin_by_cluster(
     rows: Coreset, labels: Array, size: int, rng: np.random.Generator
 ) -> tuple[Coreset, Array]:
     """Return a sample by weight and its labels. Even a rare or a fading cluster keeps some rows."""
     shares = np.bincount(labels, rows.weights) / rows.weights.sum()
     min_share = min(_MIN_ROWS_PER_CLUSTER / size, 0.25 / len(shares))
     indices, factors = priority_sample(rows.weights * np.maximum(1, min_share / shares[labels]), size, rng)
-    return rows[indices].reweighted(factors), labels[indices]
+    return rows[indices].scale_weights(factors), labels[indices]
 
 
-def labels_of(model: Model, points: Array) -> Array:
+def predict_labels(model: Model, points: Array) -> Array:
     """Return each point's cluster, or -1 if that cluster was dropped."""
     labels = np.empty(len(points), np.int32)
     needs_answer = isinstance(model, Edited) or model.is_sparse
-    for span in tiles_of(points, model.n_clusters):
+    for span in make_tile_slices(points, model.n_clusters):
         if needs_answer:
-            labels[span] = labels_in(model.briefly(points[span]))
+            labels[span] = extract_labels(model.briefly(points[span]))
         else:
             labels[span] = model.memberships(points[span]).argmax(axis=1)
     return labels
 
 
-def nearest_among(points: Array, queries: Array) -> Array:
+def find_nearest_points(points: Array, queries: Array) -> Array:
     """Return the index of the nearest point to each query."""
-    frame = Centring.of(points)
+    frame = Centring.fit(points)
     indices, _ = Neighbours(frame(points))(frame(queries), 1)
     return indices[:, 0]
 
 
-def tiles_of(points: Array, n_clusters: int) -> list[slice]:
+def make_tile_slices(points: Array, n_clusters: int) -> list[slice]:
     """Return slices that cut the points into tiles, each small enough to label in one call."""
     step = tile_rows(points.shape[1], n_clusters)
     return [slice(first, first + step) for first in range(0, len(points), step)]

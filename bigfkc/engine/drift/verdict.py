@@ -8,13 +8,13 @@ import numpy as np
 
 from bigfkc.engine.drift.held_out import Dependence, HeldOut
 from bigfkc.engine.drift.novelty import Novelty
-from bigfkc.engine.drift.reference import OUTLIER_THRESHOLD, Seen, reference_rows
+from bigfkc.engine.drift.reference import OUTLIER_THRESHOLD, ScoredRows, select_reference_rows
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.outliers import NearestOthers, quantiles
+from bigfkc.engine.outliers import NearestOthers, compute_weighted_quantiles
 from bigfkc.engine.preparation import Project
-from bigfkc.errors import InputError, listing
+from bigfkc.errors import InputError, join_names
 from bigfkc.metrics.comparisons import (
-    SMALL,
+    SMALL_EFFECT,
     compute_cohens_h,
     count_effective_rows,
     has_risen,
@@ -24,7 +24,7 @@ from bigfkc.metrics.comparisons import (
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import COARSE_LEVEL
 from bigfkc.numerics.coreset import Coreset
-from bigfkc.options import MOST_CHOSEN_CLUSTERS
+from bigfkc.options import MAX_CHOSEN_CLUSTERS
 from bigfkc.values import Array
 
 _FADING_RATIO = 0.2  # A cluster is fading if it is left with less than this part of its earlier share.
@@ -52,12 +52,14 @@ class Drift:
     reasons: list[str] = field(default_factory=list)  # empty unless the data has drifted
 
     @classmethod
-    def of(cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool, any_dropped: bool) -> Self:
+    def from_statistics(
+        cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool, any_dropped: bool
+    ) -> Self:
         """Compare the `statistics` of the new rows with the fitted rows.
 
         `own_scores` is False if an updated model labelled the new rows, so that they must be scored again.
         """
-        rows, labels = reference_rows(fitted)
+        rows, labels = select_reference_rows(fitted)
         if not len(rows):
             raise InputError(
                 "The edits have dropped every row that the model was fitted on. Drop fewer clusters."
@@ -73,10 +75,10 @@ class Drift:
 
         coarse_ids, name_cluster = _coarsen_clusters(fitted, n_clusters)
         labels = coarse_ids[labels]
-        new = Seen.by(fitted, sample.rows)
+        new = ScoredRows.from_fitted(fitted, sample.rows)
         new = replace(new, labels=coarse_ids[new.labels])
         has_coordinates = not (fitted.outliers and isinstance(fitted.outliers.measure, NearestOthers))
-        novelty = Novelty.of(rows, labels, new) if has_coordinates else Novelty.none(len(new.rows))
+        novelty = Novelty.from_rows(rows, labels, new) if has_coordinates else Novelty.empty(len(new.rows))
 
         # Each test needs the number of independent rows behind the shares that it compares.
         dependence = Dependence.from_rows(rows, labels, new)
@@ -109,7 +111,7 @@ class Drift:
             is_fading |= _is_fading(before, n_before, without_groups, n_sampled)
         reasons += _describe_share_changes(name_cluster, before, n_before, now, n_now, is_fading)
 
-        novel_share = new.measure_share(novelty.group_of >= 0)
+        novel_share = new.measure_share(novelty.group_ids >= 0)
         if novel_share >= _MIN_NOVEL_SHARE:
             groups = f"{novelty.n_groups} dense {'groups' if novelty.n_groups > 1 else 'group'}"
             reasons.append(f"{novel_share:.1%} of the rows form {groups} where the fitted rows have none")
@@ -123,7 +125,7 @@ class Drift:
         for opening, features in (("more cells are missing in", emptied), ("the most changed:", changed)):
             if features:
                 reasons.append(
-                    f"{opening} {listing(_name_features(fitted, features), _MAX_FEATURES_IN_REASON)}"
+                    f"{opening} {join_names(_name_features(fitted, features), _MAX_FEATURES_IN_REASON)}"
                 )
         names = _name_features(fitted, list(dict.fromkeys(emptied + changed))[:_MAX_REPORTED_FEATURES])
         fading = np.flatnonzero(is_fading[coarse_ids]).tolist()
@@ -135,9 +137,9 @@ def _coarsen_clusters(fitted: Fitted, n_clusters: int) -> tuple[Array, Callable[
 
     They differ from the clusters only if those are so many that a sample shows too little of each.
     """
-    tree = fitted.model.tree if n_clusters > MOST_CHOSEN_CLUSTERS else None
+    tree = fitted.model.tree if n_clusters > MAX_CHOSEN_CLUSTERS else None
     if not tree:
-        return np.arange(n_clusters), lambda j: f"cluster {fitted.called(j)}"
+        return np.arange(n_clusters), lambda j: f"cluster {fitted.format_cluster(j)}"
     level = min(COARSE_LEVEL, tree.n_leaves)
     coarse_ids = np.zeros(n_clusters, np.intp)
     coarse_ids[tree.labels] = tree.cut(level)
@@ -154,7 +156,7 @@ def _describe_share_changes(
     """Return one reason that names up to three clusters whose shares have changed, or no reason."""
     n_clusters = len(before)
     effects = np.abs(compute_cohens_h(before, now))
-    has_changed = (effects >= SMALL) & is_significant(before, n_before, now, n_now, n_clusters)
+    has_changed = (effects >= SMALL_EFFECT) & is_significant(before, n_before, now, n_now, n_clusters)
     # Among many clusters, even the loss of a whole one is a small effect.
     has_changed[is_fading] |= before[is_fading] >= 0.25 / n_clusters
     if not has_changed.any() and measure_reshuffling(before, n_before, now, n_now) < _MIN_RESHUFFLED_SHARE:
@@ -182,8 +184,8 @@ def _find_changed_features(
     for column in range(width):
         old = _Column(before.points[:, column].astype(np.float64), before.weights, n_before[column])
         new = _Column(now.points[:, column].astype(np.float64), now.weights, n_now[column])
-        old_quantiles = quantiles(old.values, old.weights, _PERCENTILES)
-        new_quantiles = quantiles(new.values, new.weights, _PERCENTILES)
+        old_quantiles = compute_weighted_quantiles(old.values, old.weights, _PERCENTILES)
+        new_quantiles = compute_weighted_quantiles(new.values, new.weights, _PERCENTILES)
         distances[column] = np.abs(new_quantiles - old_quantiles).mean()  # the earth mover's distance
         # The middle 90% of a Gaussian spans 3.3 standard deviations.
         spreads[column] = (old_quantiles[-5] - old_quantiles[4]) / 3.3 or old.values.std()
@@ -226,7 +228,7 @@ def _has_heavier_tail(column: _Column, base: _Column, sign: int, margin: float, 
 
 def _find_moved_means(fitted: Fitted, before: Coreset, now: Coreset, statistics: Statistics) -> list[int]:
     """Return the features whose means moved most, for rows so wide that only their projections are kept."""
-    projection = fitted.preparation.step(Project)
+    projection = fitted.preparation.find_step(Project)
     assert projection is not None
     if statistics.feature_sums.size and fitted.preparation.steps == (projection,):
         shift = projection.scale(statistics.feature_sums.sum(axis=0) / statistics.weights.sum())
@@ -249,7 +251,7 @@ def _find_emptied_features(fitted: Fitted, statistics: Statistics, n_now: float)
     n_numbers = encoding.numbers.width
     before = np.isnan(donors[:, :n_numbers]).mean(axis=0)
     now = 1 - statistics.feature_sums[:, encoding.width :].sum(axis=0) / statistics.weights.sum()
-    risen = has_risen(before, len(donors), now, n_now, max(n_numbers, 1), 2 * SMALL)
+    risen = has_risen(before, len(donors), now, n_now, max(n_numbers, 1), 2 * SMALL_EFFECT)
     return [int(encoding.numbers.features[i]) for i in np.argsort(before - now, kind="stable") if risen[i]]
 
 

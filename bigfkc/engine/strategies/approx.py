@@ -8,7 +8,7 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import point_width, tile_rows
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange
-from bigfkc.engine.scan import Scan, Summing
+from bigfkc.engine.scan import Scan, SummingPass
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.sample_and_extend import SampleAndExtend
 from bigfkc.errors import InputError
@@ -30,7 +30,7 @@ class Approx(SampleAndExtend):
     name = "approx"
     iterates = True
 
-    def check(self, core: Core) -> None:
+    def check_core(self, core: Core) -> None:
         if not (isinstance(core, Refinable) and core.refinable):
             raise InputError(
                 f"The approx strategy needs a kernel core with a feature map, which {core.name} is not. "
@@ -47,7 +47,7 @@ class Approx(SampleAndExtend):
     ) -> Model:
         scan, core = fitting.scan, learner.core
         assert isinstance(core, Refinable)
-        model = scan.once("sample model", lambda: learner.final(scan, sample, start))
+        model = scan.once("sample model", lambda: learner.fit_final(scan, sample, start))
         points = sample or learner.pinned  # The sample is empty if every row is hinted.
         assert points is not None
         return _refine_model(scan, core, preparation, model, points)
@@ -63,7 +63,7 @@ def _refine_model(
     while change >= _TOLERANCE and n_passes < _MAX_PASSES:
         n_passes += 1
         sums = scan.run(_SummingPass(f"iteration {n_passes}", core, model, preparation, rows_per_tile))
-        refined = core.refined(model, sums)
+        refined = core.refine(model, sums)
         changes = np.abs(refined.memberships(probe) - model.memberships(probe)).max(axis=1)
         change = float(changes.mean())
         model = refined
@@ -77,7 +77,7 @@ def _refine_model(
 
 
 @dataclass(frozen=True, eq=False)
-class _SummingPass(Summing):
+class _SummingPass(SummingPass):
     """A pass that sums, over every row, what the core needs to move its centres."""
 
     phase: str
@@ -89,8 +89,10 @@ class _SummingPass(Summing):
     def map(self, block_range: BlockRange) -> Array:
         total = np.zeros(())
         for _, block in block_range:
-            for _, tile in block.weighty().tiles(self.rows_per_tile):
-                total = total + self.core.sums(self.model, self.preparation.of(tile), tile.weights)
+            for _, tile in block.drop_zero_weights().tiles(self.rows_per_tile):
+                total = total + self.core.sums(
+                    self.model, self.preparation.transform_rows(tile), tile.weights
+                )
         return total
 
     def part_bytes(self, scan: Scan) -> int:

@@ -8,14 +8,14 @@ from typing import ClassVar
 import numpy as np
 
 from bigfkc.encodings.table import Encoding
-from bigfkc.engine.batches import with_offsets
-from bigfkc.engine.drift.reference import labels_of, thinned_by_cluster
+from bigfkc.engine.batches import add_batch_offsets
+from bigfkc.engine.drift.reference import predict_labels, thin_by_cluster
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.outliers import OutlierScale
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import (
-    COUNT_COMPONENTS,
+    N_COUNT_COMPONENTS,
     Correct,
     Embed,
     Encode,
@@ -24,18 +24,18 @@ from bigfkc.engine.preparation import (
     Project,
     Scale,
     UnitLength,
-    dense,
-    spans,
+    split_into_tiles,
+    to_dense,
 )
-from bigfkc.engine.reading import Usable, stacked
-from bigfkc.engine.restating import restating_doubts
+from bigfkc.engine.reading import UsableRows, stack_rows
+from bigfkc.engine.restating import find_restating_warnings
 from bigfkc.engine.sampling import read_pilot
-from bigfkc.engine.scan import Scan, keyed_rng
-from bigfkc.engine.strategies.coresets import within_clusters
+from bigfkc.engine.scan import Scan, make_keyed_rng
+from bigfkc.engine.strategies.coresets import condense_within_clusters
 from bigfkc.errors import InputError
 from bigfkc.model import Model
 from bigfkc.notes import Notes
-from bigfkc.numerics.centring import narrowest
+from bigfkc.numerics.centring import as_narrowest_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.options import Options
 from bigfkc.protocol import Core, Hints
@@ -43,12 +43,12 @@ from bigfkc.runtime.memory import MemoryEstimate
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout, Source
 
-KEPT_VALUES = 2**22  # A larger sample is thinned, or it would be most of a stored model.
+MAX_STORED_VALUES = 2**22  # A larger sample is thinned, or it would be most of a stored model.
 _MAX_BROKEN_HINTS = 0.05  # A fit that breaks a larger share of the hints gets a warning.
 
 
 @dataclass(frozen=True)
-class Sizes:
+class DefaultSizes:
     """The default numbers of points for one core and one input."""
 
     sample: int
@@ -57,7 +57,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Load:
+class MemoryInputs:
     """The inputs of a strategy's memory estimate. The numbers are bytes."""
 
     layout: Layout
@@ -83,7 +83,7 @@ class Fitting:
     def needs_unit_rows(self) -> bool:
         return self.plan.cosine or self.learner.core.wants_unit_rows
 
-    def preparation(self, rows: Usable) -> Preparation:
+    def fit_preparation(self, rows: UsableRows) -> Preparation:
         """Fit the plan's preparation to rows that stand for the data."""
         return _fit_steps(self.plan, self.scan.source.layout, rows, unit_length=self.needs_unit_rows)
 
@@ -92,8 +92,10 @@ class Fitting:
 
         def read() -> tuple[Preparation, Coreset]:
             rows = read_pilot(self.scan, self.plan.seed)
-            preparation = with_offsets(self.scan, self.preparation(rows), None, self.plan.seed)
-            return preparation, Coreset.of_rows(narrowest(preparation.of(rows)), rows.weights)
+            preparation = add_batch_offsets(self.scan, self.fit_preparation(rows), None, self.plan.seed)
+            return preparation, Coreset.from_rows(
+                as_narrowest_float(preparation.transform_rows(rows)), rows.weights
+            )
 
         return self.scan.once("pilot", read)
 
@@ -107,7 +109,7 @@ class Fitting:
             return self.learner
 
         def read() -> tuple[Hints, Coreset]:
-            rows = self.scan.gather("reading hinted rows", hints.rows).weighty()
+            rows = self.scan.gather("reading hinted rows", hints.rows).drop_zero_weights()
             is_usable = np.isin(hints.known_labels[:, 0], rows.numbers)
             usable = replace(hints, known_labels=hints.known_labels[is_usable])
             required = usable if usable.kinds else hints
@@ -117,12 +119,14 @@ class Fitting:
                     f"A hint names row {unusable[0]}, which has a missing value or no weight, or is left "
                     "out. Give hints for other rows, or use --missing impute."
                 )
-            return usable.compacted(), Coreset.of_rows(narrowest(preparation.of(rows)), rows.weights)
+            return usable.compacted(), Coreset.from_rows(
+                as_narrowest_float(preparation.transform_rows(rows)), rows.weights
+            )
 
         usable, pinned = self.scan.once("hinted rows", read)
         return replace(self.learner, hints=usable, pinned=pinned)
 
-    def fitted(
+    def finish_fit(
         self, preparation: Preparation, learner: Learner, model: Model, points: Coreset, rows: Coreset | None
     ) -> Fitted:
         """Add the warnings and the outlier scale to a model, and return the fit that will be stored.
@@ -136,14 +140,18 @@ class Fitting:
             warnings = self._list_hint_warnings(model, learner.hints, learner.pinned)
             model = model.noting(Notes(warnings=tuple(warnings)))
         elif rows and not precomputed:
-            model = model.noting(Notes(warnings=tuple(restating_doubts(model, rows, preparation, layout))))
+            model = model.noting(
+                Notes(warnings=tuple(find_restating_warnings(model, rows, preparation, layout)))
+            )
 
         stored_points = points
-        max_stored = max(KEPT_VALUES // points.points.shape[1], 4 * model.n_clusters)
+        max_stored = max(MAX_STORED_VALUES // points.points.shape[1], 4 * model.n_clusters)
         if rows is points and len(points) > max_stored and not precomputed:
-            rng = keyed_rng(self.plan.seed, "kept rows")
-            stored_points = thinned_by_cluster(points, labels_of(model, points.points), max_stored, rng)[0]
-        outliers = OutlierScale.of(model, rows, self.plan.seed, dissimilarities=precomputed) if rows else None
+            rng = make_keyed_rng(self.plan.seed, "kept rows")
+            stored_points = thin_by_cluster(points, predict_labels(model, points.points), max_stored, rng)[0]
+        outliers = (
+            OutlierScale.fit(model, rows, self.plan.seed, dissimilarities=precomputed) if rows else None
+        )
         return Fitted(
             preparation,
             model,
@@ -165,7 +173,7 @@ class Fitting:
                 f"{n_unused:,} of {n_known:,} known rows have a missing value or no weight, "
                 "and did not steer the fit."
             )
-        broken_share = 1 - used.satisfied(labels_of(model, pinned.points))
+        broken_share = 1 - used.satisfied(predict_labels(model, pinned.points))
         if broken_share > _MAX_BROKEN_HINTS:
             remark = ""
             if len(used.known_labels):
@@ -192,42 +200,44 @@ class Strategy(ABC):
     refits: ClassVar[bool] = False  # whether, by default, it fits again on the rows that a label pass keeps
 
     @abstractmethod
-    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+    def sizes(self, options: Options, defaults: DefaultSizes) -> tuple[int, int, int]:
         """Return the number of points in the sample or coreset, in a batch, and in an update's coreset."""
 
     @abstractmethod
-    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+    def memory(self, plan: Plan, load: MemoryInputs) -> MemoryEstimate:
         """Estimate what the strategy itself holds. The engine adds the libraries, the pilot and the model."""
 
     @abstractmethod
     def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
         """Return the fit, and a source of the rows if all of them are still in memory."""
 
-    def check(self, core: Core) -> None:  # noqa: B027
+    def check_core(self, core: Core) -> None:  # noqa: B027
         """Raise an `InputError` if the strategy cannot work with this core."""
 
-    def passes(self, plan: Plan) -> int:
+    def count_passes(self, plan: Plan) -> int:
         """Return the number of passes over the data, with the label pass, if there is no second fit."""
         return 2 + int(plan.batches) - int(plan.starts_from_runs)
 
     def needs_pilot(self, plan: Plan) -> bool:
         return plan.prepares_first
 
-    def core_points(self, plan: Plan) -> int:
+    def count_core_points(self, plan: Plan) -> int:
         """Return the most points that the core sees at once, not counting hinted rows."""
         return plan.sample_size
 
-    def most_clusters(self, plan: Plan) -> int:
+    def limit_clusters(self, plan: Plan) -> int:
         """Return the largest number of clusters that a range of k may reach."""
         return plan.sample_size
 
-    def reduced(self, scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
+    def reduce_batches(
+        self, scan: Scan, learner: Learner, batches: list[Coreset], size: int
+    ) -> list[Coreset]:
         """Condense an update's batches of new points before they are joined. By default they are kept."""
         return batches
 
-    def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
+    def condense_earlier_rows(self, old: Fitted, rng: np.random.Generator) -> Coreset:
         """Return the points that stand for the earlier rows in an update."""
-        return within_clusters(old.summary, old.model, old.plan.summary_size, rng)
+        return condense_within_clusters(old.summary, old.model, old.plan.summary_size, rng)
 
 
 def start_preparation(layout: Layout) -> Preparation:
@@ -235,37 +245,37 @@ def start_preparation(layout: Layout) -> Preparation:
     return Preparation((Embed(layout.texts.column, layout.texts.model),) if layout.texts else ())
 
 
-def _fit_steps(plan: Plan, layout: Layout, rows: Usable, *, unit_length: bool) -> Preparation:
+def _fit_steps(plan: Plan, layout: Layout, rows: UsableRows, *, unit_length: bool) -> Preparation:
     """Fit each step that the plan asks for to the output of the steps before it."""
     chain = start_preparation(layout)
     values = rows.values
     shares = rows.weights / rows.weights.sum()
     if plan.counts:
-        normalise = Normalise.fitted(values, shares)
-        values = stacked([normalise(values[span]) for span in spans(values)])
-        project = Project.fitted(values, shares, Scale.standard(values, shares), COUNT_COMPONENTS)
-        chain = chain.then(normalise).then(project.above_noise(values, shares))
+        normalise = Normalise.fit(values, shares)
+        values = stack_rows([normalise(values[span]) for span in split_into_tiles(values)])
+        project = Project.fit(values, shares, Scale.fit_standard(values, shares), N_COUNT_COMPONENTS)
+        chain = chain.with_step(normalise).with_step(project.drop_noise_components(values, shares))
     elif plan.encoded_scale:
-        encoding = Encoding.fitted(layout, dense(values), rows.weights, rows.numbers, plan.encoded_scale)
-        chain = chain.then(Encode(encoding))
+        encoding = Encoding.fit(layout, to_dense(values), rows.weights, rows.numbers, plan.encoded_scale)
+        chain = chain.with_step(Encode(encoding))
 
     standardise = plan.standard and not plan.encoded_scale  # An encoding scales its numbers itself.
     if plan.project and not plan.counts:
         if chain.steps:
             values = chain(values)
         if standardise:
-            scale = Scale.standard(values, shares)
+            scale = Scale.fit_standard(values, shares)
         elif unit_length:  # A direction is measured from the origin, so centring would change it.
-            scale = Scale.unchanged(values.shape[1])
+            scale = Scale.make_identity(values.shape[1])
         else:
-            scale = Scale.centring(values, shares)
-        chain = chain.then(Project.fitted(values, shares, scale))
+            scale = Scale.fit_centring(values, shares)
+        chain = chain.with_step(Project.fit(values, shares, scale))
     elif standardise and not plan.counts:
-        chain = chain.then(Scale.standard(values, shares))
+        chain = chain.with_step(Scale.fit_standard(values, shares))
 
     if layout.batches:
         if unit_length:
-            chain = chain.then(UnitLength())
+            chain = chain.with_step(UnitLength())
         # The offsets are added later, because they are estimated from a sample of their own.
-        chain = chain.then(Correct(layout.batches.column))
-    return chain.then(UnitLength()) if unit_length else chain
+        chain = chain.with_step(Correct(layout.batches.column))
+    return chain.with_step(UnitLength()) if unit_length else chain

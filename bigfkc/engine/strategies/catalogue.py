@@ -23,7 +23,7 @@ STRATEGIES: tuple[Strategy, ...] = (
 STRATEGY_OPTIONS = tuple(dict.fromkeys(name for strategy in STRATEGIES for name in strategy.options))
 
 
-def strategy_named(name: str, prototypes: str) -> Strategy:
+def find_strategy(name: str, prototypes: str) -> Strategy:
     """Return the strategy of this name. `prototypes` only matters where two strategies share the name."""
     named = [strategy for strategy in STRATEGIES if strategy.name == name]
     if not named:
@@ -31,11 +31,11 @@ def strategy_named(name: str, prototypes: str) -> Strategy:
     return next((strategy for strategy in named if strategy.prototypes == prototypes), named[0])
 
 
-def strategy_of(plan: Plan) -> Strategy:
-    return strategy_named(plan.strategy, plan.prototypes)
+def get_strategy(plan: Plan) -> Strategy:
+    return find_strategy(plan.strategy, plan.prototypes)
 
 
-def automatic(n_rows: int, sample_size: int, core: Core) -> tuple[Strategy, str]:
+def choose_auto_strategy(n_rows: int, sample_size: int, core: Core) -> tuple[Strategy, str]:
     """Return the strategy that `--strategy auto` stands for, and the reason for it."""
     if core.takes_dissimilarities:
         return Exact(), "a precomputed matrix cannot be sampled"

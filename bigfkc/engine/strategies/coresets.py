@@ -15,14 +15,14 @@ import numpy as np
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.plan import Plan, calibration_rows, point_bytes, point_width
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import BlockRange, no_usable_rows
+from bigfkc.engine.reading import BlockRange, make_no_rows_error
 from bigfkc.engine.sampling import Draw, run_and_sample
-from bigfkc.engine.scan import Pass, Scan, keyed_rng
+from bigfkc.engine.scan import Pass, Scan, make_keyed_rng
 from bigfkc.model import Model
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Stages
-from bigfkc.runtime.executor import in_groups
+from bigfkc.runtime.executor import split_into_groups
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.source import Layout
 
@@ -41,13 +41,13 @@ NodeUnion = tuple[int, int, Coreset]  # The level of some nodes, their first blo
 _Levels = tuple[tuple[_Node, ...], ...]  # The nodes of each level that are not yet merged, leaves first.
 
 
-def condensed_batches(
+def condense_to_batches(
     scan: Scan, plan: Plan, preparation: Preparation, n_clusters: int
 ) -> tuple[list[Coreset], Coreset | None]:
     """Run the pass, and return a few batches of weighted points in file order, and the calibration rows."""
     sizes = TreeSizes.from_plan(plan, scan.source.layout, scan.blocks, n_clusters)
-    settings = _TreeSettings(preparation, plan.seed, sizes, scan.span)
-    leaf_points = sizes.node(scan.span) if scan.span > 1 else sizes.leaf(scan.blocks.rows)
+    settings = _TreeSettings(preparation, plan.seed, sizes, scan.task_blocks)
+    leaf_points = sizes.node(scan.task_blocks) if scan.task_blocks > 1 else sizes.leaf(scan.blocks.rows)
     draw = make_calibration_draw(scan, plan.seed, preparation)
     nodes, rows = reduce_as_tree(scan, "condensing", settings, _condense_blocks, _merge, leaf_points, draw)
 
@@ -58,7 +58,7 @@ def condensed_batches(
         doubled_shares = weights / weights.sum() + counts / counts.sum()
         quotas = np.maximum(1, sizes.total_points * doubled_shares // 2).astype(int).tolist()
         nodes = scan.map(_resize_node, plan.seed, list(enumerate(zip(nodes, quotas, strict=True))))
-    points = Coreset.joined(nodes)
+    points = Coreset.concatenate(nodes)
     n_batches = math.ceil(len(points) / plan.batch_size)
     edges = np.arange(n_batches + 1) * len(points) // n_batches
     return [points[first:stop] for first, stop in itertools.pairwise(edges)], rows
@@ -71,27 +71,29 @@ def cluster_and_condense(
 
     Return the coreset and the new model, or `start` if the points were too few to cluster.
     """
-    model = learner.step(data, start, number, stages=stages)
-    coreset = within_clusters(data, model, size, keyed_rng(learner.seed, "carry", number))
+    model = learner.fit_interim(data, start, number, stages=stages)
+    coreset = condense_within_clusters(data, model, size, make_keyed_rng(learner.seed, "carry", number))
     return coreset, model or start
 
 
-def within_clusters(data: Coreset, model: Model | None, size: int, rng: np.random.Generator) -> Coreset:
+def condense_within_clusters(
+    data: Coreset, model: Model | None, size: int, rng: np.random.Generator
+) -> Coreset:
     """Condense each cluster on its own, so that no point stands for rows on both sides of a border."""
     if model is None or len(data) <= size:
-        return coreset_of(data, size, rng, rounds=2)
+        return build_coreset(data, size, rng, rounds=2)
     labels = model.memberships(data.points).argmax(axis=1)
     clusters = [data[labels == label] for label in np.unique(labels)]
     spare = size - len(clusters)  # Each cluster gets one point, and its share of the rest.
-    return Coreset.joined(
-        [coreset_of(cluster, 1 + spare * len(cluster) // len(data), rng, rounds=2) for cluster in clusters]
+    return Coreset.concatenate(
+        [build_coreset(cluster, 1 + spare * len(cluster) // len(data), rng, rounds=2) for cluster in clusters]
     )
 
 
 def make_calibration_draw(scan: Scan, seed: int, preparation: Preparation) -> Draw:
     """Return the draw of the single rows on which outlier scores are calibrated."""
     size = calibration_rows(point_width(scan.source.layout))
-    return Draw(size, Draw.key_for(seed, "raw rows"), preparation)
+    return Draw(size, Draw.make_key(seed, "raw rows"), preparation)
 
 
 @dataclass(frozen=True)
@@ -139,14 +141,14 @@ def _condense_blocks(settings: _TreeSettings, block_range: BlockRange) -> Corese
     """Return one coreset for the blocks of a task, or None if they have no usable row."""
     parts: list[Coreset] = []
     for index, block in block_range:
-        rows = block.weighty()
+        rows = block.drop_zero_weights()
         if len(rows):
             size = settings.sizes.leaf(block_range.blocks[index].size)
-            points = Coreset.of_rows(settings.preparation.of(rows), rows.weights)
-            parts.append(coreset_of(points, size, keyed_rng(settings.seed, "leaf", index)))
+            points = Coreset.from_rows(settings.preparation.transform_rows(rows), rows.weights)
+            parts.append(build_coreset(points, size, make_keyed_rng(settings.seed, "leaf", index)))
         is_last = index == block_range.indices[-1]
         if len(parts) > 1 and (len(parts) == FAN_IN or is_last):
-            parts = [_merge(settings, (WITHIN_TASK, index, Coreset.joined(parts)))]
+            parts = [_merge(settings, (WITHIN_TASK, index, Coreset.concatenate(parts)))]
     return parts[0] if parts else None
 
 
@@ -154,12 +156,14 @@ def _merge(settings: _TreeSettings, union: NodeUnion) -> Coreset:
     """Condense a union of nodes to one node of the next level."""
     level, first_block, points = union
     size = settings.sizes.node(settings.blocks_per_task * FAN_IN ** (level + 1))
-    return coreset_of(points, size, keyed_rng(settings.seed, "merge", level + 1, first_block), rounds=2)
+    return build_coreset(
+        points, size, make_keyed_rng(settings.seed, "merge", level + 1, first_block), rounds=2
+    )
 
 
 def _resize_node(seed: int, item: tuple[int, tuple[Coreset, int]]) -> Coreset:
     number, (node, size) = item
-    return coreset_of(node, size, keyed_rng(seed, "resize", number), rounds=2)
+    return build_coreset(node, size, make_keyed_rng(seed, "resize", number), rounds=2)
 
 
 def reduce_as_tree(
@@ -178,7 +182,7 @@ def reduce_as_tree(
     tree_pass = _TreePass(phase, shared, make_leaf, condense, leaf_points, scan)
     levels, rows = run_and_sample(scan, tree_pass, draw)
     if not levels:
-        raise no_usable_rows(scan.source)
+        raise make_no_rows_error(scan.source)
     return [coreset for level in reversed(levels) for _, coreset in level], rows
 
 
@@ -236,5 +240,5 @@ class _TreePass(Pass[_Levels, _Node | None]):
 
 def _join_nodes(nodes: list[_Node], level: int) -> list[NodeUnion]:
     """Return the union of each group of `FAN_IN` consecutive nodes."""
-    groups = in_groups(nodes, FAN_IN)
-    return [(level, group[0][0], Coreset.joined([points for _, points in group])) for group in groups]
+    groups = split_into_groups(nodes, FAN_IN)
+    return [(level, group[0][0], Coreset.concatenate([points for _, points in group])) for group in groups]

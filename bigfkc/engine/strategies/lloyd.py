@@ -11,18 +11,25 @@ from typing import Self
 import numpy as np
 
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.learner import OnDriver
+from bigfkc.engine.learner import DriverStages
 from bigfkc.engine.plan import Plan, calibration_rows, point_width
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import BlockRange, Usable, no_usable_rows
+from bigfkc.engine.reading import BlockRange, UsableRows, make_no_rows_error
 from bigfkc.engine.sampling import Draw, SamplingPass, draw_candidates, run_and_sample, uniform_draws
-from bigfkc.engine.scan import WAVE_BYTES, Pass, Scan, keyed_rng
-from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
+from bigfkc.engine.scan import WAVE_BYTES, Pass, Scan, make_keyed_rng
+from bigfkc.engine.strategies.base import DefaultSizes, Fitting, MemoryInputs, Strategy
 from bigfkc.errors import TooFewRowsError
-from bigfkc.neighbours.codebook import CANDIDATES, NO_DISTANCE, TABLE_COPIES, Choices, Codebook, rebalanced
-from bigfkc.neighbours.k_means import nearest_of
+from bigfkc.neighbours.codebook import (
+    N_CANDIDATES,
+    SQ_DISTANCE_EPSILON,
+    TABLE_COPIES,
+    CandidateClusters,
+    Codebook,
+    rebalance_codebook,
+)
+from bigfkc.neighbours.k_means import assign_nearest
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.centring import Centring, narrowest
+from bigfkc.numerics.centring import Centring, as_narrowest_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_norms
 from bigfkc.numerics.lanes import compiled, in_place
@@ -47,7 +54,7 @@ _MAX_DEVIATION = 0.1  # A larger one gets a warning.
 # For some rows, balancing keeps a *listing* of their cheapest centres. These are ranges for their number.
 _LISTED_ROWS = (2**18, 2**20)
 _LISTED_ROWS_PER_CLUSTER = (64, 256)
-_LISTING_BYTES = 8 * CANDIDATES + 8  # for one row
+_LISTING_BYTES = 8 * N_CANDIDATES + 8  # for one row
 
 _MAX_REPAIRS = 64
 _GENTLE_REPAIRS = 3  # The first rounds of repairs move only the centres that lack their witnesses.
@@ -66,11 +73,11 @@ class Lloyd(Strategy):
         scan, core = fitting.scan, fitting.learner.core
         assert isinstance(core, Quantising)
         preparation, pilot = fitting.prepare_pilot()
-        frame = Centring.of(pilot.points)
+        frame = Centring.fit(pilot.points)
         framing = _Framing(preparation, frame)
         start, codebook = scan.once("seeds", lambda: _seed_centres(fitting, core, framing))
 
-        key = int(keyed_rng(fitting.plan.seed, "listed rows").integers(2**63))
+        key = int(make_keyed_rng(fitting.plan.seed, "listed rows").integers(2**63))
         settings = _PassSettings(framing, codebook, float(pilot.weights.mean()), listing_key=key)
         iterate = _balance_clusters if core.balanced else _iterate_means
         codebook, sums, notes = iterate(scan, settings)
@@ -80,21 +87,21 @@ class Lloyd(Strategy):
             witnesses = _read_points(scan, "checking the clusters", framing, _choose_witnesses(sums, start))
             codebook = _repair_empty_clusters(scan, codebook, witnesses)
             del witnesses
-        rows = replace(start.rows, points=narrowest(start.rows.points))
+        rows = replace(start.rows, points=as_narrowest_float(start.rows.points))
         model = core.model(frame, codebook, sums.weights, frame(rows.points)).noting(notes)
-        return fitting.fitted(preparation, fitting.learner, model, rows, rows), None
+        return fitting.finish_fit(preparation, fitting.learner, model, rows, rows), None
 
-    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+    def sizes(self, options: Options, defaults: DefaultSizes) -> tuple[int, int, int]:
         return options.sample_size or defaults.sample, defaults.coreset, defaults.coreset
 
-    def passes(self, plan: Plan) -> int:
+    def count_passes(self, plan: Plan) -> int:
         """The sample takes two passes. An iteration, the witnesses and the labels take one each."""
         return 5 + int(plan.batches)
 
     def needs_pilot(self, plan: Plan) -> bool:
         return True
 
-    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+    def memory(self, plan: Plan, load: MemoryInputs) -> MemoryEstimate:
         core = load.learner.core
         assert isinstance(core, Quantising)
         n_clusters = load.learner.n_clusters[0]
@@ -129,8 +136,8 @@ class _Framing:
     preparation: Preparation
     frame: Centring
 
-    def __call__(self, rows: Usable) -> Array:
-        return self.frame(self.preparation.of(rows))
+    def __call__(self, rows: UsableRows) -> Array:
+        return self.frame(self.preparation.transform_rows(rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +214,7 @@ def _seed_centres(fitting: Fitting, core: Quantising, framing: _Framing) -> tupl
     sample, numbers, rows = _sample_distinct_points(scan, framing, plan.sample_size, n_clusters, plan.seed)
     start = _StartingRows(rows, numbers[:n_clusters], _hash_points(sample.points[:n_clusters]))
     scan.progress.begin("seeding", 1)
-    codebook = core.seeded(sample, n_clusters, keyed_rng(plan.seed, "seeds"), OnDriver(scan))
+    codebook = core.seed_codebook(sample, n_clusters, make_keyed_rng(plan.seed, "seeds"), DriverStages(scan))
     scan.progress.advance(1)
     return start, codebook
 
@@ -218,7 +225,7 @@ def _iterate_means(scan: Scan, settings: _PassSettings) -> tuple[Codebook, _Clus
     errors: list[float] = []
     while True:
         phase = f"iteration {len(errors) + 1}"
-        sums = _assign_rows(scan, phase, replace(settings, codebook=codebook.probing(_N_PROBES)))
+        sums = _assign_rows(scan, phase, replace(settings, codebook=codebook.with_probes(_N_PROBES)))
         codebook, gain = _move_centres(scan, codebook, sums)
         sums = replace(sums, shifts=sums.shifts[:, :0].copy())  # The shifts have become the centres.
         errors.append(float(sums.errors.sum()) * settings.unit_weight * settings.framing.frame.unit**2)
@@ -236,7 +243,7 @@ def _move_centres(scan: Scan, codebook: Codebook, sums: _ClusterSums) -> tuple[C
     centres /= np.maximum(sums.pulls, 1e-30).astype(np.float32)[:, None]
     gain = float(sums.weights @ sq_norms(centres) / (sums.errors.sum() or 1))
     centres += codebook.centres
-    return codebook.moved(centres, OnDriver(scan)), gain
+    return codebook.with_centres(centres, DriverStages(scan)), gain
 
 
 def _balance_clusters(scan: Scan, settings: _PassSettings) -> tuple[Codebook, _ClusterSums, Notes]:
@@ -274,7 +281,9 @@ def _balance_clusters(scan: Scan, settings: _PassSettings) -> tuple[Codebook, _C
         shortfalls = (mean_weight - sums.weights) * weights.sum() / (n_clusters * mean_weight)
         targets = np.bincount(listed[:, 0], weights, n_clusters) + shortfalls
         turn = number - first_pass
-        codebook, choices = rebalanced(codebook, Choices(listed, d2), choices, weights, targets, turn)
+        codebook, choices = rebalance_codebook(
+            codebook, CandidateClusters(listed, d2), choices, weights, targets, turn
+        )
     assert best is not None
     return best.codebook, best.sums, _describe_balance(best, mean_weight, n_passes=number + 1)
 
@@ -308,7 +317,11 @@ def _choose_witnesses(sums: _ClusterSums, start: _StartingRows) -> Array:
 def _repair_empty_clusters(scan: Scan, codebook: Codebook, witnesses: Array) -> Codebook:
     """Put each centre that does not hold its witness on that witness, so that no cluster is empty."""
     for attempt in range(_MAX_REPAIRS):
-        holders = nearest_of(lambda rows, _, book=codebook: book.nearest(rows), witnesses, OnDriver(scan))  # type: ignore[misc]
+        holders = assign_nearest(
+            lambda rows, _, book=codebook: book.find_nearest(rows),  # type: ignore[misc]
+            witnesses,
+            DriverStages(scan),
+        )
         mismatched = np.flatnonzero(holders != np.arange(len(holders)))
         if not len(mismatched):
             break
@@ -322,7 +335,7 @@ def _repair_empty_clusters(scan: Scan, codebook: Codebook, witnesses: Array) -> 
             offsets[mismatched] = 0
         centres = codebook.centres.copy()
         centres[mismatched] = witnesses[mismatched]
-        codebook = replace(codebook, offsets=offsets).moved(centres, OnDriver(scan))
+        codebook = replace(codebook, offsets=offsets).with_centres(centres, DriverStages(scan))
     return codebook
 
 
@@ -330,8 +343,8 @@ def _assign_rows(scan: Scan, phase: str, settings: _PassSettings) -> _ClusterSum
     """Run one assignment pass."""
     codebook = settings.codebook
     if scan.executor.in_one_process:  # Build the search's tables now, or every thread might do so at once.
-        codebook.nearest(codebook.centres[:1])
-    return scan.with_tasks_of(4 * len(codebook)).run(_AssignmentPass(phase, settings))
+        codebook.find_nearest(codebook.centres[:1])
+    return scan.with_task_rows(4 * len(codebook)).run(_AssignmentPass(phase, settings))
 
 
 @dataclass(frozen=True, eq=False)
@@ -353,11 +366,11 @@ class _AssignmentPass(Pass[_ClusterSums, _ClusterSums]):
         witnesses = sums.witnesses, sums.witness_d2, sums.witness_hashes
         listings = []
         for _, block in block_range:
-            for _, tile in block.weighty().tiles(_TILE_ROWS):
+            for _, tile in block.drop_zero_weights().tiles(_TILE_ROWS):
                 points = settings.framing(tile)
                 weights = tile.weights / settings.unit_weight
-                listed, d2 = codebook.nearest(points, CANDIDATES if is_balancing else 1)
-                pulls = weights / np.sqrt(d2[:, 0] + NO_DISTANCE) if is_balancing else weights
+                listed, d2 = codebook.find_nearest(points, N_CANDIDATES if is_balancing else 1)
+                pulls = weights / np.sqrt(d2[:, 0] + SQ_DISTANCE_EPSILON) if is_balancing else weights
                 per_row = weights, pulls, tile.numbers, _hash_points(points)
                 _add_rows(points, *per_row, listed, d2, codebook.centres, *totals, *witnesses)
                 if is_balancing:
@@ -419,23 +432,23 @@ def _sample_distinct_points(
     While copies leave the sample short, it is extended by another draw among the rows that it lacks.
     """
     n_calibration_rows = calibration_rows(len(framing.frame.origin))
-    calibration_draw = Draw(n_calibration_rows, Draw.key_for(seed, "rows"), framing.preparation)
-    draw = Draw(size, Draw.key_for(seed, "sampling"), None)
+    calibration_draw = Draw(n_calibration_rows, Draw.make_key(seed, "rows"), framing.preparation)
+    draw = Draw(size, Draw.make_key(seed, "sampling"), None)
     candidates, prepared_rows = run_and_sample(scan, SamplingPass(draw, "sampling"), calibration_draw)
     if candidates is None:
-        raise no_usable_rows(scan.source)
+        raise make_no_rows_error(scan.source)
     assert prepared_rows is not None
 
     samples, sample_numbers = [], []
     known_hashes = np.empty(0, np.uint64)
     while True:
-        rows, numbers = candidates.sample(size)
+        rows, numbers = candidates.take_sample(size)
         points = _read_points(scan, "reading the sample", framing, numbers)
         hashes, firsts, inverse = np.unique(_hash_points(points), return_index=True, return_inverse=True)
         known_hashes = np.r_[known_hashes, hashes]
         kept = np.sort(firsts)
         weights = np.bincount(inverse, rows.weights)[inverse[kept]]  # A point takes its copies' weight.
-        samples.append(Coreset.of_rows(points if len(kept) == len(points) else points[kept], weights))
+        samples.append(Coreset.from_rows(points if len(kept) == len(points) else points[kept], weights))
         sample_numbers.append(numbers[kept])
         if len(known_hashes) >= min_points:
             break
@@ -445,9 +458,9 @@ def _sample_distinct_points(
                 f"{min_points:,} clusters. Lower -k."
             )
         phase = f"sampling again ({len(samples)})"
-        draw = Draw(size, Draw.key_for(seed, phase), None, _UnseenRows(framing, known_hashes))
+        draw = Draw(size, Draw.make_key(seed, phase), None, _UnseenRows(framing, known_hashes))
         candidates = draw_candidates(scan, draw, phase)
-    sample = samples[0] if len(samples) == 1 else Coreset.joined(samples)
+    sample = samples[0] if len(samples) == 1 else Coreset.concatenate(samples)
     return sample, np.concatenate(sample_numbers), prepared_rows
 
 
@@ -458,7 +471,7 @@ class _UnseenRows:
     framing: _Framing
     known_hashes: Array
 
-    def __call__(self, rows: Usable) -> Array:
+    def __call__(self, rows: UsableRows) -> Array:
         hashes = np.concatenate([_hash_points(self.framing(tile)) for _, tile in rows.tiles(_TILE_ROWS)])
         return ~np.isin(hashes, self.known_hashes)
 
@@ -483,7 +496,7 @@ def _hash_bits(bits: Array) -> Array:
 
 def _read_points(scan: Scan, phase: str, framing: _Framing, numbers: Array) -> Array:
     """Return the points of these usable rows, in this order. Only the chunks that hold them are read."""
-    block_indices = scan.blocks.holding(numbers)
+    block_indices = scan.blocks.find_blocks(numbers)
     order = np.lexsort((numbers, block_indices))
     return scan.run(_GatheringPass(phase, framing, numbers[order], block_indices[order], order))
 
@@ -507,7 +520,7 @@ class _GatheringPass(Pass[Array, _PlacedPoints]):
             span = slice(*np.searchsorted(self.block_indices, [index, index + 1]))
             wanted = self.numbers[span]
             if len(wanted):
-                rows = block_range.read(index, Box.around(wanted, block_range.blocks.grid))
+                rows = block_range.read(index, Box.from_row_numbers(wanted, block_range.blocks.grid))
                 positions = np.searchsorted(rows.numbers, wanted).clip(max=len(rows) - 1)
                 placed.append((self.destinations[span], self.framing(rows[positions])))
         return placed
@@ -520,4 +533,4 @@ class _GatheringPass(Pass[Array, _PlacedPoints]):
 
     def part_bytes(self, scan: Scan) -> int:
         result_bytes = 4 * point_width(scan.source.layout) * len(self.numbers)
-        return 1 + result_bytes * scan.span // len(scan.blocks)
+        return 1 + result_bytes * scan.task_blocks // len(scan.blocks)

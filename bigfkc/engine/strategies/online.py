@@ -12,13 +12,13 @@ from bigfkc.engine.learner import Learner
 from bigfkc.engine.preparation import Preparation
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.sampling import Draw
-from bigfkc.engine.scan import Scan, keyed_rng
+from bigfkc.engine.scan import Scan, make_keyed_rng
 from bigfkc.engine.strategies.base import Fitting
 from bigfkc.engine.strategies.coresets import (
     WITHIN_TASK,
     NodeUnion,
     cluster_and_condense,
-    condensed_batches,
+    condense_to_batches,
     reduce_as_tree,
 )
 from bigfkc.engine.strategies.streaming import (
@@ -28,7 +28,7 @@ from bigfkc.engine.strategies.streaming import (
     StreamedFit,
     Streaming,
 )
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.coreset import Coreset
 
 _AFTER_TREE = -2  # The level of the driver's last merges. Like any level, it keys their randomness.
@@ -43,13 +43,15 @@ class Online(Streaming):
 
     def fit_stream(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> StreamedFit:
         scan, plan = fitting.scan, fitting.plan
-        batches, rows = condensed_batches(scan, plan, preparation, learner.working_clusters)
-        parts = self.reduced(scan, learner, batches, plan.sample_size)
-        rng = keyed_rng(plan.seed, "summary")
-        coreset = coreset_of(Coreset.joined(parts), plan.sample_size, rng, rounds=2)
-        return learner.final(scan, coreset), coreset, rows
+        batches, rows = condense_to_batches(scan, plan, preparation, learner.working_clusters)
+        parts = self.reduce_batches(scan, learner, batches, plan.sample_size)
+        rng = make_keyed_rng(plan.seed, "summary")
+        coreset = build_coreset(Coreset.concatenate(parts), plan.sample_size, rng, rounds=2)
+        return learner.fit_final(scan, coreset), coreset, rows
 
-    def reduced(self, scan: Scan, learner: Learner, batches: list[Coreset], size: int) -> list[Coreset]:
+    def reduce_batches(
+        self, scan: Scan, learner: Learner, batches: list[Coreset], size: int
+    ) -> list[Coreset]:
         """Cluster each batch on its own, and condense it to its share of `size` points."""
         n_points = sum(map(len, batches))
         items = [(number, batch, size * len(batch) // n_points) for number, batch in enumerate(batches)]
@@ -73,7 +75,7 @@ class OnlineMedoids(MedoidStreaming, Online):
         medoids = nodes[0]
         for number, node in enumerate(nodes[1:]):
             medoids = _merge_medoids(clusterer, (_AFTER_TREE, number, medoids))
-            medoids = Coreset.joined([medoids, node])
+            medoids = Coreset.concatenate([medoids, node])
         return medoids, clusterer.pilot_model, rows
 
 
@@ -92,7 +94,7 @@ def _collect_medoids(clusterer: BatchClusterer, block_range: BlockRange) -> Core
         if collected is None:
             collected = medoids
         else:
-            collected = Coreset.joined([collected, medoids])
+            collected = Coreset.concatenate([collected, medoids])
             collected = _merge_medoids(clusterer, (WITHIN_TASK, block_index, collected))
     return collected
 
@@ -107,4 +109,4 @@ def _merge_medoids(clusterer: BatchClusterer, union: NodeUnion) -> Coreset:
     for part in np.array_split(np.arange(len(medoids)), n_parts):
         position = first_block, int(part[0]), level + 3  # A random key cannot be negative, as a level can.
         reduced.append(clusterer.reduce_to_medoids(medoids[part], clusterer.pilot_model, *position)[0])
-    return Coreset.joined(reduced)
+    return Coreset.concatenate(reduced)

@@ -10,18 +10,18 @@ from typing import ClassVar
 import numpy as np
 
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.learner import Learner, OnDriver
+from bigfkc.engine.learner import DriverStages, Learner
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import Usable
-from bigfkc.engine.sampling import Draw, Remoteness, are_alike, draw_candidates, read_first_runs
+from bigfkc.engine.reading import UsableRows
+from bigfkc.engine.sampling import Draw, Remoteness, are_runs_alike, draw_candidates, read_first_runs
 from bigfkc.engine.scan import WAVE_BYTES, Scan
-from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy
+from bigfkc.engine.strategies.base import DefaultSizes, Fitting, MemoryInputs, Strategy
 from bigfkc.errors import InputError
 from bigfkc.metrics.comparisons import measure_agreement
 from bigfkc.model import Model
 from bigfkc.notes import Choice, Notes
-from bigfkc.numerics.centring import narrowest
+from bigfkc.numerics.centring import as_narrowest_float
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.options import Options
 from bigfkc.runtime.memory import MemoryEstimate, total_bytes
@@ -56,7 +56,7 @@ class SampleAndExtend(Strategy):
             if runs is not None:
                 return self.fit_sample(fitting, preparation, *runs), None
 
-        draw = Draw(plan.sample_size, Draw.key_for(plan.seed, "sampling"), before_sampling)
+        draw = Draw(plan.sample_size, Draw.make_key(plan.seed, "sampling"), before_sampling)
         if pilot and plan.sampling == "importance":
             draw = replace(draw, favour=Remoteness.from_pilot(pilot, preparation, plan.seed))
         (rows, numbers), subsample = _draw_sample(scan, draw, progressive=plan.sampling == "progressive")
@@ -85,7 +85,7 @@ class SampleAndExtend(Strategy):
         if plan.prepares_first:
             after_sampling = Preparation()
         else:
-            preparation = fitting.preparation(Usable(rows.points, rows.weights, numbers))
+            preparation = fitting.fit_preparation(UsableRows(rows.points, rows.weights, numbers))
             after_sampling = preparation
         hinted_learner = fitting.make_hinted_learner(preparation)
         learner = hinted_learner
@@ -97,7 +97,7 @@ class SampleAndExtend(Strategy):
             """Prepare the hinted rows, or else the others: the learner adds hinted rows to every problem."""
             if learner.pinned is not None:
                 rows = rows[np.isin(numbers, fitting.hints.rows) == hinted]
-            return replace(rows, points=narrowest(after_sampling(rows.points)))
+            return replace(rows, points=as_narrowest_float(after_sampling(rows.points)))
 
         sample = prepare(rows, numbers)
         hinted_points = prepare(rows, numbers, hinted=True) if learner.pinned is not None else None
@@ -108,8 +108,8 @@ class SampleAndExtend(Strategy):
         if subsample:
             model = model.noting(Notes((choice,)))
         if hinted_points:  # The stored points must stand for every row, and every row may be hinted.
-            sample = Coreset.joined([hinted_points, sample])
-        return fitting.fitted(preparation, hinted_learner, model, sample, sample)
+            sample = Coreset.concatenate([hinted_points, sample])
+        return fitting.finish_fit(preparation, hinted_learner, model, sample, sample)
 
     def fit_model(
         self,
@@ -120,16 +120,16 @@ class SampleAndExtend(Strategy):
         start: Model | None,
     ) -> Model:
         """Fit the final model on the prepared sample. `approx` overrides this to refine it on every row."""
-        return learner.final(fitting.scan, sample, start)
+        return learner.fit_final(fitting.scan, sample, start)
 
-    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+    def sizes(self, options: Options, defaults: DefaultSizes) -> tuple[int, int, int]:
         sample_size = options.sample_size or defaults.sample
         return sample_size, defaults.coreset, min(defaults.coreset, sample_size)
 
     def needs_pilot(self, plan: Plan) -> bool:
         return plan.prepares_first or plan.sampling == "importance"
 
-    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+    def memory(self, plan: Plan, load: MemoryInputs) -> MemoryEstimate:
         sample = load.problem
         wave = min(sample, WAVE_BYTES)
         rescales_rows = plan.standard or plan.cosine or load.learner.core.wants_unit_rows
@@ -156,14 +156,20 @@ class Exact(SampleAndExtend):
     options = ()
     sees_all_rows = True
 
-    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+    def fit(self, fitting: Fitting) -> tuple[Fitted, Source | None]:
+        fitted, retained = super().fit(fitting)
+        # The sample's weights are rescaled, so weighted rows are read again for their labels.
+        reads_again = retained is None and not fitting.plan.prepares_first
+        return replace(fitted, added_passes=int(reads_again)), retained
+
+    def sizes(self, options: Options, defaults: DefaultSizes) -> tuple[int, int, int]:
         _, batch_size, coreset_size = super().sizes(options, defaults)
         return defaults.n_rows, batch_size, coreset_size
 
-    def passes(self, plan: Plan) -> int:
+    def count_passes(self, plan: Plan) -> int:
         return 1 + int(plan.prepares_first) + int(plan.batches)
 
-    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+    def memory(self, plan: Plan, load: MemoryInputs) -> MemoryEstimate:
         return replace(super().memory(plan, load), remedy="use --strategy rse")
 
     def _retain_rows(self, fitting: Fitting, rows: Coreset, numbers: Array) -> Source | None:
@@ -190,8 +196,8 @@ class _RetainedRows(Source):
 def _draw_sample(scan: Scan, draw: Draw, *, progressive: bool) -> tuple[_Sample, _Subsampler | None]:
     """Run the sampling pass. Only progressive sampling keeps the candidates, for its smaller samples."""
     candidates = draw_candidates(scan, draw)
-    subsample = candidates.sample if progressive else None
-    return candidates.sample(draw.size), subsample
+    subsample = candidates.take_sample if progressive else None
+    return candidates.take_sample(draw.size), subsample
 
 
 def _sample_runs(fitting: Fitting, before_sampling: Preparation) -> _Sample | None:
@@ -205,11 +211,11 @@ def _sample_runs(fitting: Fitting, before_sampling: Preparation) -> _Sample | No
     tested = rows[::step]
     points = tested.values
     if not plan.prepares_first:
-        preparation = fitting.preparation(tested)
+        preparation = fitting.fit_preparation(tested)
         points = preparation(points)
-    if not are_alike(points, run_numbers[::step]):
+    if not are_runs_alike(points, run_numbers[::step]):
         return None
-    return Coreset.of_rows(rows.values, rows.weights), rows.numbers
+    return Coreset.from_rows(rows.values, rows.weights), rows.numbers
 
 
 def _grow_sample(
@@ -225,7 +231,7 @@ def _grow_sample(
     previous_labels: Array | None = None
     while size < len(full_sample):
         sample = subsample(size)
-        model = learner.step(sample, None, size, stages=OnDriver(scan))
+        model = learner.fit_interim(sample, None, size, stages=DriverStages(scan))
         if model is not None:
             labels = model.memberships(probe.points).argmax(axis=1)
             if previous_labels is not None:

@@ -7,13 +7,17 @@ published method, which carries one weighted medoid for each cluster.
 from dataclasses import dataclass, replace
 from typing import Self
 
-from bigfkc.engine.learner import Learner, OnDriver
+from bigfkc.engine.learner import DriverStages, Learner
 from bigfkc.engine.preparation import Preparation
-from bigfkc.engine.reading import BlockRange, no_usable_rows
+from bigfkc.engine.reading import BlockRange, make_no_rows_error
 from bigfkc.engine.sampling import Draw, run_and_sample
-from bigfkc.engine.scan import Pass, Scan, keyed_rng
+from bigfkc.engine.scan import Pass, Scan, make_keyed_rng
 from bigfkc.engine.strategies.base import Fitting
-from bigfkc.engine.strategies.coresets import cluster_and_condense, condensed_batches, within_clusters
+from bigfkc.engine.strategies.coresets import (
+    cluster_and_condense,
+    condense_to_batches,
+    condense_within_clusters,
+)
 from bigfkc.engine.strategies.streaming import (
     BatchClusterer,
     MedoidPassResult,
@@ -36,20 +40,22 @@ class SinglePass(Streaming):
 
     def fit_stream(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> StreamedFit:
         scan, plan = fitting.scan, fitting.plan
-        batches, rows = condensed_batches(scan, plan, preparation, learner.working_clusters)
+        batches, rows = condense_to_batches(scan, plan, preparation, learner.working_clusters)
 
         n_done, points, model = scan.checkpoints.load("fold") or (1, batches[0], None)
         scan.progress.begin("folding", len(batches), n_done)
         for number in range(n_done, len(batches)):
             points, model = cluster_and_condense(
-                learner, points, model, plan.sample_size, number, OnDriver(scan)
+                learner, points, model, plan.sample_size, number, DriverStages(scan)
             )
-            points = Coreset.joined([points, batches[number]])
+            points = Coreset.concatenate([points, batches[number]])
             scan.checkpoints.save("fold", (number + 1, points, model))
             scan.progress.advance(1)
 
-        model = learner.final(scan, points, model)
-        coreset = within_clusters(points, model, plan.sample_size, keyed_rng(plan.seed, "summary"))
+        model = learner.fit_final(scan, points, model)
+        coreset = condense_within_clusters(
+            points, model, plan.sample_size, make_keyed_rng(plan.seed, "summary")
+        )
         return model, coreset, rows
 
 
@@ -62,7 +68,7 @@ class SinglePassMedoids(MedoidStreaming):
         folding = _FoldingPass(clusterer, carried=(None, clusterer.pilot_model))
         (points, model), rows = run_and_sample(scan, folding, draw)
         if points is None:
-            raise no_usable_rows(scan.source)
+            raise make_no_rows_error(scan.source)
         return points, model, rows
 
 
@@ -91,7 +97,7 @@ class _FoldingPass(Pass[_Carried, _Carried]):
                 points = batch
             else:
                 points, model = self.clusterer.reduce_to_medoids(points, model, *position)
-                points = Coreset.joined([points, batch])
+                points = Coreset.concatenate([points, batch])
         return points, model
 
     def combine(self, state: _Carried, parts: list[_Carried]) -> _Carried:

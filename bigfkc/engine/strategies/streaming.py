@@ -13,13 +13,13 @@ from typing import ClassVar
 import numpy as np
 
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.learner import Learner, OnDriver
+from bigfkc.engine.learner import DriverStages, Learner
 from bigfkc.engine.plan import Plan, calibration_rows, point_width
 from bigfkc.engine.preparation import Preparation, UnitLength
 from bigfkc.engine.reading import BlockRange
 from bigfkc.engine.sampling import Draw
 from bigfkc.engine.scan import WAVE_BYTES, WAVE_TASKS, Scan
-from bigfkc.engine.strategies.base import Fitting, Load, Sizes, Strategy, start_preparation
+from bigfkc.engine.strategies.base import DefaultSizes, Fitting, MemoryInputs, Strategy, start_preparation
 from bigfkc.engine.strategies.coresets import FAN_IN, TreeSizes, make_calibration_draw
 from bigfkc.model import Model
 from bigfkc.notes import Notes
@@ -55,22 +55,22 @@ class Streaming(Strategy):
         else:
             preparation = start_preparation(fitting.scan.source.layout)
             if fitting.needs_unit_rows:
-                preparation = preparation.then(UnitLength())
+                preparation = preparation.with_step(UnitLength())
         learner = fitting.make_hinted_learner(preparation)
         model, points, rows = self.fit_stream(fitting, learner, preparation)
-        return fitting.fitted(preparation, learner, model, points, rows), None
+        return fitting.finish_fit(preparation, learner, model, points, rows), None
 
-    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+    def sizes(self, options: Options, defaults: DefaultSizes) -> tuple[int, int, int]:
         coreset_size = options.sample_size or defaults.coreset
         return coreset_size, options.batch_size or defaults.coreset, coreset_size
 
     def needs_pilot(self, plan: Plan) -> bool:
         return plan.prepares_first or plan.standard
 
-    def core_points(self, plan: Plan) -> int:
+    def count_core_points(self, plan: Plan) -> int:
         return plan.sample_size + plan.batch_size
 
-    def memory(self, plan: Plan, load: Load) -> MemoryEstimate:
+    def memory(self, plan: Plan, load: MemoryInputs) -> MemoryEstimate:
         """The pass holds the tree and a copy of it. The fits hold the batches and copies of their points."""
         layout, blocks = load.layout, load.blocks
         sizes = TreeSizes.from_plan(plan, layout, blocks, load.learner.working_clusters)
@@ -116,21 +116,24 @@ class BatchClusterer:
     def read_batches(self, block_range: BlockRange) -> Iterator[tuple[tuple[int, int], Coreset]]:
         """Yield each batch after its position, which is its block's index and its first row in the block."""
         for index, block in block_range:
-            rows = block.weighty()
+            rows = block.drop_zero_weights()
             if not len(rows):
                 continue
             n_batches = math.ceil(len(rows) / self.batch_size)
             for span, batch in rows.tiles(math.ceil(len(rows) / n_batches)):
-                yield (index, span.start), Coreset.of_rows(self.preparation.of(batch), batch.weights)
+                yield (
+                    (index, span.start),
+                    Coreset.from_rows(self.preparation.transform_rows(batch), batch.weights),
+                )
 
     def reduce_to_medoids(
         self, points: Coreset, start: Model | None, *position: int
     ) -> tuple[Coreset, Model | None]:
         """Cluster the points, and return their medoids and the model. `position` keys the randomness."""
         check_stopped()
-        model = self.learner.step(points, start, *position, representative=False)
+        model = self.learner.fit_interim(points, start, *position, representative=False)
         if model is None:  # There are fewer distinct points than clusters.
-            return points.merged(), start
+            return points.merge_duplicates(), start
         return _find_medoids(points, model), model
 
 
@@ -149,22 +152,26 @@ class MedoidStreaming(Streaming):
     def fit_stream(self, fitting: Fitting, learner: Learner, preparation: Preparation) -> StreamedFit:
         scan, plan = fitting.scan, fitting.plan
         pilot = fitting.prepare_pilot()[1]
-        pilot = pilot[:: math.ceil(len(pilot) / self.core_points(plan))]
+        pilot = pilot[:: math.ceil(len(pilot) / self.count_core_points(plan))]
 
         notes = Notes()
         min_clusters, max_clusters = learner.n_clusters
         if min_clusters < max_clusters:  # k medoids cannot tell whether k is right, so the pilot decides.
-            k, notes = learner.counted(scan, pilot.reweighted(scan.source.layout.n_rows / len(pilot)))
+            k, notes = learner.count_clusters(
+                scan, pilot.scale_weights(scan.source.layout.n_rows / len(pilot))
+            )
             learner = replace(learner, n_clusters=(k, k))
-        pilot_model = scan.once("pilot model", lambda: learner.step(pilot, None, stages=OnDriver(scan)))
+        pilot_model = scan.once(
+            "pilot model", lambda: learner.fit_interim(pilot, None, stages=DriverStages(scan))
+        )
 
         clusterer = BatchClusterer(preparation, learner, plan.batch_size, pilot_model)
         draw = make_calibration_draw(scan, plan.seed, preparation)
         points, start, rows = self.run_pass(scan, clusterer, draw)
-        model = learner.final(scan, points, start, representative=False)
+        model = learner.fit_final(scan, points, start, representative=False)
         return model.noting(notes), points, rows
 
-    def sizes(self, options: Options, defaults: Sizes) -> tuple[int, int, int]:
+    def sizes(self, options: Options, defaults: DefaultSizes) -> tuple[int, int, int]:
         coreset_size = options.sample_size or defaults.coreset
         wanted_rows = max(_MEDOID_BATCH_ROWS, _MIN_ROWS_PER_MEDOID * options.cluster_range[0])
         batch_size = options.batch_size or min(defaults.coreset, wanted_rows)
@@ -173,10 +180,10 @@ class MedoidStreaming(Streaming):
     def needs_pilot(self, plan: Plan) -> bool:
         return True
 
-    def most_clusters(self, plan: Plan) -> int:
+    def limit_clusters(self, plan: Plan) -> int:
         return plan.batch_size // _MIN_ROWS_PER_MEDOID
 
-    def carried(self, old: Fitted, rng: np.random.Generator) -> Coreset:
+    def condense_earlier_rows(self, old: Fitted, rng: np.random.Generator) -> Coreset:
         return _find_medoids(old.summary, old.model)
 
 
@@ -191,4 +198,4 @@ def _find_medoids(data: Coreset, model: Model) -> Coreset:
         is_free &= (data.points != data.points[nearest]).any(axis=1)
     weights = (data.weights @ u)[: len(medoids)]
     weights = weights * (data.weights.sum() / weights.sum())
-    return Coreset.of_rows(data.points[medoids], np.maximum(weights, 1e-9 * data.weights.min()))
+    return Coreset.from_rows(data.points[medoids], np.maximum(weights, 1e-9 * data.weights.min()))

@@ -24,12 +24,12 @@ _GOLDEN_HUE_STEP = 0.618034  # the golden angle, as a share of the colour wheel
 
 
 @contextmanager
-def replacing(target: Location) -> Iterator[Path]:
+def replace_atomically(target: Location) -> Iterator[Path]:
     """Yield a local path to write, which replaces the target only if the block ends without an error."""
     if not isinstance(target, Folder):
         with tempfile.TemporaryDirectory() as scratch:
             yield Path(scratch, "export")
-            Bucket(target.url).ask("put", Path(scratch, "export"))
+            Bucket(target.url).call("put", Path(scratch, "export"))
         return
     if target.path.exists() and not target.path.is_file():
         raise InputError(f"{target} exists and is not a file. Choose another name.")
@@ -65,7 +65,7 @@ def _copy_permissions(path: Path, old: os.stat_result) -> None:
         path.chmod(mode if path.stat().st_gid == old.st_gid else mode & ~stat.S_IRWXG)
 
 
-def palette(n_clusters: int) -> list[str]:
+def make_palette(n_clusters: int) -> list[str]:
     """Return each cluster's colour as #rrggbb. The report and exported maps use the same colours."""
     colours = _FIRST_COLOURS.split()[:n_clusters]
     for i in range(len(colours), n_clusters):
@@ -88,5 +88,5 @@ def write_legend(raster: Location, band: int, names: Sequence[str]) -> None:
     categories = ElementTree.SubElement(band_element, "CategoryNames")
     for name in names:  # XML cannot hold control characters, even if they are escaped.
         ElementTree.SubElement(categories, "Category").text = "".join(c if c >= " " else " " for c in name)
-    with replacing(sidecar) as path:
+    with replace_atomically(sidecar) as path:
         ElementTree.ElementTree(root).write(path, encoding="utf-8")

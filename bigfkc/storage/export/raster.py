@@ -10,9 +10,9 @@ import numpy as np
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks
-from bigfkc.storage.export.files import palette
-from bigfkc.storage.formats.gdal import SETTINGS, Georeference, rasterio
-from bigfkc.storage.places.folder import utf8_path
+from bigfkc.storage.export.files import make_palette
+from bigfkc.storage.formats.gdal import GDAL_SETTINGS, Georeference, rasterio
+from bigfkc.storage.places.folder import to_utf8_path
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
 
@@ -39,32 +39,34 @@ def write_geotiff(result: ResultReader, path: Path, *, overviews: bool, n_classe
         "crs": georeference.crs,
         "photometric": "minisblack",
     }
-    with warnings.catch_warnings(), rasterio.Env(**SETTINGS, GDAL_PAM_ENABLED=False):
+    with warnings.catch_warnings(), rasterio.Env(**GDAL_SETTINGS, GDAL_PAM_ENABLED=False):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(utf8_path(path), "w", "GTiff", **profile, **_TILING, **_COMPRESSION) as raster:
+        with rasterio.open(to_utf8_path(path), "w", "GTiff", **profile, **_TILING, **_COMPRESSION) as raster:
             raster.descriptions = result.names
             if n_classes and len(result.names) == 1 and dtype.itemsize <= 2:
-                colours = ((*bytes.fromhex(colour[1:]), 255) for colour in palette(n_classes))
+                colours = ((*bytes.fromhex(colour[1:]), 255) for colour in make_palette(n_classes))
                 raster.write_colormap(1, dict(enumerate(colours)))
             _write_bands(raster, result, (georeference.down, georeference.across), dtype)
             if overviews:
                 _add_overviews(raster, result)
-        with rasterio.open(utf8_path(path), driver="GTiff") as written:
+        with rasterio.open(to_utf8_path(path), driver="GTiff") as written:
             if georeference.crs and not written.crs:
                 log.warning(
                     "A GeoTIFF cannot hold the input's CRS, so the map has none. The result keeps it."
                 )
 
 
-def windows_of(result: ResultReader) -> Blocks:
+def choose_windows(result: ResultReader) -> Blocks:
     """Return windows of whole tiles. GDAL appends a compressed tile anew each time part of it is written."""
     grid = result.blocks.grid
     pixel_bytes = max(result.row_bytes, 4 * len(result.names))
-    return Blocks.following(grid, (_TILE_SIDE,) * len(grid), max(_TILE_SIDE**2, WINDOW_BYTES // pixel_bytes))
+    return Blocks.from_chunks(
+        grid, (_TILE_SIDE,) * len(grid), max(_TILE_SIDE**2, WINDOW_BYTES // pixel_bytes)
+    )
 
 
 def _write_bands(raster: Any, result: ResultReader, axes: tuple[int, int], dtype: np.dtype[Any]) -> None:
-    for box in windows_of(result):
+    for box in choose_windows(result):
         window = tuple((box.start[axis], box.stop[axis]) for axis in axes)
         for band, values in enumerate(result.read_layers(box).values(), 1):
             plane = np.moveaxis(values.reshape(box.shape), axes, (-2, -1))
@@ -91,10 +93,10 @@ def _find_georeference(result: ResultReader) -> Georeference:
     grid = result.blocks.grid
     if len(grid) >= 2:
         grid_mapping = result.labels.attrs.get("grid_mapping")
-        georeference = Georeference.of(grid, result.dims, result.arrays, grid_mapping)
+        georeference = Georeference.from_coordinates(grid, result.dims, result.arrays, grid_mapping)
         if grid[georeference.down] * grid[georeference.across] == math.prod(grid):
-            if georeference.doubt:
-                log.warning(f"{georeference.doubt} The map gets none.")
+            if georeference.crs_error:
+                log.warning(f"{georeference.crs_error} The map gets none.")
             return georeference
     raise InputError(
         f"A GeoTIFF holds a 2-D raster, but these labels have the shape {grid}. Export to Parquet or CSV."

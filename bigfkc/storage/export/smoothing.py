@@ -12,7 +12,7 @@ import numpy as np
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.arrays import Slices, StoredArray
-from bigfkc.storage.formats.cf_conventions import map_axes
+from bigfkc.storage.formats.cf_conventions import find_map_axes
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
 from bigfkc.values import Array
@@ -28,7 +28,7 @@ _MEMBERSHIPS = "memberships"
 _TOP_CLUSTERS = "membership_clusters"  # With --top, this array gives the cluster of each stored membership.
 
 
-def smoothed(result: ResultReader, size: int) -> ResultReader:
+def smooth_result(result: ResultReader, size: int) -> ResultReader:
     """Average the memberships over squares of this side. Labels and certainty follow; other layers stay."""
     grid = result.blocks.grid
     if len(grid) < 2:
@@ -38,13 +38,13 @@ def smoothed(result: ResultReader, size: int) -> ResultReader:
             "--smooth averages memberships, which --top 0 did not keep. Predict again with more."
         )
     stored = {name: result.arrays.get(name) for name in (_LABELS, _MEMBERSHIPS, _TOP_CLUSTERS)}
-    intact = {name: array for name, array in stored.items() if array and not array.survey().warnings}
+    intact = {name: array for name, array in stored.items() if array and not array.list_chunks().warnings}
     if lost := stored.keys() & (set(result.row_arrays) - intact.keys()):
         raise InputError(
             f"The result has lost chunks of its {min(lost)}. Run its command again, which mends it."
         )
     keeps_memberships = any(layer.array == _MEMBERSHIPS for layer in result.layers)
-    smoother = _Smoother(intact, map_axes(grid, result.dims, result.arrays), size, keeps_memberships)
+    smoother = _Smoother(intact, find_map_axes(grid, result.dims, result.arrays), size, keeps_memberships)
     fields = ("name", "shape", "dtype", "chunks", "dims", "attrs")
     views = {
         key: _SmoothedArray(smoother=smoother, key=key, **{name: getattr(array, name) for name in fields})
@@ -75,7 +75,7 @@ class _Smoother:
         max_pixels = max(_TILE_SIDE**2, min(_MAX_PIECE_PIXELS, _MAX_PIECE_VALUES // width))
         tile = tuple(_TILE_SIDE if axis in self.axes else 1 for axis in range(len(box.shape)))
         outputs: dict[str, Array] = {}
-        for piece in Blocks.following(box.shape, tile, max_pixels):
+        for piece in Blocks.from_chunks(box.shape, tile, max_pixels):
             start, stop = np.add([piece.start, piece.stop], box.start).tolist()
             for name, values in self._smooth_piece(Box(tuple(start), tuple(stop))).items():
                 if name not in outputs:

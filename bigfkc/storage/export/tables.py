@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError, import_optional
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.columns import ColumnReader, read_as_arrow
 from bigfkc.storage.formats.decoding import pa, pc
@@ -22,7 +22,7 @@ _FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
-def result_tables(
+def iter_result_tables(
     result: ResultReader, read_kept: ColumnReader | None, only: Array | None = None
 ) -> Iterator[Any]:
     """Yield Arrow tables of every row, or `only` of the rows with these ascending numbers.
@@ -57,7 +57,7 @@ def result_tables(
 def write_parquet(tables: Iterator[Any], path: Path) -> None:
     first = next(tables)
     non_floats = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
-    parquet = optional("pyarrow.parquet", "tables")
+    parquet = import_optional("pyarrow.parquet", "tables")
     with (
         path.open("wb") as file,
         parquet.ParquetWriter(file, first.schema, compression="zstd", use_dictionary=non_floats) as writer,
@@ -67,7 +67,7 @@ def write_parquet(tables: Iterator[Any], path: Path) -> None:
 
 
 def write_csv(tables: Iterator[Any], path: Path, *, gzipped: bool = False) -> None:
-    arrow_csv = optional("pyarrow.csv", "tables")
+    arrow_csv = import_optional("pyarrow.csv", "tables")
     with gzip.open(path, "wb", compresslevel=1) if gzipped else path.open("wb") as file:
         for number, table in enumerate(tables):
             names = _escape_formulas(pa.array(table.column_names)).to_pylist()
@@ -107,7 +107,7 @@ def _make_position_columns(result: ResultReader, box: Box) -> dict[str, Any]:
     """Return where each row lies along each dimension: its coordinate, or else its index."""
     columns = {}
     for axis, dim in enumerate(result.dims):
-        coordinate = result.coordinate(dim)
+        coordinate = result.get_coordinate(dim)
         if coordinate is None and len(result.dims) == 1:
             continue  # The index would repeat the `row` column.
         along = np.unravel_index(np.arange(box.size), box.shape)[axis]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, listing, optional, unknown_name
+from bigfkc.errors import InputError, import_optional, join_names, unknown_name
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.arrays import (
     SPARSE_ENCODINGS,
@@ -23,9 +23,9 @@ from bigfkc.storage.formats.arrays import (
     Slices,
     StoredArray,
     Tree,
-    memory_array,
+    wrap_array,
 )
-from bigfkc.storage.formats.cf_conventions import as_text
+from bigfkc.storage.formats.cf_conventions import to_strings
 from bigfkc.storage.formats.column_roles import (
     INSPECTED_ROWS,
     Column,
@@ -35,10 +35,10 @@ from bigfkc.storage.formats.column_roles import (
     infer_text_column,
     list_requested_names,
 )
-from bigfkc.storage.formats.gridded import Variable, gridded_source
-from bigfkc.storage.formats.labelled import array_source, attach_weights
+from bigfkc.storage.formats.gridded import Variable, make_gridded_source
+from bigfkc.storage.formats.labelled import attach_weights, make_array_source
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.source import MIB, Selection, Source, folded
+from bigfkc.storage.source import MIB, Selection, Source, fold_name
 from bigfkc.values import Array
 
 _MIN_GENES_FOR_COUNTS = 100  # With fewer columns, integers are not taken for raw counts.
@@ -48,7 +48,7 @@ _FRAME_PATHS = ("obs", "var", "raw/var")
 _MAPPING_PATHS = ("obsm", "varm")
 
 
-def annotated_source(tree: Tree, selection: Selection) -> Source:
+def open_anndata(tree: Tree, selection: Selection) -> Source:
     """Return the rows of the matrix or the frame that the selection names, or else of X."""
     requested = selection.array and selection.array.strip("/")
     path = requested or "X"
@@ -59,7 +59,7 @@ def annotated_source(tree: Tree, selection: Selection) -> Source:
         tree.require_readable(path)
     if path not in members:
         if requested is None:
-            raise InputError(f"{tree.name} has no X. Choose with --array from: {listing(choices)}.")
+            raise InputError(f"{tree.name} has no X. Choose with --array from: {join_names(choices)}.")
         raise unknown_name("array", requested, choices)
     weights = _find_weights(tree, selection.weights)
     if path in frames:
@@ -67,17 +67,17 @@ def annotated_source(tree: Tree, selection: Selection) -> Source:
     else:
         source = _open_matrix(tree, path, replace(selection, weights=None))
         if requested is None and (others := [name for name in choices if name not in ("X", "obs")]):
-            note = f"Using X; --array chooses from {listing(map(tree.describe, others))}."
-            source = source.described(notes=(note, *source.layout.notes))
+            note = f"Using X; --array chooses from {join_names(map(tree.describe, others))}."
+            source = source.with_layout(notes=(note, *source.layout.notes))
         has_many_genes = _find_var_path(path) and source.layout.n_features >= _MIN_GENES_FOR_COUNTS
         if has_many_genes and _holds_counts(tree, path):
-            source = source.described(holds_counts=True)
+            source = source.with_layout(holds_counts=True)
     source = attach_weights(source, weights)
-    names = index_of(tree, "obs")
-    return source.described(row_names=names if names and names.shape == source.layout.grid else None)
+    names = find_frame_index(tree, "obs")
+    return source.with_layout(row_names=names if names and names.shape == source.layout.grid else None)
 
 
-def index_of(tree: Tree, frame: str) -> StoredArray | None:
+def find_frame_index(tree: Tree, frame: str) -> StoredArray | None:
     """Return the array that holds a frame's index, or None."""
     path = f"{frame}/{tree.groups.get(frame, {}).get('_index', '_index')}"
     return tree.arrays.get(path) or tree.arrays.get(f"{path}/values")
@@ -92,12 +92,12 @@ def _find_var_path(matrix: str) -> str | None:
 
 def _open_matrix(tree: Tree, path: str, selection: Selection) -> Source:
     var_path = _find_var_path(path)
-    index = index_of(tree, var_path) if var_path else None
+    index = find_frame_index(tree, var_path) if var_path else None
     if var_path and not index and selection.columns:
         tree.require_readable(var_path)
-    labels = as_text(index.whole()) if index else None
+    labels = to_strings(index.read_whole()) if index else None
     if tree.encoding(path) not in SPARSE_ENCODINGS:
-        return array_source(replace(tree.arrays[path], dims=None), selection, labels=labels)
+        return make_array_source(replace(tree.arrays[path], dims=None), selection, labels=labels)
     from bigfkc.storage.formats.sparse import open_sparse
 
     return open_sparse(tree, path, selection, labels)
@@ -121,11 +121,13 @@ def _find_weights(tree: Tree, name: str | None) -> StoredArray | None:
         return None
     if array := tree.arrays.get(f"obs/{name}") or tree.arrays.get(name.strip("/")):
         return array
-    column = frame_columns(tree, "obs").get(name)
+    column = list_frame_columns(tree, "obs").get(name)
     if column and column.mask:
-        return memory_array(np.where(column.mask.whole(), np.nan, column.values.whole()), f"obs/{name}")
+        return wrap_array(
+            np.where(column.mask.read_whole(), np.nan, column.values.read_whole()), f"obs/{name}"
+        )
     tree.require_readable(f"obs/{name}")
-    numeric_names = (key for key, array in tree.inside("obs").items() if array.is_numeric)
+    numeric_names = (key for key, array in tree.list_arrays("obs").items() if array.is_numeric)
     raise unknown_name("weights column", name, numeric_names)
 
 
@@ -141,7 +143,7 @@ class CellColumn:
         """Return the box's values as an Arrow array."""
         values = self.values.read(box.slices)
         if self.categories is not None:
-            return _to_arrow(self.categories.whole()).take(_to_arrow(values, values < 0))
+            return _to_arrow(self.categories.read_whole()).take(_to_arrow(values, values < 0))
         return _to_arrow(values, self.mask.read(box.slices) if self.mask else None)
 
     def infer_role(self, name: str, *, inspect_text: bool) -> Column:
@@ -153,12 +155,12 @@ class CellColumn:
         n_inspected = INSPECTED_ROWS // 32 if is_text else INSPECTED_ROWS
         values = self.values.read((slice(0, min(n_inspected, self.values.shape[0])),))
         if self.categories is not None:
-            values = self.categories.whole()[values[values >= 0]]
+            values = self.categories.read_whole()[values[values >= 0]]
         elif values.dtype.kind in "biuf":
             return infer_number_column(name, values)
         if values.dtype.kind == "M":
             return Column(name, "time")
-        texts = [text for text in as_text(values) if text]
+        texts = [text for text in to_strings(values) if text]
         return infer_text_column(name, texts, 0, is_categorical=is_categorical)
 
 
@@ -170,12 +172,12 @@ class _DecodedColumn(StoredArray):
     feature: Feature
 
     def read(self, slices: Slices) -> Array:
-        from bigfkc.storage.formats.decoding import StrayCellError, decoded
+        from bigfkc.storage.formats.decoding import InvalidCellError, decode_cells
 
         (rows,) = slices
         try:
-            values = decoded(self.column(Box((rows.start,), (rows.stop,))), self.feature)
-        except StrayCellError as error:
+            values = decode_cells(self.column(Box((rows.start,), (rows.stop,))), self.feature)
+        except InvalidCellError as error:
             raise error.to_input_error(self.name, rows.start) from None
         return values[:, 0].astype(np.float64)
 
@@ -183,13 +185,13 @@ class _DecodedColumn(StoredArray):
         return 16 * (wanted + chunk)  # The values are held as Python's strings, and as Arrow's.
 
 
-def frame_columns(tree: Tree, frame: str) -> dict[str, CellColumn]:
+def list_frame_columns(tree: Tree, frame: str) -> dict[str, CellColumn]:
     """Return the columns of the frame at this path, by name."""
-    arrays = tree.inside(frame)
+    arrays = tree.list_arrays(frame)
     columns = {name: CellColumn(array) for name, array in arrays.items() if len(array.shape) == 1}
     for path in tree.groups:
         parent, _, name = path.rpartition("/")
-        parts = tree.inside(path) if parent == frame else {}
+        parts = tree.list_arrays(path) if parent == frame else {}
         if "codes" in parts:
             categories = parts.get("categories") or tree.arrays.get(f"{path}/categories/values")
             columns[name] = CellColumn(parts["codes"], categories)
@@ -200,12 +202,12 @@ def frame_columns(tree: Tree, frame: str) -> dict[str, CellColumn]:
 
 def _open_frame(tree: Tree, path: str, selection: Selection) -> Source:
     table_name = f"{path} in {tree.name}"
-    stored = frame_columns(tree, path)
-    order = as_text(np.asarray(tree.groups[path].get("column-order", ())))
+    stored = list_frame_columns(tree, path)
+    order = to_strings(np.asarray(tree.groups[path].get("column-order", ())))
     columns = {name: stored[name] for name in order if name in stored}
     requested = list_requested_names(selection)
     roles = [
-        column.infer_role(name, inspect_text=selection.all_columns or folded(name) in requested)
+        column.infer_role(name, inspect_text=selection.all_columns or fold_name(name) in requested)
         for name, column in columns.items()
     ]
     exclude = tuple(selection.exclude)
@@ -214,18 +216,18 @@ def _open_frame(tree: Tree, path: str, selection: Selection) -> Source:
     choice = choose_features(roles, replace(selection, array=None, weights=None, exclude=exclude), table_name)
 
     def levels_at(rows: Array) -> dict[str, list[str | None]]:
-        from bigfkc.storage.formats.decoding import level_texts
+        from bigfkc.storage.formats.decoding import to_level_names
 
         boxes = [Box((row,), (row + 1,)) for row in rows.tolist()]
         categories = (feature.name for feature in choice.features if feature.kind == "category")
-        return {name: [level_texts(columns[name](box))[0] for box in boxes] for name in categories}
+        return {name: [to_level_names(columns[name](box))[0] for box in boxes] for name in categories}
 
     variables = [
-        Variable.of(_make_numeric_array(columns[feature.column.name], feature, table_name), None)
+        Variable.from_array(_make_numeric_array(columns[feature.column.name], feature, table_name), None)
         for feature in choice.features
     ]
-    source = gridded_source(variables, name=table_name, levels_at=levels_at, **choice.layout_fields)
-    return source.described(fingerprint=source.layout.fingerprint | choice.fingerprint_fields)
+    source = make_gridded_source(variables, name=table_name, levels_at=levels_at, **choice.layout_fields)
+    return source.with_layout(fingerprint=source.layout.fingerprint | choice.fingerprint_fields)
 
 
 def _make_numeric_array(column: CellColumn, feature: Feature, table_name: str) -> StoredArray:
@@ -245,13 +247,13 @@ def _make_numeric_array(column: CellColumn, feature: Feature, table_name: str) -
 
 
 def _to_arrow(values: Array, mask: Array | None = None) -> Any:
-    arrow = optional("pyarrow", "tables")
+    arrow = import_optional("pyarrow", "tables")
     if values.dtype.kind in "biufM":
         return arrow.array(values, mask=mask, from_pandas=True)
-    return arrow.array(np.array(as_text(values), object), arrow.string(), mask=mask)
+    return arrow.array(np.array(to_strings(values), object), arrow.string(), mask=mask)
 
 
-def anndata_tree(data: Any, wanted: str | None = None) -> Tree:
+def wrap_anndata(data: Any, wanted: str | None = None) -> Tree:
     """Return the tree that an AnnData object would be written as, without copying its matrices."""
     tree = Tree("the AnnData object", {}, {"": {"encoding-type": "anndata"}})
     members = {"obs": data.obs} | {f"obsm/{name}": value for name, value in data.obsm.items()}
@@ -274,16 +276,16 @@ def anndata_tree(data: Any, wanted: str | None = None) -> Tree:
         elif hasattr(value, "columns"):
             _add_frame(tree, path, value)
         elif hasattr(value, "dtype"):
-            tree.arrays[path] = memory_array(value, f"{path} in {tree.name}")
+            tree.arrays[path] = wrap_array(value, f"{path} in {tree.name}")
     return tree
 
 
 def _add_backed_matrices(tree: Tree, file: Location) -> None:
     """Take only X and raw's X from the file. The rest is in memory, where it may have been changed."""
-    from bigfkc.storage.formats.hdf5 import hdf5_tree
+    from bigfkc.storage.formats.hdf5 import open_hdf5
 
-    stored = hdf5_tree(file)
-    modernise(stored)
+    stored = open_hdf5(file)
+    upgrade_anndata_layout(stored)
     is_backed = re.compile(r"(raw/)?X(/|$)").match
     tree.arrays.update({path: array for path, array in stored.arrays.items() if is_backed(path)})
     tree.groups.update({path: attrs for path, attrs in stored.groups.items() if is_backed(path)})
@@ -294,7 +296,7 @@ def add_sparse(tree: Tree, path: str, matrix: Any) -> Tree:
     csr = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
     tree.groups[path] = {"encoding-type": "csr_matrix", "shape": csr.shape}
     for part in ("data", "indices", "indptr"):
-        tree.arrays[posixpath.join(path, part)] = memory_array(getattr(csr, part), tree.name)
+        tree.arrays[posixpath.join(path, part)] = wrap_array(getattr(csr, part), tree.name)
     return tree
 
 
@@ -313,7 +315,7 @@ def _add_frame(tree: Tree, path: str, frame: Any) -> None:
         if "" not in parts:  # A column of several arrays is a group.
             tree.groups[f"{path}/{name}"] = {}
         for suffix, values in parts.items():
-            tree.arrays[f"{path}/{name}{suffix}"] = memory_array(values, name)
+            tree.arrays[f"{path}/{name}{suffix}"] = wrap_array(values, name)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -331,11 +333,11 @@ class _RecordField(StoredArray):
         ratio = -(-self.records.dtype.itemsize // self.records.dtype[self.key].itemsize)
         return ratio * wanted + self.records.scratch_bytes(ratio * wanted, ratio * decoded, ratio * chunk)
 
-    def survey(self) -> ChunkListing:
-        return self.records.survey()
+    def list_chunks(self) -> ChunkListing:
+        return self.records.list_chunks()
 
 
-def modernise(tree: Tree) -> None:
+def upgrade_anndata_layout(tree: Tree) -> None:
     """Change a tree from before anndata 0.8 to the present layout. Leave any other tree as it is."""
     for attrs in tree.groups.values():
         if "h5sparse_format" in attrs:

@@ -15,8 +15,8 @@ from numpy.lib import format as npy_format
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Shape
-from bigfkc.storage.places.base import objects_digest
-from bigfkc.storage.places.location import Location, damaged, open_binary
+from bigfkc.storage.places.base import digest_objects
+from bigfkc.storage.places.location import Location, make_damaged_error, open_binary
 from bigfkc.values import Array
 
 Slices = tuple[slice, ...]  # one for each axis, each with a start and a stop
@@ -72,7 +72,7 @@ class StoredArray(ABC):
     def is_numeric(self) -> bool:
         return self.dtype.kind in "biuf"
 
-    def whole(self) -> Array:
+    def read_whole(self) -> Array:
         return self.read(tuple(slice(0, length) for length in self.shape))
 
     def part(self, slices: Slices) -> "StoredArray":
@@ -86,9 +86,9 @@ class StoredArray(ABC):
         """
         return 2 * chunk
 
-    def survey(self) -> ChunkListing:
+    def list_chunks(self) -> ChunkListing:
         """List the array's stored objects, without reading them."""
-        return ChunkListing(objects_digest(self.location.entries()) if self.location else None)
+        return ChunkListing(digest_objects(self.location.entries()) if self.location else None)
 
     def check_visible(self) -> None:
         """Raise an error if this process cannot reach the array."""
@@ -127,7 +127,7 @@ class Tree:
         """Return a group's `encoding-type`, with which AnnData says how it is to be read."""
         return self.groups.get(path, {}).get("encoding-type")
 
-    def inside(self, group: str) -> dict[str, StoredArray]:
+    def list_arrays(self, group: str) -> dict[str, StoredArray]:
         """Return the arrays that lie directly in a group, by name."""
         members = ((*posixpath.split(path), array) for path, array in self.arrays.items())
         return {name: array for parent, name, array in members if parent == group}
@@ -225,7 +225,7 @@ def is_dask(data: Any) -> bool:
     return hasattr(data, "__dask_graph__") and hasattr(data, "numblocks")
 
 
-def memory_array(data: Any, name: str = "the array", **fields: Any) -> StoredArray:
+def wrap_array(data: Any, name: str = "the array", **fields: Any) -> StoredArray:
     """Wrap a Dask array, or anything that NumPy can turn into an array. `fields` are `StoredArray`'s."""
     if is_dask(data):
         return _wrap_dask_array(data, name, fields)
@@ -314,11 +314,11 @@ class _NpyArray(StoredArray):
             file.seek(first_byte + sum(map(math.prod, zip(index, strides, strict=False))))
             run = out[index].reshape(-1).view(np.uint8)
             if file.readinto(run) != run.size:  # type: ignore[attr-defined]
-                raise damaged(self.name, "a .npy file", "it ends early")
+                raise make_damaged_error(self.name, "a .npy file", "it ends early")
         return out
 
 
-def npy_array(location: Location) -> StoredArray:
+def open_npy(location: Location) -> StoredArray:
     """Open a .npy file, whose header NumPy parses."""
     with open_binary(location) as file:
         try:
@@ -327,12 +327,12 @@ def npy_array(location: Location) -> StoredArray:
             else:
                 shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
         except (ValueError, TokenError) as error:
-            raise damaged(location, "a .npy file", error) from None
+            raise make_damaged_error(location, "a .npy file", error) from None
         offset = file.tell()
         size = file.seek(0, 2)
     needed = offset + math.prod(shape) * dtype.itemsize
     if size < needed and not dtype.hasobject:
-        raise damaged(location, "a .npy file", f"it has {size:,} bytes of {needed:,}")
+        raise make_damaged_error(location, "a .npy file", f"it has {size:,} bytes of {needed:,}")
     chunks = (1,) * len(shape)
     if fortran_order and len(shape) > 2:
         chunks = (*shape[:-2], 1, 1)  # Blocks that span the first axes are contiguous in the file.

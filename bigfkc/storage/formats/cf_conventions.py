@@ -45,11 +45,11 @@ class Packing:
     offset: Array | None = None
 
     @classmethod
-    def of(cls, array: StoredArray) -> Self:
-        return cls.declared(array.attrs, array.dtype, array.name, array.default_fill)
+    def from_array(cls, array: StoredArray) -> Self:
+        return cls.from_attrs(array.attrs, array.dtype, array.name, array.default_fill)
 
     @classmethod
-    def declared(cls, attrs: dict[str, Any], stored: np.dtype[Any], name: str, fill: Any = None) -> Self:
+    def from_attrs(cls, attrs: dict[str, Any], stored: np.dtype[Any], name: str, fill: Any = None) -> Self:
         """Read the packing from an array's attributes. `fill` is one more nodata value."""
         dtype = choose_compute_dtype(stored)
         try:
@@ -83,7 +83,7 @@ class Packing:
         stored = stored.astype(self.stored_as) if self.stored_as else stored
         values = stored.astype(self.dtype, order="C", copy=not self.is_identity)
         for mark in self.nodata:
-            values[is_marked(stored, mark)] = np.nan
+            values[is_nodata(stored, mark)] = np.nan
         if self.valid_range:
             with np.errstate(over="ignore"):
                 values[(stored < self.valid_range[0]) | (stored > self.valid_range[1])] = np.nan
@@ -93,7 +93,7 @@ class Packing:
         return values
 
 
-def is_marked(stored: Array, mark: float) -> Array:
+def is_nodata(stored: Array, mark: float) -> Array:
     """Return which cells hold the nodata value `mark`.
 
     The value is often rounded, because it has been through text or through another type than the cells'.
@@ -160,18 +160,18 @@ class Coordinates:
         return {key: value for key, value in links.items() if value}
 
 
-def as_text(values: Array) -> list[str]:
+def to_strings(values: Array) -> list[str]:
     return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()]
 
 
 def _copy_coordinate(array: StoredArray, result: "zarr.Group", name: str) -> None:
-    packing = Packing.of(array) if array.is_numeric else None
+    packing = Packing.from_array(array) if array.is_numeric else None
     is_index = array.dims == (name,)
     if packing and packing.scale is None and (is_index or packing.nodata == (array.default_fill,)):
         # An index has no missing values, and keeping the stored type keeps times exact.
         packing = Packing(array.dtype.newbyteorder("="))
     attrs = {key: value for key, value in array.attrs.items() if key not in _UNCOPIED_ATTRS}
-    pieces = Blocks.following(array.shape, (1,) * len(array.shape), _CELLS_PER_COPY)
+    pieces = Blocks.from_chunks(array.shape, (1,) * len(array.shape), _CELLS_PER_COPY)
     copy = result.create_array(
         name,
         shape=array.shape,
@@ -184,7 +184,7 @@ def _copy_coordinate(array: StoredArray, result: "zarr.Group", name: str) -> Non
     all_slices = (box.slices for box in pieces) if array.shape else [()]
     for slices in all_slices:
         stored = array.read(slices)
-        values = packing.unpack(stored.ravel()) if packing else np.array(as_text(stored), object)
+        values = packing.unpack(stored.ravel()) if packing else np.array(to_strings(stored), object)
         copy[slices or ...] = values.reshape(stored.shape)
 
 
@@ -192,12 +192,14 @@ def _to_strict_json(attrs: dict[str, Any]) -> dict[str, Any]:
     """Return the attributes with NumPy's types as Python's, and with NaN and infinities as text."""
 
     def convert(value: Any) -> Any:
-        return value.tolist() if isinstance(value, np.ndarray | np.generic) else as_text(np.array(value))[0]
+        return (
+            value.tolist() if isinstance(value, np.ndarray | np.generic) else to_strings(np.array(value))[0]
+        )
 
     return dict(json.loads(json.dumps(attrs, default=convert), parse_constant=str))
 
 
-def map_axes(grid: Shape, dims: tuple[str, ...], arrays: Mapping[str, StoredArray]) -> tuple[int, int]:
+def find_map_axes(grid: Shape, dims: tuple[str, ...], arrays: Mapping[str, StoredArray]) -> tuple[int, int]:
     """Return the axes that run down and across the map, by their names or coordinates, or the last two."""
     indexes = find_index_coordinates(dims, arrays)
     words_by_axis = [collect_axis_words(dim, indexes.get(axis)) for axis, dim in enumerate(dims)]

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bigfkc.errors import InputError, listing
-from bigfkc.storage.source import DEGREES, PERIODS, Conventions, Selection, folded, positions
+from bigfkc.errors import InputError, join_names
+from bigfkc.storage.source import DEGREES, PERIODS, Conventions, Selection, find_positions, fold_name
 from bigfkc.values import Array
 
 INSPECTED_ROWS = 2**15  # This is enough to tell 50 million shuffled row numbers from a measurement.
@@ -176,12 +176,12 @@ def _find_similar_levels(spellings: Iterable[str]) -> tuple[str, str] | None:
 def list_requested_names(selection: Selection) -> set[str]:
     """Return the folded names of the columns that the selection may mean, so a reader can skip the rest."""
     requested = (*(selection.columns or ()), selection.array or "")
-    return {folded(stem) for name in map(str, requested) for stem in (name, name.rpartition(":")[0])}
+    return {fold_name(stem) for name in map(str, requested) for stem in (name, name.rpartition(":")[0])}
 
 
-def place_among(names: Iterable[str]) -> dict[str, str]:
+def find_lat_lon_names(names: Iterable[str]) -> dict[str, str]:
     """Return the two names that stand for a latitude and a longitude, with their kinds, or an empty dict."""
-    by_folded = {folded(name): name for name in names}
+    by_folded = {fold_name(name): name for name in names}
     pair = next((pair for pair in _LAT_LON_NAMES if set(pair) <= set(by_folded)), ())
     return {by_folded[name]: kind for name, kind in zip(pair, DEGREES, strict=False)}
 
@@ -205,19 +205,19 @@ def _choose_columns(columns: Sequence[Column], selection: Selection, table_name:
     names = [column.name for column in columns]
     weights = None
     if selection.weights is not None:
-        column = columns[positions([selection.weights], names, "weights column")[0]]
+        column = columns[find_positions([selection.weights], names, "weights column")[0]]
         weights = Feature(column.name, column, "number")
     wanted = selection.columns if selection.array is None else (selection.array, *(selection.columns or ()))
     if wanted is not None:
         features = _choose_named(wanted, columns, selection, table_name)
         is_numeric = all(feature.kind in ("number", "list") for feature in features)
         return FeatureChoice(features, weights, keeps_old_fingerprint=is_numeric)
-    excluded = {names[at] for at in positions(selection.exclude, names)} if selection.exclude else set()
-    excluded |= set(filter(selection.sets_aside, names))
+    excluded = {names[at] for at in find_positions(selection.exclude, names)} if selection.exclude else set()
+    excluded |= set(filter(selection.is_label_or_batch, names))
     columns = [c for c in columns if c.name not in excluded and not (weights and c is weights.column)]
     lists = [column for column in columns if column.kind == "list"]
     if len(lists) > 1 and not selection.all_columns:
-        list_names = listing(column.name for column in lists)
+        list_names = join_names(column.name for column in lists)
         raise InputError(f"{table_name} has several list columns: {list_names}. Use --columns.")
     if lists and not (selection.all_columns and len(columns) > 1):
         note = f"Using the list column {lists[0].name}; --columns chooses others."
@@ -241,7 +241,7 @@ def _choose_named(
         has_kind = suffix.lower() in _KIND_SUFFIXES and name not in known
         requests.append((stem, suffix.lower()) if has_kind else (name, ""))
     stems = list(dict.fromkeys(stem for stem, _ in requests))
-    position_by_stem = dict(zip(stems, positions(stems, names), strict=True))
+    position_by_stem = dict(zip(stems, find_positions(stems, names), strict=True))
     features = []
     for stem, kind in requests:
         column = columns[position_by_stem[stem]]
@@ -284,7 +284,7 @@ def _choose_by_kind(
     # A category's warning says that it is left out, so it does not apply to a chosen one.
     warned = [*(column for column in chosen if column.kind != "category"), *others]
     warnings = tuple(f"The column {column.name!r} {column.warning}." for column in warned if column.warning)
-    left_out = listing(f"{c.name} ({c.left_out})" if c.left_out else c.name for c in others)
+    left_out = join_names(f"{c.name} ({c.left_out})" if c.left_out else c.name for c in others)
     has_more = any(column.kind in ("category", "time") and not column.left_out for column in others)
     hint = " --all-columns takes categories and timestamps too." if has_more else ""
     if not chosen:
@@ -293,7 +293,7 @@ def _choose_by_kind(
             remedy = f" Cluster texts by their meaning with --text {texts[0]}."
         cause = f"{table_name} has no numeric column. Its columns are: {left_out or 'none'}."
         raise InputError(" ".join([cause, *warnings[:3]]) + remedy)
-    used = listing(c.name if c.kind == "number" else f"{c.name} ({c.kind})" for c in chosen)
+    used = join_names(c.name if c.kind == "number" else f"{c.name} ({c.kind})" for c in chosen)
     note = f"Using the columns {used}."
     if others:
         note += f" Left out: {left_out}.{hint}"
@@ -321,11 +321,11 @@ def _mark_lat_lon(choice: FeatureChoice, selection: Selection) -> FeatureChoice:
 def _detect_lat_lon(features: Sequence[Feature], selection: Selection) -> dict[str, str]:
     """Return the kinds of two features that are named as a place and lie in range, or an empty dict."""
     with_kind = (name for name in map(str, selection.columns or ()) if ":" in name)
-    plain_numbers = {folded(name).removesuffix(":number") for name in with_kind}
+    plain_numbers = {fold_name(name).removesuffix(":number") for name in with_kind}
     numbers = {
-        f.name: f.column for f in features if f.kind == "number" and folded(f.name) not in plain_numbers
+        f.name: f.column for f in features if f.kind == "number" and fold_name(f.name) not in plain_numbers
     }
-    kinds = place_among(numbers)
+    kinds = find_lat_lon_names(numbers)
     for name, kind in kinds.items():
         low, high = DEGREES[kind]
         value_range = numbers[name].value_range

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError, import_optional
 from bigfkc.storage.formats.column_roles import (
     TIMESTAMP,
     Column,
@@ -21,8 +21,8 @@ from bigfkc.storage.formats.column_roles import (
 from bigfkc.storage.source import PERIODS
 from bigfkc.values import Array
 
-pa = optional("pyarrow", "tables")
-pc = optional("pyarrow.compute", "tables")
+pa = import_optional("pyarrow", "tables")
+pc = import_optional("pyarrow.compute", "tables")
 
 _SECONDS_PER_DAY = 86_400
 _MISSING_WORDS = ["", "na", "n/a", "#n/a", "nan", "null"]
@@ -38,7 +38,7 @@ _EXPECTED = {
 
 
 @dataclass(frozen=True)
-class Numerals:
+class NumberFormat:
     """The marks with which numbers are written as text."""
 
     decimal: str = "."
@@ -56,7 +56,7 @@ class Numerals:
         if self.decimal == ".":
             with suppress(pa.ArrowInvalid):  # The careful way below is ten times slower.
                 return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False), None
-        cells = tidied(cells)
+        cells = tidy_cells(cells)
         invalid = np.flatnonzero(~self.match(cells) & is_present(cells))
         if invalid.size:
             return np.empty(0), int(invalid[0])
@@ -65,11 +65,11 @@ class Numerals:
         return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False), None
 
 
-POINT = Numerals(".", ",")
-DECIMAL_COMMA = Numerals(",", ".")
+DECIMAL_POINT = NumberFormat(".", ",")
+DECIMAL_COMMA = NumberFormat(",", ".")
 
 
-class StrayCellError(Exception):
+class InvalidCellError(Exception):
     """A cell cannot be read. The caller that knows where the cells came from makes this an InputError."""
 
     def __init__(self, feature: Feature, row: int, problem: str) -> None:
@@ -82,11 +82,11 @@ class StrayCellError(Exception):
         return InputError(f"Row {row:,} of the column {self.column!r} in {table} {self.problem}.")
 
 
-def column_of(name: str, first: Any, *, untyped: bool = False) -> Column:
+def infer_column(name: str, first: Any, *, untyped: bool = False) -> Column:
     """Infer what a column holds from its type and its first cells. A text file's columns are `untyped`."""
     if untyped and is_text(first.type):
         return _infer_untyped_column(name, first)
-    cells = plain(first)
+    cells = unwrap_cells(first)
     is_categorical = pa.types.is_dictionary(first.type)
     if is_list(cells.type):
         return Column(name, "list" if is_number(cells.type.value_type) else "other")
@@ -98,14 +98,14 @@ def column_of(name: str, first: Any, *, untyped: bool = False) -> Column:
         return Column(name, "time")
     if not is_text(cells.type):
         return Column(name, "other")
-    tidy = tidied(cells)
-    n_numbers = 0 if is_categorical else int(POINT.match(tidy).sum())
-    texts = as_text(cells).filter(tidy.is_valid()).to_pylist()
+    tidy = tidy_cells(cells)
+    n_numbers = 0 if is_categorical else int(DECIMAL_POINT.match(tidy).sum())
+    texts = cast_to_text(cells).filter(tidy.is_valid()).to_pylist()
     return infer_text_column(name, texts, n_numbers, is_categorical=is_categorical)
 
 
 def _infer_untyped_column(name: str, written: Any) -> Column:
-    tidy = tidied(written)
+    tidy = tidy_cells(written)
     present = tidy.drop_null()
     if not len(present):
         warning = None if re.fullmatch(r"column\d+", name) else "is left out: its first rows hold no value"
@@ -114,19 +114,21 @@ def _infer_untyped_column(name: str, written: Any) -> Column:
         return Column(name, "category", "free text", "is left out: its spaces may part numbers or thousands")
     if pc.all(pc.is_in(present, pa.array(["true", "false"]))).as_py():
         return Column(name, "boolean")
-    n_numbers = int((POINT.match(present) | DECIMAL_COMMA.match(present)).sum())
+    n_numbers = int((DECIMAL_POINT.match(present) | DECIMAL_COMMA.match(present)).sum())
     if 2 * n_numbers < len(present):
-        return infer_text_column(name, as_text(written).filter(tidy.is_valid()).to_pylist(), n_numbers)
-    return infer_number_column(name, POINT.parse(present)[0])
+        return infer_text_column(name, cast_to_text(written).filter(tidy.is_valid()).to_pylist(), n_numbers)
+    return infer_number_column(name, DECIMAL_POINT.parse(present)[0])
 
 
-def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT, *, lenient: bool = False) -> Array:
+def decode_cells(
+    cells: Any, feature: Feature, numerals: NumberFormat = DECIMAL_POINT, *, lenient: bool = False
+) -> Array:
     """Return the cells as numbers of shape (n_rows, feature.width), with NaN where one is missing.
 
     A cell that cannot be read raises an error or, if `lenient`, counts as missing.
     """
     stored_type = cells.type
-    cells = plain(cells)
+    cells = unwrap_cells(cells)
     if cells.null_count == len(cells):
         return np.full((len(cells), feature.width), np.nan, np.float32)
     wants_time = feature.kind in ("time", *PERIODS)
@@ -143,15 +145,15 @@ def decoded(cells: Any, feature: Feature, numerals: Numerals = POINT, *, lenient
         return _parse_numbers(cells, feature, numerals, lenient)[:, None]
     wanted = "a timestamp" if wants_time else "numeric"
     problem = f"holds {stored_type}, which is not {wanted}. Choose other columns with --columns"
-    raise StrayCellError(feature, int(is_present(cells).argmax()), problem)
+    raise InvalidCellError(feature, int(is_present(cells).argmax()), problem)
 
 
-def _parse_numbers(cells: Any, feature: Feature, numerals: Numerals, lenient: bool) -> Array:
+def _parse_numbers(cells: Any, feature: Feature, numerals: NumberFormat, lenient: bool) -> Array:
     words = cells
     if feature.kind == "boolean":
-        words = pc.replace_substring(pc.replace_substring(tidied(cells), "true", "1"), "false", "0")
+        words = pc.replace_substring(pc.replace_substring(tidy_cells(cells), "true", "1"), "false", "0")
     if lenient:
-        words = tidied(words)
+        words = tidy_cells(words)
         words = pc.if_else(numerals.match(words), words, None)
     values, invalid_row = numerals.parse(words)
     if invalid_row is not None:
@@ -159,18 +161,18 @@ def _parse_numbers(cells: Any, feature: Feature, numerals: Numerals, lenient: bo
     return values
 
 
-def _make_cell_error(feature: Feature, cells: Any, row: int) -> StrayCellError:
+def _make_cell_error(feature: Feature, cells: Any, row: int) -> InvalidCellError:
     cell = cells[row].as_py()
     word = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
     expected = _EXPECTED.get(feature.kind, _EXPECTED["time"]).format(feature.column.name)
-    return StrayCellError(feature, row, f"holds {word[:80]!r}, which is not {expected}")
+    return InvalidCellError(feature, row, f"holds {word[:80]!r}, which is not {expected}")
 
 
-def level_texts(cells: Any, literal: bool = False) -> list[str | None]:
+def to_level_names(cells: Any, literal: bool = False) -> list[str | None]:
     """Return the name of each cell's category, or None where it is missing."""
-    cells = plain(cells)
+    cells = unwrap_cells(cells)
     if pa.types.is_binary(cells.type):  # Bytes come from text files, where NA and its like mean missing.
-        written = pc.if_else(tidied(cells).is_valid(), cells, b"").to_pylist()
+        written = pc.if_else(tidy_cells(cells).is_valid(), cells, b"").to_pylist()
         texts = (cell.decode(errors="backslashreplace").strip() for cell in written)
     else:
         texts = ((text or "").strip() for text in cells.cast(pa.string()).to_pylist())
@@ -186,7 +188,7 @@ def _hash_levels(cells: Any, literal: bool) -> Array:
     cells = pc.dictionary_encode(cells, null_encoding="encode")
     hashes = [
         int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest()) if name else np.nan
-        for name in level_texts(cells.dictionary, literal)
+        for name in to_level_names(cells.dictionary, literal)
     ]
     return np.array(hashes, np.float64)[cells.indices.to_numpy()]
 
@@ -210,8 +212,8 @@ def _decode_times(cells: Any, feature: Feature, lenient: bool) -> Array:
 def _parse_times(cells: Any, feature: Feature, lenient: bool) -> tuple[Array, Array | float]:
     """Return each time as it is written, and its offset from UTC, both in seconds."""
     with suppress(pa.ArrowInvalid):
-        return _to_seconds(pc.cast(as_text(cells), pa.timestamp("us"))), 0.0
-    text = tidied(cells)
+        return _to_seconds(pc.cast(cast_to_text(cells), pa.timestamp("us"))), 0.0
+    text = tidy_cells(cells)
     day_first = feature.column.day_first
     groups = pc.extract_regex(text, TIMESTAMP)
 
@@ -253,7 +255,7 @@ def _decode_lists(cells: Any, feature: Feature) -> Array:
     invalid = np.flatnonzero((lengths != feature.width) & (lengths != 0))
     if invalid.size:
         problem = f"has {lengths[invalid[0]]} values, but earlier rows have {feature.width}"
-        raise StrayCellError(feature, invalid[0], f"{problem}. Give every list the same length")
+        raise InvalidCellError(feature, invalid[0], f"{problem}. Give every list the same length")
     entries = _to_floats(cells.flatten()).reshape(-1, feature.width)
     values = np.full((len(cells), feature.width), np.nan, entries.dtype)
     values[lengths > 0] = entries
@@ -276,16 +278,16 @@ def _to_flags(mask: Any) -> Array:
     return mask.fill_null(False).to_numpy(zero_copy_only=False)
 
 
-def plain(cells: Any) -> Any:
+def unwrap_cells(cells: Any) -> Any:
     """Return one array of the values themselves: not chunked, a dictionary, a view or an extension type."""
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     cells = getattr(cells, "storage", cells)  # A tensor column is an extension of a list column.
     if pa.types.is_dictionary(cells.type):
-        return plain(cells.dictionary).take(cells.indices)
+        return unwrap_cells(cells.dictionary).take(cells.indices)
     return cells.cast(pa.large_string()) if pa.types.is_string_view(cells.type) else cells
 
 
-def as_text(cells: Any) -> Any:
+def cast_to_text(cells: Any) -> Any:
     """Return the cells as strings. Bytes that are not UTF-8 are replaced, so they never pass for a number."""
     try:
         return pc.cast(cells, pa.string())
@@ -293,16 +295,16 @@ def as_text(cells: Any) -> Any:
         return pa.array([cell and cell.decode(errors="replace") for cell in cells.to_pylist()], pa.string())
 
 
-def tidied(cells: Any) -> Any:
+def tidy_cells(cells: Any) -> Any:
     """Return the cells trimmed and in lower case, with null for each way of writing a missing value."""
-    cells = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(cells)))
+    cells = pc.utf8_lower(pc.utf8_trim_whitespace(cast_to_text(cells)))
     cells = pc.replace_substring(cells, "\u2212", "-")
     return pc.if_else(pc.is_in(cells, pa.array(_MISSING_WORDS)), pa.scalar(None, pa.string()), cells)
 
 
 def is_code(cells: Any) -> Array:
     """Return which cells are digits that a float would change: 007, or an id of 16 digits or more."""
-    return _to_flags(pc.match_substring_regex(pc.utf8_trim_whitespace(as_text(cells)), _CODE))
+    return _to_flags(pc.match_substring_regex(pc.utf8_trim_whitespace(cast_to_text(cells)), _CODE))
 
 
 def is_present(cells: Any) -> Array:

@@ -17,28 +17,34 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError, import_optional
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.column_roles import Column, Feature, choose_features
 from bigfkc.storage.formats.decoding import (
     DECIMAL_COMMA,
-    POINT,
-    Numerals,
-    as_text,
-    column_of,
-    decoded,
+    DECIMAL_POINT,
+    NumberFormat,
+    cast_to_text,
+    decode_cells,
+    infer_column,
     is_present,
     pa,
     pc,
-    tidied,
+    tidy_cells,
 )
 from bigfkc.storage.formats.table import Table, make_table_source
-from bigfkc.storage.places.base import objects_digest
-from bigfkc.storage.places.location import Folder, Location, damaged, is_passing, open_binary
-from bigfkc.storage.source import MIB, Layout, Selection, Source, distinct
+from bigfkc.storage.places.base import digest_objects
+from bigfkc.storage.places.location import (
+    Folder,
+    Location,
+    is_operational_error,
+    make_damaged_error,
+    open_binary,
+)
+from bigfkc.storage.source import MIB, Layout, Selection, Source, make_unique_names
 from bigfkc.values import Array
 
-csv = optional("pyarrow.csv", "tables")
+csv = import_optional("pyarrow.csv", "tables")
 
 LIBRARY_BYTES = 150 * MIB  # Arrow, and what its allocator keeps after parsing
 _BUFFERS_PER_SCAN = 64  # Arrow reads 32 buffers of text ahead, and a parsed one is many times its text.
@@ -74,7 +80,7 @@ class Dialect:
 class TextTable(Table):
     location: Location
     dialect: Dialect
-    number_format: Numerals = POINT
+    number_format: NumberFormat = DECIMAL_POINT
 
     def __post_init__(self) -> None:
         # Every scan splits whole lines, so all the columns are read in one strip.
@@ -133,17 +139,17 @@ class TextTable(Table):
             if invalid_cell is None:
                 return values.reshape(len(features), -1).T
         pairs = zip(columns, features, strict=True)
-        return np.hstack([decoded(cells, feature, self.number_format) for cells, feature in pairs])
+        return np.hstack([decode_cells(cells, feature, self.number_format) for cells, feature in pairs])
 
 
-def delimited_source(location: Location, selection: Selection) -> Source:
+def open_delimited(location: Location, selection: Selection) -> Source:
     """Return the rows of a CSV or TSV file, after checking all of it."""
-    table = TextTable(location, sniff(location))
+    table = TextTable(location, sniff_dialect(location))
     with closing(table.batches(table.dialect.names)) as batches:
         first = next(batches, None)
     if first is None:
         raise InputError(f"{location} is empty: it has no rows below its header. Give it rows of numbers.")
-    columns = [column_of(name, first[name], untyped=True) for name in table.dialect.names]
+    columns = [infer_column(name, first[name], untyped=True) for name in table.dialect.names]
     choice = choose_features(columns, selection, str(location))
     used = [*choice.features, choice.weights] if choice.weights else list(choice.features)
 
@@ -151,13 +157,15 @@ def delimited_source(location: Location, selection: Selection) -> Source:
     if not (decimal or selection.conventions.literal):
         decimal = _detect_table_decimal(first, columns, table.dialect)
     if numeric := [feature.column.name for feature in used if feature.kind == "number"]:
-        table = replace(table, number_format=numerals_of(first.select(numeric), location, decimal))
-        if any(pc.any(pc.match_substring_regex(as_text(first[name]), "[.,]")).as_py() for name in numeric):
+        table = replace(table, number_format=infer_number_format(first.select(numeric), location, decimal))
+        if any(
+            pc.any(pc.match_substring_regex(cast_to_text(first[name]), "[.,]")).as_py() for name in numeric
+        ):
             decimal = table.number_format.decimal
     n_rows, notes = _count_rows(table, used)
     if table.number_format == DECIMAL_COMMA:
         notes.append("Numbers are read with a decimal comma.")
-    digest = objects_digest(location.entries())
+    digest = digest_objects(location.entries())
 
     def make_layout(features: Sequence[Feature]) -> Layout:
         return Layout(
@@ -198,20 +206,22 @@ def _count_rows(table: TextTable, features: list[Feature]) -> tuple[int, list[st
         n_seen += len(values)
     if not n_rows:
         raise InputError(f"{table.location} is empty: its rows hold no value. Give it rows of numbers.")
-    says_total = pc.any(pc.match_substring_regex(tidied(last_cells), "^((grand )?totals?|sum):?$")).as_py()
+    says_total = pc.any(
+        pc.match_substring_regex(tidy_cells(last_cells), "^((grand )?totals?|sum):?$")
+    ).as_py()
     # The sums include the last row, so they are twice a row of totals.
     if says_total and np.isclose(2 * last_values, sums, rtol=1e-3)[sums != 0].any():
         raise InputError(f"Row {n_rows:,} of {table.location} holds the totals of those above it. Remove it.")
     return n_rows, [f"Ignored {n_seen - n_rows:,} empty row(s) at the end."] if n_seen > n_rows else []
 
 
-def numerals_of(first: Any, location: object, default_decimal: str | None = None) -> Numerals:
+def infer_number_format(first: Any, location: object, default_decimal: str | None = None) -> NumberFormat:
     """Infer how the numbers in a first batch are written, or follow `default_decimal` if they do not show."""
-    cells = tidied(pa.concat_arrays(first.columns))
+    cells = tidy_cells(pa.concat_arrays(first.columns))
     if decimal := _detect_decimal(cells) or default_decimal:
-        return DECIMAL_COMMA if decimal == DECIMAL_COMMA.decimal else POINT
+        return DECIMAL_COMMA if decimal == DECIMAL_COMMA.decimal else DECIMAL_POINT
     has_comma = pc.match_substring(cells, ",").fill_null(False).to_numpy(False)
-    ambiguous = np.flatnonzero(POINT.match(cells) & has_comma)
+    ambiguous = np.flatnonzero(DECIMAL_POINT.match(cells) & has_comma)
     if ambiguous.size:
         column, row = divmod(int(ambiguous[0]), len(first))
         raise InputError(
@@ -219,28 +229,28 @@ def numerals_of(first: Any, location: object, default_decimal: str | None = None
             f"{cells[int(ambiguous[0])].as_py()!r}, whose comma may mark decimals or thousands. "
             "Save the file with a decimal point and no thousands separators."
         )
-    return POINT
+    return DECIMAL_POINT
 
 
 def _detect_table_decimal(first: Any, columns: list[Column], dialect: Dialect) -> str | None:
     """Return the decimal mark that any column of numbers shows, whether or not it is a feature."""
     numbers = [first[column.name] for column in columns if column.kind == "number"]
-    decimal = _detect_decimal(tidied(pa.concat_arrays(numbers))) if numbers else None
+    decimal = _detect_decimal(tidy_cells(pa.concat_arrays(numbers))) if numbers else None
     # Between commas, a quoted "1,2" is more likely to be a list.
     return None if decimal == dialect.delimiter else decimal
 
 
 def _detect_decimal(cells: Any) -> str | None:
     """Return the commoner decimal mark among the tidied cells that read in only one way, if any does."""
-    with_point, with_comma = POINT.match(cells), DECIMAL_COMMA.match(cells)
+    with_point, with_comma = DECIMAL_POINT.match(cells), DECIMAL_COMMA.match(cells)
     n_only_point = (with_point & ~with_comma).sum()
     n_only_comma = (with_comma & ~with_point).sum()
     if not (n_only_point or n_only_comma):
         return None
-    return DECIMAL_COMMA.decimal if n_only_comma > n_only_point else POINT.decimal
+    return DECIMAL_COMMA.decimal if n_only_comma > n_only_point else DECIMAL_POINT.decimal
 
 
-def sniff(location: Location) -> Dialect:
+def sniff_dialect(location: Location) -> Dialect:
     """Detect a file's delimiter, titles and header from its first lines."""
     text = _read_head(location)
     escape = "\\" if re.search(r'\\"[^,;|"\s]', text) else False
@@ -271,7 +281,7 @@ def sniff(location: Location) -> Dialect:
     titles_with_blank_lines = re.match("".join(rf"\n*{re.escape(title)}\n" for title in titles), text)
     row_length = max(max(map(len, lines)), len(text) // (len(rows) + len(ragged)))
     return Dialect(
-        names=tuple(distinct(names)),
+        names=tuple(make_unique_names(names)),
         delimiter=delimiter,
         escape=escape,
         title_lines=titles_with_blank_lines[0].count("\n"),  # type: ignore[index]
@@ -336,7 +346,7 @@ def _find_header(rows: list[list[str]]) -> int | None:
     is_number = [_match_numbers(row) for row in rows]
     first_data_row = next((i for i, flags in enumerate(is_number) if any(flags)), len(rows))
     if first_data_row == 0:  # It is a header after all if it has a word above a column of numbers.
-        is_word = is_present(tidied(pa.array(rows[0]))) & ~is_number[0]
+        is_word = is_present(tidy_cells(pa.array(rows[0]))) & ~is_number[0]
         is_number_column = 2 * sum(is_number) >= len(rows) - 1
         return 0 if (is_word & is_number_column).any() else None
     for i, row in enumerate(rows[:first_data_row]):
@@ -361,8 +371,8 @@ def _has_numeric_header(rows: list[list[str]]) -> bool:
 
 def _match_numbers(row: list[str]) -> Any:
     """Return which cells are numbers, with either decimal mark."""
-    cells = tidied(pa.array(row, pa.string()))
-    return POINT.match(cells) | DECIMAL_COMMA.match(cells)
+    cells = tidy_cells(pa.array(row, pa.string()))
+    return DECIMAL_POINT.match(cells) | DECIMAL_COMMA.match(cells)
 
 
 @contextmanager
@@ -372,9 +382,9 @@ def open_for_arrow(location: Location, kind: str) -> Iterator[Any]:
         with open_binary(location) as file:
             yield pa.OSFile(os.fsencode(location.url)) if isinstance(location, Folder) else file
     except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        if is_passing(error):
+        if is_operational_error(error):
             raise
-        raise damaged(location, kind, error) from None
+        raise make_damaged_error(location, kind, error) from None
 
 
 @contextmanager

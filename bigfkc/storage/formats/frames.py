@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError, import_optional
 from bigfkc.storage.dataset import with_weights
-from bigfkc.storage.formats.arrays import memory_array
+from bigfkc.storage.formats.arrays import wrap_array
 from bigfkc.storage.formats.column_roles import (
     INSPECTED_ROWS,
     Column,
@@ -16,17 +16,17 @@ from bigfkc.storage.formats.column_roles import (
     infer_number_column,
     infer_text_column,
 )
-from bigfkc.storage.formats.gridded import Variable, gridded_source
-from bigfkc.storage.source import Selection, Source, distinct
+from bigfkc.storage.formats.gridded import Variable, make_gridded_source
+from bigfkc.storage.source import Selection, Source, make_unique_names
 from bigfkc.values import Array
 
 _FRAME_NAME = "the data frame"
 
 
-def frame_source(frame: Any, selection: Selection) -> Source:
+def open_data_frame(frame: Any, selection: Selection) -> Source:
     if not len(frame):
         raise InputError("The data frame is empty. Give it rows of numbers.")
-    series = series_by_name(frame)
+    series = split_into_series(frame)
     columns = [_infer_role(name, series[name].head(INSPECTED_ROWS)) for name in series]
     choice = choose_features(columns, selection, _FRAME_NAME)
     variables = [_make_variable(feature, series[feature.column.name]) for feature in choice.features]
@@ -35,27 +35,32 @@ def frame_source(frame: Any, selection: Selection) -> Source:
     choice = replace(choice, features=features)
 
     def levels_at(rows: Array) -> dict[str, list[str | None]]:
-        from bigfkc.storage.formats.decoding import level_texts, plain
+        from bigfkc.storage.formats.decoding import to_level_names, unwrap_cells
 
         categories = (feature.name for feature in features if feature.kind == "category")
-        return {name: level_texts(plain(arrow_of(series[name])).take(rows)) for name in categories}
+        return {
+            name: to_level_names(unwrap_cells(series_to_arrow(series[name])).take(rows))
+            for name in categories
+        }
 
-    source: Source = gridded_source(variables, name=_FRAME_NAME, levels_at=levels_at, **choice.layout_fields)
-    source = source.described(fingerprint=source.layout.fingerprint | choice.fingerprint_fields)
+    source: Source = make_gridded_source(
+        variables, name=_FRAME_NAME, levels_at=levels_at, **choice.layout_fields
+    )
+    source = source.with_layout(fingerprint=source.layout.fingerprint | choice.fingerprint_fields)
     if choice.weights is None:
         return source
     weights = _make_variable(choice.weights, series[choice.weights.name])
-    return with_weights(source, gridded_source([weights], name="weights"))
+    return with_weights(source, make_gridded_source([weights], name="weights"))
 
 
-def series_by_name(frame: Any) -> dict[str, Any]:
+def split_into_series(frame: Any) -> dict[str, Any]:
     """Return a frame's columns under distinct names."""
     series = frame.get_columns() if hasattr(frame, "get_columns") else [s for _, s in frame.items()]
-    return dict(zip(distinct([str(name) for name in frame.columns]), series, strict=True))
+    return dict(zip(make_unique_names([str(name) for name in frame.columns]), series, strict=True))
 
 
-def arrow_of(series: Any) -> Any:
-    arrow = optional("pyarrow", "tables")
+def series_to_arrow(series: Any) -> Any:
+    arrow = import_optional("pyarrow", "tables")
     if hasattr(series, "to_arrow"):
         return series.to_arrow()
     if series.dtype.name == "category" and series.cat.categories.dtype.name == "interval":
@@ -110,13 +115,13 @@ def _make_variable(feature: Feature, series: Any) -> Variable:
         if values.dtype.kind == "O":
             values = _stack_lists(name, values) if feature.kind == "list" else _cast_objects(name, values)
     else:
-        from bigfkc.storage.formats.decoding import StrayCellError, decoded
+        from bigfkc.storage.formats.decoding import InvalidCellError, decode_cells
 
         try:
-            values = decoded(arrow_of(series), feature)[:, 0]
-        except StrayCellError as error:
+            values = decode_cells(series_to_arrow(series), feature)[:, 0]
+        except InvalidCellError as error:
             raise error.to_input_error(_FRAME_NAME, 0) from None
-    return Variable.of(memory_array(values, f"The column {name!r}"), 1 if values.ndim == 2 else None)
+    return Variable.from_array(wrap_array(values, f"The column {name!r}"), 1 if values.ndim == 2 else None)
 
 
 def _cast_objects(name: str, values: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional, without_secrets
+from bigfkc.errors import InputError, import_optional, without_secrets
 from bigfkc.storage.blocks import Shape
 from bigfkc.storage.formats.arrays import StoredArray
 from bigfkc.storage.formats.cf_conventions import (
@@ -19,19 +19,19 @@ from bigfkc.storage.formats.cf_conventions import (
     Packing,
     collect_axis_words,
     find_index_coordinates,
-    map_axes,
+    find_map_axes,
 )
-from bigfkc.storage.places.bucket import Bucket, client_and_key
-from bigfkc.storage.places.folder import utf8_path
-from bigfkc.storage.places.location import Location, damaged, locate
+from bigfkc.storage.places.bucket import Bucket, get_client_and_key
+from bigfkc.storage.places.folder import to_utf8_path
+from bigfkc.storage.places.location import Location, locate, make_damaged_error
 from bigfkc.storage.source import MIB
 
-rasterio = optional("rasterio", "raster")
+rasterio = import_optional("rasterio", "raster")
 
 _CACHE_BYTES = 16 * MIB  # GDAL's own default is a twentieth of the machine's memory.
 LIBRARY_BYTES = 64 * MIB + _CACHE_BYTES
 # One thread is enough, because blocks are already read in parallel.
-SETTINGS: dict[str, Any] = {"GDAL_CACHEMAX": _CACHE_BYTES, "GDAL_NUM_THREADS": 1}
+GDAL_SETTINGS: dict[str, Any] = {"GDAL_CACHEMAX": _CACHE_BYTES, "GDAL_NUM_THREADS": 1}
 _DRIVERS = ["GTiff", "JP2OpenJPEG", "VRT"]
 _OBSTORE_NAMES = {  # obstore's environment variable for each setting that GDAL names differently
     "AZURE_STORAGE_ACCOUNT": "AZURE_STORAGE_ACCOUNT_NAME",
@@ -56,8 +56,8 @@ def open_raster(
     """
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     _require_present(location)  # GDAL reports a lost file like a damaged one.
-    path = utf8_path(location.url)
-    settings = dict(SETTINGS)
+    path = to_utf8_path(location.url)
+    settings = dict(GDAL_SETTINGS)
     if not sidecars:
         settings["GDAL_DISABLE_READDIR_ON_OPEN"] = "EMPTY_DIR"
     if isinstance(location, Bucket):
@@ -76,7 +76,7 @@ def open_raster(
         _require_present(location)
         if _TRANSIENT_ERROR.search(cause):
             raise OSError(f"{location}: {cause}") from None
-        raise damaged(subject or location, "a raster that GDAL can read", cause) from None
+        raise make_damaged_error(subject or location, "a raster that GDAL can read", cause) from None
 
 
 def locate_gdal_path(path: str) -> Location | None:
@@ -88,7 +88,7 @@ def locate_gdal_path(path: str) -> Location | None:
 
 def _require_present(location: Location) -> None:
     if isinstance(location, Bucket):
-        location.ask("head")
+        location.call("head")
     else:
         Path(location.url).stat()
 
@@ -104,7 +104,7 @@ def _make_bucket_settings(location: Bucket) -> dict[str, Any]:
     }
     settings |= {setting: os.environ[name] for setting, name in _OBSTORE_NAMES.items() if name in os.environ}
     service = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}[scheme]
-    unsigned = client_and_key(location.url)[0].store.config.get("skip_signature")
+    unsigned = get_client_and_key(location.url)[0].store.config.get("skip_signature")
     if str(unsigned or os.environ.get(f"{service}_SKIP_SIGNATURE")).lower() in _TRUE_WORDS:
         settings[f"{service.replace('GOOGLE', 'GS')}_NO_SIGN_REQUEST"] = True
     # obstore takes a truth value here, but GDAL sends the word itself.
@@ -125,15 +125,15 @@ class Georeference:
     across: int
     transform: Any = None
     crs: Any = None
-    doubt: str | None = None  # a message, if the grid has a CRS that cannot be read
+    crs_error: str | None = None  # a message, if the grid has a CRS that cannot be read
 
     @classmethod
-    def of(
+    def from_coordinates(
         cls, grid: Shape, dims: tuple[str, ...], arrays: Mapping[str, StoredArray], mapping: str | None
     ) -> Self:
         """Place a grid by its coordinate `arrays`, of which `mapping` names the one that holds the CRS."""
         indexes = find_index_coordinates(dims, arrays)
-        down, across = map_axes(grid, dims, arrays)
+        down, across = find_map_axes(grid, dims, arrays)
         x_words = collect_axis_words(dims[across] if dims else "", indexes.get(across))
         attrs = arrays[mapping].attrs if mapping and mapping in arrays else {}
         x, y = (_measure_axis(indexes.get(axis), dims[axis] if dims else "") for axis in (across, down))
@@ -165,7 +165,7 @@ def _parse_crs(attrs: dict[str, Any], metres_per_unit: float) -> Any:
     if "grid_mapping_name" in attrs and not any(map(attrs.get, _WKT_ATTRS)):
         # A false origin is given in the units of the coordinates.
         origin = {k: metres_per_unit * attrs[k] for k in ("false_easting", "false_northing") if k in attrs}
-        text = text or optional("pyproj", "raster").CRS.from_cf(attrs | origin).to_wkt()
+        text = text or import_optional("pyproj", "raster").CRS.from_cf(attrs | origin).to_wkt()
     return text and rasterio.CRS.from_user_input(text)
 
 
@@ -180,8 +180,8 @@ def _measure_axis(coordinate: StoredArray | None, dim: str) -> tuple[float, floa
     """Return the outer edge of the first pixel and the step between pixels, or None if they are unknown."""
     if coordinate is None or not coordinate.is_numeric or coordinate.shape[0] < 2:
         return None
-    packing = Packing.of(coordinate)
-    stored = coordinate.whole()
+    packing = Packing.from_array(coordinate)
+    stored = coordinate.read_whole()
     centres = (stored if packing.scale is None else packing.unpack(stored)).astype(np.float64)
     step = (centres[-1] - centres[0]) / (len(centres) - 1)
     max_deviation = np.abs(centres - centres[0] - step * np.arange(len(centres))).max()

@@ -13,7 +13,7 @@ from bigfkc.storage.formats.arrays import ChunkListing, Slices, StoredArray
 from bigfkc.storage.formats.cf_conventions import Coordinates, Packing
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import MIB, AbsentChunks, Layout, Rows, Source
-from bigfkc.storage.staging import Tile, stage_tiles, writing_bytes
+from bigfkc.storage.staging import Tile, estimate_write_bytes, stage_tiles
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Variable:
     packing: Packing
 
     @classmethod
-    def of(
+    def from_array(
         cls, array: StoredArray, feature_axis: int | None, axes: Sequence[int | None] | None = None
     ) -> Self:
         """Take all of an array's features. By default, its other axes are the grid."""
@@ -49,7 +49,7 @@ class Variable:
         if axes is None:
             axes = [axis for axis in range(len(array.shape)) if axis != feature_axis]
         width = 1 if feature_axis is None else array.shape[feature_axis]
-        packing = Packing.of(array)
+        packing = Packing.from_array(array)
         if any(part is not None and part.size not in (1, width) for part in (packing.scale, packing.offset)):
             raise InputError(
                 f"The scale_factor and add_offset of {array.name} must be one number, or one for each of "
@@ -69,7 +69,7 @@ class Variable:
     def fingerprint_dtype(self) -> np.dtype[Any]:
         """The type that stored fingerprints record, which neither a default fill nor a valid range widens."""
         attrs = {key: value for key, value in self.array.attrs.items() if not key.startswith("valid_")}
-        return Packing.declared(attrs, self.array.dtype, self.array.name).dtype
+        return Packing.from_attrs(attrs, self.array.dtype, self.array.name).dtype
 
     @property
     def features_per_chunk(self) -> int:
@@ -137,7 +137,7 @@ class Variable:
         if isinstance(self.features, range):
             return Blocks(shape, shape)
         row_bytes = (self._feature_span.stop - self._feature_span.start) * self.packing.dtype.itemsize
-        return Blocks.following(shape, self.chunks, max(PIECE_BYTES // row_bytes, math.prod(self.chunks)))
+        return Blocks.from_chunks(shape, self.chunks, max(PIECE_BYTES // row_bytes, math.prod(self.chunks)))
 
     def _read_piece(self, box: Box) -> Array:
         span = self._feature_span
@@ -191,7 +191,7 @@ class GriddedSource(Source):
         joined_bytes = blocks.rows * self.layout.row_bytes if len(self.variables) > 1 else 0
         return joined_bytes + max(variable.estimate_read_bytes(blocks.shape) for variable in self.variables)
 
-    def unpacked(self, stored: float) -> Array:
+    def unpack_value(self, stored: float) -> Array:
         return np.concatenate([variable.unpack_value(stored) for variable in self.variables])
 
     def part(self, box: Box) -> Source:
@@ -214,9 +214,9 @@ class GriddedSource(Source):
         width = self._choose_strip_width(blocks)
         strips = self._split_into_strips(width)
         read_bytes = max(strip.estimate_read_bytes(_choose_tiles(strip, blocks).shape) for _, strip in strips)
-        return read_bytes + writing_bytes(blocks.rows * width * self.layout.dtype.itemsize)
+        return read_bytes + estimate_write_bytes(blocks.rows * width * self.layout.dtype.itemsize)
 
-    def staged(self, where: Location, blocks: Blocks) -> Source:
+    def stage(self, where: Location, blocks: Blocks) -> Source:
         width = self._choose_strip_width(blocks)
         tiles = (
             Tile(box, columns, strip.read(box))
@@ -247,12 +247,12 @@ class GriddedSource(Source):
         return _assign_columns(strips)
 
 
-def gridded_source(
+def make_gridded_source(
     variables: Sequence[Variable], coordinates: Coordinates | None = None, **layout_fields: Any
 ) -> GriddedSource:
     """Join variables in a source. `layout_fields` gives what the arrays do not settle: `name` at least."""
     arrays = list({id(variable.array): variable.array for variable in variables}.values())
-    listings = {id(array): array.survey() for array in arrays}
+    listings = {id(array): array.list_chunks() for array in arrays}
     absent = [variable.find_absent_chunks(listings[id(variable.array)]) for variable in variables]
     grid = layout_fields.pop("grid", None) or tuple(map(max, zip(*(v.grid for v in variables), strict=True)))
     n_features = sum(len(variable.features) for variable in variables)

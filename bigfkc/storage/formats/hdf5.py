@@ -11,10 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError, import_optional
 from bigfkc.storage.formats.arrays import ChunkListing, Slices, StoredArray, Tree, get_netcdf_fill
-from bigfkc.storage.places.base import objects_digest
-from bigfkc.storage.places.location import Folder, Location, damaged, is_passing, locate, open_binary
+from bigfkc.storage.places.base import digest_objects
+from bigfkc.storage.places.location import (
+    Folder,
+    Location,
+    is_operational_error,
+    locate,
+    make_damaged_error,
+    open_binary,
+)
 from bigfkc.storage.source import MIB
 from bigfkc.values import Array
 
@@ -46,7 +53,7 @@ class _Hdf5Array(StoredArray):
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
         return 3 * chunk + _CHUNK_CACHE_BYTES  # The buffer for decompression grows by doubling.
 
-    def survey(self) -> ChunkListing:
+    def list_chunks(self) -> ChunkListing:
         with _open_location(self.location, self.name) as file:
             # This frame must hold no reference to the dataset. See `_open_location`.
             return self._list_dataset_chunks(file[self.path])
@@ -78,7 +85,7 @@ class _Hdf5Array(StoredArray):
             for file in _find_source_files(dataset, self.name):
                 if file.stat().st_mtime_ns > joined_at:
                     entries += locate(file).entries()
-        return objects_digest(entries)
+        return digest_objects(entries)
 
     def _warn_of_unmapped_cells(self, dataset: Any) -> tuple[str, ...]:
         """Return a warning if a virtual dataset has cells that none of its sources covers."""
@@ -94,16 +101,16 @@ class _Hdf5Array(StoredArray):
     def _require_filters(self, dataset: Any) -> None:
         settings = dataset.id.get_create_plist()
         for number, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
-            if not optional("h5py", "hdf5").h5z.filter_avail(number):
+            if not import_optional("h5py", "hdf5").h5z.filter_avail(number):
                 raise InputError(
                     f"{self.name} needs the HDF5 filter {number} {name.decode(errors='replace')}".strip()
                     + ". Install hdf5plugin, or name the folder of the filter's plugin in HDF5_PLUGIN_PATH."
                 )
 
 
-def hdf5_tree(location: Location) -> Tree:
+def open_hdf5(location: Location) -> Tree:
     """Return a file's groups and datasets as a tree, following its links."""
-    h5py = optional("h5py", "hdf5")
+    h5py = import_optional("h5py", "hdf5")
     tree = Tree(str(location), {}, {}, location)
     first_paths: dict[Any, str] = {}  # by object id, since one object may have several paths
 
@@ -134,7 +141,7 @@ def hdf5_tree(location: Location) -> Tree:
         except _DECODING_ERRORS as error:
             if isinstance(link, h5py.ExternalLink):
                 tree.unreadable[path] = f"it links to {link.path} in {link.filename}: {error}"
-            elif is_passing(error):
+            elif is_operational_error(error):
                 raise
             else:
                 tree.unreadable[path] = str(error)
@@ -203,14 +210,14 @@ def _open_location(location: Location, subject: str) -> Iterator[Any]:
         # HDF5 crashes at exit if a virtual dataset is still referred to, as it would be by these frames.
         for raised in filter(None, (error, error.__context__)):
             traceback.clear_frames(raised.__traceback__)
-        if is_passing(error):
+        if is_operational_error(error):
             raise
-        raise damaged(subject, "HDF5 that h5py can decode", error) from None
+        raise make_damaged_error(subject, "HDF5 that h5py can decode", error) from None
 
 
 def _open_file(file: Any) -> Any:
     """Open a file with HDF5's lock, which reveals an active writer, unless the file system has no locks."""
-    h5py = optional("h5py", "hdf5")
+    h5py = import_optional("h5py", "hdf5")
     try:
         return h5py.File(file, "r")
     except OSError as error:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, listing, unknown_name
+from bigfkc.errors import InputError, join_names, unknown_name
 from bigfkc.storage.dataset import with_weights
 from bigfkc.storage.formats.arrays import (
     SPARSE_ENCODINGS,
@@ -24,12 +24,12 @@ from bigfkc.storage.formats.arrays import (
     get_netcdf_fill,
     get_origin,
     is_dask,
-    memory_array,
+    wrap_array,
 )
-from bigfkc.storage.formats.cf_conventions import Coordinates, as_text
-from bigfkc.storage.formats.gridded import Variable, gridded_source
+from bigfkc.storage.formats.cf_conventions import Coordinates, to_strings
+from bigfkc.storage.formats.gridded import Variable, make_gridded_source
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.source import Selection, Source, positions
+from bigfkc.storage.source import Selection, Source, find_positions
 from bigfkc.values import Array
 
 _FEATURE_DIMS = {"band", "bands", "channel", "channels", "wavelength", "feature", "features", "variable"}
@@ -48,7 +48,7 @@ class ArrayGroup:
 
     @classmethod
     def from_tree(cls, tree: Tree, path: str) -> Self:
-        return cls(tree.name, tree.inside(path), str(tree.groups.get(path, {}).get("coordinates", "")))
+        return cls(tree.name, tree.list_arrays(path), str(tree.groups.get(path, {}).get("coordinates", "")))
 
     def list_data_variables(self) -> list[str]:
         """Return the names of the numeric arrays that are not there to describe others."""
@@ -60,7 +60,7 @@ class ArrayGroup:
     def read_labels(self, dim: str | None) -> list[str] | None:
         """Return a dimension's coordinate as text, or None if it has none."""
         array = self.arrays.get(dim or "")
-        return as_text(array.whole()) if array is not None and array.dims == (dim,) else None
+        return to_strings(array.read_whole()) if array is not None and array.dims == (dim,) else None
 
     def find_coordinates(self, dims: Sequence[str], data: StoredArray) -> Coordinates:
         """Return the coordinates along these dimensions, and the CRS that `data` refers to."""
@@ -76,10 +76,10 @@ class ArrayGroup:
         for name in (*(name for name, _ in mappings), *_CRS_ARRAYS):
             if name in self.arrays and name not in dims:
                 # Only a mapping's attributes count, whatever its array holds.
-                return Coordinates(arrays | {name: memory_array(0, attrs=self.arrays[name].attrs)}, name)
+                return Coordinates(arrays | {name: wrap_array(0, attrs=self.arrays[name].attrs)}, name)
         gdal_crs = data.attrs.get("_CRS")  # This is how GDAL writes Zarr.
         if isinstance(gdal_crs, dict) and "wkt" in gdal_crs:
-            return Coordinates(arrays | {"crs": memory_array(0, attrs={"crs_wkt": gdal_crs["wkt"]})}, "crs")
+            return Coordinates(arrays | {"crs": wrap_array(0, attrs={"crs_wkt": gdal_crs["wkt"]})}, "crs")
         return Coordinates(arrays)
 
     def _find_auxiliary(self) -> set[str]:
@@ -94,7 +94,7 @@ class ArrayGroup:
         return {name.rstrip(":") for text in texts for name in text.split()}
 
 
-def array_source(
+def make_array_source(
     array: StoredArray,
     selection: Selection,
     group: ArrayGroup | None = None,
@@ -108,15 +108,15 @@ def array_source(
     """
     group = group or ArrayGroup(array.name, {})
     axis, notes, warnings = _choose_feature_axis(array, selection.feature_dim)
-    variable = Variable.of(array, axis)
+    variable = Variable.from_array(array, axis)
     dims = array.dims and tuple(dim for i, dim in enumerate(array.dims) if i != axis)
     if array.dims and axis is not None:
         labels = labels or group.read_labels(array.dims[axis])
     weight_variable = None if weights is None else _align_to_grid(weights, dims, variable.grid)
     names = labels or list(map(str, variable.features if selection.columns or selection.weights else ()))
-    chosen = None if selection.columns is None else positions(selection.columns, names)
+    chosen = None if selection.columns is None else find_positions(selection.columns, names)
     if selection.weights is not None and weights is None:
-        (weight_position,) = positions([selection.weights], names, "weights column")
+        (weight_position,) = find_positions([selection.weights], names, "weights column")
         weight_variable = variable.select_features([weight_position])
         chosen = chosen or [position for position in variable.features if position != weight_position]
         if not chosen:
@@ -124,7 +124,7 @@ def array_source(
     if chosen:
         variable = variable.select_features(chosen)
         labels = labels and [labels[position] for position in chosen]
-    source = gridded_source(
+    source = make_gridded_source(
         [variable],
         group.find_coordinates(dims, array) if dims else None,
         name=array.name,
@@ -139,9 +139,9 @@ def array_source(
 def attach_weights(source: Source, weights: Variable | StoredArray | None) -> Source:
     if weights is None:
         return source
-    weights = weights if isinstance(weights, Variable) else Variable.of(weights, None)
+    weights = weights if isinstance(weights, Variable) else Variable.from_array(weights, None)
     grid = source.layout.grid if None in weights.axes else weights.grid
-    return with_weights(source, gridded_source([weights], name="weights", grid=grid))
+    return with_weights(source, make_gridded_source([weights], name="weights", grid=grid))
 
 
 def _align_to_grid(
@@ -152,9 +152,9 @@ def _align_to_grid(
         axes = [array.dims.index(dim) if dim in array.dims else None for dim in dims]
         feature_axis = array.dims.index(feature_dim) if feature_dim in array.dims else None
         if all(axis is None or array.shape[axis] == length for axis, length in zip(axes, grid, strict=True)):
-            return Variable.of(array, feature_axis, axes)
+            return Variable.from_array(array, feature_axis, axes)
     elif array.shape == grid and not (dims and array.dims):
-        return Variable.of(array, None)
+        return Variable.from_array(array, None)
     array_shape = dict(zip(array.dims, array.shape, strict=True)) if array.dims else array.shape
     grid_shape = dict(zip(dims, grid, strict=True)) if dims else grid
     raise InputError(
@@ -192,7 +192,7 @@ def _choose_feature_axis(
     return axis, (f"{message}.",), ()
 
 
-def group_source(tree: Tree, selection: Selection) -> Source:
+def make_group_source(tree: Tree, selection: Selection) -> Source:
     """Return the rows of the array, or of the group's variables, that the selection names in a tree."""
     path = tree.resolve_links((selection.array or "").strip("/"))
     requested = [name.partition("[")[0] for name in (*(selection.columns or ()), selection.weights) if name]
@@ -207,7 +207,7 @@ def group_source(tree: Tree, selection: Selection) -> Source:
         for member, cause in tree.unreadable.items()
         if posixpath.dirname(member) == path and not selection.columns
     ]
-    return source.described(warnings=(*source.layout.warnings, *warnings))
+    return source.with_layout(warnings=(*source.layout.warnings, *warnings))
 
 
 def _open_group(tree: Tree, path: str, selection: Selection) -> Source:
@@ -227,19 +227,19 @@ def _open_group(tree: Tree, path: str, selection: Selection) -> Source:
     candidates = images or list(variables if all_have_dims else dict.fromkeys([*variables, *matrices]))
     if not candidates:
         tree.require_readable(*tree.unreadable)
-        contents = listing(map(tree.describe, tree.arrays)) or "nothing"
+        contents = join_names(map(tree.describe, tree.arrays)) or "nothing"
         raise InputError(f"{tree.name} has no numeric array to cluster. It holds: {contents}.")
     requested = {name.partition("[")[0] for name in selection.columns or ()}
     columns_name_variables = not images and not requested.isdisjoint(group.arrays)
     if len(candidates) == 1 and not columns_name_variables:
         source = _open_member(tree, candidates[0], selection)
         note = f"Using the array {tree.describe(candidates[0])}."
-        return source.described(notes=(note, *source.layout.notes))
+        return source.with_layout(notes=(note, *source.layout.notes))
     grids = {frozenset(array.dims or ()) - {selection.feature_dim} for array in variables.values()}
     share_one_grid = all_have_dims and len(grids) == 1
     if not share_one_grid and not (selection.columns and variables):
         raise InputError(
-            f"{tree.name} holds several arrays: {listing(map(tree.describe, candidates))}. "
+            f"{tree.name} holds several arrays: {join_names(map(tree.describe, candidates))}. "
             "Choose one with --array, or several of one shape with --columns."
         )
     if selection.weights is not None and weights_path is None:
@@ -263,7 +263,7 @@ def _open_member(tree: Tree, path: str, selection: Selection) -> Source:
         if not must_be_feature and selection.weights not in labels:
             raise unknown_name("array of weights", selection.weights, others)
     if array:
-        return array_source(array, selection, group, weights=weights)
+        return make_array_source(array, selection, group, weights=weights)
     from bigfkc.storage.formats.sparse import open_sparse
 
     return attach_weights(open_sparse(tree, path, selection, None), weights)
@@ -276,7 +276,7 @@ def _join_variables(group: ArrayGroup, selection: Selection, weights: StoredArra
     names = [name for name in group.list_data_variables() if group.arrays[name] is not weights]
     if selection.columns is not None:
         known = list(dict.fromkeys([*group.list_data_variables(), *available]))
-        names = [known[position] for position in positions(selection.columns, known, "variable")]
+        names = [known[position] for position in find_positions(selection.columns, known, "variable")]
     features = []
     for name in names:
         if name in available:
@@ -294,8 +294,8 @@ def _join_variables(group: ArrayGroup, selection: Selection, weights: StoredArra
     for owner, run in itertools.groupby((available[name] for name in features), key=lambda pair: pair[0]):
         variable = _align_to_grid(group.arrays[owner], dims, grid, feature_dim)
         variables.append(variable.select_features([position for _, position in run]))
-    note = f"Using the variables {listing(names)}; --columns chooses others."
-    source = gridded_source(
+    note = f"Using the variables {join_names(names)}; --columns chooses others."
+    source = make_gridded_source(
         variables,
         group.find_coordinates(dims, template) if dims else None,
         name=group.name,
@@ -338,7 +338,7 @@ def _find_images(tree: Tree, group: str) -> list[str]:
     return [level for name, level in below.items() if "labels" not in name[len(group) :].split("/")]
 
 
-def name_images(tree: Tree) -> None:
+def annotate_ome_images(tree: Tree) -> None:
     """Give each level of each OME-Zarr image its axes and channel names, and record the finest level.
 
     An image is a pyramid of arrays, whose group names their axes and channels.
@@ -362,10 +362,10 @@ def name_images(tree: Tree) -> None:
                 names = _read_channel_names(ome)
                 if len(names) == tree.arrays[path].shape[dims.index(channel_dim)]:
                     labels_path = posixpath.join(posixpath.dirname(path), channel_dim)
-                    tree.arrays.setdefault(labels_path, memory_array(names, dims=(channel_dim,)))
+                    tree.arrays.setdefault(labels_path, wrap_array(names, dims=(channel_dim,)))
 
 
-def image_above(array: Location) -> Location | None:
+def find_parent_image(array: Location) -> Location | None:
     """Return the OME-Zarr image of which this Zarr array is a level, or None."""
     folder, _, name = array.url.rpartition("/")
     if not re.fullmatch(r"s?\d{1,2}", name):
@@ -394,7 +394,7 @@ class _XarrayVariable(MemoryArray):
         return wanted + 2 * chunk
 
 
-def xarray_tree(dataset: Any, name: str) -> Tree:
+def wrap_xarray(dataset: Any, name: str) -> Tree:
     """Return an xarray Dataset as a tree of arrays."""
     arrays = {str(key): _wrap_variable(str(key), variable) for key, variable in dataset.variables.items()}
     return Tree(name, arrays, {"": {"coordinates": " ".join(map(str, dataset.coords))}})
@@ -413,7 +413,7 @@ def _wrap_variable(name: str, variable: Any) -> StoredArray:
         attrs["grid_mapping"] = grid_mapping
     fields = {"dims": tuple(map(str, variable.dims)), "attrs": attrs, "default_fill": _unpack_fill(variable)}
     if variable.chunks is not None and is_dask(variable.data):
-        return memory_array(variable.data, f"the variable {name}", **fields)
+        return wrap_array(variable.data, f"the variable {name}", **fields)
     preferred_chunks = variable.encoding.get("preferred_chunks", {})
     return _XarrayVariable(
         name=f"the variable {name}",

@@ -11,14 +11,14 @@ from typing import Any, Self
 import numpy as np
 from rasterio import features, transform, vrt, warp
 
-from bigfkc.errors import InputError, listing, optional, unknown_name
+from bigfkc.errors import InputError, import_optional, join_names, unknown_name
 from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.dataset import with_mask
 from bigfkc.storage.formats.cf_conventions import Packing
-from bigfkc.storage.formats.gdal import LIBRARY_BYTES, SETTINGS, Georeference, open_raster, rasterio
+from bigfkc.storage.formats.gdal import GDAL_SETTINGS, LIBRARY_BYTES, Georeference, open_raster, rasterio
 from bigfkc.storage.formats.raster_file import to_window
 from bigfkc.storage.formats.recognise import GEOJSON_SUFFIXES, RASTER_SUFFIXES, has_suffix, recognise
-from bigfkc.storage.places.location import Location, damaged, open_binary
+from bigfkc.storage.places.location import Location, make_damaged_error, open_binary
 from bigfkc.storage.row_codes import RowCodes
 from bigfkc.storage.source import Source
 from bigfkc.values import Array
@@ -30,10 +30,10 @@ TILE = (1024, 1024)  # A result's fingerprint depends on this shape.
 _PLACEHOLDER_CRS = "EPSG:3857"  # for two grids that name no CRS, and so share one
 
 
-def with_mask_from_file(source: Source, mask: Location) -> Source:
+def apply_mask_file(source: Source, mask: Location) -> Source:
     """Return the source with only those rows in use that lie inside any of the mask's files."""
     grid = _MapGrid.from_source(source, "--mask")
-    with rasterio.Env(**SETTINGS):
+    with rasterio.Env(**GDAL_SETTINGS):
         inside = reduce(or_, (grid.draw(stencil, bool) for stencil in _open_mask_stencils(grid, mask)))
     if not inside.tiles:
         raise InputError(
@@ -43,12 +43,12 @@ def with_mask_from_file(source: Source, mask: Location) -> Source:
     return with_mask(source, inside, "lie inside the mask", LIBRARY_BYTES)
 
 
-def polygon_codes(
+def draw_polygon_codes(
     source: Source, file: Location, name: str | None, encode_classes: Callable[[list[Any]], Array]
 ) -> RowCodes:
     """Return each pixel's code, from its polygon's property `name`. It is 0 where two classes overlap."""
     grid = _MapGrid.from_source(source, "--known-labels with polygons")
-    with rasterio.Env(**SETTINGS):
+    with rasterio.Env(**GDAL_SETTINGS):
         polygons = _Polygons.from_geojson(file, f"The file {file}", grid.georeference.crs)
         name = _choose_class_property(polygons, file, name)
         codes = encode_classes([properties.get(name) for properties in polygons.properties])
@@ -98,7 +98,7 @@ class _Polygons:
             crs_name = (document.get("crs") or {}).get("properties", {}).get("name")
             crs = rasterio.CRS.from_user_input(crs_name or "EPSG:4326")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise damaged(subject, "GeoJSON", error) from None
+            raise make_damaged_error(subject, "GeoJSON", error) from None
         pairs = [(rings, properties) for rings, properties in pairs if rings and len(rings[0]) >= 3]
         if not pairs:
             raise InputError(f"{subject} holds no polygon. Points and lines have no inside; buffer them.")
@@ -136,9 +136,9 @@ class _MapGrid:
             source = source.rows
         coordinates = getattr(source, "coordinates", None)
         arrays, mapping = (coordinates.arrays, coordinates.grid_mapping) if coordinates else ({}, None)
-        georeference = Georeference.of(layout.grid, layout.dims or (), arrays, mapping)
-        if georeference.doubt:
-            raise InputError(f"{georeference.doubt} {option} needs it; correct it.")
+        georeference = Georeference.from_coordinates(layout.grid, layout.dims or (), arrays, mapping)
+        if georeference.crs_error:
+            raise InputError(f"{georeference.crs_error} {option} needs it; correct it.")
         return cls((layout.grid[georeference.down], layout.grid[georeference.across]), georeference)
 
     def make_stencils(self, polygons: _Polygons) -> list[_Stencil]:
@@ -149,7 +149,7 @@ class _MapGrid:
 
     def draw(self, draw_box: Callable[[Box], Array], dtype: type) -> RowCodes:
         axes = (self.georeference.down, self.georeference.across)
-        return RowCodes.of(Blocks(self.shape, TILE), draw_box, dtype, axes)
+        return RowCodes.from_function(Blocks(self.shape, TILE), draw_box, dtype, axes)
 
 
 def _choose_class_property(polygons: _Polygons, file: Location, name: str | None) -> str:
@@ -157,7 +157,7 @@ def _choose_class_property(polygons: _Polygons, file: Location, name: str | None
     if name is None and len(known) != 1:
         raise InputError(
             f"Name the property that holds each polygon's class with --label-column. {file} has: "
-            f"{listing(known) or 'none'}."
+            f"{join_names(known) or 'none'}."
         )
     if name is not None and name not in known:
         raise unknown_name("--label-column property", name, known)
@@ -194,7 +194,7 @@ def _open_raster_stencils(mask: Location, shape: Shape, affine: Any, crs: Any) -
                 f"The mask {mask} has the shape {raster.shape} and the input {shape}, and one of them has no "
                 "georeference to align them by. Give the mask the input's shape."
             )
-        packing = Packing.declared({"nodata": raster.nodata}, np.dtype(raster.dtypes[0]), str(mask))
+        packing = Packing.from_attrs({"nodata": raster.nodata}, np.dtype(raster.dtypes[0]), str(mask))
         mask_crs = raster.crs or crs
         if lacks_georeference or (raster.shape, raster.transform, mask_crs) == (shape, affine, crs):
             yield partial(_read_inside, raster, packing)
@@ -246,7 +246,7 @@ def _make_polygon_stencil(given: _Polygons, shape: Shape, affine: Any, crs: Any)
             if (side * rings[0][:, 0] > 180).any():
                 polygons.append([ring - (360 * side, 0) for ring in rings])
     if crs and given.crs != crs:
-        transformer = optional("pyproj", "raster").Transformer.from_crs(crs, given.crs, always_xy=True)
+        transformer = import_optional("pyproj", "raster").Transformer.from_crs(crs, given.crs, always_xy=True)
         lattice = np.meshgrid(np.linspace(0, shape[1], 33), np.linspace(0, shape[0], 33))
         x = transformer.transform(*affine @ lattice)[0]
         leaves_earth = not np.isfinite(x).all()

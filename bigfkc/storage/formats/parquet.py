@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError, import_optional
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.column_roles import (
     ID_NAME,
@@ -22,25 +22,25 @@ from bigfkc.storage.formats.column_roles import (
     list_requested_names,
 )
 from bigfkc.storage.formats.decoding import (
-    POINT,
-    column_of,
+    DECIMAL_POINT,
+    infer_column,
     is_list,
     is_number,
     is_text,
     pa,
     pc,
-    plain,
-    tidied,
+    tidy_cells,
+    unwrap_cells,
 )
 from bigfkc.storage.formats.gridded import MAX_DECODES
 from bigfkc.storage.formats.parquet_file import BUFFER_BYTES, DOCUMENT_BYTES, ParquetFile
-from bigfkc.storage.formats.recognise import Found
+from bigfkc.storage.formats.recognise import StoredInput
 from bigfkc.storage.formats.table import BATCH_CELLS, Table, list_column_names, make_table_source
-from bigfkc.storage.places.base import objects_digest
-from bigfkc.storage.places.bucket import Bucket, client_and_key
-from bigfkc.storage.places.folder import printable
-from bigfkc.storage.places.location import Location, damaged, locate
-from bigfkc.storage.source import MIB, Layout, Selection, Source, folded, positions
+from bigfkc.storage.places.base import digest_objects
+from bigfkc.storage.places.bucket import Bucket, get_client_and_key
+from bigfkc.storage.places.folder import escape_non_utf8
+from bigfkc.storage.places.location import Location, locate, make_damaged_error
+from bigfkc.storage.source import MIB, Layout, Selection, Source, find_positions, fold_name
 from bigfkc.values import Array
 
 _ARROW_BYTES = 120 * MIB
@@ -74,7 +74,7 @@ class _ParquetTable(Table):
         )
         page_bytes = min(_PAGE_BYTES, BUFFER_BYTES + 2 * cell_bytes * _max_group_rows(files))
         if _has_large_pages(files[0]):
-            group_bytes = max(files[0].stored_bytes(name)[0] for name in list_column_names(features))
+            group_bytes = max(files[0].measure_column(name)[0] for name in list_column_names(features))
             page_bytes = max(page_bytes, min(_DUCKDB_PAGE_BYTES, 2 * group_bytes))
         strip_columns = min(len(features), max(_MIN_STRIP_COLUMNS, _STRIP_BYTES // page_bytes))
         batch_bytes = 96 * BATCH_CELLS
@@ -108,15 +108,15 @@ class _ParquetTable(Table):
         return None
 
 
-def parquet_source(stored: Found, selection: Selection) -> Source:
-    files = parquet_files(stored)
+def open_parquet(stored: StoredInput, selection: Selection) -> Source:
+    files = open_parquet_files(stored)
     choice = choose_features(_infer_roles(files, selection), selection, str(stored.location))
     features = tuple(
         replace(feature, width=_read_list_width(files, feature.name)) if feature.kind == "list" else feature
         for feature in choice.features
     )
     categories = {feature.name for feature in features if feature.kind == "category" and not feature.literal}
-    files = [file.with_levels(categories) for file in files]
+    files = [file.keep_partitions_as_text(categories) for file in files]
     n_rows = int(files[-1].bounds[-1])
     group_rows = np.concatenate([np.diff(file.bounds) for file in files])
     digests = _digest_files(files)
@@ -125,9 +125,9 @@ def parquet_source(stored: Found, selection: Selection) -> Source:
         dtype = np.dtype(np.float32)
         footer_bytes = 0
         for file in files:
-            types = file.types()
+            types = file.get_column_types()
             # This raises an error if the file lacks a column.
-            positions(list_column_names(features), list(types), f"column of {file.location}")
+            find_positions(list_column_names(features), list(types), f"column of {file.location}")
             dtype = np.result_type(dtype, *{_choose_dtype(types.get(f.column.name), f) for f in features})
             footer_bytes = max(footer_bytes, file.footer.metadata.serialized_size)
         cached_footer_bytes = _PARSED_FOOTER_RATIO * footer_bytes * min(2, len(files))
@@ -157,25 +157,25 @@ def _digest_files(files: list[ParquetFile]) -> list[Any]:
     """Return a digest of the files' listings, and then a hash of the deleted rows of each that has any."""
     entries = (replace(e, key=f.location.url.rpartition("/")[2]) for f in files for e in f.location.entries())
     deleted_rows = (pc.indices_nonzero(pc.invert(file.kept)) for file in files if file.kept is not None)
-    return [objects_digest(entries), *(hash(tuple(rows.to_pylist())) for rows in deleted_rows)]
+    return [digest_objects(entries), *(hash(tuple(rows.to_pylist())) for rows in deleted_rows)]
 
 
 def _infer_roles(files: list[ParquetFile], selection: Selection) -> list[Column]:
     """Infer what each column holds from the first file. Only possible ids and short texts are read."""
     file = files[0]
-    types = file.types()
+    types = file.get_column_types()
     requested = list_requested_names(selection)
     columns = {}
     to_inspect = []
     for name, dtype in types.items():
         if is_text(dtype) or pa.types.is_dictionary(dtype):
             columns[name] = Column(name, "category", "free text")
-            may_be_used = selection.columns is None or folded(name) in requested
-            if may_be_used and file.stored_bytes(name)[1] < DOCUMENT_BYTES:
+            may_be_used = selection.columns is None or fold_name(name) in requested
+            if may_be_used and file.measure_column(name)[1] < DOCUMENT_BYTES:
                 to_inspect.append(name)
         else:
             columns[name] = (
-                Column(name, "number") if is_number(dtype) else column_of(name, pa.nulls(0, dtype))
+                Column(name, "number") if is_number(dtype) else infer_column(name, pa.nulls(0, dtype))
             )
             may_be_id = pa.types.is_integer(dtype) or (is_number(dtype) and ID_NAME.fullmatch(name))
             if may_be_id and selection.columns is None:
@@ -207,18 +207,18 @@ def _inspect_columns(file: ParquetFile, names: list[str]) -> dict[str, Column]:
     for start in range(0, len(names), strip_columns):
         strip = names[start : start + strip_columns]
         # Text that repeats is stored once, so the footer understates its size. Measure a few rows instead.
-        probe = file.first_rows(strip, 16)
+        probe = file.read_first_rows(strip, 16)
         rows_by_memory = max(16, 8 * MIB * len(probe) // (probe.nbytes + 1))
         rows_by_cells = max(256, 2**22 // len(names))
-        first = file.first_rows(strip, min(INSPECTED_ROWS, rows_by_memory, rows_by_cells))
-        columns |= {name: column_of(name, first.column(name)) for name in strip}
+        first = file.read_first_rows(strip, min(INSPECTED_ROWS, rows_by_memory, rows_by_cells))
+        columns |= {name: infer_column(name, first.column(name)) for name in strip}
     return columns
 
 
 def _infer_partition_role(name: str, values: Any) -> Column:
     """Infer what a partition column holds from its distinct values."""
-    kind = column_of(name, values.drop_null()[:1] or values).kind
-    has_words = is_text(values.type) and not POINT.match(tidied(values).drop_null()).all()
+    kind = infer_column(name, values.drop_null()[:1] or values).kind
+    has_words = is_text(values.type) and not DECIMAL_POINT.match(tidy_cells(values).drop_null()).all()
     if has_words and kind != "time":
         kind = "category"
     return Column(name, kind, left_out=None if len(values) > 1 else "one partition", opt_in=True)
@@ -248,13 +248,13 @@ def _read_list_width(files: list[ParquetFile], name: str) -> int:
     for file in files:
         with closing(file.batches([name], 64)) as batches:
             for _, batch in batches:
-                lengths = pc.list_value_length(plain(batch.column(0))).fill_null(0).to_numpy()
+                lengths = pc.list_value_length(unwrap_cells(batch.column(0))).fill_null(0).to_numpy()
                 if lengths.any():
                     return int(lengths[lengths > 0][0])
     raise InputError(f"The column {name!r} of {files[0].location} holds no values. Choose other columns.")
 
 
-def parquet_files(stored: Found) -> list[ParquetFile]:
+def open_parquet_files(stored: StoredInput) -> list[ParquetFile]:
     """Return the files that hold rows, in order, with their rows numbered through the whole table."""
     is_single_file = stored.files == (stored.location,)
     root = None if is_single_file else _find_delta_root(stored)
@@ -298,7 +298,7 @@ def _parse_partition_values(texts: Any) -> Any:
     return texts
 
 
-def _find_delta_root(stored: Found) -> Location | None:
+def _find_delta_root(stored: StoredInput) -> Location | None:
     """Return the Delta table that the files belong to, even if a pattern or a partition was named."""
 
     @cache
@@ -338,13 +338,15 @@ def _is_delta_root(folder: Location) -> bool:
     return False
 
 
-def _open_delta_files(root: Location, stored: Found) -> list[ParquetFile]:
+def _open_delta_files(root: Location, stored: StoredInput) -> list[ParquetFile]:
     """Open those of the input's files that the table's current version holds."""
-    delta = optional("deltalake", "tables")
-    if unquote(root.url) != root.url or printable(root.url) != root.url:  # deltalake would look elsewhere.
+    delta = import_optional("deltalake", "tables")
+    if (
+        unquote(root.url) != root.url or escape_non_utf8(root.url) != root.url
+    ):  # deltalake would look elsewhere.
         raise InputError(
-            f"deltalake cannot open {printable(root.url)}, whose path holds a % escape or is not UTF-8. "
-            "Rename the table's folder."
+            f"deltalake cannot open {escape_non_utf8(root.url)}, whose path holds a % escape or is not "
+            "UTF-8. Rename the table's folder."
         )
     try:
         table = delta.DeltaTable(root.url, storage_options=_make_storage_options(root))
@@ -355,7 +357,9 @@ def _open_delta_files(root: Location, stored: Found) -> list[ParquetFile]:
         has_deletions = deletions is not None and deletions.null_count < len(actions)
         kept_by_url = _read_deletion_vectors(table) if has_deletions else {}
     except delta.exceptions.DeltaError as error:
-        raise damaged(root / "_delta_log", "a Delta Lake log that deltalake can read", error) from None
+        raise make_damaged_error(
+            root / "_delta_log", "a Delta Lake log that deltalake can read", error
+        ) from None
     physical_names = {
         f.name: (f.metadata or {}).get(b"delta.columnMapping.physicalName", b"").decode() for f in schema
     }
@@ -387,7 +391,7 @@ def _open_delta_files(root: Location, stored: Found) -> list[ParquetFile]:
 
 def _make_storage_options(root: Location) -> dict[str, str] | None:
     """Stop deltalake's own client from looking for credentials that a public bucket does not need."""
-    if isinstance(root, Bucket) and client_and_key(root.url)[0].is_unsigned:
+    if isinstance(root, Bucket) and get_client_and_key(root.url)[0].is_unsigned:
         return {f"{'aws' if root.url.startswith('s3:') else 'google'}_skip_signature": "true"}
     return None
 

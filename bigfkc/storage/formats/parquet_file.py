@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, optional
+from bigfkc.errors import InputError, import_optional
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.decoding import pa
 from bigfkc.storage.formats.delimited import open_for_arrow
-from bigfkc.storage.places.base import objects_digest
+from bigfkc.storage.places.base import digest_objects
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.source import MIB, distinct, folded
+from bigfkc.storage.source import MIB, fold_name, make_unique_names
 from bigfkc.values import Array
 
-pq = optional("pyarrow.parquet", "tables")
+pq = import_optional("pyarrow.parquet", "tables")
 
 BUFFER_BYTES = 2**17  # for each open column
 DOCUMENT_BYTES = 256  # Longer texts are not inspected, since one page of them may exceed the budget.
@@ -44,7 +44,7 @@ class ParquetFile:
     version: str  # a digest of the file's listing, which keys the cache of footers
     bounds: Array  # (n_row_groups + 1,): where each row group begins in the whole table, and the last ends
     constants: dict[str, Any]  # Arrow scalars for columns that the file lacks
-    written: dict[str, Any]  # the partition values as the path spells them
+    partition_texts: dict[str, Any]  # the partition values as the path spells them
     stored_names: dict[str, str] | None = None  # the file's name for each column of a Delta table's schema
     kept: Any = None  # an Arrow mask of the rows that are not deleted, if any are
 
@@ -58,7 +58,7 @@ class ParquetFile:
         kept: Any = None,
     ) -> Self:
         """Read the file's footer, and number its rows from 0."""
-        version = objects_digest(location.entries())
+        version = digest_objects(location.entries())
         metadata = _read_footer(location, version).metadata
         bounds = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))])
         if kept is not None:  # The mask may end at the last deleted row.
@@ -66,23 +66,23 @@ class ParquetFile:
             bounds = np.cumsum([0, *(kept[a:b].true_count for a, b in itertools.pairwise(bounds.tolist()))])
         return cls(location, version, bounds, constants, texts, stored_names, kept)
 
-    def with_levels(self, names: Iterable[str]) -> Self:
+    def keep_partitions_as_text(self, names: Iterable[str]) -> Self:
         """Read these partitions as text, so that store=007 is one category whatever its neighbours are."""
-        wanted = set(map(folded, names)) if self.written else set()
-        texts = {name: text for name, text in self.written.items() if folded(name) in wanted}
+        wanted = set(map(fold_name, names)) if self.partition_texts else set()
+        texts = {name: text for name, text in self.partition_texts.items() if fold_name(name) in wanted}
         return replace(self, constants=self.constants | texts)
 
     @property
     def footer(self) -> _Footer:
         return _read_footer(self.location, self.version)
 
-    def types(self) -> dict[str, Any]:
+    def get_column_types(self) -> dict[str, Any]:
         """Return each column's Arrow type, by name."""
         stored = self.footer.columns if self.stored_names is None else self.stored_names
         names = [*stored, *self.constants]
         return {name: (self._find_stored(name) or self.constants[name]).type for name in names}
 
-    def stored_bytes(self, name: str) -> tuple[int, int]:
+    def measure_column(self, name: str) -> tuple[int, int]:
         """Return a column's largest uncompressed size in any row group, in total and per row."""
         metadata = self.footer.metadata
         column = self._find_stored(name)
@@ -93,7 +93,7 @@ class ParquetFile:
 
     def page_bytes(self, name: str) -> int:
         """Return the memory of decoding one page of a column, which Arrow holds in three forms."""
-        group_bytes, row_bytes = self.stored_bytes(name)
+        group_bytes, row_bytes = self.measure_column(name)
         # Writers end a page at 1 MiB, but check its size only every 1,024 values.
         return int(2.7 * min(group_bytes, MIB + 1024 * row_bytes))
 
@@ -134,7 +134,7 @@ class ParquetFile:
                         yield row, batch
                     row += len(batch)
 
-    def first_rows(self, names: Sequence[str], n_rows: int) -> Any:
+    def read_first_rows(self, names: Sequence[str], n_rows: int) -> Any:
         """Return an Arrow table of the first rows. It may be shorter if the row groups are very small."""
         with closing(self.batches(names, n_rows)) as batches:
             first = [next(batches)[1]]
@@ -171,7 +171,9 @@ def _read_footer(location: Location, version: str) -> _Footer:
         metadata, schema = reader.metadata, reader.schema_arrow
     columns = {}
     start = 0
-    for name, dtype in zip(distinct(schema.names), map(_replace_view_type, schema.types), strict=True):
+    for name, dtype in zip(
+        make_unique_names(schema.names), map(_replace_view_type, schema.types), strict=True
+    ):
         stop = start + _count_leaves(dtype)
         columns[name] = _StoredColumn(dtype, range(start, stop))
         start = stop

@@ -15,8 +15,8 @@ from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.formats.cf_conventions import Packing
 from bigfkc.storage.formats.gdal import locate_gdal_path, open_raster
 from bigfkc.storage.formats.recognise import has_suffix
-from bigfkc.storage.places.base import objects_digest
-from bigfkc.storage.places.location import Location, damaged
+from bigfkc.storage.places.base import digest_objects
+from bigfkc.storage.places.location import Location, make_damaged_error
 from bigfkc.values import Array
 
 Window = tuple[tuple[int, int], ...]  # the start and stop of the rows, and then of the columns
@@ -141,7 +141,7 @@ class RasterFile:
             for band in self.bands
             for table in (band.packing.scale, band.packing.offset, band.palette)
         ]
-        masks = [objects_digest(file.entries()) for file in self.mask_files]
+        masks = [digest_objects(file.entries()) for file in self.mask_files]
         georeference = self.transform[:6], self.crs and sorted(self.crs.to_dict().items())
         return json.dumps([georeference, bands, masks, tables])
 
@@ -186,7 +186,7 @@ def _read_bands(raster: Any, page: int, n_before: int, user_nodata: float | None
             number=str(n_before + i + 1),
             description=descriptions[i],
             stored_type=stored_type,
-            packing=Packing.declared(attrs, _to_numpy_dtype(stored_type), raster.name),
+            packing=Packing.from_attrs(attrs, _to_numpy_dtype(stored_type), raster.name),
             has_mask=flags != {"nodata"} and flags.isdisjoint({"all_valid", "alpha"}),
             tagged_alpha=roles[i].name == "alpha" and raster.count > 1,
         )
@@ -255,12 +255,13 @@ def calibrate_sentinel2(file: RasterFile) -> RasterFile:
     packing = replace(band.packing, dtype=offset.dtype, nodata=nodata, scale=np.ones(1), offset=offset)
     file = replace(file, bands=(replace(band, packing=packing),))
     if offsets is not None:
-        return replace(file, notes=(f"Sentinel-2: 0 is nodata, and the offset is {offset[0]:g}.",))
+        note = f"Sentinel-2: 0 is nodata, and the offset is {offset[0]:g}."
+        return replace(file, notes=(*file.notes, note))
     warning = (
         "These Sentinel-2 bands are not in their SAFE folder, so their offset is not known. Scenes processed "
         "since 2022 are 1,000 higher than earlier ones; keep the folder whole to compare the two."
     )
-    return replace(file, warnings=(warning,))
+    return replace(file, warnings=(*file.warnings, warning))
 
 
 def _read_sentinel2_offsets(product: Location) -> dict[str | None, float] | None:
@@ -272,4 +273,4 @@ def _read_sentinel2_offsets(product: Location) -> dict[str | None, float] | None
         tags = (tag for tag in ElementTree.fromstring(text).iter() if tag.tag.endswith("_ADD_OFFSET"))
         return {tag.get("band_id"): float(tag.text or "") for tag in tags}
     except (ElementTree.ParseError, ValueError) as error:
-        raise damaged(f"The metadata in {product}", "Sentinel-2's XML", error) from None
+        raise make_damaged_error(f"The metadata in {product}", "Sentinel-2's XML", error) from None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from bigfkc.errors import InputError
-from bigfkc.storage.places.location import Folder, Location, is_hidden, matches, open_binary
+from bigfkc.storage.places.location import Folder, Location, expand_pattern, is_hidden, open_binary
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
@@ -32,7 +32,7 @@ _FORMATS = "bigfkc reads Zarr, Parquet, CSV, TSV, NPY, HDF5, NetCDF-4, AnnData, 
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredInput:
     """A stored input's format, and the files that it consists of."""
 
     format: str  # "zarr", or a key of _SUFFIXES
@@ -41,23 +41,23 @@ class Found:
     delta_tables: tuple[Location, ...] = ()  # the roots of those at or below the location
 
 
-def recognise(location: Location) -> Found:
+def recognise(location: Location) -> StoredInput:
     """Return the format of a file, a folder or a glob pattern, or raise InputError."""
     # A bucket that may not be listed refuses requests for absent keys, so do not look for Zarr's metadata
     # below something that is named like a file until it has proved not to be one.
     named_like_file = has_suffix(location, _INPUT_SUFFIXES)
     if not named_like_file and _is_zarr(location):
-        return Found("zarr", location)
+        return StoredInput("zarr", location)
     first = next(location.entries(), None)
     if first is not None and not first.key:  # The location is itself a file.
         if not first.size:
             raise InputError(f"{location} is empty: it has 0 bytes. Copy or write it again.")
-        return Found(_detect_file_format(location), location, (location,))
+        return StoredInput(_detect_file_format(location), location, (location,))
     if named_like_file and _is_zarr(location):
-        return Found("zarr", location)
+        return StoredInput("zarr", location)
     if first is not None:
         return _recognise_folder(location)
-    if re.search(r"[*?[]", location.url) and (files := _sort_naturally(matches(location))):
+    if re.search(r"[*?[]", location.url) and (files := _sort_naturally(expand_pattern(location))):
         return _recognise_pattern(location, files)
     if isinstance(location, Folder) and location.path.is_dir():
         raise InputError(f"{location} is an empty folder. Check the path.")
@@ -68,20 +68,20 @@ def has_suffix(file: Location, suffixes: tuple[str, ...]) -> bool:
     return file.url.lower().endswith(suffixes)
 
 
-def _recognise_folder(folder: Location) -> Found:
+def _recognise_folder(folder: Location) -> StoredInput:
     keys = [e.key for e in folder.entries() if e.size or e.key.lower().endswith(PARQUET_SUFFIXES)]
     delta_roots = {key.partition("_delta_log/")[0].rstrip("/") for key in keys if "_delta_log/" in key}
     delta_tables = _sort_naturally(folder / root for root in delta_roots if not is_hidden(root))
     parts = _find_parquet_parts([folder / key for key in keys if not is_hidden(key)])
     if parts or delta_tables:
-        return Found("parquet", folder, parts, delta_tables)
-    names = (name for name in folder.level()[1] if not is_hidden(name))
+        return StoredInput("parquet", folder, parts, delta_tables)
+    names = (name for name in folder.list_level()[1] if not is_hidden(name))
     if rasters := _sort_naturally(folder / name for name in names if name.lower().endswith(RASTER_SUFFIXES)):
-        return Found("raster", folder, rasters)
+        return StoredInput("raster", folder, rasters)
     raise InputError(f"{folder} holds no Zarr store, Parquet files or rasters. Name a file. {_FORMATS}")
 
 
-def _recognise_pattern(pattern: Location, matched: tuple[Location, ...]) -> Found:
+def _recognise_pattern(pattern: Location, matched: tuple[Location, ...]) -> StoredInput:
     files = tuple(file for file in matched if not has_suffix(file, _SIDECAR_SUFFIXES)) or matched
     kind = "raster" if any(has_suffix(file, RASTER_SUFFIXES) for file in files) else "parquet"
     parts = set(_find_parquet_parts(files)) if kind == "parquet" else set()
@@ -90,7 +90,7 @@ def _recognise_pattern(pattern: Location, matched: tuple[Location, ...]) -> Foun
             raise InputError(
                 f"A pattern may match only Parquet files or only rasters, but {pattern} matches {file}."
             )
-    return Found(kind, pattern, files)
+    return StoredInput(kind, pattern, files)
 
 
 def _detect_file_format(location: Location) -> str:

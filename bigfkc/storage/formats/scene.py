@@ -13,23 +13,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, listing
+from bigfkc.errors import InputError, join_names
 from bigfkc.storage.blocks import Shape
 from bigfkc.storage.formats.arrays import (
     ChunkListing,
     Slices,
     StoredArray,
     Tree,
-    memory_array,
     require_exists,
+    wrap_array,
 )
 from bigfkc.storage.formats.gdal import LIBRARY_BYTES, rasterio
-from bigfkc.storage.formats.labelled import ArrayGroup, array_source
+from bigfkc.storage.formats.labelled import ArrayGroup, make_array_source
 from bigfkc.storage.formats.raster_file import RasterFile, calibrate_sentinel2
-from bigfkc.storage.formats.recognise import Found
-from bigfkc.storage.places.base import objects_digest
+from bigfkc.storage.formats.recognise import StoredInput
+from bigfkc.storage.places.base import digest_objects
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.source import Selection, Source, positions
+from bigfkc.storage.source import Selection, Source, find_positions
 from bigfkc.values import Array
 
 _ARRAY_NAME = "bands"
@@ -107,12 +107,12 @@ class _SceneArray(StoredArray):
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
         return 3 * wanted + 3 * max((piece.file.chunk_bytes for piece in self.pieces), default=0)
 
-    def survey(self) -> ChunkListing:
+    def list_chunks(self) -> ChunkListing:
         files = self.files
         if len(files) == 1:
-            return ChunkListing(objects_digest(files[0].entries()))
+            return ChunkListing(digest_objects(files[0].entries()))
         entries = (replace(entry, key=str(i)) for i, file in enumerate(files) for entry in file.entries())
-        return ChunkListing(objects_digest(entries))
+        return ChunkListing(digest_objects(entries))
 
     def check_visible(self) -> None:
         for file in self.files:
@@ -128,7 +128,7 @@ class _SceneArray(StoredArray):
         return tuple(filter(None, (piece.restrict(slices) for piece in self.pieces)))
 
 
-def scene_source(stored: Found, selection: Selection) -> Source:
+def open_scene(stored: StoredInput, selection: Selection) -> Source:
     """Return a scene's pixels as rows, with its bands as their features."""
     if selection.array not in (None, _ARRAY_NAME):
         raise InputError(
@@ -137,24 +137,24 @@ def scene_source(stored: Found, selection: Selection) -> Source:
     requested = {*(selection.columns or ()), *filter(None, [selection.weights])}
     scene, coordinates, notes, warnings = _assemble_scene(stored, requested, selection)
     metadata = "".join(piece.file.dump_metadata() for piece in scene.pieces)
-    names = [str(name) for name in coordinates["band"].whole()]
+    names = [str(name) for name in coordinates["band"].read_whole()]
     numbers = [str(position + 1) for position in range(len(names))]
     if requested <= set(numbers) and not requested <= set(names):
         names = numbers
     if selection.columns and selection.weights is None and selection.feature_dim in (None, "band", "0"):
-        bands = positions(selection.columns, names)
+        bands = find_positions(selection.columns, names)
         scene = scene.select_bands(bands)
         names = [names[band] for band in bands]
         selection = replace(selection, columns=None)
-    group = ArrayGroup(scene.name, coordinates | {"band": memory_array(names, dims=("band",))})
-    source = array_source(scene, selection, group, weights=coordinates.get(selection.weights or ""))
+    group = ArrayGroup(scene.name, coordinates | {"band": wrap_array(names, dims=("band",))})
+    source = make_array_source(scene, selection, group, weights=coordinates.get(selection.weights or ""))
     fingerprint = source.layout.fingerprint
     if not selection.conventions.literal:
         metadata_digest = hashlib.sha256(metadata.encode()).hexdigest()[:32]
         fingerprint = fingerprint | {"objects": [*fingerprint["objects"], metadata_digest]}
     if selection.feature_dim is not None:
         notes += source.layout.notes
-    return source.described(
+    return source.with_layout(
         fingerprint=fingerprint,
         notes=tuple(notes),
         warnings=(*warnings, *source.layout.warnings),
@@ -162,14 +162,14 @@ def scene_source(stored: Found, selection: Selection) -> Source:
     )
 
 
-def scene_tree(stored: Found) -> Tree:
+def open_scene_tree(stored: StoredInput) -> Tree:
     """Return a scene's array and its coordinates as a tree."""
     scene, coordinates, _, _ = _assemble_scene(stored, set(), Selection())
     return Tree(scene.name, {_ARRAY_NAME: scene, **coordinates}, location=stored.location)
 
 
 def _assemble_scene(
-    stored: Found, requested: set[str], selection: Selection
+    stored: StoredInput, requested: set[str], selection: Selection
 ) -> tuple[_SceneArray, dict[str, StoredArray], list[str], list[str]]:
     """Return the array, its coordinates, and the notes and warnings about how it was put together."""
     files = [RasterFile.open(file, selection.nodata) for file in stored.files]
@@ -299,11 +299,11 @@ class _Mosaic:
         attrs = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
         if crs:
             attrs |= dict.fromkeys(["crs_wkt", "spatial_ref"], crs.to_wkt())
-        arrays = {"spatial_ref": memory_array(0, attrs=attrs)}
+        arrays = {"spatial_ref": wrap_array(0, attrs=attrs)}
         if transform.b == transform.d == 0:  # The pixel centres of a rotated grid have no 1-D coordinates.
-            arrays["x"] = memory_array(transform.c + transform.a * (np.arange(width) + 0.5), dims=("x",))
-            arrays["y"] = memory_array(transform.f + transform.e * (np.arange(height) + 0.5), dims=("y",))
-        arrays["band"] = memory_array(self.band_names, dims=("band",))
+            arrays["x"] = wrap_array(transform.c + transform.a * (np.arange(width) + 0.5), dims=("x",))
+            arrays["y"] = wrap_array(transform.f + transform.e * (np.arange(height) + 0.5), dims=("y",))
+        arrays["band"] = wrap_array(self.band_names, dims=("band",))
         return arrays
 
 
@@ -377,8 +377,8 @@ def _name_scene_bands(tiles: list[list[RasterFile]]) -> list[str]:
         is_reordered = set(tile_names) == set(names)
         if len(tile_names) != len(names) or (tile_names != names and (has_other_files or is_reordered)):
             raise InputError(
-                f"The tile of {tile[0].location} has the bands {listing(tile_names)}, but that of "
-                f"{first[0].location} has {listing(names)}. Match the same bands in every tile."
+                f"The tile of {tile[0].location} has the bands {join_names(tile_names)}, but that of "
+                f"{first[0].location} has {join_names(names)}. Match the same bands in every tile."
             )
     return names
 

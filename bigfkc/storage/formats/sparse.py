@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.arrays import ChunkListing, StoredArray, Tree, choose_compute_dtype
-from bigfkc.storage.places.location import Location, damaged
-from bigfkc.storage.source import MIB, Layout, Rows, Selection, Source, positions
-from bigfkc.storage.staging import copy_once, new_array, staged_array
+from bigfkc.storage.places.location import Location, make_damaged_error
+from bigfkc.storage.source import MIB, Layout, Rows, Selection, Source, find_positions
+from bigfkc.storage.staging import copy_once, create_staged_array, open_staged_array
 from bigfkc.values import Array
 
 RUN_ENTRIES = 2**20  # A CSC matrix is sorted by row in runs of this many entries.
@@ -40,10 +40,10 @@ class _SparseSource(Source):
         """Return a range of `data` and of `indices`, whose values must lie below `index_limit`."""
         span = (slice(start, stop),)
         if not 0 <= start <= stop <= self.data.shape[0]:
-            raise damaged(self.layout.name, "a sparse matrix", "indptr points outside the data")
+            raise make_damaged_error(self.layout.name, "a sparse matrix", "indptr points outside the data")
         data, indices = self.data.read(span), self.indices.read(span)
         if len(indices) and not 0 <= indices.min() <= indices.max() < index_limit:
-            raise damaged(self.layout.name, "a sparse matrix", "an index lies outside its shape")
+            raise make_damaged_error(self.layout.name, "a sparse matrix", "an index lies outside its shape")
         return data.astype(self.layout.dtype, copy=False), indices
 
     def _to_rows(self, matrix: Any) -> Rows:
@@ -70,7 +70,7 @@ class _CsrSource(_SparseSource):
     def read(self, box: Box) -> Rows:
         indptr = self.indptr.read((slice(box.start[0], box.stop[0] + 1),))
         if (indptr[1:] < indptr[:-1]).any():
-            raise damaged(self.layout.name, "a sparse matrix", f"indptr falls within {box}")
+            raise make_damaged_error(self.layout.name, "a sparse matrix", f"indptr falls within {box}")
         data, indices = self._read_entries(int(indptr[0]), int(indptr[-1]), self.n_stored_columns)
         index_type = np.int32 if max(len(data), self.n_stored_columns) < 2**31 else np.int64
         parts = data, indices.astype(index_type, copy=False), (indptr - indptr[0]).astype(index_type)
@@ -139,9 +139,9 @@ class _CscSource(_SparseSource):
     def staged_read_bytes(self, blocks: Blocks) -> int:
         return 4 * blocks.rows * self.layout.row_bytes + 32 * _STAGED_CHUNK_ENTRIES
 
-    def staged(self, where: Location, blocks: Blocks) -> Source:
+    def stage(self, where: Location, blocks: Blocks) -> Source:
         copy_once(self, where, blocks, lambda group: self._write_as_csr(group, blocks))
-        data, indices, indptr = (staged_array(where, name) for name in ("data", "indices", "indptr"))
+        data, indices, indptr = (open_staged_array(where, name) for name in ("data", "indices", "indptr"))
         return _CsrSource(self.layout, data, indices, indptr, self.layout.n_features, None)
 
     @property
@@ -150,7 +150,7 @@ class _CscSource(_SparseSource):
 
     def _read_runs(self) -> Iterator[Array]:
         """Yield all the entries in their stored order, as arrays of `_entry_dtype`."""
-        indptr = self.indptr.whole()
+        indptr = self.indptr.read_whole()
         n_entries = self.data.shape[0]
         for start in range(0, n_entries, RUN_ENTRIES):
             stop = min(start + RUN_ENTRIES, n_entries)
@@ -158,7 +158,9 @@ class _CscSource(_SparseSource):
             run["value"], run["row"] = self._read_entries(start, stop, self.layout.n_rows)
             counts = np.diff(indptr.clip(start, stop))
             if counts.min() < 0 or counts.sum() != len(run):
-                raise damaged(self.layout.name, "a sparse matrix", "indptr does not cover the data")
+                raise make_damaged_error(
+                    self.layout.name, "a sparse matrix", "indptr does not cover the data"
+                )
             run["column"] = np.repeat(np.arange(self.n_stored_columns, dtype=np.int32), counts)
             yield run
 
@@ -174,7 +176,9 @@ class _CscSource(_SparseSource):
         """Sort externally: store runs that are sorted by block, then gather each block from every run."""
         n_entries = self.data.shape[0]
         itemsize = self._entry_dtype.itemsize
-        runs = new_array(group, "runs", (n_entries * itemsize,), (_RUN_CHUNK_ENTRIES * itemsize,), np.uint8)
+        runs = create_staged_array(
+            group, "runs", (n_entries * itemsize,), (_RUN_CHUNK_ENTRIES * itemsize,), np.uint8
+        )
         offsets_by_run = []  # the byte of `runs` at which each block's entries begin
         for number, run in enumerate(self._read_runs()):
             start = number * RUN_ENTRIES
@@ -183,9 +187,11 @@ class _CscSource(_SparseSource):
             runs[start * itemsize : (start + len(run)) * itemsize] = run[order].view(np.uint8)
             block_starts = np.searchsorted(block_numbers[order], np.arange(len(blocks) + 1))
             offsets_by_run.append(itemsize * (start + block_starts))
-        data = new_array(group, "data", (n_entries,), (_STAGED_CHUNK_ENTRIES,), self.layout.dtype)
-        indices = new_array(group, "indices", (n_entries,), (_STAGED_CHUNK_ENTRIES,), np.int32)
-        indptr = new_array(group, "indptr", (self.layout.n_rows + 1,), (_STAGED_CHUNK_ENTRIES,), np.int64)
+        data = create_staged_array(group, "data", (n_entries,), (_STAGED_CHUNK_ENTRIES,), self.layout.dtype)
+        indices = create_staged_array(group, "indices", (n_entries,), (_STAGED_CHUNK_ENTRIES,), np.int32)
+        indptr = create_staged_array(
+            group, "indptr", (self.layout.n_rows + 1,), (_STAGED_CHUNK_ENTRIES,), np.int64
+        )
         n_written = 0
         for index, box in enumerate(blocks):
             spans = (slice(*offsets[index : index + 2].tolist()) for offsets in offsets_by_run)
@@ -202,14 +208,14 @@ def open_sparse(tree: Tree, path: str, selection: Selection, labels: list[str] |
     """Return the rows of the sparse matrix at `path`, whose columns may be named by `labels`."""
     name = f"{path} in {tree.name}" if path else tree.name
     is_csr = tree.encoding(path) == "csr_matrix"
-    parts = tree.inside(path)
+    parts = tree.list_arrays(path)
     try:
         n_rows, n_columns = map(int, tree.groups[path]["shape"])
         data, indices, indptr = parts["data"], parts["indices"], parts["indptr"]
     except (KeyError, ValueError, TypeError) as error:
-        raise damaged(name, "a sparse matrix", f"it lacks {error}") from None
+        raise make_damaged_error(name, "a sparse matrix", f"it lacks {error}") from None
     if indptr.shape != ((n_rows if is_csr else n_columns) + 1,) or data.shape != indices.shape:
-        raise damaged(name, "a sparse matrix", "the lengths of its parts do not fit its shape")
+        raise make_damaged_error(name, "a sparse matrix", "the lengths of its parts do not fit its shape")
     if not data.is_numeric:
         raise InputError(f"{name} holds {data.dtype} values, which are not numeric. Give it real numbers.")
     if not n_rows or not n_columns:
@@ -218,11 +224,11 @@ def open_sparse(tree: Tree, path: str, selection: Selection, labels: list[str] |
         raise InputError(f"The features of {name} are its columns. Leave --feature-dim out.")
     chosen = None
     if selection.columns is not None:
-        chosen = positions(selection.columns, labels or [str(position) for position in range(n_columns)])
+        chosen = find_positions(selection.columns, labels or [str(position) for position in range(n_columns)])
         labels = labels and [labels[position] for position in chosen]
     n_features = len(chosen) if chosen else n_columns
 
-    listings = [array.survey() for array in (data, indices, indptr)]
+    listings = [array.list_chunks() for array in (data, indices, indptr)]
     *entry_listings, indptr_listing = listings
     incomplete: tuple[ChunkListing, ...] = ()
     if is_csr and selection.conventions.absent_chunks == "missing":

@@ -15,10 +15,10 @@ from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.dataset import with_weights
 from bigfkc.storage.formats.arrays import require_exists
 from bigfkc.storage.formats.column_roles import Feature, FeatureChoice
-from bigfkc.storage.formats.decoding import StrayCellError, decoded, level_texts
+from bigfkc.storage.formats.decoding import InvalidCellError, decode_cells, to_level_names
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import Layout, Rows, Source
-from bigfkc.storage.staging import Tile, stage_tiles, writing_bytes
+from bigfkc.storage.staging import Tile, estimate_write_bytes, stage_tiles
 from bigfkc.values import Array
 
 BATCH_CELLS = 2**17  # in one Arrow batch
@@ -55,11 +55,11 @@ class Table(ABC):
         """Return a batch as numbers, or raise an InputError that names the file and row of a bad cell."""
         try:
             return self._decode_columns(batch, features)
-        except StrayCellError as error:
+        except InvalidCellError as error:
             raise error.to_input_error(*self.locate_row(first_row)) from None
 
     def _decode_columns(self, batch: Any, features: Sequence[Feature]) -> Array:
-        return np.hstack([decoded(batch.column(feature.column.name), feature) for feature in features])
+        return np.hstack([decode_cells(batch.column(feature.column.name), feature) for feature in features])
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,9 +91,9 @@ class _TableSource(Source):
 
     def staging_bytes(self, blocks: Blocks) -> int:
         tile_bytes = blocks.rows * self._strip_width * self.layout.dtype.itemsize
-        return self.table.scan_bytes + tile_bytes + writing_bytes(tile_bytes)
+        return self.table.scan_bytes + tile_bytes + estimate_write_bytes(tile_bytes)
 
-    def staged(self, where: Location, blocks: Blocks) -> Source:
+    def stage(self, where: Location, blocks: Blocks) -> Source:
         def read_strip(columns: slice, features: Sequence[Feature]) -> Iterator[Tile]:
             buffer = np.empty((blocks.rows, columns.stop - columns.start), self.layout.dtype)
             targets = ((box, buffer[: box.size]) for box in blocks)
@@ -172,7 +172,7 @@ def _read_levels(table: Table, features: Sequence[Feature], rows: Array) -> dict
             for start, batch in batches:
                 taken = batch.take(wanted[(wanted >= start) & (wanted < start + len(batch))] - start)
                 for name in strip:
-                    levels[name] += level_texts(taken.column(name))
+                    levels[name] += to_level_names(taken.column(name))
                 if start + len(batch) >= box.stop[0]:
                     break
     return levels

@@ -28,13 +28,13 @@ from bigfkc.storage.formats.arrays import (
     StoredArray,
     Tree,
     get_origin,
-    memory_array,
     shift_slices,
+    wrap_array,
 )
 from bigfkc.storage.formats.recognise import ZARR_METADATA
-from bigfkc.storage.places.base import Digest, joined_digest, objects_digest, summaries
-from bigfkc.storage.places.bucket import bucket_faults
-from bigfkc.storage.places.location import PARTIAL, Entry, Folder, Location, damaged, locate
+from bigfkc.storage.places.base import Digest, digest_objects, join_digests, summarise_entries
+from bigfkc.storage.places.bucket import translate_bucket_errors
+from bigfkc.storage.places.location import PARTIAL, Entry, Folder, Location, locate, make_damaged_error
 from bigfkc.values import Array
 
 _CHUNK_KEY = re.compile(r"(c[./])?\d+([./]\d+)*|c")
@@ -68,7 +68,7 @@ class ZarrArray(StoredArray):
 
     def part(self, slices: Slices) -> StoredArray:
         if self.location is None and isinstance(self.handle.store, MemoryStore):
-            piece = memory_array(self.read(slices), self.name)
+            piece = wrap_array(self.read(slices), self.name)
             return replace(piece, shape=self.shape, origin=get_origin(slices))  # type: ignore[call-arg]
         return self
 
@@ -78,16 +78,16 @@ class ZarrArray(StoredArray):
             return wanted + 3 * decoded  # The wanted part of a shard is assembled before it is copied out.
         return 3 * min(decoded, chunk * zarr.config.get("async.concurrency"))
 
-    def survey(self) -> ChunkListing:
+    def list_chunks(self) -> ChunkListing:
         if self.location is None:
             return ChunkListing()
         chunk_grid = tuple(-(-n // step) for n, step in zip(self.shape, self.stored_chunks, strict=True))
         absent = np.ones(chunk_grid, bool)
         summarise = partial(_summarise_entries, self.name, chunk_grid)
-        parts = summaries(self.location, summarise, self.check_visible, absent.size)
+        parts = summarise_entries(self.location, summarise, self.check_visible, absent.size)
         for _, present in parts:
             absent.flat[present] = False
-        digest = joined_digest([digest for digest, _ in parts])
+        digest = join_digests([digest for digest, _ in parts])
         return ChunkListing.from_flags(digest, self.name, self.fill_value, absent, self.stored_chunks)
 
     def check_visible(self) -> None:
@@ -97,7 +97,7 @@ class ZarrArray(StoredArray):
         """Return the values, or the error that shows them to be damaged. Raise any other error."""
         array = self.array
         try:
-            with bucket_faults(self.name):
+            with translate_bucket_errors(self.name):
                 return np.asarray(array[slices])
         except gzip.BadGzipFile as error:  # This is an OSError, but not a transient one.
             return error
@@ -112,7 +112,7 @@ class ZarrArray(StoredArray):
 
     def _locate_damage(self, slices: Slices, error: Exception) -> InputError:
         """Return an error that names the first chunk that cannot be read."""
-        for index, piece in chunks_under(slices, self.stored_chunks):
+        for index, piece in iter_chunks(slices, self.stored_chunks):
             if isinstance(self._try_read(piece), Exception):
                 key = self.array.metadata.encode_chunk_key(index)
                 return InputError(f"Chunk {key} of {self.name} is damaged ({error}). {_REMEDY}")
@@ -134,7 +134,7 @@ class PlainChunks:
     codec: Any  # None if the chunks are not compressed
 
     @classmethod
-    def of(cls, array: Any, folder: Path) -> Self | None:
+    def from_array(cls, array: Any, folder: Path) -> Self | None:
         """Return the reader, or None if the array is not plainly encoded."""
         metadata = array.metadata.to_dict()
         dtype = np.dtype(array.dtype)
@@ -156,7 +156,7 @@ class PlainChunks:
     def read(self, slices: Slices) -> Array | None:
         """Return the values, or None if a chunk is absent or does not decode to its shape."""
         values = np.empty([span.stop - span.start for span in slices], self.dtype.newbyteorder("="))
-        for index, piece in chunks_under(slices, self.shape):
+        for index, piece in iter_chunks(slices, self.shape):
             chunk_origin = tuple(i * n for i, n in zip(index, self.shape, strict=True))
             target = values[shift_slices(piece, get_origin(slices))]
             try:
@@ -184,7 +184,7 @@ class PlainChunks:
 def open_node(location: Location) -> Any:
     """Open the Zarr array or group at a location. Consolidated metadata may be stale, so it is not used."""
     try:
-        with bucket_faults(location):
+        with translate_bucket_errors(location):
             store = location.zarr_store(read_only=True)
             try:
                 return zarr.open_array(store, mode="r")
@@ -200,12 +200,12 @@ def open_node(location: Location) -> Any:
         raise InputError(f"The Zarr metadata of {location} cannot be read ({error}). {_REMEDY}") from None
 
 
-def location_of(node: Any) -> Location | None:
+def locate_node(node: Any) -> Location | None:
     """Return where a caller's array or group is stored, or None if that is not a local folder."""
     return locate(node.store.root / node.path) if isinstance(node.store, LocalStore) else None
 
 
-def zarr_array(array: Any, location: Location | None) -> ZarrArray:
+def wrap_zarr_array(array: Any, location: Location | None) -> ZarrArray:
     attrs = dict(array.attrs)
     dims = attrs.pop("_ARRAY_DIMENSIONS", None)
     if dims is not None and array.metadata.zarr_format == 2 and array.fill_value is not None:
@@ -226,7 +226,7 @@ def zarr_array(array: Any, location: Location | None) -> ZarrArray:
     )
 
 
-def zarr_tree(group: Any, location: Location | None, *, lenient: bool = False) -> Tree:
+def wrap_zarr_group(group: Any, location: Location | None, *, lenient: bool = False) -> Tree:
     """Return a group as a tree. If `lenient`, a member that cannot be opened is listed as unreadable."""
     tree = Tree(str(location or "the Zarr group"), {}, {}, location)
 
@@ -243,25 +243,25 @@ def zarr_tree(group: Any, location: Location | None, *, lenient: bool = False) -
     def add(path: str, node: Any) -> None:
         folder = location and location / path
         if isinstance(node, zarr.Array):
-            tree.arrays[path] = zarr_array(node, folder)
+            tree.arrays[path] = wrap_zarr_array(node, folder)
             return
         tree.groups[path] = dict(node.attrs)
         try:
             members = dict(node.members())
         except _METADATA_ERRORS as error:
             if not lenient or folder is None:
-                raise damaged(f"The metadata of an array in {tree.name}", "Zarr", error) from None
+                raise make_damaged_error(f"The metadata of an array in {tree.name}", "Zarr", error) from None
             members = open_members_one_by_one(path, node, folder)
         for name in sorted(members):
             add(posixpath.join(path, name), members[name])
 
-    with warnings.catch_warnings(), bucket_faults(tree.name):
+    with warnings.catch_warnings(), translate_bucket_errors(tree.name):
         warnings.simplefilter("ignore")  # Zarr warns about stray files, which do no harm.
         add("", group)
     return tree
 
 
-def chunks_under(slices: Slices, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Slices]]:
+def iter_chunks(slices: Slices, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Slices]]:
     """Yield the index of each chunk of this shape that the slices meet, and the slices clipped to it."""
     index_ranges = (range(s.start // n, -(-s.stop // n)) for s, n in zip(slices, shape, strict=True))
     for index in itertools.product(*index_ranges):
@@ -287,7 +287,7 @@ def _summarise_entries(
             if not entry.key.endswith(PARTIAL):
                 yield entry
 
-    digest = objects_digest(record_chunks())
+    digest = digest_objects(record_chunks())
     return digest, np.array(present, np.int64)
 
 
@@ -299,4 +299,4 @@ def _open_cached(location: Location, cache_key: str) -> Any:
 
 @lru_cache(maxsize=256)
 def _open_plain_chunks(location: Folder, cache_key: str) -> PlainChunks | None:
-    return PlainChunks.of(_open_cached(location, cache_key), location.path)
+    return PlainChunks.from_array(_open_cached(location, cache_key), location.path)

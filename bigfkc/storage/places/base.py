@@ -27,7 +27,7 @@ _LITTER = re.compile(
     r"|[^/]*:Zone\.Identifier|\.directory|\.ipynb_checkpoints|@eaDir|\.(nfs|fuse_hidden)[0-9a-f]{8,})(/|$)"
 )
 # A smaller store is listed locally, which is done before a cluster would have answered.
-_MANY_OBJECTS = 50_000
+_MIN_OBJECTS_FOR_LISTER = 50_000
 _FATAL_ERRNOS = {
     errno.ENOSPC,
     errno.EDQUOT,
@@ -84,15 +84,15 @@ class Location(ABC):
         """Yield every object at or below here, in no set order. A single file has the key ""."""
 
     @abstractmethod
-    def listings(self, workers: int) -> list[Listing]:
+    def split_listing(self, workers: int) -> list[Listing]:
         """Split `entries` into parts that this many workers can list in parallel."""
 
     @abstractmethod
-    def level(self) -> tuple[list[str], list[str]]:
+    def list_level(self) -> tuple[list[str], list[str]]:
         """Return the names of the folders, and of the objects, directly below here."""
 
     def children(self) -> list[str]:
-        folders, objects = self.level()
+        folders, objects = self.list_level()
         return sorted({*folders, *objects})
 
     @abstractmethod
@@ -126,7 +126,7 @@ def is_litter(key: str) -> bool:
     return _LITTER.search(key) is not None
 
 
-def objects_digest(entries: Iterable[Entry]) -> Digest:
+def digest_objects(entries: Iterable[Entry]) -> Digest:
     """Digest the names, sizes and versions. The digest is a sum, so the order of entries does not matter."""
     total = with_litter = 0
     for entry in entries:
@@ -138,7 +138,7 @@ def objects_digest(entries: Iterable[Entry]) -> Digest:
     return _make_digest(total, with_litter)
 
 
-def joined_digest(parts: Sequence[Digest]) -> Digest:
+def join_digests(parts: Sequence[Digest]) -> Digest:
     """Return the digest of a listing, given the digests of its parts."""
     return _make_digest(
         sum(int(part, 16) for part in parts), sum(int(part.with_litter, 16) for part in parts)
@@ -151,12 +151,12 @@ def _make_digest(total: int, with_litter: int) -> Digest:
     return digest
 
 
-def unchanged(stored: Any, now: Any) -> bool:
+def is_unchanged(stored: Any, now: Any) -> bool:
     """Return whether the fingerprint that a result stored matches that of the input as it is now."""
     if isinstance(now, dict) and isinstance(stored, dict):
-        return stored.keys() == now.keys() and all(unchanged(stored[key], now[key]) for key in now)
+        return stored.keys() == now.keys() and all(is_unchanged(stored[key], now[key]) for key in now)
     if isinstance(now, list | tuple) and isinstance(stored, list):
-        return len(stored) == len(now) and all(map(unchanged, stored, now))
+        return len(stored) == len(now) and all(map(is_unchanged, stored, now))
     return stored in (now, getattr(now, "with_litter", now))
 
 
@@ -167,7 +167,7 @@ _current_lister: ContextVar[Lister | None] = ContextVar("lister", default=None)
 
 
 @contextmanager
-def listing_by(lister: Lister | None) -> Iterator[None]:
+def use_lister(lister: Lister | None) -> Iterator[None]:
     """Use this lister for any store of very many objects that is opened inside the block."""
     token = _current_lister.set(lister)
     try:
@@ -176,7 +176,7 @@ def listing_by(lister: Lister | None) -> Iterator[None]:
         _current_lister.reset(token)
 
 
-def summaries(
+def summarise_entries(
     place: Location, summarise: Callable[[Iterator[Entry]], Summary], probe: Callable[[], object], count: int
 ) -> list[Summary]:
     """Return summaries that together cover the location's objects, of which about `count` are expected.
@@ -184,7 +184,7 @@ def summaries(
     `summarise` reduces some of the entries. `probe` raises in any process that cannot see the location.
     """
     lister = _current_lister.get()
-    if lister and count >= _MANY_OBJECTS:
+    if lister and count >= _MIN_OBJECTS_FOR_LISTER:
         return lister(place, summarise, probe)
     return [summarise(place.entries())]
 
@@ -194,7 +194,7 @@ def _is_retryable(error: BaseException) -> bool:
 
 
 # This decorator makes up to four attempts, over about two seconds.
-retried = tenacity.retry(
+with_retries = tenacity.retry(
     retry=tenacity.retry_if_exception(_is_retryable),
     stop=tenacity.stop_after_attempt(4) | tenacity.stop_after_delay(60),
     wait=tenacity.wait_exponential(multiplier=0.25),

@@ -22,11 +22,11 @@ from typing import Any, Self
 from zarr.abc.store import Store
 from zarr.storage import ObjectStore
 
-from bigfkc.errors import InputError, TemporaryError, optional, unknown_name, without_secrets
+from bigfkc.errors import InputError, TemporaryError, import_optional, unknown_name, without_secrets
 from bigfkc.storage.places.base import Entry, Listing, Location, Lock
 
 _SCHEMES = ("s3", "gs", "az")
-_PAGE = 1000  # the number of keys in one page of a listing
+_PAGE_KEYS = 1000  # the number of keys in one page of a listing
 _SERIAL_PAGES = 2  # After this many pages, the rest of a listing is split into ranges of keys.
 _MAX_PARALLEL_LISTINGS = 16
 _HADOOP_MARKER = "_$folder$"
@@ -45,7 +45,7 @@ _RENEWALS_PER_TERM = 10
 
 class Bucket(Location):
     @classmethod
-    def at(cls, url: str) -> Self:
+    def from_url(cls, url: str) -> Self:
         scheme, _, rest = url.partition("://")
         if scheme not in _SCHEMES:
             raise unknown_name("kind of URL", f"{scheme}://", (f"{known}://" for known in _SCHEMES))
@@ -56,31 +56,31 @@ class Bucket(Location):
             )
         if not re.fullmatch(r"[\w.-]+", rest.partition("/")[0]):
             raise InputError(f"A {scheme}:// URL must begin with the whole name of a bucket.")
-        optional("obstore", "cloud")
+        import_optional("obstore", "cloud")
         return cls(f"{scheme}://" + "/".join(part for part in rest.split("/") if part not in ("", ".")))
 
     @property
     def key(self) -> str:
         return self.url.partition("://")[2].partition("/")[2]
 
-    def ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         """Call a method of obstore's store on this key."""
-        client, key = client_and_key(self.url)
-        with bucket_faults(self):
+        client, key = get_client_and_key(self.url)
+        with translate_bucket_errors(self):
             return client.call(lambda store: getattr(store, method)(key, *arguments, **keywords))
 
     def get(self, key: str) -> bytes | None:
-        with bucket_faults(self), suppress(FileNotFoundError):
-            return bytes((self / key).ask("get").bytes())
+        with translate_bucket_errors(self), suppress(FileNotFoundError):
+            return bytes((self / key).call("get").bytes())
         return None
 
     def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
-        (self / key).ask("put", content)
+        (self / key).call("put", content)
 
     def entries(self) -> Iterator[Entry]:
         n_listed = 0
         try:
-            for entry in itertools.islice(self._list_range("", None), _SERIAL_PAGES * _PAGE):
+            for entry in itertools.islice(self._list_range("", None), _SERIAL_PAGES * _PAGE_KEYS):
                 n_listed += 1
                 yield entry
         except InputError:  # A policy may allow reading an object, and yet forbid listing.
@@ -91,29 +91,29 @@ class Bucket(Location):
             return
         if not n_listed and (meta := self._head()):
             yield _make_entry("", meta)
-        elif n_listed == _SERIAL_PAGES * _PAGE:
+        elif n_listed == _SERIAL_PAGES * _PAGE_KEYS:
             yield from _list_in_parallel(self._split_keys_after(entry.key))
 
-    def listings(self, workers: int) -> list[Listing]:
-        last = next(itertools.islice(self._list_range("", None), _SERIAL_PAGES * _PAGE, None), None)
+    def split_listing(self, workers: int) -> list[Listing]:
+        last = next(itertools.islice(self._list_range("", None), _SERIAL_PAGES * _PAGE_KEYS, None), None)
         if last is None:
             return [self.entries]
         return [partial(self._list_range, "", last.key), *self._split_keys_after(last.key)]
 
-    def level(self) -> tuple[list[str], list[str]]:
-        listing = self.ask("list_with_delimiter")
+    def list_level(self) -> tuple[list[str], list[str]]:
+        listing = self.call("list_with_delimiter")
         objects = [meta["path"][self._prefix_length :] for meta in listing["objects"]]
         folders = [path[self._prefix_length :] for path in listing["common_prefixes"]]
         return folders, [name for name in objects if name and not name.endswith(_HADOOP_MARKER)]
 
     def remove(self) -> None:
-        client = client_and_key(self.url)[0]
-        with bucket_faults(self):
+        client = get_client_and_key(self.url)[0]
+        with translate_bucket_errors(self):
             for page in self._list_pages(""):
                 keys = [meta["path"] for meta in page]
                 client.call(lambda store: store.delete(keys))  # noqa: B023
         if self._head():
-            self.ask("delete")
+            self.call("delete")
 
     def zarr_store(self, *, read_only: bool) -> Store:
         return _BucketStore(self, read_only=read_only)
@@ -148,13 +148,13 @@ class Bucket(Location):
         return (self / key)._head() is None  # obstore lists `name/` as `name`.
 
     def _list_pages(self, after: str) -> Iterator[list[dict[str, Any]]]:
-        client, key = client_and_key(self.url)
+        client, key = get_client_and_key(self.url)
 
         def begin(store: Any) -> Iterator[list[dict[str, Any]]]:
-            pages = store.list(key, offset=(self / after).key if after else None, chunk_size=_PAGE)
+            pages = store.list(key, offset=(self / after).key if after else None, chunk_size=_PAGE_KEYS)
             return itertools.chain([next(pages, [])], pages)
 
-        with bucket_faults(self):
+        with translate_bucket_errors(self):
             yield from client.call(begin)
 
     @property
@@ -165,7 +165,7 @@ class Bucket(Location):
     def _head(self) -> dict[str, Any] | None:
         """Return the metadata of the object with exactly this key, or None if there is none."""
         with suppress(FileNotFoundError):
-            return self.ask("head") if self.key else None
+            return self.call("head") if self.key else None
         return None
 
 
@@ -234,14 +234,14 @@ class _Client:
 
         # obstore's own default is to retry for three minutes, and the engine retries on top of that.
         retries: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=10)}
-        with bucket_faults(self._bucket):
+        with translate_bucket_errors(self._bucket):
             return from_url(self._bucket, retry_config=retries, **settings)
 
 
 _client = lru_cache(maxsize=32)(_Client)
 
 
-def client_and_key(url: str) -> tuple[_Client, str]:
+def get_client_and_key(url: str) -> tuple[_Client, str]:
     """Return the bucket's client, and the key as it is written: `%20` in a name is three characters."""
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
@@ -257,7 +257,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 @contextmanager
-def bucket_faults(where: object) -> Iterator[None]:
+def translate_bucket_errors(where: object) -> Iterator[None]:
     """Turn obstore's errors, also those that come through Zarr, into InputError or OSError."""
     try:
         yield
@@ -330,7 +330,7 @@ class _BucketStore(Store):
         return self.list_prefix("")
 
     async def _call(self, method: str, key: str, *arguments: Any) -> Any:
-        client, key = client_and_key((self.place / key).url)
+        client, key = get_client_and_key((self.place / key).url)
 
         def request(store: Any) -> Any:
             return getattr(ObjectStore(store, read_only=self.read_only), method)(key, *arguments)
@@ -353,7 +353,7 @@ class Lease(Lock):
     def __init__(self, bucket: Location) -> None:
         self._bucket = bucket
         self._holder = uuid.uuid4().hex
-        self._client, self._key = client_and_key(f"{bucket.url}/{self.NAME}")
+        self._client, self._key = get_client_and_key(f"{bucket.url}/{self.NAME}")
         self._version: dict[str, str] = {}  # of this holder's last write
         self._renewed_at = time.monotonic()
         self._is_lost = False
@@ -397,7 +397,7 @@ class Lease(Lock):
 
     def release(self) -> None:
         self.check()
-        with bucket_faults(self._bucket):
+        with translate_bucket_errors(self._bucket):
             self._client.call(lambda store: store.delete(self._key))
 
     def _make_in_use_error(self) -> TemporaryError:
@@ -405,7 +405,7 @@ class Lease(Lock):
 
     def _read(self) -> tuple[bytes, dict[str, str]] | None:
         """Return the lease's content and version, or None if there is no lease."""
-        with bucket_faults(self._bucket), suppress(FileNotFoundError):
+        with translate_bucket_errors(self._bucket), suppress(FileNotFoundError):
             response = self._client.call(lambda store: store.get(self._key))
             version = _get_version(response.meta)
             return bytes(response.bytes()), version
@@ -417,7 +417,7 @@ class Lease(Lock):
 
         content = json.dumps({"holder": self._holder, "beat": uuid.uuid4().hex}).encode()
         began = time.monotonic()
-        with bucket_faults(self._bucket):
+        with translate_bucket_errors(self._bucket):
             try:
                 written = self._client.call(lambda store: store.put(self._key, content, mode=condition))
             except (AlreadyExistsError, PreconditionError):

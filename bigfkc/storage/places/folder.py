@@ -23,7 +23,9 @@ from bigfkc.storage.places.base import PARTIAL, Entry, Listing, Location, Lock
 if TYPE_CHECKING:
     from zarr.abc.store import Store
 
-_FAN = 1000  # Parallel listings divide a tree among them where it has fanned out to this many branches.
+_MIN_FAN_OUT = (
+    1000  # Parallel listings divide a tree among them where it has fanned out to this many branches.
+)
 _MAX_LISTINGS = 64
 # A link may dangle or loop, a partial file may have been renamed, and lost+found is closed to users.
 _SKIPPED_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
@@ -61,7 +63,7 @@ class Folder(Location):
     def entries(self) -> Iterator[Entry]:
         return self._list_share(0, 1)
 
-    def listings(self, workers: int) -> list[Listing]:
+    def split_listing(self, workers: int) -> list[Listing]:
         count = min(workers, _MAX_LISTINGS)
         return [partial(self._list_share, number, count) for number in range(count)]
 
@@ -90,14 +92,14 @@ class Folder(Location):
             if names is not None:
                 keys = [f"{key}/{name}" for name in names] if key else names
                 fan_out *= len(names)
-                if fan_out < _FAN:
+                if fan_out < _MIN_FAN_OUT:
                     pending += [(child, fan_out) for child in keys]
                 else:
                     pending += [(child, 0) for child in keys if is_assigned(child)]
             elif fan_out == 0 or is_assigned(key):
                 yield Entry(key, status.st_size, str(status.st_mtime_ns))
 
-    def level(self) -> tuple[list[str], list[str]]:
+    def list_level(self) -> tuple[list[str], list[str]]:
         folders: list[str] = []
         files: list[str] = []
         if self.path.is_dir():
@@ -151,28 +153,28 @@ def _lock_folder(folder: Path) -> Iterator[Lock]:
                     made.rmdir()  # This fails, as it should, if the run has left anything.
 
 
-def printable(name: str) -> str:
+def escape_non_utf8(name: str) -> str:
     """Return the name with each byte that is not UTF-8 spelled out."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def utf8_path(path: "str | os.PathLike[str]") -> str:
+def to_utf8_path(path: "str | os.PathLike[str]") -> str:
     """Return the path itself or, if it is not UTF-8, one that reaches the file and its sidecars by links.
 
     A file's name may hold any bytes, but the Python interfaces of GDAL and Arrow take only UTF-8.
     """
     text = os.fspath(path)
-    return text if printable(text) == text else _link_as_utf8(Path(text))
+    return text if escape_non_utf8(text) == text else _link_as_utf8(Path(text))
 
 
 @cache
 def _link_as_utf8(path: Path) -> str:
     links = Path(tempfile.mkdtemp(prefix="bigfkc-"))
     atexit.register(shutil.rmtree, links, ignore_errors=True)
-    if printable(path.name) == path.name:
+    if escape_non_utf8(path.name) == path.name:
         (links / "folder").symlink_to(path.parent)
         return str(links / "folder" / path.name)
     for file in path.parent.iterdir():
         if file.name.startswith(path.stem):
-            (links / printable("file" + file.name.removeprefix(path.stem))).symlink_to(file)
-    return str(links / printable("file" + path.suffix))
+            (links / escape_non_utf8("file" + file.name.removeprefix(path.stem))).symlink_to(file)
+    return str(links / escape_non_utf8("file" + path.suffix))

@@ -13,7 +13,17 @@ from bigfkc.storage.places.base import PARTIAL, Entry, Location, Lock, is_litter
 from bigfkc.storage.places.bucket import Bucket
 from bigfkc.storage.places.folder import Folder
 
-__all__ = ["PARTIAL", "Entry", "Folder", "Location", "Lock", "is_hidden", "is_litter", "locate", "matches"]
+__all__ = [
+    "PARTIAL",
+    "Entry",
+    "Folder",
+    "Location",
+    "Lock",
+    "expand_pattern",
+    "is_hidden",
+    "is_litter",
+    "locate",
+]
 
 _BUFFER_BYTES = 2**18
 
@@ -25,7 +35,7 @@ def locate(where: "str | os.PathLike[str] | Location") -> Location:
     if not text:
         raise InputError("The path is empty. Name a file, a folder or an s3://, gs:// or az:// URL.")
     if "://" in text:
-        return Bucket.at(text)
+        return Bucket.from_url(text)
     return Folder(Path(text).expanduser().resolve().as_posix())
 
 
@@ -37,14 +47,14 @@ def is_hidden(key: str) -> bool:
     return is_litter(key) or any(re.match(r"\.|_[^=]*$", name) for name in key.split("/"))
 
 
-def matches(pattern: Location) -> set[Location]:
+def expand_pattern(pattern: Location) -> set[Location]:
     """Return the objects that match. Only `**` crosses a slash, and no wildcard starts a hidden name."""
     root = re.split(r"[*?[]", pattern.url)[0].rpartition("/")[0]
     return set(_match_parts(type(pattern)(root), pattern.url[len(root) + 1 :].split("/")))
 
 
 def _match_parts(place: Location, parts: list[str]) -> Iterator[Location]:
-    folders, objects = place.level()
+    folders, objects = place.list_level()
     if parts[0] == "**":
         for name in folders:
             if not is_hidden(name):
@@ -74,7 +84,7 @@ class _RangeReader(io.RawIOBase):
     def __init__(self, location: Bucket) -> None:
         self._location = location
         self._position = 0
-        self._size: int = location.ask("head")["size"]
+        self._size: int = location.call("head")["size"]
 
     def readable(self) -> bool:
         return True
@@ -90,12 +100,12 @@ class _RangeReader(io.RawIOBase):
         target = memoryview(buffer).cast("B")
         length = max(0, min(len(target), self._size - self._position))
         if length:
-            target[:length] = self._location.ask("get_range", start=self._position, length=length)
+            target[:length] = self._location.call("get_range", start=self._position, length=length)
         self._position += length
         return length
 
 
-def is_passing(error: Exception) -> bool:
+def is_operational_error(error: Exception) -> bool:
     """Return whether a library's error should be raised as it is, and not be reported as damaged data.
 
     HDF5, Arrow and gzip raise OSError for bad bytes, but only a failure of the medium comes with an errno.
@@ -105,6 +115,6 @@ def is_passing(error: Exception) -> bool:
     return isinstance(error, MemoryError | InputError)
 
 
-def damaged(what: object, kind: str, error: object) -> InputError:
+def make_damaged_error(what: object, kind: str, error: object) -> InputError:
     cause = str(error).strip().partition("\n")[0]
     return InputError(f"{what} is damaged, or is not {kind} ({cause}). Copy or write it again.")

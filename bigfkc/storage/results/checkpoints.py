@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.storage.places.base import retried
+from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.places.location import Location
 from bigfkc.values import flatten, rebuild
 
@@ -24,15 +24,15 @@ _DOCUMENT = "document"  # the zip member that holds the JSON
 class Checkpoints:
     location: Location | None = None  # With None, nothing is saved.
 
-    def within(self, name: str) -> "Checkpoints":
+    def in_subfolder(self, name: str) -> "Checkpoints":
         """Return the checkpoints in a subfolder, for steps that are repeated under the same names."""
         return Checkpoints(self.location and self.location / name)
 
-    @retried
+    @with_retries
     def load(self, name: str) -> Any:
         return unpack(self.location.get(f"{name}.{_VERSION}")) if self.location else None
 
-    @retried
+    @with_retries
     def save(self, name: str, value: Any) -> None:
         if self.location:
             self.location.put(f"{name}.{_VERSION}", pack(value))

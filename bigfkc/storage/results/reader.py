@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bigfkc.errors import InputError, listing, unknown_name
+from bigfkc.errors import InputError, join_names, unknown_name
 from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.formats.arrays import StoredArray
 from bigfkc.storage.formats.cf_conventions import Coordinates
-from bigfkc.storage.formats.zarr_arrays import open_node, zarr_tree
-from bigfkc.storage.places.base import retried
+from bigfkc.storage.formats.zarr_arrays import open_node, wrap_zarr_group
+from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.results.row_arrays import row_array_names
+from bigfkc.storage.results.row_arrays import list_row_arrays
 from bigfkc.storage.results.store import ResultStore
 from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Rows, Source
 from bigfkc.values import Array
@@ -22,7 +22,7 @@ from bigfkc.values import Array
 if TYPE_CHECKING:
     import zarr
 
-ARRAY_OF_LAYER = {
+ARRAY_BY_LAYER = {
     "label": "labels",
     "name": "labels",
     "certainty": "memberships",
@@ -59,18 +59,18 @@ class ResultReader(Source):
     def open(cls, location: Location, needed: Iterable[str] | None = None) -> Self:
         """Open a result, and refuse it if a `needed` array has lost chunks. By default, all are needed."""
         store = ResultStore(location)
-        header = store.header() or {}
-        row_arrays = row_array_names(header)
+        header = store.read_header() or {}
+        row_arrays = list_row_arrays(header)
         try:
-            arrays = zarr_tree(open_node(location), location).inside("")
+            arrays = wrap_zarr_group(open_node(location), location).list_arrays("")
         except InputError:
-            if broken := [name for name in row_arrays if store.array(name) is None]:
-                raise _make_damage_error(location, listing(broken)) from None
+            if broken := [name for name in row_arrays if store.open_array(name) is None]:
+                raise _make_damage_error(location, join_names(broken)) from None
             raise
         needed = row_arrays if needed is None else [name for name in needed if name in row_arrays]
         for name in dict.fromkeys(["labels", *needed]):
             # Every chunk of a result is written, so an absent one would be read as skipped rows.
-            if name not in arrays or arrays[name].survey().warnings:
+            if name not in arrays or arrays[name].list_chunks().warnings:
                 raise _make_damage_error(location, name)
 
         labels = arrays["labels"]
@@ -78,7 +78,7 @@ class ResultReader(Source):
         layout = Layout(
             name=header["input"]["name"],
             fingerprint=header["input"]["fingerprint"],
-            conventions=Conventions.of(header),
+            conventions=Conventions.from_header(header),
             grid=labels.shape,
             chunks=labels.chunks,
             dims=labels.dims,
@@ -98,10 +98,10 @@ class ResultReader(Source):
 
         `cuts` adds a layer for each level of the tree. It gives each leaf's label, and last a skipped row's.
         """
-        header = ResultStore(location).header() or {}
+        header = ResultStore(location).read_header() or {}
         cuts = cuts or {}
-        layers = _check_layers(layers, row_array_names(header), location)
-        needed = [ARRAY_OF_LAYER.get(layer, layer) for layer in layers]
+        layers = _check_layers(layers, list_row_arrays(header), location)
+        needed = [ARRAY_BY_LAYER.get(layer, layer) for layer in layers]
         reader = cls.open(location, [*needed, _TOP_CLUSTERS, "leaves"] if cuts else [*needed, _TOP_CLUSTERS])
 
         chosen = []
@@ -109,7 +109,9 @@ class ResultReader(Source):
             if layer == "certainty":
                 chosen.append(Layer(array, [layer], lambda u: u.max(axis=1, keepdims=True)))
             elif layer == "name":
-                names = np.array([*shown_names(header["report"]), None])  # The label -1 takes the None.
+                names = np.array(
+                    [*make_display_names(header["report"]), None]
+                )  # The label -1 takes the None.
                 chosen.append(Layer(array, [layer], names.take))
             else:
                 chosen.append(Layer(array, reader._name_columns(layer, array)))
@@ -130,7 +132,7 @@ class ResultReader(Source):
     def blocks(self) -> Blocks:
         return Blocks(self.labels.shape, self.labels.chunks)
 
-    def coordinate(self, dim: str) -> StoredArray | None:
+    def get_coordinate(self, dim: str) -> StoredArray | None:
         """Return the coordinate array of a dimension, or None if it has none."""
         array = self.arrays.get(dim)
         return array if array is not None and array.dims == (dim,) and dim not in self.row_arrays else None
@@ -140,7 +142,7 @@ class ResultReader(Source):
         array = self.arrays[name]
         row_shape = array.shape[len(box.shape) :]
         slices = (*box.slices, *(slice(0, length) for length in row_shape))
-        return retried(array.read)(slices).reshape(box.size, *row_shape)
+        return with_retries(array.read)(slices).reshape(box.size, *row_shape)
 
     # As layers
 
@@ -202,7 +204,7 @@ class ResultReader(Source):
         return [f"{stem}_{i}" for i in indices]
 
 
-def shown_names(report: dict[str, Any]) -> list[str]:
+def make_display_names(report: dict[str, Any]) -> list[str]:
     """Return each cluster's name, or its number if it has none."""
     return [name or str(j) for j, name in enumerate(report.get("names") or [None] * report["n_clusters"])]
 
@@ -212,8 +214,8 @@ def _check_layers(layers: Sequence[str] | None, row_arrays: list[str], location:
     if layers is None:
         layer_by_array = {"labels": "label", "outlier_scores": "outlier_score", "leaves": "leaf"}
         return [layer_by_array.get(name, name) for name in row_arrays if name != _TOP_CLUSTERS]
-    model_outputs = [name for name in row_arrays if name not in (*ARRAY_OF_LAYER.values(), _TOP_CLUSTERS)]
-    known = [*ARRAY_OF_LAYER, "memberships", *model_outputs]
+    model_outputs = [name for name in row_arrays if name not in (*ARRAY_BY_LAYER.values(), _TOP_CLUSTERS)]
+    known = [*ARRAY_BY_LAYER, "memberships", *model_outputs]
     for layer in layers:
         if layer not in known:
             raise unknown_name("layer", layer, known)

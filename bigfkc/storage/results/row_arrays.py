@@ -14,8 +14,8 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from bigfkc.errors import TemporaryError
 from bigfkc.model import Output
 from bigfkc.storage.blocks import Blocks, Shape
-from bigfkc.storage.places.base import retried
-from bigfkc.storage.places.bucket import bucket_faults
+from bigfkc.storage.places.base import with_retries
+from bigfkc.storage.places.bucket import translate_bucket_errors
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.results.checkpoints import pack, unpack
 from bigfkc.values import Array
@@ -26,7 +26,7 @@ RESERVED_NAMES = (MARKERS, "model", "statistics", "work")
 _BLOSC = numcodecs.Blosc("lz4", clevel=1, shuffle=numcodecs.Blosc.BITSHUFFLE)
 
 
-def row_array_names(header: dict[str, Any]) -> list[str]:
+def list_row_arrays(header: dict[str, Any]) -> list[str]:
     """Return the names of a result's per-row arrays."""
     top = header["options"]["top"]
     if header.get("arrays"):
@@ -77,14 +77,14 @@ class RowArrays:
         group.create_group(MARKERS)
         self.location.put(f"{MARKERS}/owner", self.owner.encode())
 
-    def intact(self) -> bool:
+    def is_intact(self) -> bool:
         """Return whether `create` finished for this model, and every array's metadata still opens."""
         try:
             return self._is_owned() and bool(self._arrays)
         except (FileNotFoundError, ValueError):
             return False
 
-    @retried
+    @with_retries
     def write(self, index: int, values: dict[str, Array], record: Any) -> None:
         """Write a block, and only then its marker, which holds `record` and a digest of the values."""
         if not self._is_owned():  # Dask cannot stop a task, so one may outlive its run.
@@ -96,15 +96,15 @@ class RowArrays:
             f"{MARKERS}/blocks/{index}", pack((self.owner, self._compute_digest(values), record))
         )
 
-    @retried
-    def verified(self, index: int) -> Any:
+    @with_retries
+    def read_verified_record(self, index: int) -> Any:
         """Return the block's record if its stored values match its marker, and otherwise None."""
         marker = unpack(self.location.get(f"{MARKERS}/blocks/{index}"))
         if marker is None or marker[0] != self.owner:
             return None
         _, digest, record = marker
         try:
-            with bucket_faults(self.location):
+            with translate_bucket_errors(self.location):
                 values = {name: array[self.blocks[index].slices] for name, array in self._arrays.items()}
         except (ValueError, RuntimeError):  # This is how the codecs report damage.
             return None
@@ -116,7 +116,7 @@ class RowArrays:
 
     @cached_property
     def _arrays(self) -> dict[str, Any]:
-        with bucket_faults(self.location):
+        with translate_bucket_errors(self.location):
             store = self.location.zarr_store(read_only=False)
             return {
                 name: zarr.open_array(store, path=name, mode="r+", zarr_format=3) for name in self._row_shapes

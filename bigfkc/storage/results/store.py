@@ -16,9 +16,9 @@ from zarr.errors import ContainsArrayError, ContainsGroupError
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.formats.arrays import StoredArray
-from bigfkc.storage.formats.cf_conventions import as_text
-from bigfkc.storage.places.base import retried
-from bigfkc.storage.places.bucket import bucket_faults
+from bigfkc.storage.formats.cf_conventions import to_strings
+from bigfkc.storage.places.base import with_retries
+from bigfkc.storage.places.bucket import translate_bucket_errors
 from bigfkc.storage.places.location import PARTIAL, Entry, Location, Lock, is_litter
 from bigfkc.storage.results.row_arrays import MARKERS, RowArrays
 from bigfkc.storage.source import ROW_NAMES, Source
@@ -38,8 +38,8 @@ class ResultStore:
 
     location: Location
 
-    @retried
-    def header(self) -> dict[str, Any] | None:
+    @with_retries
+    def read_header(self) -> dict[str, Any] | None:
         """Return the `bigfkc` attribute, or None if there is no result here."""
         try:
             header = json.loads(self.location.get(_ROOT_KEY) or b"")["attributes"][_HEADER_ATTRIBUTE]
@@ -53,7 +53,7 @@ class ResultStore:
             )
         return header
 
-    @retried
+    @with_retries
     def is_vacant(self) -> bool:
         """Return whether there is nothing here but what a run leaves before its first write."""
         names = self.location.children()
@@ -61,20 +61,20 @@ class ResultStore:
             return not any(self.location.entries())  # A single file has an entry, but no children.
         return all(name == Lock.NAME or _is_partial_root(name) or is_litter(name) for name in names)
 
-    def work(self, run: str) -> Location:
+    def locate_work(self, run: str) -> Location:
         """Return where this run keeps checkpoints and staged input until it is complete."""
         return self.location / f"{_WORK_FOLDER}/{run}"
 
-    @retried
-    def mark(self, header: dict[str, Any]) -> None:
+    @with_retries
+    def write_header(self, header: dict[str, Any]) -> None:
         """Replace the header in one write. Any consolidated metadata, which may now go stale, is dropped."""
         attributes = {}
-        if self.header() is not None:
+        if self.read_header() is not None:
             attributes = json.loads(self.location.get(_ROOT_KEY) or b"")["attributes"]
         self._write_root({"zarr_format": 3, "node_type": "group", "attributes": attributes}, header)
 
-    @retried
-    def lay_out(self, arrays: RowArrays, source: Source, name: str, model: Any) -> None:
+    @with_retries
+    def initialise(self, arrays: RowArrays, source: Source, name: str, model: Any) -> None:
         """Clear what an earlier run left, then create empty arrays and store the model under this name."""
         self._remove_all_but(_ROOT_KEY, Lock.NAME, _WORK_FOLDER)
         with self._open_for_creating() as group:
@@ -85,13 +85,13 @@ class ResultStore:
             if source.layout.row_names is not None:
                 _copy_row_names(source.layout.row_names, group)
 
-    @retried
+    @with_retries
     def complete(self, header: dict[str, Any], partial_keys: list[str]) -> None:
         """Remove work and partial files, and then, in the last write of all, store the final header."""
         (self.location / _WORK_FOLDER).remove()
         for key in partial_keys:
             (self.location / key).remove()
-        with bucket_faults(self.location), warnings.catch_warnings():
+        with translate_bucket_errors(self.location), warnings.catch_warnings():
             # Zarr warns of the lock and the markers, and that consolidation is an extension.
             warnings.simplefilter("ignore")
             zarr.consolidate_metadata(self.location.zarr_store(read_only=False), zarr_format=3)
@@ -104,9 +104,9 @@ class ResultStore:
 
     def discard_work(self, run: str) -> None:
         others = set((self.location / _WORK_FOLDER).children()) - {run}
-        (self.work(run) if others else self.location / _WORK_FOLDER).remove()
+        (self.locate_work(run) if others else self.location / _WORK_FOLDER).remove()
 
-    @retried
+    @with_retries
     def save(self, name: str, value: Any) -> None:
         """Store a value as a subgroup: its arrays as Zarr arrays, and the rest in an attribute."""
         document, arrays = flatten(value)
@@ -117,11 +117,11 @@ class ResultStore:
             for key, array in arrays.items():
                 group.create_array(key, data=array, chunks=_choose_chunks(array), compressors=[Crc32cCodec()])
 
-    @retried
+    @with_retries
     def load(self, name: str) -> Any:
         """Return a stored value, or None if it is absent, unfinished or damaged."""
         try:
-            with bucket_faults(self.location):
+            with translate_bucket_errors(self.location):
                 group: Any = self._open_root("r")[name]
                 document = group.attrs["value"]
                 arrays = {key: np.asarray(group[key][...]) for key in group.attrs["arrays"]}
@@ -132,19 +132,19 @@ class ResultStore:
             return None
         return rebuild(document, arrays) if is_intact else None
 
-    @retried
-    def digest(self, name: str) -> str:
+    @with_retries
+    def read_digest(self, name: str) -> str:
         """Return the digest stored with a value that `load` has found intact.
 
         Digesting the loaded value could give another, since its type may have gained fields.
         """
-        with bucket_faults(self.location):
+        with translate_bucket_errors(self.location):
             return str(self._open_root("r")[name].attrs["digest"])
 
-    def array(self, name: str) -> Any:
+    def open_array(self, name: str) -> Any:
         """Return a member array for reading, or None if it is absent or its metadata is damaged."""
         try:
-            with bucket_faults(self.location):
+            with translate_bucket_errors(self.location):
                 return self._open_root("r").get(name)
         except InputError:
             raise
@@ -173,7 +173,7 @@ class ResultStore:
         the next attempt has cleared its place, which calls for another attempt.
         """
         try:
-            with bucket_faults(self.location):
+            with translate_bucket_errors(self.location):
                 yield self._open_root("r+")
         except (ContainsArrayError, ContainsGroupError) as error:
             raise OSError(f"A late write reached {self.location}") from error
@@ -185,16 +185,16 @@ class ResultStore:
                 (self.location / name).remove()
 
 
-def half_written(entries: Iterable[Entry]) -> list[str]:
+def find_partial_keys(entries: Iterable[Entry]) -> list[str]:
     """Return the keys of the files that killed processes left half written."""
     return [entry.key for entry in entries if entry.key.endswith(PARTIAL)]
 
 
-def digest_of(value: Any) -> str:
+def digest_value(value: Any) -> str:
     return _digest_flat(*flatten(value))
 
 
-def digest_of_joined(parts: Iterable[Array]) -> str:
+def digest_concatenation(parts: Iterable[Array]) -> str:
     """Return the digest of the parts' concatenation, without forming it."""
     document, _ = flatten(np.empty(0))
     return _digest_in_order(document, parts)
@@ -218,7 +218,7 @@ def _copy_row_names(names: StoredArray, group: zarr.Group) -> None:
         ROW_NAMES, shape=names.shape, chunks=pieces.shape, dtype=str, dimension_names=["row"]
     )
     for box in pieces:
-        copy[box.slices] = np.array(as_text(names.read(box.slices)), object)
+        copy[box.slices] = np.array(to_strings(names.read(box.slices)), object)
 
 
 def _choose_chunks(array: Array) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from bigfkc.protocol import Problem
 @pytest.fixture(autouse=True)
 def few_members(monkeypatch):
     """With thousands of micro-clusters, each takes seconds."""
-    monkeypatch.setattr(method, "MEMBERS", 4)
+    monkeypatch.setattr(method, "N_MEMBERS", 4)
 
 
 def clustered(n_clusters, width, spread, *, told=False, each=20):

@@ -8,7 +8,7 @@ from sklearn.datasets import make_blobs, make_circles, make_moons
 from sklearn.metrics import adjusted_rand_score
 
 from bigfkc.algorithms.graph.core import GraphFCM
-from bigfkc.neighbours.k_means import coreset_of
+from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.protocol import Problem
 from bigfkc.values import flatten, rebuild
@@ -144,7 +144,7 @@ def test_rows_far_from_the_principal_axes_are_not_confident():
 
 def test_a_summary_labels_its_rows_with_confidence():
     points, truth = make_circles(100_000, noise=0.05, factor=0.5, shuffle=False, random_state=0)
-    summary = coreset_of(Coreset.of_rows(points), 800, np.random.default_rng(0))
+    summary = build_coreset(Coreset.from_rows(points), 800, np.random.default_rng(0))
     model = fit(summary.points, 2, weights=summary.weights, scatter=summary.scatter)
     assert agreement(model, points, truth) > 0.99
     assert np.mean(model.memberships(points).max(axis=1) > 0.9) > 0.99

@@ -14,7 +14,7 @@ def opened(data, **selection):
 
 
 def blocks_of(source, rows=70):
-    return Blocks.following(source.layout.grid, source.layout.chunks, rows)
+    return Blocks.from_chunks(source.layout.grid, source.layout.chunks, rows)
 
 
 def read_all(source, rows=70, weights=False):

@@ -58,7 +58,7 @@ def test_netcdfs_default_fill_is_missing(dtype, scale, tmp_path):
     ],
 )
 def test_missing_cells_are_known_however_their_mark_is_written(stored, attrs, expected):
-    assert_allclose(Packing.declared(attrs, stored.dtype, "x").unpack(stored), expected)
+    assert_allclose(Packing.from_attrs(attrs, stored.dtype, "x").unpack(stored), expected)
 
 
 @pytest.mark.parametrize("codec", [hdf5plugin.Zstd(), hdf5plugin.Blosc(), hdf5plugin.Bitshuffle()])

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 from bigfkc.errors import InputError
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.columns import named_columns
+from bigfkc.storage.columns import open_named_columns
 from bigfkc.storage.places.location import locate
 from tests.storage.formats.reading import opened, values_of
 
@@ -22,7 +22,11 @@ Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&
 
 
 def kept(path, name, rows):
-    return named_columns(locate(path), (rows,), ()).reader([name])(Box((0,), (rows,)))[name].to_pylist()
+    return (
+        open_named_columns(locate(path), (rows,), ())
+        .open_reader([name])(Box((0,), (rows,)))[name]
+        .to_pylist()
+    )
 
 
 def test_partition_values_are_columns_but_no_default_features(tmp_path):

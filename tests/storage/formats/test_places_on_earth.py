@@ -48,7 +48,7 @@ def test_a_mask_across_the_180th_meridian_holds_the_centres_inside_it(tmp_path, 
     x, y = pyproj.Transformer.from_crs(crs, 4326, always_xy=True).transform(*transform @ (across, down))
     expected = ((np.nan_to_num(x, posinf=0) - 170) % 360 < 60) & (y > -10) & (y < 60)
     source = opened(raster(tmp_path / "scene.tif", ONES, crs, transform), mask=str(tmp_path / mask))
-    assert_array_equal(source.inside(Box((0, 0), ONES.shape)), expected)
+    assert_array_equal(source.read_mask(Box((0, 0), ONES.shape)), expected)
 
 
 def test_sentinel_2_has_nodata_and_its_products_offset(tmp_path):

@@ -38,7 +38,7 @@ def stored(folder, dtype="float32", **how):
 @pytest.mark.parametrize("how", PLAIN)
 def test_any_box_reads_as_zarr_reads_it(how, tmp_path):
     array, rng = stored(tmp_path, **how), np.random.default_rng(0)
-    chunks = PlainChunks.of(array, tmp_path)
+    chunks = PlainChunks.from_array(array, tmp_path)
     for _ in range(20):
         slices = tuple(slice(*np.sort(rng.integers(n + 1, size=2)).tolist()) for n in X.shape)
         assert_array_equal(chunks.read(slices), array[slices])
@@ -46,7 +46,7 @@ def test_any_box_reads_as_zarr_reads_it(how, tmp_path):
 
 @pytest.mark.parametrize("how", UNUSUAL)
 def test_other_encodings_are_left_to_zarr(how, tmp_path):
-    assert PlainChunks.of(stored(tmp_path, **how), tmp_path) is None
+    assert PlainChunks.from_array(stored(tmp_path, **how), tmp_path) is None
     assert_array_equal(values_of(tmp_path), X.reshape(-1, 5))
 
 
