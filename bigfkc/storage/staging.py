@@ -1,7 +1,7 @@
 """Staging: copying an input once into Zarr, when its own format makes ranges of rows slow to read.
 
 A format's `Source.stage` usually cuts its data into whatever tiles are cheap to read, and passes them to
-`stage_tiles`. One that needs another arrangement writes it corners_in_tile `copy_once`.
+`stage_tiles`. One that needs another arrangement writes it inside `copy_once`.
 """
 
 import json
