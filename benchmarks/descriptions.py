@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import scipy.sparse as sp
 
-from benchmarks.common import BIGFKC, measured, publish, scratch, table
+from benchmarks.common import BIGFKC, measured, scratch, table
 
 CLUSTERS, FEATURES, WORDS, GENES, CELL_GENES = 20, 8, 12, 30_000, 1500
 HEADER = ["Data", "Using", "Seconds", "CPU seconds", "Peak MiB", "Clusters named by their planted trait"]
@@ -78,10 +78,7 @@ def main(share: float) -> None:
         rows += [
             row_of(f"{cells:,} cells × {GENES:,} genes, 5% stored, in h5ad", path, "obsm/embedding", "X")
         ]
-    if share == 1:
-        publish("describe", table(HEADER, rows), "describe.md")
-    else:
-        print(table(HEADER, rows))
+    print(table(HEADER, rows))
 
 
 if __name__ == "__main__":

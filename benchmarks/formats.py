@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import BIGFKC, measured, publish, scratch, table
+from benchmarks.common import BIGFKC, measured, scratch, table
 
 SIZES = (1_000_000, 10_000_000)
 FEATURES, CLUSTERS, STEP, WIDTH = 16, 5, 100_000, 1000
@@ -143,12 +143,10 @@ def main() -> None:
             [name, *pair] for name, pair in zip([title, "Its export with `--keep`"], found, strict=False)
         ]
     (wide,) = peaks("wide.h5ad", write_wide_cells, 0, 2048)
-    publish(
-        "formats",
-        table(["Input", *(f"{size:,} rows" for size in SIZES)], rows)
-        + f"\nA CSR `.h5ad` of {SPARSE_SHAPE[0]:,} cells by {SPARSE_SHAPE[1]:,} genes, with "
-        f"{SPARSE_PER_ROW:,} entries a cell, peaks at {wide} MiB under `--memory 2GiB`.\n",
-        "formats.md",
+    print(table(["Input", *(f"{size:,} rows" for size in SIZES)], rows))
+    print(
+        f"A CSR `.h5ad` of {SPARSE_SHAPE[0]:,} cells by {SPARSE_SHAPE[1]:,} genes, with "
+        f"{SPARSE_PER_ROW:,} entries a cell, peaks at {wide} MiB under `--memory 2GiB`."
     )
 
 

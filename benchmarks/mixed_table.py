@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.common import MIB, Data, ours, publish, scored, scratch, table
+from benchmarks.common import MIB, Data, ours, scored, scratch, table
 
 ROWS, STEP = 20_000_000, 500_000
 COLUMNS = "amount,age,score,plan,shop,at:hour"
@@ -44,11 +44,7 @@ def main(rows: int = ROWS) -> None:
             lines.append(
                 [f"{rows:,}", run.report["strategy"], round(run.seconds, 1), round(peak), f"{score:.4f}"]
             )
-    text = table(["Rows", "Strategy", "Seconds", "Peak MiB", "ARI"], lines)
-    if rows == ROWS:
-        publish("mixed-table", text, "tables.md")
-    else:
-        print(text)
+    print(table(["Rows", "Strategy", "Seconds", "Peak MiB", "ARI"], lines))
 
 
 if __name__ == "__main__":

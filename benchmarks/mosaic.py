@@ -8,7 +8,7 @@ import numpy as np
 import rasterio
 from sklearn.metrics import adjusted_rand_score
 
-from benchmarks.common import BIGFKC, MIB, measured, publish, scratch, table
+from benchmarks.common import BIGFKC, MIB, measured, scratch, table
 
 CLASSES, BANDS, FIELD, TILES = 6, 6, 125, 4
 SPECTRA = np.random.default_rng(0).uniform(500, 4000, (CLASSES, BANDS)).astype("float32")
@@ -71,11 +71,7 @@ def main(side: int) -> None:
             run = measured(*BIGFKC, "export", result, folder / "map.tif", *options, *budget)
             score = agreement(folder / "map.tif", side)
             rows.append([f"`export {' '.join(options)}`", round(run.seconds, 1), round(run.peak_mib), score])
-    text = table([f"{side:,} × {side:,} pixels", "Seconds", "Peak MiB", "ARI"], rows)
-    if side == 10_000:
-        publish("mosaic", text, "scenes.md")
-    else:
-        print(text)
+    print(table([f"{side:,} × {side:,} pixels", "Seconds", "Peak MiB", "ARI"], rows))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import zarr
 
-from benchmarks.common import generated, measured, ours, publish, scratch, table
+from benchmarks.common import generated, measured, ours, scratch, table
 
 KILLS_EACH, MOST_KILLS_IN_A_RUN = 8, 4
 WAYS = {
@@ -63,11 +63,7 @@ def main() -> None:
                 measured(*command(out))
                 same += identical(out, folder / "whole")
             rows.append([name, kills["before"], kills["after"], runs, same])
-    publish(
-        "soak",
-        table(["Strategy", "Kills while fitting", "Kills afterwards", "Runs", "Identical"], rows),
-        "operations.md",
-    )
+    print(table(["Strategy", "Kills while fitting", "Kills afterwards", "Runs", "Identical"], rows))
     if any(row[3] != row[4] for row in rows):
         sys.exit("A resumed run differs from the unbroken one.")
 

@@ -128,7 +128,7 @@ class RelationalCore(KernelCore[Mixture]):
         gammas = kernel.gamma * self.gamma_ratios
         kernels = [replace(kernel, gamma=float(gamma)) for gamma in gammas]
         if self.takes_dissimilarities:
-            spaces = [each.space(data, settings, rng) for each in kernels]
+            spaces = [each.build_space(data, settings, rng) for each in kernels]
             spread_space = Precomputed(np.inf).build_space(data, settings, rng)
         else:
             spaces = build_spaces(kernels, data, settings, rng)

@@ -24,7 +24,7 @@ def solved(name, hints=None, **settings):
     """The solution's last step, the model, and what it learned."""
     core = CORES[name](**{"kernel": "rbf", "m": M, "gamma": GAMMA, "tolerance": 1e-6, **settings})
     problem, rng = Problem(X, W, 3, hints or Hints()), np.random.default_rng(0)
-    step = core.solved(problem, None, rng).step
+    step = core.find_solution(problem, None, rng).step
     model = core.fit(problem, start=None, rng=np.random.default_rng(0))
     return step, model, model.notes.learned
 

@@ -82,7 +82,9 @@ def test_neither_the_chunks_nor_the_workers_change_a_bit(plain, tmp_path):
         assert same_result(bigfkc.cluster(plain[0], tmp_path / "b", scheduler=client, **SMALL), plain[1])
 
 
-@pytest.mark.parametrize(("step", "calls"), [("take", 2), ("sample", 1), ("sample", 2), ("_shows_more", 1)])
+@pytest.mark.parametrize(
+    ("step", "calls"), [("take", 2), ("build_sample", 1), ("build_sample", 2), ("_shows_more", 1)]
+)
 def test_a_run_that_stops_in_any_round_resumes_to_the_same_bits(plain, tmp_path, monkeypatch, step, calls):
     owner = rounds if step == "_shows_more" else kept_rows.Keeper
     real, seen = getattr(owner, step), []

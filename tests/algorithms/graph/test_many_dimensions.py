@@ -51,7 +51,7 @@ def test_a_continuum_of_mixtures_is_cut_into_stretches_that_are_not_called_clear
     labels = labels_of(model := fit(spectra, 3), spectra)
     ranks = np.argsort(np.argsort([along[labels == j].mean() for j in range(3)]))[labels]
     assert np.mean(ranks == np.sort(ranks)) > 0.95
-    assert np.bincount(labels).min() > 300
+    assert np.bincount(labels).min() > len(labels) / 10
     assert model.trust.structure != "clear"
 
 
