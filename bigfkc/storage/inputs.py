@@ -1,8 +1,8 @@
 """Choosing the reader for an input, and adding what works alike for every format.
 
-To add a format, write a `Source` for it (see `source.py`), and teach `formats/recognise.py` to recognise it.
-Then open it in `_open_path`, or in `_open_object` if it is an object in memory. A format that holds plain
-arrays needs no `Source` of its own: return a `StoredArray`, or a `Tree` of them, from `open_container`.
+To add a format, teach `formats/recognise.py` to recognise it. If it holds plain arrays, return a
+`StoredArray`, or a `Tree` of them, from `open_container`. Otherwise write a `Source` (see `source.py`), and
+open it in `_open_path`, or in `_open_object` if it is an object in memory.
 Import the reader inside its branch, so that its library is loaded only when it is used.
 """
 
@@ -24,7 +24,7 @@ from bigfkc.storage.formats.labelled import (
     make_array_source,
     make_group_source,
 )
-from bigfkc.storage.formats.recognise import StoredInput, recognise
+from bigfkc.storage.formats.recognise import StoredInput, is_named_like_array, recognise
 from bigfkc.storage.formats.zarr_arrays import locate_node, open_node, wrap_zarr_array, wrap_zarr_group
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Conventions, Selection, Source, find_positions
@@ -37,7 +37,7 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
     selection = selection or Selection()
     if weights is not None and selection.weights is not None:
         raise InputError("Weights are given both by name and as an array. Give one of the two.")
-    if selection.weights is not None and selection.weights.lower().rstrip("/").endswith((".npy", ".zarr")):
+    if selection.weights is not None and is_named_like_array(selection.weights):
         weights, selection = selection.weights, replace(selection, weights=None)
     if selection.columns is not None and (selection.all_columns or selection.exclude):
         raise InputError("--columns names the columns itself. Leave out --all-columns and --exclude.")
@@ -70,7 +70,9 @@ def open_container(recognised: StoredInput) -> Tree | StoredArray:
             from bigfkc.storage.formats.scene import open_scene_tree
 
             return open_scene_tree(recognised)
-    return _wrap_zarr_node(open_node(recognised.location), recognised.location)
+        case "zarr":
+            return _wrap_zarr_node(open_node(recognised.location), recognised.location)
+    raise InputError(f"{recognised.location} is {recognised.format}, which is not read as an array.")
 
 
 def _open_format(data: Any, selection: Selection) -> Source:

@@ -1,4 +1,9 @@
-"""The default method: kernel fuzzy c-means on the consensus of several clusterings of a neighbour graph.
+"""The default method: the consensus of several clusterings of a neighbour graph.
+
+Users select it as `kfcm` with the graph kernel, but it runs no c-means iteration. The *graph kernel* of two
+points is the mean height at which the clusterings join them. Memberships are the clusterings' votes, which
+`m` only sharpens or softens. The engine gives the method a sample, of 100,000 rows by default, labels every
+row, and fits again if the worst explained rows show rare clusters (`engine/rounds.py`).
 
 Start at `fit_model` in `method.py`; docs/graph-kernel.md tells the same story in prose. A fit uses the other
 modules in this order:

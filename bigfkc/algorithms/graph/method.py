@@ -240,7 +240,7 @@ def _assess_trust(selection: Selection, stability: Array, cluster_shares: Array)
 
 def _explain_graph(graph: NeighbourGraph, sample_reason: str) -> Notes:
     if graph.is_low_dimensional:
-        kind = Choice("graph", "density", "it is thin")
+        kind = Choice("graph", "density", "it has few dimensions")
     else:
         kind = Choice("graph", "layout", "it fills many dimensions")
     return Notes((kind, Choice("graph points", len(graph.data), sample_reason)))

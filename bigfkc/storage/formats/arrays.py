@@ -23,8 +23,8 @@ Slices = tuple[slice, ...]  # one for each axis, each with a start and a stop
 
 SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
 _MAX_ALIAS_STEPS = 16  # Links may lead to further links, and can form a circle.
-_SHORT_LINE_BYTES = 2**14  # Reading all of such a line of a .npy file is quicker than seeking within it.
-_NPY_BUFFER_BYTES = 2**22
+_SHORT_LINE_BYTES = 2**14  # Reading all of such a line of a raw file is quicker than seeking within it.
+_RAW_BUFFER_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -275,12 +275,16 @@ def _fill_masked(values: Any, dtype: np.dtype[Any]) -> Array:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _NpyArray(StoredArray):
-    """A .npy file. `np.memmap` is not used, because mapped pages count as resident memory."""
+class RawArray(StoredArray):
+    """Values that lie uncompressed in a file, after any header.
+
+    `np.memmap` is not used, because mapped pages count as resident memory.
+    """
 
     location: Location
     offset: int  # of the first value in the file
-    fortran_order: bool
+    kind: str  # of the file, for messages, as in "a .npy file"
+    fortran_order: bool = False
 
     def read(self, slices: Slices) -> Array:
         with open_binary(self.location) as file:
@@ -289,7 +293,7 @@ class _NpyArray(StoredArray):
             return self._read_c_order(file, self.shape, slices)
 
     def scratch_bytes(self, wanted: int, decoded: int, chunk: int) -> int:
-        return _NPY_BUFFER_BYTES
+        return _RAW_BUFFER_BYTES
 
     def _read_c_order(self, file: BinaryIO, shape: Shape, slices: Slices) -> Array:
         values = np.empty([span.stop - span.start for span in slices], self.dtype)
@@ -297,7 +301,7 @@ class _NpyArray(StoredArray):
         if values.ndim == 1 or values.shape[-1] == shape[-1] or line_bytes > _SHORT_LINE_BYTES:
             return self._read_into(file, shape, get_origin(slices), values)
         # Read whole lines along the last axis, a buffer at a time, and keep the wanted part of each.
-        step = max(1, _NPY_BUFFER_BYTES // (line_bytes * math.prod(values.shape[1:-1])))
+        step = max(1, _RAW_BUFFER_BYTES // (line_bytes * math.prod(values.shape[1:-1])))
         for start in range(0, len(values), step):
             piece = values[start : start + step]
             origin = (slices[0].start + start, *get_origin(slices[1:-1]), 0)
@@ -314,7 +318,7 @@ class _NpyArray(StoredArray):
             file.seek(first_byte + sum(map(math.prod, zip(index, strides, strict=False))))
             run = out[index].reshape(-1).view(np.uint8)
             if file.readinto(run) != run.size:  # type: ignore[attr-defined]
-                raise make_damaged_error(self.name, "a .npy file", "it ends early")
+                raise make_damaged_error(self.name, self.kind, "it ends early")
         return out
 
 
@@ -336,12 +340,13 @@ def open_npy(location: Location) -> StoredArray:
     chunks = (1,) * len(shape)
     if fortran_order and len(shape) > 2:
         chunks = (*shape[:-2], 1, 1)  # Blocks that span the first axes are contiguous in the file.
-    return _NpyArray(
+    return RawArray(
         name=str(location),
         shape=shape,
         dtype=dtype,
         chunks=chunks,
         location=location,
         offset=offset,
+        kind="a .npy file",
         fortran_order=fortran_order,
     )

@@ -68,6 +68,12 @@ def has_suffix(file: Location, suffixes: tuple[str, ...]) -> bool:
     return file.url.lower().endswith(suffixes)
 
 
+def is_named_like_array(text: str) -> bool:
+    """Return whether the text names a stored array, and not a column or a variable."""
+    suffixes = [suffix for name in _SUFFIXES.keys() - {"parquet", "csv"} for suffix in _SUFFIXES[name]]
+    return text.lower().rstrip("/").endswith((".zarr", *suffixes))
+
+
 def _recognise_folder(folder: Location) -> StoredInput:
     keys = [e.key for e in folder.entries() if e.size or e.key.lower().endswith(PARQUET_SUFFIXES)]
     delta_roots = {key.partition("_delta_log/")[0].rstrip("/") for key in keys if "_delta_log/" in key}
