@@ -28,7 +28,7 @@ _RIDGE_ROWS = 2.0
 _REFERENCE_WEIGHT = 100  # A fitted row outweighs a new one by this factor, so that only the new ones move.
 _MIN_ANCHOR_ROWS = 0.1  # A batch keeps its offset in a cluster only if it has this many rows there.
 _RIVAL_RATIO = 1.5  # A better match counts only if its squared distance is this many times shorter.
-_NEGLIGIBLE_LOG_RATIO = 18.0  # A weight that is so much smaller than the largest has no effect in float32.
+_NEGLIGIBLE_LOG_RATIO = 37.0  # A weight that is so much smaller than the largest has no effect in float64.
 
 # A whole batch's shift is found from its sketch, which is a few k-means centres.
 _SKETCH_CENTRES = 24
