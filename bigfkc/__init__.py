@@ -10,6 +10,7 @@ _MODULES = {
     "cluster": "jobs.cluster",
     "predict": "jobs.predict",
     "update": "jobs.update",
+    "append": "jobs.append",
     "edit": "jobs.edit",
     "export": "jobs.export",
     "sample": "jobs.sample",

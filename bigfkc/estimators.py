@@ -1,13 +1,10 @@
 """The scikit-learn estimators: one with every choice open, and one for each of the papers' methods."""
 
+import json
 import os
 import pickle
-import shutil
-import tempfile
-import uuid
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -21,25 +18,18 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, check_random_state, validate_data
 
 from bigfkc.algorithms.catalogue import build_core
-from bigfkc.engine.embedding import stage_input
+from bigfkc.engine.answers import answer_rows, collect_answers, stage_temporarily, start_labelling
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.inputs import open_input, open_matching_input
-from bigfkc.engine.label import DISTANCES, LABELS, Labeller, list_outputs
-from bigfkc.engine.reading import BlockRange
+from bigfkc.engine.label import DISTANCES, LABELS, Labeller, gather_statistics, list_outputs
 from bigfkc.engine.run import Run
-from bigfkc.engine.scan import Scan, SummingPass
+from bigfkc.engine.scan import Scan
 from bigfkc.engine.update import UpdateSettings
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.model import Output
-from bigfkc.options import LabelOptions, Options, accepts_options
+from bigfkc.options import Options, accepts_options
 from bigfkc.protocol import Core
-from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.formats.column_roles import find_lat_lon_names
-from bigfkc.storage.places.location import locate
 from bigfkc.storage.source import Source, has_non_numeric_columns, is_named_frame
-from bigfkc.values import Array
-
-_SMALL_VALUES = 2**15  # of the rows, or of their memberships
 
 
 @dataclass(repr=False, eq=False)
@@ -219,11 +209,8 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         outputs = {output.name: output for output in (*list_outputs(self.model_, None), DISTANCES)}
         if name not in outputs:
             raise unknown_name("array", name, outputs)
-        if not lazy and _is_small(source, self.model_):
-            return _answer_at_once(source, Labeller.from_fitted(self.model_, None, (outputs[name],)), options)
-        run = Run.plan_prediction(source, options, self.model_)
-        with _start(run) as scan, run.labelling(scan, _labeller_factory(outputs[name])) as ready:
-            return (_answer_lazily if lazy else _answer_in_memory)(ready.scan, ready.labeller)
+        labeller = Labeller.from_fitted(self.model_, None, (outputs[name],))
+        return answer_rows(source, options, self.model_, labeller, lazy=lazy)[name]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the negated objective of fuzzy c-means.
@@ -243,12 +230,9 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             The sum -Σ w u^m d² over rows and clusters.
         """
         source, options, _ = self._open_new_rows(X, sample_weight)
-        run = Run.plan_prediction(source, options, self.model_)
-        with (
-            _start(run) as scan,
-            run.labelling(scan, partial(Labeller.from_fitted, top=None, outputs=())) as ready,
-        ):
-            return -float(ready.scan.run(_Scoring(ready.labeller)))
+        labeller = Labeller.from_fitted(self.model_, None, outputs=())
+        with start_labelling(source, options, self.model_, labeller) as ready:
+            return -gather_statistics(ready.scan, ready.labeller).objective
 
     def __getstate__(self) -> dict[str, Any]:
         """A live client is kept as its address, and lazy labels stay lazy unless they read a passing copy."""
@@ -345,9 +329,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return source, options, lazy
 
     def _fit(self, run: Run, lazy: bool) -> Self:
+        build_labeller = partial(Labeller.from_fitted, top=None, outputs=(LABELS,))
         with (
             _start(run) as scan,
-            run.labelling(scan, _labeller_factory(LABELS), _fit_all_rounds(run, scan)) as ready,
+            run.labelling(scan, build_labeller, _fit_all_rounds(run, scan)) as ready,
         ):
             model = ready.fitted
             for warning in (*scan.source.layout.warnings, *model.notes.warnings):
@@ -357,7 +342,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             self.cluster_names_ = model.names
             self.n_iter_ = len(model.notes.history)
             self.cluster_centers_ = model.centres()
-            self.labels_: Any = (_answer_lazily if lazy else _answer_in_memory)(ready.scan, ready.labeller)
+            self.labels_: Any = collect_answers(ready, lazy=lazy)[LABELS.name]
             self._conventions = run.source.layout.conventions
             self._staged = scan.source is not run.source
         return self
@@ -373,14 +358,10 @@ def _fit_all_rounds(run: Run, scan: Scan) -> Fitted | None:
     return rounds.refit_until_settled(run.fit(scan)[0]) if rounds else None
 
 
-def _labeller_factory(output: Output) -> Callable[[Fitted], Labeller]:
-    return partial(Labeller.from_fitted, top=None, outputs=(output,))
-
-
 @contextmanager
 def _start(run: Run) -> Iterator[Scan]:
     with run.start_workers() as scan:
-        yield _stage_input(scan)
+        yield stage_temporarily(scan)
 
 
 @dataclass(frozen=True)
@@ -402,7 +383,7 @@ masked value gets the label -1.
 
 Parameters
 ----------
-n_clusters : int, str, range or tuple of (int, int), default 2
+n_clusters : int, str, range or tuple of (int, int), default {default}
     How many clusters; or "auto" or a range, for the data to decide.
 scheduler : str or distributed.Client, optional
     One of "threads" (the default) and "processes", an address, a scheduler file or a client.
@@ -436,15 +417,18 @@ Kind = TypeVar("Kind", bound=type[Clusterer])
 
 
 def _document(kind: Kind) -> Kind:
-    kind.__doc__ = f"{kind.__doc__}{_SHARED_DOCSTRING.format(name=kind.__name__)}"
+    shared = _SHARED_DOCSTRING.format(name=kind.__name__, default=json.dumps(kind.n_clusters))
+    kind.__doc__ = f"{kind.__doc__}{shared}"
     return accepts_options(Options)(kind)
 
 
 @_document
-@dataclass(repr=False, eq=False, kw_only=True)
+@dataclass(repr=False, eq=False)
 class FuzzyKernelClustering(Clusterer):
     """Fuzzy kernel clustering, with the options and defaults of `bigfkc cluster`."""
 
+    n_clusters: int | str | tuple[int, int] | range = "auto"
+    _: KW_ONLY
     balanced: bool = False
     strategy: str = "auto"
     algorithm: str | Core = "kfcm"
@@ -521,86 +505,6 @@ class OKFCM(_Incremental):
     """Online kernel fuzzy c-means: batches are clustered independently."""
 
     method: ClassVar[str] = "oKFCM"
-
-
-def _is_small(source: Source, fitted: Fitted) -> bool:
-    """Tell whether the rows are labelled sooner than workers start, and need no pass of their own."""
-    layout = source.layout
-    if layout.batches or layout.texts:
-        return False
-    return 0 < layout.n_rows * max(layout.n_features, fitted.n_clusters) <= _SMALL_VALUES
-
-
-def _answer_at_once(source: Source, labeller: Labeller, options: LabelOptions) -> Array:
-    """Compute the labeller's one output on the caller's thread."""
-    blocks = Blocks(source.layout.grid, source.layout.grid)
-    return _answer_block(labeller, BlockRange(range(1), blocks, (source,), options.missing == "error"))
-
-
-def _stage_input(scan: Scan) -> Scan:
-    """Stage an input that needs it, in a temporary folder that lives for as long as the source does."""
-    if scan.source.staging_reason(scan.blocks) is None:
-        return scan
-    folder = tempfile.mkdtemp(prefix="bigfkc-staged-")
-    try:
-        scan = stage_input(scan, locate(folder))
-    finally:
-        weakref.finalize(scan.source, shutil.rmtree, folder, ignore_errors=True)
-    return scan
-
-
-def _answer_in_memory(scan: Scan, labeller: Labeller) -> Array:
-    """Compute the labeller's one output on the workers, into one array."""
-    (output,) = labeller.outputs
-    blocks = scan.blocks
-    values = np.empty(blocks.grid + output.shape, output.dtype)
-    step = scan.wave_tasks(values.nbytes // len(blocks) + 1)
-    for first in range(0, len(blocks), step):
-        block_ranges = [scan.block_range(index) for index in range(len(blocks))[first : first + step]]
-        for index, part in enumerate(scan.map(_answer_block, labeller, block_ranges), first):
-            values[blocks[index].slices] = part
-    return values
-
-
-def _answer_lazily(scan: Scan, labeller: Labeller) -> Any:
-    """Return the labeller's one output as a Dask array."""
-    import dask.array as da
-
-    (output,) = labeller.outputs
-    blocks, source, refuse_missing = scan.blocks, scan.source, scan.refuse_missing
-    shape = blocks.grid + output.shape
-
-    # A closure, because Dask looks inside a dataclass, and would compute a Dask array that it found there.
-    def block(block_id: tuple[int, ...]) -> Array:
-        index = int(np.ravel_multi_index(block_id[: len(blocks.grid)], blocks.counts))
-        return _answer_block(labeller, BlockRange(range(index, index + 1), blocks, (source,), refuse_missing))
-
-    return da.map_blocks(
-        block,
-        chunks=da.core.normalize_chunks(blocks.shape + output.shape, shape),
-        meta=np.empty((0,) * len(shape), output.dtype),
-        dtype=output.dtype,
-        name=f"bigfkc-{output.name}-{uuid.uuid4().hex}",
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class _Scoring(SummingPass):
-    """Sum the objective, Σ w u^m d², over every row."""
-
-    phase = "scoring"
-
-    labeller: Labeller
-
-    def map(self, block_range: BlockRange) -> Array:
-        return np.sum([self.labeller(rows)[1].objective for _, rows in block_range])
-
-
-def _answer_block(labeller: Labeller, block_range: BlockRange) -> Array:
-    (index,) = block_range.indices
-    (output,) = labeller.outputs
-    values = labeller(block_range.read(index))[0][output.name]
-    return values.reshape(block_range.blocks[index].shape + output.shape)
 
 
 # For sklearn.utils.estimator_checks.check_estimator. Every other check passes.

@@ -131,10 +131,15 @@ class ResourceOptions(Budget):
     patience: Annotated[float, Field(gt=0)] = _option(
         60.0, "SECONDS", "How long to wait for a Dask scheduler or its first worker. Default: 60."
     )
+
+
+class OutputOptions(ResourceOptions):
+    """Options of every command that writes a new result."""
+
     overwrite: bool = _option(False, "", "Replace an existing bigfkc result.")
 
 
-class LabelOptions(ResourceOptions):
+class LabelOptions(OutputOptions):
     """Options of every command that reads rows and writes labels."""
 
     array: str | None = _option(None, "PATH", "Which array of a store or file to read, as in obsm/X_pca.")
@@ -205,17 +210,38 @@ class LabelOptions(ResourceOptions):
         return str(value) if isinstance(value, int) else value
 
 
-class PredictOptions(LabelOptions):
+class _DriftOptions(DeclaredOptions):
     fail_on_drift: bool = _option(
         False, "", "If the new rows have drifted, write the result and then exit with 3, or raise DriftError."
     )
 
 
-class UpdateOptions(PredictOptions):
+class _LearningOptions(DeclaredOptions):
     decay: Annotated[float, Field(ge=0, lt=1)] = _option(
         0.0, "SHARE", "The share of their weight that earlier rows lose, from 0 (the default) to below 1."
     )
     grow: bool = _option(False, "", "Give each new dense group of rows a cluster, with the next free number.")
+
+
+class PredictOptions(_DriftOptions, LabelOptions):
+    pass
+
+
+class UpdateOptions(_LearningOptions, PredictOptions):
+    pass
+
+
+class AppendOptions(_LearningOptions, _DriftOptions, ResourceOptions):
+    learn: bool = _option(False, "", "Fold the new rows into the model first, as update does.")
+    input: Any = _option(
+        None,
+        "PATH",
+        "Where the input is, if it has moved or was in memory.",
+        "path-like, array-like or frame",
+    )
+    embed: Annotated[str | None, _AsText] = _option(
+        None, "MODEL", "Where the text model is, if it has moved."
+    )
 
 
 class Options(LabelOptions):
@@ -372,7 +398,7 @@ def _split_pairs(value: Any, separator: str) -> list[Any]:
     return [item.split(separator, 1) if isinstance(item, str) else item for item in items]
 
 
-class EditOptions(ResourceOptions):
+class EditOptions(OutputOptions):
     merge: tuple[tuple[_Cluster, ...], ...] = _option(
         (), "A,B", "Make these one cluster, under the lowest of their numbers. May be repeated."
     )

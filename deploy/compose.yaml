@@ -1,4 +1,4 @@
-# DATA=/folder/with/your/arrays docker compose -f deploy/compose.yaml run --build --rm job
+# DATA=/folder/with/your/data docker compose -f deploy/compose.yaml run --build --rm job
 # The folder must be writable by user 10001.
 x-bigfkc: &bigfkc
   image: bigfkc:0.3.0

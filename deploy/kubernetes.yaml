@@ -1,16 +1,22 @@
-# A nightly job and its Dask cluster. Set the image and the bucket, and create the secret first:
+# A nightly job and its Dask cluster. Set the image and the bucket, cluster the input once, and create the secret:
 #   kubectl create secret generic bigfkc-storage --from-env-file=storage.env
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: bigfkc-job}
 data:
   job.toml: |
-    input = "s3://example-bucket/{date}.zarr"
-    output = "s3://example-bucket/clusters/{date}.zarr"
-    n_clusters = 10
-    strategy = "sp"
+    result = "s3://example-bucket/clusters.zarr"
     memory = "2GiB"
     patience = 300
+
+    [[step]]
+    command = "append"
+    fail_on_drift = true
+
+    [[step]]
+    command = "export"
+    file = "s3://example-bucket/labels/{date}.parquet"
+    keep = ["id"]
 ---
 apiVersion: batch/v1
 kind: CronJob

@@ -13,6 +13,7 @@ from numpydoc.validate import validate
 import bigfkc
 from bigfkc.cli.main import commands
 from bigfkc.options import (
+    AppendOptions,
     EditOptions,
     ExportOptions,
     Options,
@@ -24,7 +25,7 @@ from bigfkc.options import (
 from tests.support import ROOT
 
 JOBS = {"cluster": Options, "predict": PredictOptions, "update": UpdateOptions, "export": ExportOptions}
-JOBS |= {"edit": EditOptions, "sample": SampleOptions}
+JOBS |= {"edit": EditOptions, "sample": SampleOptions, "append": AppendOptions}
 PUBLIC = [name for name in bigfkc.__all__ if name != "__version__"]
 WITH_EXAMPLES = [
     name for name in PUBLIC if name not in ("Core", "BigfkcError", "DriftError", "TemporaryError")

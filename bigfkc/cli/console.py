@@ -152,7 +152,8 @@ class Console:
         """Return the exit status and the report, also of work that fails."""
         try:
             with show_progress(bars=not self.quiet and self.log_format == "text") as progress:
-                return 0, work(progress)
+                report = work(progress)
+                return report.get("exit_status", 0), report
         except (BigfkcError, Stopped) as error:
             status = error.exit_status if isinstance(error, BigfkcError) else TemporaryError.exit_status
             log.error(error, extra={"fields": {"exit_status": status}})

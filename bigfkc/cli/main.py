@@ -2,6 +2,7 @@
 
 import sys
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import click
 
 import bigfkc
 from bigfkc.cli import summary
+from bigfkc.cli.calls import CALLS
 from bigfkc.cli.console import Console, Stopped, stop_on_signals
 from bigfkc.cli.flags import (
     GroupedCommand,
@@ -18,8 +20,17 @@ from bigfkc.cli.flags import (
     output_flags,
     quiet_flag,
 )
+from bigfkc.cli.job_file import JobFile
 from bigfkc.errors import InputError, TemporaryError
-from bigfkc.options import EditOptions, ExportOptions, Options, PredictOptions, SampleOptions, UpdateOptions
+from bigfkc.options import (
+    AppendOptions,
+    EditOptions,
+    ExportOptions,
+    Options,
+    PredictOptions,
+    SampleOptions,
+    UpdateOptions,
+)
 from bigfkc.runtime.executor import Progress
 from bigfkc.runtime.local import tune_own_process
 
@@ -47,18 +58,15 @@ def commands() -> None:
 commands.command_class = GroupedCommand
 
 
-def _call(command: str, console: Console, arguments: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    """Call the public function of this name, and return its report."""
-    console.check_metrics_file()
-    if command not in ("export", "sample"):
-        arguments = arguments | {"progress": progress}
-    outcome = getattr(bigfkc, command)(**arguments)
-    return outcome if isinstance(outcome, dict) else outcome.report
-
-
 def _run_job(command: str, flags: dict[str, Any]) -> None:
     console = Console.pop_from(flags)
-    console.run(lambda progress: _call(command, console, flags, progress), summary.format_run)
+    call = CALLS[command]
+
+    def work(progress: Progress) -> dict[str, Any]:
+        console.check_metrics_file()
+        return call(flags, progress)
+
+    console.run(work, call.format)
 
 
 @commands.command()
@@ -96,6 +104,15 @@ def update(**flags: Any) -> None:
 
 @commands.command()
 @click.argument("result")
+@option_flags(AppendOptions)
+@output_flags
+def append(**flags: Any) -> None:
+    """Label the rows that RESULT's input has gained, and add them to RESULT. Run it again to resume."""
+    _run_job("append", flags)
+
+
+@commands.command()
+@click.argument("result")
 @click.argument("output")
 @option_flags(EditOptions)
 @output_flags
@@ -111,15 +128,14 @@ def edit(**flags: Any) -> None:
 def run(job: Path, date: datetime | None, **flags: Any) -> None:
     """Run the job that a TOML file describes."""
     console = Console.pop_from(flags)
+    read_job = cache(lambda: JobFile.read(job, (date or datetime.now(UTC)).date()))
 
     def work(progress: Progress) -> dict[str, Any]:
-        from bigfkc.cli.job_file import JobFile
+        console.metrics_file = console.metrics_file or read_job().metrics_file
+        console.check_metrics_file()
+        return read_job().run(progress)
 
-        job_file = JobFile.read(job, (date or datetime.now(UTC)).date())
-        console.metrics_file = console.metrics_file or job_file.metrics_file
-        return _call(job_file.command, console, job_file.arguments, progress)
-
-    console.run(work, summary.format_run)
+    console.run(work, lambda outcome: read_job().format(outcome))
 
 
 @commands.command()
@@ -140,19 +156,10 @@ def demo(rows: int, output: str | None, **flags: Any) -> None:
 @commands.command()
 @click.argument("result")
 @json_flag
-def info(result: str, as_json: bool) -> None:
+@quiet_flag
+def info(**flags: Any) -> None:
     """Show a result's status, options, automatic choices, cluster sizes and indices."""
-
-    def work(progress: Progress) -> dict[str, Any]:
-        from bigfkc.jobs.result import Result, read_header
-
-        store, header = read_header(result)
-        if header["status"] == "complete":
-            return Result(store, header).report
-        known = {key: header[key] for key in ("status", "command", "options")}
-        return {"input": header["input"]["name"], "output": str(store.location), **known}
-
-    Console(as_json).run(work, summary.format_info)
+    _run_job("info", flags)
 
 
 @commands.command()
@@ -181,10 +188,10 @@ def sample(**flags: Any) -> None:
 @click.argument("result")
 @description_flags
 @json_flag
+@quiet_flag
 def describe(**flags: Any) -> None:
     """Say what sets each cluster of RESULT apart, and which rows show it."""
-    console = Console.pop_from(flags)
-    console.run(lambda progress: bigfkc.describe(**flags, progress=progress), summary.format_description)
+    _run_job("describe", flags)
 
 
 @commands.command()
@@ -194,9 +201,4 @@ def describe(**flags: Any) -> None:
 @quiet_flag
 def report(**flags: Any) -> None:
     """Write one self-contained HTML page about RESULT to FILE."""
-
-    def work(progress: Progress) -> dict[str, Any]:
-        bigfkc.write_report(**flags, progress=progress)
-        return {}
-
-    Console.pop_from(flags).run(work, lambda _: flags["file"])
+    _run_job("report", flags)

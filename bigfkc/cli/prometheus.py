@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 
 _FIGURES = {
     "rows": ("rows", "Rows of the input, skipped ones included."),
+    "rows_added": ("rows_added", "Rows that this append added."),
     "rows_skipped": ("rows_skipped", "Rows with a missing value, or outside the mask."),
     "rows_dropped": ("rows_dropped", "Rows of the clusters that an edit has dropped."),
     "n_clusters": ("clusters", "Number of clusters."),
@@ -53,14 +54,16 @@ def write_metrics(path: str, exit_status: int, report: dict[str, Any]) -> None:
     gauges = _Gauges(path)
     gauges.set("exit_status", "0 done, 2 bad input, 3 drift, 75 worth retrying, 1 a bug.", exit_status)
     gauges.set("end_timestamp_seconds", "When the run ended.", time.time())
-    if "cluster_sizes" in report:
-        _set_figures(gauges, report)
+    results = [step for step in report.get("steps", [report]) if "cluster_sizes" in step]
+    if results:  # Of a job's steps, the first that judged drift says most, and otherwise the last.
+        _set_figures(gauges, next((step for step in results if step.get("drift")), results[-1]))
     write_to_textfile(path, gauges.registry)
 
 
 def _set_figures(gauges: _Gauges, report: dict[str, Any]) -> None:
     for key, (name, meaning) in _FIGURES.items():
-        gauges.set(name, meaning, report[key])
+        if key in report:
+            gauges.set(name, meaning, report[key])
     gauges.set("warnings", "Number of warnings.", len(report["warnings"]))
     drift = report.get("drift") or {}
     for key, (name, meaning) in _DRIFT.items():

@@ -8,6 +8,8 @@ from bigfkc.runtime.memory import format_bytes
 _MAX_CLUSTERS_SHOWN = 30
 _MAX_SCORES_SHOWN = 12
 _MAX_TRAITS_SHOWN = 6
+_MAX_MOVES_SHOWN = 3
+_NOTABLE_MOVE = 0.05  # of a cluster's radius
 _EXAMPLE_CHARACTERS = 100
 _STEADY = 0.75  # the stability of a cluster that another sample would find again
 _STRUCTURES = {
@@ -50,10 +52,41 @@ def _format_stability(report: dict[str, Any]) -> str | None:
     return f"{text}; least stable: {worst}" if unsteady else text
 
 
-def _list_findings(report: dict[str, Any], details: dict[str, str]) -> dict[str, Any]:
-    movement = report["movement"] or {}
-    satisfied = report["hints_satisfied"]
+def _name_cluster(report: dict[str, Any], cluster: int) -> str:
+    name = report["names"][cluster]
+    return f"cluster {cluster} ({name})" if name else f"cluster {cluster}"
+
+
+def _format_movement(report: dict[str, Any]) -> str | None:
+    """Say which clusters an update has moved, the farthest first."""
+    if not report["movement"]:
+        return None
+    pairs = zip(report["movement"]["moved"], report["movement"]["radius_before"], strict=True)
+    shares = {j: moved / radius for j, (moved, radius) in enumerate(pairs) if moved and radius}
+    moved = sorted((j for j in shares if shares[j] >= _NOTABLE_MOVE), key=lambda j: -shares[j])
+    if not moved:
+        return f"no cluster moved by as much as {_NOTABLE_MOVE:.0%} of its radius"
+    parts = [
+        f"{_name_cluster(report, j)} moved by {shares[j]:.0%} of its radius" for j in moved[:_MAX_MOVES_SHOWN]
+    ]
+    if len(moved) > _MAX_MOVES_SHOWN:
+        parts.append(f"{len(moved) - _MAX_MOVES_SHOWN} more moved less far")
+    return "; ".join(parts)
+
+
+def _list_changes(report: dict[str, Any]) -> dict[str, str | None]:
     drift = report.get("drift")
+    sizes = report["cluster_sizes"]
+    new = [f"{_name_cluster(report, j)}, with {sizes[j]:,} rows" for j in report.get("new_clusters") or ()]
+    return {
+        "drift": drift and ("; ".join(drift["reasons"]) or "none"),
+        "new clusters": "; ".join(new) or None,
+        "movement": _format_movement(report),
+    }
+
+
+def _list_findings(report: dict[str, Any], details: dict[str, str]) -> dict[str, Any]:
+    satisfied = report["hints_satisfied"]
     levels = report.get("levels")
     freed = report["freed"]
     k = report["n_clusters"]
@@ -71,10 +104,7 @@ def _list_findings(report: dict[str, Any], details: dict[str, str]) -> dict[str,
         if levels
         else None,
         "sizes": _format_numbers(report["cluster_sizes"]),
-        "new clusters": _format_numbers(report["new_clusters"]) if report.get("new_clusters") else None,
-        "drift": drift and ("; ".join(drift["reasons"]) or "none"),
-        "moved by": _format_numbers(movement["moved"], ".3g") if movement else None,
-        "radius before": _format_numbers(movement["radius_before"], ".3g") if movement else None,
+        **_list_changes(report),
         "hints satisfied": None if satisfied is None else f"{satisfied:.1%}",
         **details,
         "time": f"{report['seconds']:.1f} s",
@@ -92,11 +122,28 @@ def _list_given_names(report: dict[str, Any]) -> dict[str, str]:
     return _list_names(report, dict(given[:_MAX_CLUSTERS_SHOWN]))
 
 
+def format_written(report: dict[str, Any]) -> str:
+    return f"Wrote {report['rows']:,} rows to {report['file']}"
+
+
+def format_edit(report: dict[str, Any]) -> str:
+    return _format_table(_list_findings(report, _list_given_names(report)))
+
+
+def format_append(report: dict[str, Any]) -> str:
+    if not report["rows_added"]:
+        return f"Nothing is new: {report['output']} has all {report['rows']:,} rows of its input."
+    return _format_table(
+        {
+            "result": report["output"],
+            "rows": f"{report['rows_added']:,} added, which makes {report['rows']:,}",
+            **_list_changes(report),
+            "time": f"{report['seconds']:.1f} s",
+        }
+    )
+
+
 def format_run(report: dict[str, Any]) -> str:
-    if "file" in report:
-        return f"Wrote {report['rows']:,} rows to {report['file']}"
-    if report.get("command") == "edit":  # the parts of a split have no means to be named by
-        return _format_table(_list_findings(report, _list_given_names(report)))
     if report["status"] == "complete":
         from bigfkc.descriptions.naming import name_largest_clusters
         from bigfkc.jobs.result import open_result

@@ -35,7 +35,8 @@ from bigfkc.engine.reading import UsableRows
 from bigfkc.engine.run import correct_new_batches
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
-from bigfkc.jobs.origin import reopen_input, stored_selection
+from bigfkc.jobs.growth import reopen_input
+from bigfkc.jobs.origin import stored_selection
 from bigfkc.jobs.result import Result, load_model_if_available
 from bigfkc.metrics.statistics import thin_sample
 from bigfkc.model import Answer
@@ -194,7 +195,8 @@ def _align_with_model(
     if batch := result.options.get("batch"):
         source = source.with_layout(keeps_missing=fitted.imputes, as_counts=bool(normalise))
         source = with_batches(data, source, stored_selection(result), batch)
-        if "fit" in result.header:  # The result is a prediction, whose batches may be new to the model.
+        # Rows that were predicted or appended may be of batches that are new to the model.
+        if "fit" in result.header or result.header.get("appends"):
             with _scan_source(source, plan_reading_blocks(source), scan) as batch_scan:
                 fitted = correct_new_batches(fitted, batch_scan)
     return fitted, source

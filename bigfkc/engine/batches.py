@@ -72,6 +72,19 @@ class BatchStatistics(Statistics, name="batch-tally"):
         assert isinstance(merged, BatchStatistics) and isinstance(other, BatchStatistics)
         return replace(merged, batch_rows=self.batch_rows + other.batch_rows)
 
+    def extend(self, later: Statistics, first_row: int) -> Statistics:
+        whole = super().extend(later, first_row)
+        if not isinstance(later, BatchStatistics):
+            return whole
+        levels = tuple(dict.fromkeys(self.levels + later.levels))
+        whole = add_batch_counts(whole, len(levels))
+        if not isinstance(whole, BatchStatistics):
+            return whole
+        for part in (self, later):
+            columns = [levels.index(level) for level in part.levels]
+            whole.batch_rows[: len(part.sizes), columns] += part.batch_rows
+        return replace(whole, levels=levels)
+
     @property
     def shares(self) -> dict[str, Array]:
         """For each batch that has rows, its share of each cluster."""

@@ -1,6 +1,6 @@
 """Opening an input as the options ask, or as a fitted model needs it: with counts, batches or texts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,11 +18,15 @@ from bigfkc.options import LabelOptions
 from bigfkc.runtime.executor import log
 from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Box
-from bigfkc.storage.dataset import with_genes_of_model
+from bigfkc.storage.dataset import with_genes_of_model, with_mask
 from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.base import use_lister, with_retries
+from bigfkc.storage.row_codes import RowCodes, choose_tiling
 from bigfkc.storage.source import Conventions, Selection, Source, Texts
 from bigfkc.storage.texts import TextSource
+from bigfkc.values import Array
+
+RowTest = Callable[[Box], Array]  # flags the rows of a box, and must be given the boxes in order
 
 
 def open_input(
@@ -75,6 +79,31 @@ def open_matching_input(
     if normalise:
         source = _mark_as_counts(source, fitted.plan)
     return _attach_batches(data, source, options), options
+
+
+def narrow_rows(
+    data: Any, source: Source, options: LabelOptions, more_tests: Mapping[str, RowTest] | None = None
+) -> Source:
+    """Leave out, as a mask does, the rows that fail `--where` or a further test, which its key describes."""
+    tests: dict[str, RowTest] = {}
+    library_bytes = 0
+    for text in options.where or ():
+        from bigfkc.storage.columns import open_column
+        from bigfkc.storage.conditions import Condition
+
+        condition = Condition.parse(text)
+        column = open_column(data, build_selection(options), source.layout, condition.column, "--where")
+        tests[f"--where {text!r}"] = condition.make_test(column)
+        library_bytes = column.library_bytes
+    tests |= more_tests or {}
+    if not tests:
+        return source
+
+    def passes_all(box: Box) -> Array:
+        return np.all([test(box) for test in (source.read_mask, *tests.values())], axis=0)
+
+    inside = RowCodes.from_function(choose_tiling(source.layout), passes_all, bool)
+    return with_mask(source, inside, f"meet {' and '.join(tests)}", library_bytes)
 
 
 def build_selection(

@@ -268,6 +268,36 @@ class _LabelPass(Pass[LabelOutcome, LabelOutcome]):
         return LabelOutcome(statistics, labelled=len(group), kept=kept)
 
 
+def gather_statistics(scan: Scan, labeller: Labeller) -> Statistics:
+    """Label the rows only to count them. Nothing is written."""
+    return scan.run(_CountingPass(labeller))
+
+
+@dataclass(frozen=True, eq=False)
+class _CountingPass(Pass[Statistics, Statistics]):
+    phase = "counting"
+    resumable = False
+    can_merge = True
+
+    labeller: Labeller
+
+    def start(self) -> Statistics:
+        return self.labeller.make_empty_statistics()
+
+    def map(self, block_range: BlockRange) -> Statistics:
+        return self.merge([self.labeller(rows)[1] for _, rows in block_range])
+
+    def combine(self, state: Statistics, parts: list[Statistics]) -> Statistics:
+        return self.merge([state, *parts])
+
+    def merge(self, parts: list[Statistics]) -> Statistics:
+        return reduce(lambda total, part: total.merge(part), parts)
+
+    def part_bytes(self, scan: Scan) -> int:
+        watch = self.labeller.watch
+        return _measure_marker_bytes(self.labeller) + (watch.part_bytes(scan) if watch else 0)
+
+
 def are_blocks_intact(scan: Scan, arrays: RowArrays) -> bool:
     """Return whether every block matches its marker. Nothing is written, and the input is not read."""
     return not scan.run(_DamageCountPass(arrays))

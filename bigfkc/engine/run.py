@@ -46,7 +46,9 @@ from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import LIBRARY_BYTES, usable_cores
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.dataset import with_mask
 from bigfkc.storage.results.reader import ResultReader
+from bigfkc.storage.row_codes import RowCodes
 from bigfkc.storage.source import Source
 from bigfkc.values import stored_bytes
 
@@ -76,6 +78,7 @@ class Run:
     learner: Learner | None = None  # None if the run fits nothing
     guidance: Guidance = field(default_factory=Guidance)
     labeller: Callable[[Fitted, int | None, tuple[Output, ...]], Labeller] = Labeller.from_fitted
+    unseen: RowCodes | None = None  # flags the rows that are new to an update's model, unless all are
 
     @contextmanager
     def start_workers(self) -> Iterator[Scan]:
@@ -171,11 +174,17 @@ class Run:
 
     @classmethod
     def plan_update(
-        cls, source: Source, options: LabelOptions, old: Fitted, core: Core, how: UpdateSettings
+        cls,
+        source: Source,
+        options: LabelOptions,
+        old: Fitted,
+        core: Core,
+        how: UpdateSettings,
+        unseen: RowCodes | None = None,
     ) -> Self:
-        """Plan the folding of new rows into the model `old`."""
-        _require_updatable(old, core)
-        layout = source.layout
+        """Plan the folding of new rows into the model `old`. All are labelled, and the `unseen` learned."""
+        require_updatable(old, core)
+        layout = keep_unseen_rows(source, unseen).layout
         blocks = choose_blocks(layout, old.n_clusters, options.top)
         plan = replace(make_update_plan(old), block_shape=blocks.shape)
         k = old.unedited.n_clusters
@@ -185,14 +194,17 @@ class Run:
         learner = replace(learner, has_categories=layout.has_categories)
 
         def fit(scan: Scan) -> tuple[Fitted, None]:
-            return update_model(correct_new_batches(old, scan), learner, scan, how), None
+            corrected = correct_new_batches(old, scan)
+            scan = replace(scan, source=keep_unseen_rows(scan.source, unseen))
+            return update_model(corrected, learner, scan, how), None
 
         max_clusters = how.limit_clusters(old.n_clusters)
         grown_learner = replace(learner, n_clusters=(k, max_clusters))
         memory = estimate_fitting_memory(plan, source, grown_learner, options.top, len(old.summary))
         memory = replace(memory, held=memory.held + stored_bytes(old))
         memory = add_drift_memory(memory, source, old.summary.points.shape[1])
-        return cls(source, options, plan, max_clusters, Resources.from_options(options, memory), fit, learner)
+        resources = Resources.from_options(options, memory)
+        return cls(source, options, plan, max_clusters, resources, fit, learner, unseen=unseen)
 
     @classmethod
     def plan_edit(
@@ -210,6 +222,10 @@ class Run:
         plan = replace(fitted.plan, block_shape=blocks.shape)
         resources = Resources.from_options(options, memory)
         return cls(source, options, plan, k, resources, lambda scan: (fitted, None), labeller=build_labeller)
+
+
+def keep_unseen_rows(source: Source, unseen: RowCodes | None) -> Source:
+    return with_mask(source, unseen, "are new to the model", library_bytes=0) if unseen else source
 
 
 def correct_new_batches(fitted: Fitted, scan: Scan) -> Fitted:
@@ -248,7 +264,7 @@ def _require_core_takes_hints(options: Options, core: Core) -> None:
             )
 
 
-def _require_updatable(old: Fitted, core: Core) -> None:
+def require_updatable(old: Fitted, core: Core) -> None:
     if core.takes_dissimilarities:
         raise InputError(
             "A model of a precomputed matrix cannot be updated. Cluster the enlarged matrix instead."
@@ -256,5 +272,6 @@ def _require_updatable(old: Fitted, core: Core) -> None:
     if old.plan.strategy == Lloyd.name:
         raise InputError(
             "Compact clusters, from -k above 1,000 or --balanced, are learned from all their rows at "
-            "once and cannot be updated. Label new rows with predict, or cluster all the rows again."
+            "once and cannot be updated. Label new rows with predict, or with append without --learn, or "
+            "cluster all the rows again."
         )

@@ -121,10 +121,10 @@ class Scan:
     spare_bytes: int = 0  # of the budget, beside what the driver holds throughout
     min_task_blocks: int = 1
 
-    def run(self, job: Pass[State, Part]) -> State:
+    def run(self, job: Pass[State, Part], first_block: int = 0) -> State:
         """Run a pass in waves, from its checkpoint if it has one, and return its last state."""
         checkpoints = self.checkpoints if job.resumable else Checkpoints()
-        n_done, state = checkpoints.load(job.phase) or (0, job.start())
+        n_done, state = checkpoints.load(job.phase) or (first_block, job.start())
         n_blocks = len(self.blocks)
         n_tasks = job.tasks_per_wave(self)
         group_size = tasks_per_group(n_blocks) if job.can_merge else 1

@@ -30,6 +30,7 @@ from bigfkc.engine.scan import Scan, make_keyed_rng
 from bigfkc.engine.strategies.catalogue import get_strategy
 from bigfkc.engine.strategies.coresets import condense_to_batches, condense_within_clusters
 from bigfkc.engine.strategies.single_pass import SinglePass
+from bigfkc.errors import TooFewRowsError
 from bigfkc.metrics.comparisons import match_clusters
 from bigfkc.model import Model
 from bigfkc.neighbours.k_means import build_coreset
@@ -58,6 +59,8 @@ class UpdateSettings:
     grow: bool = False
     # The rows so far may be one corner of the data, as between a stream's batches: any cluster may give way.
     provisional: bool = False
+    # Whether it is no error if there is no row to learn from, as on a night when an input has gained none.
+    may_be_empty: bool = False
 
     def limit_clusters(self, n_clusters: int) -> int:
         """Return the most clusters that a model of so many may have after the update."""
@@ -79,7 +82,16 @@ def make_update_plan(old: Fitted) -> Plan:
 
 def update_model(old: Fitted, learner: Learner, scan: Scan, settings: UpdateSettings) -> Fitted:
     """Fold the scan's rows in beneath any edits. The scaling, the hints, the edits and the names stay."""
-    fitted, intake, held_back = _fold_in_rows(old.unedited, learner, scan, settings)
+    try:
+        batches, rows = condense_to_batches(
+            scan, make_update_plan(old), old.preparation, old.unedited.n_clusters
+        )
+    except TooFewRowsError:
+        if not settings.may_be_empty:
+            raise
+        return replace(old, updated=None)
+    assert rows is not None  # The pass has refused an input without a usable row.
+    fitted, intake, held_back = _fold_in_rows(old.unedited, batches, rows, learner, scan, settings)
     model = repeat_edits(old.model, fitted.model, intake.earlier_rows.points)
     new_clusters = np.arange(old.n_clusters, model.n_clusters)
     record = UpdateRecord(
@@ -89,17 +101,18 @@ def update_model(old: Fitted, learner: Learner, scan: Scan, settings: UpdateSett
 
 
 def _fold_in_rows(
-    old: Fitted, learner: Learner, scan: Scan, settings: UpdateSettings
+    old: Fitted, batches: list[Coreset], rows: Coreset, learner: Learner, scan: Scan, settings: UpdateSettings
 ) -> tuple[Fitted, "_Intake", bool]:
-    """Extend or refit an unedited model. Also return what it took in, and whether every refit was refused."""
+    """Extend or refit an unedited model. Also return what it took in, and whether every refit was refused.
+
+    `batches` stand for all the new rows, and `rows` is a uniform sample of them.
+    """
     size = old.plan.summary_size
     strategy = get_strategy(old.plan)
     core = learner.core
     extends = not settings.provisional and isinstance(core, Extensible) and core.can_extend(old.model)
     rng = make_keyed_rng(old.plan.seed, "update")
 
-    batches, rows = condense_to_batches(scan, make_update_plan(old), old.preparation, old.n_clusters)
-    assert rows is not None  # The pass has refused an input without a usable row.
     if not extends:
         batches = strategy.reduce_batches(scan, learner, batches, size)
     new = build_coreset(Coreset.concatenate(batches), size, rng, rounds=2)

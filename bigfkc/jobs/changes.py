@@ -10,6 +10,7 @@ from bigfkc.jobs.findings import as_json
 from bigfkc.jobs.result import Result
 from bigfkc.metrics.comparisons import SMALL_EFFECT, has_risen
 from bigfkc.metrics.statistics import Statistics
+from bigfkc.storage.source import Layout
 
 _SKIPPED_JUMP = 1.75 * SMALL_EFFECT  # from none to 3%, or from 5% to 15%
 
@@ -19,20 +20,29 @@ class Baseline:
     """The result whose model a job starts from."""
 
     result: Result
+    decay: float = 0.0  # of an update
 
-    def add_drift(self, report: dict[str, Any], fitted: Fitted, statistics: Statistics) -> dict[str, Any]:
-        """Return the report of a run that `fitted` has labelled, with its drift and the warnings about it."""
+    def add_drift(
+        self, report: dict[str, Any], fitted: Fitted, layout: Layout, statistics: Statistics
+    ) -> dict[str, Any]:
+        """Add the drift, and warnings of it, to a report. `layout` and `statistics` are the new rows'."""
         old = self.result.model
         is_update = report["command"] == "update"
         if old.outliers is None or (statistics.sample is None and statistics.weights.any()):
             return report  # a released model, or blocks that were labelled without a sample
+        any_dropped = statistics.skipped + statistics.sizes.sum() < layout.n_rows
         drift = Drift.from_statistics(
-            old, statistics, own_scores=not is_update, any_dropped=report["rows_dropped"] > 0
+            old, statistics, own_scores=not is_update, may_be_empty=any_dropped or not layout.n_inside
         )
         before, n_before = self._skipped_before()
-        now, n_now = _skipped_share(report)
+        n_now = layout.n_inside
+        now = (statistics.skipped - layout.rows_masked) / max(n_now, 1)
+        after, n_after = before, n_before
+        if is_update and n_now:
+            n_after = n_before * (1 - self.decay) + n_now
+            after = before + (now - before) * n_now / n_after
         reasons = list(drift.reasons)
-        if has_risen(before, n_before, now, n_now, least=_SKIPPED_JUMP):
+        if n_now and has_risen(before, n_before, now, n_now, least=_SKIPPED_JUMP):
             reasons.insert(0, f"{now:.1%} of the rows were skipped, against {before:.1%} before")
         warnings = []
         if reasons:
@@ -54,6 +64,8 @@ class Baseline:
             "skipped_before": before,
             "skipped_now": now,
             "rows_before": n_before,
+            "skipped_after": after,
+            "rows_after": n_after,
         }
         return report | {"drift": as_json(verdict), "warnings": [*warnings, *report["warnings"]]}
 
@@ -63,7 +75,9 @@ class Baseline:
         drift = report.get("drift")
         if not drift:
             return _skipped_share(report)
-        if report["command"] == "predict":
+        if "rows_after" in drift:
+            return drift["skipped_after"], drift["rows_after"]
+        if report["command"] == "predict":  # This report, and the next, are of an earlier release.
             return drift["skipped_before"], drift["rows_before"]
         n_earlier = drift["rows_before"] * (1 - report["options"]["decay"])
         share, n_rows = _skipped_share(report)

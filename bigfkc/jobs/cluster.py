@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
@@ -10,13 +11,21 @@ from bigfkc.algorithms.catalogue import build_core
 from bigfkc.engine.inputs import open_input
 from bigfkc.engine.run import Run
 from bigfkc.errors import translate_os_errors
-from bigfkc.jobs.narrowing import narrow_source, within_locations
+from bigfkc.jobs.inventory import Inventory
+from bigfkc.jobs.narrowing import narrow_source, order_rows, within_locations
 from bigfkc.jobs.result import Result
-from bigfkc.jobs.run import Job, check_output, recall_first_run, record_options, run_job
+from bigfkc.jobs.run import (
+    Job,
+    check_output,
+    choose_output,
+    recall_first_run,
+    record_index,
+    record_options,
+    run_job,
+)
 from bigfkc.options import Options, Path, accepts_options
 from bigfkc.protocol import Core
 from bigfkc.runtime.executor import Progress
-from bigfkc.storage.places.location import locate
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -25,7 +34,7 @@ if TYPE_CHECKING:
 @accepts_options(Options)
 def cluster(
     input: Any,
-    output: Path,
+    output: Path | None = None,
     n_clusters: int | str | tuple[int, int] | range | None = None,
     *,
     min_cluster_size: int | None = None,
@@ -81,9 +90,10 @@ def cluster(
     Parameters
     ----------
     input : path-like, array-like of shape (n_rows, n_features) or frame
-        A path or a URL; or an array, sparse matrix, frame, or xarray or AnnData object.
-    output : str or path-like
-        Where to write the result: a path or a URL.
+        A path or a URL; or an array, sparse matrix, pandas, polars or Dask frame, or xarray or AnnData
+        object.
+    output : str or path-like, optional
+        Where to write the result: a path or a URL. Without it, the result is held in memory.
     dry_run : bool, default False
         Write nothing, and return the plan with an estimate of its time.
     progress : Progress, optional
@@ -115,18 +125,21 @@ def cluster(
     options = Options.parse(Options.pick_given(locals()))
     began = time.monotonic()
     core = build_core(options)
-    location = locate(output)
+    location, options = choose_output(output, options)
     with translate_os_errors():
         options, conventions = recall_first_run(options, location)
         # A dry run needs no cluster, not even to list its input.
         opening_options = options.model_copy(update={"scheduler": "threads"}) if dry_run else options
+        input = order_rows(input, options)
         source = open_input(input, opening_options, conventions=conventions)
         source = narrow_source(input, source, options)
         run = Run.plan_clustering(input, source, options, core)
         recorded = record_options(options, run.guidance)
         job = Job("cluster", run, location, recorded, progress, within_locations(options), began=began)
         if not dry_run:
-            return run_job(job)
+            return run_job(
+                replace(job, inventory=Inventory.from_source(source, options), index=record_index(input))
+            )
         from bigfkc.jobs.dry_run import report_plan
 
         check_output(job)

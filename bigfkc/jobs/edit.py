@@ -10,13 +10,15 @@ from bigfkc.engine.editing import build_edited_fit
 from bigfkc.engine.run import Run
 from bigfkc.errors import InputError, translate_os_errors
 from bigfkc.jobs.findings import as_json
-from bigfkc.jobs.origin import FitReference, input_location
-from bigfkc.jobs.result import Result, open_result, require_cluster
-from bigfkc.jobs.run import Job, run_job
-from bigfkc.options import EditOptions, LabelOptions, Path, ResourceOptions, accepts_options
+from bigfkc.jobs.inventory import Inventory
+from bigfkc.jobs.origin import input_location
+from bigfkc.jobs.result import FitReference, Result, open_result, require_cluster
+from bigfkc.jobs.run import Job, choose_output, run_job
+from bigfkc.options import EditOptions, LabelOptions, OutputOptions, Path, accepts_options
 from bigfkc.runtime.executor import Progress
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.reader import ResultReader
+from bigfkc.storage.results.store import INDEX
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 @accepts_options(EditOptions)
 def edit(
     result: Path | Result,
-    output: Path,
+    output: Path | None = None,
     *,
     merge: str | Sequence[int] | Sequence[str | Sequence[int]] | None = None,
     split: int | str | Sequence[int | str] | Mapping[int, int] | None = None,
@@ -44,8 +46,8 @@ def edit(
     ----------
     result : Result or path-like
         The result whose numbers the edits use, which is left as it is.
-    output : str or path-like
-        Where to write the new result.
+    output : str or path-like, optional
+        Where to write the new result. Without it, the result is held in memory.
     merge : list of int or list of list of int, optional
         Clusters to make one, under the lowest of their numbers, as in [0, 3]; or several such lists.
     split : int, list of int or dict of int to int, optional
@@ -80,7 +82,8 @@ def edit(
     edits = EditOptions.parse(EditOptions.pick_given(locals()))
     earlier = open_result(result)
     _require_applicable(edits, earlier)
-    resources = {option: getattr(edits, option) for option in ResourceOptions.model_fields}
+    location, edits = choose_output(output, edits)
+    resources = {option: getattr(edits, option) for option in OutputOptions.model_fields}
     changes = as_json({option: value for option, value in edits if option not in resources})
     with translate_os_errors():
         statistics = earlier.statistics
@@ -92,7 +95,10 @@ def edit(
         recorded = earlier.options | {"model": earlier.header["model"]} | changes
         # The input is not read, but the output must not overwrite it.
         origin = input_location(earlier)
-        job = Job("edit", run, locate(output), recorded, progress, also_reads=(origin,) if origin else ())
+        job = Job("edit", run, location, recorded, progress, also_reads=(origin,) if origin else ())
+        job = replace(
+            job, inventory=Inventory.load(earlier.store), index=earlier.store.read_attachment(INDEX)
+        )
         if "fit" in earlier.header:
             fit = FitReference.from_header(earlier.store, earlier.header).add_edits(changes)
             job = replace(job, also_reads=(*job.also_reads, locate(fit.path)), refers_to=fit)

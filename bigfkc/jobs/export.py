@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from bigfkc.errors import InputError, translate_os_errors
-from bigfkc.jobs.origin import input_location, reopen_input
+from bigfkc.jobs.growth import reopen_input
+from bigfkc.jobs.origin import input_location
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ExportOptions, Path, accepts_options
 from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, default_budget

@@ -1,27 +1,24 @@
 """`--where` and `--within`: the rows that count, worked out once on the driver."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from bigfkc.engine.drift.reference import predict_labels
-from bigfkc.engine.inputs import build_selection
+from bigfkc.engine.inputs import RowTest, narrow_rows
 from bigfkc.engine.reading import BlockRange
 from bigfkc.errors import InputError
-from bigfkc.jobs.origin import reopen_input
+from bigfkc.jobs.growth import arrange_like, reopen_input
 from bigfkc.jobs.result import Result, open_result, require_cluster
 from bigfkc.options import LabelOptions
 from bigfkc.runtime.executor import log
-from bigfkc.storage.blocks import Blocks, Box
-from bigfkc.storage.dataset import with_mask
+from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.places.base import is_unchanged
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.reader import ResultReader
-from bigfkc.storage.row_codes import RowCodes, choose_tiling
+from bigfkc.storage.row_codes import choose_tiling
 from bigfkc.storage.source import Source
-from bigfkc.values import Array
 
 _PROBED_ROWS = 512
 _MIN_AGREEMENT = 0.8  # the share of the probed rows that the earlier model must label as it did
@@ -31,36 +28,27 @@ def narrow_source(data: Any, source: Source, options: LabelOptions) -> Source:
     """Return the same source, with the other rows left out as a mask leaves them out."""
     if not options.where and not options.within:
         return source
-    tests: list[Callable[[Box], Array]] = [source.read_mask]
-    conditions = [f"--where {text!r}" for text in options.where or ()]
-    library_bytes = 0
-    if options.where:
-        from bigfkc.storage.columns import open_column
-        from bigfkc.storage.conditions import Condition
-
-        for condition in map(Condition.parse, options.where):
-            column = open_column(data, build_selection(options), source.layout, condition.column, "--where")
-            tests.append(condition.make_test(column))
-            library_bytes = column.library_bytes
+    tests: dict[str, RowTest] = {}
     if options.within:
         path, _, clusters = options.within.rpartition(":")
         earlier = open_result(path)
         source = _check_same_rows(earlier, data, source)
-        tests.append(_test_clusters(earlier, [int(cluster) for cluster in clusters.split(",")]))
-        conditions.append(f"--within {earlier.path}:{clusters}")
-
-    def passes_all(box: Box) -> Array:
-        return np.all([test(box) for test in tests], axis=0)
-
-    inside = RowCodes.from_function(choose_tiling(source.layout), passes_all, bool)
-    if not inside.tiles:
+        numbers = [int(cluster) for cluster in clusters.split(",")]
+        tests[f"--within {earlier.path}:{clusters}"] = _test_clusters(earlier, numbers)
+    source = narrow_rows(data, source, options, tests)
+    if not source.layout.n_inside:
+        conditions = [*(f"--where {text!r}" for text in options.where or ()), *tests]
         raise InputError(
             f"No row of {source.layout.name} meets {' and '.join(conditions)}. Check the values and their "
             "letter case, or leave a condition out."
         )
-    source = with_mask(source, inside, f"meet {' and '.join(conditions)}", library_bytes)
     log.info(source.layout.notes[-1])
     return source
+
+
+def order_rows(data: Any, options: LabelOptions) -> Any:
+    """Return the input with its files in the order of the result that `--within` reads, if there is one."""
+    return arrange_like(open_result(options.within.rpartition(":")[0]), data) if options.within else data
 
 
 def within_locations(options: LabelOptions) -> tuple[Location, ...]:
@@ -68,7 +56,7 @@ def within_locations(options: LabelOptions) -> tuple[Location, ...]:
     return (locate(options.within.rpartition(":")[0]),) if options.within else ()
 
 
-def _test_clusters(earlier: Result, clusters: list[int]) -> Callable[[Box], Array]:
+def _test_clusters(earlier: Result, clusters: list[int]) -> RowTest:
     for cluster in clusters:
         require_cluster(earlier, cluster, "--within")
     stored = ResultReader.open(earlier.store.location, ["labels"])

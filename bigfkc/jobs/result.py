@@ -1,34 +1,34 @@
-"""Reading a result, and handing it to AnnData, pandas, xarray and notebooks."""
+"""Opening a result, and the `Result` that users hold.
+
+Its methods import what they need when they are called, since those modules build on this one.
+"""
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from html import escape
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 import bigfkc.algorithms.catalogue  # noqa: F401  (it registers the stored types of every core)
+from bigfkc.engine.editing import build_edited_fit
 from bigfkc.engine.fitted import Fitted
-from bigfkc.errors import InputError, import_optional, translate_os_errors, unknown_name
+from bigfkc.errors import InputError, translate_os_errors, unknown_name
 from bigfkc.jobs.findings import add_missing_keys
-from bigfkc.jobs.origin import OUTLINE, FitReference, input_location, reopen_input
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.model import ClusterTree
-from bigfkc.runtime.executor import log
-from bigfkc.storage.blocks import Box
+from bigfkc.options import EditOptions
 from bigfkc.storage.places.location import Location, locate
-from bigfkc.storage.results.reader import ResultReader, make_display_names
+from bigfkc.storage.results.journal import open_store
 from bigfkc.storage.results.row_arrays import list_row_arrays
 from bigfkc.storage.results.store import ResultStore
-from bigfkc.storage.source import ROW_NAMES
 from bigfkc.values import Array
 
+OUTLINE = "outline"  # what a prediction stores in place of a model: the model's digest and its tree
+
 _REPAIR = "Run the command that made it again, which mends it."
-_CLUSTERS_LISTED = 10
-_BAR_STYLE = "height:.8em;background:#5b8fc7"
 _LACKING = {
     "leaves": "cluster tree, which only the graph kernel's present models have. Fit again, with that kernel.",
     "outlier_scores": "outlier scores, since its model is from a version without them. Fit again.",
@@ -209,6 +209,37 @@ class Result:
         """The sums behind the report, such as `feature_means`."""
         return self._load("statistics")
 
+    def predict(self, rows: Any) -> dict[str, Any]:
+        """Label rows in memory with this result's model. Nothing is written.
+
+        Parameters
+        ----------
+        rows : array-like of shape (n_rows, n_features) or frame
+            Any rows that `bigfkc.predict` takes. Columns are matched by name.
+
+        Returns
+        -------
+        dict of str to ndarray
+            What a stored prediction would hold, such as "labels", "memberships" and "outlier_scores", and
+            the "names" of the rows' clusters, with None for an unnamed one. A Dask array gives lazy Dask
+            arrays, and no names.
+
+        Raises
+        ------
+        InputError
+            If the rows lack the model's features.
+
+        Examples
+        --------
+        >>> import bigfkc
+        >>> from sklearn.datasets import make_blobs
+        >>> X, _ = make_blobs(600, centers=3, cluster_std=0.3, random_state=0)
+        >>> result = bigfkc.cluster(X)
+        >>> result.predict(X[:1])["memberships"].shape
+        (1, 3)
+        """
+        return self._predictor.predict(rows)
+
     def annotate(self, data: Any, key: str = "bigfkc") -> None:
         """Write the labels, outlier scores and memberships into an AnnData, matching cells by `obs_names`.
 
@@ -224,7 +255,9 @@ class Result:
         InputError
             If the cells cannot be matched with the result's rows.
         """
-        _annotate(self, data, key)
+        from bigfkc.jobs.conversions import annotate
+
+        annotate(self, data, key)
 
     def to_dataframe(self) -> Any:
         """Read every per-row array into memory.
@@ -232,9 +265,12 @@ class Result:
         Returns
         -------
         pandas.DataFrame
-            With an export's columns, indexed by `row`.
+            With an export's columns. It has the index of the pandas frame that was clustered, and is
+            otherwise indexed by `row`.
         """
-        return _to_dataframe(self)
+        from bigfkc.jobs.conversions import to_dataframe
+
+        return to_dataframe(self)
 
     def to_xarray(self) -> Any:
         """Open the per-row arrays lazily in xarray.
@@ -244,10 +280,20 @@ class Result:
         xarray.Dataset
             With a grid's coordinates and CRS.
         """
-        return _to_xarray(self)
+        from bigfkc.jobs.conversions import to_xarray
+
+        return to_xarray(self)
 
     def _repr_html_(self) -> str:
-        return _summary_html(self)
+        from bigfkc.jobs.conversions import format_html
+
+        return format_html(self)
+
+    @cached_property
+    def _predictor(self) -> Any:
+        from bigfkc.jobs.serving import Predictor
+
+        return Predictor.from_result(self)
 
     def _load(self, name: str) -> Any:
         value = self.store.load(name)
@@ -266,6 +312,11 @@ def load_model_if_available(result: Result) -> Fitted | None:
     return None
 
 
+def open_fit(result: Result) -> Result:
+    """Return the result whose rows the model has learned: a prediction's fit, or else the result itself."""
+    return open_result(result.header["fit"]["path"]) if "fit" in result.header else result
+
+
 def require_cluster(result: Result, cluster: int, option: str) -> None:
     k = result.report["n_clusters"]
     if not 0 <= cluster < k:
@@ -281,9 +332,8 @@ def require_cluster(result: Result, cluster: int, option: str) -> None:
 
 
 def read_header(path: "str | os.PathLike[str] | Location") -> tuple[ResultStore, dict[str, Any]]:
-    store = ResultStore(locate(path))
     with translate_os_errors():
-        header = store.read_header()
+        store, header = open_store(locate(path))
     if header is None:
         raise InputError(f"There is no bigfkc result at {store.location}. Check the path.")
     return store, header
@@ -317,7 +367,10 @@ def open_result(path: "str | os.PathLike[str] | Location | Result") -> Result:
     3
     """
     if isinstance(path, Result):
-        return path
+        with translate_os_errors():
+            store, header = open_store(path.store.location)
+        has_grown = header is not None and header.get("appends", 0) > path.header.get("appends", 0)
+        return open_result(path.path) if has_grown else path
     store, header = read_header(path)
     if header["status"] != "complete":
         raise InputError(
@@ -327,151 +380,34 @@ def open_result(path: "str | os.PathLike[str] | Location | Result") -> Result:
     return Result(store, header)
 
 
-def _annotate(result: Result, data: Any, key: str) -> None:
-    if not hasattr(data, "obs_names"):
-        raise InputError(f"annotate writes into an AnnData, not a {type(data).__name__}. Use to_dataframe().")
-    k = result.report["n_clusters"]
-    rows = _match_cells(result, data)
-    known = rows >= 0
-    if not known.all():
-        log.warning(
-            f"{(~known).sum():,} of {len(rows):,} cells were not clustered, and are left without labels"
-        )
+@dataclass(frozen=True)
+class FitReference:
+    """Where a prediction's model is. The prediction does not hold it, since a model holds fitted rows."""
 
-    def read_for_cells(name: str, fill: float) -> Array:
-        array = result.array(name)
-        values = np.full((len(rows), *array.shape[1:]), fill, array.dtype)
-        values[known] = array.oindex[rows[known]]
-        return values
+    path: str
+    digest: str
+    edits: tuple[dict[str, Any], ...] = ()  # those made to the prediction, one `edit` command at a time
 
-    obs = {key: _to_categorical(result, read_for_cells("labels", -1))}
-    if "outlier_scores" in result.arrays:
-        obs[f"{key}_outlier_score"] = read_for_cells("outlier_scores", np.nan)
-    u = read_for_cells("memberships", np.nan) if "memberships" in result.arrays else None
-    if u is not None and "membership_clusters" in result.arrays:
-        from scipy.sparse import csr_matrix
+    @classmethod
+    def from_header(cls, store: ResultStore, header: dict[str, Any]) -> Self:
+        """Return the fit that this result refers to, or else the result itself."""
+        return cls(**header["fit"]) if "fit" in header else cls(str(store.location), header["model"])
 
-        clusters = read_for_cells("membership_clusters", -1)
-        cells, ranks = np.nonzero(clusters >= 0)
-        u = csr_matrix((u[cells, ranks], (cells, clusters[cells, ranks])), shape=(len(rows), k))
-    # What another result left under this key would pass for this one's.
-    data.obs = data.obs.drop(columns=f"{key}_outlier_score", errors="ignore").assign(**obs)
-    data.obsm.pop(f"{key}_memberships", None)
-    if u is not None:
-        data.obsm[f"{key}_memberships"] = u
+    def add_edits(self, edits: dict[str, Any]) -> Self:
+        return replace(self, edits=(*self.edits, edits))
 
-
-def _to_categorical(result: Result, labels: Array) -> Any:
-    """Return labels as a Categorical of the clusters' names, or numbers. Freed numbers are left out."""
-    import pandas
-
-    names = make_display_names(result.report)
-    if len(set(names)) < len(names):  # a name that is another cluster's number
-        names = [name if name == str(j) else f"{name} (cluster {j})" for j, name in enumerate(names)]
-    return pandas.Categorical.from_codes(labels, names).remove_categories(
-        [names[j] for j in result.report["freed"]]
-    )
-
-
-def _match_cells(result: Result, data: Any) -> Array:
-    """Return each cell's row in the result, or -1."""
-    import pandas
-
-    names = _read_cell_names(result)
-    if names is None:
-        if not _is_clustered_object(result, data):
-            raise InputError(
-                f"{result.path} does not know its cells' names, and these are not the very rows that it "
-                "clustered. Cluster the AnnData again, or join to_dataframe() by position."
-            )
-        return np.arange(len(data))
-    clustered = pandas.Index(names, dtype=object)
-    if clustered.equals(data.obs_names.astype(object)):
-        return np.arange(len(data))
-    if not clustered.is_unique:
-        raise InputError(
-            f"Several clustered cells are called {clustered[clustered.duplicated()][0]!r}. Annotate them "
-            "in their original order, or call obs_names_make_unique() and cluster them again."
-        )
-    rows = clustered.get_indexer(data.obs_names)
-    if (rows < 0).all():
-        raise InputError(
-            f"None of these cells was clustered in {result.path}, whose first is {clustered[0]!r}. "
-            "Give them the obs_names that they had, or label them with predict."
-        )
-    return rows
-
-
-def _is_clustered_object(result: Result, data: Any) -> bool:
-    """Tell whether the result was made from an object in memory with these very values."""
-    if input_location(result) is not None or len(data) != result.report["rows"]:
-        return False
-    source = reopen_input(result, data, "annotate")[1]
-    return source.fingerprint() == result.header["input"]["fingerprint"]
-
-
-def _read_cell_names(result: Result) -> Array | None:
-    """Return the result's own copy of the cells' names or, for an older result, those of its input."""
-    stored = result.store.open_array(ROW_NAMES)
-    if stored is not None:
-        return stored[:].astype(object)
-    if input_location(result) is None:
-        return None
-    from bigfkc.storage.columns import open_named_columns
-
-    data, source = reopen_input(result, None, "annotate")
-    grid = source.layout.grid
-    columns = open_named_columns(data, grid, ())
-    if ROW_NAMES not in columns.names:
-        return None
-    return columns.open_reader([ROW_NAMES])(Box((0,), grid))[ROW_NAMES].to_numpy(zero_copy_only=False)
-
-
-def _to_dataframe(result: Result) -> Any:
-    from bigfkc.storage.export.tables import iter_result_tables
-
-    stored = ResultReader.open_layers(result.store.location)
-    table = import_optional("pyarrow", "tables").concat_tables(iter_result_tables(stored, None))
-    frame = table.to_pandas().set_index("row").sort_index()
-    if any(result.report["names"]):
-        frame.insert(
-            frame.columns.get_loc("label") + 1, "name", _to_categorical(result, frame["label"].to_numpy())
-        )
-    names = result.store.open_array(ROW_NAMES)
-    if names is not None:
-        frame.insert(0, ROW_NAMES, names[:].astype(object))
-    return frame
-
-
-def _to_xarray(result: Result) -> Any:
-    ResultReader.open(result.store.location)  # xarray would read a lost chunk as skipped rows
-    store = result.store.location.zarr_store(read_only=True)
-    return import_optional("xarray", "raster").open_zarr(store, decode_coords="all").drop_attrs(deep=False)
-
-
-def _summary_html(result: Result) -> str:
-    report = result.report
-    sizes = np.array(report["cluster_sizes"])
-    names = make_display_names(report)
-    live = np.setdiff1d(np.arange(len(sizes)), report["freed"])
-    largest = live[np.argsort(-sizes[live], kind="stable")[:_CLUSTERS_LISTED]]
-    lines = [
-        f"<tr><td>{escape(names[cluster])}</td><td>{sizes[cluster]:,}</td>"
-        f"<td>{sizes[cluster] / (sizes.sum() or 1):.1%}</td>"
-        f'<td><div style="{_BAR_STYLE};width:{120 * sizes[cluster] // (sizes.max() or 1)}px"></div></td></tr>'
-        for cluster in largest
-    ]
-    notes = []
-    if len(largest) < len(live):
-        notes.append(f"The {len(largest)} largest are listed.")
-    if report.get("levels"):
-        notes.append(f"Levels: {', '.join(map(str, report['levels']))}.")
-    notes += [f"Warning: {warning}" for warning in report["warnings"]]
-    notes.append("bigfkc.describe(result) says what each cluster is.")
-    clusters = "1 cluster" if len(live) == 1 else f"{len(live):,} clusters"
-    return (
-        f"<div><p><b>{clusters}</b> of {report['rows']:,} rows "
-        f"({report['rows_skipped']:,} skipped), in <code>{escape(result.path)}</code></p>"
-        f"<table><tr><th>cluster</th><th>rows</th><th>share</th><th></th></tr>{''.join(lines)}</table>"
-        f"<p>{'<br>'.join(map(escape, notes))}</p></div>"
-    )
+    def load_model(self, prediction: str) -> Fitted:
+        """Load the fit's model, and apply the edits. `prediction` is the path that errors name."""
+        subject = f"{prediction} is a prediction, and its fit {self.path}"
+        with translate_os_errors():
+            store, header = open_store(locate(self.path))
+            if header is None:
+                raise InputError(
+                    f"{subject} has gone. Put it back, or if it has moved, start from the fit itself."
+                )
+            fitted = store.load("model") if header.get("model") == self.digest else None
+        if fitted is None:
+            raise InputError(f"{subject} has changed since, or is damaged. Restore it, or predict again.")
+        for edits in self.edits:
+            fitted = build_edited_fit(fitted, EditOptions.parse(edits))
+        return fitted

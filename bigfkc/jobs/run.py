@@ -9,40 +9,57 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bigfkc.engine.answers import stage_temporarily
 from bigfkc.engine.drift.reference import DriftSampler
 from bigfkc.engine.embedding import stage_input
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance
-from bigfkc.engine.label import Labeller, LabelOutcome, are_blocks_intact, list_outputs, run_label_pass
-from bigfkc.engine.run import Labelling, Run
+from bigfkc.engine.label import (
+    Labeller,
+    LabelOutcome,
+    are_blocks_intact,
+    gather_statistics,
+    list_outputs,
+    run_label_pass,
+)
+from bigfkc.engine.run import Labelling, Run, keep_unseen_rows
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError, join_names
 from bigfkc.jobs.changes import Baseline
 from bigfkc.jobs.findings import as_json, build_report, remove_fitted_values
-from bigfkc.jobs.origin import OUTLINE, FitReference
-from bigfkc.jobs.result import Result
+from bigfkc.jobs.inventory import Inventory
+from bigfkc.jobs.result import OUTLINE, FitReference, Result
 from bigfkc.metrics.statistics import Statistics
 from bigfkc.notes import Choice
-from bigfkc.options import LabelOptions, ResourceOptions, flag
+from bigfkc.options import LabelOptions, OutputOptions, Path, flag, requested_scheduler
 from bigfkc.protocol import Core, Hints
 from bigfkc.runtime.executor import Progress, log
 from bigfkc.runtime.memory import peak_resident_bytes
 from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.formats.frames import pack_index
+from bigfkc.storage.parts import get_whole_input
 from bigfkc.storage.places.base import digest_objects, is_unchanged, join_digests
-from bigfkc.storage.places.location import Location
+from bigfkc.storage.places.location import Location, Lock, Memory, locate
 from bigfkc.storage.results.checkpoints import Checkpoints
 from bigfkc.storage.results.row_arrays import RowArrays, list_row_arrays
-from bigfkc.storage.results.store import ResultStore, digest_concatenation, digest_value, find_partial_keys
+from bigfkc.storage.results.store import (
+    INDEX,
+    ResultStore,
+    digest_concatenation,
+    digest_value,
+    find_partial_keys,
+)
 from bigfkc.storage.source import Conventions
 from bigfkc.values import Value
 from bigfkc.version import __version__
 
 Header = dict[str, Any]
 LabelOptionsT = TypeVar("LabelOptionsT", bound=LabelOptions)
+OptionsT = TypeVar("OptionsT", bound=OutputOptions)
 
 _KEPT_ON_RESUMING = ("run", "options", "defaults", "block_shape")
 _HINT_KINDS = tuple(vars(Hints()))
-_UNRECORDED_OPTIONS = (*ResourceOptions.model_fields, "method", "fail_on_drift")
+_UNRECORDED_OPTIONS = (*OutputOptions.model_fields, "method", "fail_on_drift")
 _PLAIN_TYPES = (str, int, float, tuple, dict, type(None))
 
 
@@ -58,35 +75,66 @@ class Job:
     also_reads: tuple[Location, ...] = ()  # places beside the input that the output must not overlap
     baseline: Baseline | None = None  # what the rows are compared with, if they are new to the model
     refers_to: FitReference | None = None  # where the model is, if the result must not hold it
+    inventory: Inventory | None = None  # of the input; an edit's is that of the result that it edits
+    index: bytes | None = None  # of the pandas frame that is the input
     began: float = field(default_factory=time.monotonic)
 
 
 def run_job(job: Job) -> Result:
     """Lock the output, and then begin, resume or reopen the job's result."""
     header = check_output(job)
-    store = ResultStore(job.output)
+    if isinstance(job.output, Memory) and job.refers_to:
+        job.output.keep_alive(locate(job.refers_to.path))
     with job.output.locked() as lock:
-        existing = _check_existing(job, header)  # again, now that nobody else can change it
-        earlier = existing if existing and _can_resume(job, existing, header) else None
-        if earlier:
-            header = _resumed_header(header, earlier)
-        run = replace(job.run, plan=replace(job.run.plan, block_shape=tuple(header["block_shape"])))
-        try:
-            with run.start_workers() as scan:
-                scan.executor.require_visible(str(job.output), store.check_visible)
-                if existing is None:
-                    store.write_header(header)
-                checkpoints = Checkpoints(store.locate_work(header["run"]))
-                scan = replace(scan, checkpoints=checkpoints, progress=job.progress or Progress(), lock=lock)
-                return _Attempt(replace(job, run=run), store, scan, header, earlier).finish()
-        except InputError:
-            # Running again cannot help, so leave nothing that the corrected command would have to overwrite.
-            with suppress(OSError):
-                if existing is None:
-                    store.discard()
-                elif earlier is None:
-                    store.discard_work(header["run"])
-            raise
+        return run_under_lock(job, header, lock, ResultStore(job.output))
+
+
+def run_under_lock(job: Job, header: Header, lock: Lock, locked: ResultStore) -> Result:
+    """Run a job whose output is, or lies inside, the store that is `locked`."""
+    store = ResultStore(job.output)
+    existing = _check_existing(job, header)  # again, now that nobody else can change it
+    earlier = existing if existing and _can_resume(job, existing, header) else None
+    if earlier:
+        header = _resumed_header(header, earlier)
+    run = replace(job.run, plan=replace(job.run.plan, block_shape=tuple(header["block_shape"])))
+    try:
+        with run.start_workers() as scan:
+            scan.executor.require_visible(str(locked.location), locked.check_visible)
+            if existing is None:
+                store.write_header(header)
+            checkpoints = Checkpoints(None if is_in_memory(store) else store.locate_work(header["run"]))
+            scan = replace(scan, checkpoints=checkpoints, progress=job.progress or Progress(), lock=lock)
+            return _Attempt(replace(job, run=run), store, scan, header, earlier).finish()
+    except InputError:
+        # Running again cannot help, so leave nothing that the corrected command would have to overwrite.
+        with suppress(OSError):
+            if existing is None:
+                store.discard()
+            elif earlier is None:
+                store.discard_work(header["run"])
+        raise
+
+
+def choose_output(output: Path | None, options: OptionsT) -> tuple[Location, OptionsT]:
+    """Return where to write. With no path that is this process's memory, which only its threads can see."""
+    if output is not None:
+        return locate(output), options
+    if requested_scheduler(options) != "threads":
+        log.info("Working on threads, since the result is held in memory. Give an output to use a scheduler.")
+    return Memory.create(), options.model_copy(update={"scheduler": "threads"})
+
+
+def is_in_memory(store: ResultStore) -> bool:
+    return isinstance(store.location, Memory)
+
+
+def record_index(data: Any) -> bytes | None:
+    """Return the index of a pandas frame, as a result keeps it."""
+    try:
+        return pack_index(get_whole_input(data))
+    except InputError as error:
+        log.warning(f"{error} to_dataframe() will be indexed by position.")
+        return None
 
 
 def check_output(job: Job) -> Header:
@@ -140,6 +188,7 @@ class _Attempt:
         if self.earlier and self._was_complete:
             if arrays and self._is_whole(arrays):
                 log.info(f"{job.output} is already complete")
+                self.store.write_attachment(INDEX, job.index)  # The same values may have come with another.
                 return Result(self.store, self.earlier, self._measure_effort(0, len(arrays.blocks)))
             log.warning(f"Part of {job.output} is damaged, and will be redone")
             self.store.write_header(self._header_with(arrays) if arrays else self.header)
@@ -149,17 +198,23 @@ class _Attempt:
         input_digests = self._digest_input()
         scan = self._stage_input()
         ready, arrays, labelled = self._fit_and_label(scan, fitted, arrays)
+        inventory = job.inventory
+        if inventory and job.command != "edit":
+            inventory = inventory.take_checksums(scan.source)
         if self._digest_input() != input_digests:
             raise InputError(
                 f"{job.run.source.layout.name} changed while it was being read. Run again when it is at rest."
             )
 
         statistics = ready.labeller.complete_statistics(labelled.statistics)
-        report = self._build_report(scan, ready.fitted, statistics)
+        report = self._build_report(scan, ready, statistics)
         report |= self._measure_effort(labelled.labelled, labelled.reused)
         header = self._header_with(arrays) | {"status": "complete", "report": report}
         scan.lock.check()
         self.store.save("statistics", replace(statistics, sample=None))
+        if inventory:
+            inventory.save(self.store)
+        self.store.write_attachment(INDEX, job.index)
         litter = [key for keys in scan.summarise_listing(job.output, find_partial_keys) for key in keys]
         self.store.complete(header, litter)
         return Result(self.store, header)
@@ -173,7 +228,8 @@ class _Attempt:
         """
         run = self.job.run
         rounds = None if self._was_complete else run.make_rounds(scan)
-        logged: tuple[Choice, ...] = ()
+        baseline = self.job.baseline
+        logged = baseline.result.model.notes.choices if baseline else ()
         while True:
             make_labeller = partial(self._make_labeller, self.earlier if stored else None)
             with run.labelling(scan, make_labeller, fitted) as ready:  # this fits, unless a model is given
@@ -193,13 +249,19 @@ class _Attempt:
             logged = ready.fitted.notes.choices
             stored = None
 
-    def _build_report(self, scan: Scan, fitted: Fitted, statistics: Statistics) -> dict[str, Any]:
-        job = self.job
+    def _build_report(self, scan: Scan, ready: Labelling, statistics: Statistics) -> dict[str, Any]:
+        job, fitted = self.job, ready.fitted
         report = build_report(job.command, scan.source.layout, fitted, statistics, scan.executor.warnings)
         if job.refers_to:
             report = remove_fitted_values(report)
         if job.baseline:
-            report = job.baseline.add_drift(report, fitted, statistics)
+            new_rows = keep_unseen_rows(scan.source, job.run.unseen)
+            if job.run.unseen:  # The rows that the model had learned would dilute any change.
+                watch = DriftSampler.from_fitted(fitted, new_rows.layout)
+                labeller = replace(ready.labeller, watch=watch)
+                statistics = gather_statistics(replace(ready.scan, source=new_rows), labeller)
+                report["notes"].append(f"{new_rows.layout.n_inside:,} of the rows were new to the model.")
+            report = job.baseline.add_drift(report, fitted, new_rows.layout, statistics)
         for warning in report["warnings"]:
             log.warning(warning)
         return report
@@ -272,6 +334,8 @@ class _Attempt:
         reason = self.scan.source.staging_reason(self.scan.blocks)
         if not reason:
             return self.scan
+        if is_in_memory(self.store):
+            return stage_temporarily(self.scan)
         log.info(f"Staging the input once inside the result: {reason}")
         return stage_input(self.scan, self.store.locate_work(self.header["run"]) / "input")
 
@@ -328,6 +392,8 @@ def _describe_difference(existing: Header, header: Header) -> str | None:
     """Say how the job that left the existing header differs from this one, or return None."""
     if existing["command"] != header["command"]:
         return f"by `bigfkc {existing['command']}`"
+    if existing.get("appends"):
+        return "earlier, and appended to since"
     if changed := _changed_options(existing, header):
         return "with another " + join_names("model" if name == "model" else flag(name) for name in changed)
     if not is_unchanged(existing["input"]["fingerprint"], header["input"]["fingerprint"]):

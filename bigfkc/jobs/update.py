@@ -1,7 +1,7 @@
 """Folding new rows into a stored model."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
@@ -10,12 +10,18 @@ from bigfkc.algorithms.catalogue import build_core
 from bigfkc.engine.run import Run
 from bigfkc.engine.update import UpdateSettings
 from bigfkc.errors import InputError
-from bigfkc.jobs.changes import require_scores
-from bigfkc.jobs.predict import core_options, inherit_options, run_with_model
-from bigfkc.jobs.result import Result, open_result
+from bigfkc.jobs.changes import Baseline, require_scores
+from bigfkc.jobs.growth import flag_unseen_rows
+from bigfkc.jobs.inventory import Inventory
+from bigfkc.jobs.origin import core_options, inherit_options
+from bigfkc.jobs.predict import NewRows, make_job, run_with_model
+from bigfkc.jobs.result import Result, open_fit, open_result
+from bigfkc.jobs.run import Job
 from bigfkc.options import Options, Path, UpdateOptions, accepts_options
 from bigfkc.protocol import Core
 from bigfkc.runtime.executor import Progress
+from bigfkc.storage.places.location import Location
+from bigfkc.storage.row_codes import RowCodes
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -25,7 +31,7 @@ if TYPE_CHECKING:
 def update(
     result: Path | Result,
     input: Any,
-    output: Path,
+    output: Path | None = None,
     *,
     decay: float | None = None,
     grow: bool = False,
@@ -54,7 +60,8 @@ def update(
 ) -> Result:
     """Fold new rows into a result's model, and label them. Clusters keep their numbers.
 
-    Columns are matched by name, and `top` and named `weights` are inherited.
+    Rows that the model has already learned are labelled, but not learned again. Columns are matched by name,
+    and `top` and named `weights` are inherited.
 
     Parameters
     ----------
@@ -62,8 +69,8 @@ def update(
         The result whose model to use, which is left as it is.
     input : path-like, array-like of shape (n_rows, n_features) or frame
         The new rows, in any form that `cluster` takes.
-    output : str or path-like
-        Where to write the new result.
+    output : str or path-like, optional
+        Where to write the new result. Without it, the result is held in memory.
     algorithm : Core, optional
         Only for a result that was made with a core object, which a store cannot hold.
     progress : Progress, optional
@@ -99,17 +106,37 @@ def update(
     if options.grow:
         require_scores(earlier, "--grow")
     folding = UpdateSettings(options.decay, options.grow)
-    plan_run = partial(
-        Run.plan_update, old=earlier.model, core=algorithm or _rebuild_core(earlier), how=folding
-    )
-    return run_with_model(earlier, "update", input, output, options, plan_run, progress)
+    core = algorithm or rebuild_core(earlier)
+
+    def plan_job(rows: NewRows, location: Location) -> Job:
+        unseen = flag_unseen_rows(earlier, rows.data, rows.source, rows.options)
+        return plan_update(
+            earlier, core, replace(folding, may_be_empty=unseen is not None), unseen, rows, location
+        )
+
+    return run_with_model(earlier, input, output, options, plan_job, progress)
 
 
-def _rebuild_core(earlier: Result) -> Core:
+def plan_update(
+    earlier: Result,
+    core: Core,
+    folding: UpdateSettings,
+    unseen: RowCodes | None,
+    rows: NewRows,
+    output: Location,
+) -> Job:
+    run = Run.plan_update(rows.source, rows.options, earlier.model, core, folding, unseen)
+    job = make_job(earlier, "update", rows, run, output)
+    learned = Inventory.load(open_fit(earlier).store)
+    inventory = job.inventory and replace(job.inventory, ancestors=learned.list_lineage() if learned else ())
+    return replace(job, baseline=Baseline(earlier, folding.decay), inventory=inventory)
+
+
+def rebuild_core(earlier: Result) -> Core:
     stored = core_options(earlier)
     if isinstance(stored["algorithm"], dict):
         raise InputError(
             f"{earlier.path} was made with a core object, {stored['algorithm']['core']}. "
-            "Call bigfkc.update from Python with algorithm= set to it."
+            "Learn from Python, with algorithm= set to it."
         )
     return build_core(Options.parse({"n_clusters": earlier.model.n_clusters, **stored}))

@@ -159,6 +159,21 @@ class Statistics(Value, name="tally"):
             **{name: getattr(self, name) + getattr(other, name) for name in additive},
         )
 
+    def extend(self, later: "Statistics", first_row: int) -> "Statistics":
+        """Add the statistics of rows that follow from `first_row` on. They may have more clusters."""
+        n_clusters = len(later.sizes)
+        earlier = Statistics.empty(n_clusters, later.feature_sums.shape[1], self.skipped)
+        earlier = replace(earlier, sums=self.sums, histogram=self.histogram)
+        for name in ("sizes", "weights", "fuzzy_sizes", "typical_keys", "typical_rows"):
+            getattr(earlier, name)[: len(self.sizes)] = getattr(self, name)
+        if self.feature_sums.shape[1] == later.feature_sums.shape[1]:
+            earlier.feature_sums[: len(self.sizes)] = self.feature_sums
+        else:  # One of the two kept no means, so the whole has none.
+            earlier = replace(earlier, feature_sums=np.zeros((n_clusters, 0)))
+            later = replace(later, feature_sums=earlier.feature_sums)
+        typical_rows = np.where(later.typical_rows < 0, -1, later.typical_rows + first_row)
+        return earlier.merge(replace(later, typical_rows=typical_rows))
+
     @property
     def objective(self) -> float:
         return float(self.sums[2])

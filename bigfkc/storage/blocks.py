@@ -41,6 +41,10 @@ class Box:
     def slices(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.start, self.stop))
 
+    def shift(self, offset: int) -> Self:
+        """Return the box moved along the first axis."""
+        return type(self)((self.start[0] + offset, *self.start[1:]), (self.stop[0] + offset, *self.stop[1:]))
+
     def row_numbers(self, grid: Shape) -> Array:
         numbers = np.arange(self.start[0], self.stop[0], dtype=np.int64)
         for start, stop, length in zip(self.start[1:], self.stop[1:], grid[1:], strict=True):

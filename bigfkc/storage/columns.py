@@ -4,7 +4,6 @@ Cells come as Arrow arrays, from the same readers that give the features. `CellT
 the same rules as for features.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -17,6 +16,7 @@ from bigfkc.storage.formats.annotated import CellColumn, find_frame_index, list_
 from bigfkc.storage.formats.arrays import StoredArray, Tree
 from bigfkc.storage.formats.cf_conventions import Packing, to_strings
 from bigfkc.storage.formats.column_roles import Column, Feature
+from bigfkc.storage.formats.dask_frames import is_dask_frame, iter_batches, read_head
 from bigfkc.storage.formats.decoding import (
     DECIMAL_POINT,
     NumberFormat,
@@ -32,10 +32,11 @@ from bigfkc.storage.formats.delimited import LIBRARY_BYTES, TextTable, infer_num
 from bigfkc.storage.formats.frames import series_to_arrow, split_into_series
 from bigfkc.storage.formats.parquet import open_parquet_files
 from bigfkc.storage.formats.parquet_file import DOCUMENT_BYTES, ParquetFile
-from bigfkc.storage.formats.recognise import StoredInput, recognise
-from bigfkc.storage.inputs import open_container, open_source
+from bigfkc.storage.formats.recognise import StoredInput
+from bigfkc.storage.inputs import open_container, open_source, recognise_input
+from bigfkc.storage.parts import InputPart, get_whole_input
 from bigfkc.storage.places.base import with_retries
-from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Selection, find_positions, fold_name
 from bigfkc.values import Array
 
@@ -140,12 +141,22 @@ def open_column(
 def open_named_columns(
     data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str] = ()
 ) -> NamedColumns:
-    """Return the columns of a path or of an object in memory. Those named in `levels` hold categories."""
-    if isinstance(data, str | os.PathLike):
-        data = locate(data)
-    if not isinstance(data, Location):
-        return _open_object_columns(data, grid, dims)
-    recognised = recognise(data)
+    """Return the columns of a path, an object in memory, or a part of one. `levels` names categories."""
+    if not isinstance(data, InputPart) or data.table:
+        return _open_all_rows(data, grid, dims, levels)
+    columns = _open_all_rows(data, (data.whole_length, *grid[1:]), dims, levels)
+
+    def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
+        read = columns.open(names, max_characters)
+        return lambda box: read(box.shift(data.start))
+
+    return replace(columns, open=open_reader)
+
+
+def _open_all_rows(data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str]) -> NamedColumns:
+    recognised = recognise_input(data)
+    if recognised is None:
+        return _open_object_columns(get_whole_input(data), grid, dims)
     if recognised.format == "parquet":
         return _open_parquet_columns(recognised, levels)
     if recognised.format == "csv":
@@ -214,6 +225,12 @@ def _open_object_columns(data: Any, grid: Shape, dims: tuple[str, ...]) -> Named
         from bigfkc.storage.formats.labelled import wrap_xarray
 
         return _combine_readers(_make_grid_readers(wrap_xarray(data, "the xarray object"), grid, dims))
+    if is_dask_frame(data):
+
+        def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
+            return _make_sequential_reader(iter_batches(data, names), max_characters)
+
+        return replace(_open_frame_columns(read_head(data)), open=open_reader)
     return _open_frame_columns(data) if hasattr(data, "columns") else _combine_readers({})
 
 
@@ -230,16 +247,23 @@ def _open_frame_columns(frame: Any) -> NamedColumns:
 def _make_sequential_reader(batches: Iterator[Any], max_characters: int | None) -> ColumnReader:
     """Return a reader that takes each box's rows from a stream of Arrow record batches."""
     buffered: list[Any] = []
+    first_row = 0  # of those that are buffered
 
     def read(box: Box) -> dict[str, Any]:
-        while sum(map(len, buffered)) < box.size:
+        nonlocal first_row
+        (start,), (stop,) = box.start, box.stop
+        while (end := first_row + sum(map(len, buffered))) < stop:
+            if end <= start:
+                buffered.clear()
+                first_row = end
             batch = next(batches, None)
             if batch is None:
                 raise InputError("The input has fewer rows than the result. Cluster it again.")
             columns = [_truncate_text(cells, max_characters) for cells in batch.columns]
             buffered.append(pa.table(columns, batch.schema.names))
-        table = pa.concat_tables(buffered)
+        table = pa.concat_tables(buffered, promote_options="permissive").slice(start - first_row)
         buffered[:] = [table.slice(box.size)]
+        first_row = stop
         return {name: table[name].slice(0, box.size).combine_chunks() for name in table.column_names}
 
     return read

@@ -104,6 +104,9 @@ class Dataset(Source):
     def read_mask(self, box: Box) -> Array:
         return self.mask.read(box) if self.mask else self.rows.read_mask(box)
 
+    def as_stored(self) -> Source:
+        return self.rows.as_stored()
+
     def unpack_value(self, stored: float) -> Array:
         return self.rows.unpack_value(stored)
 

@@ -26,6 +26,7 @@ from bigfkc.storage.formats.labelled import (
 )
 from bigfkc.storage.formats.recognise import StoredInput, is_named_like_array, recognise
 from bigfkc.storage.formats.zarr_arrays import locate_node, open_node, wrap_zarr_array, wrap_zarr_group
+from bigfkc.storage.parts import InputPart, cut_window, get_whole_input
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.source import Conventions, Selection, Source, find_positions
 
@@ -33,7 +34,7 @@ _DEFAULT_VARIABLE = "values"  # for an xarray.DataArray with no usable name
 
 
 def open_source(data: Any, selection: Selection | None = None, *, weights: Any = None) -> Source:
-    """Open a path, a URL, or an object in memory. `weights` gives row weights as an array, not by name."""
+    """Open a path, a URL, an object in memory, or a part of one. `weights` is an array, and not a name."""
     selection = selection or Selection()
     if weights is not None and selection.weights is not None:
         raise InputError("Weights are given both by name and as an array. Give one of the two.")
@@ -46,13 +47,23 @@ def open_source(data: Any, selection: Selection | None = None, *, weights: Any =
     conventions = _merge_conventions(selection.conventions, source.layout.conventions)
     source = source.with_layout(conventions=conventions)
     source = with_missing_values(source, selection.nodata, absent=conventions.absent_chunks == "missing")
-    if weights is not None:
-        source = with_weights(source, _open_weights(weights, len(source.layout.grid)))
-    if selection.mask is None:
-        return source
-    from bigfkc.storage.formats.masks import apply_mask_file
+    if selection.mask is not None:
+        from bigfkc.storage.formats.masks import apply_mask_file
 
-    return apply_mask_file(source, locate(selection.mask))
+        source = apply_mask_file(source, locate(selection.mask))
+    row_weights = None if weights is None else _open_weights(weights, len(source.layout.grid))
+    if isinstance(data, InputPart):
+        source = source if data.table else cut_window(source, data.start, data.stop)
+        row_weights = row_weights and cut_window(row_weights, data.start, data.stop)
+    return with_weights(source, row_weights)
+
+
+def recognise_input(data: Any) -> StoredInput | None:
+    """Return the format and the files of a path, or of a part of one. An object in memory has none."""
+    if isinstance(data, InputPart) and data.table:
+        return data.table
+    data = get_whole_input(data)
+    return recognise(locate(data)) if _is_path(data) else None
 
 
 def open_container(recognised: StoredInput) -> Tree | StoredArray:
@@ -76,11 +87,11 @@ def open_container(recognised: StoredInput) -> Tree | StoredArray:
 
 
 def _open_format(data: Any, selection: Selection) -> Source:
-    return _open_path(locate(data), selection) if _is_path(data) else _open_object(data, selection)
+    recognised = recognise_input(data)
+    return _open_path(recognised, selection) if recognised else _open_object(get_whole_input(data), selection)
 
 
-def _open_path(location: Location, selection: Selection) -> Source:
-    recognised = recognise(location)
+def _open_path(recognised: StoredInput, selection: Selection) -> Source:
     if recognised.format == "parquet":
         from bigfkc.storage.formats.parquet import open_parquet
 
@@ -129,7 +140,11 @@ def _open_object(data: Any, selection: Selection) -> Source:
         from bigfkc.storage.formats.frames import open_data_frame
 
         return open_data_frame(data, selection)
-    if types & {"polars.LazyFrame", "dask.DataFrame", "pyarrow.Table"}:
+    if "dask.DataFrame" in types:
+        from bigfkc.storage.formats.dask_frames import open_dask_frame
+
+        return open_dask_frame(data, selection)
+    if types & {"polars.LazyFrame", "pyarrow.Table"}:
         raise InputError(
             f"A {type(data).__name__} is not read directly. Write it as Parquet and pass the path."
         )

@@ -19,7 +19,7 @@ import numpy as np
 
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.values import Array
+from bigfkc.values import Array, Value
 
 if TYPE_CHECKING:
     import zarr
@@ -109,10 +109,14 @@ class Source(ABC):
         """Flag the box's rows that no mask leaves out, without reading them."""
         return np.ones(box.size, bool)
 
+    def as_stored(self) -> "Source":
+        """Return the rows as the format gives them, before any mask, `--nodata` or embedding."""
+        return self
+
     def fingerprint(self) -> dict[str, Any]:
         """Return JSON that changes whenever the data does. Data in memory is hashed, but no file is read."""
         layout = self.layout
-        if layout.locations:
+        if layout.locations or "content" in layout.fingerprint:
             return layout.fingerprint
         digest = hashlib.sha256()
         for box in Blocks.from_chunks(layout.grid, layout.chunks, layout.count_rows_in(16 * MIB)):
@@ -179,6 +183,7 @@ class Layout:
     levels_at: Callable[[Array], dict[str, list[str | None]]] | None = field(default=None, compare=False)
     # One for each array that holds features, provided that every one of them lacks chunks. Driver only.
     absent: tuple["AbsentChunks", ...] = field(default=(), compare=False)
+    segments: "Segments | None" = field(default=None, compare=False)  # if the input can grow; driver only
     conventions: Conventions = field(default_factory=Conventions)
     library_bytes: int = 0  # the resident memory that the format's library adds to a process
     notes: tuple[str, ...] = ()  # what was chosen on the user's behalf, for the log
@@ -197,7 +202,13 @@ class Layout:
 
     def __getstate__(self) -> dict[str, Any]:
         # The driver's fields may refer to a whole data frame.
-        return vars(self) | {"levels_at": None, "row_names": None, "absent": (), "texts": None}
+        return vars(self) | {
+            "levels_at": None,
+            "row_names": None,
+            "absent": (),
+            "segments": None,
+            "texts": None,
+        }
 
     @property
     def is_mixed(self) -> bool:
@@ -229,6 +240,37 @@ class Layout:
     def count_rows_in(self, n_bytes: int) -> int:
         """Return how many rows fit in this many bytes, and at least 1."""
         return max(1, n_bytes // self.row_bytes)
+
+
+@dataclass(frozen=True, eq=False)
+class Segments(Value, name="segments"):
+    """The stretches of the first axis that are stored apart: a table's files, or an array's chunks.
+
+    A segment whose version is unchanged holds the same rows, whatever has been added to the input.
+    """
+
+    lengths: Array  # (n_segments,) int64
+    versions: Array  # (n_segments,) int64: a digest of the sizes and times of its objects, or 0 if unknown
+    files: tuple[str, ...] = ()  # the URL of each, if they are files
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def bounds(self) -> Array:
+        """Where each segment begins, and the last ends."""
+        return np.r_[0, np.cumsum(self.lengths)].astype(np.int64)
+
+    def select(self, indices: Array) -> Self:
+        files = tuple(self.files[index] for index in indices) if self.files else ()
+        return type(self)(self.lengths[indices], self.versions[indices], files)
+
+    def find_same_spans(self, other: Self) -> Array:
+        """Return, for each segment, the index of the other's segment of the same rows, or -1."""
+        bounds, others = self.bounds, other.bounds
+        indices = np.searchsorted(others, bounds[:-1]).clip(max=len(other) - 1)
+        is_same = (others[indices] == bounds[:-1]) & (others[indices + 1] == bounds[1:])
+        return np.where(is_same, indices, -1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,6 +43,9 @@ class TextSource(Source):
             parts.append(vectors[max(start - first, 0) : stop - first])
         return Rows(np.concatenate(parts), self.column.read(box).weights if self.layout.weighted else None)
 
+    def as_stored(self) -> Source:
+        return self.column.as_stored()
+
     def fingerprint(self) -> dict[str, Any]:
         return self.column.fingerprint() | {"embed": self.layout.fingerprint["embed"]}
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import zarr
 from prometheus_client.parser import text_string_to_metric_families
 
 import bigfkc
@@ -117,3 +118,31 @@ def test_a_local_run_imports_neither_dask_nor_another_formats_library(tmp_path, 
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "zarr" in imported) == (0, True)
     assert not imported & {"dask", "distributed", "sklearn", "pandas", "pyarrow", "xarray", "h5py", "rich"}
+
+
+def test_a_jobs_steps_are_checked_first_and_go_on_after_drift(tmp_path):
+    source = stored(tmp_path / "x.zarr", blobs(1000)[0])
+    bigfkc.cluster(source, tmp_path / "out.zarr", 4)
+    zarr.open_array(source, mode="r+").append(blobs(500, clusters=5, seed=1)[0])
+    steps = {
+        "append": "fail_on_drift = true\nlearn = true\ngrow = true",
+        "export": 'file = "labels/{date}.csv"',
+        "sample": 'file = "sample.csv"\nn = 10',
+        "describe": "",
+        "report": 'file = "page.html"',
+        "info": "",
+    }
+    text = 'result = "out.zarr"\nworkers = 1\n'
+    text += "".join(f'[[step]]\ncommand = "{name}"\n{keys}\n' for name, keys in steps.items())
+    job = tmp_path / "job.toml"
+    job.write_text(text.replace("n = 10", "n = -1"))
+    assert command("run", job).returncode == 2
+    assert bigfkc.open_result(tmp_path / "out.zarr").report["rows"] == 1000
+
+    job.write_text(text)
+    done = command("run", job, "--date", "2030-01-31")
+    assert done.returncode == 3, done.stderr
+    assert "500 added" in done.stdout and "cluster 4, with" in done.stdout and "of its radius" in done.stdout
+    assert "strategy = " not in done.stderr  # The fit's choices are not told again.
+    assert (tmp_path / "labels" / "2030-01-31.csv").exists() and (tmp_path / "page.html").exists()
+    assert [step.get("rows") for step in report_of("run", job)["steps"]] == [1500, 1500, 10, None, None, 1500]

@@ -7,14 +7,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
 import bigfkc
-from tests.support import ROOT, blobs, free_ports, running, stored, wait_for
+from tests.support import ROOT, blobs, free_ports, running, wait_for
 
 DEPLOY = ROOT / "deploy"
 SLURM_SCRIPT = ["bash", DEPLOY / "slurm.sh", "job.toml"]
@@ -25,8 +25,11 @@ SLURM = {"SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7", "SCHEDULER_HOST": "127
 def here(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
-    for days in (0, 1):  # the test may run over midnight
-        stored(tmp_path / f"{datetime.now(UTC).date() + timedelta(days)}.zarr", blobs(500, clusters=10)[0])
+    (tmp_path / "events").mkdir()
+    events = pd.DataFrame(blobs(800)[0]).add_prefix("x").assign(id=[f"event {row}" for row in range(800)])
+    events[:500].to_parquet(tmp_path / "events" / "first.parquet", index=False)
+    bigfkc.cluster(tmp_path / "events", tmp_path / "clusters.zarr", 4)
+    events[500:].to_parquet(tmp_path / "events" / "second.parquet", index=False)
     (port,) = free_ports(1)
     replacements = {
         "/opt/bigfkc/bin/": "",
@@ -48,8 +51,8 @@ def here(tmp_path, monkeypatch):
 
 
 def finished(folder):
-    (result,) = (folder / "clusters").iterdir()
-    return bigfkc.open_result(result).report["n_clusters"] == 10
+    (export,) = (folder / "labels").iterdir()
+    return pd.read_parquet(export).id.nunique() == 800
 
 
 def stand_in(folder, **programs):
@@ -93,7 +96,8 @@ def test_the_systemd_service_runs_the_job(tmp_path, here):
     unit.read(DEPLOY / "bigfkc.service")
     subprocess.run(shlex.split(here(unit["Service"]["ExecStart"])), check=True, timeout=240)
     assert finished(tmp_path)
-    assert f'bigfkc_exit_status{{file="{tmp_path}/bigfkc.prom"}} 0' in (tmp_path / "bigfkc.prom").read_text()
+    metrics = (tmp_path / "bigfkc.prom").read_text().replace(f'{{file="{tmp_path}/bigfkc.prom"}}', "")
+    assert "bigfkc_exit_status 0" in metrics and "bigfkc_rows_added 300" in metrics
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="the Slurm script needs openssl")

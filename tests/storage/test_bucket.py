@@ -91,6 +91,21 @@ def test_a_bucket_gives_the_same_result_as_a_folder(tmp_path, prefix, small_bloc
     assert Lock.NAME not in place.children()
 
 
+def test_a_result_in_a_bucket_follows_an_array_and_a_table_there(prefix, small_blocks):
+    x = blobs(900)[0]
+    frame = pd.DataFrame(x).add_prefix("x")
+    array, table = uploaded(f"{prefix}/x.zarr", x[:450]), locate(f"{prefix}/events")
+    table.put("b.parquet", frame[:450].to_parquet())
+    results = [bigfkc.cluster(source, f"{prefix}/out{i}", 4) for i, source in enumerate([array, table.url])]
+    zarr.open_array(locate(array).zarr_store(read_only=False), mode="r+").append(x[450:])
+    table.put("a.parquet", frame[450:].to_parquet(index=False))
+    for result, learn in zip(results, (False, True), strict=True):
+        grown = bigfkc.append(result.path, learn=learn)
+        assert (grown.labels[:] == grown.predict(x)["labels"]).all()
+        assert bigfkc.append(result.path).report["rows_added"] == 0
+        assert not {Lock.NAME, "work"} & set(locate(result.path).children())
+
+
 def test_other_objects_are_left_alone_and_faults_are_named(prefix, monkeypatch):
     source = uploaded(f"{prefix}/x.zarr", blobs(200)[0])
     locate(prefix).put("theirs/notes.txt", b"keep")

@@ -53,11 +53,12 @@ class Drift:
 
     @classmethod
     def from_statistics(
-        cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool, any_dropped: bool
+        cls, fitted: Fitted, statistics: Statistics, *, own_scores: bool, may_be_empty: bool
     ) -> Self:
         """Compare the `statistics` of the new rows with the fitted rows.
 
         `own_scores` is False if an updated model labelled the new rows, so that they must be scored again.
+        It is drift if no row is usable, unless `may_be_empty`.
         """
         rows, labels = select_reference_rows(fitted)
         if not len(rows):
@@ -69,7 +70,7 @@ class Drift:
         shares_before = shares_before / shares_before.sum()
         sample = statistics.sample
         if sample is None:
-            return cls(shares_before, reasons=[] if any_dropped else ["no row is usable"])
+            return cls(shares_before, reasons=[] if may_be_empty else ["no row is usable"])
         total_weight = float(statistics.weights.sum())
         shares_now = statistics.weights / total_weight
 

@@ -33,8 +33,7 @@ def replace_atomically(target: Location) -> Iterator[Path]:
         return
     if target.path.exists() and not target.path.is_file():
         raise InputError(f"{target} exists and is not a file. Choose another name.")
-    if not target.path.parent.is_dir():
-        raise InputError(f"The folder {target.path.parent} does not exist. Create it first.")
+    target.path.parent.mkdir(parents=True, exist_ok=True)
     # Use a hash of the name, since the name itself may be too long to add to.
     stem = f".{zlib.crc32(os.fsencode(target.path.name)):08x}-"
     for leftover in target.path.parent.glob(f"{stem}*{PARTIAL}"):  # from an export that was killed

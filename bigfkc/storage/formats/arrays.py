@@ -34,12 +34,13 @@ class ChunkListing:
     digest: str | None = None
     warnings: tuple[str, ...] = ()
     absent: Array | None = None  # a flag for each chunk, or None if all are present
-    chunks: Shape = ()  # the shape of the flagged chunks, which may be shards
+    chunks: Shape = ()  # the shape of the listed chunks, which may be shards
+    versions: Array | None = None  # of each chunk, if each is an object of its own; 0 for an absent one
 
     @classmethod
     def from_flags(cls, digest: str, name: str, fill: Any, absent: Array, chunks: Shape) -> Self:
         if not absent.any():
-            return cls(digest)
+            return cls(digest, chunks=chunks)
         warning = (
             f"{absent.sum():,} of {absent.size:,} chunks of {name} are absent: the copy is incomplete, or "
             f"their writer left them out for holding only {fill}. Rows that lie wholly in them are missing "

@@ -27,7 +27,7 @@ def open_data_frame(frame: Any, selection: Selection) -> Source:
     if not len(frame):
         raise InputError("The data frame is empty. Give it rows of numbers.")
     series = split_into_series(frame)
-    columns = [_infer_role(name, series[name].head(INSPECTED_ROWS)) for name in series]
+    columns = [infer_role(name, series[name].head(INSPECTED_ROWS)) for name in series]
     choice = choose_features(columns, selection, _FRAME_NAME)
     variables = [_make_variable(feature, series[feature.column.name]) for feature in choice.features]
     pairs = zip(choice.features, variables, strict=True)
@@ -51,6 +51,31 @@ def open_data_frame(frame: Any, selection: Selection) -> Source:
         return source
     weights = _make_variable(choice.weights, series[choice.weights.name])
     return with_weights(source, make_gridded_source([weights], name="weights"))
+
+
+def pack_index(data: Any) -> bytes | None:
+    """Return a pandas frame's index as an Arrow file. Other data, and the default index, give None."""
+    if not (hasattr(data, "iloc") and hasattr(data, "to_numpy")):
+        return None
+    import pandas
+
+    if data.index.equals(pandas.RangeIndex(len(data))):
+        return None
+    arrow = import_optional("pyarrow", "tables")
+    try:
+        table = arrow.Table.from_pandas(pandas.DataFrame(index=data.index), preserve_index=True)
+    except (arrow.ArrowException, TypeError) as error:
+        raise InputError(f"The frame's index cannot be stored: {error}.") from None
+    sink = arrow.BufferOutputStream()
+    with arrow.ipc.new_file(
+        sink, table.schema, options=arrow.ipc.IpcWriteOptions(compression="zstd")
+    ) as file:
+        file.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def unpack_index(content: bytes) -> Any:
+    return import_optional("pyarrow", "tables").ipc.open_file(content).read_pandas().index
 
 
 def split_into_series(frame: Any) -> dict[str, Any]:
@@ -84,7 +109,7 @@ def _to_numpy(series: Any) -> Array:
     return series.to_numpy(object, na_value=None, copy=True)
 
 
-def _infer_role(name: str, head: Any) -> Column:
+def infer_role(name: str, head: Any) -> Column:
     """Infer what a column holds from its first rows."""
     values = _to_numpy(head)
     present = [value for value in values if value is not None] if values.dtype.kind == "O" else values

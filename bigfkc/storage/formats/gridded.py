@@ -12,7 +12,7 @@ from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.formats.arrays import ChunkListing, Slices, StoredArray
 from bigfkc.storage.formats.cf_conventions import Coordinates, Packing
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.source import MIB, AbsentChunks, Layout, Rows, Source
+from bigfkc.storage.source import MIB, AbsentChunks, Layout, Rows, Segments, Source
 from bigfkc.storage.staging import Tile, estimate_write_bytes, stage_tiles
 from bigfkc.values import Array
 
@@ -270,11 +270,33 @@ def make_gridded_source(
             "objects": [listing.digest for listing in listings.values()],
         },
         absent=tuple(filter(None, absent)) if all(absent) else (),
+        segments=_find_segments(variables, listings, grid[0]) if grid else None,
         **layout_fields,
     )
     chunk_warnings = (warning for listing in listings.values() for warning in listing.warnings)
     layout = replace(layout, warnings=(*layout.warnings, *chunk_warnings))
     return GriddedSource(layout, tuple(variables), coordinates)
+
+
+def _find_segments(
+    variables: Sequence[Variable], listings: dict[int, ChunkListing], length: int
+) -> Segments | None:
+    """Cut the first axis wherever a chunk ends in every array. Return None unless chunks have versions."""
+    stored = [(variable.axes[0], listings[id(variable.array)]) for variable in variables]
+    step = math.lcm(
+        *(listing.chunks[axis] for axis, listing in stored if axis is not None and listing.chunks)
+    )
+    starts = np.arange(0, length, min(step, length))
+    versions = np.zeros(len(starts), np.int64)
+    for axis, listing in stored:
+        if listing.versions is None:
+            return None
+        if axis is None:  # The array is repeated along the first axis, so every segment holds all of it.
+            versions += listing.versions.sum()
+        else:
+            by_position = np.moveaxis(listing.versions, axis, 0).reshape(listing.versions.shape[axis], -1)
+            versions += np.add.reduceat(by_position.sum(axis=1), starts // listing.chunks[axis])
+    return Segments(np.diff(np.r_[starts, length]), versions | 1)  # A segment of absent chunks is known too.
 
 
 def _assign_columns(variables: Sequence[Variable]) -> Iterator[tuple[slice, Variable]]:

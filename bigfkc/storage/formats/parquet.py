@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -36,11 +36,11 @@ from bigfkc.storage.formats.gridded import MAX_DECODES
 from bigfkc.storage.formats.parquet_file import BUFFER_BYTES, DOCUMENT_BYTES, ParquetFile
 from bigfkc.storage.formats.recognise import StoredInput
 from bigfkc.storage.formats.table import BATCH_CELLS, Table, list_column_names, make_table_source
-from bigfkc.storage.places.base import digest_objects
+from bigfkc.storage.places.base import digest_objects, to_version
 from bigfkc.storage.places.bucket import Bucket, get_client_and_key
 from bigfkc.storage.places.folder import escape_non_utf8
 from bigfkc.storage.places.location import Location, locate, make_damaged_error
-from bigfkc.storage.source import MIB, Layout, Selection, Source, find_positions, fold_name
+from bigfkc.storage.source import MIB, Layout, Segments, Selection, Source, find_positions, fold_name
 from bigfkc.values import Array
 
 _ARROW_BYTES = 120 * MIB
@@ -120,6 +120,7 @@ def open_parquet(stored: StoredInput, selection: Selection) -> Source:
     n_rows = int(files[-1].bounds[-1])
     group_rows = np.concatenate([np.diff(file.bounds) for file in files])
     digests = _digest_files(files)
+    segments = list_file_segments(files) if stored.is_table_of_files else None
 
     def make_layout(features: Sequence[Feature]) -> Layout:
         dtype = np.dtype(np.float32)
@@ -147,6 +148,7 @@ def open_parquet(stored: StoredInput, selection: Selection) -> Source:
             },
             library_bytes=_ARROW_BYTES + deltalake_bytes + cached_footer_bytes,
             locations=tuple(dict.fromkeys([*stored.files, *(file.location for file in files)])),
+            segments=segments,
         )
 
     table = _ParquetTable.from_files(files, features)
@@ -156,8 +158,38 @@ def open_parquet(stored: StoredInput, selection: Selection) -> Source:
 def _digest_files(files: list[ParquetFile]) -> list[Any]:
     """Return a digest of the files' listings, and then a hash of the deleted rows of each that has any."""
     entries = (replace(e, key=f.location.url.rpartition("/")[2]) for f in files for e in f.location.entries())
-    deleted_rows = (pc.indices_nonzero(pc.invert(file.kept)) for file in files if file.kept is not None)
-    return [digest_objects(entries), *(hash(tuple(rows.to_pylist())) for rows in deleted_rows)]
+    return [digest_objects(entries), *(_hash_deletions(file.kept) for file in files if file.kept is not None)]
+
+
+def _hash_deletions(kept: Any) -> int:
+    return hash(tuple(pc.indices_nonzero(pc.invert(kept)).to_pylist()))
+
+
+def _make_version(digest: str, kept: Any) -> int:
+    """Return a number that changes with a file's listing, and with the rows that are deleted from it."""
+    return to_version(digest) if kept is None else to_version(digest) ^ _hash_deletions(kept)
+
+
+def list_file_segments(files: Sequence[ParquetFile]) -> Segments:
+    lengths = np.array([file.bounds[-1] - file.bounds[0] for file in files], np.int64)
+    versions = np.array([_make_version(file.version, file.kept) for file in files], np.int64)
+    return Segments(lengths, versions, tuple(file.location.url for file in files))
+
+
+def list_file_versions(stored: StoredInput) -> dict[str, int]:
+    """Return the version of each of a table's files, by URL and in order, without opening any."""
+    listed = {(stored.location / entry.key).url: entry for entry in stored.location.entries()}
+    versions = {}
+    for file in _list_files(stored):
+        url = file.location.url
+        entries = [replace(listed[url], key="")] if url in listed else file.location.entries()
+        versions[url] = _make_version(digest_objects(entries), file.kept)
+    return versions
+
+
+def count_file_rows(stored: StoredInput) -> dict[str, int]:
+    """Return the number of rows in each of a table's files, by URL."""
+    return {file.location.url: int(file.open().bounds[-1]) for file in _list_files(stored)}
 
 
 def _infer_roles(files: list[ParquetFile], selection: Selection) -> list[Column]:
@@ -254,14 +286,26 @@ def _read_list_width(files: list[ParquetFile], name: str) -> int:
     raise InputError(f"The column {name!r} of {files[0].location} holds no values. Choose other columns.")
 
 
+@dataclass(frozen=True, eq=False)
+class _ListedFile:
+    """A file of a table, whose footer has not been read."""
+
+    location: Location
+    open: Callable[[], ParquetFile]
+    kept: Any = None  # as in `ParquetFile`
+
+
+def _list_files(stored: StoredInput) -> list[_ListedFile]:
+    root = _find_delta_root(stored) if stored.is_table_of_files else None
+    return _list_hive_files(stored.files) if root is None else _list_delta_files(root, stored)
+
+
 def open_parquet_files(stored: StoredInput) -> list[ParquetFile]:
     """Return the files that hold rows, in order, with their rows numbered through the whole table."""
-    is_single_file = stored.files == (stored.location,)
-    root = None if is_single_file else _find_delta_root(stored)
-    all_files = _open_hive_files(stored.files) if root is None else _open_delta_files(root, stored)
     files = []
     start = 0
-    for file in all_files:
+    for listed in _list_files(stored):
+        file = listed.open()
         if file.bounds[-1]:
             files.append(replace(file, bounds=file.bounds + start))
             start += int(file.bounds[-1])
@@ -270,8 +314,8 @@ def open_parquet_files(stored: StoredInput) -> list[ParquetFile]:
     return files
 
 
-def _open_hive_files(locations: Sequence[Location]) -> list[ParquetFile]:
-    """Open the files, each with a constant column for every folder like `year=2024` in its path."""
+def _list_hive_files(locations: Sequence[Location]) -> list[_ListedFile]:
+    """List the files, each with a constant column for every folder like `year=2024` in its path."""
     partitions = []
     for location in locations:
         pairs = re.findall(r"(?<=/)([^/=]+)=([^/]*)(?=/)", location.url)
@@ -281,14 +325,15 @@ def _open_hive_files(locations: Sequence[Location]) -> list[ParquetFile]:
         for key in dict.fromkeys(key for partition in partitions for key in partition)
     }
     typed = {key: _parse_partition_values(values) for key, values in texts.items()}
-    return [
-        ParquetFile.open(
-            location,
-            constants={key: values[i] for key, values in typed.items()},
-            texts={key: values[i] for key, values in texts.items()},
+
+    def open_file(index: int) -> ParquetFile:
+        return ParquetFile.open(
+            locations[index],
+            constants={key: values[index] for key, values in typed.items()},
+            texts={key: values[index] for key, values in texts.items()},
         )
-        for i, location in enumerate(locations)
-    ]
+
+    return [_ListedFile(location, partial(open_file, index)) for index, location in enumerate(locations)]
 
 
 def _parse_partition_values(texts: Any) -> Any:
@@ -338,8 +383,8 @@ def _is_delta_root(folder: Location) -> bool:
     return False
 
 
-def _open_delta_files(root: Location, stored: StoredInput) -> list[ParquetFile]:
-    """Open those of the input's files that the table's current version holds."""
+def _list_delta_files(root: Location, stored: StoredInput) -> list[_ListedFile]:
+    """List those of the input's files that the table's current version holds."""
     delta = import_optional("deltalake", "tables")
     if (
         unquote(root.url) != root.url or escape_non_utf8(root.url) != root.url
@@ -370,22 +415,26 @@ def _open_delta_files(root: Location, stored: StoredInput) -> list[ParquetFile]:
     paths = (re.sub(r"^file:/+", "/", unquote(path)) for path in actions["path"].to_pylist())
     action_rows = {locate(p) if re.match(r"\w+://|/", p) else root / p: i for i, p in enumerate(paths)}
     locations = [file for file in stored.files if file in action_rows]
-    if root in stored.delta_tables:  # The whole table was named, so all its files count, wherever they are.
+    if root in stored.delta_tables and not stored.is_part:
+        # The whole table was named, so all its files count, wherever they are.
         locations += sorted(action_rows.keys() - set(locations), key=str)
-    files = []
-    for location in locations:
+
+    def open_file(location: Location, kept: Any) -> ParquetFile:
         if next(location.entries(), None) is None:
             raise InputError(f"{location} is part of the Delta table {root}, but is gone. Restore it.")
-        row = action_rows[location]
-        values = dict(actions["partition"][row].items()) if partitions else {}
+        values = dict(actions["partition"][action_rows[location]].items()) if partitions else {}
         constants = nulls | {name: values.get(name, values.get(physical_names[name])) for name in partitions}
-        kept = kept_by_url.pop(locate(location.url).url, None)
-        if kept is None and deletions is not None and deletions[row].is_valid:
+        file = ParquetFile.open(location, constants, texts={}, stored_names=stored_names, kept=kept)
+        return replace(file, stored_names=_map_names_by_id(file, schema)) if maps_by_id else file
+
+    files = []
+    for location in locations:
+        kept = kept_by_url.pop(locate(location.url).url, None) if kept_by_url else None
+        if kept is None and deletions is not None and deletions[action_rows[location]].is_valid:
             raise InputError(
                 f"The deleted rows of {location} cannot be found. Rewrite the table with OPTIMIZE."
             )
-        file = ParquetFile.open(location, constants, texts={}, stored_names=stored_names, kept=kept)
-        files.append(replace(file, stored_names=_map_names_by_id(file, schema)) if maps_by_id else file)
+        files.append(_ListedFile(location, partial(open_file, location, kept), kept))
     return files
 
 

@@ -39,6 +39,12 @@ class StoredInput:
     location: Location
     files: tuple[Location, ...] = ()  # of a Parquet table or a scene, in the order of its rows or bands
     delta_tables: tuple[Location, ...] = ()  # the roots of those at or below the location
+    is_part: bool = False  # whether `files` are chosen ones, to which a Delta table must add no others
+
+    @property
+    def is_table_of_files(self) -> bool:
+        """Whether the input is a folder, a pattern or a Delta table, and so may gain files."""
+        return self.format == "parquet" and self.files != (self.location,)
 
 
 def recognise(location: Location) -> StoredInput:

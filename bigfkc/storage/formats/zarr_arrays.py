@@ -32,9 +32,24 @@ from bigfkc.storage.formats.arrays import (
     wrap_array,
 )
 from bigfkc.storage.formats.recognise import ZARR_METADATA
-from bigfkc.storage.places.base import Digest, digest_objects, join_digests, summarise_entries
+from bigfkc.storage.places.base import (
+    Digest,
+    digest_entry,
+    digest_objects,
+    join_digests,
+    summarise_entries,
+    to_version,
+)
 from bigfkc.storage.places.bucket import translate_bucket_errors
-from bigfkc.storage.places.location import PARTIAL, Entry, Folder, Location, locate, make_damaged_error
+from bigfkc.storage.places.location import (
+    PARTIAL,
+    Entry,
+    Folder,
+    Location,
+    Memory,
+    locate,
+    make_damaged_error,
+)
 from bigfkc.values import Array
 
 _CHUNK_KEY = re.compile(r"(c[./])?\d+([./]\d+)*|c")
@@ -48,12 +63,12 @@ _SENTINEL_BYTE = 0xA5
 class ZarrArray(StoredArray):
     stored_chunks: tuple[int, ...]  # the part that is stored as one object: a shard, or else a chunk
     fill_value: Any
-    handle: Any = None  # the caller's own array, if its store has no location to open it from
+    handle: Any = None  # the open array, if it is in memory or has no location to open it from
     cache_key: str = field(default_factory=lambda: uuid.uuid4().hex)  # see `_open_cached`
 
     @property
     def array(self) -> Any:
-        return self.handle if self.location is None else _open_cached(self.location, self.cache_key)
+        return _open_cached(self.location, self.cache_key) if self.handle is None else self.handle
 
     def read(self, slices: Slices) -> Array:
         if isinstance(self.location, Folder):
@@ -82,13 +97,15 @@ class ZarrArray(StoredArray):
         if self.location is None:
             return ChunkListing()
         chunk_grid = tuple(-(-n // step) for n, step in zip(self.shape, self.stored_chunks, strict=True))
-        absent = np.ones(chunk_grid, bool)
+        versions = np.zeros(chunk_grid, np.int64)
         summarise = partial(_summarise_entries, self.name, chunk_grid)
-        parts = summarise_entries(self.location, summarise, self.check_visible, absent.size)
-        for _, present in parts:
-            absent.flat[present] = False
-        digest = join_digests([digest for digest, _ in parts])
-        return ChunkListing.from_flags(digest, self.name, self.fill_value, absent, self.stored_chunks)
+        parts = summarise_entries(self.location, summarise, self.check_visible, versions.size)
+        for _, present, their_versions in parts:
+            versions.flat[present] = their_versions
+        digest = join_digests([digest for digest, _, _ in parts])
+        absent = np.asarray(versions == 0)
+        listing = ChunkListing.from_flags(digest, self.name, self.fill_value, absent, self.stored_chunks)
+        return replace(listing, versions=versions)
 
     def check_visible(self) -> None:
         _ = self.array
@@ -222,7 +239,7 @@ def wrap_zarr_array(array: Any, location: Location | None) -> ZarrArray:
         dims=tuple(dims) if has_dims else None,
         attrs=attrs,
         location=location,
-        handle=None if location else array,
+        handle=array if location is None or isinstance(location, Memory) else None,
     )
 
 
@@ -271,9 +288,10 @@ def iter_chunks(slices: Slices, shape: tuple[int, ...]) -> Iterator[tuple[tuple[
 
 def _summarise_entries(
     name: str, chunk_grid: tuple[int, ...], entries: Iterator[Entry]
-) -> tuple[Digest, Array]:
-    """Return the digest of an array's objects, and the flat index of each chunk that is among them."""
+) -> tuple[Digest, Array, Array]:
+    """Return the digest of an array's objects, and the flat index and version of each chunk among them."""
     present = array("q")
+    versions = array("q")
     strides = [math.prod(chunk_grid[axis + 1 :]) for axis in range(len(chunk_grid))]
 
     def record_chunks() -> Iterator[Entry]:
@@ -282,13 +300,14 @@ def _summarise_entries(
                 index = list(map(int, re.findall(r"\d+", entry.key))) if chunk_grid else []
                 if len(index) == len(chunk_grid) and all(map(operator.lt, index, chunk_grid)):
                     present.append(sum(map(operator.mul, index, strides)))
+                    versions.append(to_version(digest_entry(entry)))
                 if not entry.size:  # Zarr would read an empty shard as fill values.
                     raise InputError(f"Chunk {entry.key} of {name} is damaged: it is empty. {_REMEDY}")
             if not entry.key.endswith(PARTIAL):
                 yield entry
 
     digest = digest_objects(record_chunks())
-    return digest, np.array(present, np.int64)
+    return digest, np.array(present, np.int64), np.array(versions, np.int64)
 
 
 @lru_cache(maxsize=256)

@@ -1,24 +1,23 @@
 """What a local folder and a prefix in an object store have in common.
 
-A `Location` is either. The functions here list one, digest the listing so that changes to its objects are
-noticed without reading them, and retry input and output after a transient error.
+A `Location` is either, or a place in memory. The functions here list one, digest the listing so that changes
+to its objects are noticed without reading them, and retry input and output after a transient error.
 """
 
+import asyncio
 import errno
 import hashlib
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import tenacity
-
-if TYPE_CHECKING:
-    from zarr.abc.store import Store
+from zarr.abc.store import Store
 
 PARTIAL = ".partial"  # the suffix of a file that is still being written, here and in Zarr's local store
 # Litter is what file managers, editors and file servers leave in any folder that they touch.
@@ -76,6 +75,9 @@ class Location(ABC):
     def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
         """Write an object whole or not at all; if `durable`, even when the power fails."""
 
+    def sync(self) -> None:  # noqa: B027
+        """Make every object at or below here last through a power failure."""
+
     def check_writable(self) -> None:  # noqa: B027
         """Raise OSError if it is known, without trying, that this process cannot write here."""
 
@@ -83,9 +85,9 @@ class Location(ABC):
     def entries(self) -> Iterator[Entry]:
         """Yield every object at or below here, in no set order. A single file has the key ""."""
 
-    @abstractmethod
     def split_listing(self, workers: int) -> list[Listing]:
         """Split `entries` into parts that this many workers can list in parallel."""
+        return [self.entries]
 
     @abstractmethod
     def list_level(self) -> tuple[list[str], list[str]]:
@@ -99,12 +101,62 @@ class Location(ABC):
     def remove(self) -> None:
         """Delete everything at or below here."""
 
-    @abstractmethod
-    def zarr_store(self, *, read_only: bool) -> "Store": ...
+    def zarr_store(self, *, read_only: bool) -> Store:
+        return LocationStore(self, read_only=read_only)
 
     @abstractmethod
     def locked(self) -> AbstractContextManager["Lock"]:
         """Hold this location for one run. Raise TemporaryError if another run holds it."""
+
+
+class LocationStore(Store):
+    """Any location as a Zarr store. It reads objects whole, so it does not serve sharded arrays."""
+
+    supports_writes = supports_deletes = supports_listing = True
+
+    def __init__(self, place: Location, *, read_only: bool) -> None:
+        super().__init__(read_only=read_only)
+        self.place = place
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LocationStore) and other.place == self.place
+
+    def __str__(self) -> str:
+        return self.place.url
+
+    def with_read_only(self, read_only: bool = False) -> Self:
+        return type(self)(self.place, read_only=read_only)
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        assert byte_range is None
+        content = self.place.get(key)
+        return None if content is None else prototype.buffer.from_bytes(content)
+
+    async def get_partial_values(self, prototype: Any, key_ranges: Any) -> list[Any]:
+        return await asyncio.gather(*(self.get(key, prototype, span) for key, span in key_ranges))
+
+    async def exists(self, key: str) -> bool:
+        return self.place.get(key) is not None
+
+    async def set(self, key: str, value: Any) -> None:
+        self._check_writable()
+        self.place.put(key, value.to_bytes())
+
+    async def delete(self, key: str) -> None:
+        self._check_writable()
+        (self.place / key).remove()
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        folder = prefix.rstrip("/")
+        for key in await asyncio.to_thread(lambda: [entry.key for entry in (self.place / folder).entries()]):
+            yield f"{folder}/{key}".strip("/")
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        for name in await asyncio.to_thread((self.place / prefix.rstrip("/")).children):
+            yield name
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")
 
 
 class Lock:
@@ -126,12 +178,21 @@ def is_litter(key: str) -> bool:
     return _LITTER.search(key) is not None
 
 
+def digest_entry(entry: Entry) -> str:
+    text = f"{entry.key}\0{entry.size}\0{entry.version}".encode(errors="surrogateescape")
+    return hashlib.blake2b(text, digest_size=16).hexdigest()
+
+
+def to_version(digest: str) -> int:
+    """Shorten a hexadecimal digest to a number that int64 holds, and that is never 0."""
+    return int(digest[:15], 16) + 1
+
+
 def digest_objects(entries: Iterable[Entry]) -> Digest:
     """Digest the names, sizes and versions. The digest is a sum, so the order of entries does not matter."""
     total = with_litter = 0
     for entry in entries:
-        text = f"{entry.key}\0{entry.size}\0{entry.version}".encode(errors="surrogateescape")
-        term = int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())
+        term = int(digest_entry(entry), 16)
         with_litter += term
         if not is_litter(entry.key):
             total += term

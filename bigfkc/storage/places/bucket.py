@@ -12,7 +12,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
@@ -23,7 +23,7 @@ from zarr.abc.store import Store
 from zarr.storage import ObjectStore
 
 from bigfkc.errors import InputError, TemporaryError, import_optional, unknown_name, without_secrets
-from bigfkc.storage.places.base import Entry, Listing, Location, Lock
+from bigfkc.storage.places.base import Entry, Listing, Location, LocationStore, Lock
 
 _SCHEMES = ("s3", "gs", "az")
 _PAGE_KEYS = 1000  # the number of keys in one page of a listing
@@ -281,29 +281,11 @@ def translate_bucket_errors(where: object) -> Iterator[None]:
         raise InputError(message) from None
 
 
-class _BucketStore(Store):
+class _BucketStore(LocationStore):
     """A prefix as a Zarr store. Zarr's own would need a client, and its connections, for each prefix."""
-
-    supports_writes = supports_deletes = supports_listing = True
-
-    def __init__(self, place: Location, *, read_only: bool) -> None:
-        super().__init__(read_only=read_only)
-        self.place = place
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BucketStore) and other.place == self.place
-
-    def __str__(self) -> str:
-        return self.place.url
-
-    def with_read_only(self, read_only: bool = False) -> Self:
-        return type(self)(self.place, read_only=read_only)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         return await self._call("get", key, prototype, byte_range)
-
-    async def get_partial_values(self, prototype: Any, key_ranges: Any) -> list[Any]:
-        return await asyncio.gather(*(self.get(key, prototype, span) for key, span in key_ranges))
 
     async def exists(self, key: str) -> bool:
         return await self._call("exists", key)
@@ -316,18 +298,6 @@ class _BucketStore(Store):
 
     async def delete(self, key: str) -> None:
         await self._call("delete", key)
-
-    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        folder = prefix.rstrip("/")
-        for key in await asyncio.to_thread(lambda: [entry.key for entry in (self.place / folder).entries()]):
-            yield f"{folder}/{key}".strip("/")
-
-    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        for name in await asyncio.to_thread((self.place / prefix.rstrip("/")).children):
-            yield name
-
-    def list(self) -> AsyncIterator[str]:
-        return self.list_prefix("")
 
     async def _call(self, method: str, key: str, *arguments: Any) -> Any:
         client, key = get_client_and_key((self.place / key).url)

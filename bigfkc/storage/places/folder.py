@@ -60,6 +60,11 @@ class Folder(Location):
         finally:
             temporary.unlink(missing_ok=True)
 
+    def sync(self) -> None:
+        for entry in self.entries():
+            with (self.path / entry.key).open("rb+") as file:
+                os.fsync(file.fileno())
+
     def entries(self) -> Iterator[Entry]:
         return self._list_share(0, 1)
 

@@ -12,6 +12,7 @@ from bigfkc.errors import InputError
 from bigfkc.storage.places.base import PARTIAL, Entry, Location, Lock, is_litter
 from bigfkc.storage.places.bucket import Bucket
 from bigfkc.storage.places.folder import Folder
+from bigfkc.storage.places.memory import SCHEME, Memory
 
 __all__ = [
     "PARTIAL",
@@ -19,6 +20,7 @@ __all__ = [
     "Folder",
     "Location",
     "Lock",
+    "Memory",
     "expand_pattern",
     "is_hidden",
     "is_litter",
@@ -34,6 +36,8 @@ def locate(where: "str | os.PathLike[str] | Location") -> Location:
     text = os.fspath(where).removeprefix("file://")
     if not text:
         raise InputError("The path is empty. Name a file, a folder or an s3://, gs:// or az:// URL.")
+    if text.startswith(SCHEME):
+        return Memory.from_url(text)
     if "://" in text:
         return Bucket.from_url(text)
     return Folder(Path(text).expanduser().resolve().as_posix())

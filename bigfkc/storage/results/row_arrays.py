@@ -84,17 +84,22 @@ class RowArrays:
         except (FileNotFoundError, ValueError):
             return False
 
-    @with_retries
     def write(self, index: int, values: dict[str, Array], record: Any) -> None:
         """Write a block, and only then its marker, which holds `record` and a digest of the values."""
+        self.write_chunks(index, {name: values[name] for name in self._row_shapes}, self.location)
+        marker = pack((self.owner, self._compute_digest(values), record))
+        with_retries(self.location.put)(f"{MARKERS}/blocks/{index}", marker)
+
+    @with_retries
+    def write_chunks(
+        self, index: int, values: dict[str, Array], target: Location, *, durable: bool = False
+    ) -> None:
+        """Write a block of some of the arrays, to this result or to one whose arrays are encoded alike."""
         if not self._is_owned():  # Dask cannot stop a task, so one may outlive its run.
             raise TemporaryError(f"{self.location} was replaced or removed while this run was writing to it.")
-        for name in self._row_shapes:
-            chunk = self._encode_chunk(name, values[name], self.blocks[index].shape)
-            self.location.put(f"{name}/{self._encode_chunk_key(name, index)}", chunk)
-        self.location.put(
-            f"{MARKERS}/blocks/{index}", pack((self.owner, self._compute_digest(values), record))
-        )
+        for name, block in values.items():
+            chunk = self._encode_chunk(name, block, self.blocks[index].shape)
+            target.put(f"{name}/{self._encode_chunk_key(name, index)}", chunk, durable=durable)
 
     @with_retries
     def read_verified_record(self, index: int) -> Any:

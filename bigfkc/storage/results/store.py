@@ -25,7 +25,10 @@ from bigfkc.storage.source import ROW_NAMES, Source
 from bigfkc.values import Array, flatten, rebuild
 
 _FORMAT = 1
-_ROOT_KEY = "zarr.json"
+ROOT_KEY = "zarr.json"
+# The attachments: the list of the input's segments, and the index of a pandas frame.
+INVENTORY = "inventory"
+INDEX = "index"
 _HEADER_ATTRIBUTE = "bigfkc"
 _WORK_FOLDER = "work"
 _MAX_CHUNK_BYTES = 2**21  # of a stored value's arrays
@@ -42,7 +45,7 @@ class ResultStore:
     def read_header(self) -> dict[str, Any] | None:
         """Return the `bigfkc` attribute, or None if there is no result here."""
         try:
-            header = json.loads(self.location.get(_ROOT_KEY) or b"")["attributes"][_HEADER_ATTRIBUTE]
+            header = json.loads(self.location.get(ROOT_KEY) or b"")["attributes"][_HEADER_ATTRIBUTE]
             stored_format = header["format"]
         except (ValueError, KeyError, TypeError):
             return None
@@ -70,17 +73,22 @@ class ResultStore:
         """Replace the header in one write. Any consolidated metadata, which may now go stale, is dropped."""
         attributes = {}
         if self.read_header() is not None:
-            attributes = json.loads(self.location.get(_ROOT_KEY) or b"")["attributes"]
+            attributes = json.loads(self.location.get(ROOT_KEY) or b"")["attributes"]
         self._write_root({"zarr_format": 3, "node_type": "group", "attributes": attributes}, header)
 
     @with_retries
     def initialise(self, arrays: RowArrays, source: Source, name: str, model: Any) -> None:
         """Clear what an earlier run left, then create empty arrays and store the model under this name."""
-        self._remove_all_but(_ROOT_KEY, Lock.NAME, _WORK_FOLDER)
+        self._remove_all_but(ROOT_KEY, Lock.NAME, _WORK_FOLDER)
         with self._open_for_creating() as group:
             for stale in set(group.attrs) - {_HEADER_ATTRIBUTE}:
                 del group.attrs[stale]
-            self.save(name, model)
+        self.save(name, model)
+        self.create_arrays(arrays, source)
+
+    def create_arrays(self, arrays: RowArrays, source: Source) -> None:
+        """Create the empty per-row arrays, and copy the source's coordinates and the names of its rows."""
+        with self._open_for_creating() as group:
             arrays.create(group, source.layout.dims, source.describe_grid(group))
             if source.layout.row_names is not None:
                 _copy_row_names(source.layout.row_names, group)
@@ -95,12 +103,18 @@ class ResultStore:
             # Zarr warns of the lock and the markers, and that consolidation is an extension.
             warnings.simplefilter("ignore")
             zarr.consolidate_metadata(self.location.zarr_store(read_only=False), zarr_format=3)
-        self._write_root(json.loads(self.location.get(_ROOT_KEY) or b""), header)
+        self._write_root(json.loads(self.location.get(ROOT_KEY) or b""), header)
 
     def discard(self) -> None:
         """Remove the result. The header goes last, so that a half-removed result is still recognised."""
-        self._remove_all_but(_ROOT_KEY, Lock.NAME)
-        (self.location / _ROOT_KEY).remove()
+        self._remove_all_but(ROOT_KEY, Lock.NAME)
+        (self.location / ROOT_KEY).remove()
+
+    def discard_other_work(self, run: str | None) -> None:
+        """Remove what any other run has left, and with None all that any has."""
+        work = self.location / _WORK_FOLDER
+        for other in [name for name in work.children() if name != run] if run else [""]:
+            (work / other).remove()
 
     def discard_work(self, run: str) -> None:
         others = set((self.location / _WORK_FOLDER).children()) - {run}
@@ -141,6 +155,16 @@ class ResultStore:
         with translate_bucket_errors(self.location):
             return str(self._open_root("r")[name].attrs["digest"])
 
+    @with_retries
+    def read_attachment(self, name: str) -> bytes | None:
+        """Return what the result keeps about its input under this name, or None."""
+        return self.location.get(f"{MARKERS}/{name}")
+
+    @with_retries
+    def write_attachment(self, name: str, content: bytes | None) -> None:
+        if content is not None and content != self.read_attachment(name):
+            self.location.put(f"{MARKERS}/{name}", content, durable=True)
+
     def open_array(self, name: str) -> Any:
         """Return a member array for reading, or None if it is absent or its metadata is damaged."""
         try:
@@ -159,7 +183,7 @@ class ResultStore:
 
     def _write_root(self, root: dict[str, Any], header: dict[str, Any]) -> None:
         root["attributes"][_HEADER_ATTRIBUTE] = {"format": _FORMAT, **header}
-        self.location.put(_ROOT_KEY, json.dumps(root, allow_nan=False).encode(), durable=True)
+        self.location.put(ROOT_KEY, json.dumps(root, allow_nan=False).encode(), durable=True)
 
     def _open_root(self, mode: Any) -> zarr.Group:
         store = self.location.zarr_store(read_only=mode == "r")
