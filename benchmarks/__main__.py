@@ -28,6 +28,7 @@ MODULES = {
     "mixed-table": ["mixed_table"],
     "describe": ["descriptions"],
     "shaping": ["shaping", "100_000_000"],
+    "nightly": ["nightly", "100_000_000"],
     "cells": ["cells", "1_000_000", "20_000", "10"],
     "texts": ["texts", "10_000"],
     "gallery": ["gallery"],
