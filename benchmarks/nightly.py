@@ -1,4 +1,4 @@
-"""The cost of a night's append to a large result, and of serving one row: `python -m benchmarks.nightly ROWS`."""
+"""The cost of a night's append, and of serving one row: `python -m benchmarks.nightly ROWS`."""
 
 import sys
 import timeit

@@ -40,3 +40,9 @@ def logging_left_as_found():
     yield
     log.handlers, log.propagate = handlers, propagate
     log.setLevel(level)
+
+
+@pytest.fixture
+def all_rows_are_new(monkeypatch):
+    """Make an update learn its input, though the model was fitted on those very rows."""
+    monkeypatch.setattr("bigfkc.jobs.update.flag_unseen_rows", lambda *_: None)

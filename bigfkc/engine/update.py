@@ -82,6 +82,9 @@ def make_update_plan(old: Fitted) -> Plan:
 
 def update_model(old: Fitted, learner: Learner, scan: Scan, settings: UpdateSettings) -> Fitted:
     """Fold the scan's rows in beneath any edits. The scaling, the hints, the edits and the names stay."""
+    unchanged = replace(old, updated=None)
+    if settings.may_be_empty and not scan.source.layout.n_inside:
+        return unchanged
     try:
         batches, rows = condense_to_batches(
             scan, make_update_plan(old), old.preparation, old.unedited.n_clusters
@@ -89,7 +92,7 @@ def update_model(old: Fitted, learner: Learner, scan: Scan, settings: UpdateSett
     except TooFewRowsError:
         if not settings.may_be_empty:
             raise
-        return replace(old, updated=None)
+        return unchanged
     assert rows is not None  # The pass has refused an input without a usable row.
     fitted, intake, held_back = _fold_in_rows(old.unedited, batches, rows, learner, scan, settings)
     model = repeat_edits(old.model, fitted.model, intake.earlier_rows.points)

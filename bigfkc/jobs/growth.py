@@ -95,11 +95,12 @@ def reopen_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, Sourc
 
 
 def arrange_like(result: Result, data: Any) -> Any:
-    """Return a table with its files in the result's order, if it has just those. Other data is left alone."""
+    """Return a table with its files in the result's order, if only those hold rows. Other data is left alone."""
     inventory = Inventory.load(result.store)
     if inventory and inventory.segments.files:
         now = view_input(result, _to_data(data), inventory, {})
-        if isinstance(now, GrowingFolder) and set(inventory.segments.files) == set(now.urls):
+        has_all = isinstance(now, GrowingFolder) and set(inventory.segments.files) <= set(now.urls)
+        if has_all and now.select_added(inventory) is None:
             held = now.select_held(inventory)
             return data if held is now.data else held
     return data

@@ -255,7 +255,7 @@ class Result:
         InputError
             If the cells cannot be matched with the result's rows.
         """
-        from bigfkc.jobs.conversions import annotate
+        from bigfkc.delivery.conversions import annotate
 
         annotate(self, data, key)
 
@@ -268,7 +268,7 @@ class Result:
             With an export's columns. It has the index of the pandas frame that was clustered, and is
             otherwise indexed by `row`.
         """
-        from bigfkc.jobs.conversions import to_dataframe
+        from bigfkc.delivery.conversions import to_dataframe
 
         return to_dataframe(self)
 
@@ -280,18 +280,18 @@ class Result:
         xarray.Dataset
             With a grid's coordinates and CRS.
         """
-        from bigfkc.jobs.conversions import to_xarray
+        from bigfkc.delivery.conversions import to_xarray
 
         return to_xarray(self)
 
     def _repr_html_(self) -> str:
-        from bigfkc.jobs.conversions import format_html
+        from bigfkc.delivery.conversions import format_html
 
         return format_html(self)
 
     @cached_property
     def _predictor(self) -> Any:
-        from bigfkc.jobs.serving import Predictor
+        from bigfkc.delivery.serving import Predictor
 
         return Predictor.from_result(self)
 

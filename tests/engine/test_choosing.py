@@ -85,6 +85,7 @@ def test_the_graph_kernel_counts_for_a_precomputed_matrix(tmp_path):
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.usefixtures("all_rows_are_new")
 def test_one_cluster_can_be_fitted_updated_and_exported(tmp_path, way):
     x = blobs(400)[0]
     result = bigfkc.update(bigfkc.cluster(x, tmp_path / "a", 1, **QUICK, **way), x, tmp_path / "b")

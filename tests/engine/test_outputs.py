@@ -94,6 +94,7 @@ def test_a_result_is_cut_at_any_level_without_its_input(leafy):
         result.cut(7)
 
 
+@pytest.mark.usefixtures("all_rows_are_new")
 def test_renumbering_moves_outputs_and_the_tree_along(leafy, tmp_path):
     result, x, _ = leafy
     model, order = result.model.model, np.array([1, 2, 0])

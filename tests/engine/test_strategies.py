@@ -154,6 +154,7 @@ def test_the_data_is_read_no_more_often_than_planned(tmp_path, monkeypatch, way,
         return read(array, slices)
 
     monkeypatch.setattr(ZarrArray, "read", counted)
+    monkeypatch.setattr("bigfkc.jobs.inventory._MAX_CHEAP_BYTES", 0)  # as if the input were large
     options = {"sampling": "uniform", **SIZES, **WAYS[way]}
     assert bigfkc.cluster(source, tmp_path / "out", k, **options).report["n_clusters"] == 4
     assert sum(reads) == 10 * passes

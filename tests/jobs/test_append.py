@@ -129,12 +129,12 @@ def test_a_late_partition_comes_last_in_every_command(tmp_path, has_inventory):
         bigfkc.export(result, tmp_path / "new" / "folder" / "labels.parquet", keep="key,kind,day", **options)
         return pd.read_parquet(tmp_path / "new" / "folder" / "labels.parquet")
 
-    assert list(exported(result).day.unique()) == [2, 4]
+    assert list(exported(result).day.unique()) == ["02", "04"]
     assert sum(cluster["size"] for cluster in bigfkc.describe(result, using="kind")["clusters"]) == 600
     result = bigfkc.append(result)
     moved = shutil.copytree(folder, tmp_path / "moved")
     for table in (exported(result), exported(result, input=moved)):
-        assert list(table.day.unique()) == [2, 4, 1, 3, 5]
+        assert list(table.day.unique()) == ["02", "04", "01", "03", "05"]
         assert table.groupby("kind").label.nunique().max() == 1
     refined = exported(bigfkc.cluster(folder, None, 2, columns=FEATURES, within=(result, 0)))
     assert refined[refined.label >= 0].kind.nunique() == 1
@@ -378,8 +378,8 @@ def test_update_takes_replaced_rows_and_other_conditions_as_new(tmp_path):
     folder = tmp_path / "events"
     for day in (1, 2, 3):
         write_day(folder, day)
-    result = bigfkc.cluster(folder, None, 4, columns=FEATURES, where="day=1")
-    result = bigfkc.update(result, folder, where="day=2")
+    result = bigfkc.cluster(folder, None, 4, columns=FEATURES, where="day=01")
+    result = bigfkc.update(result, folder, where="day=02")
     assert rows_behind(result) == 600
     shutil.rmtree(folder / "day=01")
     write_day(folder, 0)

@@ -43,6 +43,7 @@ def roles(result):
     return np.argsort(np.bincount(result.model.model.tree.labels), kind="stable").tolist()
 
 
+@pytest.mark.usefixtures("all_rows_are_new")
 def test_edits_follow_the_old_labels_and_hold_in_predict_and_update(tmp_path, first):
     (result, x), before = first, snapshot(first[0].path)
     (a, b, split, dropped), old, u = roles(result), result.labels[:], result.memberships[:]
@@ -76,6 +77,7 @@ def test_edits_follow_the_old_labels_and_hold_in_predict_and_update(tmp_path, fi
     assert not junk.report["drift"]["drifted"] and np.isnan(edited.model.memberships(x[old == dropped])).all()
 
 
+@pytest.mark.usefixtures("all_rows_are_new")
 def test_an_edited_result_is_edited_again_and_a_split_undoes_a_merge(tmp_path, first):
     result, x = first
     a, _, b, dropped = roles(result)
@@ -167,7 +169,7 @@ def test_a_job_file_edits_and_annotate_uses_the_names(tmp_path):
     keys = 'command = "edit"\nresult = "first"\noutput = "edited"\nmerge = [[1, 2]]\n[name]\n2 = "T cells"'
     (tmp_path / "job.toml").write_text(keys)
     job = JobFile.read(tmp_path / "job.toml", datetime.date(2030, 1, 31))
-    bigfkc.edit(**job.arguments).annotate(cells)
+    bigfkc.edit(**job.steps[0].arguments).annotate(cells)
     assert list(cells.obs.bigfkc.cat.categories) == ["0", "T cells"]
     assert_array_equal(cells.obs.bigfkc == "T cells", labels > 0)
 

@@ -67,7 +67,7 @@ def test_a_dask_frame_is_clustered_like_the_same_pandas_frame(tmp_path):
     parts = dask.dataframe.from_pandas(frame, npartitions=5)
     is_kept = (frame.index < 240) | (frame.index >= 480)  # One partition is left empty.
     options = {"all_columns": True, "where": "site=north"}
-    lazy = parts[(parts.index < 240) | (parts.index >= 480)]
+    lazy = parts.map_partitions(lambda part: part[is_kept[part.index]], meta=parts._meta)
     result = bigfkc.cluster(lazy, tmp_path / "out", **options)
     assert same_result(result, bigfkc.cluster(frame[is_kept], **options))
     assert bigfkc.cluster(lazy, tmp_path / "out", **options).report["blocks_labelled"] == 0

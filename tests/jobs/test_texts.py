@@ -111,3 +111,19 @@ def test_a_model_that_cannot_be_had_says_why(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(bigfkc.TemporaryError, match="cannot be reached"):
         clustered(folder, tmp_path / "out", embed=None)
+
+
+def test_an_append_embeds_only_the_new_texts(folder, tmp_path, monkeypatch):
+    texts = pd.read_csv(folder / "texts.csv")[3:]
+    (table := tmp_path / "texts").mkdir()
+    texts[:900].to_parquet(table / "b.parquet")
+    result = bigfkc.cluster(table, tmp_path / "out", 3, text="body", embed=folder / "model")
+    texts[900:].to_parquet(table / "a.parquet")
+    embedded, embed = [], TextModel.__call__
+    monkeypatch.setattr(
+        TextModel, "__call__", lambda model, some: embedded.extend(some) or embed(model, some)
+    )
+    grown = bigfkc.append(result)
+    assert len(texts) - 900 <= len(embedded) < 900
+    assert adjusted_rand_score(TOPIC[3:], grown.labels[:]) == 1
+    assert_array_equal(grown.array("embedding")[-5:], grown.predict(texts[-5:])["embedding"])

@@ -123,9 +123,21 @@ def test_a_derived_result_reruns_as_done_predicts_and_exports(release, finished,
 
 
 @each("finished", but=["precomputed", "compact", "balanced"])  # those cannot be updated
+@pytest.mark.usefixtures("all_rows_are_new")
 def test_an_update_keeps_the_clusters_numbers(finished, name, tmp_path):
     updated = bigfkc.update(f"results/{name}", finished[name]["input"], tmp_path / "next")
     assert np.mean(updated.labels[:] == stored(name, "labels")) > 0.9
+
+
+@every_release
+@pytest.mark.parametrize("name", ["graph", "sp-top"])
+def test_rows_are_appended(finished, name, tmp_path):
+    result = shutil.copytree(f"results/{name}", tmp_path / "result")
+    array = zarr.open_array(shutil.copytree(finished[name]["input"], tmp_path / "grown.zarr"), mode="r+")
+    array.append(array[:50])
+    grown = bigfkc.append(result, input=tmp_path / "grown.zarr")
+    labels = stored(name, "labels")
+    assert grown.labels[:].tolist() == [*labels, *labels[:50]]
 
 
 @every_release

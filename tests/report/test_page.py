@@ -73,6 +73,7 @@ def test_the_map_parts_the_clusters_and_an_outlier_does_not_squeeze_them(k, kind
 
 
 @pytest.mark.parametrize(("shape", "k", "top"), [((60,), 1, None), ((60, 2), 25, 0), ((2, 5, 6, 3), 3, 1)])
+@pytest.mark.usefixtures("all_rows_are_new")
 def test_odd_results_get_a_page_too(opened, tmp_path, rng, shape, k, top):
     x = rng.random(shape)
     first = bigfkc.cluster(x, tmp_path / "first", k, top=top, kernel="linear")

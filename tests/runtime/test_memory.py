@@ -71,11 +71,12 @@ def test_every_command_stays_within_the_least_budget_that_it_accepts(tmp_path, r
     frame = pd.DataFrame(centres[rng.integers(12, size=5000)] + rng.normal(size=(5000, 32))).add_prefix("x")
     frame["text"] = [" ".join(words) for words in rng.integers(5000, size=(5000, 20)).astype(str)]
     frame.to_parquet(table := tmp_path / "rows.parquet")
+    frame[::-1].to_parquet(later := tmp_path / "later.parquet")
     fit = tmp_path / "fit"
     for line in [
         ["cluster", table, fit],
         ["predict", fit, table, tmp_path / "predicted"],
-        ["update", fit, table, tmp_path / "updated", "--grow"],
+        ["update", fit, later, tmp_path / "updated", "--grow"],
         ["edit", fit, tmp_path / "edited", "--merge", "0,1"],
         ["sample", fit, tmp_path / "some.csv", "-n", "100", "--keep", "text"],
         ["export", fit, tmp_path / "all.parquet", "--level", "2"],

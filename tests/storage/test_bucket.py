@@ -103,7 +103,7 @@ def test_a_result_in_a_bucket_follows_an_array_and_a_table_there(prefix, small_b
         grown = bigfkc.append(result.path, learn=learn)
         assert (grown.labels[:] == grown.predict(x)["labels"]).all()
         assert bigfkc.append(result.path).report["rows_added"] == 0
-        assert not {Lock.NAME, "work"} & set(locate(result.path).children())
+        assert not [e.key for e in locate(result.path).entries() if e.key.startswith((Lock.NAME, "work"))]
 
 
 def test_other_objects_are_left_alone_and_faults_are_named(prefix, monkeypatch):

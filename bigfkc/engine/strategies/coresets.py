@@ -115,7 +115,8 @@ class TreeSizes:
         total = max(_N_BATCHES * plan.batch_size, 2 * plan.sample_size)
         min_leaf = min(max(_MIN_LEAF_POINTS, blocks.rows // _MAX_ROWS_PER_LEAF_POINT, 4 * n_clusters), total)
         cheap_node = min(_CHEAP_NODE_VALUES // point_width(layout), _CHEAP_NODE_POINTS)
-        return cls(total, layout.n_inside, blocks.rows, min_leaf, max(min_leaf, cheap_node), plan.sample_size)
+        n_rows = max(1, layout.n_inside)  # An update may find that no row is new.
+        return cls(total, n_rows, blocks.rows, min_leaf, max(min_leaf, cheap_node), plan.sample_size)
 
     def leaf(self, n_rows: int) -> int:
         """Return the points for a block of so many rows. Only a short file gets more than the minimum."""

@@ -45,7 +45,7 @@ def export(
     level: int | Sequence[int] | None = None,
     smooth: int | None = None,
     keep: str | Sequence[str] | None = None,
-    input: Path | None = None,
+    input: Any = None,
     memory: int | str | None = None,
 ) -> dict[str, Any]:
     """Write a result's per-row arrays to a file, which is replaced only on success.
@@ -128,7 +128,7 @@ def _check_format(file: Path, options: ExportOptions, *, is_sample: bool) -> Non
 def _check_target(target: Location, result: Result, options: ExportOptions) -> None:
     """Refuse to write over the result or its input, or where the input's pattern would match the file."""
     protected = [("result", result.store.location)]
-    if options.input:
+    if isinstance(options.input, str | os.PathLike):
         protected.append(("input", locate(options.input)))
     if origin := input_location(result):
         protected.append(("input", origin))

@@ -53,6 +53,7 @@ def test_every_strategy_leaves_out_what_is_masked(strategy, scene, tmp_path):
 
 
 @pytest.mark.parametrize("command", [bigfkc.predict, bigfkc.update])
+@pytest.mark.usefixtures("all_rows_are_new")
 def test_later_scenes_take_a_mask_of_their_own(command, result, scene, tmp_path):
     assert_masked_and_right(command(result, scene[0], tmp_path / "masked", mask=scene[1]))
     assert command(result, scene[0], tmp_path / "whole").report["rows_skipped"] == 0

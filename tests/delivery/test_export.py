@@ -73,7 +73,7 @@ def test_a_result_with_only_its_top_memberships(top, columns, tmp_path):
         ("out.zarr/x.csv", (), "the result"),
         ("x.xlsx", (), r"\.parquet"),
         ("x.tif", (), "2-D"),
-        ("absent/x.csv", (), "does not exist"),
+        ("absent/x.csv", ["idd"], "Did you mean"),
         ("x.csv", ["idd"], "Did you mean 'id'"),
     ],
 )

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.delivery.export import Subset, write_file
 from bigfkc.engine.scan import make_keyed_rng
 from bigfkc.errors import InputError
-from bigfkc.jobs.export import Subset, write_file
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.numerics.bottom_k import BottomK, allocate_quotas
 from bigfkc.options import ExportOptions, Path, SampleOptions, accepts_options
@@ -30,7 +30,7 @@ def sample(
     seed: int | None = None,
     layers: str | Sequence[str] | None = None,
     keep: str | Sequence[str] | None = None,
-    input: Path | None = None,
+    input: Any = None,
     memory: int | str | None = None,
 ) -> dict[str, Any]:
     """Write some rows of every cluster to a file like an export's, for labelling or training.
