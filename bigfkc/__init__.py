@@ -12,6 +12,8 @@ _MODULES = {
     "update": "jobs.update",
     "append": "jobs.append",
     "edit": "jobs.edit",
+    "dedupe": "jobs.dedupe",
+    "compare": "delivery.compare",
     "export": "delivery.export",
     "sample": "delivery.sample",
     "describe": "descriptions.describe",

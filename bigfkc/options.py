@@ -67,7 +67,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_parse_names)]
 
 def flag(name: str) -> str:
     """Return an option's spelling on the command line."""
-    return _IRREGULAR_FLAGS.get(name, "--" + name.replace("_", "-"))
+    return _IRREGULAR_FLAGS.get(name, "--" + name.rstrip("_").replace("_", "-"))
 
 
 def _option(default: Any, metavar: str, description: str, python_type: str | None = None) -> Any:
@@ -231,14 +231,17 @@ class UpdateOptions(_LearningOptions, PredictOptions):
     pass
 
 
-class AppendOptions(_LearningOptions, _DriftOptions, ResourceOptions):
-    learn: bool = _option(False, "", "Fold the new rows into the model first, as update does.")
+class _InputOptions(DeclaredOptions):
     input: Any = _option(
         None,
         "PATH",
         "Where the input is, if it has moved or was in memory.",
         "path-like, array-like or frame",
     )
+
+
+class AppendOptions(_LearningOptions, _DriftOptions, _InputOptions, ResourceOptions):
+    learn: bool = _option(False, "", "Fold the new rows into the model first, as update does.")
     embed: Annotated[str | None, _AsText] = _option(
         None, "MODEL", "Where the text model is, if it has moved."
     )
@@ -449,16 +452,37 @@ class EditOptions(OutputOptions):
         return [(cluster, text.strip() if isinstance(text, str) else text) for cluster, text in pairs]
 
 
-class _FileOptions(Budget):
+class DedupeOptions(_InputOptions, OutputOptions):
+    similarity: Annotated[Annotated[float, Field(gt=0, le=1)] | Literal["exact"] | None, _AnyCase] = _option(
+        None,
+        "S|exact",
+        "The least cosine of two duplicates, up to 1, or exact for equal rows. Default: 0.95 for a column of "
+        "embeddings, --text and --metric cosine, and otherwise exact.",
+        "float or str",
+    )
+
+
+class CompareOptions(_InputOptions, Budget):
+    with_: Any = _option(
+        ...,
+        "WHAT",
+        "A column, which may end in :day, :week, :month or :year; a .npy file of labels; or another result.",
+    )
+    level: _Count | None = _option(None, "K", "Compare the tree's cut into K clusters instead.")
+
+
+class _FileOptions(_InputOptions, Budget):
     layers: Names = _option(
         ("label", "memberships"),
         "A,B",
-        "What to write: label, name, memberships, certainty, outlier_score, leaf, or an output of the "
-        "model's own. Default: label,memberships.",
+        "What to write: label, name, memberships, certainty, outlier_score, leaf, map, duplicate_of, or an "
+        "output of the model's own. Default: label,memberships.",
     )
-    keep: Names | None = _option(None, "A,B", "Columns of the input to write too, such as an id.")
-    input: Any = _option(
-        None, "PATH", "Where the input is, if it has moved. Only --keep reads it.", "str or path-like"
+    keep: Names | None = _option(
+        None, "A,B", "Columns of the input to write too, such as an id, or '*' for all."
+    )
+    using: Names | None = _option(
+        None, "A,B", "Name the clusters that have no given name by these columns, as describe does."
     )
 
 
@@ -478,6 +502,16 @@ class ExportOptions(_FileOptions):
     )
     smooth: Annotated[int, Field(ge=1, le=255)] | None = _option(
         None, "N", "On a grid, average the memberships over N x N usable pixels; the labels follow."
+    )
+    without: Annotated[
+        tuple[Annotated[Literal["duplicates", "skipped"], _AnyCase], ...], BeforeValidator(_parse_names)
+    ] = _option(
+        (),
+        "A,B",
+        "Rows to leave out: duplicates, which dedupe has found, or skipped, which have the label -1.",
+    )
+    partition_by: Annotated[Annotated[str, Field(pattern=r"^label(_[1-9]\d*)?$")] | None, _AnyCase] = _option(
+        None, "LABEL", "Write Parquet into a folder for each cluster: label, or label_K for the cut into K."
     )
 
 

@@ -18,6 +18,7 @@ class Call:
     name: str  # of the public function
     declared: type[options.DeclaredOptions]  # those of its keywords that can be checked beforehand
     format: Callable[[Report], str]
+    names_clusters: bool = False  # whether its summary gives the largest clusters' names
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -35,6 +36,14 @@ class Call:
             return {"status": "complete", "file": arguments["file"]}
         return outcome if isinstance(outcome, dict) else outcome.report
 
+    def format_outcome(self, arguments: dict[str, Any], report: Report) -> str:
+        if self.names_clusters and report["status"] == "complete":
+            from bigfkc.descriptions.describe import name_clusters_if_quick
+
+            resources = {name: arguments.get(name) for name in ("memory", "workers")}
+            report = report | {"names": name_clusters_if_quick(report["output"], **resources)}
+        return self.format(report)
+
 
 def _read_info(result: str) -> Report:
     from bigfkc.jobs.result import Result, read_header
@@ -47,11 +56,13 @@ def _read_info(result: str) -> Report:
 
 
 CALLS = {
-    "cluster": Call("cluster", options.Options, summary.format_run),
-    "predict": Call("predict", options.PredictOptions, summary.format_run),
-    "update": Call("update", options.UpdateOptions, summary.format_run),
+    "cluster": Call("cluster", options.Options, summary.format_run, names_clusters=True),
+    "predict": Call("predict", options.PredictOptions, summary.format_run, names_clusters=True),
+    "update": Call("update", options.UpdateOptions, summary.format_run, names_clusters=True),
     "append": Call("append", options.AppendOptions, summary.format_append),
     "edit": Call("edit", options.EditOptions, summary.format_edit),
+    "dedupe": Call("dedupe", options.DedupeOptions, summary.format_dedupe),
+    "compare": Call("compare", options.CompareOptions, summary.format_comparison),
     "export": Call("export", options.ExportOptions, summary.format_written),
     "sample": Call("sample", options.SampleOptions, summary.format_written),
     "describe": Call("describe", options.ResourceOptions, summary.format_description),

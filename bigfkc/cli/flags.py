@@ -12,7 +12,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Command], Command]
 
 # These options may be repeated. Repeats of the first kind mean one list with commas.
-_JOINED = ("keep", "layers", "level")
+_JOINED = ("keep", "layers", "level", "using", "without")
 _LISTED = ("where", "merge", "split", "drop", "name")
 
 # The groups of a long `--help`. An option that is in none of them is listed first, as a common one.

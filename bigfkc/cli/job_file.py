@@ -24,6 +24,7 @@ _PATHS = (
     "within",
     "metrics_file",
 )
+_NAMES_OR_PATHS = ("with_", "embed")
 _SHARED_BY_STEPS = ("result", *ResourceOptions.model_fields)
 
 
@@ -79,7 +80,8 @@ class JobFile:
     def format(self, outcome: Report) -> str:
         reports = outcome["steps"] if self.lists_steps else [outcome]
         return "\n\n".join(
-            CALLS[step.command].format(report) for step, report in zip(self.steps, reports, strict=True)
+            CALLS[step.command].format_outcome(step.arguments, report)
+            for step, report in zip(self.steps, reports, strict=True)
         )
 
 
@@ -88,6 +90,9 @@ def _read_step(keys: dict[str, Any], shared: dict[str, Any], path: Path, day: da
     if command not in CALLS:
         raise unknown_name(f"command in {path}:", command, CALLS)
     call = CALLS[command]
+    keys = {
+        "with_" if key == "with" else key: value for key, value in keys.items()
+    }  # Python reserves the word.
     parameters = {name: parameter for name, parameter in call.parameters.items() if name != "progress"}
     for key in keys.keys() - parameters.keys():
         raise unknown_name(f"key in {path}:", key, [*parameters, "command", "metrics_file"])
@@ -95,7 +100,8 @@ def _read_step(keys: dict[str, Any], shared: dict[str, Any], path: Path, day: da
     for name, parameter in parameters.items():
         is_required = parameter.default is parameter.empty or name == "output"
         if is_required and not isinstance(keys.get(name), str):
-            raise InputError(f'The job file {path} has no {name}. Add a line such as {name} = "name.zarr".')
+            key = name.rstrip("_")
+            raise InputError(f'The job file {path} has no {key}. Add a line such as {key} = "name.zarr".')
     keys = _resolve_values(keys, path, day)
     call.declared.parse({key: value for key, value in keys.items() if key in call.declared.model_fields})
     return Step(command, keys)
@@ -119,4 +125,13 @@ def _resolve_values(keys: dict[str, Any], path: Path, day: date) -> dict[str, An
     for key in _PATHS:
         if isinstance(text := keys.get(key), str) and "://" not in text:
             keys[key] = str(path.parent / Path(text).expanduser())
+    for key in _NAMES_OR_PATHS:
+        if isinstance(text := keys.get(key), str) and _is_relative_path(text, path.parent):
+            keys[key] = str(path.parent / text)
     return keys
+
+
+def _is_relative_path(text: str, folder: Path) -> bool:
+    """Tell a path from a column's or a model's name. A result or an array may be made by an earlier step."""
+    is_named_like_one = text.startswith(".") or text.rstrip("/").lower().endswith((".zarr", ".npy"))
+    return "://" not in text and not text.startswith("~") and (is_named_like_one or (folder / text).exists())

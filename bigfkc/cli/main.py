@@ -2,7 +2,7 @@
 
 import sys
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from bigfkc.cli.job_file import JobFile
 from bigfkc.errors import InputError, TemporaryError
 from bigfkc.options import (
     AppendOptions,
+    CompareOptions,
+    DedupeOptions,
     EditOptions,
     ExportOptions,
     Options,
@@ -66,7 +68,7 @@ def _run_job(command: str, flags: dict[str, Any]) -> None:
         console.check_metrics_file()
         return call(flags, progress)
 
-    console.run(work, call.format)
+    console.run(work, partial(call.format_outcome, flags))
 
 
 @commands.command()
@@ -122,6 +124,26 @@ def edit(**flags: Any) -> None:
 
 
 @commands.command()
+@click.argument("result")
+@click.argument("output")
+@option_flags(DedupeOptions)
+@output_flags
+def dedupe(**flags: Any) -> None:
+    """Mark the rows of RESULT that repeat an earlier one, in a new result at OUTPUT. A rerun resumes."""
+    _run_job("dedupe", flags)
+
+
+@commands.command()
+@click.argument("result")
+@option_flags(CompareOptions)
+@json_flag
+@quiet_flag
+def compare(**flags: Any) -> None:
+    """Cross the clusters of RESULT with a column, a period, a file of labels or another result."""
+    _run_job("compare", flags)
+
+
+@commands.command()
 @click.argument("job", type=click.Path(path_type=Path))
 @click.option("--date", type=click.DateTime(["%Y-%m-%d"]), help="The day for {date}. Default: today in UTC.")
 @output_flags
@@ -169,7 +191,7 @@ def info(**flags: Any) -> None:
 @json_flag
 @quiet_flag
 def export(**flags: Any) -> None:
-    """Write a result's labels, memberships or other layers to a .parquet, .csv, .csv.gz or .tif FILE."""
+    """Write a result's labels or other layers to a .parquet, .csv, .csv.gz or .tif FILE, or to a folder."""
     _run_job("export", flags)
 
 

@@ -11,7 +11,8 @@ _MAX_TRAITS_SHOWN = 6
 _MAX_MOVES_SHOWN = 3
 _NOTABLE_MOVE = 0.05  # of a cluster's radius
 _EXAMPLE_CHARACTERS = 100
-_STEADY = 0.75  # the stability of a cluster that another sample would find again
+_MAX_NAMES_SHOWN = 5
+_MAX_VALUES_SHOWN = 6
 _STRUCTURES = {
     "clear": "clear: the rows fall into distinct groups",
     "weak": "weak: the groups overlap, so take their borders as one way to divide the rows",
@@ -43,10 +44,12 @@ def _list_choices(report: dict[str, Any]) -> dict[str, str]:
 
 
 def _format_stability(report: dict[str, Any]) -> str | None:
+    from bigfkc.descriptions.wording import FIRM_STABILITY
+
     known = {j: value for j, value in enumerate(report["stability"] or ()) if value is not None}
     if len(known) < 2:
         return None
-    unsteady = sorted((j for j in known if known[j] < _STEADY), key=known.__getitem__)
+    unsteady = sorted((j for j in known if known[j] < FIRM_STABILITY), key=known.__getitem__)
     text = f"another sample would find {len(known) - len(unsteady)} of {len(known)} clusters again"
     worst = ", ".join(f"{j} ({known[j]:.2f})" for j in unsteady[:5])
     return f"{text}; least stable: {worst}" if unsteady else text
@@ -123,7 +126,53 @@ def _list_given_names(report: dict[str, Any]) -> dict[str, str]:
 
 
 def format_written(report: dict[str, Any]) -> str:
-    return f"Wrote {report['rows']:,} rows to {report['file']}"
+    from bigfkc.descriptions.wording import format_area, format_percent
+
+    text = f"Wrote {report['rows']:,} rows to {report['file']}"
+    areas = {}
+    for entry in report.get("classes", ()):
+        size = format_area(entry["area_m2"]) if "area_m2" in entry else f"{entry['size']:,} pixels"
+        areas[f"class {entry['cluster']}"] = (
+            f"{size:>14}  {format_percent(entry['share']):>6}  {entry['name'] or ''}"
+        )
+    return f"{text}\n{_format_table(areas)}" if areas else text
+
+
+def format_dedupe(report: dict[str, Any]) -> str:
+    n_rows, n_duplicates = report["rows"], report["rows_duplicate"]
+    similarity = report["options"]["similarity"]
+    count = f"{n_duplicates:,} of {n_rows:,} rows ({n_duplicates / n_rows:.1%})"
+    relation = "equal" if similarity == "exact" else f"have a cosine of {similarity} or more with"
+    return _format_table(
+        {
+            "result": report["output"],
+            "duplicates": f"{count} {relation} a kept row",
+            "time": f"{report['seconds']:.1f} s",
+            "peak memory": format_bytes(report["peak_memory_bytes"]),
+        }
+    )
+
+
+def format_comparison(comparison: dict[str, Any]) -> str:
+    """Give each cluster a line, with all the values in order if they are few or periods, or its commonest."""
+    from bigfkc.descriptions.wording import format_number, format_percent, shorten
+
+    values = [shorten(str(value), 40) for value in comparison["values"]]
+    lists_all = len(values) <= _MAX_VALUES_SHOWN or comparison["period"]
+    lines = {}
+    for cluster, counts in enumerate(comparison["counts"]):
+        if not (size := sum(counts)):
+            continue
+        present = [column for column, count in enumerate(counts) if count]
+        shown = (
+            range(len(values)) if lists_all else sorted(present, key=lambda j: -counts[j])[:_MAX_VALUES_SHOWN]
+        )
+        parts = [f"{values[j]}: {counts[j]:,} ({format_percent(counts[j] / size)})" for j in shown]
+        if len(shown) < len(present):
+            parts.append(f"and {len(present) - len(shown):,} more")
+        lines[_name_cluster(comparison, cluster)] = "  ".join(parts)
+    scores = {key.upper(): format_number(comparison[key]) for key in ("ari", "nmi")}
+    return _format_table(lines | scores)
 
 
 def format_edit(report: dict[str, Any]) -> str:
@@ -144,14 +193,12 @@ def format_append(report: dict[str, Any]) -> str:
 
 
 def format_run(report: dict[str, Any]) -> str:
-    if report["status"] == "complete":
-        from bigfkc.descriptions.naming import name_largest_clusters
-        from bigfkc.jobs.result import open_result
-
-        return _format_table(
-            _list_findings(report, _list_names(report, name_largest_clusters(open_result(report["output"]))))
-        )
-    return _format_plan(report)
+    if report["status"] != "complete":
+        return _format_plan(report)
+    sizes, names = report["cluster_sizes"], report["names"]
+    largest = sorted(range(len(sizes)), key=lambda j: -sizes[j])[:_MAX_NAMES_SHOWN]
+    named = _list_names(report, {j: names[j] for j in largest if names[j] and sizes[j]})
+    return _format_table(_list_findings(report, named or {"names": "`bigfkc describe` gives them"}))
 
 
 def _format_plan(report: dict[str, Any]) -> str:
@@ -237,7 +284,8 @@ def format_description(description: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in columns]
     titles, *figures = ("  ".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True))
 
-    structure = format_verdict(description["structure"])
+    stabilities, sizes = ([entry[key] for entry in clusters] for key in ("stability", "size"))
+    structure = format_verdict(description["structure"], stabilities, sizes)
     lines = [structure] if structure else []
     lines.append(f"{titles}  name, and what sets it apart")
     for numbers, cluster in zip(figures, clusters, strict=True):

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.errors import InputError, import_optional
+from bigfkc.errors import InputError, import_optional, translate_os_errors
 from bigfkc.jobs.growth import reopen_input
 from bigfkc.jobs.origin import input_location
 from bigfkc.jobs.result import Result
 from bigfkc.runtime.executor import log
+from bigfkc.runtime.memory import usable_cores
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.frames import unpack_index
 from bigfkc.storage.results.reader import ResultReader, make_display_names
@@ -53,6 +54,25 @@ def annotate(result: Result, data: Any, key: str) -> None:
     data.obsm.pop(f"{key}_memberships", None)
     if u is not None:
         data.obsm[f"{key}_memberships"] = u
+    data.obsm.pop(f"{key}_map", None)
+    try:
+        data.obsm[f"{key}_map"] = _place_cells(result, data, rows)
+    except InputError as error:
+        log.info(f"The cells get no places in the map: {error}")
+
+
+def _place_cells(result: Result, data: Any, rows: Array) -> Array:
+    """Place the cells by the rows that were clustered, since `data` may have been normalised since."""
+    from bigfkc.delivery.mapping import RowMap
+
+    row_map = RowMap.open(result, data if _is_clustered_object(result, data) else None)
+    places = np.full((len(rows), 2), np.nan, np.float32)
+    with translate_os_errors(), row_map.start(usable_cores()) as read_places:
+        for box in row_map.reader.blocks:
+            in_box = (rows >= box.start[0]) & (rows < box.stop[0])
+            if in_box.any():
+                places[in_box] = read_places(box)[rows[in_box] - box.start[0]]
+    return places
 
 
 def _to_categorical(result: Result, labels: Array) -> Any:

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from bigfkc.delivery.export import Subset, write_file
-from bigfkc.engine.scan import make_keyed_rng
+from bigfkc.engine.sampling import uniform_draws
 from bigfkc.errors import InputError
 from bigfkc.jobs.result import Result, open_result
-from bigfkc.numerics.bottom_k import BottomK, allocate_quotas
+from bigfkc.numerics.bottom_k import BottomK, allocate_quotas, rank_within_groups
+from bigfkc.numerics.hashing import hash_rows
 from bigfkc.options import ExportOptions, Path, SampleOptions, accepts_options
 from bigfkc.runtime.executor import log
+from bigfkc.storage.blocks import Box
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.values import Array
 
-_DRAWN_ROW_BYTES = 200  # as a candidate, in two or three copies, and while they are sorted
+_DRAWN_ROW_BYTES = 300  # as a candidate, in two or three copies, and while they are sorted
 _CENTRAL_JITTER = 0.1  # a leaf's central row is a draw among those whose outlier score is this near the least
 
 
@@ -30,6 +32,7 @@ def sample(
     seed: int | None = None,
     layers: str | Sequence[str] | None = None,
     keep: str | Sequence[str] | None = None,
+    using: str | Sequence[str] | None = None,
     input: Any = None,
     memory: int | str | None = None,
 ) -> dict[str, Any]:
@@ -65,90 +68,87 @@ def sample(
     """
     options = SampleOptions.parse(SampleOptions.pick_given(locals()))
     result = open_result(result)
-    shared = {name: getattr(options, name) for name in ("level", "layers", "keep", "input", "memory")}
-    n_rows = min(options.n, sum(result.report["cluster_sizes"]))
-    if not n_rows:
+    shared = {
+        name: getattr(options, name) for name in ("level", "layers", "keep", "using", "input", "memory")
+    }
+    max_rows = min(options.n, sum(result.report["cluster_sizes"]))
+    if not max_rows:
         raise InputError(f"No row of {result.path} is in a cluster, so there is none to draw.")
-    subset = Subset(n_rows, _DRAWN_ROW_BYTES * n_rows, partial(_draw_rows, result, options))
+    subset = Subset(_DRAWN_ROW_BYTES * max_rows, partial(_draw_rows, result, options))
     written = write_file(result, file, ExportOptions.parse(shared), subset)
-    if n_rows < options.n:
-        log.warning(f"Only {n_rows:,} rows of {result.path} are in a cluster, and the sample has them all.")
+    if written["rows"] < options.n:
+        log.warning(
+            f"Only {written['rows']:,} rows of {result.path} can be drawn, and the sample has them all."
+        )
     return written
 
 
 def _draw_rows(result: Result, options: SampleOptions) -> Array:
-    """Return the sample's row numbers, ascending: a central row of each leaf, and others at random."""
-    leaf_layer = "leaf" if "leaves" in result.arrays else "label"  # without a tree, a cluster is one leaf
-    quotas = _allot_quotas(result, leaf_layer, options)
+    """Return the sample's row numbers, ascending.
 
-    # Each leaf has two groups: one for rows drawn at random, and one for its central row.
-    blocks = (
-        (np.r_[leaves, len(quotas) + leaves], np.r_[draws, centralities], np.tile(numbers, 2))
-        for numbers, leaves, draws, centralities in _read_candidates(result, leaf_layer, options.seed)
-    )
-    drawn = BottomK.from_blocks(np.r_[quotas, np.minimum(quotas, 1)], blocks)
-    is_random = drawn.groups < len(quotas)
-    central_rows = drawn.rows[~is_random]
-    random_rows = drawn.rows[is_random]
-    leaves = drawn.groups[is_random]
-
-    # Each leaf's central row takes the place of its last random one, unless it is among those already.
-    leaves_with_central_row = leaves[np.isin(random_rows, central_rows)]
-    is_last = drawn.ranks[is_random] == quotas[leaves] - 1
-    is_displaced = is_last & ~np.isin(leaves, leaves_with_central_row)
-    return np.union1d(central_rows, random_rows[~is_displaced])
-
-
-def _allot_quotas(result: Result, leaf_layer: str, options: SampleOptions) -> Array:
-    """Share the sample equally among the clusters, and each cluster's share among its leaves."""
-    sizes, clusters = _count_leaves(result, leaf_layer)
+    A cluster takes a central row from each of its largest leaves, then distinct rows at random, and copies of
+    those only if it has no others. Each of the three kinds is drawn in groups of its own.
+    """
+    reader = ResultReader.open(result.store.location)
+    sizes, cluster_by_leaf = _count_leaves(reader)
     if options.level:
-        clusters = result.cut(options.level).leaf_labels[: len(sizes)]
-    quotas = np.zeros(len(sizes), np.int64)
-    leaves_by_cluster = np.split(np.argsort(clusters, kind="stable"), np.cumsum(np.bincount(clusters))[:-1])
-    shares = allocate_quotas(np.bincount(clusters, sizes).astype(np.int64), options.n)
-    for leaves, share in zip(leaves_by_cluster, shares, strict=True):
-        quotas[leaves] = _spread_over_leaves(sizes[leaves], share)
-    return quotas
+        cluster_by_leaf = result.cut(options.level).leaf_labels[: len(sizes)]
+    shares = allocate_quotas(np.bincount(cluster_by_leaf, sizes).astype(np.int64), options.n)
+    largest_first = np.lexsort((-sizes, cluster_by_leaf))
+    has_central_row = np.empty(len(sizes), np.int64)
+    has_central_row[largest_first] = (
+        rank_within_groups(cluster_by_leaf[largest_first]) < shares[cluster_by_leaf[largest_first]]
+    )
+
+    def iter_entries() -> Iterator[tuple[Array, Array, Array]]:
+        for box in reader.blocks:
+            leaves, numbers, scores, draws = _read_candidates(reader, box, options.seed)
+            clusters = cluster_by_leaf[leaves]
+            yield leaves, scores + _CENTRAL_JITTER * draws, numbers
+            yield len(sizes) + clusters, draws, numbers
+            yield len(sizes) + len(shares) + clusters, uniform_draws(numbers, options.seed), numbers
+
+    drawn = BottomK.from_blocks(np.r_[has_central_row, shares, shares], iter_entries(), distinct=True)
+    # The entries are in order of preference. A row and its copies may be of several kinds, and count once.
+    _, entries = np.unique(drawn.rows, return_index=True)
+    cluster_by_group = np.r_[cluster_by_leaf, np.tile(np.arange(len(shares)), 2)]
+    chosen = BottomK.from_rows(shares, cluster_by_group[drawn.groups[entries]], entries, drawn.rows[entries])
+    return np.sort(chosen.rows)
 
 
-def _count_leaves(result: Result, leaf_layer: str) -> tuple[Array, Array]:
+def _count_leaves(reader: ResultReader) -> tuple[Array, Array]:
     """Return each leaf's number of rows, and its cluster. Counting them spares loading the model."""
-    reader = ResultReader.open_layers(result.store.location, list({"label", leaf_layer}))
     sizes = np.zeros(0, np.int64)
     clusters = np.zeros(0, np.int64)
     for box in reader.blocks:
-        values = reader.read_layers(box)
-        labelled = values["label"] >= 0
-        leaves = values[leaf_layer][labelled]
+        labels, leaves, _ = _read_leaves(reader, box)
         counts = np.bincount(leaves, minlength=len(sizes))
         sizes = np.pad(sizes, (0, len(counts) - len(sizes))) + counts
         clusters = np.pad(clusters, (0, len(counts) - len(clusters)))
-        clusters[leaves] = values["label"][labelled]
+        clusters[leaves] = labels
     return sizes, clusters
 
 
-def _spread_over_leaves(sizes: Array, share: int) -> Array:
-    """Take one row from each of a cluster's largest leaves, and any more in proportion to the rows left."""
-    quotas = np.zeros(len(sizes), np.int64)
-    largest_first = np.argsort(-sizes, kind="stable")
-    quotas[largest_first[: min(share, np.count_nonzero(sizes))]] = 1
-    if more := int(share - quotas.sum()):
-        left = np.cumsum(sizes - quotas).tolist()  # as Python's integers, whose products cannot overflow
-        quotas += np.diff([rows * more // left[-1] for rows in left], prepend=0)
-    return quotas
+def _read_leaves(reader: ResultReader, box: Box) -> tuple[Array, Array, Array]:
+    """Return the labels and the leaves of the rows that may be drawn, and flag those. Duplicates may not."""
+    labels = reader.read_array("labels", box)
+    is_eligible = labels >= 0
+    if "duplicate_of" in reader.row_arrays:
+        is_eligible &= reader.read_array("duplicate_of", box) < 0
+    leaves = (
+        reader.read_array("leaves", box) if "leaves" in reader.row_arrays else labels
+    )  # or one to a cluster
+    return labels[is_eligible], leaves[is_eligible], is_eligible
 
 
-def _read_candidates(
-    result: Result, leaf_layer: str, seed: int
-) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """Yield the numbers and leaves of each block's labelled rows, with a random key and a central one."""
-    layers = [leaf_layer, "outlier_score"] if "outlier_scores" in result.arrays else [leaf_layer]
-    reader = ResultReader.open_layers(result.store.location, layers)
-    for index, box in enumerate(reader.blocks):
-        values = reader.read_layers(box)
-        labelled = values[leaf_layer] >= 0
-        numbers = box.row_numbers(reader.blocks.grid)[labelled]
-        scores = values.get("outlier_score", np.zeros(box.size))[labelled]
-        jitter, draws = make_keyed_rng(seed, "sample", index).random((2, len(numbers)))
-        yield numbers, values[leaf_layer][labelled], draws, scores + _CENTRAL_JITTER * jitter
+def _read_candidates(reader: ResultReader, box: Box, seed: int) -> tuple[Array, Array, Array, Array]:
+    """Return the leaves, numbers, outlier scores and random draws of the rows that may be drawn.
+
+    Equal rows have equal answers, so a draw that is a hash of those is the same for all copies of a row.
+    """
+    _, leaves, is_eligible = _read_leaves(reader, box)
+    numbers = box.row_numbers(reader.blocks.grid)[is_eligible]
+    if "outlier_scores" not in reader.row_arrays:
+        return leaves, numbers, np.zeros(len(numbers)), uniform_draws(numbers, seed)
+    scores = reader.read_array("outlier_scores", box)[is_eligible]
+    return leaves, numbers, scores, hash_rows(np.c_[leaves, scores], seed) / 2.0**64

@@ -4,17 +4,24 @@ import math
 import operator
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from bigfkc.descriptions.levels import Levels, choose_coarse_level
 from bigfkc.descriptions.naming import name_clusters
 from bigfkc.descriptions.survey import Survey, run_survey
 from bigfkc.descriptions.wording import make_feature_labels
-from bigfkc.errors import InputError, translate_os_errors
+from bigfkc.errors import BigfkcError, InputError, translate_os_errors
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.executor import Progress
 from bigfkc.storage.results.reader import ResultReader
+
+# Up to these sizes, a description takes about a second.
+_MAX_QUICK_ROWS = 200_000
+_MAX_QUICK_CLUSTERS = 300
+_MAX_QUICK_VALUES = 2**24
+_MAX_QUICK_WIDTH = 1000  # Wider rows are mostly sparse.
 
 
 def describe(
@@ -100,10 +107,30 @@ def describe(
         }
 
 
+def list_names(result: Result, **options: Any) -> list[str | None]:
+    """Return each cluster's given name, or else the one that `describe` gives with these options."""
+    names = list(result.report["names"])
+    for entry in describe(result, **options)["clusters"]:
+        if entry["size"]:
+            names[entry["cluster"]] = entry["name"]
+    return names
+
+
+def name_clusters_if_quick(path: str, **resources: Any) -> list[str | None]:
+    """Return the names for the summary of a run. Only given names are known of a large result."""
+    result = open_result(path)
+    report = result.report
+    is_quick = report["rows"] <= _MAX_QUICK_ROWS and report["n_clusters"] <= _MAX_QUICK_CLUSTERS
+    if is_quick and report["rows"] * min(report["n_features"], _MAX_QUICK_WIDTH) <= _MAX_QUICK_VALUES:
+        with suppress(BigfkcError):  # The run has succeeded, even if its budget leaves no room for names.
+            return list_names(result, scheduler="threads", **resources)
+    return report["names"]
+
+
 def describe_clusters(result: Result, survey: Survey, level: int) -> list[dict[str, Any]]:
     """Return an entry for each cluster at this level, with the keys that docs/describe.md lists."""
     evidence = survey.evidence
-    pixel_area = _measure_pixel_area(survey.reader)
+    pixel_area = measure_pixel_area(survey.reader)
     sizes = evidence.count_rows(level)
     has_certainty = evidence.levels.has_certainty(level)
     traits = evidence.find_traits(level)
@@ -112,13 +139,15 @@ def describe_clusters(result: Result, survey: Survey, level: int) -> list[dict[s
         for trait in cluster_traits:
             (trait["label"],) = make_feature_labels([trait["column"]], on_grid=on_grid)
 
-    # The report's names, stabilities and batches apply only at the fitted level.
+    # The report's names, stabilities and batches apply to the clusters that this level leaves as they are.
     fitted_numbers = evidence.levels.map_to_fitted(level)
     given_names = _renumber(result.report.get("names"), fitted_numbers)
     stabilities = _renumber(result.report.get("stability"), fitted_numbers)
     batch_shares = result.report.get("batch_shares")
     unnamed = [c for c in range(len(traits)) if sizes[c] and given_names.get(c) is None]
-    made_names = name_clusters({cluster: traits[cluster] for cluster in unnamed})
+    candidates = [evidence.gather_candidates(level, cluster) for cluster in range(len(traits))]
+    tests = {cluster: candidates[cluster].go_together for cluster in unnamed}
+    made_names = name_clusters({cluster: traits[cluster] for cluster in unnamed}, tests)
 
     entries = []
     for cluster, size in enumerate(sizes.tolist()):
@@ -137,7 +166,7 @@ def describe_clusters(result: Result, survey: Survey, level: int) -> list[dict[s
             evidence.picks.average_certainty(level, cluster, size) if has_certainty[cluster] else None
         )
         entry["traits"] = traits[cluster]
-        entries.append(entry | evidence.choose_examples(level, cluster, traits[cluster]))
+        entries.append(entry | evidence.choose_examples(level, cluster, traits[cluster], candidates[cluster]))
     return entries
 
 
@@ -189,7 +218,7 @@ def _rank_batches(
     return dict(sorted(shares.items(), key=lambda item: -item[1])) or None
 
 
-def _measure_pixel_area(reader: ResultReader) -> float | None:
+def measure_pixel_area(reader: ResultReader) -> float | None:
     """Return a pixel's area in square metres of the projection, or None without an even, projected grid.
 
     The area is divided by the length of any other axis, so that a cube's areas are their means over time.

@@ -6,7 +6,7 @@ A cluster's typical rows are chosen to show its traits, to cover its bulk, and t
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ _Example = dict[str, Any]  # a row's number, and its values by column
 
 _NAME_WEIGHT = 4  # of a trait in the cluster's name, against its other traits
 _FIRST_SHARE, _LAST_SHARE = 0.25, 0.5  # of the candidates that the first and the last row are chosen from
+_MIN_JOINT_SHARE = 0.25  # of a cluster's rows, which must have all the traits in its name
 _MIN_FIRMNESS_QUANTILE = 0.25
 _MAX_COMPARED_CHARACTERS = 400
 _SHINGLE_CHARACTERS = 3
@@ -44,7 +45,7 @@ class Sample:
     """Rows that stand for the data. Small clusters have more than their share of rows, which weigh less."""
 
     rows: Array
-    clusters: Array  # in the finest partition
+    clusters: Array  # in the finest partition, unless the sample is one level's own
     weights: Array
 
 
@@ -58,6 +59,8 @@ class Evidence:
     arrays: list[Measures]  # without categories
     columns: list["Column"] = field(default_factory=list)
     has_input: bool = True  # False if the sample is of the model's points, which have no row numbers
+    # A level may have a sample of its own, by its own clusters, so that a page agrees with `describe`.
+    own_samples: dict[int, Sample] = field(default_factory=dict)
 
     def count_rows(self, level: int) -> Array:
         """Return the size of each cluster at this level."""
@@ -68,8 +71,8 @@ class Evidence:
         """Return each cluster's strongest traits."""
         k = self.levels.count_clusters(level)
         parents = self.levels.find_parents(level)
-        rows, weights = self.sample.rows, self.sample.weights
-        labels = parents[self.sample.clusters]
+        sample = self.own_samples.get(level) or replace(self.sample, clusters=parents[self.sample.clusters])
+        rows, labels, weights = sample.rows, sample.clusters, sample.weights
         traits: list[list[Trait]] = [[] for _ in range(k)]
         for measures in self._all_measures:
             for find in (find_number_traits, find_absence_traits):
@@ -85,12 +88,13 @@ class Evidence:
                     traits[cluster] = keep_strongest(traits[cluster] + more)
         return list(map(keep_strongest, traits))
 
-    def choose_examples(self, level: int, cluster: int, traits: list[Trait]) -> dict[str, list[_Example]]:
+    def choose_examples(
+        self, level: int, cluster: int, traits: list[Trait], candidates: "Candidates"
+    ) -> dict[str, list[_Example]]:
         """Return a cluster's typical, borderline and outlying rows, with their values."""
         borderline = self.picks.kept[level, "borderline"].get_rows(cluster)
         outlying = self.picks.kept[level, "outlying"].get_rows(cluster)
         taken = np.concatenate([borderline, outlying])
-        candidates = self._gather_candidates(level, cluster)
         typical = candidates.choose_typical(traits if self.has_input else [], N_EXAMPLES, taken)
         by_kind = {"typical": typical, "borderline": borderline, "outlying": outlying}
         return {kind: self._make_examples(rows, traits) for kind, rows in by_kind.items()}
@@ -100,16 +104,16 @@ class Evidence:
         numeric = [column.make_measures() for column in self.columns if column.kind in ("number", "time")]
         return [measures for measures in (*self.arrays, *numeric) if measures.names]
 
-    def _gather_candidates(self, level: int, cluster: int) -> "_Candidates":
+    def gather_candidates(self, level: int, cluster: int) -> "Candidates":
         rows, firmness = self.picks.get_candidates(level, cluster)
         if not self.has_input:
-            return _Candidates(rows, firmness, [], {}, {})
+            return Candidates(rows, firmness, [], {}, {})
         cells: dict[str, dict[str, list[Any]]] = {"category": {}, "word": {}}
         for column in self.columns:
             if column.kind == "text" and column.counts:
                 kind, _ = column.counts.choose_counts()
                 cells[kind][column.name] = column.take_cells(rows)
-        return _Candidates(rows, firmness, self._all_measures, cells["category"], cells["word"])
+        return Candidates(rows, firmness, self._all_measures, cells["category"], cells["word"])
 
     def _make_examples(self, rows: Array, traits: list[Trait]) -> list[_Example]:
         examples = [{"row": row} for row in rows.tolist()]
@@ -128,14 +132,21 @@ class Evidence:
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidates:
-    """Rows drawn from all over one cluster, from which its typical rows are chosen."""
+class Candidates:
+    """Rows drawn from all over one cluster, which show what goes together in it, and which are typical."""
 
     rows: Array
     firmness: Array  # how firmly each row belongs to the cluster
     measures: Sequence[Measures]
     categories: Mapping[str, list[Any]]  # the rows' cells, by column
     texts: Mapping[str, list[Any]]
+
+    def go_together(self, traits: list[Trait]) -> bool:
+        """Tell whether many rows have all these traits. Without the rows' values, they are taken to."""
+        has_values = len(self.rows) and (self.measures or self.categories or self.texts)
+        if not has_values or len({trait["column"] for trait in traits}) < 2:
+            return True
+        return bool(np.all(self._flag_by_column(traits), axis=0).mean() >= _MIN_JOINT_SHARE)
 
     def choose_typical(self, traits: list[Trait], count: int, taken: Array) -> Array:
         """Choose rows in turn, as in k-medoids: each brings the candidates closest to their nearest example.
@@ -149,13 +160,10 @@ class _Candidates:
         for part in self._compute_distances(traits):
             distances += part / (part.mean() or 1)
 
-        in_name = choose_name_traits(traits)
+        in_name = choose_name_traits(traits, self.go_together)
         has_trait = [self._has_trait(trait) for trait in traits]
         has_named = [has_trait[traits.index(trait)] for trait in in_name]
-        # A row cannot have two categories of one column, and need not hold every word of a name.
-        fits_name: dict[str, Array] = {}
-        for trait, mask in zip(in_name, has_named, strict=True):
-            fits_name[trait["column"]] = mask | fits_name.get(trait["column"], False)
+        fits_name = self._flag_by_column(in_name)
         weights = np.array([t["score"] * (_NAME_WEIGHT if t in in_name else 1) for t in traits], float)
         discounted = [mask * self._discount_length(t) for t, mask in zip(traits, has_trait, strict=True)]
         matches = np.reshape(discounted, (-1, n_rows))  # (n_traits, n_rows)
@@ -166,7 +174,7 @@ class _Candidates:
         nearest = np.full(n_rows, np.inf)  # the distance to the nearest chosen row
         for share in np.linspace(_FIRST_SHARE, _LAST_SHARE, min(count, n_rows)):
             is_distinct = nearest > 0
-            preferences = [*fits_name.values(), is_distinct, is_free, is_firm]
+            preferences = [*fits_name, is_distinct, is_free, is_firm]
             if not chosen:
                 preferences += has_named[:2]
             allowed = ~np.isin(np.arange(n_rows), chosen)
@@ -181,6 +189,16 @@ class _Candidates:
             nearest = np.minimum(nearest, distances[best])
             weights[matches[:, best] > 0] /= 2  # The next row should show other traits.
         return self.rows[chosen]
+
+    def _flag_by_column(self, traits: list[Trait]) -> list[Array]:
+        """For each column, flag the rows that have any of its traits.
+
+        A row cannot have two categories of one column, and need not hold every word of a topic.
+        """
+        flags: dict[str, Array] = {}
+        for trait in traits:
+            flags[trait["column"]] = self._has_trait(trait) | flags.get(trait["column"], False)
+        return list(flags.values())
 
     @cached_property
     def _normalised_texts(self) -> dict[str, list[str]]:

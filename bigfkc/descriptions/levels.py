@@ -61,11 +61,11 @@ class Levels:
         return self.n_fitted if is_fitted else level
 
     def map_to_fitted(self, level: int) -> dict[int, int]:
-        """Map each cluster to its number in the result. The map is empty unless `level` is the fitted one."""
-        if level != self.fitted_level:
-            return {}
-        containers = self._containers[level].tolist()
-        return {cluster: fitted for fitted, cluster in enumerate(containers) if cluster >= 0}
+        """Map each cluster that the level shares with the result, whole and alone, to its number there."""
+        pairs = np.unique(np.c_[self.tables[level], self.fitted_table], axis=0)
+        clusters, fitted = pairs.T
+        is_one_to_one = (np.bincount(clusters)[clusters] == 1) & (np.bincount(fitted)[fitted] == 1)
+        return dict(pairs[is_one_to_one].tolist())
 
     def find_finest(self, stored_values: Array) -> Array:
         """Return each row's cluster in the finest partition, or -1 for a row that has none."""

@@ -32,7 +32,7 @@ _CERTAINTY_SCALE = 2**20  # Certainties are summed as integers, so that every gr
 _DRAW_KEY = 1
 _SAMPLE = (0, "sample")
 
-_Purpose = tuple[int, str]  # a level and a kind of example, or `_SAMPLE`
+_Purpose = tuple[int, str]  # a level, and a kind of example or "sample"; or `_SAMPLE`
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Picks:
 
     @property
     def example_rows(self) -> Array:
-        rows = [picked.rows for purpose, picked in self.kept.items() if purpose != _SAMPLE]
+        rows = [picked.rows for (_, kind), picked in self.kept.items() if kind in EXAMPLE_KINDS]
         return np.unique(np.concatenate(rows))
 
     def get_candidates(self, level: int, cluster: int) -> tuple[Array, Array]:
@@ -98,6 +98,7 @@ class Picker(Pass[Picks, Picks]):
     sample_per_cluster: int
     # This stands in for memberships or outlier scores that were not stored. It needs a scan of the input.
     evaluate: Callable[[UsableRows], Answer] | None = None
+    own_quotas: dict[int, int] = field(default_factory=dict)  # of the levels that have samples of their own
     bounds: dict[_Purpose, Array] = field(default_factory=dict)  # No row with a higher key can be kept.
 
     @property
@@ -106,12 +107,12 @@ class Picker(Pass[Picks, Picks]):
 
     @property
     def max_rows(self) -> int:
-        return self.sample_per_cluster * self.levels.n_finest + self.max_examples
+        n_own = sum(quota * self.levels.count_clusters(level) for level, quota in self.own_quotas.items())
+        return self.sample_per_cluster * self.levels.n_finest + n_own + self.max_examples
 
     def start(self) -> Picks:
-        kept = {
-            purpose: BottomK(self._make_quotas(purpose)) for purpose in [_SAMPLE, *self._example_purposes]
-        }
+        purposes = [_SAMPLE, *((level, "sample") for level in self.own_quotas), *self._example_purposes]
+        kept = {purpose: BottomK(self._make_quotas(purpose)) for purpose in purposes}
         return Picks(np.zeros(self.levels.n_finest, np.int64), kept)
 
     def for_workers(self, state: Picks) -> Self:
@@ -139,10 +140,11 @@ class Picker(Pass[Picks, Picks]):
     def _choose_quota(self, purpose: _Purpose) -> int:
         """Return how many rows each cluster keeps for this purpose."""
         level, kind = purpose
+        n_sampled = self.own_quotas.get(level, self.sample_per_cluster)
         if kind == "typical":
-            quota = min(_CANDIDATES_PER_LEVEL // level, self.sample_per_cluster)
+            quota = min(_CANDIDATES_PER_LEVEL // self.levels.count_clusters(level), n_sampled)
             return int(np.clip(quota, _MIN_CANDIDATES, _MAX_CANDIDATES))
-        return self.sample_per_cluster if purpose == _SAMPLE else N_EXAMPLES
+        return n_sampled if kind == "sample" else N_EXAMPLES
 
     def _make_quotas(self, purpose: _Purpose) -> Array:
         n_clusters = self.levels.n_finest if purpose == _SAMPLE else self.levels.count_clusters(purpose[0])
@@ -174,6 +176,8 @@ class Picker(Pass[Picks, Picks]):
         typical_keys = _to_exponential(draws) / (1 - 0.5 * outlier_scores**2)
         for level in levels.tables:
             labels = levels.find_parents(level)[finest]
+            if level in self.own_quotas:
+                keep_lowest((level, "sample"), labels, draws)
             if remoteness is not None:
                 keep_lowest((level, "outlying"), labels, jitter - remoteness)
             certainty = certainties.get(level)

@@ -17,9 +17,9 @@ from bigfkc.errors import InputError, unknown_name
 from bigfkc.jobs.origin import stored_selection
 from bigfkc.jobs.result import Result, load_model_if_available
 from bigfkc.runtime.memory import LIBRARY_BYTES, MIB, MemoryEstimate, total_bytes
-from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.blocks import Blocks, Box
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.source import Conventions, Selection, Source, find_positions
+from bigfkc.storage.source import Conventions, Layout, Selection, Source, find_positions
 from bigfkc.values import Array, stored_bytes
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ MAX_SHOWN_CHARACTERS = 2000  # of one cell
 MAX_SHOWN_FEATURES = 20  # Of a wider array, an example shows only the columns of its cluster's traits.
 WAITING_BYTES = 16 * MIB  # the text that waits to be counted, in all columns together
 COUNTS_BYTES = 48 * MIB  # the counts of terms, in all columns together
+_INSPECTED_ROWS = 1000
 _TEXT_LIBRARY_BYTES = 100 * MIB  # Arrow, and scikit-learn for its stop words
 _TEXT_TASK_BYTES = 96 * MIB  # one piece of text with its words and phrases
 _MERGING_COUNTS_BYTES = 96 * MIB  # the sorted copies of two million counts that are being pruned
@@ -123,6 +124,25 @@ def resolve_subjects(result: Result, data: Any, clustered: NamedArray, using: li
     return Subjects(arrays, list(dict.fromkeys(columns)), table, layout.conventions)
 
 
+def find_text_column(data: Any, layout: Layout) -> list[str]:
+    """Return the name of the column whose texts are the longest, or nothing if no column holds texts."""
+    from bigfkc.descriptions.terms import TextCounts
+    from bigfkc.storage.columns import open_named_columns
+    from bigfkc.storage.formats.decoding import cast_to_text, pc, unwrap_cells
+
+    table = open_named_columns(data, layout.grid, ())
+    if not table.texts:
+        return []
+    first_rows = Box((0,), (min(layout.n_rows, _INSPECTED_ROWS),))
+    lengths = {}
+    for name, cells in table.open_reader(table.texts, MAX_SHOWN_CHARACTERS)(first_rows).items():
+        texts = cast_to_text(unwrap_cells(cells))
+        counts = TextCounts.from_cells(texts, np.zeros(len(texts), np.int32), 1, categorical=False)
+        if texts.null_count < len(texts) and counts.choose_counts()[0] == "word":
+            lengths[name] = pc.sum(pc.utf8_length(texts)).as_py()
+    return [max(lengths, key=lengths.__getitem__)] if lengths else []
+
+
 def wrap_clustered_array(result: Result, data: Any, source: Source) -> NamedArray:
     """Wrap the source that was clustered, with what the result says of its values."""
     options = result.options
@@ -210,12 +230,17 @@ def estimate_survey_memory(
         evaluating=evaluating.task if evaluating else 0,
     )
 
+    def count_read_rows(array: NamedArray) -> int:
+        return (
+            n_picked if array in subjects.arrays else min(n_rows, picker.sample_per_cluster * levels.n_finest)
+        )
+
     fitted = load_model_if_available(result) if picker.evaluate or for_page else None
     n_shown = min(n_rows, picker.max_examples + (MAX_MAP_POINTS if for_page else 0))
     held = total_bytes(
         picks=64 * n_picked,
         # An array's picked rows are held as parts beside the whole, or as the whole beside its columns.
-        picked_rows=2 * n_picked * sum(array.source.layout.row_bytes for array in arrays),
+        picked_rows=2 * sum(count_read_rows(array) * array.source.layout.row_bytes for array in arrays),
         model=2 * stored_bytes(fitted) + fitted.model.table_bytes if fitted else 0,
         shown_documents=n_shown * MAX_SHOWN_CHARACTERS * min(n_columns, _DOCUMENT_COLUMNS),
         shown_cells=40 * n_shown * n_columns,

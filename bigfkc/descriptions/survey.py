@@ -22,6 +22,7 @@ from bigfkc.descriptions.subjects import (
     Subjects,
     estimate_survey_memory,
     find_array,
+    find_text_column,
     plan_reading_blocks,
     resolve_subjects,
     wrap_clustered_array,
@@ -29,17 +30,17 @@ from bigfkc.descriptions.subjects import (
 from bigfkc.descriptions.wording import choose_feature_prefix, make_feature_names
 from bigfkc.engine.edited import extract_labels
 from bigfkc.engine.fitted import Fitted
-from bigfkc.engine.label import EMBEDDING
 from bigfkc.engine.preparation import Normalise
 from bigfkc.engine.reading import UsableRows
 from bigfkc.engine.run import correct_new_batches
 from bigfkc.engine.scan import Scan
 from bigfkc.errors import InputError
 from bigfkc.jobs.growth import reopen_input
-from bigfkc.jobs.origin import stored_selection
+from bigfkc.jobs.origin import open_stored_vectors, stored_selection
 from bigfkc.jobs.result import Result, load_model_if_available
 from bigfkc.metrics.statistics import thin_sample
 from bigfkc.model import Answer
+from bigfkc.numerics.bottom_k import BottomK
 from bigfkc.options import ResourceOptions
 from bigfkc.runtime.executor import Progress, log
 from bigfkc.runtime.local import Threads
@@ -48,10 +49,9 @@ from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.dataset import with_genes_of_model
-from bigfkc.storage.inputs import open_source
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.reader import ResultReader
-from bigfkc.storage.source import Selection, Source
+from bigfkc.storage.source import Source
 from bigfkc.values import Array
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ MAX_SAMPLE_ROWS = 100_000
 _MAX_SAMPLE_VALUES = 2**22
 _MIN_SAMPLE_PER_CLUSTER = 30
 _TILE_ROWS = 1024
-_UMAP_ARRAY = "obsm/X_umap"
+UMAP_ARRAY = "obsm/X_umap"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +86,13 @@ def run_survey(
     options: ResourceOptions,
     progress: Progress,
     *,
-    for_page: bool = False,
+    page_level: int | None = None,
 ) -> Survey:
-    """Pick rows from the result, and then read the input's arrays and columns at those rows."""
+    """Pick rows from the result, and then read the input's arrays and columns at those rows.
+
+    With the level at which a page opens, also gather what only a page shows.
+    """
+    for_page = page_level is not None
     reader = ResultReader.open(result.store.location)
     scan_result = partial(_scan_result, result, reader, options, progress)
     try:
@@ -100,21 +104,25 @@ def run_survey(
         with scan_result(estimate_survey_memory(result, picker, None, [], Subjects(), for_page=True)) as scan:
             return _survey_without_input(result, reader, levels, scan.run(picker), error)
     if embedding := result.report.get("embedding"):
-        source = open_source(result.store.location, Selection(array=EMBEDDING.name))
+        source = open_stored_vectors(result)
         using = using or [embedding["column"]]
+    elif not using and source.layout.is_list_column:
+        using = find_text_column(data, source.layout)
 
     clustered = wrap_clustered_array(result, data, source)
     subjects = resolve_subjects(result, data, clustered, using)
-    umap = find_array(data, _UMAP_ARRAY, source.layout.grid) if for_page else None
+    umap = find_array(data, UMAP_ARRAY, source.layout.grid) if for_page else None
     arrays = list(subjects.arrays)
     if for_page and clustered not in arrays:
         arrays.append(clustered)
     if umap:
         arrays.append(umap)
 
-    values_per_row = sum(array.values_per_row for array in arrays) + len(subjects.columns)
-    sample_size = min(MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // values_per_row)
-    picker = Picker(reader, levels, max(_MIN_SAMPLE_PER_CLUSTER, sample_size // levels.n_finest))
+    picker = Picker(reader, levels, _choose_quota(arrays, subjects, levels.n_finest))
+    if page_level is not None:
+        own_quota = _choose_quota(subjects.arrays, subjects, levels.count_clusters(page_level))
+        if levels.n_finest != page_level or own_quota != picker.sample_per_cluster:
+            picker = replace(picker, own_quotas={page_level: own_quota})
     lacks_outputs = not {"memberships", "outlier_scores"} <= set(reader.arrays)
     fitted = load_model_if_available(result) if lacks_outputs or for_page else None
     if fitted and lacks_outputs:
@@ -124,21 +132,25 @@ def run_survey(
     with scan_result(memory) as scan:
         model_source = source
         if fitted:
-            fitted, model_source = _align_with_model(result, fitted, data, source, scan)
+            fitted, model_source = align_with_model(result, fitted, data, source, scan)
             if lacks_outputs:  # The model may have gained the offsets of new batches.
                 picker = replace(picker, evaluate=partial(_evaluate_rows, fitted))
         picking_source = model_source if picker.evaluate else scan.source
-        with _scan_source(picking_source, scan.blocks, scan) as picking_scan:
+        with scan_source(picking_source, scan.blocks, scan) as picking_scan:
             picks = picking_scan.run(picker)
-        sample = _weigh_sample(picks)
+        sample = _weigh_sample(picks.sample, picks.sizes)
+        own_samples = {level: _weigh_own_sample(picks, levels, level) for level in picker.own_quotas}
         mapped = _choose_map_points(picks) if for_page else np.arange(0)
-        measured_rows = np.union1d(sample.rows, picks.example_rows)
+        measured_rows = np.unique(
+            np.concatenate([picks.example_rows, *(each.rows for each in (sample, *own_samples.values()))])
+        )
 
         measures: dict[NamedArray | None, Measures] = {}
         missing: dict[str, int] = {}
         for array in arrays:
-            with _scan_source(array.source, plan_reading_blocks(array.source), scan) as array_scan:
-                measures[array] = array.make_measures(measured_rows, read_values(array_scan, measured_rows))
+            with scan_source(array.source, plan_reading_blocks(array.source), scan) as array_scan:
+                rows = measured_rows if array in subjects.arrays else np.sort(sample.rows)
+                measures[array] = array.make_measures(rows, read_values(array_scan, rows))
                 if for_page and array is clustered and result.report["rows_skipped"]:
                     counts = array_scan.run(MissingValuesPass()).tolist()
                     missing = {name: count for name, count in zip(array.names, counts, strict=True) if count}
@@ -153,7 +165,7 @@ def run_survey(
             points = _read_points(fitted, model_source, sample.rows[mapped], scan)
 
     described = [array.prepare_for_traits(measures[array]) for array in subjects.arrays]
-    evidence = Evidence(levels, picks, sample, described, columns)
+    evidence = Evidence(levels, picks, sample, described, columns, own_samples=own_samples)
     return Survey(evidence, reader, measures.get(clustered), measures.get(umap), mapped, points, missing)
 
 
@@ -168,7 +180,7 @@ def _scan_result(
 
 
 @contextmanager
-def _scan_source(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
+def scan_source(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
     """Yield a scan like `scan`, but of this source.
 
     A source that cannot be read in blocks is staged in a copy, which only the driver can see.
@@ -183,7 +195,7 @@ def _scan_source(source: Source, blocks: Blocks, scan: Scan) -> Iterator[Scan]:
         yield replace(scan, source=source, blocks=blocks)
 
 
-def _align_with_model(
+def align_with_model(
     result: Result, fitted: Fitted, data: Any, source: Source, scan: Scan
 ) -> tuple[Fitted, Source]:
     """Give the source the model's genes and its batches, and give the model those batches' offsets."""
@@ -197,7 +209,7 @@ def _align_with_model(
         source = with_batches(data, source, stored_selection(result), batch)
         # Rows that were predicted or appended may be of batches that are new to the model.
         if "fit" in result.header or result.header.get("appends"):
-            with _scan_source(source, plan_reading_blocks(source), scan) as batch_scan:
+            with scan_source(source, plan_reading_blocks(source), scan) as batch_scan:
                 fitted = correct_new_batches(fitted, batch_scan)
     return fitted, source
 
@@ -208,15 +220,26 @@ def _evaluate_rows(fitted: Fitted, rows: UsableRows) -> Answer:
 
 def _read_points(fitted: Fitted, source: Source, rows: Array, scan: Scan) -> Array:
     """Read these rows and prepare them for the model, in the order given."""
-    with _scan_source(source, plan_reading_blocks(source), scan) as source_scan:
+    with scan_source(source, plan_reading_blocks(source), scan) as source_scan:
         gathered = source_scan.gather("reading the map's rows", np.sort(rows))
     return fitted.preparation.transform_rows(gathered)[np.searchsorted(gathered.numbers, rows)]
 
 
-def _weigh_sample(picks: Picks) -> Sample:
+def _choose_quota(arrays: list[NamedArray], subjects: Subjects, n_clusters: int) -> int:
+    """Return the rows to sample from each cluster, if these arrays and the subjects' columns are read."""
+    values_per_row = sum(array.values_per_row for array in arrays) + len(subjects.columns)
+    sample_size = min(MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // max(1, values_per_row))
+    return max(_MIN_SAMPLE_PER_CLUSTER, sample_size // n_clusters)
+
+
+def _weigh_sample(drawn: BottomK, sizes: Array) -> Sample:
     """Weigh each sampled row by the number of its cluster's rows that it stands for."""
-    clusters = picks.sample.groups
-    return Sample(picks.sample.rows, clusters, picks.sizes[clusters] / np.bincount(clusters)[clusters])
+    clusters = drawn.groups
+    return Sample(drawn.rows, clusters, sizes[clusters] / np.bincount(clusters)[clusters])
+
+
+def _weigh_own_sample(picks: Picks, levels: Levels, level: int) -> Sample:
+    return _weigh_sample(picks.kept[level, "sample"], np.bincount(levels.find_parents(level), picks.sizes))
 
 
 def _choose_map_points(picks: Picks) -> Array:
@@ -232,7 +255,7 @@ def _survey_without_input(
     if (fitted := load_model_if_available(result)) is None:
         warning = f"{cause} Without that or the fit there are no traits, and examples are row numbers."
         log.warning(warning)
-        evidence = Evidence(levels, picks, _weigh_sample(picks), [], has_input=False)
+        evidence = Evidence(levels, picks, _weigh_sample(picks.sample, picks.sizes), [], has_input=False)
         return Survey(evidence, reader, warnings=(warning,))
     warning = f"{cause} For now the traits are those of the model's own sample, and examples are row numbers."
     log.warning(warning)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.sparse import csc_array
 
+from bigfkc.descriptions.levels import make_indicator
 from bigfkc.descriptions.measures import Measures
 from bigfkc.descriptions.wording import (
     MAX_TRAITS,
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from bigfkc.descriptions.terms import TermCounts
 
 _MIN_ABSENCE_GAP = 0.05  # A smaller gap between two samples may well be chance.
+_COMMON_GENE_PENALTY = 0.6  # A gene that all other rows have too loses this share of its score.
+_SCARCE_GENE_WEIGHT = 1 / 3
+_MIN_SHARE_GAP = 0.05  # Closer shares of rows are no evidence, unless both are small.
 _STOP_WORD_WEIGHT = 1 / 3
 _MAX_TERMS_COMPARED = 100  # for each cluster
 _MIN_PHRASE_SHARE = 0.5  # of a word's rows, which a phrase must hold to stand for the word
@@ -50,7 +54,13 @@ def find_number_traits(
     # The best columns so far, as five stacked tables: score, gap, column, above and below.
     best = np.empty((5, n_clusters, 0))
     for first, above, below, gap in compute_separations(values, clusters, weights, n_clusters):
-        score = np.maximum(above, (above + below) * (0.5 if measures.is_abundance else 1)).clip(0, 1)
+        score = (above + below).clip(0, 1)
+        if measures.is_abundance:
+            tile = values[:, first : first + gap.shape[1]]
+            elsewhere = _measure_presence_elsewhere(tile, clusters, weights, n_clusters)
+            score = np.maximum(
+                above.clip(0, 1) * (1 - _COMMON_GENE_PENALTY * elsewhere), score * _SCARCE_GENE_WEIGHT
+            )
         columns = np.broadcast_to(first + np.arange(gap.shape[1]), gap.shape)
         best = np.concatenate([best, [score.round(4), np.abs(gap), columns, above, below]], axis=2)
         # Several numbers may each separate a cluster from the rest entirely, and then the widest gap wins.
@@ -72,9 +82,22 @@ def find_number_traits(
                 trait["value"] = str(state)
                 trait |= ordered.compute_shares(cluster, of_zeros=not state)
             elif not measures.is_dense or set(trait["quartiles"] + trait["quartiles_elsewhere"]) == {0}:
-                trait |= ordered.compute_shares(cluster, of_zeros=False)
+                shares = ordered.compute_shares(cluster, of_zeros=False)
+                trait |= shares if _do_shares_differ(shares) else {}
             traits[entry] = trait
     return [[traits[c, rank] for rank in range(MAX_TRAITS) if (c, rank) in traits] for c in range(n_clusters)]
+
+
+def _measure_presence_elsewhere(values: Any, clusters: Array, weights: Array, n_clusters: int) -> Array:
+    """Return, for each cluster and column, the share of the other rows in which it is not zero."""
+    present = (make_indicator(clusters, n_clusters).multiply(weights) @ csc_array(values != 0)).toarray()
+    sizes = np.bincount(clusters, weights, n_clusters)[:, None]
+    return ((present.sum(axis=0) - present) / np.maximum(sizes.sum() - sizes, 1)).clip(0, 1)
+
+
+def _do_shares_differ(trait: Trait) -> bool:
+    low, high = sorted([trait["share"], trait["share_elsewhere"]])
+    return high - low >= _MIN_SHARE_GAP or high > 1.25 * low
 
 
 def find_absence_traits(
@@ -128,6 +151,7 @@ def find_term_traits(
 
 
 def keep_strongest(traits: list[Trait]) -> list[Trait]:
+    traits = [trait for trait in traits if "share" not in trait or _do_shares_differ(trait)]
     return sorted(traits, key=lambda trait: (-trait["score"], -trait.get("gap", 0)))[:MAX_TRAITS]
 
 

@@ -13,15 +13,11 @@ Trait = dict[str, Any]  # docs/describe.md lists the keys
 MISSING = "(missing)"
 MAX_TRAITS = 10  # for each cluster
 MAX_CATEGORY_CHARACTERS = 200
+FIRM_STABILITY = 0.75  # of a cluster that another sample would find again
 _MAX_CELLS_SHOWN = 5
 _DATE_LENGTH = len("2000-01-01")
 _MINUTE_LENGTH = len("2000-01-01T00:00")
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
-_VERDICTS = {
-    "clear": "The data has clear clusters: a fit on another sample would find much the same ones.",
-    "weak": "The clusters are weak: a fit on another sample could divide the rows differently.",
-    "none": "No real clusters were found: any shown here only cut up one mass of rows.",
-}
 _TIME_DIRECTIONS = {"high": "late", "low": "early"}
 
 # scikit-learn lists these as stop words, but each can be what a text is about.
@@ -98,9 +94,31 @@ def format_example(example: dict[str, Any], max_length: int, traits: Sequence[Tr
     return shorten(" · ".join(shown), max_length)
 
 
-def format_verdict(structure: str | None) -> str | None:
-    """Return the report's `structure` as a sentence."""
-    return _VERDICTS.get(structure or "")
+def format_verdict(
+    structure: str | None, stabilities: Sequence[float | None], sizes: Sequence[int]
+) -> str | None:
+    """Say how many of the clusters are firm, and what share of the rows those hold."""
+    if structure == "none":
+        return "No real clusters were found: any shown here only cut up one mass of rows."
+    judged = [
+        (value, size) for value, size in zip(stabilities, sizes, strict=False) if size and value is not None
+    ]
+    if not judged:
+        return {
+            "clear": "The data has clear clusters: a fit on another sample would find much the same ones.",
+            "weak": "The groups in the data overlap, so these clusters are one of several ways to divide it.",
+        }.get(structure or "")
+    firm = [size for value, size in judged if value >= FIRM_STABILITY]
+    n_clusters = sum(size > 0 for size in sizes)
+    verbs = "is firm, and holds" if len(firm) == 1 else "are firm, and hold"
+    share = format_percent(sum(firm) / sum(sizes))
+    sentences = [
+        f"{len(firm):,} of {n_clusters:,} clusters {verbs} {share} of the rows.",
+        "A firm cluster is one that a fit on another sample would find again.",
+    ]
+    if len(judged) < n_clusters:
+        sentences.append(f"The fit has no figure for {n_clusters - len(judged):,} of the clusters.")
+    return " ".join(sentences)
 
 
 def classify_direction(above: float, below: float) -> str:

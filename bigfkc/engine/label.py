@@ -37,7 +37,8 @@ MEMBERSHIP_CLUSTERS = Output("membership_clusters", "int32", fill=-1, per_cluste
 OUTLIER_SCORES = Output("outlier_scores")
 DISTANCES = Output("distances", "float64", per_cluster=True)  # for the estimators; never stored
 EMBEDDING = Output("embedding")  # of a text
-_ENGINE_OUTPUTS = (LABELS, MEMBERSHIPS, MEMBERSHIP_CLUSTERS, OUTLIER_SCORES, DISTANCES)
+DUPLICATE_OF = Output("duplicate_of", "int64", fill=-1)  # from `dedupe`
+_ENGINE_OUTPUTS = (LABELS, MEMBERSHIPS, MEMBERSHIP_CLUSTERS, OUTLIER_SCORES, DISTANCES, DUPLICATE_OF)
 
 _MAX_UNSHARED_MARKER_BYTES = 2**16  # Above this, a task's blocks may share one record of statistics.
 _OUTPUT_BYTES_PER_MARKER_BYTE = 8  # Such a task is sized to write this many times the bytes of its record.

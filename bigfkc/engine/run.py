@@ -20,7 +20,7 @@ from bigfkc.engine.editing import Relabeller
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance, find_hint_flags, read_guidance
 from bigfkc.engine.inputs import build_selection
-from bigfkc.engine.label import Labeller
+from bigfkc.engine.label import DUPLICATE_OF, Labeller
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.memory import (
     add_drift_memory,
@@ -43,7 +43,7 @@ from bigfkc.options import LabelOptions, Options
 from bigfkc.protocol import Core
 from bigfkc.runtime.executor import log
 from bigfkc.runtime.local import Threads
-from bigfkc.runtime.memory import LIBRARY_BYTES, usable_cores
+from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, usable_cores
 from bigfkc.runtime.schedulers import Resources
 from bigfkc.storage.blocks import Blocks
 from bigfkc.storage.dataset import with_mask
@@ -208,17 +208,29 @@ class Run:
 
     @classmethod
     def plan_edit(
-        cls, source: ResultReader, options: LabelOptions, old: Fitted, fitted: Fitted, before: Statistics
+        cls,
+        source: ResultReader,
+        options: LabelOptions,
+        old: Fitted,
+        fitted: Fitted,
+        before: Statistics,
+        search: MemoryEstimate | None = None,
     ) -> Self:
-        """Plan an edit. `source` is the result of the model `old`, and `before` holds its statistics."""
+        """Plan an edit. `source` is the result of the model `old`, and `before` holds its statistics.
+
+        `search` is the memory of a search for duplicates, if one is to add its array first.
+        """
+        names = {*source.row_arrays, DUPLICATE_OF.name} if search else set(source.row_arrays)
 
         def build_labeller(fitted: Fitted, top: int | None, outputs: tuple[Output, ...]) -> Labeller:
-            stored = tuple(output for output in outputs if output.name in source.row_arrays)
+            stored = tuple(output for output in (*outputs, DUPLICATE_OF) if output.name in names)
             return Relabeller.from_edit(fitted, top, stored, old, before)
 
         k = fitted.n_clusters
         blocks = Blocks(source.layout.grid, source.layout.chunks)
         memory = estimate_editing_memory(source, blocks, k, options.top, _MODEL_COPIES * stored_bytes(fitted))
+        if search:
+            memory = replace(search, held=memory.held + search.held, task=max(memory.task, search.task))
         plan = replace(fitted.plan, block_shape=blocks.shape)
         resources = Resources.from_options(options, memory)
         return cls(source, options, plan, k, resources, lambda scan: (fitted, None), labeller=build_labeller)

@@ -134,6 +134,11 @@ def _check_appendable(earlier: Result, options: AppendOptions, algorithm: Core |
             f"{earlier.path} was made with --within, and cannot be appended to. Append to the result that it "
             "refines, and then predict with --within."
         )
+    if "duplicate_of" in earlier.arrays:
+        raise InputError(
+            f"{earlier.path} was made by dedupe, which has not seen the new rows. Append to the result "
+            "that it was made from, and then dedupe that again."
+        )
     if isinstance(earlier.options["weights"], dict) and options.learn:
         raise InputError(
             f"The weights of {earlier.path} were in memory, so its new rows have none. Use update."

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bigfkc.engine.editing import build_edited_fit
+from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.run import Run
 from bigfkc.errors import InputError, translate_os_errors
 from bigfkc.jobs.findings import as_json
@@ -16,7 +17,8 @@ from bigfkc.jobs.result import FitReference, Result, open_result, require_cluste
 from bigfkc.jobs.run import Job, choose_output, run_job
 from bigfkc.options import EditOptions, LabelOptions, OutputOptions, Path, accepts_options
 from bigfkc.runtime.executor import Progress
-from bigfkc.storage.places.location import locate
+from bigfkc.runtime.memory import MemoryEstimate
+from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.results.store import INDEX
 
@@ -83,26 +85,43 @@ def edit(
     earlier = open_result(result)
     _require_applicable(edits, earlier)
     location, edits = choose_output(output, edits)
-    resources = {option: getattr(edits, option) for option in OutputOptions.model_fields}
-    changes = as_json({option: value for option, value in edits if option not in resources})
+    changes = as_json({option: value for option, value in edits if option not in OutputOptions.model_fields})
     with translate_os_errors():
-        statistics = earlier.statistics
         fitted = build_edited_fit(earlier.model, edits)
-        mean_weights = statistics.weights / np.maximum(statistics.sizes, 1)
-        source = replace(ResultReader.open(earlier.store.location), weight_by_cluster=mean_weights)
-        options = LabelOptions.parse(resources | {"top": earlier.options["top"]})
-        run = Run.plan_edit(source, options, earlier.model, fitted, statistics)
-        recorded = earlier.options | {"model": earlier.header["model"]} | changes
-        # The input is not read, but the output must not overwrite it.
-        origin = input_location(earlier)
-        job = Job("edit", run, location, recorded, progress, also_reads=(origin,) if origin else ())
-        job = replace(
-            job, inventory=Inventory.load(earlier.store), index=earlier.store.read_attachment(INDEX)
-        )
-        if "fit" in earlier.header:
-            fit = FitReference.from_header(earlier.store, earlier.header).add_edits(changes)
-            job = replace(job, also_reads=(*job.also_reads, locate(fit.path)), refers_to=fit)
-        return run_job(job)
+        job = plan_copy(earlier, fitted, edits, location, changes)
+        refers_to = job.refers_to and job.refers_to.add_edits(changes)
+        return run_job(replace(job, progress=progress, refers_to=refers_to))
+
+
+def plan_copy(
+    earlier: Result,
+    fitted: Fitted,
+    options: OutputOptions,
+    output: Location,
+    changes: dict[str, Any],
+    search: MemoryEstimate | None = None,
+) -> Job:
+    """Plan a new result of the earlier one's arrays, as `fitted` edits them. It records the `changes`."""
+    statistics = earlier.statistics
+    mean_weights = statistics.weights / np.maximum(statistics.sizes, 1)
+    source = replace(ResultReader.open(earlier.store.location), weight_by_cluster=mean_weights)
+    resources = {option: getattr(options, option) for option in OutputOptions.model_fields}
+    labelling = LabelOptions.parse(resources | {"top": earlier.options["top"]})
+    run = Run.plan_edit(source, labelling, earlier.model, fitted, statistics, search)
+    fit = FitReference.from_header(earlier.store, earlier.header) if "fit" in earlier.header else None
+    # The input may not be read, but the output must not overwrite it.
+    protected = (input_location(earlier), locate(fit.path) if fit else None)
+    return Job(
+        "edit",
+        run,
+        output,
+        earlier.options | {"model": earlier.header["model"]} | changes,
+        None,
+        also_reads=tuple(filter(None, protected)),
+        refers_to=fit,
+        inventory=Inventory.load(earlier.store),
+        index=earlier.store.read_attachment(INDEX),
+    )
 
 
 def _require_applicable(edits: EditOptions, earlier: Result) -> None:

@@ -1,6 +1,7 @@
 """The report of a finished run: what was found, what was chosen and why, and what to doubt."""
 
 import math
+import re
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,6 +22,8 @@ _MAX_LISTED = 20_000  # values of one array in the JSON; larger ones stay in the
 _MAX_END_MEMBER_VALUES = 2**18  # more, because no array of the store holds them in the input's units
 # The pure rows of a mixture model, among what its core has learned: prepared points, one for each cluster.
 _END_MEMBERS = "end_members"
+# Whoever edits the clusters has settled their number. A stored model holds its warnings only as text.
+_ABOUT_CHOICE_OF_K = re.compile(r"The (best )?number of clusters|The data (shows no more than|may hold)")
 
 
 def add_missing_keys(report: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +53,7 @@ def build_report(
     learned.pop(_END_MEMBERS, None)
     end_members, end_member_notes = _restore_end_members(fitted, statistics)
     updated = fitted.updated if command == "update" else None
+    is_edited = command == "edit" or fitted.unedited is not fitted
     has_sums = statistics.weights.any() and np.isfinite(statistics.sums).any()  # an edit of --top has none
     indices = compute_validity_indices(fitted.model, fitted.summary, statistics) if has_sums else {}
     has_means = statistics.feature_sums.size > 0
@@ -99,7 +103,7 @@ def build_report(
         "notes": (*layout.notes, *end_member_notes),
         "warnings": [
             *layout.warnings,
-            *notes.warnings,
+            *(text for text in notes.warnings if not (is_edited and _ABOUT_CHOICE_OF_K.match(text))),
             *(correct.list_warnings(layout.batches.levels) if correct and layout.batches else ()),
             *_warn_of_rows(command, layout, statistics),
             *(_warn_of_update(updated) if updated else ()),

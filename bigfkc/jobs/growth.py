@@ -95,7 +95,7 @@ def reopen_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, Sourc
 
 
 def arrange_like(result: Result, data: Any) -> Any:
-    """Return a table with its files in the result's order, if only those hold rows. Other data is left alone."""
+    """Return a table with its files in the result's order, if only those hold rows, or else the data."""
     inventory = Inventory.load(result.store)
     if inventory and inventory.segments.files:
         now = view_input(result, _to_data(data), inventory, {})

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from bigfkc.engine.plan import choose_blocks
+from bigfkc.numerics.hashing import hash_rows
 from bigfkc.options import LabelOptions
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.formats.recognise import is_named_like_array
@@ -18,11 +19,10 @@ from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.results.checkpoints import pack, unpack
 from bigfkc.storage.results.store import INVENTORY, ResultStore, digest_value
-from bigfkc.storage.source import MIB, Layout, Segments, Source
+from bigfkc.storage.source import MIB, Segments, Source
 from bigfkc.values import Array, Value
 
 _MAX_CHEAP_BYTES = 32 * MIB  # of rows that are read a second time only for their checksums
-_TILE_CELLS = 2**18
 _MAX_ANCESTORS_OF_A_NAME = 8
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -121,7 +121,7 @@ def compute_checksums(source: Source, bounds: Array) -> Array:
         numbers = box.row_numbers(layout.grid)
         segments = np.searchsorted(starts, numbers, side="right") - 1
         positions = (numbers - starts[segments] + 1).astype(np.uint64)
-        np.add.at(sums, segments, _scramble(_hash_rows(values, layout) + _scramble(positions)))
+        np.add.at(sums, segments, _scramble(hash_rows(values, seed=0) + _scramble(positions)))
     return sums.view(np.int64) | 1
 
 
@@ -132,27 +132,6 @@ def _iter_blocks(source: Source) -> Iterator[tuple[Box, Any]]:
             source = with_retries(source.stage)(locate(folder) / "input", blocks)
         for box in blocks:
             yield box, with_retries(source.read)(box).values
-
-
-def _hash_rows(values: Any, layout: Layout) -> Array:
-    """Hash each row of a dense or CSR block. A zero adds nothing, so the two forms agree."""
-    multipliers = _scramble(np.arange(1, values.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    hashes = np.empty(values.shape[0], np.uint64)
-    step = layout.count_rows_in(_TILE_CELLS * layout.dtype.itemsize)
-    for first in range(0, len(hashes), step):
-        tile = values[first : first + step]
-        if isinstance(tile, np.ndarray):
-            cells = _hash_cells(tile)
-        else:
-            cells = type(tile)((_hash_cells(tile.data), tile.indices, tile.indptr), tile.shape)
-        hashes[first : first + step] = cells @ multipliers
-    return hashes
-
-
-def _hash_cells(values: Array) -> Array:
-    numbers = values.astype(np.float64) + 0.0  # This turns -0 into 0.
-    numbers[np.isnan(numbers)] = np.nan  # NaN has many encodings.
-    return _scramble(numbers.view(np.uint64))
 
 
 def _scramble(bits: Array) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bigfkc.engine.inputs import open_matching_input
+from bigfkc.engine.label import EMBEDDING
 from bigfkc.jobs.inventory import Inventory
 from bigfkc.jobs.result import Result
 from bigfkc.options import LabelOptions
@@ -56,6 +57,11 @@ def open_clustered_features(result: Result, data: Any) -> Source:
     if source.layout.kinds and names and list(source.layout.feature_names or ()) != names:
         return open_source(data, stored_selection(result, by_name=True))
     return source
+
+
+def open_stored_vectors(result: Result) -> Source:
+    """Open the embeddings of a result's texts."""
+    return open_source(result.store.location, Selection(array=EMBEDDING.name))
 
 
 def recall_reading_options(result: Result) -> dict[str, Any]:

@@ -248,7 +248,8 @@ class Result:
         data : anndata.AnnData
             The clustered cells, or some of them, in any order.
         key : str, default "bigfkc"
-            They go to `obs[key]`, `obs[key + "_outlier_score"]` and `obsm[key + "_memberships"]`.
+            They go to `obs[key]`, `obs[key + "_outlier_score"]` and `obsm[key + "_memberships"]`. Their
+            places in the map go to `obsm[key + "_map"]`, unless the input has gone.
 
         Raises
         ------
@@ -258,6 +259,31 @@ class Result:
         from bigfkc.delivery.conversions import annotate
 
         annotate(self, data, key)
+
+    def plot(self, ax: Any = None, *, input: Any = None) -> Any:
+        """Draw the map of the web page, with the largest clusters' names. It needs the `plot` extra.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw. The default is a new figure.
+        input : path-like, array-like or frame, optional
+            The rows that were clustered, if they have moved or were in memory. Without them, the model's own
+            sample is drawn.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            In the coordinates of an export's `map_x` and `map_y`.
+
+        Raises
+        ------
+        InputError
+            If this is a prediction whose input cannot be read again.
+        """
+        from bigfkc.delivery.mapping import plot_map
+
+        return plot_map(self, ax, input)
 
     def to_dataframe(self) -> Any:
         """Read every per-row array into memory.

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -15,6 +16,7 @@ from bigfkc.engine.embedding import stage_input
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance
 from bigfkc.engine.label import (
+    DUPLICATE_OF,
     Labeller,
     LabelOutcome,
     are_blocks_intact,
@@ -41,6 +43,7 @@ from bigfkc.storage.parts import get_whole_input
 from bigfkc.storage.places.base import digest_objects, is_unchanged, join_digests
 from bigfkc.storage.places.location import Location, Lock, Memory, locate
 from bigfkc.storage.results.checkpoints import Checkpoints
+from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.results.row_arrays import RowArrays, list_row_arrays
 from bigfkc.storage.results.store import (
     INDEX,
@@ -77,6 +80,8 @@ class Job:
     refers_to: FitReference | None = None  # where the model is, if the result must not hold it
     inventory: Inventory | None = None  # of the input; an edit's is that of the result that it edits
     index: bytes | None = None  # of the pandas frame that is the input
+    # Replaces the staging of the input. It is given a scan and a work folder, and returns the scan to label.
+    stage: Callable[[Scan, Location], Scan] | None = None
     began: float = field(default_factory=time.monotonic)
 
 
@@ -199,7 +204,7 @@ class _Attempt:
         scan = self._stage_input()
         ready, arrays, labelled = self._fit_and_label(scan, fitted, arrays)
         inventory = job.inventory
-        if inventory and job.command != "edit":
+        if inventory and not isinstance(job.run.source, ResultReader):
             inventory = inventory.take_checksums(scan.source)
         if self._digest_input() != input_digests:
             raise InputError(
@@ -208,6 +213,8 @@ class _Attempt:
 
         statistics = ready.labeller.complete_statistics(labelled.statistics)
         report = self._build_report(scan, ready, statistics)
+        if DUPLICATE_OF in arrays.outputs:
+            report["rows_duplicate"] = self._count_duplicates(arrays.blocks)
         report |= self._measure_effort(labelled.labelled, labelled.reused)
         header = self._header_with(arrays) | {"status": "complete", "report": report}
         scan.lock.check()
@@ -265,6 +272,10 @@ class _Attempt:
         for warning in report["warnings"]:
             log.warning(warning)
         return report
+
+    def _count_duplicates(self, blocks: Blocks) -> int:
+        duplicate_of = self.store.open_array(DUPLICATE_OF.name)
+        return sum(int((duplicate_of[box.slices] >= 0).sum()) for box in blocks)
 
     def _log_choices(self, fitted: Fitted, logged: tuple[Choice, ...]) -> None:
         """Log the choices of a fit, but for those that the fit before it made too."""
@@ -331,13 +342,16 @@ class _Attempt:
 
     def _stage_input(self) -> Scan:
         """Return a scan of a staged copy, if the input's own form makes ranges of rows expensive."""
+        work = self.store.locate_work(self.header["run"])
+        if self.job.stage:
+            return self.job.stage(self.scan, work)
         reason = self.scan.source.staging_reason(self.scan.blocks)
         if not reason:
             return self.scan
         if is_in_memory(self.store):
             return stage_temporarily(self.scan)
         log.info(f"Staging the input once inside the result: {reason}")
-        return stage_input(self.scan, self.store.locate_work(self.header["run"]) / "input")
+        return stage_input(self.scan, work / "input")
 
     def _digest_input(self) -> list[Any]:
         places = self.job.run.source.layout.locations

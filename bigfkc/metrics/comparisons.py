@@ -50,6 +50,18 @@ def adjusted_rand_index(contingency: Array) -> float:
     return (count_pairs(contingency) - expected) / max_excess if max_excess else 1.0
 
 
+def normalised_mutual_information(contingency: Array) -> float:
+    """Return the mutual information of two partitions, divided by the larger of their entropies."""
+
+    def measure_entropy(counts: Array) -> float:
+        shares = counts[counts > 0] / counts.sum()
+        return float(-shares @ np.log(shares))
+
+    first, second = measure_entropy(contingency.sum(axis=1)), measure_entropy(contingency.sum(axis=0))
+    information = first + second - measure_entropy(contingency)
+    return float(np.clip(information / max(first, second), 0, 1)) if first or second else 1.0
+
+
 def count_effective_rows(weights: Array) -> float:
     """Return how many rows of equal weight would give a share the same variance as these weights do."""
     scaled = weights / weights.max()

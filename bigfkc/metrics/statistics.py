@@ -146,6 +146,8 @@ class Statistics(Value, name="tally"):
     def merge(self, other: "Statistics") -> "Statistics":
         keys = np.concatenate([self.typical_keys, other.typical_keys], axis=1)
         rows = np.concatenate([self.typical_rows, other.typical_rows], axis=1)
+        is_copy = (other.typical_keys[:, :, None] == self.typical_keys[:, None]).all(axis=3).any(axis=2)
+        keys[:, _N_TYPICAL_ROWS:][is_copy], rows[:, _N_TYPICAL_ROWS:][is_copy] = np.inf, -1
         best = np.lexsort((rows, keys[..., 1], keys[..., 0]))[:, :_N_TYPICAL_ROWS]
         sample = self.sample or other.sample
         if self.sample and other.sample:
@@ -361,7 +363,10 @@ def _keep_typical_rows(
     keys: Array,
     rows: Array,
 ) -> None:
-    """Insert rows into their clusters' sorted lists, by membership and then, as many have 1, by distance."""
+    """Insert rows into their clusters' sorted lists, by membership and then, as many have 1, by distance.
+
+    A row that equals a listed one in both is taken for a copy of it, and is left out.
+    """
     for i in range(len(labels)):
         c = np.uintp(labels[i])
         u_key, d2_key = -np.float64(max_u[i]), d2[i, np.uintp(columns[i])] * d2_scale
@@ -370,7 +375,9 @@ def _keep_typical_rows(
             u_key < keys[c, at - 1, 0] or (u_key == keys[c, at - 1, 0] and d2_key < keys[c, at - 1, 1])
         ):
             at -= 1
-            if at + 1 < _N_TYPICAL_ROWS:
-                keys[c, at + 1, 0], keys[c, at + 1, 1] = keys[c, at, 0], keys[c, at, 1]
-                rows[c, at + 1] = rows[c, at]
-            keys[c, at, 0], keys[c, at, 1], rows[c, at] = u_key, d2_key, numbers[i]
+        if at == _N_TYPICAL_ROWS or (at and u_key == keys[c, at - 1, 0] and d2_key == keys[c, at - 1, 1]):
+            continue
+        for later in range(_N_TYPICAL_ROWS - 1, at, -1):
+            keys[c, later, 0], keys[c, later, 1] = keys[c, later - 1, 0], keys[c, later - 1, 1]
+            rows[c, later] = rows[c, later - 1]
+        keys[c, at, 0], keys[c, at, 1], rows[c, at] = u_key, d2_key, numbers[i]

@@ -24,18 +24,25 @@ class BottomK:
     rows: Array = field(default_factory=lambda: np.empty(0, np.int64))
 
     @classmethod
-    def from_rows(cls, quotas: Array, groups: Array, keys: Array, rows: Array) -> Self:
+    def from_rows(
+        cls, quotas: Array, groups: Array, keys: Array, rows: Array, *, distinct: bool = False
+    ) -> Self:
+        """With `distinct`, only the first row of a group counts among those with one key."""
         if len(rows) > _MAX_SORTED_PER_QUOTA * max(quotas.sum(), 1):
             # A sample of any subset bounds the keys that can stay, so most rows need not be sorted.
-            subset = cls.from_rows(quotas, groups[::8], keys[::8], rows[::8])
+            subset = cls.from_rows(quotas, groups[::8], keys[::8], rows[::8], distinct=distinct)
             may_stay = np.flatnonzero(keys <= subset.bounds[groups])
             groups, keys, rows = groups[may_stay], keys[may_stay], rows[may_stay]
         order = np.lexsort((rows, keys, groups))
+        if distinct:
+            order = order[(np.diff(groups[order], prepend=-1) != 0) | (np.diff(keys[order], prepend=0) != 0)]
         kept = order[rank_within_groups(groups[order]) < quotas[groups[order]]]
         return cls(quotas, groups[kept], keys[kept], rows[kept])
 
     @classmethod
-    def from_blocks(cls, quotas: Array, blocks: Iterable[tuple[Array, Array, Array]]) -> Self:
+    def from_blocks(
+        cls, quotas: Array, blocks: Iterable[tuple[Array, Array, Array]], *, distinct: bool = False
+    ) -> Self:
         """Sample from blocks of groups, keys and rows, in time that is linear in their total length."""
         sample = cls(quotas)
         bounds = sample.bounds
@@ -46,14 +53,14 @@ class BottomK:
             pending.append(cls(quotas, groups[may_stay], keys[may_stay], rows[may_stay]))
             n_pending += int(may_stay.sum())
             if n_pending > quotas.sum():
-                sample = sample.merge(*pending)
+                sample = sample.merge(*pending, distinct=distinct)
                 bounds = sample.bounds
                 pending, n_pending = [], 0
-        return sample.merge(*pending)
+        return sample.merge(*pending, distinct=distinct)
 
-    def merge(self, *others: Self) -> Self:
+    def merge(self, *others: Self, distinct: bool = False) -> Self:
         columns = zip(*((part.groups, part.keys, part.rows) for part in (self, *others)), strict=True)
-        return self.from_rows(self.quotas, *map(np.concatenate, columns))
+        return self.from_rows(self.quotas, *map(np.concatenate, columns), distinct=distinct)
 
     @property
     def ranks(self) -> Array:

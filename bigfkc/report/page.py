@@ -45,7 +45,7 @@ from bigfkc.errors import InputError, import_optional, translate_os_errors
 from bigfkc.jobs.result import Result, load_model_if_available, open_result
 from bigfkc.options import ResourceOptions
 from bigfkc.report.charts import plot_curve, plot_histogram
-from bigfkc.report.plane import SIDE, build_map
+from bigfkc.report.points import SIDE, build_points
 from bigfkc.report.scene import build_scene, plot_spectra
 from bigfkc.runtime.executor import Progress
 from bigfkc.runtime.local import one_blas_thread
@@ -74,7 +74,6 @@ _FILTERS = {
     "percent": format_percent,
     "phrase": format_trait,
     "shorten": shorten,
-    "verdict": format_verdict,
 }
 _INDICES = {
     "normalised_partition_coefficient": ("Partition coefficient, normalised", "1 is crisp; 0 has collapsed"),
@@ -148,8 +147,10 @@ def write_report(
         cuts = _choose_levels(opened, parse_level(level), coarse_level)
         levels = Levels.from_result(opened, cuts, with_fitted=not coarse_level)
         progress = progress or Progress()
-        survey = run_survey(opened, parse_using(using), levels, input, options, progress, for_page=True)
         opening_level = level or coarse_level or levels.fitted_level
+        survey = run_survey(
+            opened, parse_using(using), levels, input, options, progress, page_level=opening_level
+        )
         context = _build_context(opened, survey, opening_level) | summarise_fit(opened)
         page = environment.get_template("page.html.jinja").render(context, script=script, digest=digest)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -190,7 +191,7 @@ def _build_context(result: Result, survey: Survey, opening_level: int) -> dict[s
     report, evidence = result.report, survey.evidence
     levels = evidence.levels
     with one_blas_thread():  # Sums over threads would round differently from run to run.
-        points = build_map(survey, load_model_if_available(result))
+        points = build_points(survey, load_model_if_available(result))
     if points and points["rows"] and evidence.columns:
         points["texts"] = _format_hover_texts(evidence, points["rows"])
 
@@ -218,6 +219,7 @@ def _build_context(result: Result, survey: Survey, opening_level: int) -> dict[s
     return {
         "report": report,
         "name": input_name,
+        "verdict": format_verdict(report["structure"], report["stability"] or (), report["cluster_sizes"]),
         "warnings": warnings,
         "unnamed": not evidence.columns
         and all(a.names and a.names[0].endswith("[0]") for a in evidence.arrays),
@@ -234,6 +236,7 @@ def _build_context(result: Result, survey: Survey, opening_level: int) -> dict[s
         "new_clusters": report.get("new_clusters") or [],
         "data": {
             "result": result.path,
+            "model": result.header["model"],
             "opening": opening_level,
             "fitted": levels.fitted_level if has_fitted_level else None,
             "side": SIDE,
@@ -269,6 +272,7 @@ def _make_cards(clusters: list[dict[str, Any]], n_cards_on_page: int) -> list[_C
         card = {key: value for key, value in cluster.items() if key not in EXAMPLE_KINDS}
         card["name"] = shorten(cluster["name"], _MAX_NAME_CHARACTERS)
         card["colour"] = colour
+        card["ink"] = _choose_ink(colour)
         card["words"] = words[: 2 * n_traits]
         card["traits"] = others[:n_traits]
         card["examples"] = {
@@ -279,6 +283,14 @@ def _make_cards(clusters: list[dict[str, Any]], n_cards_on_page: int) -> list[_C
         }
         cards.append(card)
     return cards
+
+
+def _choose_ink(colour: str) -> str:
+    """Return black or white, whichever has the higher contrast with the colour, as WCAG measures that."""
+    parts = np.frombuffer(bytes.fromhex(colour[1:]), np.uint8) / 255
+    linear = np.where(parts <= 0.04045, parts / 12.92, ((parts + 0.055) / 1.055) ** 2.4)
+    luminance = linear @ [0.2126, 0.7152, 0.0722]
+    return "#000" if (luminance + 0.05) / 0.05 > 1.05 / (luminance + 0.05) else "#fff"
 
 
 def _size_bars(trait: Trait) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from bigfkc.errors import InputError, unknown_name
-from bigfkc.storage.blocks import Box, Shape
+from bigfkc.storage.blocks import Blocks, Box, Shape
 from bigfkc.storage.formats.annotated import CellColumn, find_frame_index, list_frame_columns
 from bigfkc.storage.formats.arrays import StoredArray, Tree
 from bigfkc.storage.formats.cf_conventions import Packing, to_strings
@@ -19,6 +19,8 @@ from bigfkc.storage.formats.column_roles import Column, Feature
 from bigfkc.storage.formats.dask_frames import is_dask_frame, iter_batches, read_head
 from bigfkc.storage.formats.decoding import (
     DECIMAL_POINT,
+    LOCAL_DAY,
+    InvalidCellError,
     NumberFormat,
     decode_cells,
     infer_column,
@@ -37,7 +39,16 @@ from bigfkc.storage.inputs import open_container, open_source, recognise_input
 from bigfkc.storage.parts import InputPart, get_whole_input
 from bigfkc.storage.places.base import with_retries
 from bigfkc.storage.places.location import Location
-from bigfkc.storage.source import ROW_NAMES, Conventions, Layout, Selection, find_positions, fold_name
+from bigfkc.storage.source import (
+    ROW_NAMES,
+    Conventions,
+    Layout,
+    Selection,
+    Source,
+    find_positions,
+    fold_name,
+    make_unique_names,
+)
 from bigfkc.values import Array
 
 # A column reader returns a box's cells as Arrow arrays, by name. It must be given the boxes in order.
@@ -62,6 +73,7 @@ class NamedColumns:
     categorical: frozenset[str] = frozenset()  # the columns that the input itself declares to be categories
     untyped: bool = False  # whether numbers come as the text that they were written in
     page_bytes: Callable[[str], int] = lambda name: 0  # the memory of decoding a column, beyond its cells
+    texts: Sequence[str] = ()  # the columns of a typed table that hold strings
 
     def open_reader(self, wanted: Sequence[str], max_characters: int | None = None) -> ColumnReader:
         return self.open(self._match_names(wanted), max_characters)
@@ -98,6 +110,13 @@ class CellType:
         """Return the cells as numbers, or times as seconds since 1970. `lenient` reads a bad cell as NaN."""
         feature = Feature(self.column.name, self.column, "time" if self.column.kind == "time" else "number")
         return decode_cells(cells, feature, self.numerals, lenient=lenient)[:, 0]
+
+    def to_local_days(self, cells: Any) -> Array:
+        """Return the days since 1970 of times, by their own clock, with NaN for an empty cell."""
+        try:
+            return decode_cells(cells, Feature(self.column.name, self.column, LOCAL_DAY))[:, 0]
+        except InvalidCellError as error:
+            raise InputError(f"The column {error.column!r} {error.problem}.") from None
 
 
 @dataclass(frozen=True)
@@ -136,6 +155,44 @@ def open_column(
         return pa.array((values.toarray() if hasattr(values, "toarray") else values)[:, 0])
 
     return SingleColumn(name, read_feature)
+
+
+def wrap_features(source: Source) -> NamedColumns:
+    """Return the features of an array as columns, for an input that has no others."""
+    layout = source.layout
+    names = make_unique_names(layout.feature_names or [f"feature_{j}" for j in range(layout.n_features)])
+
+    def open_reader(wanted: list[str], max_characters: int | None) -> ColumnReader:
+        positions = find_positions(wanted, names)
+        held: dict[Box, Array] = {}  # A table is asked for a few rows at a time, so each chunk is kept.
+
+        def read_chunk(box: Box) -> Array:
+            if box not in held:
+                held.clear()
+                values = with_retries(source.read)(box).values[:, positions]
+                held[box] = np.asfortranarray(values.toarray() if hasattr(values, "toarray") else values)
+            return held[box]
+
+        def read(box: Box) -> dict[str, Any]:
+            values = read_chunk(box) if len(box.shape) > 1 else _join_chunks(read_chunk, chunks, box)
+            return {name: pa.array(values[:, j], from_pandas=True) for j, name in enumerate(wanted)}
+
+        return read
+
+    chunks = Blocks.from_chunks(
+        layout.grid, layout.chunks, max(layout.chunks[0], layout.count_rows_in(_MAX_BATCH_BYTES))
+    )
+    column_bytes = 2 * source.read_bytes(chunks) // layout.n_features
+    return NamedColumns(names, open_reader, page_bytes=lambda name: column_bytes)
+
+
+def _join_chunks(read_chunk: Callable[[Box], Array], chunks: Blocks, box: Box) -> Array:
+    (start,), (stop,) = box.start, box.stop
+    parts = []
+    for index in range(start // chunks.rows, (stop - 1) // chunks.rows + 1):
+        first = index * chunks.rows
+        parts.append(read_chunk(chunks[index])[max(start - first, 0) : stop - first])
+    return np.concatenate(parts)
 
 
 def open_named_columns(
@@ -240,8 +297,14 @@ def _open_frame_columns(frame: Any) -> NamedColumns:
 
     series = split_into_series(frame)
     readers = {name: lambda box, s=s: read_rows(s, box.slices[0]) for name, s in series.items()}
-    vectors = (name for name, s in series.items() if _is_vector_type(read_rows(s, slice(_PROBE_ROWS)).type))
-    return replace(_combine_readers(dict(readers)), vectors=frozenset(vectors))
+    types = {name: read_rows(s, slice(_PROBE_ROWS)).type for name, s in series.items()}
+    return _add_types(_combine_readers(dict(readers)), types)
+
+
+def _add_types(columns: NamedColumns, types: dict[str, Any]) -> NamedColumns:
+    vectors = frozenset(name for name, arrow_type in types.items() if _is_vector_type(arrow_type))
+    texts = [name for name, arrow_type in types.items() if is_text(arrow_type) and arrow_type != pa.binary()]
+    return replace(columns, vectors=vectors, texts=texts)
 
 
 def _make_sequential_reader(batches: Iterator[Any], max_characters: int | None) -> ColumnReader:
@@ -281,12 +344,10 @@ def _open_parquet_columns(recognised: StoredInput, levels: Sequence[str]) -> Nam
     def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
         return _make_sequential_reader(_read_parquet_batches(recognised, files, names), max_characters)
 
-    return NamedColumns(
-        list(types),
-        open_reader,
-        frozenset(name for name, arrow_type in types.items() if _is_vector_type(arrow_type)),
-        page_bytes=lambda name: max(file.page_bytes(name) for file in files),
+    columns = NamedColumns(
+        list(types), open_reader, page_bytes=lambda name: max(file.page_bytes(name) for file in files)
     )
+    return _add_types(columns, types)
 
 
 def _read_parquet_batches(

@@ -216,6 +216,11 @@ class Layout:
         return any(kind != "number" for kind in self.kinds or ())
 
     @property
+    def is_list_column(self) -> bool:
+        """Whether the features are the entries of a table's column of lists, such as embeddings."""
+        return self.kinds is not None and self.feature_names is None
+
+    @property
     def has_categories(self) -> bool:
         return "category" in (self.kinds or ())
 

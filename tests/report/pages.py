@@ -1,6 +1,6 @@
 """Finding things on a page that a browser has open."""
 
-from bigfkc.report.plane import SIDE
+from bigfkc.report.points import SIDE
 
 HOSTILE = '</script><img src=x onerror="alert(1)">{{ 1 }}'
 

@@ -20,6 +20,7 @@ _FIRST_COLOURS = (
     "1f77b4 ff7f0e 2ca02c d62728 9467bd 8c564b e377c2 bcbd22 17becf "
     "7a8ba2 b28354 6a9c61 b26a69 8a7b95 896d68 ad7f93 999963 6f99a0"
 )
+_SIDECAR_SUFFIXES = (".ovr", ".OVR", ".msk", ".MSK", ".msk.ovr", ".ovr.aux.xml", ".vat.dbf", ".vat.cpg")
 _GOLDEN_HUE_STEP = 0.618034  # the golden angle, as a share of the colour wheel
 
 
@@ -33,12 +34,7 @@ def replace_atomically(target: Location) -> Iterator[Path]:
         return
     if target.path.exists() and not target.path.is_file():
         raise InputError(f"{target} exists and is not a file. Choose another name.")
-    target.path.parent.mkdir(parents=True, exist_ok=True)
-    # Use a hash of the name, since the name itself may be too long to add to.
-    stem = f".{zlib.crc32(os.fsencode(target.path.name)):08x}-"
-    for leftover in target.path.parent.glob(f"{stem}*{PARTIAL}"):  # from an export that was killed
-        leftover.unlink(missing_ok=True)
-    partial = target.path.with_name(f"{stem}{uuid.uuid4().hex}{PARTIAL}")
+    partial = make_partial_path(target.path)
     old = target.path.stat() if target.path.exists() else None
     # Create the file now, so that an unwritable folder is reported from here, and not by a library.
     partial.touch(0o600 if old else 0o666)
@@ -47,13 +43,23 @@ def replace_atomically(target: Location) -> Iterator[Path]:
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         if old:
-            _copy_permissions(partial, old)
+            copy_permissions(partial, old)
         partial.replace(target.path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _copy_permissions(path: Path, old: os.stat_result) -> None:
+def make_partial_path(target: Path) -> Path:
+    """Return a hidden, unused path beside the target, and clear away any that a killed export has left."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Use a hash of the name, since the name itself may be too long to add to.
+    stem = f".{zlib.crc32(os.fsencode(target.name)):08x}-"
+    for leftover in target.parent.glob(f"{stem}*{PARTIAL}"):
+        Folder(leftover.as_posix()).remove()
+    return target.with_name(f"{stem}{uuid.uuid4().hex}{PARTIAL}")
+
+
+def copy_permissions(path: Path, old: os.stat_result) -> None:
     """Copy the old file's owner and mode. If its group cannot be kept, give the new group no access."""
     mode = stat.S_IMODE(old.st_mode)
     if hasattr(os, "chown"):
@@ -73,11 +79,14 @@ def make_palette(n_clusters: int) -> list[str]:
     return [f"#{colour}" for colour in colours]
 
 
-def write_legend(raster: Location, band: int, names: Sequence[str]) -> None:
+def replace_sidecars(raster: Location, band: int, names: Sequence[str]) -> None:
     """Write the names of a map's classes to a file beside the GeoTIFF, where GDAL and QGIS look for them.
 
-    With no names, remove that file, since it would describe the map that has been replaced.
+    Whatever else lies there is removed, since GDAL would take the overviews and the mask of the map that has
+    been replaced for this one's. So is the legend, if there are no names.
     """
+    for suffix in _SIDECAR_SUFFIXES:
+        locate(f"{raster.url}{suffix}").remove()
     sidecar = locate(f"{raster.url}.aux.xml")
     if not names:
         sidecar.remove()

@@ -15,6 +15,7 @@ from bigfkc.storage.formats.gdal import GDAL_SETTINGS, Georeference, rasterio
 from bigfkc.storage.places.folder import to_utf8_path
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import MIB
+from bigfkc.values import Array
 
 _TILE_SIDE = 256
 WINDOW_BYTES = 16 * MIB
@@ -24,8 +25,13 @@ _COMPRESSION = {"compress": "deflate", "zlevel": 1, "bigtiff": "if_safer"}
 log = logging.getLogger("bigfkc")
 
 
-def write_geotiff(result: ResultReader, path: Path, *, overviews: bool, n_classes: int | None) -> None:
-    """Write the result's layers. Give `n_classes` if every band holds labels, which are then unsigned."""
+def write_geotiff(
+    result: ResultReader, path: Path, *, overviews: bool, n_classes: int | None, n_labels: int
+) -> Array:
+    """Write the result's layers, and return the pixels of each of the `n_labels` in any band of labels.
+
+    Give `n_classes` if every band holds labels, which are then unsigned.
+    """
     georeference = _find_georeference(result)
     grid = result.blocks.grid
     dtype = result.dtype if n_classes is None else np.min_scalar_type(n_classes)  # All bands share one type.
@@ -46,7 +52,7 @@ def write_geotiff(result: ResultReader, path: Path, *, overviews: bool, n_classe
             if n_classes and len(result.names) == 1 and dtype.itemsize <= 2:
                 colours = ((*bytes.fromhex(colour[1:]), 255) for colour in make_palette(n_classes))
                 raster.write_colormap(1, dict(enumerate(colours)))
-            _write_bands(raster, result, (georeference.down, georeference.across), dtype)
+            sizes = _write_bands(raster, result, (georeference.down, georeference.across), dtype, n_labels)
             if overviews:
                 _add_overviews(raster, result)
         with rasterio.open(to_utf8_path(path), driver="GTiff") as written:
@@ -54,6 +60,7 @@ def write_geotiff(result: ResultReader, path: Path, *, overviews: bool, n_classe
                 log.warning(
                     "A GeoTIFF cannot hold the input's CRS, so the map has none. The result keeps it."
                 )
+    return sizes
 
 
 def choose_windows(result: ResultReader) -> Blocks:
@@ -65,14 +72,20 @@ def choose_windows(result: ResultReader) -> Blocks:
     )
 
 
-def _write_bands(raster: Any, result: ResultReader, axes: tuple[int, int], dtype: np.dtype[Any]) -> None:
+def _write_bands(
+    raster: Any, result: ResultReader, axes: tuple[int, int], dtype: np.dtype[Any], n_labels: int
+) -> Array:
+    sizes = np.zeros(n_labels, np.int64)
     for box in choose_windows(result):
         window = tuple((box.start[axis], box.stop[axis]) for axis in axes)
-        for band, values in enumerate(result.read_layers(box).values(), 1):
+        for band, (name, values) in enumerate(result.read_layers(box).items(), 1):
+            if name == "label":
+                sizes += np.bincount(values + 1, minlength=n_labels + 1)[1:]
             plane = np.moveaxis(values.reshape(box.shape), axes, (-2, -1))
             plane = np.nan_to_num(plane.reshape(plane.shape[-2:]), nan=-1)
             # In an unsigned type, -1 becomes the highest value, which is the nodata value.
             raster.write(plane.astype(dtype), band, window=window)
+    return sizes
 
 
 def _add_overviews(raster: Any, result: ResultReader) -> None:

@@ -2,7 +2,7 @@
 
 import gzip
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +23,20 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 def iter_result_tables(
-    result: ResultReader, read_kept: ColumnReader | None, only: Array | None = None
+    result: ResultReader, read_kept: ColumnReader | None, flag_wanted: Callable[[Box], Array] | None = None
 ) -> Iterator[Any]:
-    """Yield Arrow tables of every row, or `only` of the rows with these ascending numbers.
+    """Yield at least one Arrow table, with every row or those that `flag_wanted` flags in each box.
 
     `read_kept` reads the input's columns of `--keep`. They come first, then the rows' numbers and positions,
     and then the layers. An input's column whose name is taken gets the prefix `input_`.
     """
+    is_first = True
     for box in result.blocks:
         numbers = box.row_numbers(result.blocks.grid)
-        wanted = None
-        if only is not None:
-            first, stop = only.searchsorted([numbers[0], numbers[-1] + 1])
-            wanted = np.isin(numbers, only[first:stop])
-            if not wanted.any() and not read_kept:  # Kept columns must be read in order, with no gaps.
-                continue
+        wanted = flag_wanted(box) if flag_wanted else None
+        # Kept columns must be read in order, with no gaps.
+        if wanted is not None and not (wanted.any() or read_kept or is_first):
+            continue
         layers = {name: _to_arrow(column) for name, column in result.read_layers(box).items()}
         index = {"row": pa.array(numbers)}
         positions = _make_position_columns(result, box)
@@ -50,8 +49,9 @@ def iter_result_tables(
                 taken = generated | kept | columns
                 columns[_make_unused_name(name, taken) if name in generated else name] = column
             table = pa.table(columns | {name: column[rows] for name, column in generated.items()})
-            if wanted is None or wanted[rows].any():
+            if wanted is None or wanted[rows].any() or is_first:
                 yield table if wanted is None else table.filter(wanted[rows])
+            is_first = False
 
 
 def write_parquet(tables: Iterator[Any], path: Path) -> None:
@@ -63,7 +63,8 @@ def write_parquet(tables: Iterator[Any], path: Path) -> None:
         parquet.ParquetWriter(file, first.schema, compression="zstd", use_dictionary=non_floats) as writer,
     ):
         for table in itertools.chain([first], tables):
-            writer.write_table(table)
+            if len(table):
+                writer.write_table(table)
 
 
 def write_csv(tables: Iterator[Any], path: Path, *, gzipped: bool = False) -> None:

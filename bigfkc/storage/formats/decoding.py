@@ -24,6 +24,7 @@ from bigfkc.values import Array
 pa = import_optional("pyarrow", "tables")
 pc = import_optional("pyarrow.compute", "tables")
 
+LOCAL_DAY = "day"  # a kind of reading that no feature has: the day since 1970, by the local clock
 _SECONDS_PER_DAY = 86_400
 _MISSING_WORDS = ["", "na", "n/a", "#n/a", "nan", "null"]
 _THOUSANDS_SPACE = "[ \u00a0\u202f'’]"
@@ -131,7 +132,7 @@ def decode_cells(
     cells = unwrap_cells(cells)
     if cells.null_count == len(cells):
         return np.full((len(cells), feature.width), np.nan, np.float32)
-    wants_time = feature.kind in ("time", *PERIODS)
+    wants_time = feature.kind in ("time", LOCAL_DAY, *PERIODS)
     wants_number = feature.kind in ("number", "boolean")
     if feature.kind == "list" and is_list(cells.type) and is_number(cells.type.value_type):
         return _decode_lists(cells, feature)
@@ -204,6 +205,8 @@ def _decode_times(cells: Any, feature: Feature, lenient: bool) -> Array:
     if feature.kind == "season":
         days = np.nan_to_num(seconds // _SECONDS_PER_DAY).astype(np.int64).astype("M8[D]")
         return seconds / _SECONDS_PER_DAY - days.astype("M8[Y]").astype("M8[D]").astype(np.int64)
+    if feature.kind == LOCAL_DAY:
+        return seconds // _SECONDS_PER_DAY
     if feature.kind == "weekday":
         return (seconds / _SECONDS_PER_DAY + 3) % 7  # 1970 began on a Thursday.
     return seconds % _SECONDS_PER_DAY / 3600 if feature.kind == "hour" else seconds

@@ -29,6 +29,7 @@ ARRAY_BY_LAYER = {
     "outlier_score": "outlier_scores",
     "leaf": "leaves",
 }
+MAP = "map"  # a layer that is not stored, and whose array the caller adds
 _TOP_CLUSTERS = "membership_clusters"  # With --top, this array gives the cluster of each stored membership.
 _COLUMN_STEMS = {"memberships": "membership", _TOP_CLUSTERS: "cluster"}
 
@@ -92,11 +93,16 @@ class ResultReader(Source):
 
     @classmethod
     def open_layers(
-        cls, location: Location, layers: Sequence[str] | None = None, cuts: Mapping[int, Array] | None = None
+        cls,
+        location: Location,
+        layers: Sequence[str] | None = None,
+        cuts: Mapping[int, Array] | None = None,
+        names: Sequence[str | None] | None = None,
     ) -> Self:
         """Open a result for `read_layers`. By default, each per-row array is a layer.
 
         `cuts` adds a layer for each level of the tree. It gives each leaf's label, and last a skipped row's.
+        `names` stand in for the clusters' given names.
         """
         header = ResultStore(location).read_header() or {}
         cuts = cuts or {}
@@ -109,10 +115,11 @@ class ResultReader(Source):
             if layer == "certainty":
                 chosen.append(Layer(array, [layer], lambda u: u.max(axis=1, keepdims=True)))
             elif layer == "name":
-                names = np.array(
-                    [*make_display_names(header["report"]), None]
-                )  # The label -1 takes the None.
-                chosen.append(Layer(array, [layer], names.take))
+                report = header["report"] | ({"names": names} if names else {})
+                name_by_label = np.array([*make_display_names(report), None])  # The label -1 takes the None.
+                chosen.append(Layer(array, [layer], name_by_label.take))
+            elif layer == MAP:
+                chosen.append(Layer(MAP, ["map_x", "map_y"]))
             else:
                 chosen.append(Layer(array, reader._name_columns(layer, array)))
         if _TOP_CLUSTERS in reader.row_arrays and any(layer.names[0].startswith("top1_") for layer in chosen):
@@ -154,8 +161,10 @@ class ResultReader(Source):
     @property
     def dtype(self) -> np.dtype[Any]:
         """A type that can hold every layer."""
-        are_integers = all(self.arrays[layer.array].dtype.kind in "biu" for layer in self.layers)
-        return np.dtype(np.int32 if are_integers else np.float32)
+        dtypes = [self.arrays[layer.array].dtype for layer in self.layers]
+        if np.dtype(np.int64) in dtypes:  # A float32 would round a row's number.
+            return np.dtype(np.float64)
+        return np.dtype(np.int32 if all(dtype.kind in "biu" for dtype in dtypes) else np.float32)
 
     @property
     def row_bytes(self) -> int:
@@ -215,8 +224,12 @@ def _check_layers(layers: Sequence[str] | None, row_arrays: list[str], location:
         layer_by_array = {"labels": "label", "outlier_scores": "outlier_score", "leaves": "leaf"}
         return [layer_by_array.get(name, name) for name in row_arrays if name != _TOP_CLUSTERS]
     model_outputs = [name for name in row_arrays if name not in (*ARRAY_BY_LAYER.values(), _TOP_CLUSTERS)]
-    known = [*ARRAY_BY_LAYER, "memberships", *model_outputs]
+    known = [*ARRAY_BY_LAYER, "memberships", MAP, *model_outputs]
     for layer in layers:
+        if layer == "duplicate_of" and layer not in known:
+            raise InputError(
+                f"{location} does not say which rows are duplicates. Run `bigfkc dedupe` on it first."
+            )
         if layer not in known:
             raise unknown_name("layer", layer, known)
     if "memberships" in row_arrays:

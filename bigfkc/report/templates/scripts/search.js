@@ -1,12 +1,19 @@
-// A card matches if each word of the search begins some word in its elements of class "own".
+// A card matches if each word of the search begins some word in its elements of class "own". A slash parts
+// alternatives, and a number also finds the cluster that has it.
 const FIRST_CARDS = 12;
 const UNSPACED = /^[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar}]/u;
 let showsEveryCard = false;
 
-function makePattern(word) {
+// Cut an English plural or tense back to the part that all the word's forms share.
+const findStem = (word) => word.replace(/(?<=^[a-z]{3,})(?:ies|(?<=[sxz]|[cs]h)es|(?<!s)s)$|(?<=^[a-z]{4,})(?:ed|ing)$/i, "");
+
+function makeWordPattern(word) {
   const start = /^[\p{L}\p{N}]/u.test(word) && !UNSPACED.test(word) ? "(?<![\\p{L}\\p{M}\\p{N}])" : "";
-  return start + word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&").replace(/(?<=.)-(?=.)/gu, "[- ]");
+  const escape = (text) => text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&").replace(/(?<=.)-(?=.)/gu, "[- ]");
+  return `${start}(?:${escape(word)}|${escape(findStem(word))})`;
 }
+
+const makePattern = (term) => `(?:${(term.match(/[^/]+/g) ?? [term]).map(makeWordPattern).join("|")})`;
 
 // Return Infinity if the card does not match. Otherwise lower is better: a name beats a trait, which beats an example.
 function rankCard(card, tests) {
@@ -31,7 +38,9 @@ function showCards() {
   const searchText = query("#search").value.trim();
   const patterns = searchText.normalize("NFC").split(/[\s,"]+/).filter(Boolean).map(makePattern);
   const tests = patterns.map((pattern) => new RegExp(pattern, "iu"));
-  const ranks = new Map(currentCards().map((card) => [card, tests.length && rankCard(card, tests)]));
+  const number = searchText.match(/^(?:cluster\s*|#)?(\d+)$/i)?.[1];
+  const rank = (card) => (getCluster(card) === +number ? -1 : tests.length && rankCard(card, tests));
+  const ranks = new Map(currentCards().map((card) => [card, rank(card)]));
   const matching = currentCards().filter((card) => ranks.get(card) < Infinity).sort((a, b) => ranks.get(a) - ranks.get(b));
   const shown = showsEveryCard ? matching : matching.slice(0, FIRST_CARDS), list = query(`.cards[data-level="${state.level}"]`);
   for (const card of currentCards()) card.hidden = true;

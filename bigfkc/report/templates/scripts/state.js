@@ -51,5 +51,6 @@ listeners.push(() => {
   card.hidden = false;
   query(".field", card)?.remove();
   query("#chosen")?.replaceChildren(card);
+  query("#chosen")?.classList.toggle("picked", state.chosen !== null);
 });
 

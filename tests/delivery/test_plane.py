@@ -4,7 +4,7 @@ from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 from sklearn.manifold import trustworthiness
 
-from bigfkc.report.plane import embed_in_plane
+from bigfkc.delivery.tsne import embed_in_plane
 
 
 @pytest.mark.parametrize("n_points", [60, 1700])
