@@ -28,6 +28,7 @@ MODULES = {
     "mixed-table": ["mixed_table"],
     "describe": ["descriptions"],
     "shaping": ["shaping", "100_000_000"],
+    "duplicates": ["duplicates", "500_000"],
     "nightly": ["nightly", "100_000_000"],
     "cells": ["cells", "1_000_000", "20_000", "10"],
     "texts": ["texts", "10_000"],
@@ -48,7 +49,7 @@ for name in arguments.names or MODULES:
     print(f"\n{name}\n", flush=True)
     if name == "quality":
         more += ["--data", arguments.data] if arguments.data else []
-    if module in ("realistic", "many_clusters", "published", "long_tail", "features"):
+    if module in ("realistic", "many_clusters", "published", "long_tail", "features", "duplicates"):
         if not arguments.data:
             print("Left out: it needs --data.")
             continue

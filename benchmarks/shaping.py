@@ -1,8 +1,8 @@
-"""Time and peak memory of `edit` and `sample` on a large result: `python -m benchmarks.shaping ROWS`."""
+"""Time and peak memory of the commands that take a large result: `python -m benchmarks.shaping ROWS`."""
 
 import sys
 
-from benchmarks.common import BIGFKC, MIB, generated, measured, scratch, table
+from benchmarks.common import BIGFKC, MIB, generated, measured, publish, scratch, table
 
 BUDGET = ("--memory", "1GiB", "--json")
 
@@ -24,7 +24,11 @@ def main(rows: int) -> None:
         edits = ["--merge", f"{a},{b}", "--split", split, "--drop", dropped, "--name", f"{named}=named"]
         run("`edit`, with one edit of each kind", "edit", first, edited, *edits)
         run("`sample -n 10000`", "sample", first, folder / "sample.parquet", "-n", 10_000)
-    print(table(["Command", "Rows", "Seconds", "Peak MiB"], found))
+        run("`dedupe`, exact", "dedupe", first, folder / "deduplicated")
+        run("`compare`, with another result", "compare", first, "--with", edited)
+        by_cluster = ["--partition-by", "label", "--keep", "*", "--layers", "label"]
+        run("`export --partition-by label --keep '*'`", "export", first, folder / "clusters", *by_cluster)
+    publish("shaping", table(["Command", "Rows", "Seconds", "Peak MiB"], found), "delivering.md")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import bigfkc
 from bigfkc.cli.main import commands
 from bigfkc.options import (
     AppendOptions,
+    CompareOptions,
+    DedupeOptions,
     EditOptions,
     ExportOptions,
     Options,
@@ -26,6 +28,7 @@ from tests.support import ROOT
 
 JOBS = {"cluster": Options, "predict": PredictOptions, "update": UpdateOptions, "export": ExportOptions}
 JOBS |= {"edit": EditOptions, "sample": SampleOptions, "append": AppendOptions}
+JOBS |= {"dedupe": DedupeOptions, "compare": CompareOptions}
 PUBLIC = [name for name in bigfkc.__all__ if name != "__version__"]
 WITH_EXAMPLES = [
     name for name in PUBLIC if name not in ("Core", "BigfkcError", "DriftError", "TemporaryError")

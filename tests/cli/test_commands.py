@@ -36,7 +36,7 @@ def test_a_run_imports_only_what_it_uses(tmp_path, source, kernel, needed):
     heavy = {"dask", "distributed", "sklearn", "pandas", "pyarrow", "xarray", "h5py", "matplotlib", "rich"}
     heavy |= {"scipy.linalg", "scipy.sparse", "scipy.stats", "numba.np.arraymath"}
     for out in ("compiling", "cached"):
-        line = ["cluster", source, tmp_path / out, "--kernel", kernel, "-k", 4]
+        line = ["cluster", source, tmp_path / out, "--kernel", kernel, "-k", 4, "--json"]
         done = command(*line, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0
     assert heavy & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} <= set(needed)

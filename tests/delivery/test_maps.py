@@ -1,5 +1,7 @@
 """A masked mosaic through the whole product, and the maps that come of it."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -130,3 +132,20 @@ def test_a_cubes_map_lies_where_its_grid_mapping_says(link, units, mapping, tmp_
     with rasterio.open(tmp_path / "map.tif") as raster:
         corner = warp.transform(raster.crs, CRS, *zip(raster.xy(0, 0), strict=True))
     assert_allclose(np.ravel(corner), [6e5, 5e6], rtol=0, atol=0.1)
+
+
+def test_a_smoothed_map_gives_its_own_areas_and_lists_no_freed_class(result, tmp_path):
+    edited = bigfkc.edit(result, merge=[0, 1], name={2: "water"})
+    classes = bigfkc.export(edited, tmp_path / "map.tif", layers="label", smooth=15)["classes"]
+    with rasterio.open(tmp_path / "map.tif") as tif:
+        areas = np.bincount(tif.read(1).ravel()) * abs(tif.transform.determinant)
+    assert {entry["cluster"]: entry["area_m2"] for entry in classes} == {0: areas[0], 2: areas[2]}
+    assert classes[0]["size"] != edited.report["cluster_sizes"][0]
+    legend = ElementTree.parse(tmp_path / "map.tif.aux.xml").iter("Category")
+    assert [category.text for category in legend] == ["0", None, "water"]
+
+
+def test_the_overviews_of_an_earlier_map_go_with_it(result, tmp_path):
+    (tmp_path / "map.tif.ovr").write_bytes(b"old")
+    bigfkc.export(result, tmp_path / "map.tif")
+    assert [path.name for path in tmp_path.iterdir()] == ["map.tif"]

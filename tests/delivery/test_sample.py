@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 import bigfkc
 from bigfkc import InputError
 from tests.engine.models import LeafyCore, groups_of_pairs
+from tests.support import blobs
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -45,3 +46,12 @@ def test_a_sample_has_only_rows_that_are_in_a_cluster(tmp_path, rng):
     for naming, (file, n) in {"-n": ("x.csv", None), "is a table": ("x.tif", 5)}.items():
         with pytest.raises(InputError, match=naming):
             bigfkc.sample(result, tmp_path / file, n)
+
+
+def test_copies_of_a_row_are_drawn_only_when_a_cluster_has_no_others(tmp_path):
+    origin = np.repeat(np.arange(400), np.where(np.arange(400) % 20, 1, 100))
+    result = bigfkc.cluster(blobs(400)[0][origin], None, 4)
+    assert [len(set(origin[rows])) for rows in result.report["typical_rows"]] == [5] * 4
+    for n, n_distinct in ((200, 200), (1000, 400)):
+        assert bigfkc.sample(result, tmp_path / "rows.csv", n)["rows"] == n
+        assert len(set(origin[pd.read_csv(tmp_path / "rows.csv").row])) >= 0.98 * n_distinct

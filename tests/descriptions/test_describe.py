@@ -17,7 +17,6 @@ from bigfkc import InputError
 from bigfkc.cli.main import commands
 from bigfkc.cli.summary import format_description
 from bigfkc.descriptions import columns, survey
-from bigfkc.descriptions.naming import name_largest_clusters
 from tests.descriptions.results import paired, with_report
 from tests.support import blobs, stored
 
@@ -275,10 +274,10 @@ def test_certainty_stability_and_given_names_belong_to_their_level(tmp_path, top
         assert (stabilities, names[1]) == ([0.9, None, 0.4], "mine")
     joined, stabilities, names = said(2, "certainty", "stability", "name")
     assert_allclose(joined, [u[leaves < 4, :2].sum(axis=1).mean(), certainties[2]], atol=1e-4)
-    assert stabilities == [None, None] and "mine" not in names
+    assert stabilities == [None, 0.4] and "mine" not in names
     assert said(4, "certainty") == [[*certainties[:2], None, None]]
     text = format_description(bigfkc.describe(result))
-    assert text.startswith("The clusters are weak") and "stability" in text and " 0.40 " in text
+    assert text.startswith("1 of 3 clusters is firm") and "stability" in text and " 0.40 " in text
 
 
 def test_an_edited_result_is_described_without_its_freed_numbers(tmp_path):
@@ -334,14 +333,3 @@ def test_the_command_prints_a_table_that_a_terminal_cannot_obey(table, tmp_path)
     assert "password" in text and "high a: " in text and "\x1b" not in text
     found = json.loads(CliRunner().invoke(commands, [*words, "--json"]).stdout)
     assert found == bigfkc.describe(result, using="text,a", input=tmp_path / "t.parquet")
-
-
-def test_a_run_names_its_largest_clusters_from_what_it_stored(table):
-    _, _, result = table
-    sizes, names = result.report["cluster_sizes"], name_largest_clusters(result, 2)
-    assert [sizes[cluster] for cluster in names] == sorted(sizes)[:0:-1]
-    described = bigfkc.describe(result)["clusters"]
-    assert [name.split(",")[0] for name in names.values()] == [
-        described[c]["name"].split(",")[0] for c in names
-    ]
-    assert name_largest_clusters(with_report(result, names=["mine", None, None]))[0] == "mine"

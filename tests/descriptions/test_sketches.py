@@ -44,7 +44,10 @@ def test_the_middle_of_a_scale_and_a_night_are_traits(rng):
     assert [(t["direction"], t["score"]) for t in depth] == [("low", 1), ("middling", 1), ("high", 1)]
     assert_allclose(hour[0]["quartiles"][::2], [23.33, 0.67], atol=0.2)
     assert_allclose(depth[0]["quartiles_elsewhere"][::2], [10, 20], atol=0.3)
-    assert all(own[-1]["column"] == "noise" and own[-1] not in choose_name_traits(own) for own in traits)
+    assert all(
+        own[-1]["column"] == "noise" and own[-1] not in choose_name_traits(own, lambda _: True)
+        for own in traits
+    )
 
 
 def test_a_traits_quartiles_and_shares_are_those_of_its_weighted_rows(rng):
@@ -111,7 +114,11 @@ def test_a_cluster_is_named_by_whole_words_and_phrases_in_any_script(rng, gap, t
     texts = [gap.join(rng.permutation([topics[c], *rng.choice(fillers, 8)])) for c in clusters]
     kind, found = TextCounts.from_cells(pa.array(texts), clusters, 2, categorical=False).choose_counts()
     traits = find_term_traits("text", kind, found, found.counts, np.bincount(clusters))
-    assert [name.split(", ")[0] for name in name_clusters(dict(enumerate(traits))).values()] == topics
+    assert [name.split(", ")[0] for name in names_of(traits)] == topics
+
+
+def names_of(traits):
+    return list(name_clusters(dict(enumerate(traits)), [lambda _: True] * len(traits)).values())
 
 
 def test_names_differ_and_hold_no_stop_word():
@@ -120,7 +127,7 @@ def test_names_differ_and_hold_no_stop_word():
         return [same | {"value": value, "score": 0.5 - 0.01 * place} for place, value in enumerate(values)]
 
     twins = words("why", "card", "fee", "atm", "cash", "pin"), words("fee", "card", "atm", "cash", "app")
-    assert list(name_clusters(dict(enumerate([*twins, [], []]))).values()) == [
+    assert names_of([*twins, [], []]) == [
         "card, fee, atm, pin",
         "fee, card, atm, app",
         "nothing stands out (cluster 2)",

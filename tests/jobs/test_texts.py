@@ -127,3 +127,11 @@ def test_an_append_embeds_only_the_new_texts(folder, tmp_path, monkeypatch):
     assert len(texts) - 900 <= len(embedded) < 900
     assert adjusted_rand_score(TOPIC[3:], grown.labels[:]) == 1
     assert_array_equal(grown.array("embedding")[-5:], grown.predict(texts[-5:])["embedding"])
+
+
+def test_texts_are_deduplicated_by_meaning_or_by_spelling(folder, fitted):
+    texts = pd.read_csv(folder / "texts.csv").body
+    exact = bigfkc.dedupe(fitted, similarity="exact").array("duplicate_of")[:] >= 0
+    assert_array_equal(exact, texts.duplicated() & texts.notna())
+    near = bigfkc.dedupe(fitted)
+    assert near.options["similarity"] == 0.95 and near.report["rows_duplicate"] > exact.sum()

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 import bigfkc
 from bigfkc.cli.main import commands
 from bigfkc.engine import plan
+from bigfkc.report.points import SIDE
 from tests.descriptions.results import PairsCore, paired, with_report
 from tests.report.pages import HOSTILE, card, data_of, picture, place_of_row, place_on
 
@@ -49,14 +50,14 @@ def shown_clusters(page):
 
 def test_the_verdict_opens_the_page_and_figures_follow_the_level(visit, topics):
     page = visit(topics)
-    assert page.inner_text("h1 + p").startswith("The clusters are weak")
+    assert page.inner_text("h1 + p").startswith("1 of 3 clusters is firm, and holds 33% of the rows.")
     assert "stability 0.91" in card(page, 0).inner_text() and "stability" not in card(page, 1).inner_text()
     seen = {}
     for level in (3, 2, 6):
         page.click(f"nav [data-switch='{level}']")
         assert page.inner_text("h1") == f"{level} clusters in t.parquet"
         assert len(shown_clusters(page)) == level
-        assert ("stability" in page.inner_text("main")) == (level == 3)
+        assert ("stability 0.42" in page.inner_text("main")) == (level < 6)
         page.mouse.move(*place_of_row(page, 1))  # it lies between the two clusters that level 2 joins
         memberships = re.findall(r"membership (\d+)%", page.inner_text("#tip"))
         seen[level] = (
@@ -222,11 +223,11 @@ def test_the_cards_build_an_edit_command_in_which_a_name_stays_text(visit, topic
     page.click("#copy")
     expect(page.locator("#copied")).to_have_text("Copied.")
     result = data_of(page)["result"]
-    start = ["bigfkc", "edit", result, f"{result}-edited.zarr"]
+    start = ["bigfkc", "edit", result, shlex.split(page.inner_text("#command"))[3]]
     copied = page.evaluate("navigator.clipboard.readText()")
     assert shlex.split(copied) == [*start, "--merge", "0,2", "--drop", "1", "--name", f"0={name}"]
     card(page, 2).get_by_role("button", name="Drop").click()
-    assert shlex.split(page.inner_text("#command")) == [*start, "--drop", "1", "--drop", "2"]
+    assert pending_flags(page) == "--drop 1 --drop 2"
     page.click("#undo")
     expect(page.locator("#edits")).to_be_hidden()
 
@@ -246,3 +247,100 @@ def test_very_many_clusters_are_shown_at_coarser_levels(opened, tmp_path):
     page.click("nav [data-switch='10']")
     assert page.inner_text("h1").startswith("10 clusters")
     assert not page.query_selector("[data-act=merge]")
+
+
+def pending_flags(page):
+    return " ".join(shlex.split(page.inner_text("#command"))[4:]) if page.is_visible("#edits") else ""
+
+
+def merge(page, cluster, partner):
+    card(page, cluster).get_by_role("button", name="Merge").click()
+    page.select_option("select", str(partner))
+
+
+def test_merges_add_up_and_outlast_a_drop_a_reload_and_going_back(visit, topics):
+    page = visit(topics)
+    merge(page, 0, 1)
+    merge(page, 0, 2)
+    card(page, 0).get_by_role("button", name="Drop").click()
+    assert pending_flags(page) == "--merge 1,2 --drop 0"
+    page.reload()
+    page.goto(f"{topics.as_uri()}?elsewhere")
+    page.go_back()
+    card(page, 0).get_by_role("button", name="Keep").click()
+    assert pending_flags(page) == "--merge 0,1,2"
+    merge(page, 0, "none")
+    assert pending_flags(page) == "--merge 1,2"
+
+
+def test_escape_takes_an_edit_back(visit, topics):
+    page = visit(topics)
+    for name, key in (("kept", "Enter"), ("lost", "Escape")):
+        card(page, 0).get_by_text("Rename").click()
+        page.fill(".field", name)
+        page.keyboard.press(key)
+    merge(page, 0, 1)
+    page.keyboard.press("Escape")
+    assert pending_flags(page) == "--name 0=kept"
+
+
+def test_each_copied_command_runs_and_leaves_the_earlier_output(visit, topics):
+    page, outputs = visit(topics), set()
+    for cluster in (0, 1):
+        card(page, cluster).get_by_role("button", name="Drop").click()
+        words = shlex.split(page.inner_text("#command"))
+        assert [CliRunner().invoke(commands, words[1:]).exit_code for _ in range(2)] == [0, 0]
+        outputs.add(words[3])
+    assert sorted(bigfkc.open_result(output).report["freed"] for output in outputs) == [[0], [0, 1]]
+
+
+def test_search_takes_plurals_alternatives_and_numbers(visit, topics):
+    page = visit(topics, "#level=6")
+    for sought, clusters in {
+        "lost cards": "0",
+        "rates": "23",
+        "lost/stolen": "014",
+        "cluster 5": "5",
+        "/": "",
+    }.items():
+        page.fill("#search", sought)
+        assert sorted(shown_clusters(page)) == list(clusters)
+    page.fill("#search", "3")
+    assert shown_clusters(page)[0] == "3"
+
+
+def test_a_tapped_points_card_is_on_a_phones_screen(visit, topics):
+    page = visit(topics, phone=True)
+    page.locator("#points canvas").evaluate("canvas => canvas.scrollIntoView({block: 'end'})")
+    page.evaluate("scrollBy(0, -130)")
+    points, box = data_of(page)["points"], page.locator("#points canvas").bounding_box()
+    page.touchscreen.tap(
+        box["x"] + box["width"] * points["x"][0] / SIDE,
+        box["y"] + box["height"] * (1 - points["y"][0] / SIDE),
+    )
+    expect(page.locator("#chosen.picked h3")).to_be_in_viewport(ratio=1)
+
+
+def test_the_tab_key_in_the_top_bar_does_not_scroll(visit, topics):
+    page = visit(topics)
+    page.evaluate("scrollTo(0, 700), document.querySelector('nav a').focus({preventScroll: true})")
+    for _ in range(4):
+        page.keyboard.press("Tab")
+    assert page.evaluate("[scrollY, Boolean(document.activeElement.closest('nav'))]") == [700, True]
+
+
+def test_a_badges_number_stands_out_from_its_colour(visit, topics):
+    def luminance(colour):
+        parts = np.array(re.findall(r"\d+", colour)[:3], float) / 255
+        return np.where(parts <= 0.04045, parts / 12.92, ((parts + 0.055) / 1.055) ** 2.4) @ [
+            0.2126,
+            0.7152,
+            0.0722,
+        ]
+
+    script = (
+        "dots => dots.map(dot => getComputedStyle(dot)).map(style => [style.color, style.backgroundColor])"
+    )
+    for pair in visit(topics).locator(".dot").evaluate_all(script):
+        dark, light = sorted(map(luminance, pair))
+        assert (light + 0.05) / (dark + 0.05) >= 4.5

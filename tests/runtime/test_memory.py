@@ -80,6 +80,9 @@ def test_every_command_stays_within_the_least_budget_that_it_accepts(tmp_path, r
         ["edit", fit, tmp_path / "edited", "--merge", "0,1"],
         ["sample", fit, tmp_path / "some.csv", "-n", "100", "--keep", "text"],
         ["export", fit, tmp_path / "all.parquet", "--level", "2"],
+        ["dedupe", fit, tmp_path / "clean", "--similarity", "0.9"],
+        ["export", fit, tmp_path / "back", "--partition-by", "label", "--keep", "*", "--layers", "map"],
+        ["compare", fit, "--with", tmp_path / "edited"],
         ["describe", fit, "--using", "text"],
         ["report", fit, tmp_path / "page.html"],
     ]:

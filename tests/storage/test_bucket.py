@@ -1,5 +1,6 @@
 """Object storage, against a real S3 server on loopback: SeaweedFS, if its `weed` program is on the PATH."""
 
+import io
 import json
 import os
 import shutil
@@ -253,3 +254,14 @@ def test_a_delta_table_in_a_bucket_is_its_current_rows(tmp_path, public, monkeyp
     remote = bigfkc.cluster(public, tmp_path / "remote", 4, kernel="linear")
     assert remote.report["rows"] == 200
     assert same_result(remote, bigfkc.cluster(tmp_path / "t", tmp_path / "local", 4, kernel="linear"))
+
+
+def test_a_corpus_is_cleaned_and_written_back_in_a_bucket(prefix, small_blocks):
+    source = uploaded(f"{prefix}/x.zarr", blobs(300)[0].repeat(2, axis=0))
+    clean = bigfkc.dedupe(bigfkc.cluster(source, f"{prefix}/fit", 4), f"{prefix}/clean")
+    for column in ("label_2", "label"):
+        bigfkc.export(clean, f"{prefix}/back", partition_by=column, without="duplicates")
+    folder = locate(f"{prefix}/back")
+    keys = [entry.key for entry in folder.entries() if entry.key.endswith(".parquet")]
+    assert sorted(key.partition("/")[0] for key in keys) == [f"label={j}" for j in range(4)]
+    assert sum(len(pd.read_parquet(io.BytesIO(folder.get(key)))) for key in keys) == 300
