@@ -24,6 +24,9 @@ class BigfkcError(Exception):
 
     exit_status = 1
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
+
 
 class InputError(BigfkcError, ValueError):
     """The input or an option is bad, so running again will not help.
@@ -98,13 +101,13 @@ def import_optional(module: str, extra: str) -> ModuleType:
 
 def without_secrets(text: str) -> str:
     """Drop the user information and the query, where tokens live, from every URL in the text."""
-    text = re.sub(r"(\w+://)[^\s/@]*:[^\s@]*@", r"\1", text)
+    text = re.sub(r"(\w+:/+)[^\s/@]*:[^\s@]*@", r"\1", text)
     return re.sub(r"(\w+://[^\s?]*)\?[^\s'\")]*", r"\1", text)
 
 
 @contextmanager
 def translate_os_errors() -> Iterator[None]:
-    """Turn a full disk, a bad path, a failing read and a lack of memory into errors with a remedy."""
+    """Turn a full disk, a bad path or text, a failing read and a lack of memory into errors with a remedy."""
     try:
         yield
     except OSError as error:
@@ -119,6 +122,10 @@ def translate_os_errors() -> Iterator[None]:
         raise TemporaryError(
             f"Reading or writing keeps failing ({cause}). The same command resumes."
         ) from error
+    except UnicodeError:
+        raise InputError(
+            "A name or a text holds bytes that are not UTF-8. Write or save it as UTF-8."
+        ) from None
     except MemoryError as error:
         raise InputError(
             "Memory ran out. Set --memory to what is really free, so that the run is planned for it."

@@ -359,6 +359,9 @@ class Options(LabelOptions):
     def _check_algorithm(cls, value: Any) -> Any:
         if isinstance(value, type) or not (isinstance(value, str) or hasattr(value, "accepted_hints")):
             raise ValueError("give a name, or an instance of a subclass of bigfkc.Core")
+        for method in METHODS:
+            if value == method.lower():
+                raise ValueError(f"that is a strategy with its algorithm, so write --method {method}")
         return value
 
     @property
@@ -449,6 +452,8 @@ class EditOptions(OutputOptions):
         pairs = _split_pairs(value, "=")
         if any(len(_as_list(pair)) != 2 for pair in pairs):
             raise ValueError("give a cluster and its name, as in 3=water")
+        if any(isinstance(text, str) and re.search("[\ud800-\udfff]", text) for _, text in pairs):
+            raise ValueError("write the name in UTF-8")
         return [(cluster, text.strip() if isinstance(text, str) else text) for cluster, text in pairs]
 
 

@@ -252,21 +252,20 @@ def _survey_without_input(
     result: Result, reader: ResultReader, levels: Levels, picks: Picks, cause: InputError
 ) -> Survey:
     """Take the traits from the model's points. The sizes and the examples are still the result's."""
-    if (fitted := load_model_if_available(result)) is None:
-        warning = f"{cause} Without that or the fit there are no traits, and examples are row numbers."
+    if "fit" in result.header:  # A prediction must show nothing of the fitted rows.
+        warning = f"{cause} Without it a prediction has no traits, and examples are row numbers."
         log.warning(warning)
         evidence = Evidence(levels, picks, _weigh_sample(picks.sample, picks.sizes), [], has_input=False)
         return Survey(evidence, reader, warnings=(warning,))
     warning = f"{cause} For now the traits are those of the model's own sample, and examples are row numbers."
     log.warning(warning)
+    fitted = result.model
     sample, points = _sample_model_points(fitted, levels)
     prefix = choose_feature_prefix(result.options)
     names = fitted.feature_names or make_feature_names(prefix, fitted.n_features)
     features, columns = _decode_points(fitted, names, sample, points, levels.n_finest)
     evidence = Evidence(levels, picks, sample, [features.drop_categories()], columns, has_input=False)
-    # The page of a prediction must not show the fitted rows.
-    n_mapped = 0 if "fit" in result.header else MAX_MAP_POINTS
-    mapped = np.random.default_rng(0).permutation(sample.rows)[:n_mapped]
+    mapped = np.random.default_rng(0).permutation(sample.rows)[:MAX_MAP_POINTS]
     return Survey(evidence, reader, features, mapped=mapped, points=points[mapped], warnings=(warning,))
 
 

@@ -249,7 +249,10 @@ class _LabelPass(Pass[LabelOutcome, LabelOutcome]):
         if not all(self.arrays.read_verified_record(index) == group.stop for index in group[:-1]):
             return None
         statistics = self.arrays.read_verified_record(group[-1])
-        return LabelOutcome(statistics, reused=len(group)) if isinstance(statistics, Statistics) else None
+        if not isinstance(statistics, Statistics):
+            return None
+        has_lost_sample = self.labeller.watch and statistics.sample is None and statistics.weights.any()
+        return None if has_lost_sample else LabelOutcome(statistics, reused=len(group))
 
     def _label_blocks(self, block_range: BlockRange, group: range, keeper: Keeper | None) -> LabelOutcome:
         """Label a group of blocks. Its last marker gets the statistics, and the others say where it ends."""
@@ -314,6 +317,27 @@ class _DamageCountPass(SummingPass):
 
     def map(self, block_range: BlockRange) -> Array:
         return np.sum([not self.arrays.read_verified_record(index) for index in block_range.indices])
+
+
+def remove_marker_samples(scan: Scan, arrays: RowArrays) -> None:
+    """Take the rows that were sampled for drift out of the markers. A finished result does not read them."""
+    scan.run(_SampleRemovalPass(arrays))
+
+
+@dataclass(frozen=True, eq=False)
+class _SampleRemovalPass(SummingPass):
+    phase = "finishing"
+    resumable = False
+
+    arrays: RowArrays
+
+    def map(self, block_range: BlockRange) -> Array:
+        def remove_sample(record: object) -> object:
+            return replace(record, sample=None) if isinstance(record, Statistics) else record
+
+        for index in block_range.indices:
+            self.arrays.change_record(index, remove_sample)
+        return np.array(len(block_range.indices))
 
 
 def list_outputs(fitted: Fitted, top: int | None) -> tuple[Output, ...]:

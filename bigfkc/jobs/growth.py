@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -24,7 +25,7 @@ from bigfkc.storage.inputs import open_source
 from bigfkc.storage.parts import InputPart
 from bigfkc.storage.places.location import locate
 from bigfkc.storage.row_codes import RowCodes, choose_tiling
-from bigfkc.storage.source import Source
+from bigfkc.storage.source import Selection, Source
 from bigfkc.values import Array
 
 
@@ -82,16 +83,35 @@ def reopen_input(result: Result, given: Any, wanted_by: str) -> tuple[Any, Sourc
     """Return the rows of a result's input that it holds, and the source of their clustered features.
 
     The rows are a Location, an object in memory, or a part of either. The user vouches for an input that is
-    `given` and has just as many rows.
+    `given` and has just as many rows. It may be a table that lacks the features, such as the texts behind
+    some vectors, and those then come from the result's own input.
     """
     if given is not None:
         data = arrange_like(result, _to_data(given))
-        source = open_clustered_features(result, data)
+        try:
+            source = open_clustered_features(result, data)
+        except InputError as error:
+            if not (input_location(result) and _count_table_rows(data) == result.labels.shape):
+                raise
+            try:
+                return data, reopen_input(result, None, wanted_by)[1]
+            except InputError:
+                raise error from None
         if source.layout.grid == result.labels.shape:
             return data, source
     growth = find_growth(result, given, wanted_by)
     data = growth.held
     return data, growth.now.whole if data is growth.now.data else open_clustered_features(result, data)
+
+
+def _count_table_rows(data: Any) -> tuple[int, ...] | None:
+    """Return the shape of a table's rows, whatever its columns hold, or None for other data."""
+    with suppress(InputError):
+        from bigfkc.storage.columns import open_named_columns
+
+        for name in open_named_columns(data, (), ()).names[:1]:
+            return open_source(data, Selection(columns=(f"{name}:category",))).layout.grid
+    return None
 
 
 def arrange_like(result: Result, data: Any) -> Any:

@@ -5,23 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from bigfkc.engine.drift.reference import predict_labels
 from bigfkc.engine.inputs import RowTest, narrow_rows
-from bigfkc.engine.reading import BlockRange
 from bigfkc.errors import InputError
-from bigfkc.jobs.growth import arrange_like, reopen_input
+from bigfkc.jobs.growth import arrange_like
+from bigfkc.jobs.inventory import Inventory, compute_checksums
+from bigfkc.jobs.origin import open_clustered_features
+from bigfkc.jobs.relabelling import count_mismatches
 from bigfkc.jobs.result import Result, open_result, require_cluster
-from bigfkc.options import LabelOptions
+from bigfkc.options import LabelOptions, ResourceOptions
 from bigfkc.runtime.executor import log
-from bigfkc.storage.blocks import Blocks
+from bigfkc.storage.parts import InputPart
 from bigfkc.storage.places.base import is_unchanged
 from bigfkc.storage.places.location import Location, locate
 from bigfkc.storage.results.reader import ResultReader
-from bigfkc.storage.row_codes import choose_tiling
 from bigfkc.storage.source import Source
 
-_PROBED_ROWS = 512
-_MIN_AGREEMENT = 0.8  # the share of the probed rows that the earlier model must label as it did
+_MAX_OVERRULED_SHARE = 0.05  # of a result's labels that its model may fail to give again, if any may
 
 
 def narrow_source(data: Any, source: Source, options: LabelOptions) -> Source:
@@ -32,7 +31,7 @@ def narrow_source(data: Any, source: Source, options: LabelOptions) -> Source:
     if options.within:
         path, _, clusters = options.within.rpartition(":")
         earlier = open_result(path)
-        source = _check_same_rows(earlier, data, source)
+        source = _check_same_rows(earlier, data, source, options)
         numbers = [int(cluster) for cluster in clusters.split(",")]
         tests[f"--within {earlier.path}:{clusters}"] = _test_clusters(earlier, numbers)
     source = narrow_rows(data, source, options, tests)
@@ -63,7 +62,7 @@ def _test_clusters(earlier: Result, clusters: list[int]) -> RowTest:
     return lambda box: np.isin(stored.read_array("labels", box), clusters)
 
 
-def _check_same_rows(earlier: Result, data: Any, source: Source) -> Source:
+def _check_same_rows(earlier: Result, data: Any, source: Source, options: LabelOptions) -> Source:
     """Refuse other rows than the earlier result's. A copy will do, with a warning if it cannot be told."""
     layout = source.layout
     grid = earlier.labels.shape
@@ -75,11 +74,11 @@ def _check_same_rows(earlier: Result, data: Any, source: Source) -> Source:
         )
     if layout.locations and is_unchanged(recorded.get("objects"), layout.fingerprint.get("objects")):
         return source
-    agreement = _measure_agreement(earlier, data)
-    if agreement is None:
+    has_same_rows = _compare_rows(earlier, data, options)
+    if has_same_rows is None:
         doubt = f"{earlier.path} may be of another input. --within takes its rows to be these, in this order."
         return source.with_layout(warnings=(*layout.warnings, doubt))
-    if agreement < _MIN_AGREEMENT:
+    if not has_same_rows:
         raise InputError(
             f"--within {earlier.path} was made from other rows than those of {layout.name}, or from another "
             "order of them. Label this input with `bigfkc predict`, and give that result."
@@ -87,20 +86,21 @@ def _check_same_rows(earlier: Result, data: Any, source: Source) -> Source:
     return source
 
 
-def _measure_agreement(earlier: Result, data: Any) -> float | None:
-    """Return the share of the input's first rows to which the earlier model gives their stored labels.
+def _compare_rows(earlier: Result, data: Any, options: LabelOptions) -> bool | None:
+    """Tell whether every row has the earlier result's checksum, or else gets its label again.
 
-    Returns None if the model cannot read them, or labelled none of them.
+    Returns None if the earlier model cannot read the input.
     """
+    resources = {name: getattr(options, name) for name in ResourceOptions.model_fields}
+    inventory = Inventory.load(earlier.store)
     with suppress(InputError):
-        fitted = earlier.model
-        source = reopen_input(earlier, data, "--within")[1]
-        layout = source.layout
-        blocks = Blocks.from_chunks(layout.grid, layout.chunks, min(_PROBED_ROWS, choose_tiling(layout).rows))
-        rows = BlockRange(range(1), blocks, (source,), refuse_missing=False).read(0)
-        stored = earlier.labels[blocks[0].slices].ravel()[blocks[0].locate_rows(rows.numbers, layout.grid)]
-        labelled = stored >= 0
-        if layout.n_features == fitted.n_features and labelled.any():
-            labels = predict_labels(fitted.model, fitted.preparation(rows[labelled].values))
-            return float(np.mean(labels == stored[labelled]))
+        if inventory and inventory.checksums.all():
+            source = open_clustered_features(earlier, data).as_stored()
+            if (compute_checksums(source, inventory.segments.bounds) == inventory.checksums).all():
+                return True
+        length = earlier.labels.shape[0]
+        part = data if isinstance(data, InputPart) else InputPart(data, 0, length, length)
+        (n_other,) = count_mismatches(earlier, part, np.array([0, length]), resources, labels_only=True)
+        is_reproducible = (not inventory or inventory.is_reproducible) and not earlier.model.hints.kinds
+        return bool(n_other <= (0 if is_reproducible else _MAX_OVERRULED_SHARE * earlier.labels.size))
     return None

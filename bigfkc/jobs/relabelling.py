@@ -24,7 +24,9 @@ _SCORE_TOLERANCE = 0.01
 _MIN_SURE_MEMBERSHIP = 0.55
 
 
-def count_mismatches(result: Result, part: InputPart, bounds: Array, resources: dict[str, Any]) -> Array:
+def count_mismatches(
+    result: Result, part: InputPart, bounds: Array, resources: dict[str, Any], *, labels_only: bool = False
+) -> Array:
     """Count the rows between each two bounds of the part whose answers differ from those in the result."""
     fitted = result.model
     options = LabelOptions.parse(recall_reading_options(result) | resources | {"top": 1})
@@ -33,7 +35,7 @@ def count_mismatches(result: Result, part: InputPart, bounds: Array, resources: 
     if source.staging_reason(choose_blocks(source.layout, 1, 0)):  # Only this process would see the copy.
         options = options.model_copy(update={"scheduler": "threads"})
 
-    scores = (OUTLIER_SCORES,) if OUTLIER_SCORES.name in result.arrays else ()
+    scores = (OUTLIER_SCORES,) if OUTLIER_SCORES.name in result.arrays and not labels_only else ()
     labeller = Labeller.from_fitted(fitted, 1, (LABELS, MEMBERSHIPS, *scores))
     has_other_gaps = result.options.get("within") or isinstance(result.options["weights"], dict)
     with start_labelling(source, options, fitted, labeller) as ready:
@@ -42,7 +44,7 @@ def count_mismatches(result: Result, part: InputPart, bounds: Array, resources: 
             ResultReader.open(result.store.location, needed=()),
             part.start,
             bounds,
-            compares_gaps=not (has_other_gaps or fitted.freed),
+            compares_gaps=not (has_other_gaps or fitted.freed or labels_only),
             compares_labels=not (fitted.hints.kinds and scores),
         )
         return ready.scan.run(comparing)

@@ -22,6 +22,7 @@ from bigfkc.engine.label import (
     are_blocks_intact,
     gather_statistics,
     list_outputs,
+    remove_marker_samples,
     run_label_pass,
 )
 from bigfkc.engine.run import Labelling, Run, keep_unseen_rows
@@ -217,6 +218,8 @@ class _Attempt:
             report["rows_duplicate"] = self._count_duplicates(arrays.blocks)
         report |= self._measure_effort(labelled.labelled, labelled.reused)
         header = self._header_with(arrays) | {"status": "complete", "report": report}
+        if ready.labeller.watch:
+            remove_marker_samples(replace(scan, blocks=arrays.blocks), arrays)
         scan.lock.check()
         self.store.save("statistics", replace(statistics, sample=None))
         if inventory:

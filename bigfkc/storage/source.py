@@ -143,11 +143,14 @@ class Conventions:
     # then its exact text, a partition's level is its number, and a raster's sidecar files and Sentinel-2's
     # metadata are ignored.
     literal: bool = False
+    # Whether Sentinel-2's bands are also recognised as GeoTIFFs and behind a VRT, and lose saturated pixels.
+    any_sentinel2: bool = True
 
     @classmethod
     def from_header(cls, header: dict[str, Any]) -> Self:
         """Return the conventions with which a result's input was read."""
-        return cls(**header["input"].get("conventions", {"absent_chunks": "fill", "literal": True}))
+        stored = header["input"].get("conventions", {"absent_chunks": "fill", "literal": True})
+        return cls(**{"any_sentinel2": False} | stored)
 
 
 @dataclass(frozen=True, kw_only=True)

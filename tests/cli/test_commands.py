@@ -8,6 +8,7 @@ import zarr
 from prometheus_client.parser import text_string_to_metric_families
 
 import bigfkc
+from bigfkc.cli.main import commands
 from bigfkc.options import Options, flag
 from tests.support import blobs, command, report_of, stored
 
@@ -103,6 +104,25 @@ def test_a_faulty_job_file_is_explained(tmp_path, text, cause):
     (tmp_path / "job.toml").write_text(text)
     done = command("run", tmp_path / "job.toml")
     assert (done.returncode, cause in done.stderr) == (2, True)
+
+
+def test_a_job_fills_the_date_into_a_condition(tmp_path):
+    rows = [f"{number},2030-01-{29 + number % 3}" for number in range(90)]
+    (tmp_path / "rows.csv").write_text("\n".join(["x,day", *rows]))
+    job = tmp_path / "job.toml"
+    job.write_text('input = "rows.csv"\noutput = "out"\nn_clusters = 2\nwhere = ["day<={date}"]\n')
+    assert sum(report_of("run", job, "--date", "2030-01-30")["cluster_sizes"]) == 60
+
+
+def test_a_name_that_is_not_utf8_is_refused(tmp_path, source):
+    result = bigfkc.cluster(source, tmp_path / "out", 4)
+    done = command("edit", result.path, tmp_path / "named", "--name", os.fsdecode(b"0=caf\xe9"))
+    assert (done.returncode, "UTF-8" in done.stderr) == (2, True)
+
+
+def test_every_command_takes_quiet():
+    options = {name: {option.name for option in each.params} for name, each in commands.commands.items()}
+    assert [name for name in options if "quiet" not in options[name]] == []
 
 
 def test_the_demo_finds_its_rings(tmp_path):

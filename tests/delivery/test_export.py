@@ -1,4 +1,5 @@
 import csv
+import json
 
 import anndata
 import numpy as np
@@ -13,6 +14,7 @@ import bigfkc
 from bigfkc.cli.main import commands
 from bigfkc.engine import plan
 from bigfkc.errors import InputError
+from tests.support import blobs, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -144,3 +146,15 @@ def test_a_rotated_geotiff_comes_back_in_the_same_place(tmp_path):
     with rasterio.open(tmp_path / "x.tif") as raster:
         assert {"crs": raster.crs, "transform": raster.transform} == place
         assert raster.dtypes == ("int32",)
+
+
+def test_a_table_of_the_same_rows_serves_to_describe_and_export_an_array(tmp_path):
+    x, classes = blobs(400)
+    result = bigfkc.cluster(stored(tmp_path / "x", x), tmp_path / "out", 4)
+    table = pd.DataFrame({"kind": np.array(["ash", "elm", "fir", "oak"])[classes]})
+    described = json.dumps(bigfkc.describe(result, using="kind", input=table))
+    assert all(kind in described for kind in table.kind.unique())
+    bigfkc.export(result, tmp_path / "out.csv", keep="kind", input=table)
+    assert list(pd.read_csv(tmp_path / "out.csv").kind) == list(table.kind)
+    with pytest.raises(bigfkc.InputError):
+        bigfkc.export(result, tmp_path / "short.csv", keep="kind", input=table[:300])

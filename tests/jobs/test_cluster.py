@@ -1,4 +1,5 @@
 import json
+import traceback
 
 import numpy as np
 import pytest
@@ -231,3 +232,16 @@ def test_end_members_are_reported_in_the_inputs_units(tmp_path, source, monkeypa
     assert "end_members" not in result.report["learned"]
     edited = bigfkc.edit(result, tmp_path / "edited", merge=[0, 1]).report["end_members"]
     assert edited == [[None] * 4] * 2 + result.report["end_members"][2:]
+
+
+@pytest.mark.parametrize("option", ["known_labels", "weights", "mask"])
+def test_an_error_does_not_repeat_a_password(tmp_path, option):
+    url = f"unknown://user:hunter2@{tmp_path}/file.csv?token=hunter2"
+    with pytest.raises(bigfkc.InputError) as caught:
+        bigfkc.cluster(blobs(100)[0], tmp_path / "out", 2, **{option: url})
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_published_method_given_as_the_algorithm_points_to_its_option(tmp_path):
+    with pytest.raises(bigfkc.InputError, match="--method rseKFCM"):
+        bigfkc.cluster(blobs(100)[0], tmp_path / "out", 2, algorithm="rseKFCM")

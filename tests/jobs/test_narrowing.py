@@ -134,6 +134,15 @@ def test_within_takes_clusters_of_the_same_rows_and_refuses_others(tmp_path):
         bigfkc.cluster(file, whole.path, 2, within=(whole, 0), overwrite=True, **QUICK)
 
 
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_within_refuses_an_input_of_which_only_a_few_late_rows_have_moved(tmp_path, has_checksums):
+    FRAME.to_parquet(file := tmp_path / "x.parquet")
+    whole = bigfkc.cluster(file if has_checksums else FRAME, tmp_path / "whole", 4, **QUICK)
+    FRAME.iloc[np.r_[:880, 899:879:-1]].to_parquet(file, index=False)
+    with pytest.raises(InputError, match="another order"):
+        bigfkc.cluster(file, tmp_path / "out", 2, within=(whole, 0), **QUICK)
+
+
 def test_a_key_in_a_text_file_or_a_partition_matches_only_itself(tmp_path):
     frame = pd.DataFrame(
         {"x": [3.5, 1, 2, 4], "store": ["007", "7", "7.0", "07"], "id": 2**60 + np.arange(4)}

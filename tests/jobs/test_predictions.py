@@ -3,12 +3,15 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
 import bigfkc
 from bigfkc import InputError
+from bigfkc.storage.results.checkpoints import unpack
+from bigfkc.storage.results.row_arrays import MARKERS
 from tests.support import blobs, stored
 
 
@@ -55,6 +58,25 @@ def test_a_prediction_is_read_without_its_fit(tmp_path, fit, top):
         shutil.rmtree(tmp_path / "x", ignore_errors=True)
     with pytest.raises(InputError, match="named has gone"):
         bigfkc.update(alone, x, tmp_path / "next")
+
+
+def test_a_prediction_keeps_no_row_of_its_own_input_and_is_still_reused(tmp_path, fit):
+    source = stored(tmp_path / "x", blobs(400, seed=1)[0])
+    new = bigfkc.predict(fit, source, tmp_path / "new")
+    markers = [unpack(path.read_bytes()) for path in (tmp_path / "new" / MARKERS / "blocks").iterdir()]
+    assert [record.sample for _, _, record in markers] == [None]
+    again = bigfkc.predict(fit, source, new.path)
+    assert (again.report["blocks_labelled"], again.report["drift"]) == (0, new.report["drift"])
+
+
+def test_the_page_of_a_prediction_without_its_input_shows_no_category_of_the_fit(tmp_path):
+    x, classes = blobs(400)
+    fitted = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "ward": np.where(classes, "general", "isolation")})
+    fit = bigfkc.cluster(fitted, tmp_path / "fit", 4, columns="a,b,ward:category")
+    new = bigfkc.predict(fit, fitted[classes > 0], tmp_path / "new")
+    for result, shows in ((fit, True), (new, False)):
+        bigfkc.write_report(bigfkc.open_result(result.path), page := tmp_path / "page.html")
+        assert ("isolation" in page.read_text()) is shows
 
 
 def test_a_fit_that_was_replaced_is_not_used(tmp_path, fit):

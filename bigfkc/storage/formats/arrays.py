@@ -34,11 +34,12 @@ class ChunkListing:
     digest: str | None = None
     warnings: tuple[str, ...] = ()
     absent: Array | None = None  # a flag for each chunk, or None if all are present
-    chunks: Shape = ()  # the shape of the listed chunks, which may be shards
-    versions: Array | None = None  # of each chunk, if each is an object of its own; 0 for an absent one
+    chunks: Shape = ()  # the shape of those chunks
+    versions: Array | None = None  # of each object, if each holds a chunk or a shard; 0 for an absent one
+    object_shape: Shape = ()  # of that chunk or shard
 
     @classmethod
-    def from_flags(cls, digest: str, name: str, fill: Any, absent: Array, chunks: Shape) -> Self:
+    def from_flags(cls, digest: str | None, name: str, fill: Any, absent: Array, chunks: Shape) -> Self:
         if not absent.any():
             return cls(digest, chunks=chunks)
         warning = (

@@ -284,7 +284,7 @@ def _find_segments(
     """Cut the first axis wherever a chunk ends in every array. Return None unless chunks have versions."""
     stored = [(variable.axes[0], listings[id(variable.array)]) for variable in variables]
     step = math.lcm(
-        *(listing.chunks[axis] for axis, listing in stored if axis is not None and listing.chunks)
+        *(listing.object_shape[axis] for axis, listing in stored if axis is not None and listing.object_shape)
     )
     starts = np.arange(0, length, min(step, length))
     versions = np.zeros(len(starts), np.int64)
@@ -295,7 +295,7 @@ def _find_segments(
             versions += listing.versions.sum()
         else:
             by_position = np.moveaxis(listing.versions, axis, 0).reshape(listing.versions.shape[axis], -1)
-            versions += np.add.reduceat(by_position.sum(axis=1), starts // listing.chunks[axis])
+            versions += np.add.reduceat(by_position.sum(axis=1), starts // listing.object_shape[axis])
     return Segments(np.diff(np.r_[starts, length]), versions | 1)  # A segment of absent chunks is known too.
 
 

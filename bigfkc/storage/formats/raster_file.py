@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,16 +15,13 @@ from bigfkc.storage.formats.cf_conventions import Packing
 from bigfkc.storage.formats.gdal import locate_gdal_path, open_raster
 from bigfkc.storage.formats.recognise import has_suffix
 from bigfkc.storage.places.base import digest_objects
-from bigfkc.storage.places.location import Location, make_damaged_error
+from bigfkc.storage.places.location import Location
 from bigfkc.values import Array
 
 Window = tuple[tuple[int, int], ...]  # the start and stop of the rows, and then of the columns
 
 _COLOURS = ("red", "green", "blue")
 _MAX_VRT_DEPTH = 8
-# Sentinel-2's bands, in the order of the `band_id` in a product's metadata.
-_S2_BANDS = ("01", "02", "03", "04", "05", "06", "07", "08", "8A", "09", "10", "11", "12")
-_S2_BAND_FILE = re.compile(rf"T\d\d[A-Z]{{3}}_\d{{8}}T\d{{6}}_B({'|'.join(_S2_BANDS)})(_\d\dm)?\.jp2$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +36,7 @@ class Band:
     tagged_alpha: bool
     alpha_index: int | None = None  # of the band that masks this one
     palette: Array | None = None  # one colour's value for each stored code
+    source_names: tuple[str, ...] = ()  # of the files that a VRT takes it from
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -189,6 +186,7 @@ def _read_bands(raster: Any, page: int, n_before: int, user_nodata: float | None
             packing=Packing.from_attrs(attrs, _to_numpy_dtype(stored_type), raster.name),
             has_mask=flags != {"nodata"} and flags.isdisjoint({"all_valid", "alpha"}),
             tagged_alpha=roles[i].name == "alpha" and raster.count > 1,
+            source_names=_list_source_names(raster, i + 1),
         )
         if roles[i].name != "palette" or stored_type not in ("uint8", "uint16"):
             yield band
@@ -198,6 +196,11 @@ def _read_bands(raster: Any, page: int, n_before: int, user_nodata: float | None
             palette[code] = colour if opacity and code not in (nodata, user_nodata) else np.nan
         for name, values in zip(_COLOURS, palette.T, strict=True):
             yield replace(band, number=f"{band.number}_{name}", description=name, palette=values.copy())
+
+
+def _list_source_names(raster: Any, index: int) -> tuple[str, ...]:
+    sources = raster.tags(index, ns="vrt_sources").values() if raster.driver == "VRT" else ()
+    return tuple(ElementTree.fromstring(source).findtext("SourceFilename", "") for source in sources)
 
 
 def _to_numpy_dtype(stored_type: str) -> np.dtype[Any]:
@@ -228,49 +231,3 @@ def _find_vrt_sources(raster: Any, depth: int = 0) -> Iterator[Location]:
             with open_raster(source) as inner:
                 yield from _find_vrt_sources(inner, depth + 1)
         yield source
-
-
-def calibrate_sentinel2(file: RasterFile) -> RasterFile:
-    """Give a Sentinel-2 band file 0 as nodata, and remove the 1,000 that products have added since 2022.
-
-    The band files declare neither: both are in the product's metadata. Other files are left as they are.
-    """
-    is_vrt_of_bands = any(_S2_BAND_FILE.search(source.url) for source in file.vrt_sources)
-    if is_vrt_of_bands and all(band.packing.scale is None for band in file.bands):
-        warning = (
-            f"{file.location} holds Sentinel-2 bands, but does not declare their offset. Scenes processed "
-            "since 2022 are 1,000 higher than earlier ones, and 0 means no data. Give the band files "
-            "themselves, or add --nodata 0 and set the offset in the VRT."
-        )
-        return replace(file, warnings=(*file.warnings, warning))
-    match = _S2_BAND_FILE.search(file.location.url)
-    if not match or len(file.bands) > 1 or file.bands[0].packing.scale is not None:
-        return file
-    (band,) = file.bands
-    product_url = file.location.url.rpartition("/GRANULE/")[0]
-    offsets = _read_sentinel2_offsets(type(file.location)(product_url)) if product_url else None
-    band_id = str(_S2_BANDS.index(match[1]))
-    offset = np.array([(offsets or {}).get(band_id, 0)], np.float32)
-    nodata = (*band.packing.nodata, 0)
-    packing = replace(band.packing, dtype=offset.dtype, nodata=nodata, scale=np.ones(1), offset=offset)
-    file = replace(file, bands=(replace(band, packing=packing),))
-    if offsets is not None:
-        note = f"Sentinel-2: 0 is nodata, and the offset is {offset[0]:g}."
-        return replace(file, notes=(*file.notes, note))
-    warning = (
-        "These Sentinel-2 bands are not in their SAFE folder, so their offset is not known. Scenes processed "
-        "since 2022 are 1,000 higher than earlier ones; keep the folder whole to compare the two."
-    )
-    return replace(file, warnings=(*file.warnings, warning))
-
-
-def _read_sentinel2_offsets(product: Location) -> dict[str | None, float] | None:
-    """Return the offsets by `band_id`, or None if the product's metadata is not there."""
-    text = product.get("MTD_MSIL2A.xml") or product.get("MTD_MSIL1C.xml")
-    if not text:
-        return None
-    try:
-        tags = (tag for tag in ElementTree.fromstring(text).iter() if tag.tag.endswith("_ADD_OFFSET"))
-        return {tag.get("band_id"): float(tag.text or "") for tag in tags}
-    except (ElementTree.ParseError, ValueError) as error:
-        raise make_damaged_error(f"The metadata in {product}", "Sentinel-2's XML", error) from None

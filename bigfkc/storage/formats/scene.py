@@ -25,8 +25,9 @@ from bigfkc.storage.formats.arrays import (
 )
 from bigfkc.storage.formats.gdal import LIBRARY_BYTES, rasterio
 from bigfkc.storage.formats.labelled import ArrayGroup, make_array_source
-from bigfkc.storage.formats.raster_file import RasterFile, calibrate_sentinel2
+from bigfkc.storage.formats.raster_file import RasterFile
 from bigfkc.storage.formats.recognise import StoredInput
+from bigfkc.storage.formats.sentinel2 import calibrate_sentinel2
 from bigfkc.storage.places.base import digest_objects
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import Selection, Source, find_positions
@@ -174,7 +175,7 @@ def _assemble_scene(
     """Return the array, its coordinates, and the notes and warnings about how it was put together."""
     files = [RasterFile.open(file, selection.nodata) for file in stored.files]
     if not selection.conventions.literal:
-        files = list(map(calibrate_sentinel2, files))
+        files = [calibrate_sentinel2(file, selection.conventions) for file in files]
     files, notes = _resolve_alpha_bands(files, requested)
     mosaic = _Mosaic.from_files(files)
     pieces = tuple(mosaic.place_files(files))

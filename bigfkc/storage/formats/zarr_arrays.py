@@ -1,5 +1,6 @@
 """Zarr arrays and groups, of version 2 or 3."""
 
+import asyncio
 import errno
 import gzip
 import itertools
@@ -10,7 +11,7 @@ import re
 import uuid
 import warnings
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -19,6 +20,9 @@ from typing import Any, Self
 import numcodecs
 import numpy as np
 import zarr
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.codecs import Crc32cCodec
+from zarr.core.sync import sync
 from zarr.storage import LocalStore, MemoryStore
 
 from bigfkc.errors import InputError, without_secrets
@@ -57,6 +61,7 @@ _REMEDY = "Restore it from a copy, or write the array again."
 _METADATA_ERRORS = (ValueError, KeyError, TypeError)  # Zarr's, for bad metadata or an unknown codec or type
 _PLAIN_COMPRESSORS = ("zstd", "blosc", "gzip")  # Their streams describe themselves, so need no settings.
 _SENTINEL_BYTE = 0xA5
+_REQUESTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,18 +99,21 @@ class ZarrArray(StoredArray):
         return 3 * min(decoded, chunk * zarr.config.get("async.concurrency"))
 
     def list_chunks(self) -> ChunkListing:
-        if self.location is None:
-            return ChunkListing()
-        chunk_grid = tuple(-(-n // step) for n, step in zip(self.shape, self.stored_chunks, strict=True))
-        versions = np.zeros(chunk_grid, np.int64)
-        summarise = partial(_summarise_entries, self.name, chunk_grid)
+        digest, versions = self._list_objects() if self.location else (None, None)
+        with translate_bucket_errors(self.name):
+            absent = _find_absent_chunks(self.array, versions)
+        listing = ChunkListing.from_flags(digest, self.name, self.fill_value, absent, self.chunks)
+        return replace(listing, versions=versions, object_shape=self.stored_chunks)
+
+    def _list_objects(self) -> tuple[Digest, Array]:
+        """Return the digest of the array's objects, and the version of each chunk or shard."""
+        assert self.location is not None
+        versions = np.zeros(_count_chunks(self.shape, self.stored_chunks), np.int64)
+        summarise = partial(_summarise_entries, self.name, versions.shape)
         parts = summarise_entries(self.location, summarise, self.check_visible, versions.size)
         for _, present, their_versions in parts:
             versions.flat[present] = their_versions
-        digest = join_digests([digest for digest, _, _ in parts])
-        absent = np.asarray(versions == 0)
-        listing = ChunkListing.from_flags(digest, self.name, self.fill_value, absent, self.stored_chunks)
-        return replace(listing, versions=versions)
+        return join_digests([digest for digest, _, _ in parts]), versions
 
     def check_visible(self) -> None:
         _ = self.array
@@ -284,6 +292,60 @@ def iter_chunks(slices: Slices, shape: tuple[int, ...]) -> Iterator[tuple[tuple[
     for index in itertools.product(*index_ranges):
         axes = zip(slices, index, shape, strict=True)
         yield index, tuple(slice(max(s.start, i * n), min(s.stop, (i + 1) * n)) for s, i, n in axes)
+
+
+def _count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-length // step) for length, step in zip(shape, chunks, strict=True))
+
+
+def _find_absent_chunks(array: Any, versions: Array | None) -> Array:
+    """Flag each chunk that was never written. A store that has not been listed is asked for each object."""
+    if versions is None:
+        counts = _count_chunks(array.shape, array.shards or array.chunks)
+        exists = _request_objects(array, np.ndindex(*counts), lambda path: path.exists())
+        is_stored = np.fromiter(exists, bool).reshape(counts)
+    else:
+        is_stored = np.asarray(versions != 0)
+    if not array.shards:
+        return np.asarray(~is_stored)
+
+    # A shard has an index of two 64-bit numbers for each of its chunks, in which every bit is set if the
+    # chunk is absent. That holds in either byte order, and a checksum may follow.
+    (codec,) = array.metadata.codecs
+    per_shard = _count_chunks(array.shards, array.chunks)
+    n_checksums = sum(isinstance(each, Crc32cCodec) for each in codec.index_codecs)
+    n_bytes = 16 * math.prod(per_shard) + 4 * n_checksums
+    is_at_start = codec.to_dict()["configuration"]["index_location"] == "start"
+    byte_range = RangeByteRequest(0, n_bytes) if is_at_start else SuffixByteRequest(n_bytes)
+    absent = np.ones(np.multiply(is_stored.shape, per_shard), bool)
+    shards = list(map(tuple, np.argwhere(is_stored).tolist()))
+    indexes = _request_objects(array, shards, lambda path: _read_shard_index(path, byte_range))
+    for shard, index in zip(shards, indexes, strict=True):
+        place = tuple(slice(at * count, (at + 1) * count) for at, count in zip(shard, per_shard, strict=True))
+        absent[place] = False  # A shard that is too short is reported as damaged when it is read.
+        if len(index) == n_bytes:
+            offsets = np.frombuffer(index, np.uint64, 2 * math.prod(per_shard))[::2]
+            absent[place] = (offsets == np.iinfo(np.uint64).max).reshape(per_shard)
+    return absent[tuple(map(slice, _count_chunks(array.shape, array.chunks)))]
+
+
+async def _read_shard_index(path: Any, byte_range: Any) -> bytes:
+    content = await path.get(byte_range=byte_range)
+    return content.to_bytes() if content else b""
+
+
+def _request_objects(
+    array: Any, indices: Iterable[tuple[int, ...]], request: Callable[[Any], Awaitable[Any]]
+) -> Iterator[Any]:
+    """Yield the answer to a request for each of these chunks or shards. Several are under way at once."""
+
+    async def gather(batch: list[tuple[int, ...]]) -> list[Any]:
+        paths = (array.store_path / array.metadata.encode_chunk_key(index) for index in batch)
+        return await asyncio.gather(*map(request, paths))
+
+    remaining = iter(indices)
+    while batch := list(itertools.islice(remaining, _REQUESTS_AT_ONCE)):
+        yield from sync(gather(batch))
 
 
 def _summarise_entries(

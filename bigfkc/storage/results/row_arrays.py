@@ -1,6 +1,7 @@
 """The result's per-row arrays. Each block is written whole, and then a marker that holds its checksums."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -100,6 +101,14 @@ class RowArrays:
         for name, block in values.items():
             chunk = self._encode_chunk(name, block, self.blocks[index].shape)
             target.put(f"{name}/{self._encode_chunk_key(name, index)}", chunk, durable=durable)
+
+    @with_retries
+    def change_record(self, index: int, change: Callable[[Any], Any]) -> None:
+        """Replace the record in a block's marker by what `change` makes of it."""
+        key = f"{MARKERS}/blocks/{index}"
+        marker = unpack(self.location.get(key))
+        if marker is not None and marker[0] == self.owner:
+            self.location.put(key, pack((*marker[:2], change(marker[2]))))
 
     @with_retries
     def read_verified_record(self, index: int) -> Any:

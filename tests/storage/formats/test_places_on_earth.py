@@ -51,15 +51,25 @@ def test_a_mask_across_the_180th_meridian_holds_the_centres_inside_it(tmp_path, 
     assert_array_equal(source.read_mask(Box((0, 0), ONES.shape)), expected)
 
 
-def test_sentinel_2_has_nodata_and_its_products_offset(tmp_path):
-    (images := tmp_path / "S2A.SAFE/GRANULE/L2A/IMG_DATA/R10m").mkdir(parents=True)
+def write_sentinel_2(folder, ending):
+    """Write a product whose pixels repeat nodata, a value and saturation. Return its images and metadata."""
+    (images := folder / "S2A.SAFE/GRANULE/L2A/IMG_DATA/R10m").mkdir(parents=True)
     tags = "".join(f'<BOA_ADD_OFFSET band_id="{i}">{-1000 - i}</BOA_ADD_OFFSET>' for i in range(13))
-    (metadata := tmp_path / "S2A.SAFE/MTD_MSIL2A.xml").write_text(f"<Product>{tags}</Product>")
-    plane = np.tile(np.array([0, 1500], "uint16"), (32, 16))
+    (metadata := folder / "S2A.SAFE/MTD_MSIL2A.xml").write_text(f"<Product>{tags}</Product>")
+    plane = np.tile(np.array([0, 1500, 65535], "uint16"), (32, 11))
     for band in ("B02", "B8A"):
-        path = images / f"T33UUP_20240101T100319_{band}_10m.jp2"
-        raster(path, plane, *UTM, "JP2OpenJPEG", QUALITY=100, REVERSIBLE="YES")
-    assert_array_equal(values_of(images)[:2], [[np.nan, np.nan], [499, 492]])
+        path = images / f"T33UUP_20240101T100319_{band}_10m.{ending}"
+        if ending == "jp2":
+            raster(path, plane, *UTM, "JP2OpenJPEG", QUALITY=100, REVERSIBLE="YES")
+        else:
+            raster(path, plane, *UTM)
+    return images, metadata
+
+
+@pytest.mark.parametrize("ending", ["jp2", "tif", "TIFF"])
+def test_sentinel_2_has_special_values_and_its_products_offset(tmp_path, ending):
+    images, metadata = write_sentinel_2(tmp_path, ending)
+    assert_array_equal(values_of(images)[:3], [[np.nan, np.nan], [499, 492], [np.nan, np.nan]])
     assert_array_equal(values_of(images, conventions=Conventions(literal=True))[:2], [[0, 0], [1500, 1500]])
     before = opened(images).fingerprint()
     metadata.unlink()
@@ -67,14 +77,20 @@ def test_sentinel_2_has_nodata_and_its_products_offset(tmp_path):
     assert "offset is not known" in opened(images).layout.warnings[0]
 
 
-def test_a_vrt_of_sentinel_2_bands_warns_unless_it_declares_an_offset(tmp_path):
-    band = tmp_path / "T33UUP_20240101T100319_B02_10m.jp2"
-    raster(band, np.full((32, 32), 1500, "uint16"), *UTM, "JP2OpenJPEG", QUALITY=100, REVERSIBLE="YES")
-    rasterio.shutil.copy(band, vrt := tmp_path / "scene.vrt", driver="VRT")
-    assert "does not declare their offset" in opened(vrt).layout.warnings[0]
+@pytest.mark.parametrize(("ending", "read"), [("jp2", [np.nan, 499, 64534]), ("tif", [0, 1500, 65535])])
+def test_an_earlier_model_reads_sentinel_2_as_it_did(tmp_path, ending, read):
+    images, _ = write_sentinel_2(tmp_path, ending)
+    earlier = Conventions.from_header({"input": {"conventions": {"absent_chunks": "missing"}}})
+    assert_array_equal(values_of(images, conventions=earlier)[:3, 0], read)
+
+
+def test_a_vrt_of_sentinel_2_bands_gets_their_offset_unless_it_declares_its_own(tmp_path):
+    images, _ = write_sentinel_2(tmp_path, "jp2")
+    rasterio.shutil.copy(min(images.glob("*.jp2")), vrt := tmp_path / "scene.vrt", driver="VRT")
+    assert_array_equal(values_of(vrt)[:3, 0], [np.nan, 499, np.nan])
     with rasterio.open(vrt, "r+") as file:
         file.offsets = [-1000]
-    assert not opened(vrt).layout.warnings
+    assert values_of(vrt)[1, 0] == 500
 
 
 def test_a_sidecar_changes_the_input_if_it_changes_what_pixels_mean(tmp_path):

@@ -3,7 +3,9 @@ import pytest
 import zarr
 from numcodecs import GZip, Zstd
 from numpy.testing import assert_array_equal
+from zarr.storage import MemoryStore, ZipStore
 
+import bigfkc
 from bigfkc.errors import InputError
 from tests.storage.formats.reading import opened, read_all, values_of
 
@@ -37,7 +39,26 @@ def test_absent_chunks_are_counted(key, tmp_path):
     zarr.create_array(tmp_path, data=X, **LAYOUTS[key])
     assert not opened(tmp_path).layout.warnings
     (tmp_path / key.strip()).unlink()
-    assert opened(tmp_path).layout.warnings[0].startswith("1 of 4 chunks")
+    counts = "5 of 20" if "shards" in LAYOUTS[key] else "1 of 4"
+    assert opened(tmp_path).layout.warnings[0].startswith(f"{counts} chunks")
+
+
+@pytest.mark.parametrize("store", ["folder", "memory", "zip"])
+@pytest.mark.parametrize("index_location", [None, "start", "end"])
+def test_chunks_that_were_never_written_are_missing_rows_in_any_store(tmp_path, store, index_location):
+    stores = {
+        "folder": tmp_path / "x",
+        "memory": MemoryStore(),
+        "zip": ZipStore(tmp_path / "x.zip", mode="w"),
+    }
+    shards = index_location and {"shape": (50, 4), "index_location": index_location}
+    array = zarr.create_array(stores[store], shape=X.shape, dtype=X.dtype, chunks=(10, 4), shards=shards)
+    array[:70] = X[:70]
+    array[150:] = X[150:]
+    result = bigfkc.cluster(
+        stores[store] if store == "folder" else array, tmp_path / "out", 2, kernel="linear"
+    )
+    assert_array_equal(np.flatnonzero(result.labels[:] < 0), np.arange(70, 150))
 
 
 def test_broken_metadata_is_refused(tmp_path):
