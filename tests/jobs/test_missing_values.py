@@ -59,6 +59,18 @@ def test_sparse_rows_whose_entries_are_absent_are_missing(tmp_path, part):
         values_of(tmp_path, conventions=Conventions())
 
 
+def test_a_csc_matrix_with_absent_entries_is_refused(tmp_path):
+    matrix, group = csr_array(ROWS).tocsc(), zarr.open_group(tmp_path / "x").create_group("X")
+    group.attrs.update({"encoding-type": "csc_matrix", "shape": ROWS.shape})
+    for name in ("data", "indices", "indptr"):
+        group.create_array(name, data=getattr(matrix, name), chunks=(40,))
+    (tmp_path / "x/X/data/c/1").unlink()
+    with pytest.raises(bigfkc.InputError, match="--absent-chunks fill"):
+        bigfkc.cluster(tmp_path / "x", tmp_path / "out", 2, kernel="linear")
+    filled = bigfkc.cluster(tmp_path / "x", tmp_path / "out", 2, kernel="linear", absent_chunks="fill")
+    assert (filled.labels[:] >= 0).all()
+
+
 def test_the_choice_for_absent_chunks_outlasts_the_command(tmp_path):
     zarr.create_array(source := tmp_path / "rows", shape=ROWS.shape, dtype="f4", chunks=(10, 4))[:30] = ROWS[
         :30

@@ -26,7 +26,7 @@ from bigfkc.storage.formats.arrays import (
     is_dask,
     wrap_array,
 )
-from bigfkc.storage.formats.cf_conventions import Coordinates, to_strings
+from bigfkc.storage.formats.cf_conventions import Coordinates, Packing, to_strings
 from bigfkc.storage.formats.gridded import Variable, make_gridded_source
 from bigfkc.storage.places.location import Location
 from bigfkc.storage.source import Selection, Source, find_positions
@@ -407,8 +407,8 @@ def _wrap_variable(name: str, variable: Any) -> StoredArray:
     may_be_cftime = variable.dtype.kind == "O" and variable.ndim == 1 and variable.size > 0
     if variable.dtype.kind in "Mm" or (may_be_cftime and hasattr(variable.values[0], "calendar")):
         variable = encode_cf_variable(variable.to_base_variable().compute(), name=name)
-    # Attributes outlive unpacking and arithmetic, so a valid range may be in other units than the values.
     attrs = {key: value for key, value in variable.attrs.items() if not str(key).startswith("valid_")}
+    attrs |= _unpack_valid_range(name, variable)
     if grid_mapping:
         attrs["grid_mapping"] = grid_mapping
     fields = {"dims": tuple(map(str, variable.dims)), "attrs": attrs, "default_fill": _unpack_fill(variable)}
@@ -424,6 +424,26 @@ def _wrap_variable(name: str, variable: Any) -> StoredArray:
         origin=(0,) * variable.ndim,
         **fields,
     )
+
+
+def _unpack_valid_range(name: str, variable: Any) -> dict[str, Any]:
+    """Return the valid range in the units of the values, which xarray has unpacked without applying it.
+
+    Arithmetic keeps the attributes but drops the encoding, and the range then no longer holds.
+    """
+    if "dtype" not in variable.encoding or variable.dtype.kind not in "iuf":
+        return {}
+    limits = {key: value for key, value in variable.attrs.items() if str(key).startswith("valid_")}
+    stored_type = np.dtype(variable.encoding["dtype"])
+    packing = Packing.from_attrs(limits | variable.encoding, stored_type, name) if limits else None
+    if packing is None or packing.valid_range is None:
+        return {}
+    low, high = packing.valid_range
+    if variable.dtype.kind == "f":
+        margin = 0 if stored_type.kind == "f" else 0.5  # for the rounding of unpacked integers
+        ends = np.array([low - margin, high + margin], np.float64)
+        low, high = sorted(Packing(ends.dtype, scale=packing.scale, offset=packing.offset).unpack(ends))
+    return {"valid_min": low, "valid_max": high}
 
 
 def _unpack_fill(variable: Any) -> Any:

@@ -231,12 +231,12 @@ def open_sparse(tree: Tree, path: str, selection: Selection, labels: list[str] |
     listings = [array.list_chunks() for array in (data, indices, indptr)]
     *entry_listings, indptr_listing = listings
     incomplete: tuple[ChunkListing, ...] = ()
-    if is_csr and selection.conventions.absent_chunks == "missing":
+    if selection.conventions.absent_chunks == "missing":
         incomplete = tuple(listing for listing in entry_listings if listing.absent is not None)
-        if indptr_listing.absent is not None and data.shape[0]:
+        if data.shape[0] and (indptr_listing.absent is not None or (incomplete and not is_csr)):
             raise InputError(
-                f"Chunks of {indptr.name} are absent, so its rows cannot be told apart. Finish the copy, or "
-                "if they stand for empty rows at its start, add --absent-chunks fill."
+                f"Chunks of {name} are absent, and it cannot be told which rows they belong to. Finish the "
+                "copy, or if they stand for zeros, add --absent-chunks fill."
             )
     dtype = choose_compute_dtype(data.dtype)
     location = tree.location or data.location

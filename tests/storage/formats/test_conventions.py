@@ -61,6 +61,20 @@ def test_missing_cells_are_known_however_their_mark_is_written(stored, attrs, ex
     assert_allclose(Packing.from_attrs(attrs, stored.dtype, "x").unpack(stored), expected)
 
 
+@pytest.mark.parametrize("decode", [True, False])
+@pytest.mark.parametrize(
+    "packing", [{}, {"scale_factor": np.float32(-0.1), "add_offset": np.float32(273.15)}]
+)
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_a_valid_range_holds_in_xarray_until_the_values_are_computed(tmp_path, dtype, packing, decode):
+    attrs = {"valid_range": np.array([10, 90], dtype)} | packing
+    xr.Dataset({"a": ("i", np.array([9, 11, 50, 89, 91], dtype), attrs)}).to_netcdf(path := tmp_path / "x.nc")
+    assert_array_equal(np.isnan(values_of(path)[:, 0]), [True, False, False, False, True])
+    with xr.open_dataset(path, mask_and_scale=decode) as dataset, xr.set_options(keep_attrs=True):
+        assert_allclose(values_of(dataset), values_of(path), rtol=1e-6)
+        assert not np.isnan(values_of(dataset * 100)).any()
+
+
 @pytest.mark.parametrize("codec", [hdf5plugin.Zstd(), hdf5plugin.Blosc(), hdf5plugin.Bitshuffle()])
 def test_hdf5_filters_are_read(codec, tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
