@@ -16,6 +16,7 @@ from bigfkc.errors import InputError
 from bigfkc.runtime.local import trim_heap
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.columns import CellType, NamedColumns
+from bigfkc.storage.formats.decoding import cast_to_text
 from bigfkc.storage.results.reader import ResultReader
 from bigfkc.storage.source import Conventions
 from bigfkc.values import Array
@@ -68,7 +69,7 @@ class Column:
         try:
             if pa.types.is_nested(cells.type):  # A list of tags becomes one text.
                 cells = pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
-            return cells.cast(pa.string())
+            return cast_to_text(cells)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise InputError(
                 f"The column {self.name!r} holds {cells.type}, which cannot be described. "

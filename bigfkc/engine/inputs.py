@@ -11,7 +11,7 @@ import numpy as np
 from bigfkc.encodings.text_model import DEFAULT_MODEL, TextModel
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import Plan
-from bigfkc.engine.preparation import Correct, Embed, Normalise
+from bigfkc.engine.preparation import Correct, Embed, Normalise, Preparation
 from bigfkc.engine.scan import make_cluster_lister
 from bigfkc.errors import InputError, join_names
 from bigfkc.options import LabelOptions
@@ -20,7 +20,7 @@ from bigfkc.storage.batches import with_batches
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.dataset import with_genes_of_model, with_mask
 from bigfkc.storage.inputs import open_source
-from bigfkc.storage.places.base import use_lister, with_retries
+from bigfkc.storage.places.base import Digest, use_lister, with_retries
 from bigfkc.storage.row_codes import RowCodes, choose_tiling
 from bigfkc.storage.source import Conventions, Selection, Source, Texts
 from bigfkc.storage.texts import TextSource
@@ -79,6 +79,15 @@ def open_matching_input(
     if normalise:
         source = _mark_as_counts(source, fitted.plan)
     return _attach_batches(data, source, options), options
+
+
+def move_text_model(fitted: Fitted, place: dict[str, Any]) -> Fitted:
+    """Return the fit with its text model at the `place` where that has since been found."""
+    steps = [
+        replace(step, model=replace(step.model, **place)) if isinstance(step, Embed) else step
+        for step in fitted.preparation.steps
+    ]
+    return replace(fitted, preparation=Preparation(tuple(steps)))
 
 
 def narrow_rows(
@@ -145,7 +154,8 @@ def _open_features(
             data, build_selection(options, kinds, conventions), weights=weights
         )
     if options.text:
-        source = _open_texts(data, source, _find_text_model(options.embed, embed))
+        model = embed.model.locate(options.embed) if embed else TextModel.open(options.embed or DEFAULT_MODEL)
+        source = _open_texts(data, source, model, is_new_fit=embed is None)
     for note in source.layout.notes:
         log.info(note)
     return source.with_layout(keeps_missing=True) if options.missing == "impute" else source
@@ -238,23 +248,18 @@ def _mark_as_counts(source: Source, plan: Plan) -> Source:
     return source.with_layout(as_counts=True, warnings=warnings)
 
 
-def _find_text_model(name: str | None, step: Embed | None) -> TextModel:
-    """Return the named model. That of a fitted step may have moved, but must not have changed."""
-    if step is None:
-        return TextModel.open(name or DEFAULT_MODEL)
-    model = TextModel.open(name or step.model.name, step.model.revision)
-    if model.revision != step.model.revision:
-        raise InputError(
-            f"The clusters were fitted with {step.model.name} at revision {step.model.revision}, and "
-            f"{model.name} differs from that. Give that model to --embed, or cluster the texts again."
-        )
-    return model
+def _fingerprint_model(model: TextModel) -> Digest:
+    """Return the model's digest, which also matches what release 0.2.0 stored for the same vectors."""
+    digest = Digest(model.digest)
+    if model.is_read_as_released:
+        digest.with_litter = model.revision  # A revision also covers files that are not used.
+    return digest
 
 
-def _open_texts(data: Any, column: Source, model: TextModel) -> Source:
+def _open_texts(data: Any, column: Source, model: TextModel, *, is_new_fit: bool) -> Source:
     """Return a source of embeddings. `column` is the input with the texts as its only feature."""
     from bigfkc.storage.columns import open_named_columns
-    from bigfkc.storage.formats.decoding import pa, unwrap_cells
+    from bigfkc.storage.formats.decoding import cast_to_text, unwrap_cells
 
     layout = column.layout
     (name,) = layout.feature_names or ()
@@ -262,7 +267,7 @@ def _open_texts(data: Any, column: Source, model: TextModel) -> Source:
 
     def open_reader() -> Callable[[Box], list[str]]:
         read = columns.open_reader([name], model.max_characters)
-        return lambda box: unwrap_cells(read(box)[name]).cast(pa.string()).fill_null("").to_pylist()
+        return lambda box: cast_to_text(unwrap_cells(read(box)[name])).fill_null("").to_pylist()
 
     notes = [f"Embedding the column {name} with {model.name}."]
     if not model.poolings:
@@ -277,8 +282,8 @@ def _open_texts(data: Any, column: Source, model: TextModel) -> Source:
         default_scale="none",
         notes=tuple(notes),
         warnings=(),
-        fingerprint=layout.fingerprint | {"embed": model.revision},
+        fingerprint=layout.fingerprint | {"embed": _fingerprint_model(model)},
         library_bytes=layout.library_bytes + model.library_bytes + columns.read_bytes([name]),
-        texts=Texts(name, model, open_reader),
+        texts=Texts(name, model, open_reader, is_new_fit),
     )
     return TextSource(embedded_layout, column)

@@ -104,7 +104,10 @@ class BlockRange:
 
 def make_no_rows_error(source: Source) -> TooFewRowsError:
     if texts := source.layout.texts:
-        return TooFewRowsError(f"Every text in the column {texts.column!r} is empty. Check --text.")
+        return TooFewRowsError(
+            f"Every text in the column {texts.column!r} is empty, or in a script that the embedding model "
+            "cannot read. Check --text and --embed."
+        )
     return TooFewRowsError(
         f"{source.layout.name} has no usable rows: each has a missing value (NaN, infinite, null or "
         "nodata) or a weight of zero. Leave an empty column out with --exclude, or use --missing impute."

@@ -19,7 +19,7 @@ from bigfkc.engine.batches import add_batch_offsets
 from bigfkc.engine.editing import Relabeller
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance, find_hint_flags, read_guidance
-from bigfkc.engine.inputs import build_selection
+from bigfkc.engine.inputs import build_selection, move_text_model
 from bigfkc.engine.label import DUPLICATE_OF, Labeller
 from bigfkc.engine.learner import Learner
 from bigfkc.engine.memory import (
@@ -184,6 +184,8 @@ class Run:
     ) -> Self:
         """Plan the folding of new rows into the model `old`. All are labelled, and the `unseen` learned."""
         require_updatable(old, core)
+        if texts := source.layout.texts:
+            old = move_text_model(old, texts.model.place)
         layout = keep_unseen_rows(source, unseen).layout
         blocks = choose_blocks(layout, old.n_clusters, options.top)
         plan = replace(make_update_plan(old), block_shape=blocks.shape)

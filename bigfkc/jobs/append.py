@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bigfkc.engine.inputs import narrow_rows
+from bigfkc.engine.preparation import Embed
 from bigfkc.engine.run import require_updatable
 from bigfkc.engine.update import UpdateSettings
 from bigfkc.errors import InputError, translate_os_errors
@@ -122,6 +123,8 @@ def append(
             _record_nothing_new(earlier, growth, lock)
             # A run that was killed as it ended has not yet told anyone what it found.
             appended = earlier if has_finished_change else _report_nothing_new(earlier, began)
+        if options.embed:
+            appended = _record_text_model(appended, options.embed, lock)
     if options.fail_on_drift and appended.report["rows_added"]:
         fail_if_drifted(appended)
     return appended
@@ -246,6 +249,17 @@ def _record_nothing_new(earlier: Result, growth: Growth, lock: Lock) -> None:
         store.complete(
             earlier.header | {"input": earlier.header["input"] | {"name": growth.inventory.name}}, []
         )
+
+
+def _record_text_model(appended: Result, name: str, lock: Lock) -> Result:
+    """Note in the header where the text model has moved. The stored model stays, as predictions cite it."""
+    embed = appended.model.preparation.find_step(Embed)
+    if embed is None:
+        return appended
+    header = appended.header | {"text_model": embed.model.locate(name).place}
+    lock.check()
+    appended.store.complete(header, [])
+    return Result(appended.store, header, appended.report)
 
 
 def _report_nothing_new(earlier: Result, began: float) -> Result:

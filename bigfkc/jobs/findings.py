@@ -65,6 +65,7 @@ def build_report(
         "column": embed.column,
         "model": embed.model.name,
         "revision": embed.model.revision,
+        "digest": embed.model.digest or None,
     }
     correct = fitted.preparation.find_step(Correct)
     report = {
@@ -151,7 +152,9 @@ def _warn_of_rows(command: str, layout: Layout, statistics: Statistics) -> list[
     warnings = []
     missing = statistics.skipped - layout.rows_masked
     if missing > 0:
-        cause = "an empty text" if layout.texts else "a missing value (NaN, infinite, null or nodata)"
+        cause = (
+            "an empty or unread text" if layout.texts else "a missing value (NaN, infinite, null or nodata)"
+        )
         warnings.append(f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for {cause}.")
     empty = np.flatnonzero(statistics.sizes == 0)
     if command == "cluster" and len(empty):

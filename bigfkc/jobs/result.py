@@ -15,6 +15,7 @@ import numpy as np
 import bigfkc.algorithms.catalogue  # noqa: F401  (it registers the stored types of every core)
 from bigfkc.engine.editing import build_edited_fit
 from bigfkc.engine.fitted import Fitted
+from bigfkc.engine.inputs import move_text_model
 from bigfkc.errors import InputError, translate_os_errors, unknown_name
 from bigfkc.jobs.findings import add_missing_keys
 from bigfkc.metrics.statistics import Statistics
@@ -196,8 +197,11 @@ class Result:
         A prediction holds none, and opens that of its fit.
         """
         if "fit" in self.header:
-            return FitReference.from_header(self.store, self.header).load_model(self.path)
-        return self._load("model")
+            fitted = FitReference.from_header(self.store, self.header).load_model(self.path)
+        else:
+            fitted = self._load("model")
+        place = self.header.get("text_model")  # from an append that was told where it has moved
+        return move_text_model(fitted, place) if place else fitted
 
     @cached_property
     def tree(self) -> ClusterTree | None:

@@ -28,6 +28,7 @@ from bigfkc.storage.formats.decoding import (
     is_text,
     pa,
     pc,
+    replace_non_utf8,
     unwrap_cells,
 )
 from bigfkc.storage.formats.delimited import LIBRARY_BYTES, TextTable, infer_number_format, sniff_dialect
@@ -254,6 +255,7 @@ def _truncate_text(cells: Any, max_characters: int | None) -> Any:
     """Cut long texts short, at the end of a word where there is one nearby."""
     if max_characters is None or cells.type not in (pa.string(), pa.large_string()):
         return cells
+    cells = replace_non_utf8(cells)
     if (pc.max(pc.binary_length(cells)).as_py() or 0) <= max_characters:
         return cells
     start = pc.utf8_slice_codeunits(cells, 0, max_characters)

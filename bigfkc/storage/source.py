@@ -346,6 +346,7 @@ class Texts:
     column: str
     model: Any  # a `TextModel`
     reader: Callable[[], Callable[[Box], list[str]]]  # opens a reader, which must be given boxes in order
+    is_new_fit: bool  # if so, the user can still choose another model
 
 
 @dataclass(frozen=True, eq=False)

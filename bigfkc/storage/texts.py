@@ -18,7 +18,7 @@ PIECE_ROWS = 512  # A piece is this many consecutive texts, which are embedded a
 
 
 def open_pieces(where: Location) -> Checkpoints:
-    """Return the stored pieces, named by number. Each holds its vectors, and how many texts were cut."""
+    """Return the stored pieces, named by number. Each holds its vectors, and counts of its texts."""
     return Checkpoints(where / "vectors")
 
 

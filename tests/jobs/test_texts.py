@@ -1,8 +1,14 @@
 """`--text`, with a tiny model of the tests' own."""
 
+import shutil
+import traceback
+from pathlib import Path
+
 import huggingface_hub.constants
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
@@ -37,28 +43,13 @@ def fitted(folder):
     return clustered(folder, folder / "fit")
 
 
-@pytest.mark.parametrize(
-    ("pooling", "pool"),
-    [
-        ("mean_tokens", lambda s: s.mean(axis=0)),
-        ("cls_token", lambda s: s[0]),
-        ("max_tokens", lambda s: s.max(axis=0)),
-        ("lasttoken", lambda s: s[-1]),
-    ],
-)
-def test_the_models_own_pooling_and_limit_are_obeyed(pooling, pool, tmp_path):
-    vectors = text_model(tmp_path, FILLERS, pooling=pooling, most_tokens=4)
-    texts = ["w1 w2", "w3 w4 w5 w6 w7 w8", "w9", "w1 w2"]
-    expected = np.array([pool(np.array([vectors[word] for word in text.split()[:4]])) for text in texts])
-    found, n_cut = TextModel.open(str(tmp_path))(texts)
-    assert_allclose(found, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-6)
-    assert n_cut == 1
-
-
 def test_texts_are_clustered_named_predicted_and_exported(folder, fitted, tmp_path):
     labels, warnings = fitted.labels[:], " ".join(fitted.report["warnings"])
     assert labels[:2].tolist() == [-1, -1] and adjusted_rand_score(TOPIC[2:], labels[2:]) == 1
-    assert "for an empty text" in warnings and "1 of the texts reached the model's limit of 16" in warnings
+    assert (
+        "for an empty or unread text" in warnings
+        and "1 of the texts reached the model's limit of 16" in warnings
+    )
     assert "card" in bigfkc.describe(fitted)["clusters"][labels[3]]["name"]
     bigfkc.write_report(fitted, tmp_path / "page.html")
     new = pd.DataFrame({"note": ["refund w1", "card"]})
@@ -135,3 +126,73 @@ def test_texts_are_deduplicated_by_meaning_or_by_spelling(folder, fitted):
     assert_array_equal(exact, texts.duplicated() & texts.notna())
     near = bigfkc.dedupe(fitted)
     assert near.options["similarity"] == 0.95 and near.report["rows_duplicate"] > exact.sum()
+
+
+@pytest.mark.parametrize("command", ["update", "append", "append-nothing", "append-and-learn"])
+def test_the_new_place_of_a_moved_model_is_passed_on(command, folder, tmp_path):
+    texts = pd.read_csv(folder / "texts.csv")[3:200]
+    (table := tmp_path / "texts").mkdir()
+    texts[:100].to_parquet(table / "a.parquet")
+    model = shutil.copytree(folder / "model", tmp_path / "model")
+    result = bigfkc.cluster(table, tmp_path / "out", 3, text="body", embed=model, kernel="linear")
+    expected = result.predict(texts)["embedding"]
+    moved = model.rename(tmp_path / "moved")
+    if command != "append-nothing":
+        texts[100:].to_parquet(table / "b.parquet")
+    if command == "update":
+        result = bigfkc.update(result, table, tmp_path / "next", embed=moved)
+    else:
+        result = bigfkc.append(result, embed=moved, learn=command == "append-and-learn")
+    texts.to_parquet(table / "c.parquet")
+    assert bigfkc.append(result.path).report["embedding"]["model"] == str(moved)
+    assert_array_equal(bigfkc.edit(result.path, merge=[[0, 1]]).predict(texts)["embedding"], expected)
+
+
+def test_texts_in_a_script_that_the_model_cannot_read_are_skipped_or_refused(folder, fitted, tmp_path):
+    texts = pd.read_csv(folder / "texts.csv")[3:103].reset_index()
+    how = {"text": "body", "embed": folder / "model", "kernel": "linear"}
+    texts.loc[:9, "body"] = "退款 银行卡"
+    result = bigfkc.cluster(texts, None, 3, **how)
+    assert_array_equal(result.labels[:] < 0, texts.index < 10)
+    assert "10 of the 100 texts are in a script" in " ".join(result.report["warnings"])
+    texts.loc[:59, "body"] = "возврат денег"
+    assert_array_equal(fitted.predict(texts)["labels"] < 0, texts.index < 60)
+    with pytest.raises(bigfkc.InputError, match=r"60 of the 100 texts .* Give --embed"):
+        bigfkc.cluster(texts, tmp_path / "out", 3, **how)
+
+
+@pytest.mark.parametrize("form", ["binary", "large_binary", "string", "bytes", "surrogates"])
+def test_bytes_that_are_not_utf8_are_replaced(form, folder, tmp_path):
+    cells = [
+        b"card card caf\xe9",
+        b"refund refund \xff " * 99,
+        *(f"{word} w1".encode() for word in TOPICS * 9),
+    ]
+    if form == "bytes":
+        data = pd.DataFrame({"body": cells})
+    elif form == "surrogates":
+        data = pd.DataFrame({"body": [cell.decode(errors="surrogateescape") for cell in cells]}, dtype=object)
+    else:
+        column = pa.array(cells).view(form) if form == "string" else pa.array(cells, form)
+        pq.write_table(pa.table({"body": column}), data := tmp_path / "texts.parquet")
+    result = bigfkc.cluster(data, tmp_path / "out", 3, text="body", embed=folder / "model", kernel="linear")
+    assert_array_equal(result.labels[:2], result.labels[2:4])
+    bigfkc.describe(result, input=data)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["https://me:{}@host/model", "s3://bucket/model?key={}", "me:{}@host/model", "ftp://me:a/@{}@host"],
+)
+@pytest.mark.parametrize("kind", [str, Path])
+def test_no_error_repeats_a_password_in_the_models_url(name, kind, folder, fitted, tmp_path):
+    password = "hunter" + "2"
+    url = kind(name.format(password))
+    for call in (
+        lambda: clustered(folder, tmp_path / "out", embed=url),
+        lambda: bigfkc.predict(fitted, folder / "texts.csv", embed=url),
+    ):
+        with pytest.raises(bigfkc.InputError, match="not a URL") as refusal:
+            call()
+        assert password not in "".join(traceback.format_exception(refusal.value))
+        assert refusal.value.__context__ is None

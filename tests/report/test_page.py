@@ -7,7 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 import bigfkc
-from bigfkc.report import plane
+from bigfkc.delivery.plane import lay_out_points
+from bigfkc.report.points import _scale_to_frame
 from tests.descriptions.results import with_report
 from tests.report.pages import HOSTILE, data_of, place_of_row
 from tests.support import blobs
@@ -62,11 +63,13 @@ def test_the_map_is_the_users_own_if_there_is_one(opened, tmp_path, rng):
 def test_the_map_parts_the_clusters_and_an_outlier_does_not_squeeze_them(k, kind):
     x, y = blobs(200, k, k)
     x[0] = 1e9
-    places, chosen = plane._choose_layout(
-        x, np.eye(k)[y], y, lambda _: np.c_[y % 4, y // 4] if kind == "layout" else None
-    )
-    xy = np.transpose([plane._scale_to_frame(axis) for axis in places.T])
-    assert chosen == kind
+
+    def lay_out_as_model(points):
+        return np.c_[y % 4, y // 4] if kind == "layout" else None
+
+    plane = lay_out_points(x, np.eye(k)[y], model_layout=lay_out_as_model)
+    xy = np.transpose([_scale_to_frame(axis) for axis in plane.place(x).T])
+    assert plane.kind == kind
     nearest = np.linalg.norm(xy[1:, None] - xy[1:], axis=-1).argsort()[:, 1]
     assert np.mean(y[1:][nearest] == y[1:]) > 0.98
     assert np.ptp(xy[1:], axis=0).min() > 0.6 and xy.min() >= 0 and xy.max() <= 1

@@ -176,7 +176,7 @@ def to_level_names(cells: Any, literal: bool = False) -> list[str | None]:
         written = pc.if_else(tidy_cells(cells).is_valid(), cells, b"").to_pylist()
         texts = (cell.decode(errors="backslashreplace").strip() for cell in written)
     else:
-        texts = ((text or "").strip() for text in cells.cast(pa.string()).to_pylist())
+        texts = ((text or "").strip() for text in cast_to_text(cells).to_pylist())
     if not literal:  # One empty cell makes pandas write a column of codes as 7.0, and Arrow as 1.2e+10.
         integer = _INTEGER_WITH_EXPONENT if pa.types.is_floating(cells.type) else _INTEGER_WITH_POINT
         texts = (f"{Decimal(text).normalize():f}" if integer.fullmatch(text) else text for text in texts)
@@ -292,10 +292,20 @@ def unwrap_cells(cells: Any) -> Any:
 
 def cast_to_text(cells: Any) -> Any:
     """Return the cells as strings. Bytes that are not UTF-8 are replaced, so they never pass for a number."""
+    return pc.cast(replace_non_utf8(cells), pa.string())
+
+
+def replace_non_utf8(cells: Any) -> Any:
+    """Replace any bytes that are not UTF-8. A file may hold them even in a column of strings."""
+    if not (is_text(cells.type) or cells.type in (pa.large_binary(), pa.binary_view())):
+        return cells
     try:
-        return pc.cast(cells, pa.string())
+        pc.cast(cells, pa.large_string()).validate(full=True)
     except pa.ArrowInvalid:
-        return pa.array([cell and cell.decode(errors="replace") for cell in cells.to_pylist()], pa.string())
+        as_bytes = cells.cast(pa.large_binary()).to_pylist()
+        texts = [None if cell is None else cell.decode(errors="replace") for cell in as_bytes]
+        return pa.array(texts, cells.type if cells.type == pa.large_string() else pa.string())
+    return cells
 
 
 def tidy_cells(cells: Any) -> Any:

@@ -1,5 +1,6 @@
 """pandas and polars frames. Arrow is needed only for categories and timestamps."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -92,6 +93,9 @@ def series_to_arrow(series: Any) -> Any:
         series = series.cat.rename_categories(str)
     try:
         return arrow.array(series, from_pandas=True)
+    except UnicodeEncodeError:  # Python keeps a byte that is not UTF-8 as a lone surrogate.
+        cells = [re.sub("[\ud800-\udfff]", "\ufffd", c) if isinstance(c, str) else c for c in series]
+        return series_to_arrow(type(series)(cells, dtype=object))
     except (arrow.ArrowInvalid, arrow.ArrowTypeError):  # It holds objects of several types.
         return arrow.array(series.astype("string"), arrow.string(), from_pandas=True)
 
