@@ -16,6 +16,11 @@ _BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST
 class BigfkcError(Exception):
     """The base of every error that bigfkc raises on purpose.
 
+    Parameters
+    ----------
+    message : str
+        The cause and the remedy. URLs in it lose their passwords and tokens.
+
     Attributes
     ----------
     exit_status : int
@@ -30,6 +35,11 @@ class BigfkcError(Exception):
 
 class InputError(BigfkcError, ValueError):
     """The input or an option is bad, so running again will not help.
+
+    Parameters
+    ----------
+    message : str
+        The cause and the remedy. URLs in it lose their passwords and tokens.
 
     Examples
     --------
@@ -67,7 +77,13 @@ class DriftError(BigfkcError):
 
 
 class TemporaryError(BigfkcError):
-    """The run was stopped or lost a resource, and running again resumes it."""
+    """The run was stopped or lost a resource, and running again resumes it.
+
+    Parameters
+    ----------
+    message : str
+        The cause and the remedy. URLs in it lose their passwords and tokens.
+    """
 
     exit_status = 75
 

@@ -10,7 +10,7 @@ import numpy as np
 from bigfkc.descriptions.wording import MISSING
 from bigfkc.errors import InputError, translate_os_errors
 from bigfkc.jobs.growth import reopen_input
-from bigfkc.jobs.inventory import Inventory
+from bigfkc.jobs.inventory import Inventory, conceal_partitions
 from bigfkc.jobs.origin import stored_selection
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.metrics.comparisons import adjusted_rand_index, normalised_mutual_information
@@ -174,8 +174,8 @@ def _open_labels(result: Result, open_array: Callable[[], Array], name: str) -> 
 
 def _open_other_result(result: Result, other: Result) -> _ValueReader:
     own_files, other_files = (
-        inventory.segments.files if (inventory := Inventory.load(each.store)) else ()
-        for each in (result, other)
+        [conceal_partitions(file) for file in inventory.segments.files] if inventory else []
+        for inventory in (Inventory.load(result.store), Inventory.load(other.store))
     )
     is_reordered = own_files != other_files and set(own_files) == set(other_files)
     if other.labels.shape != result.labels.shape or is_reordered:

@@ -3,16 +3,18 @@
 Each batch is first shifted as a whole onto those before it. The rest follows Harmony (Korsunsky et al.,
 2019): soft k-means that favours clusters of mixed batches, in turn with a shrunken offset for each batch in
 each cluster. Distances are Euclidean, where Harmony's are cosines, so that it also suits a few columns.
-Unlike in Harmony, a batch's rows move only towards rows that have them as their own nearest match.
+Unlike in Harmony, a batch's rows move only towards rows that have them as their own nearest match, and a kind
+that the other batches lack only moves along with the rest of its batch (`own_kinds`).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
+from bigfkc.encodings.own_kinds import Agreement, Gaps, find_groups
 from bigfkc.neighbours.k_means import build_coreset
 from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import sq_distances, sq_norms
@@ -54,6 +56,18 @@ class Offsets(Value, name="batch-offset-table"):
         columns = ([getattr(table, field.name) for table in tables] for field in fields(cls))
         return cls(*map(np.concatenate, columns))
 
+    def take(self, is_kept: Array) -> Self:
+        """Return the offsets of the flagged batches."""
+        is_own = np.repeat(is_kept, self.n_anchors)
+        by_anchor = self.anchors[is_own], self.offsets[is_own], self.log_rows[is_own]
+        return type(self)(self.n_anchors[is_kept], *by_anchor, self.softness[is_kept], self.apart[is_kept])
+
+    def recall_rows(self, batch: int, n_rows: int) -> Array:
+        """Return so many uncorrected points that stand for the rows that a batch's offsets came from."""
+        span = slice(*self._starts[batch : batch + 2])
+        totals = np.cumsum(np.exp(self.log_rows[span]))
+        return self.anchors[span][np.searchsorted(totals, (np.arange(n_rows) + 0.5) / n_rows * totals[-1])]
+
     def subtract_from(self, points: Array, batches: Array) -> None:
         """Correct float64 points in place. A point of the batch -1 stays as it is."""
         order = np.argsort(batches, kind="stable")  # This keeps a batch's anchors in the cache.
@@ -70,21 +84,20 @@ class Offsets(Value, name="batch-offset-table"):
 
 
 def estimate_batch_offsets(
-    rows: Coreset, batches: Array, reference: Coreset | None, rng: np.random.Generator
+    batches: Sequence[Coreset], reference: Coreset | None, rng: np.random.Generator
 ) -> Offsets:
-    """Estimate the offsets of batches that are numbered from 0 without gaps.
+    """Estimate the offsets of batches, given some rows of each.
 
     If there is a `reference`, it stays where it is, and the batches move to it.
     """
-    origin = (reference or rows).points.mean(axis=0, dtype=np.float64)
-    n_batches = int(batches.max()) + 1
-    by_batch = np.split(np.argsort(batches, kind="stable"), np.cumsum(np.bincount(batches))[:-1])
-    groups = [*(rows[indices] for indices in by_batch), reference]
+    origin = (reference or batches[0]).points.mean(axis=0, dtype=np.float64)
+    n_batches = len(batches)
+    groups = [*batches, reference]
     # From here on a weight counts rows, which is the unit of the ridge.
     parts = [Coreset.from_rows(g.points - origin, g.weights / g.weights.mean()) for g in groups if g]
     shifts, is_unmatched = _shift_batches(parts, rng, last_is_fixed=reference is not None)
     parts = [replace(part, points=part.points - shift) for part, shift in zip(parts, shifts, strict=True)]
-    mass, means, offsets, softness = _run_harmony(parts, rng, last_is_fixed=reference is not None)
+    mass, means, offsets, softness = _run_harmony(parts, shifts, rng, last_is_fixed=reference is not None)
 
     mass, shifts = mass[:n_batches], shifts[:n_batches, None]
     kept = mass >= np.minimum(_MIN_ANCHOR_ROWS, mass.max(axis=1, keepdims=True))
@@ -176,9 +189,12 @@ def _find_shift(sketch: Coreset, known: Coreset) -> tuple[Array, bool]:
 
 
 def _run_harmony(
-    parts: list[Coreset], rng: np.random.Generator, *, last_is_fixed: bool
+    parts: list[Coreset], shifts: Array, rng: np.random.Generator, *, last_is_fixed: bool
 ) -> tuple[Array, Array, Array, float]:
-    """Return each batch's number of rows, mean and offset in each cluster, and the clusters' softness."""
+    """Return each batch's number of rows, mean and offset in each cluster, and the clusters' softness.
+
+    The `shifts` have already been subtracted from the `parts`.
+    """
     joined = Coreset.concatenate(parts)
     sizes = np.array([len(part) for part in parts])
     n_clusters = int(np.clip(len(joined) // _ROWS_PER_CLUSTER, 2, _MAX_CLUSTERS))
@@ -202,8 +218,7 @@ def _run_harmony(
         means = np.array([(u.T * p.weights) @ p.points for p, u in zip(parts, memberships, strict=True)])
         means /= mass[..., None]
         matched_mass = _score_mutual_matches(means, mass, softness) * mass
-        weighted_mass = batch_weights * mass
-        centres = np.einsum("bk,bkd->kd", weighted_mass, means) / weighted_mass.sum(axis=0)[:, None]
+        centres = _average_batches(means, batch_weights * mass)
         shrinkage = matched_mass / (mass + _RIDGE_ROWS)
         offsets = shrinkage[..., None] * (means - centres)
         if last_is_fixed:
@@ -213,7 +228,56 @@ def _run_harmony(
         penalty = _DIVERSITY * np.log((expected_mass + 1) / (matched_mass + 1))
         # All rows are assigned at once, so a full step towards the penalty would overshoot.
         log_priors += (penalty - log_priors) / (1 + _DIVERSITY)
+
+    all_gaps = _measure_gaps(means, mass, matched_mass, shifts)
+    is_own, agreements = _find_own_kinds(parts, memberships, all_gaps)
+    if last_is_fixed:
+        is_own[-1] = False
+    centres = _average_batches(means, batch_weights * np.where(is_own, 1e-12, mass))
+    offsets = shrinkage[..., None] * (means - centres)
+    for batch, agreement in agreements.items():
+        offsets[batch, is_own[batch]] = agreement.weights @ offsets[batch]
     return mass, means, offsets, softness
+
+
+def _measure_gaps(means: Array, mass: Array, matched_mass: Array, shifts: Array) -> Iterator[Gaps]:
+    """Yield the gaps between each batch and all the others."""
+    sizes = mass.sum(axis=1)
+    other_shifts = (sizes @ shifts - sizes[:, None] * shifts) / np.maximum(sizes.sum() - sizes, 1)[:, None]
+    for batch, (other_mass, other_means) in enumerate(_pool_other_batches(means, mass)):
+        yield Gaps(
+            means=means[batch],
+            gaps=means[batch] - other_means,
+            shift=shifts[batch] - other_shifts[batch],
+            matched_rows=np.minimum(matched_mass[batch], other_mass),
+        )
+
+
+def _find_own_kinds(
+    parts: list[Coreset], memberships: list[Array], all_gaps: Iterator[Gaps]
+) -> tuple[Array, dict[int, Agreement]]:
+    """Return flags (n_batches, n_clusters) of own kinds, and the agreement of each batch that has one."""
+    groups = find_groups(memberships)
+    is_own = np.zeros((len(parts), len(groups)), bool)
+    agreements = {}
+    for batch, gaps in enumerate(all_gaps):
+        if agreement := gaps.find_agreement(groups):
+            is_own[batch] = gaps.flag_own_kinds(agreement, parts[batch], memberships[batch])
+            agreements[batch] = agreement
+    return is_own, agreements
+
+
+def _average_batches(means: Array, weights: Array) -> Array:
+    return np.einsum("bk,bkd->kd", weights, means) / weights.sum(axis=0)[:, None]
+
+
+def _pool_other_batches(means: Array, mass: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield, for each batch, the number of rows and the mean that all the others have in each cluster."""
+    total_mass = mass.sum(axis=0)
+    sums = np.einsum("bk,bkd->kd", mass, means)
+    for batch_means, batch_mass in zip(means, mass, strict=True):
+        other_mass = np.maximum(total_mass - batch_mass, 1e-12)
+        yield other_mass, (sums - batch_mass[:, None] * batch_means) / other_mass[:, None]
 
 
 def _score_mutual_matches(means: Array, mass: Array, softness: float) -> Array:
@@ -221,15 +285,11 @@ def _score_mutual_matches(means: Array, mass: Array, softness: float) -> Array:
 
     A kind that only one batch has would otherwise be laid on its neighbour, which that batch also holds.
     """
-    total_mass = mass.sum(axis=0)
-    sums = np.einsum("bk,bkd->kd", mass, means)
     excess = np.empty(mass.shape)
-    for batch, (batch_means, batch_mass) in enumerate(zip(means, mass, strict=True)):
-        other_mass = np.maximum(total_mass - batch_mass, 1e-12)
-        other_means = (sums - batch_mass[:, None] * batch_means) / other_mass[:, None]
-        d2 = sq_distances(other_means, batch_means)
+    for batch, (_, other_means) in enumerate(_pool_other_batches(means, mass)):
+        d2 = sq_distances(other_means, means[batch])
         # A rival must also fit its own cluster, unlike the near edge of a group that is shifted as a whole.
-        rival_d2 = np.maximum(d2, d2.diagonal()).min(axis=1, where=batch_mass >= 1, initial=np.inf)
+        rival_d2 = np.maximum(d2, d2.diagonal()).min(axis=1, where=mass[batch] >= 1, initial=np.inf)
         excess[batch] = d2.diagonal() - _RIVAL_RATIO * rival_d2
     return np.exp(-np.maximum(excess, 0) / softness)
 

@@ -72,9 +72,11 @@ class Category(Value, name="encoded-category"):
     codes: Array  # of the levels that are not rare, the commonest first
     vectors: Array  # (len(codes) + 1, width); the last is for all other levels
     names: tuple[str, ...] = ()  # of the levels that have an axis
+    # If so, a missing cell is encoded as NaN, and its level only serves to count it in the clusters' shares.
+    is_imputed: bool = False
 
     @classmethod
-    def fit(cls, feature: int, rows: Array, weights: Array, max_width: int) -> Self:
+    def fit(cls, feature: int, rows: Array, weights: Array, max_width: int, *, is_imputed: bool) -> Self:
         cells = _fill_missing_codes(rows[:, feature])
         codes, levels, counts = np.unique(cells, return_inverse=True, return_counts=True)
         shares = np.bincount(levels, weights) / weights.sum()
@@ -85,9 +87,13 @@ class Category(Value, name="encoded-category"):
         axes = np.eye(min(len(common) + 1, max_width))
         directions = np.random.default_rng(feature).standard_normal((len(common) + 1 - len(axes), len(axes)))
         vectors = np.r_[axes[:-1], directions / np.linalg.norm(directions, axis=1, keepdims=True), axes[-1:]]
+        if is_imputed:
+            shares = np.where(codes == _MISSING_CODE, 0, shares)
+            shares /= shares.sum() or 1
         # One factor gives the whole category a number's variance. One for each level would favour the rarest.
         variance = 1 - shares[common] @ shares[common] - (1 - shares[common].sum()) ** 2
-        return cls(feature, codes[common], (vectors / np.sqrt(max(variance, 0.5))).astype(np.float32))
+        vectors /= np.sqrt(max(variance, 0.5))
+        return cls(feature, codes[common], vectors.astype(np.float32), is_imputed=is_imputed)
 
     @property
     def width(self) -> int:
@@ -101,7 +107,10 @@ class Category(Value, name="encoded-category"):
         return np.where(sorted_codes[positions] == codes, levels[positions], len(self.codes))
 
     def encode(self, rows: Array) -> Array:
-        return self.vectors.take(self.find_levels(rows), axis=0)
+        points = self.vectors.take(self.find_levels(rows), axis=0)
+        if self.is_imputed:
+            points[~np.isfinite(rows[:, self.feature])] = np.nan
+        return points
 
     @cached_property
     def _lookup(self) -> tuple[Array, Array]:

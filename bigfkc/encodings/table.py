@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from bigfkc.encodings.columns import (
     Place,
     limit_category_width,
 )
+from bigfkc.encodings.donors import MAX_DONORS, AveragedDonors, Donors
 from bigfkc.errors import join_names
 from bigfkc.notes import Choice
 from bigfkc.storage.source import DEGREES, PERIODS, Layout
@@ -23,55 +23,6 @@ from bigfkc.values import Array, Value
 
 _MAX_FITTED_ROWS = 2**16
 _MAX_COORDINATE = 1e15  # Its square is still a float32.
-_DONOR_CANDIDATES = 4096
-_MAX_DONORS = 1024
-_MAX_DONOR_VALUES = 2**19
-_DONORS_PER_ROW = 4
-_TILE_ROWS = 512
-
-
-@dataclass(frozen=True, eq=False)
-class Donors(Value, name="donors"):
-    """Fitted rows from which a row borrows its missing cells. It uses those nearest in the cells that it has.
-
-    A column's mean would put the row between the clusters, where such rows form clusters of their own.
-    """
-
-    points: Array  # with the mean subtracted, and NaN where a cell is missing
-    mean: Array
-
-    @classmethod
-    def from_points(cls, points: Array) -> Self:
-        count = min(len(points), _MAX_DONORS, max(64, _MAX_DONOR_VALUES // points.shape[1]))
-        donors = points[np.sort(np.random.default_rng(0).choice(len(points), count, replace=False))]
-        mean = np.nansum(donors, axis=0, dtype=np.float64) / np.maximum(np.isfinite(donors).sum(axis=0), 1)
-        return cls((donors - mean).astype(np.float32), mean.astype(np.float32))
-
-    def impute(self, points: Array) -> None:
-        """Replace each NaN in place with the mean of the nearest donors' cells."""
-        values, is_present, distance_terms, penalties = self._tables
-        incomplete = np.flatnonzero(np.isnan(points).any(axis=1))
-        for rows in np.array_split(incomplete, 1 + len(incomplete) // _TILE_ROWS):
-            tile = points[rows]
-            is_missing = np.isnan(tile)
-            # This is Σ y² - 2 x y over the cells that the row has. Σ x² would not change the ranking.
-            d2 = np.c_[np.where(is_missing, 0, -2 * (tile - self.mean)), ~is_missing] @ distance_terms
-            d2 += penalties
-            sums, counts = np.zeros_like(tile), np.zeros_like(tile)
-            for _ in range(min(_DONORS_PER_ROW, len(values))):
-                nearest = d2.argmin(axis=1)
-                d2[np.arange(len(rows)), nearest] = np.inf
-                sums += values[nearest]
-                counts += is_present[nearest]
-            points[rows] = np.where(is_missing, self.mean + sums / np.maximum(counts, 1), tile)
-
-    @cached_property
-    def _tables(self) -> tuple[Array, Array, Array, Array]:
-        values, is_present = np.nan_to_num(self.points), np.isfinite(self.points)
-        # A cell that a donor lacks costs it that column's variance, so that complete donors are preferred.
-        variance = (values**2).sum(axis=0) / np.maximum(is_present.sum(axis=0), 1)
-        penalties = (~is_present @ variance).astype(np.float32)
-        return values, is_present, np.r_[values.T, values.T**2], penalties
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +37,7 @@ class Encoding(Value, name="encoding"):
     numbers: Numbers
     circles: tuple[Circle, ...]
     categories: tuple[Category, ...]
-    donors: Donors | None = None
+    donors: Donors | AveragedDonors | None = None
     places: tuple[Place, ...] = ()
 
     @classmethod
@@ -107,14 +58,18 @@ class Encoding(Value, name="encoding"):
             kinds=kinds,
             numbers=Numbers.fit(linear, rows, weights, scales),
             circles=tuple(Circle.fit(i, period, rows, weights) for i, period in periods.items()),
-            categories=tuple(Category.fit(i, rows, weights, max_width) for i in categorical),
+            categories=tuple(
+                Category.fit(i, rows, weights, max_width, is_imputed=layout.keeps_missing)
+                for i in categorical
+            ),
             places=tuple(Place.fit(pair, rows, weights, scale) for pair in place_pairs),
         )
         encoding = encoding._add_level_names(layout, rows, row_numbers)
         if not layout.keeps_missing:
             return encoding
-        candidates = np.random.default_rng(0).permutation(len(rows))[:_DONOR_CANDIDATES]
-        return replace(encoding, donors=Donors.from_points(encoding(rows[candidates])))
+        candidates = np.random.default_rng(0).permutation(len(rows))[:MAX_DONORS]
+        starts = [columns.start for part, columns in encoding._locate_parts() if isinstance(part, Category)]
+        return replace(encoding, donors=Donors.from_points(encoding(rows[candidates]), np.array(starts, int)))
 
     @property
     def width(self) -> int:
@@ -127,6 +82,11 @@ class Encoding(Value, name="encoding"):
         places = [place.features[[0, 1, 0]] for place in self.places]
         categories = [[category.feature] * category.width for category in self.categories]
         return np.concatenate([self.numbers.features, *circles, *places, *categories]).astype(int)
+
+    @property
+    def has_missing_levels(self) -> bool:
+        """Whether a missing category is a level of its own in an imputed row, as in earlier releases."""
+        return self.donors is not None and not all(category.is_imputed for category in self.categories)
 
     @property
     def choices(self) -> tuple[Choice, ...]:
@@ -158,12 +118,18 @@ class Encoding(Value, name="encoding"):
 
     @property
     def n_summands(self) -> int:
-        return self.width + self.numbers.width
+        return self.width + len(self.counted_features)
+
+    @property
+    def counted_features(self) -> Array:
+        """The features whose missing cells are counted: the numbers, and then any imputed categories."""
+        categories = [category.feature for category in self.categories if category.is_imputed]
+        return np.r_[self.numbers.features, categories].astype(int)
 
     def compute_summands(self, rows: Array) -> Array:
         """Return the values whose averages give the clusters' means and level shares.
 
-        They are laid out like points, and are followed by a flag for each number that says if it is present.
+        They are laid out like points, and followed by a flag of presence for each of `counted_features`.
         """
         summands = np.zeros((len(rows), self.n_summands))
         for part, columns in self._locate_parts():
@@ -173,7 +139,7 @@ class Encoding(Value, name="encoding"):
             else:
                 cells = rows[:, part.features] if isinstance(part, Numbers) else part.encode(rows)
                 summands[:, columns] = np.where(np.isfinite(cells), cells, 0)
-        summands[:, self.width :] = np.isfinite(rows[:, self.numbers.features])
+        summands[:, self.width :] = np.isfinite(rows[:, self.counted_features])
         return summands
 
     def decode_means(self, averages: Array) -> Array:
@@ -185,8 +151,9 @@ class Encoding(Value, name="encoding"):
             elif isinstance(part, Place):
                 rows[:, part.features] = part.decode(averages[:, columns])
             elif isinstance(part, Numbers):
+                present_shares = averages[:, self.width : self.width + part.width]
                 with np.errstate(invalid="ignore"):
-                    rows[:, part.features] = averages[:, columns] / averages[:, self.width :]
+                    rows[:, part.features] = averages[:, columns] / present_shares
         return rows
 
     def decode_level_shares(self, averages: Array) -> dict[str, dict[str, Array]]:

@@ -75,8 +75,10 @@ def _is_small(source: Source, fitted: Fitted) -> bool:
     """Tell whether the rows are labelled sooner than workers start, and need no pass of their own."""
     layout = source.layout
     correct = fitted.preparation.find_step(Correct)
-    has_new_batches = layout.batches and correct and not set(layout.batches.levels) <= set(correct.levels)
-    if has_new_batches or layout.texts:
+    batches = layout.batches
+    if batches and correct and correct.flag_batches_to_estimate(batches.levels, batches.sizes).any():
+        return False
+    if layout.texts:
         return False
     return 0 < layout.n_rows * max(layout.n_features, fitted.n_clusters) <= _SMALL_VALUES
 

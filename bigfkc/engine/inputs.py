@@ -16,7 +16,7 @@ from bigfkc.engine.scan import make_cluster_lister
 from bigfkc.errors import InputError, join_names
 from bigfkc.options import LabelOptions
 from bigfkc.runtime.executor import log
-from bigfkc.storage.batches import with_batches
+from bigfkc.storage.batches import recount_batches, with_batches
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.dataset import with_genes_of_model, with_mask
 from bigfkc.storage.inputs import open_source
@@ -78,6 +78,8 @@ def open_matching_input(
         source = with_genes_of_model(source, fitted.feature_names, normalise.genes)
     if normalise:
         source = _mark_as_counts(source, fitted.plan)
+    if fitted.preparation.encoding and fitted.preparation.encoding.has_missing_levels:
+        source = source.with_layout(has_missing_levels=True)
     return _attach_batches(data, source, options), options
 
 
@@ -112,7 +114,7 @@ def narrow_rows(
         return np.all([test(box) for test in (source.read_mask, *tests.values())], axis=0)
 
     inside = RowCodes.from_function(choose_tiling(source.layout), passes_all, bool)
-    return with_mask(source, inside, f"meet {' and '.join(tests)}", library_bytes)
+    return recount_batches(with_mask(source, inside, f"meet {' and '.join(tests)}", library_bytes))
 
 
 def build_selection(

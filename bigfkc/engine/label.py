@@ -107,7 +107,7 @@ class Labeller:
     def complete_statistics(self, statistics: Statistics) -> Statistics:
         """Turn the sum of the blocks' statistics into those of the whole result."""
         if isinstance(statistics, BatchStatistics):
-            return replace(statistics, levels=self.levels)
+            return statistics.name_batches(self.levels)
         return statistics
 
     def _label_tile(self, tile: UsableRows, statistics: Statistics, wanted: set[str]) -> dict[str, Array]:

@@ -5,14 +5,14 @@ counts or encode a table, scale or project, correct for batches, and give unit l
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from bigfkc.encodings.batches import Offsets, estimate_batch_offsets
+from bigfkc.encodings.batches import Offsets
 from bigfkc.encodings.columns import is_rounding_noise
 from bigfkc.encodings.table import Encoding
 from bigfkc.encodings.text_model import TextModel
@@ -20,10 +20,9 @@ from bigfkc.engine.reading import UsableRows
 from bigfkc.errors import InputError, join_names
 from bigfkc.notes import Choice
 from bigfkc.numerics.centring import as_float
-from bigfkc.numerics.coreset import Coreset
 from bigfkc.numerics.distances import normalise_rows
 from bigfkc.numerics.products import principal_axes
-from bigfkc.storage.source import BATCH
+from bigfkc.storage.source import BATCH, Batches
 from bigfkc.values import Array, Value
 
 MAX_PLAIN_FEATURES = 2048  # Wider rows are projected, whether they are dense or sparse.
@@ -319,21 +318,43 @@ class Correct(Step, name="correct-step"):
     column: str
     levels: tuple[str, ...] = ()  # the batches that have offsets
     offsets: Offsets | None = None
+    # The number of rows behind each batch's offsets, if they are so few that more rows should revise them.
+    provisional: dict[str, int] = field(default_factory=dict)
 
-    def add_batches(
-        self, levels: tuple[str, ...], rows: Coreset, batches: Array, reference: Coreset | None, seed: int
-    ) -> Self:
-        """Add offsets for these rows' `batches`, which index `levels`. `reference` holds corrected rows."""
-        present, batches = np.unique(batches, return_inverse=True)
-        new_offsets = estimate_batch_offsets(rows, batches, reference, np.random.default_rng(seed))
-        new_levels = tuple(levels[batch] for batch in present)
-        offsets = Offsets.concatenate([self.offsets, new_offsets]) if self.offsets else new_offsets
-        return replace(self, levels=self.levels + new_levels, offsets=offsets)
+    def flag_batches_to_estimate(
+        self, levels: tuple[str, ...], sizes: Array, *, are_unseen: bool = False
+    ) -> Array:
+        """Flag the batches that have no offsets, and the provisional ones that bring further rows.
 
-    def list_warnings(self, levels: tuple[str, ...]) -> list[str]:
-        """Return a warning if any of these batches could not be matched with the others."""
-        unmatched = np.flatnonzero(self.offsets.apart) if self.offsets else ()
-        names = [self.levels[batch] for batch in unmatched if self.levels[batch] in levels]
+        Unless the rows `are_unseen`, they may be the very ones that the offsets came from.
+        """
+        is_settled = np.isin(levels, self.levels) & ~np.isin(levels, list(self.provisional))
+        n_known = np.array([0 if are_unseen else self.provisional.get(level, 0) for level in levels])
+        return np.asarray(~is_settled & (sizes > n_known))
+
+    def recall_rows(self, level: str) -> Array:
+        """Return uncorrected points that stand for the earlier rows of a provisional batch."""
+        assert self.offsets is not None
+        return self.offsets.recall_rows(self._level_positions[level], self.provisional[level])
+
+    def with_batches_of(self, other: Self) -> Self:
+        """Add the other step's batches, which replace any of the same names."""
+        if not (self.offsets and other.offsets):
+            return other if other.offsets else self
+        is_kept = ~np.isin(self.levels, other.levels)
+        provisional = {level: n for level, n in self.provisional.items() if level not in other.levels}
+        return replace(
+            self,
+            levels=(*compress(self.levels, is_kept), *other.levels),
+            offsets=Offsets.concatenate([self.offsets.take(is_kept), other.offsets]),
+            provisional=provisional | other.provisional,
+        )
+
+    def list_warnings(self, batches: Batches) -> list[str]:
+        """Return a warning if any of these batches has rows, and could not be matched with the others."""
+        present = set(compress(batches.levels, batches.sizes))
+        unmatched = compress(self.levels, self.offsets.apart) if self.offsets else ()
+        names = [level for level in unmatched if level in present]
         warning = (
             f"The rows with {self.column} = {join_names(names, 10)} resemble no other batch's, and were left "
             "apart. They may be a kind of their own, or the whole batch may be shifted."

@@ -142,7 +142,7 @@ def _find_complete_rows(values: Any, layout: Layout) -> Array | None:
     mask = _find_finite_rows(values)
     if mask is None or not layout.keeps_missing:
         return mask
-    if layout.has_categories or layout.sparse_density is not None:
+    if layout.has_missing_levels or layout.sparse_density is not None:
         return None  # No row is wholly missing: a missing category is a level, and a sparse 0 is a value.
     return np.asarray(np.isfinite(values).any(axis=1))
 

@@ -196,7 +196,7 @@ class Run:
         learner = replace(learner, has_categories=layout.has_categories)
 
         def fit(scan: Scan) -> tuple[Fitted, None]:
-            corrected = correct_new_batches(old, scan)
+            corrected = correct_new_batches(old, scan, are_unseen=unseen is None)
             scan = replace(scan, source=keep_unseen_rows(scan.source, unseen))
             return update_model(corrected, learner, scan, how), None
 
@@ -242,9 +242,10 @@ def keep_unseen_rows(source: Source, unseen: RowCodes | None) -> Source:
     return with_mask(source, unseen, "are new to the model", library_bytes=0) if unseen else source
 
 
-def correct_new_batches(fitted: Fitted, scan: Scan) -> Fitted:
-    """Return the fit with offsets that move any batches that it has not seen onto its fitted rows."""
-    preparation = add_batch_offsets(scan, fitted.preparation, fitted.raw_rows, fitted.plan.seed)
+def correct_new_batches(fitted: Fitted, scan: Scan, *, are_unseen: bool = False) -> Fitted:
+    """Return the fit with offsets that move any batches that it has not seen, or hardly, onto its rows."""
+    seed = fitted.plan.seed
+    preparation = add_batch_offsets(scan, fitted.preparation, fitted.raw_rows, seed, are_unseen=are_unseen)
     return replace(fitted, preparation=preparation)
 
 

@@ -105,7 +105,7 @@ def build_report(
         "warnings": [
             *layout.warnings,
             *(text for text in notes.warnings if not (is_edited and _ABOUT_CHOICE_OF_K.match(text))),
-            *(correct.list_warnings(layout.batches.levels) if correct and layout.batches else ()),
+            *(correct.list_warnings(layout.batches) if correct and layout.batches else ()),
             *_warn_of_rows(command, layout, statistics),
             *(_warn_of_update(updated) if updated else ()),
             *more_warnings,

@@ -51,11 +51,14 @@ class Inventory(Value, name="inventory"):
             "mask": options.mask and str(locate(options.mask)),
             "weights": str(locate(weights)) if weights and is_named_like_array(weights) else weights,
         }
+        files = tuple(name_file(url, layout.name) for url in segments.files)
+        if leaves_rows_out(chosen):
+            files = tuple(map(conceal_partitions, files))
         return cls(
             layout.name,
             digest_features(source, options.array),
             layout.grid[1:],
-            replace(segments, files=tuple(name_file(url, layout.name) for url in segments.files)),
+            replace(segments, files=files),
             np.zeros(len(segments), np.int64),
             {name: value for name, value in chosen.items() if value},
         )
@@ -101,6 +104,15 @@ def name_file(url: str, input_name: str) -> str:
     if url.startswith(f"{input_name}/"):
         return url.removeprefix(f"{input_name}/")
     return url.removeprefix(re.split(r"[*?[]", input_name)[0].rpartition("/")[0] + "/")
+
+
+def leaves_rows_out(options: dict[str, Any]) -> bool:
+    return bool(options.get("where") or options.get("within"))
+
+
+def conceal_partitions(file: str) -> str:
+    """Replace each value such as `site=b/` by a digest, since it may be one of rows that were left out."""
+    return re.sub(r"=([^/]*)/", lambda match: f"~{digest_value(match[1])[:16]}/", file)
 
 
 def digest_features(source: Source, array: str | None) -> str:

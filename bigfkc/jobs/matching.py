@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.errors import InputError, join_names
-from bigfkc.jobs.inventory import Inventory, compute_checksums, name_file
+from bigfkc.jobs.inventory import Inventory, compute_checksums, conceal_partitions, leaves_rows_out, name_file
 from bigfkc.jobs.origin import (
     open_clustered_features,
     recall_reading_options,
@@ -202,6 +202,7 @@ class GrowingFolder(CurrentInput):
     """A table that grows by gaining files. No file is opened unless it is new or in doubt."""
 
     table: StoredInput
+    conceals: bool  # whether the inventory holds digests in place of the partitions' values
 
     @property
     def name(self) -> str:
@@ -216,7 +217,7 @@ class GrowingFolder(CurrentInput):
     @cached_property
     def urls(self) -> dict[str, str]:
         """The URL of each file by its relative name, in the table's own order."""
-        return {name_file(url, self.name): url for url in self._versions}
+        return {self._name_file(url): url for url in self._versions}
 
     def list_versions(self, inventory: Inventory) -> Array:
         files = inventory.segments.files
@@ -255,14 +256,13 @@ class GrowingFolder(CurrentInput):
 
     def locate_segments(self, inventory: Inventory) -> Array:
         today = list_segments(self.whole.layout)
-        starts = {
-            name_file(url, self.name): start for url, start in zip(today.files, today.bounds, strict=False)
-        }
+        starts = {self._name_file(url): start for url, start in zip(today.files, today.bounds, strict=False)}
         located = np.array([starts.get(file, 0) for file in inventory.segments.files])
         return np.c_[located, located + inventory.segments.lengths]
 
     def name_segments(self, inventory: Inventory, indices: Array) -> str:
-        return join_names((inventory.segments.files[index] for index in indices), 3)
+        files = (inventory.segments.files[index] for index in indices)
+        return join_names((name_file(self.urls.get(file, file), self.name) for file in files), 3)
 
     def guess_segments(self) -> Segments:
         """Go through the files in order, and take each that has the answers of the next stored rows."""
@@ -289,6 +289,10 @@ class GrowingFolder(CurrentInput):
         segments = Segments(lengths, versions, earlier.files + later.files)
         return replace(inventory, segments=segments, checksums=np.r_[inventory.checksums, added.checksums])
 
+    def _name_file(self, url: str) -> str:
+        name = name_file(url, self.name)
+        return conceal_partitions(name) if self.conceals else name
+
     def _select_files(self, files: list[str], start: int, stop: int) -> InputPart:
         locations = tuple(locate(self.urls[file]) for file in files)
         return InputPart(self.data, start, stop, table=replace(self.table, files=locations, is_part=True))
@@ -306,5 +310,6 @@ def view_input(
 ) -> CurrentInput:
     table = with_retries(recognise_input)(data)
     if table and table.is_table_of_files and (inventory is None or inventory.segments.files):
-        return GrowingFolder(result, data, resources, table)
+        conceals = leaves_rows_out(inventory.options if inventory else result.options)
+        return GrowingFolder(result, data, resources, table, conceals)
     return GrowingAxis(result, data, resources)

@@ -30,7 +30,6 @@ def with_batches(data: Any, source: Source, selection: Selection, name: str) -> 
             f"{error} Rows that are all of one batch still need a column with its name."
         ) from None
     code_by_level: dict[str, int] = {}
-    sizes = np.zeros(_MAX_BATCHES, np.int64)
 
     def read_codes(box: Box) -> Array:
         cells = pc.dictionary_encode(column.cells(box), null_encoding="encode")
@@ -41,16 +40,31 @@ def with_batches(data: Any, source: Source, selection: Selection, name: str) -> 
                 f"The column {name!r} has more than {_MAX_BATCHES:,} values, too many for --batch. "
                 "Use a coarser one, such as the date in place of the time."
             )
-        codes = np.array(level_codes)[cells.indices.to_numpy()]
-        sizes[:] += np.bincount(codes, minlength=_MAX_BATCHES)
-        return codes
+        return np.array(level_codes)[cells.indices.to_numpy()]
 
     codes = RowCodes.from_function(choose_tiling(layout), read_codes, np.uint16)
     digest = hashlib.sha256(repr((codes.digest(), list(code_by_level))).encode()).hexdigest()
     layout = replace(
         layout,
-        batches=Batches(name, tuple(code_by_level), sizes[: len(code_by_level)], codes),
+        batches=Batches(name, tuple(code_by_level), _count_rows(source, codes, len(code_by_level)), codes),
         fingerprint=layout.fingerprint | {"batches": digest},
         library_bytes=max(layout.library_bytes, column.library_bytes) + codes.nbytes,
     )
     return extend_source(source, layout, batches=codes)
+
+
+def recount_batches(source: Source) -> Source:
+    """Return a source whose mask has changed, with the sizes that its batches now have."""
+    batches = source.layout.batches
+    if batches is None:
+        return source
+    sizes = _count_rows(source, batches.codes, len(batches.levels))
+    return source.with_layout(batches=replace(batches, sizes=sizes))
+
+
+def _count_rows(source: Source, codes: RowCodes, n_batches: int) -> Array:
+    """Count each batch's rows inside the mask."""
+    sizes = np.zeros(n_batches, np.int64)
+    for box in choose_tiling(source.layout):
+        sizes += np.bincount(codes.read(box)[source.read_mask(box)], minlength=n_batches)
+    return sizes

@@ -196,6 +196,7 @@ class Layout:
     weighted: bool = False  # whether `read` returns weights
     as_counts: bool = False  # whether the rows will be normalised as counts
     keeps_missing: bool = False  # whether a row with missing cells is usable, since they will be imputed
+    has_missing_levels: bool = False  # whether a missing category is a value, as in earlier releases' models
     rows_masked: int = 0  # the number of rows that --mask, --where or --within leaves out
     lacking_genes: Array | None = field(
         default=None, compare=False
@@ -320,7 +321,7 @@ class Batches:
 
     column: str
     levels: tuple[str, ...]
-    sizes: Array  # (n_batches,): the number of rows in each
+    sizes: Array  # (n_batches,): the number of rows in each that lie inside the mask
     codes: Any  # `RowCodes` on the driver, and None on the workers
 
     def __getstate__(self) -> dict[str, Any]:

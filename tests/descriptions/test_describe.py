@@ -217,7 +217,7 @@ def test_a_refusal_names_its_cause(table, how, cause):
 def test_a_mixed_table_is_described_in_its_own_levels_and_units(tmp_path, rng):
     y = np.arange(600) % 2
     hours = pd.to_timedelta(24 * rng.integers(300, size=600) + rng.normal(12 * y), "h")
-    frame = pd.DataFrame({"at": pd.Timestamp("2024-01-01") + hours, "plan": np.where(y, "gold", None)})
+    frame = pd.DataFrame({"at": pd.Timestamp("2024-01-01") + hours, "plan": np.where(y, "gold", "free")})
     frame["spend"] = np.where(np.arange(600) % 9, rng.lognormal(4 + 6 * y), np.nan)
     frame.to_parquet(tmp_path / "t.parquet")
     options = {"columns": "plan,at:hour,spend,at", "scale": "auto", "missing": "impute"}
@@ -228,7 +228,7 @@ def test_a_mixed_table_is_described_in_its_own_levels_and_units(tmp_path, rng):
     (tmp_path / "t.parquet").unlink()
     for clusters in ((night, noon), by_class(result, y)):
         first_half, second_half = ({trait["column"]: trait for trait in c["traits"]} for c in clusters)
-        assert (first_half["plan"]["value"], second_half["plan"]["value"]) == ("(missing)", "gold")
+        assert (first_half["plan"]["value"], second_half["plan"]["value"]) == ("free", "gold")
         assert_allclose(first_half["at:hour"]["quartiles"][::2], [23.33, 0.67], atol=0.3)
         assert second_half["spend"]["quartiles"][1] == pytest.approx(np.exp(10), rel=0.3)
         assert second_half["at"]["quartiles"][1].startswith("2024-0")

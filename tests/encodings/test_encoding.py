@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 from bigfkc.encodings.table import Encoding, bound_encoded_width
 from bigfkc.engine.preparation import Scale
@@ -102,3 +102,27 @@ def test_a_missing_cell_is_borrowed_from_like_rows_and_left_out_of_the_means():
     assert_allclose(
         encoding.decode_means(encoding.compute_summands(rows).mean(axis=0)[None])[0], np.nanmean(rows, axis=0)
     )
+
+
+def test_a_missing_category_takes_a_level_of_like_rows_and_is_still_counted():
+    side = np.arange(N) % 2
+    levels = np.array(["left", "right"], object)[side]
+    cells = {"a": RNG.normal(20 * side), "b": np.where(np.arange(N) % 5 < 3, None, levels)}
+    encoding, rows, points = encoded(cells, ("a", "b"), impute=True)
+    assert_allclose(points[:, 1:], points[4 - side, 1:], atol=1e-6)
+    assert points[:, 1:].var(axis=0).sum() == pytest.approx(1, abs=0.01)
+    shares = encoding.decode_level_shares(encoding.compute_summands(rows).mean(axis=0)[None])
+    assert shares["b"]["(missing)"] == pytest.approx(0.6)
+
+
+def test_an_imputed_row_does_not_depend_on_the_rows_beside_it():
+    answers = np.array(["a", "b", "c", None], object)[RNG.integers(4, size=(600, 8))]
+    questions = tuple(f"q{j}" for j in range(8))
+    encoding, rows, points = encoded(pd.DataFrame(answers).add_prefix("q"), questions, impute=True)
+    assert_array_equal(np.vstack([encoding(row[None]) for row in rows]), points)
+
+
+def test_a_column_without_any_value_counts_for_nothing():
+    cells = {"a": RNG.normal(size=50), "b": np.full(50, np.nan), "c": pd.Series([None] * 50, dtype="string")}
+    points = encoded(cells, ("a", "b", "c:category"), impute=True)[2]
+    assert_array_equal(points[:, 1:], 0)

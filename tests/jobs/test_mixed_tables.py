@@ -148,3 +148,36 @@ def test_purely_categorical_rows_are_joined_by_likeness_and_without_complaint(se
     result = bigfkc.cluster(frame, tmp_path / "out", 3, all_columns=True, seed=seed)
     assert adjusted_rand_score(Y, result.labels[:]) > 0.97
     assert result.report["warnings"] == []
+
+
+def survey(n_categories, seed=0):
+    """Twelve questions that three kinds of people answer differently, the first so many with a letter."""
+    rng = np.random.default_rng(seed)
+    usual = (Y[:, None] + np.arange(12)) % 3
+    letters = np.array(list("abcd"))[
+        np.where(rng.random((N, 12)) < 0.85, usual, rng.integers(4, size=(N, 12)))
+    ]
+    numbers = rng.normal(3 * usual)
+    return pd.DataFrame({f"q{j}": (letters if j < n_categories else numbers)[:, j] for j in range(12)})
+
+
+@pytest.mark.parametrize("n_categories", [0, 6, 12])
+@pytest.mark.parametrize("gaps", ["some skip half", "all skip a third"])
+def test_people_are_not_clustered_by_the_questions_that_they_skipped(n_categories, gaps):
+    person, question = np.ogrid[:N, :12]
+    is_skipped = (
+        (person % 5 < 2) & (question % 2 == 0) if gaps == "some skip half" else person % 3 == question // 4
+    )
+    result = bigfkc.cluster(survey(n_categories).mask(is_skipped), all_columns=True, missing="impute")
+    assert adjusted_rand_score(Y, result.labels[:]) > 0.95
+
+
+def test_an_empty_row_is_skipped_and_a_category_that_empties_is_drift():
+    answers = survey(12)
+    answers.loc[0] = None
+    fit = bigfkc.cluster(answers, None, 3, all_columns=True, missing="impute", **QUICK)
+    assert np.flatnonzero(fit.labels[:] < 0).tolist() == [0]
+    later = survey(12, seed=1)
+    later.loc[::5, "q7"] = None
+    drift = bigfkc.predict(fit, later).report["drift"]
+    assert drift["drifted"] and drift["features"][0] == "q7"

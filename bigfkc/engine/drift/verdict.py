@@ -244,16 +244,19 @@ def _find_moved_means(fitted: Fitted, before: Coreset, now: Coreset, statistics:
 
 
 def _find_emptied_features(fitted: Fitted, statistics: Statistics, n_now: float) -> list[int]:
-    """Return the numeric features that are missing more often. Imputing hides that from every other test."""
+    """Return the features that are missing more often. Imputing hides that from every other test."""
     encoding = fitted.preparation.encoding
     if encoding is None or encoding.donors is None or not statistics.feature_sums.size:
         return []
-    donors = encoding.donors.points
-    n_numbers = encoding.numbers.width
-    before = np.isnan(donors[:, :n_numbers]).mean(axis=0)
+    features = encoding.counted_features
+    shares = np.zeros(fitted.n_features)
+    shares[encoding.coordinate_features] = encoding.donors.missing_shares
+    before = shares[features]
     now = 1 - statistics.feature_sums[:, encoding.width :].sum(axis=0) / statistics.weights.sum()
-    risen = has_risen(before, len(donors), now, n_now, max(n_numbers, 1), 2 * SMALL_EFFECT)
-    return [int(encoding.numbers.features[i]) for i in np.argsort(before - now, kind="stable") if risen[i]]
+    risen = has_risen(
+        before, len(encoding.donors.points), now, n_now, max(len(features), 1), 2 * SMALL_EFFECT
+    )
+    return [int(features[i]) for i in np.argsort(before - now, kind="stable") if risen[i]]
 
 
 def _trace_features(fitted: Fitted, coordinates: Array) -> list[int]:
