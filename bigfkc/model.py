@@ -104,8 +104,8 @@ class ClusterTree(Value, name="cluster-tree"):
         mismatched = self.labels.take(leaves) != labels
         if not mismatched.any():
             return leaves
-        first_leaves = np.unique(self.labels, return_index=True)[1]
-        return np.where(mismatched, first_leaves[labels], leaves)
+        clusters, first_leaves = np.unique(self.labels, return_index=True)  # Some numbers may be empty.
+        return np.where(mismatched, first_leaves[np.searchsorted(clusters, labels)], leaves)
 
     def renumbered(self, order: Array) -> Self:
         """Return the same tree for a model whose clusters have new numbers.

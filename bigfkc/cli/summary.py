@@ -106,13 +106,21 @@ def _list_findings(report: dict[str, Any], details: dict[str, str]) -> dict[str,
         "levels": _format_numbers(sorted({live if level == k else level for level in levels}))
         if levels
         else None,
-        "sizes": _format_numbers(report["cluster_sizes"]),
+        "sizes": _format_sizes(report),
         **_list_changes(report),
         "hints satisfied": None if satisfied is None else f"{satisfied:.1%}",
         **details,
         "time": f"{report['seconds']:.1f} s",
         "peak memory": format_bytes(report["peak_memory_bytes"]),
     }
+
+
+def _format_sizes(report: dict[str, Any]) -> str:
+    """Where some numbers are empty, give each of the others with its size."""
+    sizes, freed = report["cluster_sizes"], set(report["freed"])
+    if not freed:
+        return _format_numbers(sizes)
+    return _format_numbers([f"{j}: {size:,}" for j, size in enumerate(sizes) if j not in freed], "")
 
 
 def _list_names(report: dict[str, Any], names: dict[int, str]) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """A model whose clusters the user has merged, split or dropped.
 
 Edits are applied to the answers of the original model, which stays as it is. Its cluster tree is regrouped,
-so that the edited clusters are still one of the tree's cuts.
+so that the edited clusters are still one of the tree's cuts. A fit also uses an edit, to give its clusters
+the numbers of known classes that have gaps between them.
 """
 
 from collections.abc import Iterator
@@ -50,6 +51,12 @@ class Edit(Value, name="edit"):
     def in_use(self) -> Array:
         """A flag for each number that is a cluster, and has not been freed."""
         return self.renumber_columns(np.ones((1, len(self.targets))), np.maximum, 0)[0] > 0
+
+    @property
+    def only_renumbers(self) -> bool:
+        """Whether every cluster stays whole and alone."""
+        has_split_or_drop = any(len(parts) != 1 for parts in self.changes.values())
+        return not has_split_or_drop and len(np.unique(self.targets)) == len(self.targets)
 
     @cached_property
     def _moves(self) -> tuple[Array, Array]:

@@ -58,7 +58,7 @@ class Fitted(Value, name="fitted"):
     plan: Plan
     n_features: int
     feature_names: tuple[str, ...] | None = None
-    hints: Hints = field(default_factory=Hints)  # Their row numbers index `pinned`.
+    hints: Hints = field(default_factory=Hints)  # They index `pinned`, and the clusters of `unedited`.
     pinned: Coreset | None = None  # the hinted rows, as points
     outliers: OutlierScale | None = None
     drawn_rows: Coreset | None = None  # prepared rows drawn from the data, if `summary` holds means instead
@@ -114,8 +114,13 @@ class Fitted(Value, name="fitted"):
         return self
 
     @property
+    def is_regrouped(self) -> bool:
+        """Whether an edit has merged, split or dropped any cluster."""
+        return isinstance(self.model, Edited) and not all(edit.only_renumbers for edit in self.model.edits)
+
+    @property
     def freed(self) -> list[int]:
-        """The cluster numbers that edits have left empty."""
+        """The cluster numbers that edits, or gaps between the known classes, have left empty."""
         return np.flatnonzero(~self.model.edits[-1].in_use).tolist() if isinstance(self.model, Edited) else []
 
     @property

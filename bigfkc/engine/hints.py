@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from bigfkc.engine.numbering import Numbering
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.sampling import Draw, uniform_draws
-from bigfkc.errors import InputError
+from bigfkc.errors import InputError, join_names
+from bigfkc.notes import Choice
 from bigfkc.numerics.bottom_k import BottomK, allocate_quotas
 from bigfkc.numerics.groups import label_components
 from bigfkc.options import Options, flag
@@ -32,11 +34,37 @@ class Guidance:
     hints: Hints = field(default_factory=Hints)  # what the core is shown
     known: KnownLabels | None = None  # all the known labels, which the label pass obeys
 
+    def limit_clusters(self, min_clusters: int, max_clusters: int) -> tuple[int, int]:
+        """Return the range of the clusters that hold rows, given that of `-k`.
+
+        It must hold the known classes, and a pair that belongs apart. No gap between classes need be filled.
+        """
+        n_needed = 2 if len(self.hints.should_not_link) else 1
+        if self.known:
+            n_needed = max(n_needed, len(self.known.classes))
+            min_clusters -= len(self._find_fillable_gaps(min_clusters))
+        return max(min_clusters, min(n_needed, max_clusters)), max_clusters
+
+    def make_numbering(self, min_clusters: int) -> Numbering:
+        """Number the known classes as they are given, and the other clusters after them."""
+        if not self.known:
+            return Numbering()
+        following = range(len(self.known.counts), min_clusters)
+        numbers = (*self.known.classes.tolist(), *following, *self._find_fillable_gaps(min_clusters))
+        return Numbering(numbers, max(numbers) + 1)
+
+    def _find_fillable_gaps(self, min_clusters: int) -> list[int]:
+        """Return the numbers that no class has, if `-k` asks for so many clusters that it counts them too."""
+        assert self.known
+        counts = self.known.counts
+        return np.flatnonzero(counts == 0).tolist() if min_clusters >= len(counts) else []
+
     @property
-    def min_clusters(self) -> int:
-        """The fewest clusters that can hold the known labels, and a pair that belongs apart."""
-        n_classes = len(self.known.counts) if self.known else 1
-        return max(n_classes, 2 if len(self.hints.should_not_link) else 1)
+    def choices(self) -> tuple[Choice, ...]:
+        if not (self.known and self.known.unknown_words):
+            return ()
+        words = join_names(map(repr, self.known.unknown_words))
+        return (Choice("unknown labels", words, "such a word names no class; rename it if it does"),)
 
 
 def read_guidance(options: Options, plan: Plan, data: Any, selection: Selection, source: Source) -> Guidance:
@@ -70,7 +98,7 @@ def _sample_known_labels(known: KnownLabels, plan: Plan, n_features: int) -> Arr
     size = min(
         int(np.clip(plan.sample_size, _MIN_SHOWN_ROWS, _MAX_SHOWN_ROWS)), _MAX_SHOWN_VALUES // n_features
     )
-    size = max(size, _MIN_SHOWN_PER_CLASS * int(np.count_nonzero(known.counts)))
+    size = max(size, _MIN_SHOWN_PER_CLASS * len(known.classes))
     key = Draw.make_key(plan.seed, "known labels")
     blocks = ((labels, uniform_draws(rows, key), rows) for rows, labels in known.iter_rows())
     drawn = BottomK.from_blocks(allocate_quotas(known.counts, size), blocks)
@@ -78,15 +106,9 @@ def _sample_known_labels(known: KnownLabels, plan: Plan, n_features: int) -> Arr
 
 
 def _require_enough_clusters(known: KnownLabels, n_clusters: int, option: str) -> None:
-    n_classes = len(known.counts)
-    if n_classes <= n_clusters:
-        return
-    if known.names:
+    n_classes = len(known.classes)
+    if n_classes > n_clusters:
         raise InputError(f"{option} names {n_classes:,} classes. Raise --clusters to {n_classes} or more.")
-    raise InputError(
-        f"{option} gives the label {n_classes - 1}, which is out of range. Number the labels from 0 to "
-        f"{n_clusters - 1}, or raise --clusters."
-    )
 
 
 def _read_links(kind: str, given: Any, n_rows: int) -> Array:
@@ -108,7 +130,7 @@ def _require_consistent_hints(hints: Hints, n_clusters: int) -> None:
     known_rows, known_labels = local.known_labels.T
     # Each label is one more node, linked to the rows that bear it.
     links = np.r_[local.should_link, local.known_labels + np.array([0, len(rows)])]
-    groups = label_components(links, len(rows) + n_clusters)
+    groups = label_components(links, len(rows) + known_labels.max(initial=0) + 1)
 
     group_labels = np.full(len(groups), -1)
     group_labels[groups[known_rows]] = known_labels

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from bigfkc.engine.numbering import Numbering
 from bigfkc.engine.scan import Scan, make_keyed_rng
 from bigfkc.errors import TooFewRowsError
 from bigfkc.model import Model
@@ -43,12 +44,38 @@ class Learner:
     min_cluster_size: float | None = None
     chooser: Core | None = None  # chooses k from a range, for a core that cannot
     has_categories: bool = False  # If so, rows are expected to repeat.
+    numbering: Numbering = field(default_factory=Numbering)  # The other fields use the core's own numbers.
 
     @property
     def working_clusters(self) -> int:
         """The number of clusters in the interim fits, which only guide how points are condensed."""
         min_k, max_k = self.n_clusters
         return min(max_k, max(min_k, _WORKING_CLUSTERS))
+
+    @property
+    def condensing_learner(self) -> Self:
+        """The learner for the interim fits by which points are condensed.
+
+        Known classes may leave no room for `working_clusters` in a batch. A core that chooses k finds the
+        borders without them.
+        """
+        if self.core.chooses_n_clusters and len(self.hints.known_labels):
+            return replace(self, hints=Hints(), pinned=None)
+        return self
+
+    def with_hints(self, given: Hints, usable: Hints, pinned: Coreset) -> Self:
+        """Return a learner of those `given` hints that are `usable`, and whose rows are `pinned`.
+
+        A class without a usable row stays empty, or some other group would take its name.
+        """
+        classes = np.unique(given.known_labels[:, 1])
+        lost_classes = np.setdiff1d(classes, usable.known_labels[:, 1])
+        numbering = self.numbering.without(lost_classes)
+        min_k, max_k = self.n_clusters
+        if min_k == len(classes) < max_k:  # Only the classes set the lower end.
+            min_k -= len(lost_classes)
+        hints = numbering.renumber_hints(usable)
+        return replace(self, n_clusters=(min_k, max_k), hints=hints, pinned=pinned, numbering=numbering)
 
     def fit_final(
         self,
@@ -131,7 +158,7 @@ class Learner:
             problem = self._build_problem(
                 points,
                 min_k,
-                hints=Hints(),
+                hints=Hints() if self.chooser else self.hints,
                 n_rows=0,
                 cluster_range=(min_k, max_k),
                 min_cluster_size=self.min_cluster_size,

@@ -84,7 +84,7 @@ class Rounds:
         better = self._refit(fitted, kept)
         del kept
         # A pass that is likely to be repeated need not write its answers, so it is run here.
-        while better and better.n_clusters > (1 + _LARGE_GAIN) * fitted.n_clusters + 2:
+        while better and better.unedited.n_clusters > (1 + _LARGE_GAIN) * fitted.unedited.n_clusters + 2:
             keeper = self.choose_keeper(better)
             if keeper is None:
                 break

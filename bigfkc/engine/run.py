@@ -103,7 +103,7 @@ class Run:
 
         source = rows_in_memory or scan.source
         if self.guidance.known:
-            source = self.guidance.known.attach_to(source)
+            source = self.guidance.known.attach_to(source, fitted.freed)
         scan = replace(scan, source=source, blocks=self._choose_label_blocks(labeller))
         if rows_in_memory is None:
             yield Labelling(fitted, labeller, scan)
@@ -143,6 +143,7 @@ class Run:
         _require_core_takes_hints(options, core)
         plan = make_plan(options, source.layout, core)
         guidance = read_guidance(options, plan, data, build_selection(options), source)
+        plan = replace(plan, choices=plan.choices + guidance.choices)
         learner = _build_learner(source, options, core, plan, guidance)
         class_names = (guidance.known and guidance.known.names) or ()
 
@@ -251,8 +252,7 @@ def correct_new_batches(fitted: Fitted, scan: Scan, *, are_unseen: bool = False)
 
 def _build_learner(source: Source, options: Options, core: Core, plan: Plan, guidance: Guidance) -> Learner:
     """Return a learner whose range of k suits both the hints and the strategy."""
-    min_k, max_k = options.cluster_range
-    min_k = max(min_k, min(guidance.min_clusters, max_k))
+    min_k, max_k = guidance.limit_clusters(*options.cluster_range)
     max_k = max(min_k, min(max_k, get_strategy(plan).limit_clusters(plan)))
     if plan.min_cluster_size and min_k == max_k and not core.chooses_n_clusters:
         log.info(f"--min-cluster-size is ignored: {core.name} only uses it to choose -k")
@@ -264,6 +264,7 @@ def _build_learner(source: Source, options: Options, core: Core, plan: Plan, gui
         min_cluster_size=plan.min_cluster_size,
         chooser=None if core.chooses_n_clusters or min_k == max_k else build_core(Options.parse({})),
         has_categories=source.layout.has_categories,
+        numbering=guidance.make_numbering(options.cluster_range[0]),
     )
 
 

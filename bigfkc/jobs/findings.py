@@ -53,9 +53,12 @@ def build_report(
     learned.pop(_END_MEMBERS, None)
     end_members, end_member_notes = _restore_end_members(fitted, statistics)
     updated = fitted.updated if command == "update" else None
-    is_edited = command == "edit" or fitted.unedited is not fitted
+    is_edited = command == "edit" or fitted.is_regrouped
     has_sums = statistics.weights.any() and np.isfinite(statistics.sums).any()  # an edit of --top has none
-    indices = compute_validity_indices(fitted.model, fitted.summary, statistics) if has_sums else {}
+    judged = (
+        fitted if fitted.is_regrouped else fitted.unedited
+    )  # Gaps in the numbers must not count as clusters.
+    indices = compute_validity_indices(judged.model, fitted.summary, statistics) if has_sums else {}
     has_means = statistics.feature_sums.size > 0
     lists_means = has_means and k * layout.n_features <= _MAX_LISTED
     encoding = fitted.preparation.encoding
@@ -106,7 +109,7 @@ def build_report(
             *layout.warnings,
             *(text for text in notes.warnings if not (is_edited and _ABOUT_CHOICE_OF_K.match(text))),
             *(correct.list_warnings(layout.batches) if correct and layout.batches else ()),
-            *_warn_of_rows(command, layout, statistics),
+            *_warn_of_rows(command, layout, statistics, fitted.freed),
             *(_warn_of_update(updated) if updated else ()),
             *more_warnings,
         ],
@@ -148,7 +151,7 @@ def _restore_means(fitted: Fitted, statistics: Statistics, layout: Layout) -> Ar
     return means
 
 
-def _warn_of_rows(command: str, layout: Layout, statistics: Statistics) -> list[str]:
+def _warn_of_rows(command: str, layout: Layout, statistics: Statistics, freed: list[int]) -> list[str]:
     warnings = []
     missing = statistics.skipped - layout.rows_masked
     if missing > 0:
@@ -156,7 +159,7 @@ def _warn_of_rows(command: str, layout: Layout, statistics: Statistics) -> list[
             "an empty or unread text" if layout.texts else "a missing value (NaN, infinite, null or nodata)"
         )
         warnings.append(f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for {cause}.")
-    empty = np.flatnonzero(statistics.sizes == 0)
+    empty = np.setdiff1d(np.flatnonzero(statistics.sizes == 0), freed)
     if command == "cluster" and len(empty):
         warnings.append(f"No row is labelled with cluster {join_names(map(str, empty))}. Try fewer clusters.")
     return warnings

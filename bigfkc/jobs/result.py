@@ -356,8 +356,8 @@ def require_cluster(result: Result, cluster: int, option: str) -> None:
         )
     if cluster in result.report["freed"]:
         raise InputError(
-            f"{option} names cluster {cluster}, which an earlier edit has merged, split or dropped. "
-            f"`bigfkc describe {result.path}` lists those that are left."
+            f"{option} names cluster {cluster}, which is empty: an earlier edit has merged, split or dropped "
+            f"it, or no known class has that number. `bigfkc describe {result.path}` lists the others."
         )
 
 

@@ -33,6 +33,14 @@ if TYPE_CHECKING:
 _OPTION = "--known-labels"
 _WHOLE_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*)(\.0*)?|[-+]?\d\.\d+e[-+]\d\d")  # 007 is a name, and 7.0 is 7.
 
+# What people and tools write for a row whose class is not known, in lower case and without `_FILLERS`.
+_UNKNOWN_WORD = re.compile(
+    r"\?|na|nan|none|null|missing|no(data|label)|notavailable"
+    r"|(un|not)(known|labell?ed|assigned|annotated|classified|categori[sz]ed|defined|determined|identified"
+    r"|specified)"
+)
+_FILLERS = re.compile(r"[\s_./#<>()\[\]]|-(?=\w)")  # as in N/A, <NA> and not-assigned
+
 # The parts of a line in a file of hints.
 _NUMBER = r'"?([-+]?\d+\.?\d*(?:[eE][-+]?\d+)?)"?'
 _SEPARATOR = r"(?: *[,;|\t] *| +)"
@@ -48,16 +56,23 @@ class KnownLabels:
     label_by_code: Array  # -1 for the code 0
     counts: Array  # the number of rows with each label
     names: tuple[str, ...] | None  # sorted, or None if the classes are all numbers
+    unknown_words: tuple[str, ...]  # the labels, such as "Unknown", that were read as no class
     library_bytes: int
+
+    @property
+    def classes(self) -> Array:
+        """The labels that some row has, rising."""
+        return np.flatnonzero(self.counts)
 
     def iter_rows(self) -> Iterator[tuple[Array, Array]]:
         """Yield the numbers of the known rows, in order, with their labels. Masked rows are left out."""
         for numbers, codes in _iter_known_rows(self.codes, self.source):
             yield numbers, self.label_by_code[codes]
 
-    def attach_to(self, rows: Source) -> Source:
-        """Return a source that gives these labels with its rows."""
-        return extend_source(rows, rows.layout, known=self.codes, label_by_code=self.label_by_code)
+    def attach_to(self, rows: Source, empty_clusters: list[int]) -> Source:
+        """Return a source that gives these labels with its rows, except any whose cluster must stay empty."""
+        label_by_code = np.where(np.isin(self.label_by_code, empty_clusters), -1, self.label_by_code)
+        return extend_source(rows, rows.layout, known=self.codes, label_by_code=label_by_code)
 
 
 class _ClassEncoder:
@@ -66,6 +81,7 @@ class _ClassEncoder:
     def __init__(self, origin: str) -> None:
         self.origin = origin  # where the labels come from, for messages
         self.code_by_class: dict[int | str, int] = {}
+        self.unknown_words: set[str] = set()
 
     def encode(self, labels: Iterable[Any]) -> Array:
         return np.fromiter(map(self._encode_label, labels), np.uint16)
@@ -94,12 +110,18 @@ class _ClassEncoder:
         class_ = self._parse_label(label)
         if class_ in (None, "", -1):
             return 0
-        if len(self.code_by_class) == MAX_DENSE_CLUSTERS and class_ not in self.code_by_class:
+        if class_ in self.code_by_class:
+            return self.code_by_class[class_]
+        if isinstance(class_, str) and _UNKNOWN_WORD.fullmatch(_FILLERS.sub("", class_).casefold()):
+            self.unknown_words.add(class_)
+            return 0
+        if len(self.code_by_class) == MAX_DENSE_CLUSTERS:
             raise InputError(
                 f"{self.origin} holds over {MAX_DENSE_CLUSTERS:,} classes, which is the limit. "
                 "Give classes, and not ids or free text."
             )
-        return self.code_by_class.setdefault(class_, len(self.code_by_class) + 1)
+        self.code_by_class[class_] = len(self.code_by_class) + 1
+        return self.code_by_class[class_]
 
     def _parse_label(self, label: Any) -> Any:
         """Return the label as a whole number or a name, or None if it is missing."""
@@ -122,9 +144,9 @@ def load_known_labels(
     encoder = _ClassEncoder(_OPTION if given is not None else f"The column {column!r}")
     is_file = isinstance(given, str | os.PathLike)
     if is_file and os.fspath(given).lower().endswith(GEOJSON_SUFFIXES):
-        from bigfkc.storage.formats.masks import LIBRARY_BYTES, draw_polygon_codes
+        from bigfkc.storage.formats.masks import LIBRARY_BYTES, draw_class_codes
 
-        codes = draw_polygon_codes(source, locate(given), column, encoder.encode)
+        codes = draw_class_codes(source, locate(given), column, encoder.encode)
         library_bytes = LIBRARY_BYTES
     elif given is None:
         from bigfkc.storage.columns import open_column
@@ -172,7 +194,9 @@ def _number_classes(
             )
         label_by_code[code] = label
         counts[label] = code_counts[code]
-    return KnownLabels(source, codes, label_by_code, np.trim_zeros(counts, "b"), names, library_bytes)
+    counts = np.trim_zeros(counts, "b")
+    unknown_words = tuple(sorted(encoder.unknown_words))
+    return KnownLabels(source, codes, label_by_code, counts, names, unknown_words, library_bytes)
 
 
 def _iter_known_rows(codes: RowCodes, source: Source) -> Iterator[tuple[Array, Array]]:

@@ -69,7 +69,8 @@ def test_known_labels_take_three_forms(known):
         ({"should_not_link": [[-1, 2]]}, "row -1"),
         ({"should_link": [[1, 2.5]]}, "whole number"),
         ({"should_link": [1, 2, 3]}, "shape"),
-        ({"known_labels": {1: 3}}, "label 3"),
+        ({"known_labels": {1: 10, 2: 20, 3: 30, 4: 40}}, "4 classes"),
+        ({"known_labels": {1: "Unknown"}}, "no hints"),
         ({"known_labels": dict(enumerate("abcd"))}, "4 classes"),
         ({"known_labels": {1: 0.5}}, "neither a name nor a whole number"),
         ({"known_labels": {1: -2}}, "label -2"),
@@ -109,6 +110,20 @@ def test_names_are_numbered_in_sorted_order(known, tmp_path):
         (tmp_path / "known.csv").write_bytes(known)
     found = guidance(known_labels=tmp_path / "known.csv" if isinstance(known, bytes) else known)
     assert (found.known.names, found.hints.known_labels.tolist()) == (("ash, red", "oak"), [[1, 1], [4, 0]])
+
+
+@pytest.mark.parametrize(
+    "word", ["Unknown", "UNLABELLED", "unlabeled", "not_assigned", "na", "N/A", "<NA>", "?"]
+)
+def test_a_word_for_unknown_is_no_class(word):
+    found = guidance(known_labels=["2", word, "0", *[word] * 7])
+    assert (found.known.names, found.hints.known_labels.tolist()) == (None, [[0, 2], [2, 0]])
+    assert found.choices[0].value == repr(word)
+
+
+def test_names_that_only_resemble_such_words_are_classes():
+    names = ("+", "-", "Na+", "Na-", "unknown virus")
+    assert guidance(known_labels=dict(enumerate(names)), n_clusters=5).known.names == names
 
 
 def test_whole_numbers_in_a_text_file_keep_their_values(tmp_path):

@@ -13,6 +13,7 @@ modules in this order:
     branches          joins the members' trees into one, and weighs the evidence for each branch
     selection         chooses the clusters among the branches, and has the members vote on each point
     known_labels      applies known labels, if there are any
+    unlabelled        finds the branches that belong to no known class
     model_building    turns the clustered points into a model
 
 `model` and `landmarks` label new rows with that model. `core` connects the method to the engine and updates a

@@ -172,28 +172,47 @@ def _build_consensus_tree(leaf_of: Array, members: Sequence[Member], stages: Sta
     return merge_by_average(kernel, sizes)
 
 
+@dataclass(frozen=True, eq=False)
+class EdgeCounter:
+    """Sums values of a graph's edges over each branch of a tree."""
+
+    tree: Merges
+    leaf_of: Array  # (n_points,)
+    ancestors: Array  # the lowest common ancestor of two leaves, by their positions
+
+    @classmethod
+    def from_tree(cls, tree: Merges, leaf_of: Array) -> Self:
+        return cls(tree, leaf_of, tree.tabulate_ancestors(np.arange(tree.root + 1, dtype=np.int16)))
+
+    def sum_edges(self, starts: Array, ends: Array, values: Array) -> tuple[Array, Array]:
+        """Return the sums over all the edges that start in each branch, and over those that leave it."""
+        tree = self.tree
+        positions = tree.leaf_positions[self.leaf_of]
+        total = tree.sum_over_nodes(np.bincount(self.leaf_of[starts], values, tree.n_leaves))
+        inside = np.bincount(self.ancestors[positions[starts], positions[ends]], values, len(total)).tolist()
+        for node, (left, right) in enumerate(tree.children.tolist(), tree.n_leaves):
+            inside[node] += inside[left] + inside[right]
+        return total, total - inside
+
+    def measure_closure(self, graph: NeighbourGraph) -> Array:
+        """Return the share of each branch's edges, by weight, that stay inside it."""
+        weights = graph.data.weights
+        edges = graph.edges.tocoo()
+        flows = edges.data * np.sqrt(weights[edges.row] * weights[edges.col])
+        total, leaving = self.sum_edges(edges.row, edges.col, flows)
+        return np.clip(1 - leaving / np.where(total > 0, total, 1), 0, 1)
+
+
 def _measure_borders(graph: NeighbourGraph, tree: Merges, positions: Array) -> tuple[Array, Array, Array]:
     """Return each branch's closure, its gap, and the log of its inner spacing.
 
     All are measured by weight. Otherwise a densely sampled piece of a large cluster would look like a
     cluster itself, and be sampled densely again.
     """
-    ancestors = tree.tabulate_ancestors(np.arange(tree.root + 1, dtype=np.int16))
     leaf_of = np.argsort(tree.leaf_positions)[positions]
     weights = graph.data.weights
-
-    def sum_edges(starts: Array, ends: Array, values: Array) -> tuple[Array, Array]:
-        """Return the sums over all the edges that start in each branch, and over those that leave it."""
-        total = tree.sum_over_nodes(np.bincount(leaf_of[starts], values, tree.n_leaves))
-        inside = np.bincount(ancestors[positions[starts], positions[ends]], values, len(total)).tolist()
-        for node, (left, right) in enumerate(tree.children.tolist(), tree.n_leaves):
-            inside[node] += inside[left] + inside[right]
-        return total, total - inside
-
-    edges = graph.edges.tocoo()
-    flows = edges.data * np.sqrt(weights[edges.row] * weights[edges.col])
-    total, leaving = sum_edges(edges.row, edges.col, flows)
-    closure = np.clip(1 - leaving / total, 0, 1)
+    counter = EdgeCounter.from_tree(tree, leaf_of)
+    closure = counter.measure_closure(graph)
 
     # Every length from here on is a logarithm, and is corrected for the weight that lies around it.
     close = graph.nearest[:, : N_CLOSE_NEIGHBOURS - 1]
@@ -210,8 +229,8 @@ def _measure_borders(graph: NeighbourGraph, tree: Merges, positions: Array) -> t
     lengths = np.maximum(lengths[starts, ranks], np.maximum(core_distances[starts], core_distances[ends]))
     lengths = np.tile(lengths - np.maximum(crowding[starts], crowding[ends]), 2)
     starts, ends = np.r_[starts, ends], np.r_[ends, starts]
-    n_leaving = sum_edges(starts, ends, np.ones(len(starts)))[1]
-    border = sum_edges(starts, ends, lengths)[1] / np.maximum(n_leaving, 1)
+    n_leaving = counter.sum_edges(starts, ends, np.ones(len(starts)))[1]
+    border = counter.sum_edges(starts, ends, lengths)[1] / np.maximum(n_leaving, 1)
     return closure, np.where(n_leaving > 0, border - inner, np.inf), inner
 
 

@@ -1,6 +1,6 @@
 """Applying known labels: they spread along the graph, and a linear classifier refines the result.
 
-Throughout, `known` gives each point's known class, or -1. An *extra* cluster holds no known point.
+Throughout, `known` gives each point's known class, or -1. An *extra* cluster belongs to no known class.
 """
 
 from dataclasses import replace
@@ -12,6 +12,7 @@ from bigfkc.algorithms.graph.members import MicroClusters
 from bigfkc.algorithms.graph.model_building import Clustering, ModelSpec, build_model
 from bigfkc.algorithms.graph.neighbour_graph import NeighbourGraph, Points, contract_edges
 from bigfkc.algorithms.graph.selection import Request, Votes, keep_top_shares
+from bigfkc.algorithms.graph.unlabelled import find_unclaimed_points, find_unlabelled_points
 from bigfkc.errors import InputError
 from bigfkc.model import ClusterTree, Trust
 from bigfkc.notes import Choice, Notes
@@ -25,6 +26,7 @@ _LEAF_SPREADING_WEIGHT = 0.2  # where the spreading among the points has a weigh
 _N_KEPT_CLASSES = 5  # for each point, from each tile of classes
 _MIN_PROBABILITY = 1e-3  # so that neither the spreading nor the classifier has a veto
 _TILE_VALUES = 2**21
+_MIN_WHOLE_SHARE = 0.8  # of a cluster, for a branch to count as the whole of it
 
 
 def assign_known_classes(known_labels: Array, point_of_row: Array, n_points: int) -> Array:
@@ -58,11 +60,13 @@ def apply_known_labels(
     model = build_model(unsupervised, replace(spec, max_landmarks=None), rng)
     placement = model.landmarks.locate_points(data.points, data.scatter.astype(np.float32))
     leaf_of = model.landmarks.leaves[placement.nearest[:, 0], 0]
-    extra = _find_extra_clusters(model.tree, leaf_of, data.weights, known, request)
     graph = unsupervised.graph
     if unsupervised.points is not points:
         graph = NeighbourGraph.from_points(points.dithered_data, "steered ", rng, spec.stages)
-    votes = Votes(_compute_votes(graph, known, extra, leaf_of))
+    spread, guesses = _guess_classes(graph, known, leaf_of)
+    is_unlabelled = find_unlabelled_points(model.tree, leaf_of, graph, known >= 0, guesses)
+    extra = _find_extra_clusters(model.tree, leaf_of, data.weights, known, is_unlabelled, request)
+    votes = Votes(_compute_votes(graph, known, extra, spread, guesses))
 
     k = votes.n_clusters
     is_extra = extra >= 0
@@ -70,18 +74,24 @@ def apply_known_labels(
     if trust:
         # Another sample would hold the same known points, so the members cannot judge a class's stability.
         stability = np.full(k, np.nan)
-        stability[extra[is_extra]] = trust.stability[model.tree.labels[leaf_of[is_extra]]]
+        hosts = model.tree.labels[leaf_of]
+        stability[extra[is_extra]] = trust.stability[hosts[is_extra]]
+        # Nor can they judge a cluster that only the labels set apart from the rest of its host.
+        extra_shares = (
+            np.bincount(hosts, data.weights * is_unlabelled)[hosts] / np.bincount(hosts, data.weights)[hosts]
+        )
+        stability[extra[is_extra & is_unlabelled & (extra_shares < _MIN_WHOLE_SHARE)]] = np.nan
         trust = Trust(stability, trust.structure)
     choices = [choice for choice in unsupervised.notes.choices if choice.name in ("graph", "graph points")]
     if not request.is_exact:
         n_extra = len(np.unique(extra[is_extra]))
-        choices.append(Choice("n_clusters", k, f"{k - n_extra} known, and {n_extra} that hold no known row"))
+        choices.append(Choice("n_clusters", k, f"{k - n_extra} known, and {n_extra} of no known class"))
     n_finer = max(unsupervised.n_finer, k)
     return Clustering(points, graph, votes, leaf_of, model.leaf_layout, trust, n_finer, Notes(tuple(choices)))
 
 
 def _find_extra_clusters(
-    tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, request: Request
+    tree: ClusterTree, leaf_of: Array, weights: Array, known: Array, is_unlabelled: Array, request: Request
 ) -> Array:
     """Return each point's extra cluster, or -1.
 
@@ -92,33 +102,42 @@ def _find_extra_clusters(
     level = int(tree.labels.max()) + 1
     while True:
         group_of = tree.cut(level)[leaf_of]
-        mass = np.bincount(group_of, weights, level)
-        mass[group_of[known >= 0]] = 0
+        is_extra = find_unclaimed_points(group_of, known >= 0, is_unlabelled) & (known < 0)
+        mass = np.bincount(group_of, weights * is_extra, level)
         if np.count_nonzero(mass) >= n_needed or level == tree.n_leaves:
             break
         level = min(level + 1 + level // 8, tree.n_leaves)
     if np.count_nonzero(mass) < n_needed:
         raise InputError(
             f"The known labels name {len(classes)} classes and leave no room for {n_needed} more clusters. "
-            "Lower -k, and number the classes from 0 without gaps."
+            "Lower -k, or leave it out."
         )
     n_extra = int(np.clip(np.sum(mass > request.min_share), n_needed, request.max_clusters - len(classes)))
     heaviest = np.argsort(-mass, kind="stable")[:n_extra]
     numbers = np.full(level, -1)
     numbers[heaviest] = np.setdiff1d(np.arange(len(classes) + n_extra), classes)
-    return numbers[group_of]
+    return np.where(is_extra, numbers[group_of], -1)
 
 
-def _compute_votes(graph: NeighbourGraph, known: Array, extra: Array, leaf_of: Array) -> sparse.csr_array:
-    """Keep each known point in its class, and share the others among the classes and the extra clusters."""
-    k = int(max(known.max(), extra.max())) + 1
+def _guess_classes(graph: NeighbourGraph, known: Array, leaf_of: Array) -> tuple[sparse.csr_array, Array]:
+    """Return how much of each class spreads to each point, and the column of the point's likeliest."""
     is_known = known >= 0
-    classes, codes = np.unique(known[is_known], return_inverse=True)
+    codes = renumber_groups(known[is_known])
     seeds = indicator_matrix(codes, 1 / np.bincount(codes)[codes])
     seeds = indicator_matrix(np.flatnonzero(is_known), n_groups=len(known)).T @ seeds
     spread = _spread_labels(graph, sparse.csc_array(seeds), renumber_groups(leaf_of))
     guesses = np.asarray(spread.argmax(axis=1))
     guesses[is_known] = codes
+    return spread, guesses
+
+
+def _compute_votes(
+    graph: NeighbourGraph, known: Array, extra: Array, spread: sparse.csr_array, guesses: Array
+) -> sparse.csr_array:
+    """Keep each known point in its class, and share the others among the classes and the extra clusters."""
+    k = int(max(known.max(), extra.max())) + 1
+    is_known = known >= 0
+    classes = np.unique(known[is_known])
     confidence = np.where(is_known, 1, spread.max(axis=1).toarray() ** 2) * (extra < 0)
     votes = _apply_classifier(graph.data.points, spread, guesses, confidence) @ indicator_matrix(
         classes, n_groups=k

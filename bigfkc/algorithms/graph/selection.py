@@ -82,7 +82,7 @@ def choose_clusters(branches: Branches, request: Request) -> Selection:
         main, scores = _choose_fineness(branches, is_real, main)
 
     # Add the large groups that those branches leave out, and the small, strong ones inside them.
-    specks = _choose_among(tree, _is_speck(branches, main), worth)
+    specks = choose_among(tree, _is_speck(branches, main), worth)
     nodes = np.r_[_find_loose_groups(branches, main, request.min_share), main, specks]
     n_natural = len(np.setdiff1d(tree.label_leaves(nodes), -1))
 
@@ -143,14 +143,14 @@ def _find_loose_groups(branches: Branches, nodes: Array, min_share: float) -> Ar
     outside_share = tree.sum_over_nodes(branches.weight_shares[: tree.n_leaves] * is_outside)
     half_a_cluster = sizes[-1] / (len(nodes) + 1) / 2
     is_large = (outside_size > max(half_a_cluster, N_CLOSE_NEIGHBOURS)) & (outside_share >= min_share)
-    return _choose_among(tree, is_large & (outside_size > 2 / 3 * sizes), sizes**2)
+    return choose_among(tree, is_large & (outside_size > 2 / 3 * sizes), sizes**2)
 
 
 def _count_finer_splits(branches: Branches, clusters: Array, worth: Array) -> int:
     """Return how many more clusters there would be, if those with strong parts were divided."""
     is_strong = branches.evidence > branches.calibration.undivided_strength
     is_part = _compute_share_of_host(branches, clusters) < 0.75
-    parts = _choose_among(branches.tree, is_strong & is_part, worth)
+    parts = choose_among(branches.tree, is_strong & is_part, worth)
     return len(parts) - len(np.unique(_find_hosts(branches.tree, clusters)[parts]))
 
 
@@ -197,7 +197,7 @@ def _is_chance_part(branches: Branches, is_real: Array, clusters: Array) -> Arra
     shares = np.minimum(_compute_share_of_host(branches, clusters), 1)
     remainder_term = (1.001 - shares) ** branches.calibration.remainder_power
     worth = shares**_SIZE_POWER * _saturate(branches.evidence) * remainder_term
-    parts = _choose_among(branches.tree, is_real & (shares < 1), worth)
+    parts = choose_among(branches.tree, is_real & (shares < 1), worth)
     worth_divided = np.bincount(hosts[parts], worth[parts], len(clusters))
     # Cutting a large cluster by mistake costs more than cutting a small one, so it takes more evidence.
     needed = _compute_chance_worth(branches) * np.sqrt(np.minimum(2 * branches.extents, 1))
@@ -237,7 +237,7 @@ def _is_island(branches: Branches) -> Array:
 def _is_union_of_islands(branches: Branches, is_island: Array) -> Array:
     """Mark the branches that only join islands which outlast them. Such a border is no evidence."""
     tree, sizes = branches.tree, branches.sizes
-    islands = _choose_among(tree, is_island, sizes * branches.persistence)
+    islands = choose_among(tree, is_island, sizes * branches.persistence)
     size_on_islands = tree.sum_over_nodes(sizes[: tree.n_leaves] * (tree.label_leaves(islands) >= 0))
     n_islands = tree.sum_over_nodes(np.isin(tree.leaf_positions, tree.spans[0, islands]).astype(int))
     return (n_islands > 1) & (size_on_islands > 0.9 * sizes)
@@ -264,7 +264,7 @@ def _choose_with_size_prior(
     return _choose_best_branches(tree, worth * (_PRIOR_FLOOR + prior) ** power, count)
 
 
-def _choose_among(tree: Merges, is_candidate: Array, worth: Array) -> Array:
+def choose_among(tree: Merges, is_candidate: Array, worth: Array) -> Array:
     """Return the disjoint candidates of most worth."""
     return _choose_best_branches(tree, np.where(is_candidate, worth, -np.inf))[0]
 

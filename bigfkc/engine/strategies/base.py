@@ -124,7 +124,7 @@ class Fitting:
             )
 
         usable, pinned = self.scan.once("hinted rows", read)
-        return replace(self.learner, hints=usable, pinned=pinned)
+        return self.learner.with_hints(hints, usable, pinned)
 
     def finish_fit(
         self, preparation: Preparation, learner: Learner, model: Model, points: Coreset, rows: Coreset | None
@@ -154,7 +154,7 @@ class Fitting:
         )
         return Fitted(
             preparation,
-            model,
+            learner.numbering.renumber_model(model),
             stored_points,
             self.plan,
             layout.n_features,

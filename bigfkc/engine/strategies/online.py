@@ -82,7 +82,7 @@ class OnlineMedoids(MedoidStreaming, Online):
 def _reduce_batch(learner: Learner, item: tuple[int, Coreset, int]) -> Coreset:
     number, batch, size = item
     size = max(size, 2 * learner.working_clusters)
-    coreset, _ = cluster_and_condense(learner, batch, None, size, number)
+    coreset, _ = cluster_and_condense(learner.condensing_learner, batch, None, size, number)
     return coreset
 
 

@@ -91,7 +91,7 @@ class SampleAndExtend(Strategy):
         learner = hinted_learner
         if precomputed:
             # The rows of a square matrix must keep the columns' order, so hinted rows cannot come first.
-            learner = replace(learner, hints=fitting.hints, pinned=None)
+            learner = replace(learner, hints=learner.numbering.renumber_hints(fitting.hints), pinned=None)
 
         def prepare(rows: Coreset, numbers: Array, *, hinted: bool = False) -> Coreset:
             """Prepare the hinted rows, or else the others: the learner adds hinted rows to every problem."""

@@ -46,7 +46,7 @@ class SinglePass(Streaming):
         scan.progress.begin("folding", len(batches), n_done)
         for number in range(n_done, len(batches)):
             points, model = cluster_and_condense(
-                learner, points, model, plan.sample_size, number, DriverStages(scan)
+                learner.condensing_learner, points, model, plan.sample_size, number, DriverStages(scan)
             )
             points = Coreset.concatenate([points, batches[number]])
             scan.checkpoints.save("fold", (number + 1, points, model))

@@ -1,4 +1,4 @@
-"""Draw masks and training polygons, once, on the grid of an input. They come from rasters or GeoJSON."""
+"""Draw masks and training shapes, once, on the grid of an input. They come from rasters or GeoJSON."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -25,9 +25,12 @@ from bigfkc.values import Array
 
 _Stencil = Callable[[Box], Array]  # returns which pixels of a box are inside
 _Polygon = list[Array]  # its rings, the outer one first, each of shape (n_vertices, 2)
+_Path = Array  # the vertices of a line, of shape (n_vertices, 2); a point is a line of no length
 
 TILE = (1024, 1024)  # A result's fingerprint depends on this shape.
 _PLACEHOLDER_CRS = "EPSG:3857"  # for two grids that name no CRS, and so share one
+_TRACING_STEP = 0.25  # in pixels, along a line
+_MAX_PARTS = 10**5  # into which one edge is cut
 
 
 def apply_mask_file(source: Source, mask: Location) -> Source:
@@ -43,77 +46,118 @@ def apply_mask_file(source: Source, mask: Location) -> Source:
     return with_mask(source, inside, "lie inside the mask", LIBRARY_BYTES)
 
 
-def draw_polygon_codes(
+def draw_class_codes(
     source: Source, file: Location, name: str | None, encode_classes: Callable[[list[Any]], Array]
 ) -> RowCodes:
-    """Return each pixel's code, from its polygon's property `name`. It is 0 where two classes overlap."""
-    grid = _MapGrid.from_source(source, "--known-labels with polygons")
+    """Return each pixel's code, from the property `name` of the polygon, line or point that it lies under.
+
+    It is 0 where two classes overlap. A class that this leaves without a pixel is drawn again, on top of the
+    others, and by its outlines if its polygons hold no pixel's centre.
+    """
+    grid = _MapGrid.from_source(source, "--known-labels with GeoJSON")
     with rasterio.Env(**GDAL_SETTINGS):
-        polygons = _Polygons.from_geojson(file, f"The file {file}", grid.georeference.crs)
-        name = _choose_class_property(polygons, file, name)
-        codes = encode_classes([properties.get(name) for properties in polygons.properties])
-        by_code = {
-            code: grid.make_stencils(polygons.select(codes == code)) for code in np.unique(codes) if code
-        }
+        shapes = _Shapes.from_geojson(file, f"The file {file}", grid.georeference.crs)
+        name = _choose_class_property(shapes, file, name)
+        classes = [properties.get(name) for properties in shapes.properties]
+        codes = encode_classes(classes)
+        shapes_by_code = {code: shapes.select(codes == code) for code in np.unique(codes).tolist() if code}
+        stencils = {code: grid.make_class_stencils(own) for code, own in shapes_by_code.items()}
+        row_codes, on_grid, drawn = _draw_layers(grid, [stencils])
 
-        def draw_codes(box: Box) -> Array:
-            pixel_codes = np.zeros(box.shape, np.uint16)
-            overlaps = np.zeros(box.shape, bool)
-            for code, stencils in by_code.items():
-                inside = np.zeros(box.shape, bool)
-                for stencil in stencils:
-                    inside |= stencil(box)
-                if inside.any():
-                    overlaps |= inside & (pixel_codes > 0)
-                    pixel_codes[inside] = code
-            return pixel_codes * ~overlaps
-
-        row_codes = grid.draw(draw_codes, np.uint16)
-    if not row_codes.tiles:
+        on_top = {code: stencils[code] for code in on_grid - drawn}
+        for code in stencils.keys() - on_grid:
+            outlines = [rings[0] for rings in shapes_by_code[code].polygons]
+            on_top[code] = [grid.make_path_stencil(outlines, shapes.crs)]
+        if on_top:
+            row_codes, on_grid, drawn = _draw_layers(grid, [stencils, on_top])
+    if not on_grid:
         raise InputError(
-            f"No pixel of {source.layout.name} has its centre inside a labelled polygon of {file}. "
+            f"No pixel of {source.layout.name} lies under a labelled shape of {file}. "
             "Check their place and their CRS."
+        )
+    if hidden := on_grid - drawn:
+        hidden_classes = {str(classes[i]) for i in np.flatnonzero(np.isin(codes, list(hidden)))}
+        raise InputError(
+            f"In {file}, every pixel of {join_names(sorted(hidden_classes))} has another class too. "
+            "Draw each class on some pixel of its own, or remove it."
         )
     return row_codes
 
 
+def _draw_layers(
+    grid: "_MapGrid", layers: list[dict[int, list[_Stencil]]]
+) -> tuple[RowCodes, set[int], set[int]]:
+    """Draw each layer's stencils, by code, over those of the layer before. Within a layer, overlaps get 0.
+
+    Also return the codes whose stencils cover some pixel, and those that keep one.
+    """
+    on_grid: set[int] = set()
+    drawn: set[int] = set()
+
+    def draw_codes(box: Box) -> Array:
+        pixel_codes = np.zeros(box.shape, np.uint16)
+        for layer in layers:
+            is_taken = np.zeros(box.shape, bool)
+            for code, stencils in layer.items():
+                inside = reduce(or_, (stencil(box) for stencil in stencils))
+                if inside.any():
+                    on_grid.add(code)
+                    pixel_codes[inside] = np.where(is_taken[inside], 0, code)
+                    is_taken |= inside
+        drawn.update(np.unique(pixel_codes[pixel_codes > 0]).tolist())
+        return pixel_codes
+
+    return grid.draw(draw_codes, np.uint16), on_grid, drawn
+
+
 @dataclass(frozen=True, eq=False)
-class _Polygons:
+class _Shapes:
     subject: str  # their file, for messages
     polygons: list[_Polygon]
-    properties: list[dict[str, Any]]  # of each polygon
+    paths: list[_Path]
+    properties: list[dict[str, Any]]  # of each polygon, and then of each path
     crs: Any
 
     @classmethod
     def from_geojson(cls, file: Location, subject: str, grid_crs: Any) -> Self:
         if not next(file.entries(), None):
             raise InputError(f"{subject} does not exist. Check the path.")
+        polygons, polygon_properties, paths, path_properties = [], [], [], []
         try:
             with open_binary(file) as stream:
                 document = json.load(stream)
-            pairs = [
-                ([np.array([vertex[:2] for vertex in ring], float) for ring in rings], dict(properties))
-                for rings, properties in _walk_geojson(document, {})
-            ]
+            for is_polygon, parts, properties in _walk_geojson(document, {}):
+                rings = [np.array([vertex[:2] for vertex in part], float) for part in parts]
+                if not rings or not rings[0].size:
+                    continue
+                if is_polygon and len(rings[0]) >= 3:
+                    polygons.append([np.vstack([ring, ring[:1]]) for ring in rings if len(ring) >= 3])
+                    polygon_properties.append(dict(properties))
+                else:  # Repeating the last vertex gives a point an edge.
+                    paths.append(np.vstack([rings[0], rings[0][-1:]]).reshape(len(rings[0]) + 1, 2))
+                    path_properties.append(dict(properties))
             crs_name = (document.get("crs") or {}).get("properties", {}).get("name")
             crs = rasterio.CRS.from_user_input(crs_name or "EPSG:4326")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise make_damaged_error(subject, "GeoJSON", error) from None
-        pairs = [(rings, properties) for rings, properties in pairs if rings and len(rings[0]) >= 3]
-        if not pairs:
-            raise InputError(f"{subject} holds no polygon. Points and lines have no inside; buffer them.")
-        max_abs_xy = np.max([np.abs(rings[0]).max(axis=0) for rings, _ in pairs], axis=0)
+        if not polygons and not paths:
+            raise InputError(f"{subject} holds no polygon, line or point.")
+        max_abs_xy = np.abs(np.vstack([rings[0] for rings in polygons] + paths)).max(axis=0)
         if grid_crs and crs.is_geographic and (max_abs_xy > (360, 90.001)).any():
             raise InputError(
                 f"{subject} names no projected CRS, but its coordinates are not longitude and latitude, in "
                 "that order. Save it again in EPSG:4326, or with its CRS."
             )
-        closed = [[np.vstack([ring, ring[:1]]) for ring in rings if len(ring) >= 3] for rings, _ in pairs]
-        return cls(subject, closed, [properties for _, properties in pairs], crs)
+        return cls(subject, polygons, paths, polygon_properties + path_properties, crs)
 
     def select(self, flags: Array) -> Self:
-        polygons = list(compress(self.polygons, flags))
-        return replace(self, polygons=polygons, properties=list(compress(self.properties, flags)))
+        """Return the shapes that are flagged, in the order of `properties`."""
+        return replace(
+            self,
+            polygons=list(compress(self.polygons, flags)),
+            paths=list(compress(self.paths, flags[len(self.polygons) :])),
+            properties=list(compress(self.properties, flags)),
+        )
 
 
 @dataclass(frozen=True)
@@ -141,22 +185,41 @@ class _MapGrid:
             raise InputError(f"{georeference.crs_error} {option} needs it; correct it.")
         return cls((layout.grid[georeference.down], layout.grid[georeference.across]), georeference)
 
-    def make_stencils(self, polygons: _Polygons) -> list[_Stencil]:
+    def make_polygon_stencils(self, polygons: _Shapes) -> list[_Stencil]:
         """Return stencils whose union is the inside of the polygons."""
         crs = self.georeference.crs
         affines = _wrap_longitudes(self.georeference.transform, self.shape, crs)
         return [_make_polygon_stencil(polygons, self.shape, affine, crs) for affine in affines]
+
+    def make_class_stencils(self, shapes: _Shapes) -> list[_Stencil]:
+        """Return stencils whose union is the inside of the polygons, and the pixels under the paths."""
+        stencils = self.make_polygon_stencils(shapes)
+        if shapes.paths:
+            stencils.append(self.make_path_stencil(shapes.paths, shapes.crs))
+        return stencils
+
+    def make_path_stencil(self, paths: list[_Path], crs: Any) -> _Stencil:
+        """Return the stencil of the pixels that the paths, which are in this CRS, run through."""
+        pixels = _trace_paths(paths, crs, self) if paths else np.empty((0, 2), np.int64)
+
+        def mark_pixels(box: Box) -> Array:
+            in_box = ((pixels >= box.start) & (pixels < box.stop)).all(axis=1)
+            inside = np.zeros(box.shape, bool)
+            inside[tuple((pixels[in_box] - box.start).T)] = True
+            return inside
+
+        return mark_pixels
 
     def draw(self, draw_box: Callable[[Box], Array], dtype: type) -> RowCodes:
         axes = (self.georeference.down, self.georeference.across)
         return RowCodes.from_function(Blocks(self.shape, TILE), draw_box, dtype, axes)
 
 
-def _choose_class_property(polygons: _Polygons, file: Location, name: str | None) -> str:
-    known = list(dict.fromkeys(key for properties in polygons.properties for key in properties))
+def _choose_class_property(shapes: _Shapes, file: Location, name: str | None) -> str:
+    known = list(dict.fromkeys(key for properties in shapes.properties for key in properties))
     if name is None and len(known) != 1:
         raise InputError(
-            f"Name the property that holds each polygon's class with --label-column. {file} has: "
+            f"Name the property that holds each shape's class with --label-column. {file} has: "
             f"{join_names(known) or 'none'}."
         )
     if name is not None and name not in known:
@@ -167,7 +230,12 @@ def _choose_class_property(polygons: _Polygons, file: Location, name: str | None
 def _open_mask_stencils(grid: _MapGrid, mask: Location) -> Iterator[_Stencil]:
     """Yield a mask's stencils. It may be thousands of files, so each is open only until the next is drawn."""
     if has_suffix(mask, GEOJSON_SUFFIXES):
-        yield from grid.make_stencils(_Polygons.from_geojson(mask, f"The mask {mask}", grid.georeference.crs))
+        shapes = _Shapes.from_geojson(mask, f"The mask {mask}", grid.georeference.crs)
+        if not shapes.polygons:
+            raise InputError(
+                f"{shapes.subject} holds no polygon. Points and lines have no inside; buffer them."
+            )
+        yield from grid.make_polygon_stencils(shapes)
         return
     if not has_suffix(mask, RASTER_SUFFIXES):
         raise InputError(
@@ -233,7 +301,7 @@ def _wrap_longitudes(affine: Any, shape: Shape, crs: Any) -> list[Any]:
     return [rasterio.Affine.translation(shift, 0) @ affine for shift in shifts]
 
 
-def _make_polygon_stencil(given: _Polygons, shape: Shape, affine: Any, crs: Any) -> _Stencil:
+def _make_polygon_stencil(given: _Shapes, shape: Shape, affine: Any, crs: Any) -> _Stencil:
     """Return the stencil of the pixels whose centres lie inside any of the polygons."""
     if affine is None or affine.is_identity:
         raise InputError(
@@ -291,13 +359,71 @@ def _test_pixel_centres(polygons: list[_Polygon], affine: Any, to_polygon_crs: A
     return inside.reshape(box.shape)
 
 
-def _walk_geojson(node: Any, properties: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield the rings and the properties of each polygon at or below a node."""
-    match node and node["type"]:
+def _trace_paths(paths: list[_Path], crs: Any, grid: _MapGrid) -> Array:
+    """Return the row and column of each pixel that a path runs through, and does not just graze.
+
+    It must run there for half a pixel or, if it is short, for half as far as in any other pixel.
+    """
+    starts, ends, path_of = _place_edges(paths, crs, grid)
+    lengths = np.linalg.norm(ends - starts, axis=1)
+    # Even a short edge is cut, since the outline of a small polygon may have a part in each of four pixels.
+    n_parts = np.ceil(lengths / _TRACING_STEP).clip(4, _MAX_PARTS).astype(np.int64)
+    edge_of = np.repeat(np.arange(len(starts)), n_parts)
+    ranks = np.arange(len(edge_of)) - np.searchsorted(edge_of, edge_of)
+    fractions = (ranks + 0.5) / n_parts[edge_of]
+    middles = starts[edge_of] + fractions[:, None] * (ends - starts)[edge_of]
+
+    on_grid = ((middles >= 0) & (middles < grid.shape)).all(axis=1)
+    edge_of = edge_of[on_grid]
+    visits = np.c_[path_of[edge_of], middles[on_grid].astype(np.int64)]
+    visits, visit_of = np.unique(visits, axis=0, return_inverse=True)
+    distances = np.bincount(visit_of, (lengths / n_parts)[edge_of], len(visits))
+    longest = np.zeros(len(paths))
+    np.maximum.at(longest, visits[:, 0], distances)
+    return visits[distances >= np.minimum(longest[visits[:, 0]], 1) / 2, 1:]
+
+
+def _place_edges(paths: list[_Path], crs: Any, grid: _MapGrid) -> tuple[Array, Array, Array]:
+    """Return the starts and ends, as rows and columns, and the paths of the edges that are near the grid."""
+    grid_crs = grid.georeference.crs
+    is_reprojected = bool(grid_crs and crs != grid_crs)
+    if is_reprojected:
+        paths = [_densify(path, _choose_bending_step(crs)) for path in paths]
+    path_of = np.repeat(np.arange(len(paths)), [len(path) for path in paths])
+    x, y = np.vstack(paths).T
+    if is_reprojected:
+        transformer = import_optional("pyproj", "raster").Transformer.from_crs(crs, grid_crs, always_xy=True)
+        x, y = transformer.transform(x, y)
+    is_finite = np.isfinite(x) & np.isfinite(y)
+    x, y = np.where(is_finite, [x, y], 0)
+    is_edge = (path_of[:-1] == path_of[1:]) & is_finite[:-1] & is_finite[1:]
+    shifts = [0]
+    if grid_crs and grid_crs.is_geographic:
+        shifts += [-360, 360]
+        is_edge &= np.abs(np.diff(x)) <= 180  # A longer edge only jumps the 180th meridian.
+
+    vertices = np.array([(~grid.georeference.transform @ (x + shift, y))[::-1] for shift in shifts])
+    vertices = vertices.transpose(0, 2, 1)  # (n_shifts, n_vertices, 2)
+    starts, ends = vertices[:, :-1], vertices[:, 1:]
+    is_near = ((np.maximum(starts, ends) >= 0) & (np.minimum(starts, ends) < grid.shape)).all(axis=2)
+    kept = np.nonzero(is_edge & is_near)
+    return starts[kept], ends[kept], path_of[kept[1]]
+
+
+def _walk_geojson(node: Any, properties: Any) -> Iterator[tuple[bool, Any, Any]]:
+    """Yield each shape at or below a node: whether it is a polygon, its lists of vertices, its properties."""
+    match kind := node and node["type"]:
+        case "Point":
+            yield False, [[node["coordinates"]]], properties
+        case "LineString":
+            yield False, [node["coordinates"]], properties
         case "Polygon":
-            yield node["coordinates"], properties
-        case "MultiPolygon":
-            yield from ((rings, properties) for rings in node["coordinates"])
+            yield True, node["coordinates"], properties
+        case "MultiPoint" | "MultiLineString" | "MultiPolygon":
+            for part in node["coordinates"]:
+                yield from _walk_geojson(
+                    {"type": kind.removeprefix("Multi"), "coordinates": part}, properties
+                )
         case "Feature":
             yield from _walk_geojson(node["geometry"], node.get("properties") or {})
         case "FeatureCollection" | "GeometryCollection":
@@ -311,7 +437,7 @@ def _reproject(polygons: list[_Polygon], crs: Any, grid_crs: Any, grid_bounds: A
     Edges are straight in their own CRS, so they are cut into short ones that can bend. Vertices far from the
     grid are clipped to a box around it, since its projection may not reach them.
     """
-    step = 0.01 if crs.is_geographic else 1000
+    step = _choose_bending_step(crs)
     west, south, east, north = warp.transform_bounds(grid_crs, crs, *grid_bounds)
     low = np.array([west, min(south, north)]) - 2 * step
     high = np.array([east, max(south, north)]) + 2 * step
@@ -322,8 +448,13 @@ def _reproject(polygons: list[_Polygon], crs: Any, grid_crs: Any, grid_bounds: A
             yield [ring[np.isfinite(ring).all(axis=1)] for ring in projected]
 
 
+def _choose_bending_step(crs: Any) -> float:
+    """Return the length, in this CRS, of an edge that is short enough to stay straight in any other."""
+    return 0.01 if crs.is_geographic else 1000
+
+
 def _densify(ring: Array, step: float) -> Array:
     """Return the ring with each edge cut into parts of about `step`."""
-    n_parts = np.ceil(np.abs(np.diff(ring, axis=0)).max(axis=1) / step).clip(1, 10**5)
+    n_parts = np.ceil(np.abs(np.diff(ring, axis=0)).max(axis=1) / step).clip(1, _MAX_PARTS)
     vertices = np.r_[0, np.cumsum(n_parts)]
     return np.column_stack([np.interp(np.arange(vertices[-1] + 1), vertices, axis) for axis in ring.T])
