@@ -102,7 +102,9 @@ def resolve_subjects(result: Result, data: Any, clustered: NamedArray, using: li
 
     batch = result.options.get("batch")
     categorical = [*categories, batch] if batch else categories
-    table = open_named_columns(data, layout.grid, result.labels.metadata.dimension_names, categorical)
+    table = open_named_columns(
+        data, layout.grid, result.labels.metadata.dimension_names, categorical, result.options["array"]
+    )
     table = replace(table, categorical=table.categorical | set(categorical))
     if not using:
         numeric = [clustered] if len(categories) < len(clustered.names) else []

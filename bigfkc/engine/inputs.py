@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bigfkc.encodings.text_model import DEFAULT_MODEL, TextModel
+from bigfkc.engine.counts import skip_empty_rows
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.plan import Plan
 from bigfkc.engine.preparation import Correct, Embed, Normalise, Preparation
@@ -77,7 +78,7 @@ def open_matching_input(
             raise
         source = with_genes_of_model(source, fitted.feature_names, normalise.genes)
     if normalise:
-        source = _mark_as_counts(source, fitted.plan)
+        source = skip_empty_rows(_mark_as_counts(source, fitted.plan), fitted.preparation)
     if fitted.preparation.encoding and fitted.preparation.encoding.has_missing_levels:
         source = source.with_layout(has_missing_levels=True)
     return _attach_batches(data, source, options), options

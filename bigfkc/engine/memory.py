@@ -85,6 +85,7 @@ def estimate_labelling_memory(
     task = total_bytes(
         reading=source.staged_read_bytes(blocks) if is_staged else source.read_bytes(blocks),
         numbers_and_weights=24 * blocks.rows,
+        summed_counts=blocks.rows * layout.row_bytes if layout.as_counts else 0,
         usable_rows=blocks.rows * layout.row_bytes,
         embedded_rows=2 * blocks.rows * layout.row_bytes if layout.texts else 0,
         outputs_and_their_encoding=2 * written_block_bytes(blocks, max_clusters, top),

@@ -60,6 +60,12 @@ def make_plan(options: Options, layout: Layout, core: Core) -> Plan:
             "--missing impute, and use --scale none or standard."
         )
 
+    cosine = options.metric == "cosine"
+    if layout.as_counts and layout.batches and not cosine:
+        cosine = True
+        reason = "a batch stretches the points of counts, which an offset cannot undo"
+        choices.append(Choice("metric", "cosine", reason))
+
     top = 0 if isinstance(core, Quantising) else options.top  # Only its label pass needs smaller blocks.
     return Plan(
         strategy=strategy.name,
@@ -74,7 +80,7 @@ def make_plan(options: Options, layout: Layout, core: Core) -> Plan:
         project=project,
         seed=options.seed,
         choices=tuple(choices),
-        cosine=options.metric == "cosine",
+        cosine=cosine,
         min_cluster_size=options.min_cluster_size,
         counts=layout.as_counts,
         batches=layout.batches is not None,
@@ -105,7 +111,7 @@ def _choose_default_sizes(layout: Layout, core: Core, n_clusters: int) -> Defaul
 def _choose_default_scale(options: Options, layout: Layout, core: Core) -> tuple[str, str]:
     """Return the default of `--scale`, and the reason for it."""
     if layout.as_counts:
-        return "counts", "the genes hold non-negative integers, whose totals differ by cell"
+        return "counts", "the genes hold counts, whose totals differ by cell"
     if options.metric == "cosine":
         return "none", "centring the columns would change the rows' directions"
     if core.takes_dissimilarities or layout.default_scale == "none":

@@ -35,9 +35,6 @@ _MAX_COORDINATE = 1e30  # so that it is a finite float32
 N_VARIABLE_GENES = 2000
 N_COUNT_COMPONENTS = 50
 _TARGET_SUM = 10_000  # of a row's counts
-_N_DISPERSION_BINS = 20
-_MIN_ROWS_PER_GENE = 3
-_MAX_DEVIATIONS = 10  # above its mean, at which a gene is clipped
 
 _StepT = TypeVar("_StepT", bound="Step")
 
@@ -150,35 +147,16 @@ class Embed(Step, name="embed-step"):
 
 @dataclass(frozen=True, eq=False)
 class Normalise(Step, name="normalise-step"):
-    """Turn raw counts into CSR rows of the chosen genes: min(log(1 + total * counts / sum), ceilings)."""
+    """Turn raw counts into CSR rows of the chosen genes: min(log(1 + total * counts / sum), ceilings).
+
+    Only stored models have this very step. New ones get its subclass, `counts.Proportions`.
+    """
 
     genes: Array  # the most variable ones, ascending
     ceilings: Array  # of each chosen gene, so that a few rows cannot take a component for themselves
     shares: Array  # of every gene in a row's sum, on average
     usual_sum: float  # the mean of the rows' sums
     total: float = _TARGET_SUM
-
-    @classmethod
-    def fit(cls, rows: Any, shares: Array) -> Self:
-        """Choose the genes of highest dispersion among those of a like mean (Satija et al., 2015)."""
-        moments = np.zeros((4, rows.shape[1]))
-        n_expressing = np.zeros(rows.shape[1], int)
-        row_sums = []
-        for span in split_into_tiles(rows):
-            tile = scale_counts(rows[span])
-            logged = tile.log1p()
-            moments += [shares[span] @ part for part in (tile, tile * tile, logged, logged * logged)]
-            n_expressing += np.bincount(tile.indices[tile.data > 0], minlength=len(n_expressing))
-            row_sums.append(rows[span].sum(axis=1, dtype=np.float64))
-        genes = np.flatnonzero(n_expressing >= min(_MIN_ROWS_PER_GENE, max(n_expressing.max(), 1)))
-        if not len(genes):
-            raise InputError("Every count is zero, so there is nothing to cluster. Check --array.")
-        mean, square = moments[:2, genes]
-        ranked = np.argsort(-_compute_dispersions(mean, square - mean**2), kind="stable")
-        genes = np.sort(genes[ranked[:N_VARIABLE_GENES]])
-        log_mean, log_square = moments[2:, genes]
-        ceilings = log_mean + _MAX_DEVIATIONS * np.sqrt(np.maximum(log_square - log_mean**2, 0))
-        return cls(genes, ceilings, moments[0] / moments[0].sum(), float(shares @ np.concatenate(row_sums)))
 
     def adapt_to_absent(self, absent_genes: Array) -> Self:
         """Return the step for rows without these genes, whose sums fall short by those genes' share."""
@@ -421,17 +399,6 @@ def scale_counts(rows: Any, total: float = _TARGET_SUM) -> Any:
     sums = counts.sum(axis=1)
     counts.data *= np.repeat(total / np.where(sums > 0, sums, 1), np.diff(counts.indptr))
     return counts
-
-
-def _compute_dispersions(mean: Array, variance: Array) -> Array:
-    """Return log(variance / mean), standardised within bins of the mean. A gene alone in its bin gets 1."""
-    dispersion = np.log(np.maximum(variance, 1e-12) / mean)
-    log_mean = np.log1p(mean)
-    bins = np.digitize(log_mean, np.linspace(log_mean.min(), log_mean.max(), _N_DISPERSION_BINS + 1)[1:-1])
-    sizes = np.bincount(bins)[bins]
-    centred = dispersion - np.bincount(bins, dispersion)[bins] / sizes
-    deviations = np.sqrt(np.bincount(bins, centred**2)[bins] / np.maximum(sizes - 1, 1))
-    return np.divide(centred, deviations, out=np.ones_like(centred), where=deviations > 0)
 
 
 def _compute_mean(rows: Any, shares: Array) -> Array:

@@ -98,6 +98,9 @@ class BlockRange:
             )
         if rows.inside is not None:
             mask = rows.inside if mask is None else mask & rows.inside
+        if source.layout.min_depth:
+            is_deep = sum_counts(rows.values) >= source.layout.min_depth
+            mask = is_deep if mask is None else mask & is_deep
         all_rows = UsableRows.from_rows(rows, source.layout, weights, numbers)
         return all_rows if mask is None or mask.all() else replace(all_rows[mask], mask=mask)
 
@@ -112,6 +115,11 @@ def make_no_rows_error(source: Source) -> TooFewRowsError:
         f"{source.layout.name} has no usable rows: each has a missing value (NaN, infinite, null or "
         "nodata) or a weight of zero. Leave an empty column out with --exclude, or use --missing impute."
     )
+
+
+def sum_counts(rows: Any) -> Array:
+    """Return each row's depth. A negative count adds to it, so that its row is refused and not skipped."""
+    return np.asarray(abs(rows).sum(axis=1, dtype=np.float64))
 
 
 def stack_rows(parts: list[Any]) -> Any:

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from bigfkc.algorithms.catalogue import CORES, build_compact_core, build_core
 from bigfkc.engine.batches import add_batch_offsets
+from bigfkc.engine.counts import skip_empty_rows
 from bigfkc.engine.editing import Relabeller
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.hints import Guidance, find_hint_flags, read_guidance
@@ -32,7 +33,7 @@ from bigfkc.engine.plan import Plan, choose_blocks, written_block_bytes
 from bigfkc.engine.planner import make_plan
 from bigfkc.engine.rounds import Rounds
 from bigfkc.engine.scan import Scan
-from bigfkc.engine.strategies.base import Fitting
+from bigfkc.engine.strategies.base import Fitting, leave_out_empty_rows
 from bigfkc.engine.strategies.catalogue import get_strategy
 from bigfkc.engine.strategies.lloyd import Lloyd
 from bigfkc.engine.update import UpdateSettings, make_update_plan, update_model
@@ -102,6 +103,8 @@ class Run:
         labeller = build_labeller(fitted).with_batch_levels(self.source.layout)
 
         source = rows_in_memory or scan.source
+        if source.layout.as_counts:
+            source = skip_empty_rows(source, fitted.preparation)
         if self.guidance.known:
             source = self.guidance.known.attach_to(source, fitted.freed)
         scan = replace(scan, source=source, blocks=self._choose_label_blocks(labeller))
@@ -149,7 +152,7 @@ class Run:
 
         def fit(scan: Scan) -> tuple[Fitted, Source | None]:
             first_plan = scan.once("plan", lambda: plan)  # A resumed run follows the plan that it began with.
-            fitting = Fitting(scan, first_plan, learner, guidance.hints)
+            fitting = Fitting(leave_out_empty_rows(scan, first_plan), first_plan, learner, guidance.hints)
             fitted, rows_in_memory = get_strategy(first_plan).fit(fitting)
             return replace(fitted, given_names=class_names), rows_in_memory
 

@@ -158,6 +158,8 @@ def _warn_of_rows(command: str, layout: Layout, statistics: Statistics, freed: l
         cause = (
             "an empty or unread text" if layout.texts else "a missing value (NaN, infinite, null or nodata)"
         )
+        if layout.as_counts:
+            cause = f"being nearly empty of counts, or for {cause}"
         warnings.append(f"{missing:,} of {layout.n_rows:,} rows were skipped, and labelled -1, for {cause}.")
     empty = np.setdiff1d(np.flatnonzero(statistics.sizes == 0), freed)
     if command == "cluster" and len(empty):

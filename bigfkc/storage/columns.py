@@ -12,7 +12,14 @@ import numpy as np
 
 from bigfkc.errors import InputError, unknown_name
 from bigfkc.storage.blocks import Blocks, Box, Shape
-from bigfkc.storage.formats.annotated import CellColumn, find_frame_index, list_frame_columns
+from bigfkc.storage.formats.annotated import (
+    CellColumn,
+    extract_subtree,
+    find_frame_index,
+    find_nested_anndata,
+    list_frame_columns,
+    list_nested_anndata,
+)
 from bigfkc.storage.formats.arrays import StoredArray, Tree
 from bigfkc.storage.formats.cf_conventions import Packing, to_strings
 from bigfkc.storage.formats.column_roles import Column, Feature
@@ -136,7 +143,7 @@ def open_column(
 ) -> SingleColumn:
     """Open a column of a table or of `obs`, or a grid's variable. Failing those, open a band or a gene."""
     columns = with_retries(open_named_columns)(
-        data, layout.grid, layout.dims or (), [name] if as_levels else []
+        data, layout.grid, layout.dims or (), [name] if as_levels else [], selection.array
     )
     if fold_name(name) in map(fold_name, columns.names):
         name = columns.names[find_positions([name], columns.names)[0]]
@@ -197,12 +204,15 @@ def _join_chunks(read_chunk: Callable[[Box], Array], chunks: Blocks, box: Box) -
 
 
 def open_named_columns(
-    data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str] = ()
+    data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str] = (), array: str | None = None
 ) -> NamedColumns:
-    """Return the columns of a path, an object in memory, or a part of one. `levels` names categories."""
+    """Return the columns of a path, an object in memory, or a part of one.
+
+    `levels` names categories, and `array` tells which modality of a MuData holds the rows.
+    """
     if not isinstance(data, InputPart) or data.table:
-        return _open_all_rows(data, grid, dims, levels)
-    columns = _open_all_rows(data, (data.whole_length, *grid[1:]), dims, levels)
+        return _open_all_rows(data, grid, dims, levels, array)
+    columns = _open_all_rows(data, (data.whole_length, *grid[1:]), dims, levels, array)
 
     def open_reader(names: list[str], max_characters: int | None) -> ColumnReader:
         read = columns.open(names, max_characters)
@@ -211,7 +221,9 @@ def open_named_columns(
     return replace(columns, open=open_reader)
 
 
-def _open_all_rows(data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str]) -> NamedColumns:
+def _open_all_rows(
+    data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequence[str], array: str | None
+) -> NamedColumns:
     recognised = recognise_input(data)
     if recognised is None:
         return _open_object_columns(get_whole_input(data), grid, dims)
@@ -222,10 +234,38 @@ def _open_all_rows(data: Any, grid: Shape, dims: tuple[str, ...], levels: Sequen
     tree = open_container(recognised)
     if not isinstance(tree, Tree):
         return _combine_readers({})
-    if tree.encoding("") != "anndata":
+    owners = [tree] if tree.encoding("") == "anndata" else _find_obs_owners(tree, grid, array)
+    if not owners:
         return _combine_readers(_make_grid_readers(tree, grid, dims))
-    declared = (path.removeprefix("obs/") for path in tree.groups if tree.encoding(path) == "categorical")
-    return replace(_combine_readers(_make_obs_readers(tree)), categorical=frozenset(declared))
+    readers: dict[str, Callable[[Box], Any]] = {}
+    declared = set()
+    for owner in reversed(owners):  # The first one's column prevails.
+        readers |= _make_obs_readers(owner)
+        declared |= {
+            path.removeprefix("obs/") for path in owner.groups if owner.encoding(path) == "categorical"
+        }
+    return replace(_combine_readers(readers), categorical=frozenset(declared))
+
+
+def _find_obs_owners(tree: Tree, grid: Shape, array: str | None) -> list[Tree]:
+    """Return the parts of a MuData whose `obs` describes the rows: modalities, and then the whole.
+
+    Without an array, the modalities of as many rows are taken, provided that they hold the same cells.
+    """
+
+    def read_names(owner: Tree) -> list[str]:
+        index = find_frame_index(owner, "obs")
+        return to_strings(index.read_whole()) if index and index.shape == grid else []
+
+    root = find_nested_anndata(tree, array)
+    modalities = [extract_subtree(tree, path) for path in ([root] if root else list_nested_anndata(tree))]
+    modalities = [modality for modality in modalities if read_names(modality)]
+    if not modalities:
+        return []
+    names = read_names(modalities[0])
+    if any(read_names(other) != names for other in modalities[1:]):
+        return []
+    return [*modalities, tree] if read_names(tree) == names else modalities
 
 
 def read_as_arrow(array: StoredArray, slices: tuple[slice, ...]) -> Any:

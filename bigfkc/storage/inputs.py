@@ -15,7 +15,15 @@ import zarr
 
 from bigfkc.errors import InputError
 from bigfkc.storage.dataset import with_missing_values, with_weights
-from bigfkc.storage.formats.annotated import add_sparse, open_anndata, upgrade_anndata_layout, wrap_anndata
+from bigfkc.storage.formats.annotated import (
+    add_sparse,
+    extract_subtree,
+    find_nested_anndata,
+    open_anndata,
+    refuse_cell_ranger,
+    upgrade_anndata_layout,
+    wrap_anndata,
+)
 from bigfkc.storage.formats.arrays import StoredArray, Tree, wrap_array
 from bigfkc.storage.formats.gridded import Variable, make_gridded_source
 from bigfkc.storage.formats.labelled import (
@@ -155,6 +163,12 @@ def _open_object(data: Any, selection: Selection) -> Source:
 
 def _select_from_container(container: Tree | StoredArray, selection: Selection) -> Source:
     if isinstance(container, Tree):
+        refuse_cell_ranger(container)
+        if selection.array and (root := find_nested_anndata(container, selection.array)):
+            inner_path = selection.array.strip("/")[len(root) + 1 :]
+            return open_anndata(
+                extract_subtree(container, root), replace(selection, array=inner_path or None)
+            )
         reader = open_anndata if container.encoding("") == "anndata" else make_group_source
         return reader(container, selection)
     if selection.array is not None:

@@ -195,6 +195,7 @@ class Layout:
     # Set later, by the functions of `dataset.py` or by the engine. A reader leaves these alone.
     weighted: bool = False  # whether `read` returns weights
     as_counts: bool = False  # whether the rows will be normalised as counts
+    min_depth: float = 0.0  # A row whose counts sum to less is skipped.
     keeps_missing: bool = False  # whether a row with missing cells is usable, since they will be imputed
     has_missing_levels: bool = False  # whether a missing category is a value, as in earlier releases' models
     rows_masked: int = 0  # the number of rows that --mask, --where or --within leaves out

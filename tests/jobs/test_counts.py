@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import adjusted_rand_score
 
 import bigfkc
-from bigfkc.engine.preparation import Normalise
+from bigfkc.engine.counts import Proportions
 
 KIND = np.arange(450) % 3
 
@@ -31,9 +31,33 @@ def fitted(cells, tmp_path_factory):
 
 def test_normalising_follows_the_formula_and_stays_sparse(cells):
     x = cells.X.toarray().astype(float)
-    step = Normalise.fit(scipy.sparse.csr_array(x), np.full(450, 1 / 450))
-    logged = np.log1p(1e4 * x / x.sum(axis=1, keepdims=True))
-    assert_allclose(step(x).toarray(), np.minimum(logged, logged.mean(axis=0) + 10 * logged.std(axis=0)))
+    step = Proportions.fit(scipy.sparse.csr_array(x), np.full(450, 1 / 450))
+    assert_allclose(step(x).toarray(), np.minimum(1e4 * x / x.sum(axis=1, keepdims=True), step.ceilings))
+
+
+def simulate(rng, depths, n_cells):
+    """Return counts of four types at these depths, and the types. Rows after `n_cells` are ambient."""
+    rates = rng.lognormal(0, 1.3, 600) * np.where(rng.random((4, 600)) < 0.08, 4, 1)
+    rates /= rates.sum(axis=1, keepdims=True)
+    types = rng.integers(4, size=n_cells)
+    rates = np.r_[rates[types], np.tile(rates.mean(axis=0), (len(depths) - n_cells, 1))]
+    return anndata.AnnData(scipy.sparse.csr_matrix(rng.poisson(rates * depths[:, None]), dtype="f4")), types
+
+
+def test_types_do_not_split_by_depth(rng):
+    cells, types = simulate(rng, rng.choice([500, 5000], 600), 600)
+    assert adjusted_rand_score(types, bigfkc.cluster(cells).labels[:]) > 0.95
+
+
+def test_nearly_empty_barcodes_are_skipped_in_a_fit_and_by_its_model(rng, tmp_path):
+    cells, types = simulate(rng, np.r_[np.full(400, 2000), rng.lognormal(2.5, 0.7, 3000)], 400)
+    result = bigfkc.cluster(cells, tmp_path / "fit")
+    labels = result.labels[:]
+    assert adjusted_rand_score(types, labels[:400]) > 0.95
+    assert np.mean(labels[400:] == -1) > 0.99
+    assert any("nearly empty" in warning for warning in result.report["warnings"])
+    assert_array_equal(bigfkc.predict(result, cells, tmp_path / "new").labels[:], labels)
+    bigfkc.write_report(result, tmp_path / "page.html", input=cells)
 
 
 def test_counts_cluster_by_kind_and_means_keep_their_units(cells, fitted, tmp_path):
@@ -66,7 +90,7 @@ def test_the_genes_and_components_are_chosen_afresh_within_a_cluster(cells, fitt
     inside = bigfkc.cluster(cells, tmp_path / "out", 2, within=f"{fitted.path}:0", kernel="linear")
     counts = cells.X[fitted.labels[:] == 0].toarray()
     shares = (counts / counts.sum(axis=1, keepdims=True)).mean(axis=0)
-    assert_allclose(inside.model.preparation.find_step(Normalise).shares, shares, atol=1e-6)
+    assert_allclose(inside.model.preparation.find_step(Proportions).shares, shares, atol=1e-6)
 
 
 def test_an_estimator_takes_cells_in_memory_and_matches_their_genes(cells):

@@ -9,6 +9,7 @@ import numpy as np
 
 from bigfkc.encodings.table import Encoding
 from bigfkc.engine.batches import add_batch_offsets
+from bigfkc.engine.counts import Proportions, choose_min_depth
 from bigfkc.engine.drift.reference import predict_labels, thin_by_cluster
 from bigfkc.engine.fitted import Fitted
 from bigfkc.engine.learner import Learner
@@ -19,7 +20,6 @@ from bigfkc.engine.preparation import (
     Correct,
     Embed,
     Encode,
-    Normalise,
     Preparation,
     Project,
     Scale,
@@ -240,6 +240,14 @@ class Strategy(ABC):
         return condense_within_clusters(old.summary, old.model, old.plan.summary_size, rng)
 
 
+def leave_out_empty_rows(scan: Scan, plan: Plan) -> Scan:
+    """Return a scan that skips the nearly empty rows of counts, as judged by a pilot."""
+    if not plan.counts:
+        return scan
+    min_depth = scan.once("least depth", lambda: choose_min_depth(read_pilot(scan, plan.seed).values))
+    return replace(scan, source=scan.source.with_layout(min_depth=min_depth))
+
+
 def start_preparation(layout: Layout) -> Preparation:
     """Return a preparation with only those first steps that need no rows to be fitted."""
     return Preparation((Embed(layout.texts.column, layout.texts.model),) if layout.texts else ())
@@ -251,7 +259,7 @@ def _fit_steps(plan: Plan, layout: Layout, rows: UsableRows, *, unit_length: boo
     values = rows.values
     shares = rows.weights / rows.weights.sum()
     if plan.counts:
-        normalise = Normalise.fit(values, shares)
+        normalise = Proportions.fit(values, shares, layout.min_depth)
         values = stack_rows([normalise(values[span]) for span in split_into_tiles(values)])
         project = Project.fit(values, shares, Scale.fit_standard(values, shares), N_COUNT_COMPONENTS)
         chain = chain.with_step(normalise).with_step(project.drop_noise_components(values, shares))

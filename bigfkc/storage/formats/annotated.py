@@ -1,7 +1,8 @@
 """AnnData in Zarr, in HDF5 or in memory: cells are the rows, and `var` names the columns.
 
 The rows come from a matrix, or from a data frame such as `obs`. Arrow is needed only for a frame's columns
-that are not plain numbers. Files from before anndata 0.8 are first described in the present layout.
+that are not plain numbers. Files from before anndata 0.8, and those with the numbered members of
+anndata 0.14, are first described in the layout of the versions between.
 
 The anndata package is not used. Importing it adds 170 MiB to every worker, and its `read_elem` loads a whole
 array at once.
@@ -37,15 +38,22 @@ from bigfkc.storage.formats.column_roles import (
 )
 from bigfkc.storage.formats.gridded import Variable, make_gridded_source
 from bigfkc.storage.formats.labelled import attach_weights, make_array_source
-from bigfkc.storage.places.location import Location, locate
+from bigfkc.storage.places.location import Location, locate, make_damaged_error
 from bigfkc.storage.source import MIB, Selection, Source, fold_name
 from bigfkc.values import Array
 
 _MIN_GENES_FOR_COUNTS = 100  # With fewer columns, integers are not taken for raw counts.
 _PROBED_VALUES = 2**14
+_N_PROBES = 8
+_MIN_INTEGER_SHARE = 2 / 3
 _ARROW_BYTES = 120 * MIB
 _FRAME_PATHS = ("obs", "var", "raw/var")
 _MAPPING_PATHS = ("obsm", "varm")
+# The array of names and the prefix of the members, by the encoding's type and version.
+_NUMBERED_LAYOUTS: dict[tuple[str | None, str], tuple[str, str]] = {
+    ("dataframe", "0.3.0"): ("columns", "column"),
+    ("dict", "0.2.0"): ("keys", "item"),
+}
 
 
 def open_anndata(tree: Tree, selection: Selection) -> Source:
@@ -77,6 +85,39 @@ def open_anndata(tree: Tree, selection: Selection) -> Source:
     return source.with_layout(row_names=names if names and names.shape == source.layout.grid else None)
 
 
+def list_nested_anndata(tree: Tree) -> list[str]:
+    """Return the paths of the AnnData groups inside a tree, such as the modalities of a MuData."""
+    return [path for path in tree.groups if path and tree.encoding(path) == "anndata"]
+
+
+def find_nested_anndata(tree: Tree, array: str | None) -> str | None:
+    """Return the path of the nested AnnData that is, or holds, this array."""
+    path = (array or "").strip("/")
+    return next((root for root in list_nested_anndata(tree) if f"{path}/".startswith(f"{root}/")), None)
+
+
+def extract_subtree(tree: Tree, root: str) -> Tree:
+    """Return a group as a tree of its own."""
+
+    def keep_inside(members: dict[str, Any]) -> dict[str, Any]:
+        inside = (path for path in members if f"{path}/".startswith(f"{root}/"))
+        return {path[len(root) + 1 :]: members[path] for path in inside}
+
+    arrays = keep_inside(tree.arrays)
+    groups = keep_inside(tree.groups)
+    return Tree(f"{root} in {tree.name}", arrays, groups, tree.location, keep_inside(tree.unreadable))
+
+
+def refuse_cell_ranger(tree: Tree) -> None:
+    """Refuse Cell Ranger's matrix, whose parts would otherwise be offered as arrays to cluster."""
+    parts = ("barcodes", "data", "indices", "indptr")
+    if any(all(f"{group}/{part}" in tree.arrays for part in parts) for group in tree.groups):
+        raise InputError(
+            f"{tree.name} is a 10x Cell Ranger matrix. Convert it to AnnData, as with "
+            "`scanpy.read_10x_h5(path).write_h5ad('cells.h5ad')`, and give that file."
+        )
+
+
 def find_frame_index(tree: Tree, frame: str) -> StoredArray | None:
     """Return the array that holds a frame's index, or None."""
     path = f"{frame}/{tree.groups.get(frame, {}).get('_index', '_index')}"
@@ -104,15 +145,19 @@ def _open_matrix(tree: Tree, path: str, selection: Selection) -> Source:
 
 
 def _holds_counts(tree: Tree, path: str) -> bool:
-    """Return whether a matrix holds counts at both ends, since a file may join raw and normalised cells."""
+    """Return whether no value is negative, and most that are not zero are integers.
+
+    Some may be fractions, where reads were shared between genes. The probes are spread over the matrix,
+    since a file may join raw and normalised cells.
+    """
     array = tree.arrays.get(path) or tree.arrays[f"{path}/data"]
     length = array.shape[0]
     n_probed = min(length, max(1, _PROBED_VALUES // math.prod(array.shape[1:])))
     other_axes = [slice(0, n) for n in array.shape[1:]]
-    ends = slice(0, n_probed), slice(length - n_probed, length)
-    values = np.concatenate([array.read((end, *other_axes)) for end in ends])
-    values = values[np.isfinite(values)]
-    return bool(values.any() and (values >= 0).all() and (values % 1 == 0).all())
+    starts = np.unique(np.linspace(0, length - n_probed, _N_PROBES).astype(int)).tolist()
+    values = np.concatenate([array.read((slice(start, start + n_probed), *other_axes)) for start in starts])
+    values = values[np.isfinite(values) & (values != 0)]
+    return bool(len(values) and (values > 0).all() and np.mean(values % 1 == 0) >= _MIN_INTEGER_SHARE)
 
 
 def _find_weights(tree: Tree, name: str | None) -> StoredArray | None:
@@ -338,7 +383,8 @@ class _RecordField(StoredArray):
 
 
 def upgrade_anndata_layout(tree: Tree) -> None:
-    """Change a tree from before anndata 0.8 to the present layout. Leave any other tree as it is."""
+    """Change an older or a newer AnnData to the layout of anndata 0.8. Leave any other tree as it is."""
+    _name_numbered_members(tree)
     for attrs in tree.groups.values():
         if "h5sparse_format" in attrs:
             attrs["encoding-type"] = f"{attrs['h5sparse_format']}_matrix"
@@ -359,6 +405,42 @@ def upgrade_anndata_layout(tree: Tree) -> None:
             tree.groups[path] = {"encoding-type": "categorical"}
             tree.arrays[f"{path}/codes"] = tree.arrays.pop(path)
             tree.arrays[f"{path}/categories"] = levels
+
+
+def _name_numbered_members(tree: Tree) -> None:
+    """Name the members that anndata 0.14 stores as `column_0` or `item_0`, beside an array of their names."""
+    # The deepest groups come first, so that no group has moved before its turn.
+    for path in sorted(tree.groups, key=len, reverse=True):
+        attrs = tree.groups[path]
+        layout = _NUMBERED_LAYOUTS.get((tree.encoding(path), str(attrs.get("encoding-version"))))
+        if layout is None or "uns" in path.split("/"):
+            continue
+        names_key, prefix = layout
+        names_path = posixpath.join(path, names_key)
+        stored_names = tree.arrays.pop(names_path, None)
+        if stored_names is None:
+            raise make_damaged_error(tree.name, "AnnData", f"{names_path} is absent or cannot be read")
+        names = [name.replace("/", "_") for name in to_strings(stored_names.read_whole())]
+        if tree.encoding(path) == "dataframe":
+            index = attrs.get("df:index")
+            attrs["column-order"] = [name for i, name in enumerate(names) if i != index]
+            if index is not None:
+                attrs["_index"] = names[index] = f"{prefix}_{index}"
+        _rename_members(tree, path, {f"{prefix}_{i}": name for i, name in enumerate(names)})
+
+
+def _rename_members(tree: Tree, group: str, new_names: dict[str, str]) -> None:
+    prefix = group and f"{group}/"
+
+    def rename(path: str) -> str:
+        name, slash, rest = path.removeprefix(prefix).partition("/")
+        return f"{prefix}{new_names.get(name, name)}{slash}{rest}" if path.startswith(prefix) else path
+
+    tables: tuple[dict[str, Any], ...] = (tree.arrays, tree.groups, tree.unreadable)
+    for members in tables:
+        renamed = {rename(path): member for path, member in members.items()}
+        members.clear()
+        members.update(renamed)
 
 
 def _is_old_frame(tree: Tree, path: str) -> bool:

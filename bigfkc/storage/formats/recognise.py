@@ -17,7 +17,7 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 _SUFFIXES = {
     "parquet": PARQUET_SUFFIXES,
     "npy": (".npy",),
-    "hdf5": (".h5", ".hdf5", ".he5", ".h5ad", ".nc", ".nc4"),
+    "hdf5": (".h5", ".hdf5", ".he5", ".h5ad", ".h5mu", ".nc", ".nc4"),
     "raster": RASTER_SUFFIXES,
     "csv": (*_TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in _TEXT_SUFFIXES)),
 }

@@ -16,7 +16,7 @@ from bigfkc.storage.places.location import Location
 from bigfkc.values import flatten, rebuild
 
 # Raise it when any phase's state changes its meaning. A run that an earlier version began then fits again.
-_VERSION = 3
+_VERSION = 4
 _DOCUMENT = "document"  # the zip member that holds the JSON
 
 
