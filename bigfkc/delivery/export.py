@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -16,7 +16,6 @@ from bigfkc.jobs.growth import reopen_input
 from bigfkc.jobs.origin import input_location
 from bigfkc.jobs.result import Result, open_result
 from bigfkc.options import MAX_DENSE_CLUSTERS, ExportOptions, Path, accepts_options
-from bigfkc.runtime.local import Threads
 from bigfkc.runtime.memory import LIBRARY_BYTES, MemoryEstimate, default_budget, usable_cores
 from bigfkc.storage.blocks import Box
 from bigfkc.storage.export.files import replace_atomically, replace_sidecars
@@ -296,8 +295,7 @@ def _write_tables(
 
     if column := options.partition_by:
         n_clusters = int(column.partition("_")[2] or result.report["n_clusters"])
-        with closing(Threads(n_threads)) as executor:
-            write_partitions(iter_counted_tables(), column, n_clusters, target, executor)
+        write_partitions(iter_counted_tables(), column, n_clusters, target, n_threads)
         return n_rows
     with replace_atomically(target) as path:
         if form == "parquet":

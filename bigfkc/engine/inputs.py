@@ -235,20 +235,18 @@ def _is_taken_as_counts(source: Source, options: LabelOptions) -> bool:
             "--missing impute, or use another --scale."
         )
     as_given = options.missing == "impute" or getattr(options, "kernel", None) == "precomputed"
-    return scale == "counts" or (scale is None and layout.holds_counts and not as_given)
+    return scale == "counts" or (scale is None and bool(layout.holds_counts) and not as_given)
 
 
 def _mark_as_counts(source: Source, plan: Plan) -> Source:
-    """Take new rows as counts. Warn if they seem normalised already, since nothing else would show it."""
-    layout = source.layout
-    warnings = layout.warnings
+    """Take new rows as counts. Refuse any that are normalised already, which would get wrong labels."""
     was_automatic = any(choice.name == "scale" for choice in plan.choices)
-    if was_automatic and layout.row_names is not None and not layout.holds_counts:
-        warnings += (
-            f"The model was fitted on raw counts, but {layout.name} does not hold integers. If it is "
-            "normalised already, give its counts with --array.",
+    if was_automatic and source.layout.holds_counts is False:
+        raise InputError(
+            f"The model was fitted on raw counts, but {source.layout.name} does not hold integers. Give its "
+            "counts with --array. If these are counts that were corrected, round them."
         )
-    return source.with_layout(as_counts=True, warnings=warnings)
+    return source.with_layout(as_counts=True)
 
 
 def _fingerprint_model(model: TextModel) -> Digest:

@@ -178,7 +178,7 @@ class Layout:
     row_names: "StoredArray | None" = field(default=None, compare=False)  # as of AnnData's cells; driver only
     sparse_density: float | None = None  # stored entries / cells; set it exactly when `read` returns CSR
     default_scale: str = "none"  # the default of --scale: "standard" if the features may have unlike units
-    holds_counts: bool = False  # whether the values look like the raw counts of many genes
+    holds_counts: bool | None = None  # whether many genes' values look like raw counts; None for other data
     # For a table, the kind of each feature: "number", "category" (read as a hash of its level), "time" (read
     # as seconds since 1970), or a key of PERIODS or DEGREES.
     kinds: tuple[str, ...] | None = None

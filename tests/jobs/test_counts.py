@@ -83,7 +83,8 @@ def test_a_sample_may_lack_some_genes_but_not_most(cells, fitted, tmp_path, rng)
 
 def test_normalised_cells_are_not_quietly_taken_for_counts(cells, fitted, tmp_path):
     logged = anndata.AnnData(cells.X.log1p(), var=cells.var)
-    assert "does not hold integers" in bigfkc.predict(fitted, logged, tmp_path / "out").report["warnings"][-1]
+    with pytest.raises(bigfkc.InputError, match="does not hold integers"):
+        bigfkc.predict(fitted, logged, tmp_path / "out")
 
 
 def test_the_genes_and_components_are_chosen_afresh_within_a_cluster(cells, fitted, tmp_path):

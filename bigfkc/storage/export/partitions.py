@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from bigfkc.errors import InputError
-from bigfkc.runtime.executor import Executor, check_stopped
+from bigfkc.runtime.executor import check_stopped
+from bigfkc.runtime.local import Threads
 from bigfkc.storage.export.files import copy_permissions, make_partial_path
 from bigfkc.storage.export.tables import write_parquet
 from bigfkc.storage.places.base import with_retries
@@ -54,10 +55,11 @@ def require_replaceable(target: Location) -> None:
 
 
 def write_partitions(
-    tables: Iterator[Any], column: str, n_clusters: int, target: Location, executor: Executor
+    tables: Iterator[Any], column: str, n_clusters: int, target: Location, n_threads: int
 ) -> None:
     """Write each table's rows into the folder of their label in `column`, which runs from -1."""
-    with _replace_folder(target) as folder:
+    # The threads must have ended before a failed export's folder is removed.
+    with _replace_folder(target) as folder, closing(Threads(n_threads)) as executor:
         # In a bucket the new files lie beside the old ones for a moment, so they need names of their own.
         name = "0" if isinstance(target, Folder) else uuid.uuid4().hex
         partitioning = _Partitioning(column, folder, f"part-{name}.parquet")

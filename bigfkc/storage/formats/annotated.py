@@ -78,8 +78,8 @@ def open_anndata(tree: Tree, selection: Selection) -> Source:
             note = f"Using X; --array chooses from {join_names(map(tree.describe, others))}."
             source = source.with_layout(notes=(note, *source.layout.notes))
         has_many_genes = _find_var_path(path) and source.layout.n_features >= _MIN_GENES_FOR_COUNTS
-        if has_many_genes and _holds_counts(tree, path):
-            source = source.with_layout(holds_counts=True)
+        if has_many_genes:
+            source = source.with_layout(holds_counts=_holds_counts(tree, path))
     source = attach_weights(source, weights)
     names = find_frame_index(tree, "obs")
     return source.with_layout(row_names=names if names and names.shape == source.layout.grid else None)
@@ -144,8 +144,8 @@ def _open_matrix(tree: Tree, path: str, selection: Selection) -> Source:
     return open_sparse(tree, path, selection, labels)
 
 
-def _holds_counts(tree: Tree, path: str) -> bool:
-    """Return whether no value is negative, and most that are not zero are integers.
+def _holds_counts(tree: Tree, path: str) -> bool | None:
+    """Return whether no value is negative and most that are not zero are integers, or None if all are zero.
 
     Some may be fractions, where reads were shared between genes. The probes are spread over the matrix,
     since a file may join raw and normalised cells.
@@ -157,7 +157,9 @@ def _holds_counts(tree: Tree, path: str) -> bool:
     starts = np.unique(np.linspace(0, length - n_probed, _N_PROBES).astype(int)).tolist()
     values = np.concatenate([array.read((slice(start, start + n_probed), *other_axes)) for start in starts])
     values = values[np.isfinite(values) & (values != 0)]
-    return bool(len(values) and (values > 0).all() and np.mean(values % 1 == 0) >= _MIN_INTEGER_SHARE)
+    if not len(values):
+        return None
+    return bool((values > 0).all() and np.mean(values % 1 == 0) >= _MIN_INTEGER_SHARE)
 
 
 def _find_weights(tree: Tree, name: str | None) -> StoredArray | None:
