@@ -99,12 +99,12 @@ def test_variables_can_be_excluded_too():
     assert_array_equal(values_of(np.arange(6).reshape(2, 3), exclude=("1",)), [[0, 2], [3, 5]])
 
 
-@pytest.mark.parametrize(("genes", "shift", "counts"), [(100, 0, True), (100, 0.5, False), (99, 0, False)])
+@pytest.mark.parametrize(("genes", "shift", "counts"), [(100, 0, True), (100, 0.5, False), (99, 0, None)])
 def test_integers_of_many_genes_are_counts_but_never_in_obsm(genes, shift, counts):
     x = RNG.poisson(3, (20, genes)) + shift
     cells = anndata.AnnData(x, obsm={"x": x})
-    assert opened(cells).layout.holds_counts == counts
-    assert not opened(cells, array="obsm/x").layout.holds_counts
+    assert opened(cells).layout.holds_counts is counts
+    assert opened(cells, array="obsm/x").layout.holds_counts is None
 
 
 def test_levels_that_look_alike_are_joined_if_they_are_and_named_if_they_may_be(tmp_path):
