@@ -26,6 +26,7 @@ _MAX_MEMBERSHIPS = 2**22  # points × clusters in a default sample, for a core t
 _WORKING_CLUSTERS = 16
 _MAX_EXPLORED_CLUSTERS = 1000
 _INSPECTED_POINTS = 4096  # that are checked for collapse and duplicates
+_MAX_RATING_LEVELS = 11
 _MAX_MERGED_VALUES = 2**16  # Equal points are merged only in data this small.
 _MDS_AXES = 32  # of the classical scaling that turns dissimilarities into coordinates
 _MDS_ANCHORS = 500
@@ -91,9 +92,8 @@ class Learner:
         """Fit the model that will label the rows, and note any warnings. `name` names its checkpoints."""
         given = data
         if len(data) * data.points.shape[1] <= _MAX_MERGED_VALUES and not self.core.takes_dissimilarities:
-            data = (
-                data.merge_duplicates()
-            )  # On small data, a weight then equals repeated rows to the last digit.
+            # On small data, a weight then equals repeated rows to the last digit.
+            data = data.merge_duplicates()
         min_k, max_k = self._limit_cluster_range(self._prepend_pinned(data))
         notes = Notes()
         if min_k < max_k and self.chooser:
@@ -296,7 +296,8 @@ def _find_fit_warnings(model: Model, data: Coreset, has_categories: bool) -> tup
             f"The clusters have collapsed at m = {model.m:g}: {symptom}. Ask for fewer clusters, or, "
             "if you set --m, lower it."
         )
-    if not has_categories:
+    # Rows of categories, flags or ratings are expected to repeat.
+    if not has_categories and any(len(np.unique(column)) > _MAX_RATING_LEVELS for column in sample.points.T):
         n_distinct = len(find_distinct_rows(sample.points))
         if 2 * n_distinct < len(sample):
             warnings.append(

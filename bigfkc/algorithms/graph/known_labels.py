@@ -29,13 +29,12 @@ _TILE_VALUES = 2**21
 _MIN_WHOLE_SHARE = 0.8  # of a cluster, for a branch to count as the whole of it
 
 
-def assign_known_classes(known_labels: Array, point_of_row: Array, n_points: int) -> Array:
-    """Return the commonest class among each point's known rows, or -1. `known_labels` holds (row, class).
+def _assign_known_classes(known_labels: Array, n_points: int) -> Array:
+    """Return the commonest class among each point's known rows, or -1.
 
     A class that is outvoted everywhere takes the point with most of its rows, if that point's class has more.
     """
-    pairs = np.c_[point_of_row[known_labels[:, 0]], known_labels[:, 1]]
-    pairs, counts = np.unique(pairs, axis=0, return_counts=True)
+    pairs, counts = np.unique(known_labels, axis=0, return_counts=True)
     pairs = pairs[np.argsort(-counts, kind="stable")]
     known_points, commonest = np.unique(pairs[:, 0], return_index=True)
     known = np.full(n_points, -1)
@@ -49,12 +48,14 @@ def assign_known_classes(known_labels: Array, point_of_row: Array, n_points: int
 def apply_known_labels(
     unsupervised: Clustering,
     points: Points,
-    known: Array,
+    known_labels: Array,
     request: Request,
     spec: ModelSpec,
     rng: np.random.Generator,
 ) -> Clustering:
-    """Return a clustering into the known classes and the extra clusters."""
+    """Return a clustering into the known classes and the extra clusters. A known label is (point, class)."""
+    known = _assign_known_classes(known_labels, len(points))
+    known_rows = np.bincount(known_labels[:, 0], minlength=len(points))
     # The unsupervised clustering may be of a thinned sample, so its model assigns all the points to leaves.
     data = points.data
     model = build_model(unsupervised, replace(spec, max_landmarks=None), rng)
@@ -64,7 +65,7 @@ def apply_known_labels(
     if unsupervised.points is not points:
         graph = NeighbourGraph.from_points(points.dithered_data, "steered ", rng, spec.stages)
     spread, guesses = _guess_classes(graph, known, leaf_of)
-    is_unlabelled = find_unlabelled_points(model.tree, leaf_of, graph, known >= 0, guesses)
+    is_unlabelled = find_unlabelled_points(model.tree, leaf_of, graph, known_rows, guesses)
     extra = _find_extra_clusters(model.tree, leaf_of, data.weights, known, is_unlabelled, request)
     votes = Votes(_compute_votes(graph, known, extra, spread, guesses))
 

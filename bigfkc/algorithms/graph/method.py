@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfkc.algorithms.graph.branches import Branches
-from bigfkc.algorithms.graph.known_labels import apply_known_labels, assign_known_classes
+from bigfkc.algorithms.graph.known_labels import apply_known_labels
 from bigfkc.algorithms.graph.members import fit_members
 from bigfkc.algorithms.graph.model import MAX_GRAPH_CLUSTERS, ConsensusModel
 from bigfkc.algorithms.graph.model_building import Clustering, ModelSpec, build_model
@@ -17,6 +17,7 @@ from bigfkc.algorithms.graph.neighbour_graph import (
     prepare_points,
     thin_points,
 )
+from bigfkc.algorithms.graph.patterns import Patterns
 from bigfkc.algorithms.graph.selection import Request, Selection, Votes, choose_clusters, collect_votes
 from bigfkc.metrics.comparisons import compute_best_jaccard
 from bigfkc.model import Trust
@@ -34,6 +35,7 @@ _N_DRAFT_MEMBERS = 2  # for a model that only guides a later fit
 # By default, a cluster must hold this share of the rows, and this many rows.
 _MIN_CLUSTER_SHARE = 1e-5
 _MIN_CLUSTER_ROWS = 8
+_N_PATTERN_LEAVES = 600
 _MAX_CROSSING_SHARE = 5e-3  # of the neighbour links, between clusters that count as well separated
 # The structure is "clear" if the mean stability reaches these values, over the rows and over the clusters.
 _CLEAR_ROW_STABILITY = 0.85
@@ -58,9 +60,9 @@ def fit_model(problem: Problem, max_landmarks: int | None, rng: np.random.Genera
     """Cluster the problem's points, and return a model that can label any row.
 
     Equal rows are merged into points, which are projected if they have many features. The points are
-    clustered by the consensus of an ensemble, whose votes become their memberships. Known labels, if there
-    are any, then revise those votes. The model keeps the votes at landmarks, and labels a row by blending
-    the landmarks that are nearest to it.
+    clustered by the consensus of an ensemble, whose votes become their memberships. A table of repeated
+    patterns is clustered by its modes instead. Known labels, if there are any, then revise the votes. The
+    model keeps the votes at landmarks, and labels a row by blending the landmarks that are nearest to it.
     """
     points, point_of_row = prepare_points(problem, rng)
 
@@ -70,10 +72,9 @@ def fit_model(problem: Problem, max_landmarks: int | None, rng: np.random.Genera
     spec = ModelSpec(problem.points, problem.n_rows, max_landmarks, problem.stages)
 
     if len(problem.hints.known_labels):
-        known_classes = assign_known_classes(problem.hints.known_labels, point_of_row, len(points))
-        return _fit_with_known_labels(points, known_classes, context, spec)
+        return _fit_with_known_labels(points, point_of_row, problem, context, spec)
 
-    clustering = _cluster_with_fallback(points, problem, context)
+    clustering = _cluster_by_modes_or_graph(points, problem, context)
     model = build_model(clustering, spec, rng)
     return model.noting(request_notes + _warn_of_too_few_clusters(model.n_clusters, request))
 
@@ -81,7 +82,7 @@ def fit_model(problem: Problem, max_landmarks: int | None, rng: np.random.Genera
 def _cluster_by_consensus(
     points: Points, context: _FitContext, sample_reason: str = "all the distinct points"
 ) -> Clustering:
-    """Cluster exactly these points. This is the heart of the method, and every attempt below ends here."""
+    """Cluster exactly these points. This is the heart of the method, and each use of the graph ends here."""
     request, stages = context.request, context.stages
 
     # Link each point to its nearest neighbours, and let each member build a tree of groups on that graph.
@@ -105,10 +106,51 @@ def _cluster_by_consensus(
     votes = votes.soften([labels[leaf_of] for labels in alternatives], weights)
     stability = _measure_recurrence(votes.labels, member_labels, weights)
     stability *= _measure_recurrence(selection.labels, alternatives, np.bincount(leaf_of, weights))
-    trust = _assess_trust(selection, stability, np.bincount(votes.labels, weights))
+    trust = _assess_trust(selection.n_natural, stability, np.bincount(votes.labels, weights))
 
-    notes = _explain_graph(graph, sample_reason) + _explain_n_clusters(selection, alternatives, request)
+    notes = _explain_graph(graph, sample_reason) + _record_sweep(selection, request)
+    notes += _explain_n_clusters(
+        votes.n_clusters, selection.n_natural, alternatives, request, "branch of the tree"
+    )
     return Clustering(points, graph, votes, leaf_of, branches.leaves.layout, trust, selection.n_finer, notes)
+
+
+def _cluster_by_modes_or_graph(points: Points, problem: Problem, context: _FitContext) -> Clustering:
+    """Cluster a table of repeated patterns by their modes, and anything else on the graph."""
+    patterns = Patterns.from_rows(problem.data)
+    if patterns is None:
+        return _cluster_with_fallback(points, problem, context)
+    by_modes = _cluster_by_modes(patterns, problem, context.with_prefix("patterns"))
+    if by_modes.votes.n_clusters < context.request.min_clusters:
+        return _cluster_with_fallback(points, problem, context)
+    if patterns.is_complete and patterns.is_flag.all():
+        return by_modes
+    # A cluster may still have a gap around it, though too few equal rows to show a mode.
+    by_graph = _cluster_with_fallback(points, problem, context)
+    is_clear = by_graph.trust is not None and by_graph.trust.structure == "clear"
+    if is_clear and by_graph.votes.n_clusters > by_modes.votes.n_clusters:
+        return by_graph
+    return by_modes if by_modes.has_structure or patterns.is_complete else by_graph
+
+
+def _cluster_by_modes(patterns: Patterns, problem: Problem, context: _FitContext) -> Clustering:
+    """Give each mode a cluster. Stability is how well it recurs when the patterns' counts are drawn again."""
+    request, rng = context.request, context.rng
+    votes, n_natural = patterns.cluster(request.max_clusters, request.min_share)
+    alternatives = [
+        patterns.resample(rng).cluster(request.max_clusters, request.min_share)[0].labels
+        for _ in range(context.n_members // 2)
+    ]
+    searched = patterns.searched
+    stability = _measure_recurrence(votes.labels[searched], alternatives, patterns.weights[searched])
+    trust = _assess_trust(n_natural, stability, np.bincount(votes.labels, patterns.weights))
+
+    points, _ = prepare_points(problem, rng, keep_steps=True)
+    graph = NeighbourGraph.from_points(points.data, context.prefix, rng, context.stages)
+    part_of = build_coreset_with_cells(points.data, _N_PATTERN_LEAVES, rng)[1]
+    notes = Notes((Choice("graph", "modes", "the rows repeat patterns of a few values"),))
+    notes += _explain_n_clusters(votes.n_clusters, n_natural, alternatives, request, "mode of the patterns")
+    return Clustering(points, graph, votes, part_of, None, trust, votes.n_clusters, notes)
 
 
 def _cluster_with_fallback(points: Points, problem: Problem, context: _FitContext) -> Clustering:
@@ -161,13 +203,18 @@ def _is_well_separated(clustering: Clustering) -> bool:
 
 
 def _fit_with_known_labels(
-    points: Points, known_classes: Array, context: _FitContext, spec: ModelSpec
+    points: Points, point_of_row: Array, problem: Problem, context: _FitContext, spec: ModelSpec
 ) -> ConsensusModel:
     # An unsupervised clustering comes first. It gives the leaves, and any groups that hold no known point.
     any_count = replace(context.request, min_clusters=1, max_clusters=MAX_GRAPH_CLUSTERS)
-    unsupervised = _cluster_best_sample(points, replace(context, request=any_count))
-    clustering = apply_known_labels(unsupervised, points, known_classes, context.request, spec, context.rng)
-    return build_model(clustering, spec, context.rng, pinned=known_classes >= 0)
+    unsupervised = _cluster_by_modes_or_graph(points, problem, replace(context, request=any_count))
+    if unsupervised.points.projection is not points.projection:  # The modes are found on all the features.
+        points, point_of_row = unsupervised.points, find_distinct_points(problem.data.points)[1]
+    rows, classes = problem.hints.known_labels.T
+    known_labels = np.c_[point_of_row[rows], classes]
+    clustering = apply_known_labels(unsupervised, points, known_labels, context.request, spec, context.rng)
+    is_known = np.isin(np.arange(len(points)), known_labels[:, 0])
+    return build_model(clustering, spec, context.rng, pinned=is_known)
 
 
 def _cluster_by_k_means(points: Points, context: _FitContext) -> Clustering:
@@ -230,8 +277,8 @@ def _measure_recurrence(labels: Array, labellings: list[Array], weights: Array) 
     return np.mean([compute_best_jaccard(labels, other, weights) for other in labellings], axis=0)
 
 
-def _assess_trust(selection: Selection, stability: Array, cluster_shares: Array) -> Trust:
-    if selection.n_natural == 1:
+def _assess_trust(n_natural: int, stability: Array, cluster_shares: Array) -> Trust:
+    if n_natural == 1:
         return Trust(stability, "none")
     row_stability = cluster_shares @ stability
     is_clear = row_stability >= _CLEAR_ROW_STABILITY and stability.mean() >= _CLEAR_CLUSTER_STABILITY
@@ -246,32 +293,38 @@ def _explain_graph(graph: NeighbourGraph, sample_reason: str) -> Notes:
     return Notes((kind, Choice("graph points", len(graph.data), sample_reason)))
 
 
-def _explain_n_clusters(selection: Selection, alternatives: list[Array], request: Request) -> Notes:
+def _explain_n_clusters(
+    k: int, n_natural: int, alternatives: list[Array], request: Request, candidate: str
+) -> Notes:
     """Return a note of how the number of clusters was chosen, with a warning if it is in doubt."""
     if request.is_exact:
         return Notes()
-    k = int(selection.labels.max()) + 1
     counts = [k, *(labels.max() + 1 for labels in alternatives)]
     low, high = min(counts), max(counts)
-    reason = "each branch of the tree was chosen on its own evidence"
+    reason = f"each {candidate} was chosen on its own evidence"
     warning = None
-    if selection.n_natural == 1:
-        reason = "no branch of the tree stands out from chance"
+    if n_natural == 1:
+        reason = f"no {candidate} stands out from chance"
         clusters = "clusters" if k > 1 else "cluster"
         warning = f"The data shows no more than {k} {clusters}: {reason}. -k N forces N."
-    elif selection.n_natural >= MAX_GRAPH_CLUSTERS and request.max_clusters == MAX_GRAPH_CLUSTERS:
+    elif n_natural >= MAX_GRAPH_CLUSTERS and request.max_clusters == MAX_GRAPH_CLUSTERS:
         warning = f"The data may hold {k:,} clusters or more, which is too many to count. Try a larger -k."
-    elif selection.n_natural != k:
-        reason = f"the end of the range, since the data shows {selection.n_natural}"
+    elif n_natural != k:
+        reason = f"the end of the range, since the data shows {n_natural}"
         warning = f"The best number of clusters, {k}, is at the end of the range. Widen -k to look beyond."
     elif high > 2 * low:
         warning = (
             f"The number of clusters is unsure: from {low} to {high} suit the data nearly as well as {k}. "
             "Compare the report's levels, or set -k."
         )
+    return Notes((Choice("n_clusters", k, reason),), (warning,) if warning else ())
+
+
+def _record_sweep(selection: Selection, request: Request) -> Notes:
+    if request.is_exact or selection.n_natural == 1:
+        return Notes()
     swept = np.arange(max(request.min_clusters, 2), min(request.max_clusters + 1, len(selection.scores)))
-    learned = {"sweep": np.c_[swept, selection.scores[swept]]} if selection.n_natural > 1 else {}
-    return Notes((Choice("n_clusters", k, reason),), (warning,) if warning else (), learned=learned)
+    return Notes(learned={"sweep": np.c_[swept, selection.scores[swept]]})
 
 
 def _warn_of_too_few_clusters(k: int, request: Request) -> Notes:

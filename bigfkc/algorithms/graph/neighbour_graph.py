@@ -240,13 +240,27 @@ def _dither_steps(points: Array, rng: np.random.Generator) -> Array:
         # A nearly constant feature has a huge step, which would bury the other features in noise.
         if np.mean(values == values[len(values) // 2]) > _NEARLY_CONSTANT:
             continue
-        gaps = np.diff(values)
-        step = np.quantile(gaps[gaps > 0], 0.5, method="lower")
-        if step > coarse_step:
+        levels = np.unique(values)
+        steps = _measure_steps(levels)
+        if np.quantile(steps[np.searchsorted(levels, values)], 0.75, method="lower") > coarse_step:
             if dithered is points:
                 dithered = points.copy()
-            dithered[:, column] += step * (rng.random(len(points), np.float32) - np.float32(0.5))
+            level_of = np.minimum(np.searchsorted(levels, points[:, column]), len(levels) - 1)
+            below, above = steps[level_of] / 2, steps[level_of + 1] / 2
+            dithered[:, column] += (below + above) * rng.random(len(points), np.float32) - below
     return dithered
+
+
+def _measure_steps(levels: Array) -> Array:
+    """Return the step below each of these sorted values, and then the step above the last.
+
+    Steps may shrink gradually, as those of a count do after a logarithm. But a gap of over twice the gaps
+    beside it is a real one, and only that much of it is a step.
+    """
+    gaps = np.diff(levels)
+    padded = np.pad(gaps, 1, constant_values=np.inf)
+    steps = np.minimum(gaps, 2 * np.minimum(padded[:-2], padded[2:]))
+    return np.pad(steps, 1, mode="edge")
 
 
 def thin_points(

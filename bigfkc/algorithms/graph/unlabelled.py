@@ -24,9 +24,13 @@ _PRIOR_SPLITS = 3  # of the dispersion, which is 1 until this many splits show o
 
 
 def find_unlabelled_points(
-    tree: ClusterTree, leaf_of: Array, graph: NeighbourGraph, is_known: Array, guesses: Array
+    tree: ClusterTree, leaf_of: Array, graph: NeighbourGraph, known_rows: Array, guesses: Array
 ) -> Array:
-    """Mark the points of the branches that have too few known points. `guesses` are the nearest classes."""
+    """Mark the points of the branches that have too few known rows.
+
+    `known_rows` counts those at each point, and `guesses` are the points' nearest classes.
+    """
+    is_known = known_rows > 0
     merges, in_one_cluster = _build_merges_within_clusters(tree)
     closure = EdgeCounter.from_tree(merges, leaf_of).measure_closure(graph)
     is_arbitrary_split = in_one_cluster[tree.n_leaves :]
@@ -36,15 +40,17 @@ def find_unlabelled_points(
     def sum_over_branches(values: Array) -> Array:
         return merges.sum_over_nodes(np.bincount(leaf_of, values, tree.n_leaves))
 
-    class_totals = np.bincount(guesses, is_known)
-    n_known = sum_over_branches(is_known)
+    class_totals = np.bincount(guesses, known_rows)
+    n_known = sum_over_branches(known_rows)
     sizes = np.maximum(sum_over_branches(np.ones(len(leaf_of))), 1)
     needed_evidence = _MIN_EVIDENCE + np.log(sizes[-1] / sizes) + _OPENNESS_PENALTY * (1 - closure)
 
     is_unlabelled = np.zeros(len(leaf_of), bool)
     for _ in range(_MAX_ROUNDS):
         in_class = is_known | ~find_unclaimed_points(tree.labels[leaf_of], is_known, is_unlabelled)
-        chances = np.minimum((class_totals / np.bincount(guesses, weights * in_class))[guesses] * weights, 1)
+        rates = class_totals / np.bincount(guesses, weights * in_class)
+        # People who label only one of many equal rows leave a heavy point with a single label.
+        chances = np.minimum(rates[guesses] * weights, known_rows.max())
         expected = sum_over_branches(chances) + 1e-9
         expected_in_class = sum_over_branches(chances * in_class)
         # A branch is compared with the rest of its nearest class, or of a typical one if it has several.
