@@ -81,6 +81,8 @@ class Novelty:
             if dependence.medians[1] > _WANDERING_RUN:
                 held_out = HeldOut.from_rows(fitted, labels, new, dependence)
                 novel = [j for j in novel if held_out is None or held_out.is_remote(group_ids == j)]
+        if novel:
+            group_ids = _add_repeated_rows(np.where(np.isin(group_ids, novel), group_ids, -1), now, graph)
         novel.sort(key=lambda j: -new.measure_share(group_ids == j))
         is_grouped = np.isin(group_ids, novel)
 
@@ -220,13 +222,39 @@ class _Neighbourhoods:
         is_nearer = self.new_d2 < self.fitted_d2[:, 1:2]
         for _ in range(_MAX_GROWTH_ROUNDS):
             votes = np.where(is_nearer, group_ids[self.new_neighbours], -1)
-            nearest_group = votes[np.arange(len(votes)), (votes >= 0).argmax(axis=1)]
-            n_votes = (votes == nearest_group[:, None]).sum(axis=1)
+            nearest_group, n_votes = _tally_nearest_group(votes)
             is_joining = (group_ids < 0) & (nearest_group >= 0) & (n_votes >= 2)
             if not is_joining.any():
                 break
             group_ids = np.where(is_joining, nearest_group, group_ids)
         return group_ids
+
+
+def _add_repeated_rows(group_ids: Array, points: Array, graph: _Neighbourhoods) -> Array:
+    """Let a repeated row join a group that holds several of the distinct rows around it.
+
+    Its copies are all the neighbours that it has, so no group has reached it. Yet in a table of flags or
+    categories, such rows are the most typical of their group.
+    """
+    distinct, first, copy_of, counts = np.unique(
+        points, axis=0, return_index=True, return_inverse=True, return_counts=True
+    )
+    repeated = np.flatnonzero((counts > 1) & (group_ids[first] < 0))
+    if not len(repeated) or len(distinct) <= _N_LINKS:
+        return group_ids
+    neighbours, d2 = Neighbours(distinct)(distinct[repeated], _N_LINKS + 1)
+    is_near = d2 <= graph.fitted_d2[first[repeated], 1:2]
+    groups = group_ids[first]
+    for _ in range(_MAX_GROWTH_ROUNDS):
+        chosen, n_votes = _tally_nearest_group(np.where(is_near, groups[neighbours], -1))
+        groups[repeated] = np.where(n_votes >= _MIN_SEEDS, chosen, groups[repeated])
+    return np.where(group_ids < 0, groups[copy_of], group_ids)
+
+
+def _tally_nearest_group(votes: Array) -> tuple[Array, Array]:
+    """Return the first group in each row of votes, or -1 if there is none, and how many votes it has."""
+    nearest_group = votes[np.arange(len(votes)), (votes >= 0).argmax(axis=1)]
+    return nearest_group, (votes == nearest_group[:, None]).sum(axis=1)
 
 
 def _choose_seed_run(n_fitted: int, n_new: int) -> int:

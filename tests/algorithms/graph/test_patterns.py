@@ -139,3 +139,10 @@ def test_a_saddle_is_the_first_pattern_that_joins_a_peak_to_a_commoner_one(seed)
         return -1
 
     assert _find_saddles(is_adjacent).tolist() == [find_saddle(pattern) for pattern in range(40)]
+
+
+def test_a_new_class_takes_its_commonest_patterns_when_a_model_grows(rng, tmp_path):
+    fitted = bigfkc.cluster(flags(rng, np.arange(6000) % 2, 24))
+    classes = np.arange(6000) % 3
+    grown = bigfkc.update(fitted, flags(rng, classes, 24), tmp_path / "grown", grow=True)
+    assert score(classes, grown) > 0.97
