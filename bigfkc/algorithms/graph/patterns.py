@@ -200,7 +200,8 @@ def _count_independent_rows(weights: Array, pattern_of: Array, totals: Array) ->
     elif are_merged:
         counts = totals / np.median(totals)  # The weight of one row is unknown, so this errs towards fewer.
     else:
-        counts = totals**2 / np.bincount(pattern_of, weights**2)  # This is Kish's effective sample size.
+        shares = weights / totals[pattern_of]
+        counts = 1 / np.bincount(pattern_of, shares**2)  # This is Kish's effective sample size.
     # A table that is given twice holds no more evidence than it did once.
     counts = np.clip(counts, 1, 2**53).round().astype(np.int64)
     return counts / np.gcd.reduce(counts)
