@@ -28,6 +28,7 @@ from bigfkc.values import Array
 # Preparing the points.
 _N_INSPECTED = 4096  # points that are inspected for flags and steps
 _COARSE_STEP = 0.6  # a step of this share of the distance to the farthest neighbour would divide the graph
+_MAX_STEP_RATIO = 1.9  # of a step to the next; 2 would be a value that no point has
 _NEARLY_CONSTANT = 0.95  # a feature is nearly constant if this share of the points have one value
 _TILE_ROWS = 4096
 
@@ -246,21 +247,23 @@ def _dither_steps(points: Array, rng: np.random.Generator) -> Array:
             if dithered is points:
                 dithered = points.copy()
             level_of = np.minimum(np.searchsorted(levels, points[:, column]), len(levels) - 1)
-            below, above = steps[level_of] / 2, steps[level_of + 1] / 2
-            dithered[:, column] += (below + above) * rng.random(len(points), np.float32) - below
+            below, above = steps[level_of], steps[level_of + 1]
+            offsets = rng.random(len(points), np.float32) - np.float32(0.5)
+            dithered[:, column] += offsets * np.where(offsets < 0, below, above)
     return dithered
 
 
 def _measure_steps(levels: Array) -> Array:
     """Return the step below each of these sorted values, and then the step above the last.
 
-    Steps may shrink gradually, as those of a count do after a logarithm. But a gap of over twice the gaps
-    beside it is a real one, and only that much of it is a step.
+    The step is the median gap, so wider gaps stay open. But the first gaps are steps too for as long as they
+    shrink gradually, as those of a count do after a logarithm.
     """
     gaps = np.diff(levels)
-    padded = np.pad(gaps, 1, constant_values=np.inf)
-    steps = np.minimum(gaps, 2 * np.minimum(padded[:-2], padded[2:]))
-    return np.pad(steps, 1, mode="edge")
+    usual_step = np.quantile(gaps, 0.5, method="lower")
+    is_shrinking = (gaps[1:] < gaps[:-1]) & (gaps[:-1] < _MAX_STEP_RATIO * gaps[1:])
+    is_step = np.logical_and.accumulate(np.r_[is_shrinking, False])
+    return np.pad(np.where(is_step, gaps, usual_step), 1, mode="edge")
 
 
 def thin_points(
